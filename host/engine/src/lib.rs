@@ -1,0 +1,1 @@
+//! The Bulkhead inference engine, for embedding in a Rust program.

@@ -1,0 +1,1 @@
+//! Bulkhead's SIMD kernels and compute thread pool.

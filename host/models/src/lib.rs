@@ -1,0 +1,1 @@
+//! Bulkhead's checkpoints, tokenizers, forward passes and sampling.

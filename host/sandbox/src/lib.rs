@@ -1,0 +1,1 @@
+//! Bulkhead's WebAssembly plugin sandbox.

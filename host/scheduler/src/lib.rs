@@ -1,0 +1,1 @@
+//! Bulkhead's memory ledger, model residency and batch planning.
