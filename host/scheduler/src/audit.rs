@@ -1,0 +1,53 @@
+//! Recounts the books from what jobs and residents hold.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::Scheduler;
+use crate::job::Stage;
+use crate::ledger::{Account, Ledger};
+
+impl Scheduler {
+    /// Panics unless the ledger, the leases and the page tables agree and every limit holds.
+    pub fn audit(&self) {
+        let config = &self.config;
+        let mut books = Ledger::new(config.budget_bytes, config.reserved_bytes);
+        let mut leases = BTreeMap::new();
+        let mut holders = BTreeMap::new();
+        let mut instances = Vec::new();
+
+        for (id, job) in &self.jobs {
+            assert_eq!(job.stage == Stage::Admitted, self.admitted.contains(id), "{id:?} is in the wrong list");
+            job.leases(job.stage).for_each(|need| *leases.entry(need.key).or_insert(0) += 1);
+            if job.stage != Stage::Waiting {
+                books.charge(Account::Plugins, job.plugin_bytes);
+                books.charge(Account::Other, job.other_bytes);
+                instances.extend(Some(job.plugin_bytes).filter(|&bytes| bytes > 0));
+            }
+            for &page in job.sequence.iter().flat_map(|sequence| &sequence.block_table) {
+                assert_eq!(job.stage, Stage::Admitted, "{id:?} holds pages without a lease");
+                *holders.entry((job.model(), page as usize)).or_insert(0) += 1;
+            }
+        }
+        for (&key, resident) in &self.residents {
+            assert_eq!(resident.leases, leases.remove(&key).unwrap_or(0), "leases are miscounted");
+            resident.need.charges().into_iter().for_each(|(account, bytes)| books.charge(account, bytes));
+            let page_bytes = resident.need.page_bytes();
+            books.charge(Account::PrefixCache, resident.pool.cached_pages() as u64 * page_bytes);
+            for (id, page) in resident.pool.pages.iter().enumerate() {
+                assert_eq!(page.holders, holders.remove(&(Some(key), id)).unwrap_or(0), "holders are miscounted");
+                books.charge(Account::Kv, if page.holders > 0 { page_bytes } else { 0 });
+            }
+            assert!(self.sequences(Some(key)).0 <= config.max_batch_size, "a batch is too large");
+        }
+
+        assert!(leases.is_empty() && holders.is_empty(), "a job holds something that is gone");
+        assert_eq!(books.memory(), self.memory(), "the books do not balance");
+        assert!(self.held(&BTreeSet::new(), &[]).is_safe(config), "the longest sequence could not finish");
+        let models = self.residents.values().filter(|resident| resident.need.is_model()).count();
+        assert!(models <= config.max_loaded_models, "too many models are loaded");
+        assert!(
+            instances.len() == 1 || instances.iter().sum::<u64>() <= config.plugin_budget_bytes,
+            "plugin instances are over their budget"
+        );
+    }
+}

@@ -1,0 +1,177 @@
+//! Plans one forward pass at a time: pages for those who need them, then one model's ragged batch.
+
+use std::time::Duration;
+
+use crate::pages::Sequence;
+use crate::{JobId, Key, Scheduler, Time, Token};
+
+/// One forward pass of one model.
+#[derive(Debug)]
+pub struct Step {
+    /// The model to run.
+    pub model: Key,
+    /// At most one for each sequence, and `max_batch_size + prefill_tokens` tokens in all.
+    pub chunks: Vec<Chunk>,
+}
+
+/// One sequence's part of a [`Step`].
+#[derive(Debug)]
+pub struct Chunk {
+    /// Whose it is.
+    pub job: JobId,
+    /// The tokens to compute.
+    pub tokens: Vec<Token>,
+    /// Of the first of them.
+    pub position: usize,
+    /// The sequence's pages, in order.
+    pub block_table: Vec<u32>,
+    /// Logits are owed for this many of the last tokens.
+    pub logits: usize,
+    /// The token after the chunk. `None` if the chunk ends the sequence, which then waits to be fed.
+    pub next: Option<Token>,
+    /// Prompt tokens that the sequence took from the prefix cache.
+    pub cached_tokens: usize,
+}
+
+impl Scheduler {
+    /// Appends tokens to a granted job's sequence and asks for the logits of every position from
+    /// `logits_from` to its end. Those positions must not have been asked for before.
+    pub fn feed(&mut self, id: JobId, tokens: &[Token], logits_from: usize) {
+        let sequence = self.sequence_mut(id);
+        sequence.extend(tokens);
+        assert!(sequence.tokens.len() <= sequence.max_tokens, "a sequence outgrew what was admitted");
+        assert!((sequence.computed..sequence.tokens.len()).contains(&logits_from), "no such logits to give");
+        sequence.logits_from = Some(logits_from);
+    }
+
+    /// The next pass, for the model that has had the least compute. Carry out what
+    /// [`poll`](Self::poll) returns before running it, and [`complete`](Self::complete) it before
+    /// planning another.
+    pub fn plan(&mut self) -> Option<Step> {
+        let ready = self.provide_pages();
+        let models = ready.iter().map(|&(_, model)| model);
+        let model = models.min_by_key(|model| self.residents[model].compute)?;
+        self.compute_floor = self.compute_floor.max(self.residents[&model].compute);
+
+        let ids = ready.iter().filter(|&&(_, key)| key == model).map(|&(id, _)| id);
+        let sequences: Vec<_> = ids.filter_map(|id| Some((id, self.jobs[&id].sequence.as_ref()?))).collect();
+        let shares = share_tokens(&sequences, self.config.prefill_tokens);
+        let chunks: Vec<_> = std::iter::zip(sequences, shares)
+            .filter(|&(_, count)| count > 0)
+            .map(|((job, sequence), count)| chunk(job, sequence, count))
+            .collect();
+        chunks.iter().for_each(|chunk| self.job_mut(chunk.job).in_step = true);
+        Some(Step { model, chunks })
+    }
+
+    /// Records a pass that took `elapsed`. `None` means that it failed: its pages are not to be
+    /// trusted, and its jobs do not run again.
+    pub fn complete(&mut self, step: &Step, elapsed: Option<Duration>, now: Time) {
+        let (floor, page_tokens) = (self.compute_floor, self.config.page_tokens);
+        let model = self.residents.get_mut(&step.model).expect("a model stays while it runs");
+        model.compute = floor + elapsed.unwrap_or_default();
+        for chunk in &step.chunks {
+            let job = self.jobs.get_mut(&chunk.job).expect("a job stays while it runs");
+            job.in_step = false;
+            let Some(sequence) = &mut job.sequence else { continue };
+            if elapsed.is_none() {
+                sequence.logits_from = None;
+                continue;
+            }
+            let end = chunk.position + chunk.tokens.len();
+            for index in chunk.position / page_tokens..end / page_tokens {
+                model.pool.publish(sequence.block_table[index], sequence.prefixes[index]);
+            }
+            sequence.computed = end;
+            sequence.logits_from = chunk.next.and(sequence.logits_from.max(Some(end)));
+            self.counters.prefilled_tokens += end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
+        }
+        // A drain that has run out of time can only park sequences between steps.
+        if model.draining_since.is_some_and(|since| since.saturating_add(self.config.drain_limit) <= now) {
+            self.review_soon();
+        }
+        for chunk in &step.chunks {
+            if self.jobs[&chunk.job].finished {
+                self.finish(chunk.job, now);
+            }
+        }
+    }
+
+    /// Finds pages for the sequences that are owed logits, oldest first, and returns those that have them.
+    fn provide_pages(&mut self) -> Vec<(JobId, Key)> {
+        let mut ready = Vec::new();
+        let mut short = false;
+        for rank in 0..self.admitted.len() {
+            let id = self.admitted[rank];
+            let job = &self.jobs[&id];
+            let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
+            let starts = sequence.block_table.is_empty();
+            // Room that comes free is kept for the older sequence that is short of it.
+            if sequence.logits_from.is_none() || !self.is_loaded(model) || (starts && short) {
+                continue;
+            }
+            self.adopt_pages(id, model);
+            if self.take_pages_or_preempt(rank, model) {
+                ready.push((id, model));
+            } else {
+                short = true;
+                if starts {
+                    self.release_pages(id);
+                }
+            }
+        }
+        ready
+    }
+
+    fn take_pages_or_preempt(&mut self, rank: usize, model: Key) -> bool {
+        while !self.take_pages(self.admitted[rank], model) {
+            let has_pages = |id: &&JobId| self.jobs[id].sequence.as_ref().is_some_and(|s| !s.block_table.is_empty());
+            let Some(&newest) = self.admitted[rank + 1..].iter().rfind(has_pages) else { return false };
+            self.release_pages(newest);
+            self.counters.preemptions += 1;
+        }
+        true
+    }
+}
+
+/// How many tokens each sequence computes in this step.
+///
+/// Each that is decoding gets its one. The rest share the prefill budget, shortest first so that a
+/// short prompt is not stuck behind a long one, after a quarter for the oldest so that it ends too.
+fn share_tokens(sequences: &[(JobId, &Sequence)], prefill_tokens: usize) -> Vec<usize> {
+    let left = |index: usize| sequences[index].1.tokens.len() - sequences[index].1.computed;
+    let mut shares: Vec<_> = (0..sequences.len()).map(|index| usize::from(left(index) == 1)).collect();
+    let mut budget = if shares.contains(&1) { prefill_tokens.div_ceil(2) } else { prefill_tokens };
+
+    // Better to wait for a page that an older sequence is about to compute, and adopt it.
+    let follows = |index: usize| {
+        sequences[index].1.next_shareable().is_some_and(|(page, prefix)| {
+            sequences[..index].iter().any(|(_, older)| older.prefixes.get(page) == Some(&prefix) && older.owes(page))
+        })
+    };
+    let mut prefills: Vec<_> = (0..sequences.len()).filter(|&index| left(index) > 1 && !follows(index)).collect();
+    if let Some(&oldest) = prefills.first() {
+        shares[oldest] = left(oldest).min(budget / 4);
+        budget -= shares[oldest];
+    }
+    prefills.sort_by_key(|&index| left(index));
+    for index in prefills {
+        let more = (left(index) - shares[index]).min(budget);
+        shares[index] += more;
+        budget -= more;
+    }
+    shares
+}
+
+fn chunk(job: JobId, sequence: &Sequence, count: usize) -> Chunk {
+    let (position, end) = (sequence.computed, sequence.computed + count);
+    Chunk {
+        job,
+        tokens: sequence.tokens[position..end].to_vec(),
+        position,
+        block_table: sequence.block_table.clone(),
+        logits: sequence.logits_from.map_or(0, |from| end.saturating_sub(from)),
+        next: sequence.tokens.get(end).copied(),
+        cached_tokens: sequence.cached_tokens,
+    }
+}

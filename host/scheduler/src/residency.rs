@@ -1,0 +1,308 @@
+//! What stays in memory between requests, and the order in which it goes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::ledger::Account;
+use crate::pages::Pool;
+use crate::{Action, JobId, Scheduler, Time};
+
+/// Names a resident by its content, so that jobs with equal keys share one copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub [u8; 32]);
+
+/// A resident that a job needs, and what it costs.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    /// Which one.
+    pub key: Key,
+    /// What it is.
+    pub kind: Kind,
+    /// Its size; for a model, that of the weights.
+    pub bytes: u64,
+}
+
+/// What a resident is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Weights that sequences run on.
+    Model {
+        /// Held for as long as the weights.
+        workspace_bytes: u64,
+        /// One KV page.
+        page_bytes: u64,
+    },
+    /// A tokenizer.
+    Tokenizer,
+    /// A mapped plugin snapshot. It is cheap to get back, so it goes early.
+    Image,
+}
+
+/// When a model may leave.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    /// Only when it is told to.
+    pub pinned: bool,
+    /// Also after this long unused.
+    pub idle_timeout: Option<Duration>,
+}
+
+/// Why a resident left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// It was idle, and its room was wanted.
+    Evicted,
+    /// It was in demand, and was drained for a job that had waited.
+    Swapped,
+    /// It was unused for its idle timeout.
+    TimedOut,
+    /// [`Scheduler::unload`] asked for it.
+    Requested,
+}
+
+/// Where a resident stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residency {
+    /// Not in memory.
+    Unloaded,
+    /// Charged and on its way.
+    Loading,
+    /// Ready.
+    Loaded,
+    /// Admits nothing new, and goes when its jobs have ended.
+    Draining,
+}
+
+pub(crate) struct Resident {
+    pub need: Need,
+    /// `None` while it is loading.
+    pub loaded_at: Option<Time>,
+    pub last_used: Time,
+    pub leases: usize,
+    pub pinned: bool,
+    /// Since when it has been draining for the oldest waiter.
+    pub draining_since: Option<Time>,
+    /// When it was told to unload.
+    pub closed_at: Option<Time>,
+    pub pool: Pool,
+    /// Time spent in its steps, for sharing the compute fairly.
+    pub compute: Duration,
+}
+
+impl Need {
+    pub(crate) fn is_model(&self) -> bool {
+        matches!(self.kind, Kind::Model { .. })
+    }
+
+    pub(crate) fn page_bytes(&self) -> u64 {
+        if let Kind::Model { page_bytes, .. } = self.kind { page_bytes } else { 0 }
+    }
+
+    pub(crate) fn total_bytes(&self) -> u64 {
+        self.charges().iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    pub(crate) fn charges(&self) -> [(Account, u64); 2] {
+        match self.kind {
+            Kind::Model { workspace_bytes, .. } => {
+                [(Account::Weights, self.bytes), (Account::Other, workspace_bytes)]
+            }
+            Kind::Tokenizer => [(Account::Other, self.bytes), (Account::Other, 0)],
+            Kind::Image => [(Account::Plugins, self.bytes), (Account::Other, 0)],
+        }
+    }
+}
+
+impl Resident {
+    /// Loaded, and used by no job.
+    pub fn is_unused(&self) -> bool {
+        self.loaded_at.is_some() && self.leases == 0
+    }
+
+    pub fn is_evictable(&self) -> bool {
+        self.is_unused() && !self.pinned
+    }
+}
+
+impl Scheduler {
+    /// An [`Action::Load`] has succeeded.
+    pub fn handle_loaded(&mut self, key: Key, now: Time) {
+        let Some(resident) = self.residents.get_mut(&key) else { return };
+        resident.loaded_at = Some(now);
+        resident.last_used = now;
+        for id in self.admitted.clone() {
+            self.grant_if_loaded(id);
+        }
+        self.review_soon();
+    }
+
+    /// An [`Action::Load`] has failed. Returns the jobs that fail with it, which must still be finished.
+    pub fn handle_load_failed(&mut self, key: Key, now: Time) -> Vec<JobId> {
+        let failed: Vec<_> = self.jobs.iter().filter(|(_, job)| job.needs(key)).map(|(&id, _)| id).collect();
+        failed.iter().for_each(|&id| self.suspend(id, now));
+        self.forget(key);
+        failed
+    }
+
+    /// Unloads a resident, pinned or not, once the jobs that came before now have ended.
+    pub fn unload(&mut self, key: Key, now: Time) {
+        if let Some(resident) = self.residents.get_mut(&key) {
+            resident.closed_at.get_or_insert(now);
+            self.review_soon();
+        }
+    }
+
+    /// Replaces all policies. A new pin takes hold when a job next leases the model, because only
+    /// admission can tell that the running sequences will still have room to finish.
+    pub fn set_policies(&mut self, policies: BTreeMap<Key, Policy>) {
+        for (key, resident) in &mut self.residents {
+            resident.pinned &= policies.get(key).is_some_and(|policy| policy.pinned);
+        }
+        self.policies = policies;
+        self.review_soon();
+    }
+
+    /// Where a resident stands.
+    pub fn residency(&self, key: Key) -> Residency {
+        match self.residents.get(&key) {
+            None => Residency::Unloaded,
+            Some(Resident { loaded_at: None, .. }) => Residency::Loading,
+            Some(Resident { draining_since: None, closed_at: None, .. }) => Residency::Loaded,
+            Some(_) => Residency::Draining,
+        }
+    }
+
+    /// The models that would have to go for this one to load now.
+    pub fn would_evict(&self, model: Need) -> Vec<Key> {
+        if self.residents.contains_key(&model.key) {
+            return Vec::new();
+        }
+        let mut room_bytes = self.ledger.free_bytes() + self.cheap_bytes();
+        let mut models: Vec<_> = self.residents.values().filter(|r| r.need.is_model()).collect();
+        let mut loaded = models.len();
+        models.retain(|resident| !resident.pinned);
+        models.sort_by_key(|resident| (resident.leases > 0, resident.last_used));
+        let victims = models.into_iter().take_while(|resident| {
+            let short = room_bytes < model.total_bytes() || loaded >= self.config.max_loaded_models;
+            room_bytes += resident.need.total_bytes();
+            loaded -= 1;
+            short
+        });
+        victims.map(|resident| resident.need.key).collect()
+    }
+
+    pub(crate) fn is_loaded(&self, key: Key) -> bool {
+        self.residents.get(&key).is_some_and(|resident| resident.loaded_at.is_some())
+    }
+
+    pub(crate) fn policy(&self, key: Key) -> Policy {
+        self.policies.get(&key).copied().unwrap_or_default()
+    }
+
+    /// The residents that waiting jobs need.
+    pub(crate) fn wanted(&self) -> BTreeSet<Key> {
+        self.waiting.iter().flat_map(|(_, id)| &self.jobs[id].needs).map(|need| need.key).collect()
+    }
+
+    pub(crate) fn begin_load(&mut self, need: Need, job: JobId, now: Time) {
+        need.charges().into_iter().for_each(|(account, bytes)| self.ledger.charge(account, bytes));
+        let resident = Resident {
+            need,
+            loaded_at: None,
+            last_used: now,
+            leases: 0,
+            pinned: false,
+            draining_since: None,
+            closed_at: None,
+            pool: Pool::default(),
+            compute: Duration::ZERO,
+        };
+        self.residents.insert(need.key, resident);
+        self.actions.push(Action::Load { key: need.key, job });
+    }
+
+    pub(crate) fn lease(&mut self, key: Key, now: Time) {
+        let pinned = self.policy(key).pinned;
+        let resident = self.resident_mut(key);
+        resident.leases += 1;
+        resident.last_used = now;
+        resident.pinned = pinned;
+    }
+
+    /// Unloads what was told to go and what has been idle too long.
+    pub(crate) fn expire(&mut self, now: Time) {
+        let wanted = self.wanted();
+        let unused = self.residents.values().filter(|resident| resident.is_unused());
+        for (key, closed, last_used) in
+            unused.map(|r| (r.need.key, r.closed_at.is_some(), r.last_used)).collect::<Vec<_>>()
+        {
+            let timeout = self.policy(key).idle_timeout.filter(|_| !wanted.contains(&key));
+            match timeout.map(|timeout| last_used.saturating_add(timeout)) {
+                _ if closed => self.evict(key, Reason::Requested),
+                Some(at) if at <= now => self.evict(key, Reason::TimedOut),
+                Some(at) => self.review_by(at),
+                None => {}
+            }
+        }
+    }
+
+    /// Frees `bytes` from what no job uses, or frees nothing and returns false.
+    pub(crate) fn make_room(&mut self, bytes: u64) -> bool {
+        if self.ledger.free_bytes() >= bytes {
+            return true;
+        }
+        let evictable = self.residents.values().filter(|resident| resident.is_evictable());
+        let evictable_bytes: u64 = evictable.map(|resident| resident.need.total_bytes()).sum();
+        if self.ledger.free_bytes() + self.memory().prefix_cache + evictable_bytes < bytes {
+            return false;
+        }
+        // What is dear goes only if the cheap things are not enough, but then it goes first,
+        // since it may leave room for them to stay.
+        while self.ledger.free_bytes() + self.cheap_bytes() < bytes {
+            self.evict_oldest(|kind| kind != Kind::Image);
+        }
+        while self.ledger.free_bytes() < bytes {
+            if !self.drop_oldest_cached_page() {
+                self.evict_oldest(|kind| kind == Kind::Image);
+            }
+        }
+        true
+    }
+
+    pub(crate) fn make_model_slot(&mut self) {
+        if self.residents.values().filter(|r| r.need.is_model()).count() >= self.config.max_loaded_models {
+            self.evict_oldest(|kind| matches!(kind, Kind::Model { .. }));
+        }
+    }
+
+    /// Cached pages and idle images.
+    fn cheap_bytes(&self) -> u64 {
+        let images = self.residents.values().filter(|r| r.is_evictable() && r.need.kind == Kind::Image);
+        self.memory().prefix_cache + images.map(|image| image.need.bytes).sum::<u64>()
+    }
+
+    fn evict_oldest(&mut self, of_kind: impl Fn(Kind) -> bool) {
+        let wanted = self.wanted();
+        let candidates = self.residents.values().filter(|r| r.is_evictable() && of_kind(r.need.kind));
+        // A model goes before the tokenizer that was last used with it.
+        let oldest = candidates.min_by_key(|r| (wanted.contains(&r.need.key), r.last_used, !r.need.is_model()));
+        self.evict(oldest.expect("the caller counted what can be evicted").need.key, Reason::Evicted);
+    }
+
+    pub(crate) fn evict(&mut self, key: Key, reason: Reason) {
+        self.forget(key);
+        self.actions.push(Action::Unload(key, reason));
+    }
+
+    fn forget(&mut self, key: Key) {
+        let Some(resident) = self.residents.remove(&key) else { return };
+        resident.need.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
+        let cached_bytes = resident.pool.cached_pages() as u64 * resident.need.page_bytes();
+        self.ledger.credit(Account::PrefixCache, cached_bytes);
+        self.review_soon();
+    }
+
+    pub(crate) fn resident_mut(&mut self, key: Key) -> &mut Resident {
+        self.residents.get_mut(&key).expect("a leased resident stays")
+    }
+}

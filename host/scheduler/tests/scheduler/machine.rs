@@ -1,0 +1,280 @@
+//! Carries out a scheduler's decisions on pretend memory, and checks each of them.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use bulkhead_scheduler::*;
+
+pub const PAGE_TOKENS: usize = 4;
+pub const PAGE_BYTES: u64 = 4;
+pub const LOAD_TIME: Duration = Duration::from_millis(300);
+pub const TOKEN_TIME: Duration = Duration::from_millis(1);
+pub const STEP_TIME: Duration = Duration::from_millis(10);
+
+pub fn config(budget_bytes: u64) -> Config {
+    Config {
+        budget_bytes,
+        reserved_bytes: 0,
+        plugin_budget_bytes: budget_bytes / 4,
+        max_batch_size: 8,
+        max_loaded_models: usize::MAX,
+        swap_wait: Duration::from_secs(2),
+        drain_limit: Duration::from_secs(30),
+        page_tokens: PAGE_TOKENS,
+        prefill_tokens: 16,
+    }
+}
+
+pub fn need(name: u8, kind: Kind, bytes: u64) -> Need {
+    Need { key: Key([name; 32]), kind, bytes }
+}
+
+pub fn model(name: u8, bytes: u64) -> Need {
+    need(name, Kind::Model { workspace_bytes: 10, page_bytes: PAGE_BYTES }, bytes - 10)
+}
+
+pub fn generation(model: Need, prompt: &[Token], new_tokens: usize) -> JobSpec {
+    let sequence = SequenceSpec { prompt: prompt.to_vec(), max_tokens: prompt.len() + new_tokens };
+    JobSpec { needs: vec![model], sequence: Some(sequence), ..JobSpec::default() }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Done,
+    Cancelled,
+    LoadFailed,
+    Refused(Refusal),
+}
+
+/// How a request's plugins behave.
+#[derive(Clone, Copy, Default)]
+pub struct Habits {
+    /// Before each feed.
+    pub delay: Duration,
+    /// Tokens that it appends without waiting for the model.
+    pub forced_tokens: usize,
+    /// Whether it wants logits for every position.
+    pub scores: bool,
+}
+
+pub struct Request {
+    pub spec: JobSpec,
+    pub granted_at: Option<Time>,
+    pub cached_tokens: usize,
+    habits: Habits,
+    tokens: Vec<Token>,
+    fed: usize,
+    next_logits: usize,
+    wakes_at: Option<Time>,
+}
+
+impl Request {
+    pub fn is_slow(&self) -> bool {
+        !self.habits.delay.is_zero()
+    }
+}
+
+pub struct Machine {
+    pub scheduler: Scheduler,
+    pub now: Time,
+    pub live: BTreeMap<JobId, Request>,
+    pub ended: BTreeMap<JobId, (End, Request)>,
+    pub loads: Vec<Key>,
+    pub unloads: Vec<(Key, Reason)>,
+    pub fail_next_load: bool,
+    config: Config,
+    loading: BTreeMap<Key, Time>,
+    /// Each slot of a page holds a hash of the tokens up to its own, as real KV depends on them.
+    loaded: BTreeMap<Key, BTreeMap<u32, [u64; PAGE_TOKENS]>>,
+    step: Option<(Step, Time, Duration)>,
+}
+
+impl Machine {
+    pub fn new(config: Config) -> Self {
+        Self {
+            scheduler: Scheduler::new(config.clone()),
+            now: Time::ZERO,
+            live: BTreeMap::new(),
+            ended: BTreeMap::new(),
+            loads: Vec::new(),
+            unloads: Vec::new(),
+            fail_next_load: false,
+            config,
+            loading: BTreeMap::new(),
+            loaded: BTreeMap::new(),
+            step: None,
+        }
+    }
+
+    pub fn submit(&mut self, spec: JobSpec) -> JobId {
+        self.submit_with(spec, Habits::default())
+    }
+
+    pub fn submit_with(&mut self, mut spec: JobSpec, habits: Habits) -> JobId {
+        spec.arrival = self.now;
+        let id = self.scheduler.submit(spec.clone());
+        let tokens = spec.sequence.as_ref().map(|sequence| sequence.prompt.clone()).unwrap_or_default();
+        let fed = tokens.len();
+        let next_logits = if habits.scores { 0 } else { fed.saturating_sub(1) };
+        let request =
+            Request { spec, granted_at: None, cached_tokens: 0, habits, tokens, fed, next_logits, wakes_at: None };
+        self.live.insert(id, request);
+        self.settle();
+        id
+    }
+
+    pub fn end(&mut self, id: JobId, end: End) {
+        let request = self.live.remove(&id).unwrap();
+        self.ended.insert(id, (end, request));
+        self.scheduler.finish(id, self.now);
+    }
+
+    /// Handles the next event if it comes by `limit`, and otherwise moves the clock there.
+    pub fn advance(&mut self, limit: Time) -> bool {
+        self.start_step();
+        let times = self.live.values().filter_map(|request| request.wakes_at);
+        let times = times.chain(self.loading.values().copied()).chain(self.scheduler.deadline());
+        let next = times.chain(self.step.as_ref().map(|(_, end, _)| *end)).min().filter(|&at| at <= limit);
+        self.now = next.unwrap_or(limit).max(self.now);
+
+        if let Some((step, _, elapsed)) = self.step.take_if(|(_, end, _)| *end <= self.now) {
+            step.chunks.iter().for_each(|chunk| self.deliver(chunk));
+            self.scheduler.complete(&step, Some(elapsed), self.now);
+        } else if let Some((&key, _)) = self.loading.iter().find(|(_, at)| **at <= self.now) {
+            self.finish_load(key);
+        }
+        let awake = self.live.iter().filter(|(_, request)| request.wakes_at.is_some_and(|at| at <= self.now));
+        for id in awake.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.wake(id);
+            self.settle();
+        }
+        self.settle();
+        next.is_some()
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let limit = self.now + time;
+        while self.advance(limit) {}
+    }
+
+    pub fn run_until_idle(&mut self) {
+        let limit = self.now + Duration::from_secs(3600);
+        while !self.live.is_empty() || self.step.is_some() || !self.loading.is_empty() {
+            assert!(self.advance(limit), "stuck with {:?}", self.live.keys());
+        }
+    }
+
+    /// Carries out what the scheduler has decided, and audits.
+    pub fn settle(&mut self) {
+        loop {
+            let actions = self.scheduler.poll(self.now);
+            self.scheduler.audit();
+            if actions.is_empty() {
+                break;
+            }
+            actions.into_iter().for_each(|action| self.apply(action));
+        }
+        let memory = self.scheduler.memory();
+        let pages: usize = self.loaded.values().map(BTreeMap::len).sum();
+        assert!(pages as u64 * PAGE_BYTES <= memory.kv + memory.prefix_cache, "a page is not charged");
+        assert!(memory.used() <= self.config.budget_bytes);
+    }
+
+    fn apply(&mut self, action: Action) {
+        let running = self.step.as_ref().map(|(step, ..)| step);
+        match action {
+            Action::Load { key, .. } => {
+                assert!(!self.loaded.contains_key(&key), "loaded twice");
+                assert!(self.loading.insert(key, self.now + LOAD_TIME).is_none(), "loading twice");
+                self.loads.push(key);
+            }
+            Action::Unload(key, reason) => {
+                assert!(running.is_none_or(|step| step.model != key), "unloaded during its step");
+                self.loaded.remove(&key).expect("only what is loaded is unloaded");
+                self.unloads.push((key, reason));
+            }
+            Action::FreePage(key, page) => {
+                let in_use = |step: &Step| step.chunks.iter().any(|chunk| chunk.block_table.contains(&page));
+                assert!(!running.is_some_and(|step| step.model == key && in_use(step)), "freed during its step");
+                self.loaded.get_mut(&key).unwrap().remove(&page);
+            }
+            Action::Grant(id) => {
+                let Some(request) = self.live.get_mut(&id) else { return };
+                assert!(request.spec.needs.iter().all(|need| self.loaded.contains_key(&need.key)));
+                assert_eq!(request.granted_at.replace(self.now), None, "granted twice");
+                request.wakes_at = Some(self.now + request.habits.delay);
+            }
+            Action::Refuse(id, refusal) => self.end(id, End::Refused(refusal)),
+        }
+    }
+
+    fn finish_load(&mut self, key: Key) {
+        self.loading.remove(&key);
+        if std::mem::take(&mut self.fail_next_load) {
+            for id in self.scheduler.handle_load_failed(key, self.now) {
+                self.end(id, End::LoadFailed);
+            }
+        } else {
+            self.loaded.insert(key, BTreeMap::new());
+            self.scheduler.handle_loaded(key, self.now);
+        }
+    }
+
+    fn wake(&mut self, id: JobId) {
+        let Some(request) = self.live.get_mut(&id) else { return };
+        request.wakes_at = None;
+        if request.spec.sequence.as_ref().is_none_or(|spec| request.tokens.len() >= spec.max_tokens) {
+            return self.end(id, End::Done);
+        }
+        self.scheduler.feed(id, &request.tokens[request.fed..], request.next_logits);
+        request.fed = request.tokens.len();
+    }
+
+    fn start_step(&mut self) {
+        if self.step.is_some() {
+            return;
+        }
+        let step = self.scheduler.plan();
+        self.settle();
+        let Some(step) = step else { return };
+        let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+        assert!((1..=self.config.max_batch_size + self.config.prefill_tokens).contains(&tokens));
+
+        let pages = self.loaded.get_mut(&step.model).expect("only a loaded model runs");
+        for chunk in &step.chunks {
+            let known = &self.live[&chunk.job].tokens[..chunk.position + chunk.tokens.len()];
+            assert_eq!(known[chunk.position..], chunk.tokens);
+            let mut hash = DefaultHasher::new();
+            for (position, token) in known.iter().enumerate() {
+                token.hash(&mut hash);
+                let page = pages.entry(chunk.block_table[position / PAGE_TOKENS]).or_default();
+                if position >= chunk.position {
+                    page[position % PAGE_TOKENS] = hash.finish();
+                }
+                assert_eq!(page[position % PAGE_TOKENS], hash.finish(), "read another sequence's KV");
+            }
+        }
+        let elapsed = STEP_TIME + TOKEN_TIME * tokens as u32;
+        self.step = Some((step, self.now + elapsed, elapsed));
+    }
+
+    fn deliver(&mut self, chunk: &Chunk) {
+        let Some(request) = self.live.get_mut(&chunk.job) else { return };
+        let end = chunk.position + chunk.tokens.len();
+        if chunk.logits > 0 {
+            assert_eq!(end - chunk.logits, request.next_logits, "logits were skipped or repeated");
+            request.next_logits = end;
+        }
+        if chunk.next.is_none() {
+            assert_eq!(request.next_logits, request.tokens.len(), "the last logits are missing");
+            request.cached_tokens = chunk.cached_tokens;
+            let count = 1 + request.habits.forced_tokens;
+            request.tokens.extend((end..end + count).map(|position| position as Token % 3));
+            if !request.habits.scores {
+                request.next_logits = request.tokens.len() - 1;
+            }
+            request.wakes_at = Some(self.now + request.habits.delay);
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The scheduler against a make-believe machine on a virtual clock.
+
+mod machine;
+mod policy;
+mod simulation;

@@ -1,0 +1,158 @@
+//! Random traffic with faults, then without. The machine audits after every event.
+//!
+//! `SEEDS=5000..6000` runs other seeds.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bulkhead_scheduler::*;
+use rand::prelude::*;
+
+use crate::machine::*;
+
+const CLIENTS: usize = 8;
+const MAX_PROMPT_TOKENS: usize = 60;
+const MAX_NEW_TOKENS: usize = 24;
+const STORM: Duration = Duration::from_secs(30);
+const CALM: Duration = Duration::from_secs(60);
+
+#[test]
+fn the_books_balance_and_nobody_starves() {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..150".into());
+    let (from, to) = seeds.split_once("..").unwrap();
+    let (mut preemptions, mut swaps) = (0, 0);
+    for seed in from.parse().unwrap()..to.parse().unwrap() {
+        println!("seed {seed}");
+        let mut world = World::new(seed);
+        world.storm();
+        world.calm();
+        preemptions += world.machine.scheduler.counters().preemptions;
+        swaps += world.machine.unloads.iter().filter(|(_, reason)| *reason == Reason::Swapped).count();
+    }
+    assert!(preemptions > 0 && swaps > 0, "the budgets were not tight");
+}
+
+struct World {
+    rng: StdRng,
+    config: Config,
+    models: Vec<Need>,
+    machine: Machine,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let budget_bytes = rng.random_range(500..1400);
+        let config = Config {
+            reserved_bytes: 20,
+            max_batch_size: rng.random_range(1..=8),
+            max_loaded_models: rng.random_range(1..=4),
+            swap_wait: Duration::from_millis(*[0, 200, 2000].choose(&mut rng).unwrap()),
+            drain_limit: Duration::from_millis(*[150, 30_000].choose(&mut rng).unwrap()),
+            ..config(budget_bytes)
+        };
+        let models = (0..rng.random_range(1..=4)).map(|name| model(name, rng.random_range(100..400))).collect();
+        Self { rng, machine: Machine::new(config.clone()), config, models }
+    }
+
+    fn storm(&mut self) {
+        while self.machine.now < STORM {
+            let key = self.models.choose(&mut self.rng).unwrap().key;
+            match self.rng.random_range(0..100) {
+                0..45 if self.machine.live.len() < 3 * CLIENTS => {
+                    let delay = Duration::from_millis(*[0, 0, 5, 250].choose(&mut self.rng).unwrap());
+                    self.submit(delay);
+                }
+                // A closed connection or a failed plugin.
+                45..55 => {
+                    if let Some(&id) = self.machine.live.keys().choose(&mut self.rng) {
+                        self.machine.end(id, End::Cancelled);
+                    }
+                }
+                55..57 => self.machine.fail_next_load = true,
+                57..60 => self.machine.scheduler.unload(key, self.machine.now),
+                60..63 => {
+                    let pinned = self.rng.random_bool(0.4);
+                    let idle_timeout = Some(Duration::from_millis(100)).filter(|_| !pinned);
+                    self.machine.scheduler.set_policies(BTreeMap::from([(key, Policy { pinned, idle_timeout })]));
+                }
+                _ => {}
+            }
+            self.machine.settle();
+            self.machine.run_for(Duration::from_millis(self.rng.random_range(0..120)));
+        }
+        self.machine.fail_next_load = false;
+        let slow = self.machine.live.iter().filter(|(_, request)| request.is_slow());
+        for id in slow.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.machine.end(id, End::Cancelled);
+        }
+        self.machine.scheduler.set_policies(BTreeMap::new());
+        self.machine.settle();
+    }
+
+    /// Clients keep the queue full, so a request that can be passed over for ever will be.
+    fn calm(&mut self) {
+        let first_calm = self.submit(Duration::ZERO);
+        let mut oldest = None;
+        while self.machine.now < STORM + CALM {
+            if self.machine.live.len() < CLIENTS {
+                self.submit(Duration::ZERO);
+            }
+            self.machine.advance(self.machine.now + Duration::from_millis(20));
+            let waiter = self.machine.live.iter().find(|(_, request)| request.granted_at.is_none());
+            match (waiter.map(|(&id, _)| id), oldest) {
+                (Some(id), Some((same, deadline))) if id == same => {
+                    assert!(self.machine.now <= deadline, "{id:?} waited past its bound");
+                }
+                (id, _) => oldest = id.map(|id| (id, self.machine.now + self.bound())),
+            }
+        }
+        self.machine.run_until_idle();
+
+        for (id, (end, request)) in self.machine.ended.range(first_calm..) {
+            let spec = &request.spec;
+            let pages = spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
+            let room = self.machine.scheduler.kv_room_bytes(spec);
+            let fits = room.is_ok_and(|bytes| pages as u64 * PAGE_BYTES <= bytes);
+            assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
+        }
+        for key in self.machine.loads.clone() {
+            self.machine.scheduler.unload(key, self.machine.now);
+        }
+        self.machine.settle();
+        assert_eq!(self.machine.scheduler.memory().used(), self.config.reserved_bytes);
+    }
+
+    /// For the oldest waiter: a victim's load and turn, all the requests that exist run one after
+    /// another, and its own load.
+    fn bound(&self) -> Duration {
+        let prefill = STEP_TIME * MAX_PROMPT_TOKENS.div_ceil(self.config.prefill_tokens) as u32;
+        let request = prefill + STEP_TIME * MAX_NEW_TOKENS as u32 + TOKEN_TIME * (MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) as u32;
+        2 * LOAD_TIME + self.config.swap_wait + request * self.machine.live.len().max(CLIENTS) as u32
+    }
+
+    fn submit(&mut self, delay: Duration) -> JobId {
+        let rng = &mut self.rng;
+        // The first model is the busy one, which the others must get past.
+        let index = if rng.random_bool(0.6) { 0 } else { rng.random_range(0..self.models.len()) };
+        // Few distinct prompts, so that prefixes are shared.
+        let (topic, fork) = (rng.random_range(0..3), rng.random_range(0..MAX_PROMPT_TOKENS));
+        let length = rng.random_range(1..=MAX_PROMPT_TOKENS);
+        let prompt: Vec<Token> = (0..length).map(|at| if at < fork { topic } else { rng.random_range(0..2) }).collect();
+
+        let mut spec = generation(self.models[index], &prompt, rng.random_range(1..=MAX_NEW_TOKENS));
+        spec.other_bytes = 2;
+        match rng.random_range(0..10) {
+            0 => spec.sequence = None,
+            1 | 2 => spec = JobSpec::default(),
+            _ => {}
+        }
+        spec.needs.push(need(10 + index as u8 / 2, Kind::Tokenizer, 30));
+        if rng.random_bool(0.3) {
+            spec.needs.push(need(rng.random_range(20..23), Kind::Image, 15));
+            spec.plugin_bytes = *[10, 40, 40, 300].choose(rng).unwrap();
+        }
+        let forced_tokens = *[0, 0, 0, 6].choose(rng).unwrap();
+        self.machine.submit_with(spec, Habits { delay, forced_tokens, scores: rng.random_bool(0.2) })
+    }
+}
