@@ -14,8 +14,7 @@ use crate::{Action, JobId, Key, Reason, Scheduler, Time};
 
 struct Head {
     id: JobId,
-    /// `None` if no eviction is enough, because parked jobs must finish first.
-    victims: Option<Vec<Key>>,
+    victims: Vec<Key>,
     /// What will be held once the victims have gone and the head is in.
     ahead: Tally,
 }
@@ -35,12 +34,14 @@ impl Scheduler {
         let wanted = self.wanted();
         let mut held = self.held(&wanted, &[]);
         let mut head: Option<Head> = None;
+        // Set when no eviction is enough for the oldest waiter, because of what parked jobs hold.
+        let mut parked_first = false;
         for (_, id) in self.waiting.clone() {
             let job = &self.jobs[&id];
             if let Some(refusal) = self.refusal(job) {
                 self.suspend(id, now);
                 self.actions.push(Action::Refuse(id, refusal));
-            } else if self.waits_for_its_model(job) {
+            } else if self.waits_for_its_model(job) || (parked_first && job.stage != Stage::Parked) {
                 continue;
             } else if held.admits(job, &self.config)
                 && !self.would_shut_out_parked(job)
@@ -52,9 +53,12 @@ impl Scheduler {
                 }
                 self.admit(id, now);
             } else if head.is_none() {
-                let victims = self.victims_for(job, &wanted);
-                let ahead = self.held(&wanted, victims.as_deref().unwrap_or_default()).with(job);
-                head = Some(Head { id, victims, ahead });
+                match self.victims_for(job, &wanted) {
+                    Some(victims) => {
+                        head = Some(Head { id, ahead: self.held(&wanted, &victims).with(job), victims })
+                    }
+                    None => parked_first = true,
+                }
             }
         }
         head
@@ -75,16 +79,14 @@ impl Scheduler {
     }
 
     fn may_pass(&self, job: &Job, head: &Head, now: Time) -> bool {
-        let Some(victims) = &head.victims else { return job.stage == Stage::Parked };
         let since = self.jobs[&head.id].since;
-        let model = job.model().map(|key| self.residents.get(&key));
-        match model {
-            Some(Some(victim)) if head.evicts(job) => {
-                // Those that waited for the load are what it was for.
-                self.drain_start(victim, since).is_none_or(|at| now < at) || Some(job.since) <= victim.loaded_at
-            }
+        let serving = |victim: &Resident| self.drain_start(victim, since).is_none_or(|at| now < at);
+        let mut victims = head.victims.iter().filter_map(|key| self.residents.get(key));
+        match job.model().map(|key| self.residents.get(&key)) {
+            // Those that waited for the load are what it was for, so they get in even during the drain.
+            Some(Some(victim)) if head.evicts(job) => serving(victim) || Some(job.since) <= victim.loaded_at,
             // This may be a victim's next request, being rendered or tokenized.
-            None if victims.iter().any(|key| self.drain_start(&self.residents[key], since) > Some(now)) => true,
+            None if victims.any(serving) => true,
             _ => head.ahead.admits(job, &self.config),
         }
     }
@@ -100,7 +102,8 @@ impl Scheduler {
         if self.would_shut_out_parked(job) {
             return None;
         }
-        let mut busy: Vec<_> = self.kept(wanted).filter(|r| r.need.is_model() && !job.needs(r.need.key)).collect();
+        let mut busy: Vec<_> =
+            self.kept(wanted).filter(|r| r.need.is_model() && !job.needs(r.need.key)).collect();
         busy.retain(|model| !model.pinned || model.closed_at.is_some());
         busy.sort_by_key(|r| (r.closed_at.is_none(), r.draining_since.is_none(), r.leases > 0, r.last_used));
         let count = (0..=busy.len()).find(|&count| {
@@ -112,7 +115,7 @@ impl Scheduler {
     }
 
     fn drain_for(&mut self, head: Option<Head>, now: Time) {
-        let (head, victims) = head.and_then(|head| Some((head.id, head.victims?))).unzip();
+        let (head, victims) = head.map(|head| (head.id, head.victims)).unzip();
         let victims = victims.unwrap_or_default();
         for resident in self.residents.values_mut().filter(|r| !victims.contains(&r.need.key)) {
             resident.draining_since = None;
@@ -127,7 +130,9 @@ impl Scheduler {
             } else if now < start {
                 self.review_by(start);
             } else {
-                let limit = self.config.drain_limit;
+                // Recomputing may outlast the limit, so it doubles for a job each time, or none would end.
+                let parkings = self.sequences_on(key).map(|id| self.jobs[&id].parkings).max().unwrap_or(0);
+                let limit = self.config.drain_limit.saturating_mul(2u32.saturating_pow(parkings));
                 match self.resident_mut(key).draining_since.get_or_insert(now).saturating_add(limit) {
                     end if now < end => self.review_by(end),
                     _ => self.park_sequences(key, head, now),
@@ -138,8 +143,7 @@ impl Scheduler {
 
     /// Sends a victim's sequences to the back of the queue, if that lets the head in.
     fn park_sequences(&mut self, victim: Key, head: JobId, now: Time) {
-        let on_victim = |id: &JobId| self.jobs[id].sequence.is_some() && self.jobs[id].needs(victim);
-        let ids: Vec<_> = self.admitted.iter().copied().filter(on_victim).collect();
+        let ids: Vec<_> = self.sequences_on(victim).collect();
         let mut settled = self.settled();
         ids.iter().for_each(|id| settled.add_job(&self.jobs[id], Stage::Waiting, Stage::Parked));
         if ids.iter().any(|id| self.jobs[id].in_step) || !settled.admits(&self.jobs[&head], &self.config) {
@@ -147,7 +151,9 @@ impl Scheduler {
         }
         for id in ids {
             self.suspend(id, now);
-            self.job_mut(id).since = now;
+            let job = self.job_mut(id);
+            job.since = now;
+            job.parkings += 1;
             self.waiting.insert((now, id));
             self.counters.preemptions += 1;
         }
@@ -157,10 +163,14 @@ impl Scheduler {
     pub(crate) fn held(&self, wanted: &BTreeSet<Key>, victims: &[Key]) -> Tally {
         let mut tally = Tally::new(&self.config);
         let stays = |key: Key| !victims.contains(&key);
-        for resident in self.kept(wanted).filter(|r| stays(r.need.key) && (r.need.is_model() || r.leases == 0)) {
+        for resident in
+            self.kept(wanted).filter(|r| stays(r.need.key) && (r.need.is_model() || r.leases == 0))
+        {
             tally.add_resident(&resident.need);
         }
-        for job in self.jobs.values().filter(|job| job.stage == Stage::Parked || job.model().is_none_or(stays)) {
+        for job in
+            self.jobs.values().filter(|job| job.stage == Stage::Parked || job.model().is_none_or(stays))
+        {
             tally.add_job(job, Stage::Waiting, job.stage);
         }
         tally
@@ -176,7 +186,16 @@ impl Scheduler {
 
     /// The residents that admission does not evict on the spot.
     fn kept(&self, wanted: &BTreeSet<Key>) -> impl Iterator<Item = &Resident> {
-        self.residents.values().filter(|r| !r.is_evictable() || (r.need.is_model() && wanted.contains(&r.need.key)))
+        self.residents
+            .values()
+            .filter(|r| !r.is_evictable() || (r.need.is_model() && wanted.contains(&r.need.key)))
+    }
+
+    fn sequences_on(&self, model: Key) -> impl Iterator<Item = JobId> {
+        self.admitted
+            .iter()
+            .copied()
+            .filter(move |id| self.jobs[id].sequence.is_some() && self.jobs[id].needs(model))
     }
 
     fn parked(&self) -> impl Iterator<Item = &Job> {
@@ -186,6 +205,6 @@ impl Scheduler {
 
 impl Head {
     fn evicts(&self, job: &Job) -> bool {
-        self.victims.iter().flatten().any(|&victim| job.needs(victim))
+        self.victims.iter().any(|&victim| job.needs(victim))
     }
 }

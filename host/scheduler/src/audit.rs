@@ -16,7 +16,11 @@ impl Scheduler {
         let mut instances = Vec::new();
 
         for (id, job) in &self.jobs {
-            assert_eq!(job.stage == Stage::Admitted, self.admitted.contains(id), "{id:?} is in the wrong list");
+            assert_eq!(
+                job.stage == Stage::Admitted,
+                self.admitted.contains(id),
+                "{id:?} is in the wrong list"
+            );
             job.leases(job.stage).for_each(|need| *leases.entry(need.key).or_insert(0) += 1);
             if job.stage != Stage::Waiting {
                 books.charge(Account::Plugins, job.plugin_bytes);
@@ -34,7 +38,11 @@ impl Scheduler {
             let page_bytes = resident.need.page_bytes();
             books.charge(Account::PrefixCache, resident.pool.cached_pages() as u64 * page_bytes);
             for (id, page) in resident.pool.pages.iter().enumerate() {
-                assert_eq!(page.holders, holders.remove(&(Some(key), id)).unwrap_or(0), "holders are miscounted");
+                assert_eq!(
+                    page.holders,
+                    holders.remove(&(Some(key), id)).unwrap_or(0),
+                    "holders are miscounted"
+                );
                 books.charge(Account::Kv, if page.holders > 0 { page_bytes } else { 0 });
             }
             assert!(self.sequences(Some(key)).0 <= config.max_batch_size, "a batch is too large");

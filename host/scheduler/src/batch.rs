@@ -84,7 +84,8 @@ impl Scheduler {
             }
             sequence.computed = end;
             sequence.logits_from = chunk.next.and(sequence.logits_from.max(Some(end)));
-            self.counters.prefilled_tokens += end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
+            self.counters.prefilled_tokens +=
+                end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
         }
         // A drain that has run out of time can only park sequences between steps.
         if model.draining_since.is_some_and(|since| since.saturating_add(self.config.drain_limit) <= now) {
@@ -125,7 +126,8 @@ impl Scheduler {
 
     fn take_pages_or_preempt(&mut self, rank: usize, model: Key) -> bool {
         while !self.take_pages(self.admitted[rank], model) {
-            let has_pages = |id: &&JobId| self.jobs[id].sequence.as_ref().is_some_and(|s| !s.block_table.is_empty());
+            let has_pages =
+                |id: &&JobId| self.jobs[id].sequence.as_ref().is_some_and(|s| !s.block_table.is_empty());
             let Some(&newest) = self.admitted[rank + 1..].iter().rfind(has_pages) else { return false };
             self.release_pages(newest);
             self.counters.preemptions += 1;
@@ -146,10 +148,13 @@ fn share_tokens(sequences: &[(JobId, &Sequence)], prefill_tokens: usize) -> Vec<
     // Better to wait for a page that an older sequence is about to compute, and adopt it.
     let follows = |index: usize| {
         sequences[index].1.next_shareable().is_some_and(|(page, prefix)| {
-            sequences[..index].iter().any(|(_, older)| older.prefixes.get(page) == Some(&prefix) && older.owes(page))
+            sequences[..index]
+                .iter()
+                .any(|(_, older)| older.prefixes.get(page) == Some(&prefix) && older.owes(page))
         })
     };
-    let mut prefills: Vec<_> = (0..sequences.len()).filter(|&index| left(index) > 1 && !follows(index)).collect();
+    let mut prefills: Vec<_> =
+        (0..sequences.len()).filter(|&index| left(index) > 1 && !follows(index)).collect();
     if let Some(&oldest) = prefills.first() {
         shares[oldest] = left(oldest).min(budget / 4);
         budget -= shares[oldest];

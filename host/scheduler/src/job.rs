@@ -41,6 +41,8 @@ pub(crate) struct Job {
     pub other_bytes: u64,
     pub sequence: Option<Sequence>,
     pub granted: bool,
+    /// Times that a drain has run out on it.
+    pub parkings: u32,
     /// Part of the step that is running, so its pages are being read and written.
     pub in_step: bool,
     /// Finished during that step, and to be released after it.
@@ -91,6 +93,7 @@ impl Scheduler {
             other_bytes: spec.other_bytes,
             sequence: spec.sequence.map(|spec| Sequence::new(spec, page_tokens, page_bytes)),
             granted: false,
+            parkings: 0,
             in_step: false,
             finished: false,
         };

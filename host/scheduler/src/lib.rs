@@ -75,7 +75,7 @@ pub struct Config {
     pub max_loaded_models: usize,
     /// How long a job waits before a busy model is drained for it.
     pub swap_wait: Duration,
-    /// How long a drain lasts before what still runs is preempted.
+    /// How long a drain lasts before what still runs is preempted. It doubles for a job each time.
     pub drain_limit: Duration,
     /// Tokens in a KV page.
     pub page_tokens: usize,

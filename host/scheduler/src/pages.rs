@@ -199,7 +199,9 @@ impl Scheduler {
 
     pub(crate) fn drop_oldest_cached_page(&mut self) -> bool {
         let with_cache = self.residents.values_mut().filter(|resident| resident.pool.cached_pages() > 0);
-        let Some(model) = with_cache.min_by_key(|r| r.pool.cached.keys().next().copied()) else { return false };
+        let Some(model) = with_cache.min_by_key(|r| r.pool.cached.keys().next().copied()) else {
+            return false;
+        };
         let Some((_, id)) = model.pool.cached.pop_first() else { return false };
         model.pool.vacate(id);
         self.ledger.credit(Account::PrefixCache, model.need.page_bytes());

@@ -285,7 +285,8 @@ impl Scheduler {
         let wanted = self.wanted();
         let candidates = self.residents.values().filter(|r| r.is_evictable() && of_kind(r.need.kind));
         // A model goes before the tokenizer that was last used with it.
-        let oldest = candidates.min_by_key(|r| (wanted.contains(&r.need.key), r.last_used, !r.need.is_model()));
+        let oldest =
+            candidates.min_by_key(|r| (wanted.contains(&r.need.key), r.last_used, !r.need.is_model()));
         self.evict(oldest.expect("the caller counted what can be evicted").need.key, Reason::Evicted);
     }
 

@@ -81,8 +81,8 @@ impl Tally {
     /// A job is held back only by the limits that it would add to.
     pub fn admits(&self, job: &Job, config: &Config) -> bool {
         let after = self.with(job);
-        let memory = after.bytes() <= config.budget_bytes
-            || (job.model().is_none() && after.bytes() == self.bytes());
+        let memory =
+            after.bytes() <= config.budget_bytes || (job.model().is_none() && after.bytes() == self.bytes());
         let plugins = after.plugin_bytes <= config.plugin_budget_bytes
             || after.plugin_bytes == self.plugin_bytes
             || after.jobs_with_plugins == 1;

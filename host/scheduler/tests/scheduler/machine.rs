@@ -117,8 +117,16 @@ impl Machine {
         let tokens = spec.sequence.as_ref().map(|sequence| sequence.prompt.clone()).unwrap_or_default();
         let fed = tokens.len();
         let next_logits = if habits.scores { 0 } else { fed.saturating_sub(1) };
-        let request =
-            Request { spec, granted_at: None, cached_tokens: 0, habits, tokens, fed, next_logits, wakes_at: None };
+        let request = Request {
+            spec,
+            granted_at: None,
+            cached_tokens: 0,
+            habits,
+            tokens,
+            fed,
+            next_logits,
+            wakes_at: None,
+        };
         self.live.insert(id, request);
         self.settle();
         id
@@ -196,7 +204,10 @@ impl Machine {
             }
             Action::FreePage(key, page) => {
                 let in_use = |step: &Step| step.chunks.iter().any(|chunk| chunk.block_table.contains(&page));
-                assert!(!running.is_some_and(|step| step.model == key && in_use(step)), "freed during its step");
+                assert!(
+                    !running.is_some_and(|step| step.model == key && in_use(step)),
+                    "freed during its step"
+                );
                 self.loaded.get_mut(&key).unwrap().remove(&page);
             }
             Action::Grant(id) => {

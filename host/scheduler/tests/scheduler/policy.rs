@@ -107,7 +107,9 @@ fn a_long_drain_parks_what_is_left_and_resumes_it() {
 fn a_pinned_model_shuts_out_what_cannot_fit_beside_it() {
     let (pinned, other) = (model(1, 600), model(2, 600));
     let mut machine = Machine::new(config(1000));
-    machine.scheduler.set_policies(BTreeMap::from([(pinned.key, Policy { pinned: true, idle_timeout: None })]));
+    machine
+        .scheduler
+        .set_policies(BTreeMap::from([(pinned.key, Policy { pinned: true, idle_timeout: None })]));
     serve(&mut machine, generation(pinned, &[1], 1));
     let refused = machine.submit(generation(other, &[1], 1));
     let refusal = Refusal::Memory { needed_bytes: 600 + PAGE_BYTES, pinned_bytes: 600 };
@@ -133,7 +135,9 @@ fn an_idle_timeout_counts_from_the_last_use() {
 #[test]
 fn prompts_that_arrive_together_share_their_prefill() {
     let mut machine = Machine::new(config(10_000));
-    let ids = [1, 2, 3, 4].map(|question| machine.submit(generation(model(1, 600), &[prompt(0, 200), vec![question]].concat(), 1)));
+    let ids = [1, 2, 3, 4].map(|question| {
+        machine.submit(generation(model(1, 600), &[prompt(0, 200), vec![question]].concat(), 1))
+    });
     machine.run_until_idle();
     assert_eq!(machine.scheduler.counters().prefilled_tokens, 204);
     assert_eq!(ids.map(|id| machine.ended[&id].1.cached_tokens), [0, 200, 200, 200]);

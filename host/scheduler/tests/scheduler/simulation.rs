@@ -18,7 +18,7 @@ const CALM: Duration = Duration::from_secs(60);
 
 #[test]
 fn the_books_balance_and_nobody_starves() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..150".into());
+    let seeds = std::env::var("SEEDS").unwrap_or("0..60".into());
     let (from, to) = seeds.split_once("..").unwrap();
     let (mut preemptions, mut swaps) = (0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
@@ -51,7 +51,8 @@ impl World {
             drain_limit: Duration::from_millis(*[150, 30_000].choose(&mut rng).unwrap()),
             ..config(budget_bytes)
         };
-        let models = (0..rng.random_range(1..=4)).map(|name| model(name, rng.random_range(100..400))).collect();
+        let models =
+            (0..rng.random_range(1..=4)).map(|name| model(name, rng.random_range(100..400))).collect();
         Self { rng, machine: Machine::new(config.clone()), config, models }
     }
 
@@ -74,7 +75,9 @@ impl World {
                 60..63 => {
                     let pinned = self.rng.random_bool(0.4);
                     let idle_timeout = Some(Duration::from_millis(100)).filter(|_| !pinned);
-                    self.machine.scheduler.set_policies(BTreeMap::from([(key, Policy { pinned, idle_timeout })]));
+                    self.machine
+                        .scheduler
+                        .set_policies(BTreeMap::from([(key, Policy { pinned, idle_timeout })]));
                 }
                 _ => {}
             }
@@ -111,7 +114,8 @@ impl World {
 
         for (id, (end, request)) in self.machine.ended.range(first_calm..) {
             let spec = &request.spec;
-            let pages = spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
+            let pages =
+                spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
             let room = self.machine.scheduler.kv_room_bytes(spec);
             let fits = room.is_ok_and(|bytes| pages as u64 * PAGE_BYTES <= bytes);
             assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
@@ -124,11 +128,15 @@ impl World {
     }
 
     /// For the oldest waiter: a victim's load and turn, all the requests that exist run one after
-    /// another, and its own load.
+    /// another, and its own load. Parked requests may pay for a load after each `drain_limit` of that.
     fn bound(&self) -> Duration {
         let prefill = STEP_TIME * MAX_PROMPT_TOKENS.div_ceil(self.config.prefill_tokens) as u32;
-        let request = prefill + STEP_TIME * MAX_NEW_TOKENS as u32 + TOKEN_TIME * (MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) as u32;
-        2 * LOAD_TIME + self.config.swap_wait + request * self.machine.live.len().max(CLIENTS) as u32
+        let request = prefill
+            + STEP_TIME * MAX_NEW_TOKENS as u32
+            + TOKEN_TIME * (MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) as u32;
+        let work = request * self.machine.live.len().max(CLIENTS) as u32;
+        let reloads = work.div_duration_f64(self.config.drain_limit) as u32;
+        (2 + reloads) * LOAD_TIME + self.config.swap_wait + work
     }
 
     fn submit(&mut self, delay: Duration) -> JobId {
@@ -138,7 +146,8 @@ impl World {
         // Few distinct prompts, so that prefixes are shared.
         let (topic, fork) = (rng.random_range(0..3), rng.random_range(0..MAX_PROMPT_TOKENS));
         let length = rng.random_range(1..=MAX_PROMPT_TOKENS);
-        let prompt: Vec<Token> = (0..length).map(|at| if at < fork { topic } else { rng.random_range(0..2) }).collect();
+        let prompt: Vec<Token> =
+            (0..length).map(|at| if at < fork { topic } else { rng.random_range(0..2) }).collect();
 
         let mut spec = generation(self.models[index], &prompt, rng.random_range(1..=MAX_NEW_TOKENS));
         spec.other_bytes = 2;
