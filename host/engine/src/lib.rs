@@ -1,1 +1,50 @@
 //! The Bulkhead inference engine, for embedding in a Rust program.
+//!
+//! Name a model and ask. The [`Engine`] loads, batches, queues and evicts within one memory budget,
+//! and runs plugins in a sandbox. Dropping a future or a [`Generation`] cancels its work.
+//!
+//! ```no_run
+//! use bulkhead_engine::{Config, Engine, Error, ModelOptions, Request};
+//!
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     bulkhead_engine::init();
+//!     Ok(tokio::runtime::Runtime::new()?.block_on(ask())?)
+//! }
+//!
+//! async fn ask() -> Result<(), Error> {
+//!     let engine = Engine::new(Config::default())?;
+//!     engine.add_model("small", ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct")).await?;
+//!
+//!     let mut request = Request::new("The capital of France is");
+//!     request.max_new_tokens = Some(8);
+//!     println!("{}", engine.generate(request).await?.collect().await?.text());
+//!     engine.unload("small").await
+//! }
+//! ```
+//!
+//! Types that may gain fields are `#[non_exhaustive]`: start from `new` or `default` and assign.
+
+mod config;
+mod driver;
+mod engine;
+mod error;
+mod generate;
+mod intake;
+mod plugins;
+mod process;
+mod registry;
+mod request;
+mod status;
+#[doc(hidden)]
+pub mod tools;
+mod units;
+
+pub use config::{Backend, Config, Download, Limits};
+pub use engine::Engine;
+pub use error::{Error, ErrorKind};
+pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
+pub use plugins::{PluginInfo, PluginKind, PluginLimits};
+pub use process::init;
+pub use registry::{DType, ModelOptions};
+pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
+pub use status::{MemoryStatus, ModelState, ModelStatus, RequestCounts, Status, TokenCounts};

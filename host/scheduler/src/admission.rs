@@ -198,7 +198,7 @@ impl Scheduler {
             .filter(move |id| self.jobs[id].sequence.is_some() && self.jobs[id].needs(model))
     }
 
-    fn parked(&self) -> impl Iterator<Item = &Job> {
+    pub(crate) fn parked(&self) -> impl Iterator<Item = &Job> {
         self.jobs.values().filter(|job| job.stage == Stage::Parked)
     }
 }

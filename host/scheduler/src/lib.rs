@@ -166,6 +166,11 @@ impl Scheduler {
         })
     }
 
+    /// How many jobs have begun and now wait for their model to come back.
+    pub fn parked_jobs(&self) -> usize {
+        self.parked().count()
+    }
+
     fn review_by(&mut self, at: Time) {
         self.review_at = Some(self.review_at.map_or(at, |earlier| earlier.min(at)));
     }

@@ -1,0 +1,234 @@
+//! An engine's settings.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_models::{BackendKind, LoadOptions, PAGE_TOKENS, Runtime};
+
+use crate::registry::Inspector;
+use crate::units::size;
+use crate::{Error, ModelOptions, process};
+
+/// Prompt tokens in one pass: enough to keep the matrix kernels busy, and few enough that a
+/// newcomer or a cancellation does not wait long.
+pub(crate) const PREFILL_TOKENS: usize = 128;
+const DRAIN_LIMIT: Duration = Duration::from_secs(30);
+const MAX_BATCH_SIZE: usize = 4096;
+const MAX_THREADS: usize = 1024;
+
+/// How an [`Engine`](crate::Engine) is set up.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// Names to serve from the start; the first is the default. They are not stored, and their
+    /// files are not looked at until they are asked for.
+    pub models: Vec<(String, ModelOptions)>,
+    /// The budget. By default 80% of what the machine or its cgroup allows.
+    pub memory_bytes: Option<u64>,
+    /// The part of the budget that plugin instances may hold. By default a quarter.
+    pub plugin_memory_bytes: Option<u64>,
+    /// What computes the forward pass.
+    pub backend: Backend,
+    /// Compute threads. By default one for each core that the process may use.
+    pub threads: Option<usize>,
+    /// The longest prompt. By default a model's context.
+    pub max_input_tokens: Option<usize>,
+    /// The longest prompt and output together. By default a model's context.
+    pub max_total_tokens: Option<usize>,
+    /// Sequences that run on one model at once.
+    pub max_batch_size: usize,
+    /// Models in memory at once. By default as many as fit.
+    pub max_loaded_models: Option<usize>,
+    /// How long a request waits before a busy model is drained to make room for its own.
+    pub swap_wait: Duration,
+    /// Where added models and uploaded plugins are kept. Without it they last as long as the engine.
+    pub data_dir: Option<PathBuf>,
+    /// Where compiled plugins are kept. By default `bulkhead` in the user's cache folder. What is in
+    /// it runs as native code, so nobody else may be able to write there.
+    pub cache_dir: Option<PathBuf>,
+    /// Bounds on requests and plugins.
+    pub limits: Limits,
+    /// Told how downloads are going.
+    pub on_download: Option<DownloadObserver>,
+}
+
+pub(crate) type DownloadObserver = Arc<dyn Fn(Download<'_>) + Send + Sync>;
+
+/// What computes the forward pass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The fastest for the device.
+    #[default]
+    Auto,
+    /// Bulkhead's own kernels.
+    Cpu,
+    /// candle's tensor operations.
+    Candle,
+}
+
+/// How far one file's download has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Download<'a> {
+    /// The Hub id.
+    pub source: &'a str,
+    /// The file's name.
+    pub file: &'a str,
+    /// What is on disk.
+    pub done_bytes: u64,
+    /// The file's size.
+    pub total_bytes: u64,
+}
+
+/// Bounds on requests and plugins.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The part of the budget for requests that have not started. By default a sixteenth of it, but
+    /// at least 48 MiB and at most 1 GiB.
+    pub intake_bytes: Option<u64>,
+    /// Requests that have not started.
+    pub waiting_requests: usize,
+    /// Filters in a request.
+    pub filters: usize,
+    /// Stop strings in a request.
+    pub stop_strings: usize,
+    /// How long output may go unread before its request is dropped.
+    pub stall: Duration,
+    /// An uploaded plugin.
+    pub plugin_upload_bytes: u64,
+    /// An instance's memory beyond its snapshot.
+    pub plugin_instance_bytes: u64,
+    /// CPU time of `start`, `render` or `route`.
+    pub plugin_start: Duration,
+    /// CPU time of one `step`.
+    pub plugin_step: Duration,
+    /// One value that a plugin returns.
+    pub plugin_value_bytes: u64,
+    /// An instance's log.
+    pub plugin_log_bytes: u64,
+    /// Memory of the process that compiles and snapshots a plugin, which is outside the budget.
+    pub plugin_compile_bytes: u64,
+    /// Time for that process.
+    pub plugin_compile: Duration,
+    /// Snapshots on disk.
+    pub plugin_cache_bytes: u64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            models: Vec::new(),
+            memory_bytes: None,
+            plugin_memory_bytes: None,
+            backend: Backend::Auto,
+            threads: None,
+            max_input_tokens: None,
+            max_total_tokens: None,
+            max_batch_size: 64,
+            max_loaded_models: None,
+            swap_wait: Duration::from_secs(2),
+            data_dir: None,
+            cache_dir: None,
+            limits: Limits::default(),
+            on_download: None,
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let plugin = bulkhead_sandbox::Limits::default();
+        Self {
+            intake_bytes: None,
+            waiting_requests: 1024,
+            filters: 8,
+            stop_strings: 64,
+            stall: Duration::from_secs(60),
+            plugin_upload_bytes: plugin.upload_bytes,
+            plugin_instance_bytes: plugin.memory_bytes,
+            plugin_start: plugin.start,
+            plugin_step: plugin.step,
+            plugin_value_bytes: plugin.value_bytes,
+            plugin_log_bytes: plugin.log_bytes,
+            plugin_compile_bytes: plugin.compile_memory_bytes,
+            plugin_compile: plugin.compile_time,
+            plugin_cache_bytes: plugin.cache_bytes,
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        for (field, value, most) in [
+            ("threads", self.threads, MAX_THREADS),
+            ("max_batch_size", Some(self.max_batch_size), MAX_BATCH_SIZE),
+            ("max_input_tokens", self.max_input_tokens, u32::MAX as usize),
+            ("max_total_tokens", self.max_total_tokens, u32::MAX as usize),
+            ("max_loaded_models", self.max_loaded_models, u32::MAX as usize),
+            ("waiting_requests", Some(self.limits.waiting_requests), u32::MAX as usize),
+        ] {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return Err(Error::invalid(field, format!("must be from 1 to {most}, not {value}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn inspector(&self) -> Result<Inspector, Error> {
+        let backend = match self.backend {
+            Backend::Auto | Backend::Cpu => BackendKind::Cpu,
+            Backend::Candle => BackendKind::Candle,
+        };
+        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Ok(Inspector {
+            runtime: Runtime::new(backend, self.threads.unwrap_or_else(cores))?,
+            load_options: LoadOptions { dtype: None, step_tokens: self.max_batch_size + PREFILL_TOKENS },
+            max_total_tokens: self.max_total_tokens,
+            on_download: self.on_download.clone(),
+        })
+    }
+
+    pub(crate) fn scheduler(&self) -> Result<bulkhead_scheduler::Config, Error> {
+        let budget_bytes = self.memory_bytes.unwrap_or_else(|| process::machine_memory_bytes() / 5 * 4);
+        let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(48 << 20, 1 << 30));
+        if budget_bytes <= reserved_bytes {
+            let (budget, reserved) = (size(budget_bytes), size(reserved_bytes));
+            return Err(Error::invalid("memory", format!("is {budget}, but taking in requests alone needs {reserved}")));
+        }
+        Ok(bulkhead_scheduler::Config {
+            budget_bytes,
+            reserved_bytes,
+            plugin_budget_bytes: self.plugin_memory_bytes.unwrap_or(budget_bytes / 4),
+            max_batch_size: self.max_batch_size,
+            max_loaded_models: self.max_loaded_models.unwrap_or(usize::MAX),
+            swap_wait: self.swap_wait,
+            drain_limit: DRAIN_LIMIT,
+            page_tokens: PAGE_TOKENS,
+            prefill_tokens: PREFILL_TOKENS,
+        })
+    }
+
+    pub(crate) fn sandbox(&self) -> Result<bulkhead_sandbox::Config, Error> {
+        let cache_dir = self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("bulkhead")));
+        let limits = &self.limits;
+        Ok(bulkhead_sandbox::Config {
+            data_dir: self.data_dir.clone(),
+            cache_dir: cache_dir.ok_or_else(|| Error::invalid("cache_dir", "must be set: there is no home folder"))?,
+            limits: bulkhead_sandbox::Limits {
+                memory_bytes: limits.plugin_instance_bytes,
+                start: limits.plugin_start,
+                step: limits.plugin_step,
+                value_bytes: limits.plugin_value_bytes,
+                log_bytes: limits.plugin_log_bytes,
+                upload_bytes: limits.plugin_upload_bytes,
+                compile_memory_bytes: limits.plugin_compile_bytes,
+                compile_time: limits.plugin_compile,
+                cache_bytes: limits.plugin_cache_bytes,
+            },
+        })
+    }
+}

@@ -1,0 +1,190 @@
+//! A claim is the one owner of a job's leases, pages and memory, so every exit frees them alike.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bulkhead_models::Token;
+use bulkhead_sandbox::{Image, Prepared};
+use bulkhead_scheduler::{JobId, JobSpec, Key, Refusal, Scheduler, SequenceSpec, Time};
+use tokio::sync::oneshot;
+
+use super::compute::{Logits, Pass};
+use super::resident::Loaded;
+use super::{Driver, Lexicon, Recipe, State, stopped};
+use crate::units::size;
+use crate::{Error, ErrorKind};
+
+/// What to claim.
+#[derive(Default)]
+pub(crate) struct Demand {
+    pub arrival: Time,
+    pub residents: Vec<Recipe>,
+    /// One for each instance. Their images need not be listed in `residents`.
+    pub plugins: Vec<Prepared>,
+    pub other_bytes: u64,
+    pub sequence: Option<SequenceSpec>,
+}
+
+/// Whatever is made from it, such as a plugin instance, must be dropped before it.
+pub(crate) struct Claim {
+    driver: Arc<Driver>,
+    job: JobId,
+    /// Never a model: a parked sequence must not keep its weights alive.
+    held: Held,
+}
+
+type Held = HashMap<Key, Loaded>;
+
+/// The driver's side of a claim.
+pub(super) struct Seat {
+    pub recipes: Vec<Recipe>,
+    pub pass: Option<Pass>,
+    grant: Option<oneshot::Sender<Result<Held, Error>>>,
+    failure: Option<Error>,
+}
+
+impl Driver {
+    /// Waits until all of `demand` is charged and loaded.
+    pub async fn claim(self: &Arc<Self>, mut demand: Demand) -> Result<Claim, Error> {
+        let (recipes, spec) = demand.itemize();
+        let spec = JobSpec { sequence: demand.sequence.take(), ..spec };
+        let (grant, granted) = oneshot::channel();
+        let job = self.update(|state, _| {
+            let job = state.scheduler.submit(spec);
+            state.seats.insert(job, Seat { recipes, pass: None, grant: Some(grant), failure: None });
+            job
+        })?;
+        let mut claim = Claim { driver: self.clone(), job, held: Held::new() };
+        claim.held = granted.await.map_err(|_| stopped())??;
+        Ok(claim)
+    }
+
+    /// The most room that `demand` could ever have for KV pages.
+    pub fn kv_room_bytes(&self, demand: &Demand) -> Result<u64, Error> {
+        let (recipes, spec) = demand.itemize();
+        self.read(|state| state.scheduler.kv_room_bytes(&spec))?.map_err(|refusal| self.explain(&recipes, refusal))
+    }
+
+    /// Fails if `demand` could never be met. Pinned models count only if it is to stay beside them.
+    pub fn check_fits(&self, demand: &Demand, beside_pinned: bool) -> Result<(), Error> {
+        let (recipes, spec) = demand.itemize();
+        let room = match beside_pinned {
+            true => self.read(|state| state.scheduler.kv_room_bytes(&spec))?,
+            false => Scheduler::new(self.config.clone()).kv_room_bytes(&spec),
+        };
+        room.map(drop).map_err(|refusal| self.explain(&recipes, refusal))
+    }
+
+    pub(super) fn explain(&self, recipes: &[Recipe], refusal: Refusal) -> Error {
+        let weights = recipes.iter().find_map(|recipe| match recipe {
+            Recipe::Model(weights) => Some(format!(" ({} of it for {})", size(weights.need.bytes), weights.source)),
+            _ => None,
+        });
+        let (weights, budget) = (weights.unwrap_or_default(), size(self.config.budget_bytes));
+        let message = match refusal {
+            Refusal::Memory { needed_bytes, pinned_bytes } => {
+                let needs = format!("this needs {} of memory{weights}, and the budget is {budget}", size(needed_bytes));
+                if needed_bytes > self.config.budget_bytes {
+                    format!("{needs}; raise --memory")
+                } else {
+                    format!("{needs}, of which pinned models hold {}; unpin one or raise --memory", size(pinned_bytes))
+                }
+            }
+            Refusal::ModelSlots => format!(
+                "--max-loaded-models is {}, and pinned models take every place; unpin one or raise it",
+                self.config.max_loaded_models
+            ),
+        };
+        Error::new(ErrorKind::DoesNotFit, message)
+    }
+}
+
+impl Demand {
+    fn itemize(&self) -> (Vec<Recipe>, JobSpec) {
+        let mut recipes = self.residents.clone();
+        recipes.extend(self.plugins.iter().cloned().map(Recipe::Image));
+        recipes.sort_by_key(|recipe| recipe.need().key);
+        recipes.dedup_by_key(|recipe| recipe.need().key);
+        let spec = JobSpec {
+            arrival: self.arrival,
+            needs: recipes.iter().map(Recipe::need).collect(),
+            plugin_bytes: self.plugins.iter().map(Prepared::instance_bytes).sum(),
+            other_bytes: self.other_bytes,
+            sequence: None,
+        };
+        (recipes, spec)
+    }
+}
+
+impl Claim {
+    pub fn lexicon(&self) -> &Lexicon {
+        let mut lexicons = self.held.values().filter_map(|held| match held {
+            Loaded::Tokenizer(lexicon) => Some(lexicon),
+            _ => None,
+        });
+        lexicons.next().expect("a tokenizer was claimed")
+    }
+
+    pub fn image(&self, plugin: &Prepared) -> &Image {
+        match &self.held[&Key(plugin.key())] {
+            Loaded::Image(image) => image,
+            _ => unreachable!("keys of different kinds differ"),
+        }
+    }
+
+    /// Appends `tokens` and runs the model to the end of the sequence. `logits` comes back holding
+    /// those of the last position, and scores for the tokens after positions `from` onwards.
+    pub async fn forward(&self, tokens: &[Token], from: usize, logits: Logits) -> Result<Logits, Error> {
+        let (reply, replied) = oneshot::channel();
+        self.driver.update(|state, _| {
+            let seat = state.seat(self.job);
+            if let Some(failure) = &seat.failure {
+                return Err(failure.clone());
+            }
+            seat.pass = Some(Pass { logits, reply });
+            state.scheduler.feed(self.job, tokens, from);
+            state.expected.remove(&self.job);
+            Ok(())
+        })??;
+        replied.await.map_err(|_| stopped())?
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.held.clear();
+        _ = self.driver.update(|state, now| {
+            state.seats.remove(&self.job);
+            state.expected.remove(&self.job);
+            state.scheduler.finish(self.job, now);
+        });
+    }
+}
+
+impl Seat {
+    pub fn recipe(&self, key: Key) -> Recipe {
+        self.recipes.iter().find(|recipe| recipe.need().key == key).expect("a job loads what it needs").clone()
+    }
+
+    /// Tells the owner now if it is waiting, and otherwise when it next asks.
+    pub fn fail(&mut self, error: Error) {
+        if let Some(grant) = self.grant.take() {
+            _ = grant.send(Err(error.clone()));
+        }
+        if let Some(pass) = self.pass.take() {
+            _ = pass.reply.send(Err(error.clone()));
+        }
+        self.failure = Some(error);
+    }
+}
+
+impl State {
+    pub(super) fn grant(&mut self, job: JobId) {
+        let shared = self.seats[&job].recipes.iter().filter(|recipe| !matches!(recipe, Recipe::Model(_)));
+        let keys = shared.map(|recipe| recipe.need().key);
+        let held = keys.filter_map(|key| Some((key, self.residents[&key].loaded.clone()?))).collect();
+        if let Some(grant) = self.seat(job).grant.take() {
+            _ = grant.send(Ok(held));
+        }
+    }
+}

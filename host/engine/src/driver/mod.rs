@@ -1,0 +1,237 @@
+//! Carries out the scheduler's decisions on real memory.
+//!
+//! The scheduler and all that it has loaded sit behind one lock, which is never held during a
+//! forward pass or a load. A request's task takes it to queue, to feed tokens and to leave, so none
+//! of those waits for a step to end.
+
+mod claim;
+mod compute;
+mod resident;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use bulkhead_sandbox::Sandbox;
+use bulkhead_scheduler::{Action, JobId, Key, Policy, Reason, Scheduler, Time};
+use tokio::sync::watch;
+
+pub(crate) use claim::{Claim, Demand};
+pub(crate) use compute::Logits;
+pub(crate) use resident::{Lexicon, Recipe};
+
+use crate::Error;
+use claim::Seat;
+use resident::Loaded;
+
+pub(crate) struct Driver {
+    state: Mutex<State>,
+    /// Wakes the compute thread.
+    work: Condvar,
+    started: Instant,
+    config: bulkhead_scheduler::Config,
+}
+
+pub(crate) struct State {
+    pub scheduler: Scheduler,
+    /// For each model that has a name.
+    pub history: HashMap<Key, History>,
+    residents: HashMap<Key, Resident>,
+    seats: HashMap<JobId, Seat>,
+    /// Sequences that have their logits and should be back soon with a token.
+    expected: HashSet<JobId>,
+    /// The engine was dropped, or a bug left the books in doubt.
+    stopped: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct History {
+    pub loads: u64,
+    pub evictions: u64,
+}
+
+struct Resident {
+    recipe: Recipe,
+    /// `None` while it loads.
+    loaded: Option<Loaded>,
+    /// Never sends. Its receivers learn that the resident has gone when it is dropped, last.
+    presence: watch::Sender<()>,
+}
+
+impl Driver {
+    pub fn start(config: bulkhead_scheduler::Config, sandbox: Sandbox) -> Result<Arc<Self>, Error> {
+        let state = State {
+            scheduler: Scheduler::new(config.clone()),
+            history: HashMap::new(),
+            residents: HashMap::new(),
+            seats: HashMap::new(),
+            expected: HashSet::new(),
+            stopped: false,
+        };
+        let driver = Arc::new(Self { state: Mutex::new(state), work: Condvar::new(), started: Instant::now(), config });
+        let compute = driver.clone();
+        let thread = std::thread::Builder::new().name("compute".into());
+        thread.spawn(move || compute.run(&sandbox)).map_err(Error::internal)?;
+        Ok(driver)
+    }
+
+    /// Fails every request, frees all memory and ends the compute thread.
+    pub fn stop(&self) {
+        self.lock().stop();
+        self.work.notify_one();
+    }
+
+    pub fn now(&self) -> Time {
+        self.started.elapsed()
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T, Error> {
+        let state = self.lock();
+        if state.stopped { Err(stopped()) } else { Ok(read(&state)) }
+    }
+
+    /// Unloads a model once its running requests have finished.
+    pub async fn unload(self: &Arc<Self>, key: Key) -> Result<(), Error> {
+        let presence = self.update(|state, now| {
+            state.scheduler.unload(key, now);
+            state.residents.get(&key).map(|resident| resident.presence.subscribe())
+        })?;
+        if let Some(mut presence) = presence {
+            _ = presence.changed().await;
+        }
+        Ok(())
+    }
+
+    /// Sets which models have a name, and drains those that no longer have one.
+    pub fn set_models(self: &Arc<Self>, policies: BTreeMap<Key, Policy>) -> Result<(), Error> {
+        self.update(|state, now| {
+            let history = |&key| (key, state.history.get(&key).copied().unwrap_or_default());
+            state.history = policies.keys().map(history).collect();
+            state.scheduler.set_policies(policies);
+            state.drain_nameless(now);
+        })
+    }
+
+    /// Applies an event and carries out what follows from it.
+    ///
+    /// A panic here is a bug in the books. It stops the engine, so that requests and health checks
+    /// fail and nothing hangs.
+    fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, Time) -> T) -> Result<T, Error> {
+        let result = self.update_locked(&mut self.lock(), event);
+        self.work.notify_one();
+        result
+    }
+
+    fn update_locked<T>(
+        self: &Arc<Self>,
+        state: &mut State,
+        event: impl FnOnce(&mut State, Time) -> T,
+    ) -> Result<T, Error> {
+        if state.stopped {
+            return Err(stopped());
+        }
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            let now = self.now();
+            let result = event(state, now);
+            while let actions @ [_, ..] = state.scheduler.poll(now).as_slice() {
+                actions.iter().for_each(|action| self.apply(state, action, now));
+            }
+            result
+        }));
+        result.map_err(|_| {
+            tracing::error!("the engine has stopped because of a bug");
+            state.stop();
+            stopped()
+        })
+    }
+
+    fn apply(self: &Arc<Self>, state: &mut State, action: &Action, now: Time) {
+        match *action {
+            Action::Load { key, job } => {
+                let recipe = state.seats[&job].recipe(key);
+                let resident = Resident { recipe: recipe.clone(), loaded: None, presence: watch::Sender::new(()) };
+                state.residents.insert(key, resident);
+                let driver = self.clone();
+                let load = move || {
+                    let loaded = recipe.load();
+                    _ = driver.update(|state, now| state.finish_load(key, loaded, now));
+                };
+                if let Err(error) = std::thread::Builder::new().name("load".into()).spawn(load) {
+                    state.finish_load(key, Err(Error::internal(error)), now);
+                }
+            }
+            Action::Unload(key, reason) => state.unload(key, reason),
+            Action::FreePage(key, page) => state.model(key).free_page(page),
+            Action::Grant(job) => state.grant(job),
+            Action::Refuse(job, refusal) => {
+                let seat = state.seat(job);
+                seat.fail(self.explain(&seat.recipes, refusal));
+            }
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn finish_load(&mut self, key: Key, result: Result<Loaded, Error>, now: Time) {
+        match result {
+            Ok(loaded) => {
+                self.residents.entry(key).and_modify(|resident| resident.loaded = Some(loaded));
+                self.history.entry(key).and_modify(|history| history.loads += 1);
+                self.scheduler.handle_loaded(key, now);
+                self.drain_nameless(now);
+            }
+            Err(error) => {
+                tracing::warn!("a load failed: {error}");
+                self.residents.remove(&key);
+                for job in self.scheduler.handle_load_failed(key, now) {
+                    self.seat(job).fail(error.clone());
+                }
+            }
+        }
+    }
+
+    fn unload(&mut self, key: Key, reason: Reason) {
+        let Some(Resident { recipe, loaded, presence }) = self.residents.remove(&key) else { return };
+        drop(loaded);
+        if let Recipe::Model(weights) = &recipe {
+            tracing::info!(model = weights.source, ?reason, "unloaded");
+            self.history.entry(key).and_modify(|history| history.evictions += u64::from(reason != Reason::Requested));
+        }
+        bulkhead_models::trim_heap();
+        drop(presence);
+    }
+
+    fn drain_nameless(&mut self, now: Time) {
+        for (key, resident) in &self.residents {
+            if matches!(resident.recipe, Recipe::Model(_)) && !self.history.contains_key(key) {
+                self.scheduler.unload(*key, now);
+            }
+        }
+    }
+
+    fn model(&self, key: Key) -> &Arc<bulkhead_models::Model> {
+        match &self.residents[&key].loaded {
+            Some(Loaded::Model(model)) => model,
+            _ => unreachable!("only a loaded model has pages and steps"),
+        }
+    }
+
+    fn seat(&mut self, job: JobId) -> &mut Seat {
+        self.seats.get_mut(&job).expect("a job has a seat until its claim is dropped")
+    }
+
+    fn stop(&mut self) {
+        self.stopped = true;
+        self.seats.clear();
+        self.residents.clear();
+    }
+}
+
+fn stopped() -> Error {
+    Error::internal("the engine has stopped")
+}

@@ -1,0 +1,85 @@
+//! The things that are loaded on demand, and how each is loaded.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bulkhead_models::{Manifest, Model, Token, Tokenizer, Vocabulary};
+use bulkhead_sandbox::{Image, Prepared};
+use bulkhead_scheduler::{Key, Kind, Need};
+
+use crate::Error;
+use crate::registry::{Inspected, Weights};
+
+/// Enough to know a resident's cost, and to load it.
+#[derive(Clone)]
+pub(crate) enum Recipe {
+    Model(Arc<Weights>),
+    Tokenizer(Arc<Inspected>),
+    Image(Prepared),
+}
+
+#[derive(Clone)]
+pub(super) enum Loaded {
+    Model(Arc<Model>),
+    Tokenizer(Lexicon),
+    Image(Image),
+}
+
+/// A tokenizer, as the host uses it and as plugins see it.
+#[derive(Clone)]
+pub(crate) struct Lexicon {
+    pub tokenizer: Arc<Tokenizer>,
+    pub for_plugins: bulkhead_sandbox::Tokenizer,
+}
+
+impl Recipe {
+    pub fn need(&self) -> Need {
+        match self {
+            Self::Model(weights) => weights.need,
+            Self::Tokenizer(model) => {
+                // Plugins' copy of the vocabulary is far smaller than the tokenizer's tables.
+                let bytes = model.manifest.tokenizer_bytes + model.manifest.tokenizer_bytes / 16;
+                Need { key: model.tokenizer_key, kind: Kind::Tokenizer, bytes }
+            }
+            Self::Image(plugin) => Need { key: Key(plugin.key()), kind: Kind::Image, bytes: plugin.image_bytes() },
+        }
+    }
+
+    pub(super) fn load(&self) -> Result<Loaded, Error> {
+        let load = || match self {
+            Self::Model(weights) => {
+                let started = Instant::now();
+                let model = weights.load()?;
+                tracing::info!(model = weights.source, ms = started.elapsed().as_millis() as u64, "loaded");
+                Ok(Loaded::Model(Arc::new(model)))
+            }
+            Self::Tokenizer(model) => Ok(Loaded::Tokenizer(Lexicon::load(&model.manifest)?)),
+            Self::Image(plugin) => Ok(Loaded::Image(plugin.map()?)),
+        };
+        catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(Error::internal("a load panicked")))
+    }
+}
+
+impl Lexicon {
+    fn load(manifest: &Manifest) -> Result<Self, Error> {
+        let tokenizer = Arc::new(manifest.load_tokenizer()?);
+        let Vocabulary { bytes, offsets, special, .. } = &**tokenizer.vocabulary();
+        let end = manifest.end_tokens.clone();
+        let vocabulary = Arc::new(bulkhead_sandbox::Vocabulary::new(bytes.clone(), offsets.clone(), special.clone(), end));
+        let encoder = Arc::new(Encoder(tokenizer.clone()));
+        Ok(Self { tokenizer, for_plugins: bulkhead_sandbox::Tokenizer { vocabulary, encoder } })
+    }
+
+    pub fn vocabulary(&self) -> &Vocabulary {
+        self.tokenizer.vocabulary()
+    }
+}
+
+struct Encoder(Arc<Tokenizer>);
+
+impl bulkhead_sandbox::Encoder for Encoder {
+    fn encode(&self, bytes: &[u8]) -> Vec<Token> {
+        self.0.encode_bytes(bytes)
+    }
+}

@@ -1,0 +1,138 @@
+//! The engine and the life of its models.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use bulkhead_models::Files;
+use bulkhead_sandbox::Sandbox;
+
+use crate::driver::{Demand, Driver, Recipe};
+use crate::intake::Intake;
+use crate::registry::{Entry, Registry};
+use crate::{Config, Error, ModelOptions};
+
+/// Serves models within one memory budget.
+///
+/// Clones share one engine, which frees everything when the last of them and the last
+/// [`Generation`](crate::Generation) are dropped. Its async methods need a Tokio runtime.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub config: Config,
+    pub driver: Arc<Driver>,
+    pub registry: Arc<Registry>,
+    pub sandbox: Sandbox,
+    pub intake: Intake,
+    pub backend: String,
+    pub generated_tokens: AtomicU64,
+    /// Held while models or plugins are added or removed, since each checks the other.
+    pub managing: Arc<tokio::sync::Mutex<()>>,
+    /// Held while a model's built-in plugins are prepared in the background.
+    pub warming: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Engine {
+    /// Starts an engine with nothing loaded. [`init`](crate::init) must have been called.
+    pub fn new(config: Config) -> Result<Self, Error> {
+        config.validate()?;
+        let scheduler = config.scheduler()?;
+        let intake = Intake::new(scheduler.reserved_bytes, config.limits.waiting_requests)?;
+        let sandbox = Sandbox::new(config.sandbox()?)?;
+        let inspector = config.inspector()?;
+        let backend = inspector.runtime.describe();
+        let driver = Driver::start(scheduler, sandbox.clone())?;
+        let registry = Registry::open(&config, inspector, driver.clone()).inspect_err(|_| driver.stop())?;
+        Ok(Self(Arc::new(Parts {
+            config,
+            driver,
+            registry: Arc::new(registry),
+            sandbox,
+            intake,
+            backend,
+            generated_tokens: AtomicU64::new(0),
+            managing: Arc::default(),
+            warming: Arc::default(),
+        })))
+    }
+
+    /// Adds a name or replaces its options, and stores that in the data folder.
+    ///
+    /// The checkpoint is downloaded and checked first, and nothing changes if that fails. It is
+    /// loaded now only if it is pinned. A loaded model drains only if its weights have changed.
+    pub async fn add_model(&self, name: &str, mut options: ModelOptions) -> Result<(), Error> {
+        options.validate(name, &self.0.config.limits)?;
+        // The registration may be read from another working directory.
+        if let Some(source) = options.source.as_mut().filter(|source| Path::new(source).exists()) {
+            *source = std::path::absolute(&source).map_err(Error::internal)?.to_string_lossy().into_owned();
+        }
+        let entry = Entry::new(name, options);
+        self.check_plugins(&entry.options)?;
+        if entry.options.router.is_none() {
+            let demand = self.demand_to_load(&entry).await?;
+            self.0.driver.check_fits(&demand, entry.options.pinned)?;
+        }
+        let added = entry.clone();
+        self.manage(move |engine| {
+            engine.check_plugins(&added.options)?;
+            engine.0.registry.insert(added)
+        })
+        .await?;
+        if entry.options.pinned { self.load(name).await } else { Ok(()) }
+    }
+
+    /// Removes a name. Its running requests finish, and then its memory is freed.
+    pub async fn remove_model(&self, name: &str) -> Result<(), Error> {
+        let name = name.to_owned();
+        self.manage(move |engine| engine.0.registry.remove(&name)).await
+    }
+
+    /// Loads a model ahead of its requests, making room as a request would. There is never a need to.
+    pub async fn load(&self, name: &str) -> Result<(), Error> {
+        let _place = self.0.intake.enter()?;
+        let entry = self.with_weights(name)?;
+        let claim = self.0.driver.claim(self.demand_to_load(&entry).await?).await?;
+        self.warm_builtins(&entry, claim.lexicon());
+        Ok(())
+    }
+
+    /// Lets a model's running requests finish, and returns when its memory is free. Requests that
+    /// come meanwhile wait and load it again.
+    pub async fn unload(&self, name: &str) -> Result<(), Error> {
+        match self.with_weights(name)?.weights_key() {
+            Some(key) => self.0.driver.unload(key).await,
+            None => Ok(()),
+        }
+    }
+
+    fn with_weights(&self, name: &str) -> Result<Arc<Entry>, Error> {
+        let entry = self.0.registry.get(Some(name))?;
+        match entry.options.router {
+            Some(_) => Err(Error::invalid("model", "names a router, which has no weights; name one of its models")),
+            None => Ok(entry),
+        }
+    }
+
+    async fn demand_to_load(&self, entry: &Arc<Entry>) -> Result<Demand, Error> {
+        let model = self.0.registry.inspect(entry, Files::All).await?;
+        let residents = vec![Recipe::Model(model.weights.clone()?), Recipe::Tokenizer(model)];
+        Ok(Demand { arrival: self.0.driver.now(), residents, ..Demand::default() })
+    }
+
+    /// Runs a change to the registry to its end, even if the caller leaves.
+    async fn manage(&self, change: impl FnOnce(&Self) -> Result<(), Error> + Send + 'static) -> Result<(), Error> {
+        let (turn, engine) = (self.0.managing.clone().lock_owned().await, self.clone());
+        let change = move || {
+            let _turn = turn;
+            change(&engine)
+        };
+        tokio::task::spawn_blocking(change).await?
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        self.driver.stop();
+    }
+}

@@ -1,0 +1,140 @@
+//! Checks a request against one model, and works out all that it will need.
+
+use std::sync::Arc;
+
+use bulkhead_models::PAGE_TOKENS;
+use bulkhead_sandbox::{Init, Kind};
+use bulkhead_scheduler::SequenceSpec;
+
+use super::filters::PlannedFilter;
+use super::{Attempt, PluginUsage};
+use crate::driver::{Demand, Recipe};
+use crate::intake::Reservation;
+use crate::registry::{Inspected, Weights};
+use crate::units::size;
+use crate::{Engine, Error, ErrorKind, Request};
+
+/// A token in the sequence, in the scheduler and in the reply, as a value and then as JSON.
+const TOKEN_BYTES: usize = 256;
+/// Each alternative that a token lists, likewise.
+const ALTERNATIVE_BYTES: usize = 224;
+
+/// A request that is known to fit.
+pub(super) struct Plan {
+    pub name: String,
+    pub model: Arc<Inspected>,
+    pub prompt: Vec<u32>,
+    pub max_new_tokens: usize,
+    /// The ids that have both a spelling and a logit.
+    pub vocabulary_len: usize,
+    pub stop: Vec<String>,
+    pub filters: Vec<PlannedFilter>,
+    /// Of the plugins that have run already.
+    pub usage: Vec<PluginUsage>,
+    pub demand: Demand,
+    _reservation: Reservation,
+}
+
+impl Engine {
+    pub(super) async fn plan(&self, attempt: &Attempt<'_>, model: Arc<Inspected>) -> Result<Plan, Error> {
+        let (request, weights) = (attempt.request, model.weights.clone()?);
+        let residents = vec![Recipe::Model(weights.clone()), Recipe::Tokenizer(model.clone())];
+        let mut demand = Demand { arrival: attempt.arrival, residents, ..Demand::default() };
+        // Before even its tokenizer is loaded, so that a model that cannot fit evicts nothing.
+        self.0.driver.kv_room_bytes(&demand)?;
+
+        let mut draft = self.draft(attempt, &model).await?;
+        let stop = [request.stop.clone(), std::mem::take(&mut draft.stop)].concat();
+        let usage = draft.usage.take().into_iter().collect();
+        let longest = model.context_tokens - usize::from(request.max_new_tokens != Some(0));
+        let limit = self.0.config.max_input_tokens.map_or(longest, |limit| limit.min(longest));
+        let prompt = self.encode(attempt, &model, draft, limit).await?;
+        let (filters, vocabulary_len) = self.prepare_filters(attempt, &model).await?;
+        let vocabulary_len = vocabulary_len.min(weights.logits_len);
+        check_tokens(request, &prompt, vocabulary_len)?;
+
+        let filter_bytes: usize = filters.iter().map(|filter| filter.params_json.len()).sum();
+        let _reservation = self.0.intake.reserve(2 * size_of_val(&*prompt) + filter_bytes)?;
+        let per_token_bytes = TOKEN_BYTES + request.logprobs.unwrap_or(0) * ALTERNATIVE_BYTES;
+        let prompt_bytes = prompt.len() * if request.prompt_logprobs { per_token_bytes } else { 16 };
+        // The logits, and as much again for masks, biases and sampling.
+        demand.other_bytes = (8 * vocabulary_len + prompt_bytes + filter_bytes) as u64;
+        demand.plugins = filters.iter().map(|filter| filter.prepared.clone()).collect();
+
+        let room = Room { bytes: self.0.driver.kv_room_bytes(&demand)?, weights: &weights, per_token_bytes };
+        let max_new_tokens = output_limit(request.max_new_tokens, prompt.len(), model.context_tokens, &room)?;
+        demand.other_bytes += (max_new_tokens * per_token_bytes) as u64;
+        demand.sequence = Some(SequenceSpec { prompt: prompt.clone(), max_tokens: prompt.len() + max_new_tokens });
+        let name = attempt.served.name.clone();
+        Ok(Plan { name, model, prompt, max_new_tokens, vocabulary_len, stop, filters, usage, demand, _reservation })
+    }
+
+    /// The names' filters and then the request's, and the size of the vocabulary that they see.
+    async fn prepare_filters(
+        &self,
+        attempt: &Attempt<'_>,
+        model: &Arc<Inspected>,
+    ) -> Result<(Vec<PlannedFilter>, usize), Error> {
+        let of_router = attempt.asked.options.router.iter().flat_map(|_| &attempt.asked.options.filters);
+        let calls = of_router.chain(&attempt.served.options.filters).chain(&attempt.request.filters);
+        let plugins = calls.map(|call| Ok((call, self.resolve(call, Kind::Filter)?)));
+        let plugins = plugins.collect::<Result<Vec<_>, Error>>()?;
+
+        let claim = self.claim_tokenizer(model, attempt.arrival).await?;
+        let mut filters = Vec::new();
+        for (call, plugin) in plugins {
+            let prepared = self.0.sandbox.prepare(&plugin, Init::Filter(claim.lexicon().for_plugins.clone())).await?;
+            let (name, after) = (call.name.clone(), call.after.clone());
+            filters.push(PlannedFilter { name, prepared, params_json: call.params_json(), after });
+        }
+        Ok((filters, claim.lexicon().vocabulary().len()))
+    }
+}
+
+fn check_tokens(request: &Request, prompt: &[u32], vocabulary_len: usize) -> Result<(), Error> {
+    if prompt.is_empty() {
+        return Err(Error::invalid("input", "has no tokens; the model needs at least one"));
+    }
+    let prompt = prompt.iter().map(|id| ("input", id));
+    let mut ids = prompt.chain(request.sampling.logit_bias.keys().map(|id| ("logit_bias", id)));
+    match ids.find(|&(_, &id)| id as usize >= vocabulary_len) {
+        Some((field, id)) => Err(Error::invalid(field, format!("has token {id}, but ids are below {vocabulary_len}"))),
+        None => Ok(()),
+    }
+}
+
+/// The most memory that a sequence's tokens could have.
+struct Room<'a> {
+    bytes: u64,
+    weights: &'a Weights,
+    per_token_bytes: usize,
+}
+
+impl Room<'_> {
+    /// The longest sequence that fits in `bytes`, where only the output needs `per_token_bytes`.
+    fn tokens_in(&self, bytes: u64, prompt_tokens: usize) -> usize {
+        let page_bytes = self.weights.page_bytes + (PAGE_TOKENS * self.per_token_bytes) as u64;
+        let pages = bytes.saturating_add((prompt_tokens * self.per_token_bytes) as u64) / page_bytes;
+        pages.min(bytes / self.weights.page_bytes) as usize * PAGE_TOKENS
+    }
+}
+
+fn output_limit(asked: Option<usize>, prompt: usize, context: usize, room: &Room<'_>) -> Result<usize, Error> {
+    let fits = room.tokens_in(room.bytes, prompt);
+    let total = prompt.saturating_add(asked.unwrap_or(1));
+    let (limit, remedy) = if total > context {
+        (format!("the context holds {context}"), "")
+    } else if total > fits {
+        (format!("the {} that the budget has left for them hold {fits}", size(room.bytes)), ", or raise --memory")
+    } else {
+        // An open-ended request leaves an eighth, or no other could be admitted beside it.
+        let share = room.tokens_in(room.bytes / 8 * 7, prompt).max(total);
+        return Ok(asked.unwrap_or(share.min(context) - prompt));
+    };
+    let (field, tokens) = match asked {
+        Some(asked) => ("max_new_tokens", format!("`input` has {prompt} tokens and `max_new_tokens` is {asked}")),
+        None => ("input", format!("`input` has {prompt} tokens and the reply needs one")),
+    };
+    let message = format!("{tokens}, which makes {total}, but {limit}; ask for fewer{remedy}");
+    Err(Error::new(ErrorKind::DoesNotFit, message).at(field))
+}

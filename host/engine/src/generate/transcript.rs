@@ -1,0 +1,146 @@
+//! A sequence's tokens: those that the model has seen, and those that the caller has.
+//!
+//! Tokens that filters force are appended without the model, which catches up on them in one pass
+//! when it is next needed. If log-probabilities are wanted, those tokens wait for that pass.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bulkhead_models::{Sampling, Score, Vocabulary};
+use bulkhead_sandbox::Constraint;
+
+use super::plan::Plan;
+use super::text::Text;
+use super::{FinishReason, Token, Update};
+use crate::driver::{Claim, Logits};
+use crate::{Error, Request};
+
+pub(super) struct Transcript {
+    /// Shared with the filters while they and the model work at once.
+    tokens: Arc<Vec<u32>>,
+    prompt_tokens: usize,
+    max_tokens: usize,
+    end_tokens: Vec<u32>,
+    /// Tokens that the scheduler has been given.
+    fed: usize,
+    /// The logits are those for the token at this position, if there are any.
+    logits_for: Option<usize>,
+    logits: Logits,
+    scores_output: bool,
+    text: Text,
+    /// The last of `tokens`, which wait for their scores.
+    unscored: VecDeque<Token>,
+    unsent: Update,
+}
+
+impl Transcript {
+    pub fn new(request: &Request, plan: Plan, vocabulary: &Vocabulary) -> Self {
+        let mut transcript = Self {
+            prompt_tokens: plan.prompt.len(),
+            max_tokens: plan.prompt.len() + plan.max_new_tokens,
+            end_tokens: plan.model.manifest.end_tokens.clone(),
+            fed: plan.prompt.len(),
+            tokens: Arc::new(plan.prompt),
+            logits_for: None,
+            logits: Logits { last: vec![0.0; plan.vocabulary_len], top: request.logprobs.unwrap_or(0), ..Logits::default() },
+            scores_output: request.logprobs.is_some() || request.prompt_logprobs,
+            text: Text::new(plan.stop, request.include_stop),
+            unscored: VecDeque::new(),
+            unsent: Update::default(),
+        };
+        if request.prompt_logprobs {
+            let mut text = Text::default();
+            let spell = |&id: &u32| Token { text: text.push(vocabulary.spell(id), true).0, ..token(id, vocabulary) };
+            transcript.unscored = transcript.tokens.iter().map(spell).collect();
+            transcript.unsent.prompt.extend(transcript.unscored.pop_front());
+        }
+        transcript
+    }
+
+    pub fn tokens(&self) -> Arc<Vec<u32>> {
+        self.tokens.clone()
+    }
+
+    /// Of the prompt, of the prompt from the cache, and of the output.
+    pub fn counts(&self) -> (usize, usize, usize) {
+        (self.prompt_tokens, self.logits.cached_tokens, self.tokens.len() - self.prompt_tokens)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.tokens.len() == self.max_tokens
+    }
+
+    pub fn has_logit(&self, token: u32) -> bool {
+        (token as usize) < self.logits.last.len()
+    }
+
+    pub fn owes_scores(&self) -> bool {
+        !self.unscored.is_empty()
+    }
+
+    /// Runs the model up to the last token, unless it is there already.
+    pub async fn catch_up(&mut self, claim: &Claim) -> Result<(), Error> {
+        let length = self.tokens.len();
+        if self.logits_for == Some(length) {
+            return Ok(());
+        }
+        let first_unscored = length - self.unscored.len();
+        self.logits = claim.forward(&self.tokens[self.fed..], first_unscored - 1, std::mem::take(&mut self.logits)).await?;
+        (self.fed, self.logits_for) = (length, Some(length));
+        let scored = self.unscored.drain(..).zip(self.logits.scores.drain(..));
+        for (position, (token, score)) in (first_unscored..).zip(scored) {
+            let list = if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
+            list.push(with_score(token, score, claim.lexicon().vocabulary()));
+        }
+        Ok(())
+    }
+
+    /// The model must have caught up.
+    pub fn sample(&self, sampling: &Sampling, constraint: &Constraint) -> Option<u32> {
+        sampling.sample(&self.logits.last, constraint.mask(), constraint.bias(), &self.tokens, self.prompt_tokens)
+    }
+
+    /// Says why the sequence ends, if this token ends it.
+    pub fn append(&mut self, id: u32, vocabulary: &Vocabulary) -> Option<FinishReason> {
+        let has_logits = self.logits_for == Some(self.tokens.len());
+        Arc::make_mut(&mut self.tokens).push(id);
+        let mut token = token(id, vocabulary);
+        let is_end = self.end_tokens.contains(&id);
+        token.special |= is_end;
+        let stopped;
+        (token.text, stopped) = self.text.push(&token.bytes, !token.special);
+        let reasons = [(is_end, FinishReason::EndToken), (stopped, FinishReason::StopString), (self.is_full(), FinishReason::Length)];
+        let reason = reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason));
+        if reason.is_some() {
+            token.text += &self.text.flush();
+        }
+
+        if !self.scores_output {
+            self.unsent.tokens.push(token);
+        } else if has_logits {
+            let score = bulkhead_models::score(&self.logits.last, id, self.logits.top);
+            self.unsent.tokens.push(with_score(token, score, vocabulary));
+        } else {
+            self.unscored.push_back(token);
+        }
+        reason
+    }
+
+    /// What the caller has not had yet. The prompt goes whole, with the first token or at the end.
+    pub fn take_update(&mut self) -> Option<Update> {
+        (!self.unsent.tokens.is_empty() || self.is_full()).then(|| std::mem::take(&mut self.unsent))
+    }
+}
+
+fn token(id: u32, vocabulary: &Vocabulary) -> Token {
+    let (bytes, special) = (vocabulary.spell(id).to_vec(), vocabulary.is_special(id));
+    Token { id, text: String::new(), bytes, special, logprob: None, alternatives: Vec::new() }
+}
+
+fn with_score(scored: Token, score: Score, vocabulary: &Vocabulary) -> Token {
+    let alternative = |(id, logprob)| {
+        let text = String::from_utf8_lossy(vocabulary.spell(id)).into_owned();
+        Token { text, logprob: Some(logprob), ..token(id, vocabulary) }
+    };
+    Token { logprob: Some(score.logprob), alternatives: score.top.into_iter().map(alternative).collect(), ..scored }
+}

@@ -1,0 +1,153 @@
+//! Uploading, configuring and removing plugins, and getting them ready for a model.
+
+use std::path::Path;
+
+use bulkhead_sandbox::{Init, Kind, Plugin};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::driver::Lexicon;
+use crate::error::quoted;
+use crate::registry::Entry;
+use crate::{Engine, Error, ErrorKind, ModelOptions, PluginCall};
+
+/// A stored or built-in plugin.
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct PluginInfo {
+    /// What requests call it.
+    pub name: String,
+    /// Which world it implements.
+    pub kind: PluginKind,
+    /// `sha256:` and the digest of its bytes.
+    pub digest: String,
+    /// Whether it ships with Bulkhead.
+    pub builtin: bool,
+    /// Every digest that may follow `NAME@`.
+    pub versions: Vec<String>,
+    /// What its `init` is given.
+    pub config: Value,
+    /// The limits in force.
+    pub limits: PluginLimits,
+}
+
+/// What a plugin does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub enum PluginKind {
+    /// Decides which tokens may come next.
+    Filter,
+    /// Turns a conversation into a prompt.
+    Template,
+    /// Chooses the model for a request.
+    Router,
+}
+
+/// One plugin's limits, up to the engine's [`Limits`](crate::Limits), which are also the defaults.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct PluginLimits {
+    /// An instance's memory beyond its snapshot. All of it is reserved for each request.
+    #[serde(rename = "memory")]
+    pub memory_bytes: Option<u64>,
+    /// CPU time of `start`, `render` or `route`.
+    pub start_ms: Option<u64>,
+    /// CPU time of one `step`.
+    pub step_ms: Option<u64>,
+}
+
+impl Engine {
+    /// Checks the Wasm in `file` and stores it under `name`. Running requests finish on the old version.
+    pub async fn add_plugin(&self, name: &str, file: &Path, limits: PluginLimits) -> Result<PluginInfo, Error> {
+        let PluginLimits { memory_bytes, start_ms, step_ms } = limits;
+        let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
+        Ok(describe(&self.0.sandbox.upload(name, file, limits).await?))
+    }
+
+    /// Sets what a plugin's `init` is given.
+    pub async fn configure_plugin(&self, name: &str, config: &Value) -> Result<PluginInfo, Error> {
+        Ok(describe(&self.0.sandbox.configure(name, &config.to_string()).await?))
+    }
+
+    /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
+    pub async fn remove_plugin(&self, reference: &str) -> Result<(), Error> {
+        let _turn = self.0.managing.lock().await;
+        let names_it = |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
+        let entries = self.0.registry.entries();
+        if let Some(entry) = entries.iter().find(|entry| entry.options.plugins().any(|(call, _)| names_it(call))) {
+            let (plugin, model) = (quoted(reference), quoted(&entry.name));
+            let message = format!("plugin {plugin} is in the options of model {model}; change those first");
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        Ok(self.0.sandbox.remove(reference).await?)
+    }
+
+    /// The plugin called `NAME` or `NAME@sha256:DIGEST`.
+    pub fn plugin(&self, reference: &str) -> Result<PluginInfo, Error> {
+        Ok(describe(&self.0.sandbox.resolve(reference)?))
+    }
+
+    /// Every plugin, the built-in ones too.
+    pub fn plugins(&self) -> Result<Vec<PluginInfo>, Error> {
+        Ok(self.0.sandbox.list()?.iter().map(describe).collect())
+    }
+
+    pub(crate) fn resolve(&self, call: &PluginCall, kind: Kind) -> Result<Plugin, Error> {
+        let plugin = self.0.sandbox.resolve(&call.name)?;
+        if plugin.kind() != kind {
+            let message = format!("plugin {} is a {}, not a {kind}", quoted(&call.name), plugin.kind());
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        Ok(plugin)
+    }
+
+    pub(crate) fn check_plugins(&self, options: &ModelOptions) -> Result<(), Error> {
+        options.plugins().try_for_each(|(call, kind)| self.resolve(call, kind).map(drop))
+    }
+
+    /// Snapshots the built-ins for a model in the background, so that a first request rarely waits.
+    ///
+    /// This holds no lease, so it delays no swap. It may keep one evicted tokenizer alive, which is
+    /// outside the budget like the compiler that reads it.
+    pub(crate) fn warm_builtins(&self, entry: &Entry, lexicon: &Lexicon) {
+        let Ok(turn) = self.0.warming.clone().try_lock_owned() else { return };
+        let Some(model) = entry.inspected().filter(|model| model.begin_warming()) else { return };
+        let (sandbox, tokenizer) = (self.0.sandbox.clone(), lexicon.for_plugins.clone());
+        let template_model = model.template_model(lexicon);
+        tokio::spawn(async move {
+            let _turn = turn;
+            let mut builtins: Vec<_> = sandbox.list().into_iter().flatten().filter(Plugin::is_builtin).collect();
+            // Every chat needs the template.
+            builtins.sort_by_key(|plugin| plugin.kind() != Kind::Template);
+            for plugin in builtins {
+                let init = match plugin.kind() {
+                    Kind::Filter => Init::Filter(tokenizer.clone()),
+                    Kind::Template => Init::Template(template_model.clone()),
+                    Kind::Router => Init::Router,
+                };
+                sandbox.prepare_in_background(&plugin, init).await;
+            }
+        });
+    }
+}
+
+fn describe(plugin: &Plugin) -> PluginInfo {
+    let bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms } = plugin.limits();
+    PluginInfo {
+        name: plugin.name().into(),
+        kind: match plugin.kind() {
+            Kind::Filter => PluginKind::Filter,
+            Kind::Template => PluginKind::Template,
+            Kind::Router => PluginKind::Router,
+        },
+        digest: plugin.digest().into(),
+        builtin: plugin.is_builtin(),
+        versions: plugin.versions(),
+        config: serde_json::from_str(plugin.config_json()).unwrap_or_default(),
+        limits: PluginLimits { memory_bytes, start_ms, step_ms },
+    }
+}

@@ -1,0 +1,153 @@
+//! Finds a source's files and learns what they would cost, without loading anything.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use bulkhead_models::{Checkpoint, Files, LoadOptions, Manifest, Model, Progress, Runtime};
+use bulkhead_sandbox::TemplateModel;
+use bulkhead_scheduler::{Key, Kind, Need};
+use sha2::{Digest, Sha256};
+
+use crate::config::{DownloadObserver, PREFILL_TOKENS};
+use crate::driver::Lexicon;
+use crate::{Download, Error, ModelOptions};
+
+#[derive(Clone)]
+pub(crate) struct Inspector {
+    pub runtime: Runtime,
+    pub load_options: LoadOptions,
+    pub max_total_tokens: Option<usize>,
+    pub on_download: Option<DownloadObserver>,
+}
+
+/// A checkpoint as it was on disk at one moment.
+pub(crate) struct Inspected {
+    pub manifest: Manifest,
+    pub tokenizer_key: Key,
+    /// The least of the checkpoint's, the model's options' and the engine's.
+    pub context_tokens: usize,
+    /// An error does not stop tokenizing and rendering.
+    pub weights: Result<Arc<Weights>, Error>,
+    folder: PathBuf,
+    fingerprint: [u8; 32],
+    template_model: OnceLock<Arc<TemplateModel>>,
+    warming: OnceLock<()>,
+}
+
+pub(crate) struct Weights {
+    pub source: String,
+    /// Its key is the same for names with the same files and dtype, so they share one copy.
+    pub need: Need,
+    pub page_bytes: u64,
+    pub logits_len: usize,
+    checkpoint: Checkpoint,
+    runtime: Runtime,
+    options: LoadOptions,
+}
+
+impl Inspector {
+    /// Blocks, and downloads whichever of `files` are missing.
+    pub fn inspect(&self, options: &ModelOptions, files: Files) -> Result<Inspected, Error> {
+        let source = options.source.clone().unwrap_or_default();
+        let folder = self.fetch(&source, options.revision.as_deref(), files)?;
+        let fingerprint = fingerprint(&folder);
+        let manifest = Manifest::read(&folder)?;
+        if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > manifest.context_tokens) {
+            let problem = format!("is {tokens}, but {source} has a context of {}", manifest.context_tokens);
+            return Err(Error::invalid("context_tokens", problem));
+        }
+        let limits = [options.context_tokens, self.max_total_tokens];
+        Ok(Inspected {
+            // Plugins see the end tokens as part of the vocabulary.
+            tokenizer_key: key(&manifest.tokenizer_digest, &manifest.end_tokens),
+            context_tokens: limits.into_iter().flatten().fold(manifest.context_tokens, usize::min),
+            weights: self.weigh(source, &folder, &fingerprint, options).map(Arc::new),
+            manifest,
+            folder,
+            fingerprint,
+            template_model: OnceLock::new(),
+            warming: OnceLock::new(),
+        })
+    }
+
+    fn fetch(&self, source: &str, revision: Option<&str>, files: Files) -> Result<PathBuf, Error> {
+        let (observer, name) = (self.on_download.clone(), source.to_owned());
+        let progress = Arc::new(move |Progress { file, done_bytes, total_bytes }: Progress<'_>| {
+            if let Some(observer) = &observer {
+                observer(Download { source: &name, file, done_bytes, total_bytes });
+            }
+        });
+        let folder = bulkhead_models::fetch(source, revision, files, progress)?;
+        Ok(folder.canonicalize().unwrap_or(folder))
+    }
+
+    fn weigh(&self, source: String, folder: &Path, fingerprint: &[u8], model: &ModelOptions) -> Result<Weights, Error> {
+        let checkpoint = Checkpoint::open(folder)?;
+        let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
+        let options = LoadOptions { dtype: Some(dtype), ..self.load_options };
+        let footprint = checkpoint.footprint(&self.runtime, options);
+        let kind = Kind::Model { workspace_bytes: footprint.workspace_bytes, page_bytes: footprint.page_bytes };
+        Ok(Weights {
+            source,
+            need: Need { key: key(fingerprint, dtype), kind, bytes: footprint.weights_bytes },
+            page_bytes: footprint.page_bytes,
+            logits_len: checkpoint.logits_len(),
+            checkpoint,
+            runtime: self.runtime.clone(),
+            options,
+        })
+    }
+}
+
+impl Inspected {
+    pub fn weights_key(&self) -> Option<Key> {
+        self.weights.as_ref().ok().map(|weights| weights.need.key)
+    }
+
+    pub fn is_unchanged(&self) -> bool {
+        fingerprint(&self.folder) == self.fingerprint
+    }
+
+    /// True the first time only.
+    pub fn begin_warming(&self) -> bool {
+        self.warming.set(()).is_ok()
+    }
+
+    pub fn template_model(&self, lexicon: &Lexicon) -> Arc<TemplateModel> {
+        let describe = || {
+            let vocabulary = lexicon.vocabulary();
+            let spell = |&token| String::from_utf8_lossy(vocabulary.spell(token)).into_owned();
+            Arc::new(TemplateModel {
+                chat_template: self.manifest.chat_template.clone(),
+                named_tokens: self.manifest.named_tokens.clone(),
+                special_tokens: vocabulary.special.iter().map(spell).collect(),
+            })
+        };
+        self.template_model.get_or_init(describe).clone()
+    }
+}
+
+impl Weights {
+    pub fn load(&self) -> Result<Model, Error> {
+        Ok(self.checkpoint.load(&self.runtime, self.options)?)
+    }
+
+    pub fn bench(&self) -> Result<Vec<(String, f64)>, Error> {
+        Ok(bulkhead_models::bench::engine(&self.checkpoint, &self.runtime, self.options, PREFILL_TOKENS)?)
+    }
+}
+
+/// Changes when one of a checkpoint's files is added, removed, replaced or written to.
+fn fingerprint(folder: &Path) -> [u8; 32] {
+    let matters = |path: &PathBuf| path.extension().is_some_and(|e| e == "json" || e == "safetensors" || e == "jinja");
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = files.map(|file| file.path()).filter(matters).collect();
+    paths.sort();
+    let stat = |path: &PathBuf| path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()));
+    key(&[], paths.iter().map(|path| (path, stat(path))).collect::<Vec<_>>()).0
+}
+
+/// Keys live only as long as the process, so `Debug` is stable enough.
+fn key(digest: &[u8], variant: impl std::fmt::Debug) -> Key {
+    Key(Sha256::new_with_prefix(digest).chain_update(format!("{variant:?}")).finalize().into())
+}

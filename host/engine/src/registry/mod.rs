@@ -1,0 +1,172 @@
+//! The names that requests may ask for.
+
+mod inspect;
+mod options;
+mod store;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+
+use bulkhead_models::Files;
+use bulkhead_scheduler::{Key, Policy, Residency};
+
+pub(crate) use inspect::{Inspected, Inspector, Weights};
+pub use options::{DType, ModelOptions};
+
+use crate::driver::Driver;
+use crate::error::quoted;
+use crate::{Config, Error, ErrorKind};
+use store::Store;
+
+const MAX_MODELS: usize = 4096;
+const MAX_NAMES_IN_MESSAGE: usize = 50;
+
+pub(crate) struct Registry {
+    /// The first is the default.
+    entries: RwLock<Vec<Arc<Entry>>>,
+    configured: Vec<(String, ModelOptions)>,
+    store: Option<Store>,
+    inspector: Inspector,
+    driver: Arc<Driver>,
+}
+
+/// A name with one set of options. A request keeps the entry that it started with.
+pub(crate) struct Entry {
+    pub name: String,
+    pub options: ModelOptions,
+    inspected: Mutex<Option<Arc<Inspected>>>,
+    inspecting: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Registry {
+    pub fn open(config: &Config, inspector: Inspector, driver: Arc<Driver>) -> Result<Self, Error> {
+        let mut entries: Vec<Arc<Entry>> = Vec::new();
+        for (name, options) in &config.models {
+            let in_context = |error| Error::new(ErrorKind::Invalid, format!("model {}: {error}", quoted(name)));
+            options.validate(name, &config.limits).map_err(in_context)?;
+            if entries.iter().any(|entry| entry.name == *name) {
+                return Err(in_context(Error::invalid("name", "is given twice")));
+            }
+            entries.push(Entry::new(name, options.clone()));
+        }
+        let store = config.data_dir.as_deref().map(Store::open).transpose()?;
+        for record in store.as_ref().map(Store::records).transpose()?.unwrap_or_default() {
+            let stored = Entry::new(&record.name, record.options);
+            match entries.iter_mut().find(|entry| entry.name == record.name) {
+                None => entries.push(stored),
+                Some(entry) if Some(&entry.options) == record.overrides.as_ref() => *entry = stored,
+                Some(_) => tracing::warn!(model = record.name, "the configuration overrides a stored registration"),
+            }
+        }
+        Ok(Self { entries: RwLock::new(entries), configured: config.models.clone(), store, inspector, driver })
+    }
+
+    pub fn entries(&self) -> Vec<Arc<Entry>> {
+        self.read().clone()
+    }
+
+    /// The entry with this name, or the default one.
+    pub fn get(&self, name: Option<&str>) -> Result<Arc<Entry>, Error> {
+        let entries = self.read();
+        entries.iter().find(|entry| name.is_none_or(|name| entry.name == name)).cloned().ok_or_else(|| {
+            let known: Vec<_> = entries.iter().take(MAX_NAMES_IN_MESSAGE).map(|entry| quoted(&entry.name)).collect();
+            let message = match name {
+                Some(name) if !known.is_empty() => {
+                    format!("there is no model {}; the models are {}", quoted(name), known.join(", "))
+                }
+                _ => "there are no models; add one first".into(),
+            };
+            Error::new(ErrorKind::NotFound, message).at("model")
+        })
+    }
+
+    /// Stores an entry, then serves it. Blocks, and must not run beside another change.
+    pub fn insert(&self, entry: Arc<Entry>) -> Result<(), Error> {
+        let index = self.read().iter().position(|other| other.name == entry.name);
+        if index.is_none() && self.read().len() >= MAX_MODELS {
+            return Err(Error::new(ErrorKind::TooLarge, format!("there are {MAX_MODELS} models; remove one first")));
+        }
+        if let Some(store) = &self.store {
+            let configured = self.configured.iter().find(|(name, _)| *name == entry.name);
+            store.write(&entry.name, &entry.options, configured.map(|(_, options)| options))?;
+        }
+        self.change(|entries| match index {
+            Some(index) => entries[index] = entry,
+            None => entries.push(entry),
+        })
+    }
+
+    /// Blocks, and must not run beside another change.
+    pub fn remove(&self, name: &str) -> Result<(), Error> {
+        self.get(Some(name))?;
+        self.store.iter().try_for_each(|store| store.remove(name))?;
+        self.change(|entries| entries.retain(|entry| entry.name != name))
+    }
+
+    /// What an entry's files hold. With [`Files::All`], its `weights` are there and sound.
+    ///
+    /// While a model is loaded its files are not looked at, so what happens to them does no harm.
+    pub async fn inspect(self: &Arc<Self>, entry: &Arc<Entry>, files: Files) -> Result<Arc<Inspected>, Error> {
+        let needs_weights = matches!(files, Files::All);
+        if let Some(inspected) = self.current(entry, needs_weights) {
+            return Ok(inspected);
+        }
+        let turn = entry.inspecting.clone().lock_owned().await;
+        let (registry, entry) = (self.clone(), entry.clone());
+        // The thread keeps the turn, so a download outlives a caller that leaves and is not begun twice.
+        let inspect = move || {
+            let _turn = turn;
+            if let Some(inspected) = registry.current(&entry, needs_weights) {
+                return Ok(inspected);
+            }
+            let inspected = Arc::new(registry.inspector.inspect(&entry.options, files)?);
+            *entry.inspected.lock().unwrap_or_else(PoisonError::into_inner) = Some(inspected.clone());
+            registry.change(|_| ())?;
+            match &inspected.weights {
+                Err(error) if needs_weights => Err(error.clone()),
+                _ => Ok(inspected),
+            }
+        };
+        tokio::task::spawn_blocking(inspect).await?
+    }
+
+    fn current(&self, entry: &Entry, needs_weights: bool) -> Option<Arc<Inspected>> {
+        let inspected = entry.inspected().filter(|inspected| inspected.weights.is_ok() || !needs_weights)?;
+        let is_resident = |key| self.driver.read(|state| state.scheduler.residency(key) != Residency::Unloaded);
+        let resident = inspected.weights_key().is_some_and(|key| is_resident(key).unwrap_or(false));
+        (resident || inspected.is_unchanged()).then_some(inspected)
+    }
+
+    /// Changes the entries and tells the driver, under one lock so that it hears of changes in order.
+    fn change(&self, change: impl FnOnce(&mut Vec<Arc<Entry>>)) -> Result<(), Error> {
+        let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
+        change(&mut entries);
+        let mut policies = BTreeMap::<Key, Policy>::new();
+        for (key, options) in entries.iter().filter_map(|entry| Some((entry.weights_key()?, &entry.options))) {
+            // A copy that names share stays for as long as any of them wants it.
+            let policy = policies.entry(key).or_insert(Policy { pinned: false, idle_timeout: options.idle_timeout });
+            policy.pinned |= options.pinned;
+            policy.idle_timeout = policy.idle_timeout.zip(options.idle_timeout).map(|(a, b)| a.max(b));
+        }
+        self.driver.set_models(policies)
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Vec<Arc<Entry>>> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Entry {
+    pub fn new(name: &str, options: ModelOptions) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), options, inspected: Mutex::default(), inspecting: Arc::default() })
+    }
+
+    /// What was last seen of its files.
+    pub fn inspected(&self) -> Option<Arc<Inspected>> {
+        self.inspected.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn weights_key(&self) -> Option<Key> {
+        self.inspected()?.weights_key()
+    }
+}

@@ -1,0 +1,309 @@
+//! What a caller asks for, and the checks that need no model.
+
+use std::collections::BTreeMap;
+use std::ops::RangeBounds;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Error, Limits};
+
+const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// One sequence to generate.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// The prompt.
+    pub input: Input,
+    /// A registered name. By default the first.
+    pub model: Option<String>,
+    /// By default the rest of the context, cut to what the budget can hold.
+    pub max_new_tokens: Option<usize>,
+    /// Keep only this many of the prompt's last tokens.
+    pub truncate: Option<usize>,
+    /// How each token is chosen.
+    pub sampling: Sampling,
+    /// The output ends at the first of these. One may spell a control token.
+    pub stop: Vec<String>,
+    /// Whether the stop string stays in the text.
+    pub include_stop: bool,
+    /// Give each generated token's log-probability, and this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// Give the prompt's tokens too, with log-probabilities.
+    pub prompt_logprobs: bool,
+    /// Filters to stack on the model's own.
+    pub filters: Vec<PluginCall>,
+    /// Renders a chat, or a plain prompt as one user message. For a chat, the model's by default.
+    pub template: Option<PluginCall>,
+    /// For routers. Nothing vouches for it.
+    pub user: Option<String>,
+    /// For routers. Nothing vouches for it.
+    pub metadata: BTreeMap<String, String>,
+}
+
+/// A prompt.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Input {
+    /// Text, which may spell control tokens.
+    Text(String),
+    /// Token ids, used as they are.
+    Tokens(Vec<u32>),
+    /// A conversation for a template to render.
+    Chat(Chat),
+}
+
+/// A conversation.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Chat {
+    /// At least one.
+    pub messages: Vec<Message>,
+    /// Tool definitions in OpenAI's shape.
+    pub tools: Vec<Value>,
+    /// Whether the prompt ends by opening the assistant's turn.
+    pub add_generation_prompt: bool,
+    /// Added to the `variables` parameter of whichever template renders it.
+    pub variables: Map<String, Value>,
+}
+
+/// One turn of a [`Chat`]. It deserializes from any of OpenAI's message shapes.
+#[derive(Clone, Debug)]
+pub struct Message(pub(crate) bulkhead_sandbox::Message);
+
+/// A plugin and its parameters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct PluginCall {
+    /// `NAME` or `NAME@sha256:DIGEST`.
+    pub name: String,
+    /// Null stands for `{}`.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub params: Value,
+    /// For a filter: start it with the token after the one that completes this marker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<String>,
+}
+
+/// How each token is chosen. The default is greedy.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// Keep this many of the likeliest tokens.
+    pub top_k: Option<usize>,
+    /// Keep the likeliest tokens that make up this much probability.
+    pub top_p: f32,
+    /// Keep tokens at least this likely, relative to the likeliest.
+    pub min_p: f32,
+    /// Keep the most typical tokens that make up this much probability.
+    pub typical_p: f32,
+    /// Divides the logits of tokens in the prompt and output. 1 is neutral.
+    pub repetition_penalty: f32,
+    /// Subtracted for each time that a token is in the output.
+    pub frequency_penalty: f32,
+    /// Subtracted once from tokens that are in the output.
+    pub presence_penalty: f32,
+    /// Added to these tokens' logits.
+    pub logit_bias: BTreeMap<u32, f32>,
+    /// The same seed gives the same output, whatever else is running. By default a random one.
+    pub seed: Option<u64>,
+}
+
+impl Request {
+    /// A greedy request for the default model.
+    pub fn new(input: impl Into<Input>) -> Self {
+        Self {
+            input: input.into(),
+            model: None,
+            max_new_tokens: None,
+            truncate: None,
+            sampling: Sampling::default(),
+            stop: Vec::new(),
+            include_stop: false,
+            logprobs: None,
+            prompt_logprobs: false,
+            filters: Vec::new(),
+            template: None,
+            user: None,
+            metadata: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn validate(&self, limits: &Limits) -> Result<(), Error> {
+        self.sampling.validate()?;
+        within("max_new_tokens", self.max_new_tokens, usize::from(!self.prompt_logprobs).., "at least 1")?;
+        within("truncate", self.truncate, 1.., "at least 1")?;
+        within("logprobs", self.logprobs, ..=MAX_TOP_LOGPROBS, format!("at most {MAX_TOP_LOGPROBS}"))?;
+        at_most("stop", self.stop.len(), limits.stop_strings)?;
+        self.stop.iter().try_for_each(|stop| check_marker("stop", stop))?;
+        at_most("filters", self.filters.len(), limits.filters)?;
+        check_calls(&self.filters, self.template.as_ref())?;
+        match &self.input {
+            Input::Chat(chat) if chat.messages.is_empty() => Err(Error::invalid("messages", "must not be empty")),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Sampling {
+    fn validate(&self) -> Result<(), Error> {
+        let positive = f32::MIN_POSITIVE;
+        within("temperature", Some(self.temperature), 0.0..f32::INFINITY, "0 or more")?;
+        within("top_k", self.top_k, 1.., "at least 1")?;
+        within("top_p", Some(self.top_p), 0.0..=1.0, "from 0 to 1")?;
+        within("min_p", Some(self.min_p), 0.0..=1.0, "from 0 to 1")?;
+        within("typical_p", Some(self.typical_p), positive..=1.0, "above 0 and at most 1")?;
+        within("repetition_penalty", Some(self.repetition_penalty), positive..f32::INFINITY, "above 0")?;
+        within("frequency_penalty", Some(self.frequency_penalty), -2.0..=2.0, "from -2 to 2")?;
+        within("presence_penalty", Some(self.presence_penalty), -2.0..=2.0, "from -2 to 2")?;
+        let mut biases = self.logit_bias.values();
+        biases.try_for_each(|&bias| within("logit_bias", Some(bias), -100.0..=100.0, "from -100 to 100"))
+    }
+
+    pub(crate) fn seeded(&self) -> bulkhead_models::Sampling {
+        bulkhead_models::Sampling {
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            typical_p: self.typical_p,
+            repetition_penalty: self.repetition_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
+            logit_bias: self.logit_bias.iter().map(|(&token, &bias)| (token, bias)).collect(),
+            // 53 bits, so that it survives a client that reads JSON numbers as doubles.
+            seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
+        }
+    }
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: None,
+            top_p: 1.0,
+            min_p: 0.0,
+            typical_p: 1.0,
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: BTreeMap::new(),
+            seed: None,
+        }
+    }
+}
+
+impl Chat {
+    /// A conversation that the assistant is to answer.
+    pub fn new(messages: Vec<Message>) -> Self {
+        Self { messages, tools: Vec::new(), add_generation_prompt: true, variables: Map::new() }
+    }
+
+    pub(crate) fn plugin_messages(&self) -> Vec<bulkhead_sandbox::Message> {
+        self.messages.iter().map(|message| message.0.clone()).collect()
+    }
+
+    pub(crate) fn tools_json(&self) -> Option<String> {
+        serde_json::to_string(&self.tools).ok().filter(|_| !self.tools.is_empty())
+    }
+}
+
+impl Message {
+    /// A turn of plain text, for a role such as `system`, `user` or `assistant`.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self(bulkhead_sandbox::Message {
+            role: role.into(),
+            content: Some(content.into()),
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            extra_json: "{}".into(),
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Message {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let message = bulkhead_sandbox::Message::from_openai(&Value::deserialize(from)?);
+        message.map(Self).map_err(serde::de::Error::custom)
+    }
+}
+
+impl PluginCall {
+    /// A call of the plugin with this name.
+    pub fn new(name: impl Into<String>, params: Value) -> Self {
+        Self { name: name.into(), params, after: None }
+    }
+
+    pub(crate) fn with_variables(&self, variables: &Map<String, Value>) -> Self {
+        let mut call = self.clone();
+        if !variables.is_empty() && (call.params.is_null() || call.params.is_object()) {
+            let mut merged = call.params["variables"].as_object().cloned().unwrap_or_default();
+            merged.extend(variables.clone());
+            call.params["variables"] = merged.into();
+        }
+        call
+    }
+
+    pub(crate) fn params_json(&self) -> String {
+        if self.params.is_null() { "{}".into() } else { self.params.to_string() }
+    }
+}
+
+impl From<&str> for Input {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Input {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<Chat> for Input {
+    fn from(chat: Chat) -> Self {
+        Self::Chat(chat)
+    }
+}
+
+pub(crate) fn check_calls<'a>(
+    filters: &[PluginCall],
+    others: impl IntoIterator<Item = &'a PluginCall>,
+) -> Result<(), Error> {
+    if others.into_iter().any(|call| call.after.is_some()) {
+        return Err(Error::invalid("after", "applies only to filters"));
+    }
+    filters.iter().filter_map(|call| call.after.as_deref()).try_for_each(|marker| check_marker("after", marker))
+}
+
+fn check_marker(field: &'static str, marker: &str) -> Result<(), Error> {
+    within(field, Some(marker.len()), 1..=MAX_STOP_BYTES, format!("from 1 to {MAX_STOP_BYTES} bytes long"))
+}
+
+pub(crate) fn at_most(field: &'static str, count: usize, limit: usize) -> Result<(), Error> {
+    if count > limit {
+        return Err(Error::invalid(field, format!("may have at most {limit} entries, not {count}")));
+    }
+    Ok(())
+}
+
+fn within<T: PartialOrd + std::fmt::Display>(
+    field: &'static str,
+    value: Option<T>,
+    range: impl RangeBounds<T>,
+    rule: impl std::fmt::Display,
+) -> Result<(), Error> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(Error::invalid(field, format!("must be {rule}, not {value}"))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,81 @@
+//! Sizes and durations as people type them.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serializer};
+
+/// Reads `8GiB`, `8 GB`, `512mb` or a number of bytes.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<ByteSize>();
+    size.map(|size| size.as_u64()).map_err(|_| format!("{text:?} is not a size such as 512MiB or 8GiB"))
+}
+
+/// Reads `90s`, `1.5s`, `5m`, `1h 30m` or a number of seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
+    duration.ok_or_else(|| format!("{text:?} is not a duration such as 500ms, 90s or 5m"))
+}
+
+/// Writes a size for people.
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+/// For `deserialize_with` on an optional size.
+pub fn read_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    read(from, parse_size)
+}
+
+/// For `deserialize_with` on an optional duration.
+pub fn read_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    read(from, parse_duration)
+}
+
+pub(crate) fn write_duration<S: Serializer>(duration: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
+    match duration {
+        Some(duration) => to.collect_str(&humantime::format_duration(*duration)),
+        None => to.serialize_none(),
+    }
+}
+
+/// For `deserialize_with`, where `null` means the default.
+pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or_default())
+}
+
+fn read<'de, D: Deserializer<'de>, T>(from: D, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, D::Error> {
+    let text = match serde_json::Value::deserialize(from)? {
+        serde_json::Value::Null => return Ok(None),
+        serde_json::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    parse(&text).map(Some).map_err(D::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for (text, bytes) in [("8GiB", 8 << 30), ("8 gib", 8 << 30), ("8G", 8_000_000_000), ("512mb", 512_000_000), (" 7 ", 7)] {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "-1", "8 gigs", "1,5GiB"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations() {
+        for (text, ms) in [("90s", 90_000), ("1.5s", 1500), ("5m", 300_000), ("0", 0), ("0.25", 250), ("1m 1s", 61_000)] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
+        }
+        for text in ["", "-1", "soon", "inf", "1e400"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+}
