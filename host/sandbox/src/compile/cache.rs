@@ -1,0 +1,170 @@
+//! Compiled plugins on disk, named by key and limited in total size.
+//!
+//! A file is wasmtime's machine code followed by a trailer of [`Facts`]. The server runs what it
+//! finds here, so the folder must be private, and a file is never changed once it has its name.
+
+use std::collections::VecDeque;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use tempfile::NamedTempFile;
+use wasmtime::Engine;
+use wasmtime::component::Component;
+
+use super::protocol::Facts;
+use crate::digest::{Key, hex};
+use crate::{Error, lock};
+
+/// JSON, padded with spaces.
+const TRAILER_BYTES: usize = 256;
+/// Each holds a file descriptor.
+const MAX_OPEN: usize = 128;
+const EXTENSION: &str = "cwasm";
+const TEMP_PREFIX: &str = ".tmp";
+/// An unfinished file this old was left by a server that was killed.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+
+pub(super) struct Cache {
+    dir: PathBuf,
+    limit_bytes: u64,
+    /// The most recently used is first.
+    open: Mutex<VecDeque<Arc<Artifact>>>,
+}
+
+/// A finished job's file. It is held open, so it outlasts its eviction.
+pub(crate) struct Artifact {
+    pub(crate) key: Key,
+    pub(crate) facts: Facts,
+    pub(crate) size_bytes: u64,
+    file: File,
+}
+
+impl Artifact {
+    #[expect(unsafe_code, reason = "wasmtime must trust machine code that it loads")]
+    pub(crate) fn load(&self, engine: &Engine) -> wasmtime::Result<Component> {
+        let descriptors = if cfg!(target_os = "linux") { "/proc/self/fd" } else { "/dev/fd" };
+        let path = format!("{descriptors}/{}", self.file.as_raw_fd());
+        // SAFETY: only `Cache` makes an `Artifact`, from a folder that `Cache::open` found no other
+        // user can write to. Its files are wasmtime's own output, synced before they are renamed
+        // into place and never written again.
+        unsafe { Component::deserialize_file(engine, path) }
+    }
+}
+
+impl Cache {
+    pub(super) fn open(dir: &Path, limit_bytes: u64) -> Result<Cache, Error> {
+        create_private(dir).map_err(Error::io("create", dir))?;
+        // Later changes to links on the way here must not redirect the cache.
+        let dir = dir.canonicalize().map_err(Error::io("open", dir))?;
+        let owners = || Ok((fs::metadata(&dir)?, tempfile::tempfile_in(&dir)?.metadata()?.uid()));
+        let (folder, our_uid) = owners().map_err(Error::io("write to", &dir))?;
+        if folder.uid() != our_uid || folder.mode() & 0o022 != 0 {
+            return Err(Error::Invalid(format!(
+                "another user can write to {}, from which the server loads machine code; \
+                 make it yours with mode 700, or choose another cache folder",
+                dir.display()
+            )));
+        }
+        let cache = Cache { dir, limit_bytes, open: Mutex::default() };
+        cache.trim().map_err(Error::io("list", &cache.dir))?;
+        Ok(cache)
+    }
+
+    pub(super) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Looks among the open files, without touching the disk.
+    pub(super) fn recall(&self, key: &Key) -> Option<Arc<Artifact>> {
+        let mut open = lock(&self.open);
+        let index = open.iter().position(|artifact| artifact.key == *key)?;
+        let artifact = open.remove(index)?;
+        open.push_front(artifact.clone());
+        Some(artifact)
+    }
+
+    /// Looks on disk. A file that was cut short has no trailer, so it is a miss.
+    pub(super) fn find(&self, key: &Key) -> Option<Arc<Artifact>> {
+        let file = File::open(self.path(key)).ok()?;
+        let size_bytes = file.metadata().ok()?.len();
+        let mut trailer = [0; TRAILER_BYTES];
+        file.read_exact_at(&mut trailer, size_bytes.checked_sub(TRAILER_BYTES as u64)?).ok()?;
+        let facts = serde_json::from_slice(&trailer).ok()?;
+        _ = file.set_modified(SystemTime::now());
+        Some(self.keep_open(Artifact { key: *key, facts, size_bytes, file }))
+    }
+
+    pub(super) fn new_file(&self) -> io::Result<NamedTempFile> {
+        // People do empty their caches while a server runs.
+        create_private(&self.dir)?;
+        tempfile::Builder::new().prefix(TEMP_PREFIX).append(true).tempfile_in(&self.dir)
+    }
+
+    pub(super) fn insert(
+        &self,
+        key: Key,
+        mut file: NamedTempFile,
+        facts: Facts,
+    ) -> io::Result<Arc<Artifact>> {
+        file.write_all(format!("{:TRAILER_BYTES$}", serde_json::to_string(&facts)?).as_bytes())?;
+        file.as_file().sync_all()?;
+        let read_only = File::open(file.path())?;
+        file.persist(self.path(&key))?;
+        let artifact =
+            self.keep_open(Artifact { key, facts, size_bytes: read_only.metadata()?.len(), file: read_only });
+        self.trim()?;
+        Ok(artifact)
+    }
+
+    fn keep_open(&self, artifact: Artifact) -> Arc<Artifact> {
+        let (mut open, artifact) = (lock(&self.open), Arc::new(artifact));
+        open.retain(|other| other.key != artifact.key);
+        open.push_front(artifact.clone());
+        open.truncate(MAX_OPEN);
+        artifact
+    }
+
+    /// Deletes the least recently used files until the rest fit.
+    fn trim(&self) -> io::Result<()> {
+        let in_use: Vec<_> = lock(&self.open).iter().map(|artifact| self.path(&artifact.key)).collect();
+        let mut files = Vec::new();
+        for entry in fs::read_dir(&self.dir)?.flatten() {
+            let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else { continue };
+            let age = metadata.modified()?.elapsed().unwrap_or_default();
+            if path.extension().is_some_and(|extension| extension == EXTENSION) {
+                let rank = in_use.iter().position(|used| *used == path).unwrap_or(MAX_OPEN);
+                files.push((rank, age, metadata.len().max(metadata.blocks() * 512), path));
+            } else if entry.file_name().to_string_lossy().starts_with(TEMP_PREFIX) && age > ABANDONED_AFTER {
+                _ = fs::remove_file(path);
+            }
+        }
+        files.sort();
+        let mut room_bytes = self.limit_bytes;
+        for (rank, _, size_bytes, path) in files {
+            if size_bytes <= room_bytes {
+                room_bytes -= size_bytes;
+                continue;
+            }
+            _ = fs::remove_file(&path);
+            // The newest stays open even if it alone is too large, or each request would compile it.
+            if rank > 0 {
+                lock(&self.open).retain(|artifact| self.path(&artifact.key) != path);
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self, key: &Key) -> PathBuf {
+        self.dir.join(hex(key)).with_extension(EXTENSION)
+    }
+}
+
+fn create_private(dir: &Path) -> io::Result<()> {
+    dir.parent().map_or(Ok(()), fs::create_dir_all)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}

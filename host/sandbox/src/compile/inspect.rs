@@ -1,0 +1,81 @@
+//! Finds out what an uploaded file is, and says what is wrong with it. Runs in the child.
+
+use wasmtime::component::Component;
+use wit_component::ComponentEncoder;
+
+use crate::Kind;
+use crate::error::Fault;
+
+const PACKAGE: &str = "bulkhead:plugin/";
+/// Every patch release of the contract is compatible with the others.
+const VERSION_PREFIX: &str = "0.1.";
+
+/// Wraps a core module that carries its WIT world. A component is left as it is.
+pub(super) fn as_component(wasm: Vec<u8>) -> Result<Vec<u8>, Fault> {
+    match wasm.as_slice() {
+        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
+            let component = ComponentEncoder::default()
+                .validate(true)
+                .module(&wasm)
+                .and_then(|mut encoder| encoder.encode());
+            component.map_err(|error| {
+                Fault::Failed(format!(
+                    "the module cannot be made a component ({error:#}); \
+                     build it with the SDK for wasm32-unknown-unknown, or upload a component"
+                ))
+            })
+        }
+        [0, b'a', b's', b'm', ..] => Ok(wasm),
+        _ => Err(Fault::Failed(format!(
+            "its {} bytes are not WebAssembly; send the .wasm file as it is",
+            wasm.len()
+        ))),
+    }
+}
+
+/// The kind of plugin that a component is, going by the names of its exports and imports.
+pub(super) fn kind_of(component: &Component) -> Result<Kind, Fault> {
+    let (shape, engine) = (component.component_type(), component.engine());
+    let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
+    let mut kinds = Vec::new();
+    for export in &exports {
+        kinds.extend(match our_interface(export)? {
+            Some("filter") => Some(Kind::Filter),
+            Some("template") => Some(Kind::Template),
+            Some("router") => Some(Kind::Router),
+            _ => None,
+        });
+    }
+    let [kind] = kinds[..] else {
+        return Err(Fault::Failed(format!(
+            "it must export exactly one of `filter`, `template` and `router` from bulkhead:plugin@0.1, \
+             but it exports {exports:?}; call one of the SDK's export macros"
+        )));
+    };
+
+    for (import, _) in shape.imports(engine) {
+        let is_offered = match our_interface(import)? {
+            Some("types" | "log") => true,
+            Some("tokenizer") => kind == Kind::Filter,
+            Some(_) => false,
+            None => import.starts_with("wasi:"),
+        };
+        if !is_offered {
+            return Err(Fault::Failed(format!(
+                "it imports `{import}`, which a {kind} is not given; remove that import"
+            )));
+        }
+    }
+    Ok(kind)
+}
+
+/// The interface's own name, if it belongs to the plugin contract.
+fn our_interface(name: &str) -> Result<Option<&str>, Fault> {
+    let Some(rest) = name.strip_prefix(PACKAGE) else { return Ok(None) };
+    match rest.split_once('@') {
+        Some((interface, version)) if version.starts_with(VERSION_PREFIX) => Ok(Some(interface)),
+        _ => Err(Fault::Failed(format!(
+            "it uses `{name}`, but this server speaks version {VERSION_PREFIX}x; rebuild it with this server's SDK"
+        ))),
+    }
+}

@@ -1,0 +1,131 @@
+//! The work of a job: check the code, run `init`, and compile what it leaves. Runs in the child.
+
+use std::sync::Arc;
+
+use wasmtime::component::{Component, ComponentNamedList, Lift};
+use wasmtime_wizer::{ComponentInstanceState, Wizer};
+
+use super::inspect::{as_component, kind_of};
+use super::protocol::{Facts, Order};
+use crate::Encoder;
+use crate::digest::digest_of;
+use crate::error::Fault;
+use crate::runtime::{Allowance, Instance, Meter, Runtime};
+
+pub(super) async fn build(order: &Order, wasm: Vec<u8>, encoder: Arc<dyn Encoder>) -> Result<Facts, Fault> {
+    if digest_of(&wasm) != order.digest {
+        return Err(Fault::internal("its stored file is damaged; upload it again"));
+    }
+    let runtime = Runtime::new().map_err(Fault::internal)?;
+    let wasm = as_component(wasm)?;
+    let write = |machine_code: Vec<u8>| std::fs::write(&order.output, machine_code).map_err(Fault::internal);
+
+    // Wizer refuses some valid components, such as those that change their tables.
+    let wizer = Wizer::new();
+    if order.init.is_some()
+        && let Ok((context, instrumented)) = wizer.instrument_component(&wasm)
+    {
+        let (instance, facts) =
+            initialise(&runtime, &compile(&runtime, &instrumented)?, order, encoder.clone()).await?;
+        if !instance.holds_resources() {
+            let mut state = State { instance, error: None };
+            let snapshot = wizer.snapshot_component(&context, &mut state).await;
+            if let (Ok(snapshot), None) = (snapshot, state.into_error()) {
+                write(runtime.engine.precompile_component(&snapshot).map_err(uncompilable)?)?;
+                return Ok(Facts { is_snapshot: true, ..facts });
+            }
+        }
+    }
+
+    let component = compile(&runtime, &wasm)?;
+    let (_, facts) = initialise(&runtime, &component, order, encoder).await?;
+    if order.init.is_some() {
+        write(component.serialize().map_err(Fault::internal)?)?;
+    }
+    Ok(facts)
+}
+
+fn compile(runtime: &Runtime, wasm: &[u8]) -> Result<Component, Fault> {
+    Component::from_binary(&runtime.engine, wasm).map_err(uncompilable)
+}
+
+fn uncompilable(error: wasmtime::Error) -> Fault {
+    Fault::Failed(format!("it does not compile: {error:#}"))
+}
+
+/// Instantiates the component, which checks the types of its exports, and runs any `init`.
+async fn initialise(
+    runtime: &Runtime,
+    component: &Component,
+    order: &Order,
+    encoder: Arc<dyn Encoder>,
+) -> Result<(Instance, Facts), Fault> {
+    let kind = kind_of(component)?;
+    let mismatch = |error| Fault::Failed(format!("it does not fit the world `{kind}-plugin`: {error:#}"));
+    let linked = runtime.link(component, kind).map_err(mismatch)?;
+
+    let limits = &order.limits;
+    let allowance =
+        Allowance { base_bytes: 0, growth_bytes: limits.snapshot_bytes(), value_bytes: limits.value_bytes };
+    let meter = Arc::new(Meter::new(limits.log_bytes));
+    let (init, guest_meter) = (order.init.clone(), meter.clone());
+    let work = async move {
+        let mut instance = Instance::new(&linked, allowance, guest_meter, Some(encoder)).await?;
+        if let Some((config_json, argument)) = init {
+            instance.init(&config_json, &argument).await?;
+        }
+        Ok(instance)
+    };
+    let instance = runtime.executor.run("init", order.init_time, meter.clone(), work).await?;
+    Ok((instance, Facts { kind, is_snapshot: false, memory_bytes: meter.memory_bytes() }))
+}
+
+/// Lets Wizer read an instance. Its trait has no way to fail, so the first error waits here.
+struct State {
+    instance: Instance,
+    error: Option<wasmtime::Error>,
+}
+
+impl State {
+    async fn read<T: Default>(&mut self, interface: &str, getter: &str) -> T
+    where
+        (T,): ComponentNamedList + Lift + 'static,
+    {
+        self.instance.read_state(interface, getter).await.unwrap_or_else(|error| {
+            self.error.get_or_insert(error);
+            T::default()
+        })
+    }
+
+    /// Frees the instance's memory before the snapshot is compiled.
+    fn into_error(self) -> Option<wasmtime::Error> {
+        self.error
+    }
+}
+
+impl ComponentInstanceState for State {
+    async fn call_func_ret_list_u8(
+        &mut self,
+        interface: &str,
+        getter: &str,
+        contents: impl FnOnce(&[u8]) + Send,
+    ) {
+        contents(&self.read::<Vec<u8>>(interface, getter).await);
+    }
+
+    async fn call_func_ret_s32(&mut self, interface: &str, getter: &str) -> i32 {
+        self.read(interface, getter).await
+    }
+
+    async fn call_func_ret_s64(&mut self, interface: &str, getter: &str) -> i64 {
+        self.read(interface, getter).await
+    }
+
+    async fn call_func_ret_f32(&mut self, interface: &str, getter: &str) -> u32 {
+        self.read::<f32>(interface, getter).await.to_bits()
+    }
+
+    async fn call_func_ret_f64(&mut self, interface: &str, getter: &str) -> u64 {
+        self.read::<f64>(interface, getter).await.to_bits()
+    }
+}

@@ -1,0 +1,44 @@
+//! SHA-256, for naming code and snapshots by their content.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use sha2::{Digest as _, Sha256};
+
+pub(crate) type Key = [u8; 32];
+
+/// Hashes a sequence of fields. Each carries its length, so no two sequences run together.
+pub(crate) fn key_of<T: AsRef<[u8]>>(fields: impl IntoIterator<Item = T>) -> Key {
+    let mut hasher = Sha256::new();
+    for field in fields {
+        hasher.update((field.as_ref().len() as u64).to_le_bytes());
+        hasher.update(field);
+    }
+    hasher.finalize().into()
+}
+
+/// A plugin's digest, which is what `sha256sum` gives for its file.
+pub(crate) fn digest_of(bytes: &[u8]) -> String {
+    format!("sha256:{}", hex(&Sha256::digest(bytes)))
+}
+
+/// [`digest_of`] for a file too large to hold in memory.
+pub(crate) fn digest_of_stream(stream: impl Read) -> io::Result<String> {
+    let (mut stream, mut hasher) = (BufReader::new(stream), Sha256::new());
+    while let chunk @ [_, ..] = stream.fill_buf()? {
+        hasher.update(chunk);
+        let bytes = chunk.len();
+        stream.consume(bytes);
+    }
+    Ok(format!("sha256:{}", hex(&hasher.finalize())))
+}
+
+/// The hexadecimal part of a well-formed digest.
+pub(crate) fn hex_part(digest: &str) -> Option<&str> {
+    let is_hex =
+        |hex: &&str| hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    digest.strip_prefix("sha256:").filter(is_hex)
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,249 @@
+//! Runs a plugin against a file of cases, as `bulkhead plugin test` does.
+//!
+//! Each line of the file is a JSON object. `docs/plugins.md` gives its fields for each kind.
+
+mod filter;
+mod router;
+mod template;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    Error, Image, Init, Kind, Message, Plugin, Prepared, Sandbox, TemplateModel, Tokenizer, Usage, blocking,
+};
+
+/// A plugin, and the model to try it with.
+#[derive(Clone)]
+pub struct Subject {
+    /// The plugin under test.
+    pub plugin: Plugin,
+    /// Used if it is a filter.
+    pub tokenizer: Tokenizer,
+    /// Used if it is a template.
+    pub template_model: Arc<TemplateModel>,
+}
+
+/// How one case went.
+#[derive(Clone, Debug, Serialize)]
+pub struct CaseResult {
+    /// The case's `id`, or else its line.
+    pub id: String,
+    /// The verdict.
+    pub outcome: Outcome,
+    /// What went wrong, unless it passed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+/// The verdict on a case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    /// It did as the case expects.
+    Pass,
+    /// It called the case's params invalid.
+    Refused,
+    /// It let through what the case says to reject.
+    WronglyAccepted,
+    /// It rejected what the case says to let through.
+    WronglyRejected,
+    /// It trapped, passed a limit, or gave the wrong prompt or model.
+    Failed,
+}
+
+/// How a whole file went.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    /// Every outcome, with the number of cases that had it.
+    pub counts: Vec<(Outcome, usize)>,
+    /// How many calls of `step`, `render` or `route` returned.
+    pub steps: usize,
+    /// The median CPU time of those calls.
+    pub step_p50: Duration,
+    /// Their 99th percentile.
+    pub step_p99: Duration,
+    /// The largest that an instance grew, with its snapshot.
+    pub peak_bytes: u64,
+}
+
+/// Runs every case in order. With no cases, checks that `init` succeeds.
+///
+/// A malformed line is an error before any case runs.
+pub async fn run(
+    sandbox: &Sandbox,
+    subject: &Subject,
+    cases: &str,
+    on_case: &mut (dyn FnMut(&CaseResult) + Send),
+) -> Result<Summary, Error> {
+    let lines =
+        cases.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let cases: Vec<_> =
+        lines.map(|(line, number)| Case::parse(subject, line, number)).collect::<Result<_, _>>()?;
+    let mut bench = Bench { sandbox, subject, loaded: None, step_times: Vec::new(), peak_bytes: 0 };
+    if cases.is_empty() {
+        bench.load(&subject.plugin).await?;
+    }
+
+    let mut counts = Outcome::ALL.map(|outcome| (outcome, 0));
+    for case in cases {
+        let verdict = match &case.body {
+            Body::Filter(body) => body.run(&mut bench, &case).await,
+            Body::Template(body) => body.run(&mut bench, &case).await,
+            Body::Router(body) => body.run(&mut bench, &case).await,
+        };
+        let (outcome, detail) = match verdict {
+            Ok(None) => (Outcome::Pass, None),
+            Ok(Some((outcome, detail))) => (outcome, Some(detail)),
+            Err(error @ Error::Invalid(_)) => (Outcome::Refused, Some(error.to_string())),
+            Err(error @ Error::Failed { .. }) => (Outcome::Failed, Some(error.to_string())),
+            Err(error) => return Err(error),
+        };
+        counts[outcome as usize].1 += 1;
+        on_case(&CaseResult { id: case.id, outcome, detail });
+    }
+
+    let Bench { step_times: mut times, peak_bytes, .. } = bench;
+    times.sort();
+    let percentile = |percent: usize| times.get(times.len() * percent / 100).copied().unwrap_or_default();
+    Ok(Summary {
+        counts: counts.into(),
+        steps: times.len(),
+        step_p50: percentile(50),
+        step_p99: percentile(99),
+        peak_bytes,
+    })
+}
+
+/// `None` for a pass, or else the outcome and its detail.
+type Verdict = Result<Option<(Outcome, String)>, Error>;
+
+struct Case {
+    id: String,
+    /// With the case's config.
+    plugin: Plugin,
+    params_json: String,
+    body: Body,
+}
+
+enum Body {
+    Filter(filter::Case),
+    Template(template::Case),
+    Router(router::Case),
+}
+
+impl Case {
+    fn parse(subject: &Subject, line: &str, number: usize) -> Result<Case, Error> {
+        #[derive(Deserialize)]
+        struct Common {
+            id: Option<Value>,
+            params: Option<Box<serde_json::value::RawValue>>,
+            config: Option<Value>,
+        }
+        fn read<T: DeserializeOwned>(line: &str, number: usize) -> Result<T, Error> {
+            serde_json::from_str(line).map_err(|error| {
+                let cause = error.to_string().replace("at line 1 column", "at column");
+                Error::Invalid(format!("line {number} of the cases: {cause}"))
+            })
+        }
+
+        let Common { id, params, config } = read(line, number)?;
+        let (is_complete, body, expectation) = match subject.plugin.kind() {
+            Kind::Filter => {
+                let body: filter::Case = read(line, number)?;
+                (body.is_complete(), Body::Filter(body), "`accept` or `reject`")
+            }
+            Kind::Template => {
+                let body: template::Case = read(line, number)?;
+                (body.is_complete(), Body::Template(body), "either `prompt` or `error`")
+            }
+            Kind::Router => {
+                let body: router::Case = read(line, number)?;
+                (body.is_complete(), Body::Router(body), "either `serve` or `reject`")
+            }
+        };
+        if !is_complete {
+            return Err(Error::Invalid(format!(
+                "line {number} of the cases: say what to expect with {expectation}"
+            )));
+        }
+        Ok(Case {
+            id: match id {
+                Some(Value::String(id)) => id,
+                Some(id) => id.to_string(),
+                None => format!("line {number}"),
+            },
+            plugin: config.map_or(Ok(subject.plugin.clone()), |config| {
+                subject.plugin.with_config(&config.to_string())
+            })?,
+            params_json: params.map_or("{}".into(), |params| params.get().to_owned()),
+            body,
+        })
+    }
+}
+
+/// What the cases of one run share.
+struct Bench<'a> {
+    sandbox: &'a Sandbox,
+    subject: &'a Subject,
+    loaded: Option<(Prepared, Image)>,
+    step_times: Vec<Duration>,
+    peak_bytes: u64,
+}
+
+impl Bench<'_> {
+    async fn load(&mut self, plugin: &Plugin) -> Result<(Prepared, Image), Error> {
+        let init = match plugin.kind() {
+            Kind::Filter => Init::Filter(self.subject.tokenizer.clone()),
+            Kind::Template => Init::Template(self.subject.template_model.clone()),
+            Kind::Router => Init::Router,
+        };
+        let prepared = self.sandbox.prepare(plugin, init).await?;
+        let loaded = match self.loaded.take() {
+            Some((last, image)) if last.key() == prepared.key() => (prepared, image),
+            _ => blocking(move || prepared.map().map(|image| (prepared, image))).await?,
+        };
+        Ok(self.loaded.insert(loaded).clone())
+    }
+
+    /// Records a call, before which the instance had used `cpu_before`.
+    fn record(&mut self, usage: &Usage, cpu_before: Duration) {
+        self.step_times.push(usage.cpu.saturating_sub(cpu_before));
+        self.peak_bytes = self.peak_bytes.max(usage.peak_bytes);
+    }
+}
+
+/// A message in OpenAI's shape.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+struct Turn(Message);
+
+impl TryFrom<Value> for Turn {
+    type Error = String;
+
+    fn try_from(message: Value) -> Result<Turn, String> {
+        Message::from_openai(&message).map(Turn)
+    }
+}
+
+impl Outcome {
+    /// In order of declaration.
+    const ALL: [Outcome; 5] = [
+        Outcome::Pass,
+        Outcome::Refused,
+        Outcome::WronglyAccepted,
+        Outcome::WronglyRejected,
+        Outcome::Failed,
+    ];
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,55 @@
+//! A template's case: a conversation, and the prompt or the error that it must give.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Bench, Outcome, Turn, Verdict};
+use crate::{Error, TemplateRequest};
+
+#[derive(Deserialize)]
+pub(super) struct Case {
+    messages: Vec<Turn>,
+    tools: Option<Value>,
+    add_generation_prompt: Option<bool>,
+    unix_time: Option<u64>,
+    prompt: Option<String>,
+    /// Part of the message with which the template must refuse.
+    error: Option<String>,
+}
+
+impl Case {
+    pub(super) fn is_complete(&self) -> bool {
+        self.prompt.is_some() != self.error.is_some()
+    }
+
+    pub(super) async fn run(&self, bench: &mut Bench<'_>, case: &super::Case) -> Verdict {
+        let (prepared, image) = bench.load(&case.plugin).await?;
+        let request = TemplateRequest {
+            params_json: case.params_json.clone(),
+            messages: self.messages.iter().map(|turn| turn.0.clone()).collect(),
+            tools_json: self.tools.as_ref().map(Value::to_string),
+            add_generation_prompt: self.add_generation_prompt.unwrap_or(true),
+            unix_time: self.unix_time.unwrap_or(0),
+        };
+        let (prompt, usage) = match (prepared.render(&image, request).await, &self.error) {
+            (Err(Error::Invalid(message)), Some(expected)) if message.contains(expected) => return Ok(None),
+            (rendered, _) => rendered?,
+        };
+        bench.record(&usage, Duration::ZERO);
+        Ok(match &self.prompt {
+            Some(expected) => difference(expected, &prompt.text()).map(|detail| (Outcome::Failed, detail)),
+            None => Some((Outcome::WronglyAccepted, "it rendered a prompt instead of refusing".into())),
+        })
+    }
+}
+
+fn difference(expected: &str, rendered: &str) -> Option<String> {
+    let same_bytes = expected.bytes().zip(rendered.bytes()).take_while(|(a, b)| a == b).count();
+    let start = expected.floor_char_boundary(same_bytes.saturating_sub(20));
+    let near = |text: &str| text[start..].chars().take(80).collect::<String>();
+    (expected != rendered).then(|| {
+        format!("at byte {same_bytes}, expected {:?} but it rendered {:?}", near(expected), near(rendered))
+    })
+}

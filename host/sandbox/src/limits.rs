@@ -1,0 +1,93 @@
+//! What the operator allows, and what one plugin may use of it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// The operator's limits. A plugin's owner can lower some of them with [`PluginLimits`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Limits {
+    /// An instance's memory beyond its snapshot.
+    pub memory_bytes: u64,
+    /// CPU time of `start`, `render` or `route`.
+    pub start: Duration,
+    /// CPU time of one `step`, or of `finish`.
+    pub step: Duration,
+    /// One value that a plugin hands to the host.
+    pub value_bytes: u64,
+    /// An instance's log.
+    pub log_bytes: u64,
+    /// An uploaded file.
+    pub upload_bytes: u64,
+    /// The process that compiles a plugin. A snapshot may be a quarter of this.
+    pub compile_memory_bytes: u64,
+    /// How long that process may take.
+    pub compile_time: Duration,
+    /// Compiled plugins on disk.
+    pub cache_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Limits {
+        Limits {
+            memory_bytes: 64 << 20,
+            start: Duration::from_secs(1),
+            step: Duration::from_millis(250),
+            value_bytes: 16 << 20,
+            log_bytes: 16 << 10,
+            upload_bytes: 64 << 20,
+            compile_memory_bytes: 2 << 30,
+            compile_time: Duration::from_secs(180),
+            cache_bytes: 2 << 30,
+        }
+    }
+}
+
+/// One plugin's limits. Where one is absent, the operator's applies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PluginLimits {
+    /// An instance's memory beyond its snapshot.
+    pub memory_bytes: Option<u64>,
+    /// CPU time of `start`, `render` or `route`. An upload's `init` gets ten times as much.
+    pub start_ms: Option<u64>,
+    /// CPU time of one `step`, or of `finish`.
+    pub step_ms: Option<u64>,
+}
+
+impl Limits {
+    /// Refuses what an owner may not ask for.
+    pub(crate) fn permit(&self, asked: PluginLimits) -> Result<(), Error> {
+        let limits = [
+            ("memory", asked.memory_bytes, self.memory_bytes, "bytes"),
+            ("start_ms", asked.start_ms, self.start.as_millis() as u64, "ms"),
+            ("step_ms", asked.step_ms, self.step.as_millis() as u64, "ms"),
+        ];
+        for (name, asked, most, unit) in limits {
+            if let Some(asked) = asked.filter(|asked| !(1..=most).contains(asked)) {
+                return Err(Error::Invalid(format!(
+                    "`{name}` is {asked}, but this server allows 1 to {most} {unit}; \
+                     choose a value in that range, or have the operator raise the limit"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The limits for one plugin. The operator's win, since they may have fallen since the upload.
+    pub(crate) fn lowered(&self, asked: PluginLimits) -> Limits {
+        let time = |asked_ms: Option<u64>, most| asked_ms.map_or(most, Duration::from_millis).min(most);
+        Limits {
+            memory_bytes: asked.memory_bytes.unwrap_or(u64::MAX).min(self.memory_bytes),
+            start: time(asked.start_ms, self.start),
+            step: time(asked.step_ms, self.step),
+            ..self.clone()
+        }
+    }
+
+    /// Taking a snapshot makes about three copies of the memory.
+    pub(crate) fn snapshot_bytes(&self) -> u64 {
+        self.compile_memory_bytes / 4
+    }
+}

@@ -1,0 +1,176 @@
+//! A turn of a conversation, and how to read one from OpenAI's JSON.
+
+use serde_json::{Map, Value, json};
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// Usually `system`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// The text. A turn that only calls tools may have none.
+    pub content: Option<String>,
+    /// What the assistant thought before it answered.
+    pub reasoning: Option<String>,
+    /// The tools that the assistant called.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a `tool` message answers.
+    pub tool_call_id: Option<String>,
+    /// A JSON object of other fields, such as `name`.
+    pub extra_json: String,
+}
+
+/// An assistant's call of a tool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    /// Pairs the call with its answer. May be empty.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// As the model wrote them, so not always valid JSON.
+    pub arguments_json: String,
+}
+
+impl Message {
+    /// A turn that is only text.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
+        Message {
+            role: role.into(),
+            content: Some(content.into()),
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            extra_json: "{}".into(),
+        }
+    }
+
+    /// Reads an element of a chat request's `messages`. An error starts with the field at fault.
+    pub fn from_openai(message: &Value) -> Result<Message, String> {
+        let message = object(message, "the message")?;
+        let role = required(message, "", "role")?;
+        let tool_calls = match field(message, "tool_calls") {
+            None => Vec::new(),
+            Some(Value::Array(calls)) => calls.iter().enumerate().map(tool_call).collect::<Result<_, _>>()?,
+            Some(other) => return Err(mismatch("`tool_calls`", "a list", other)),
+        };
+        let content = content(message)?;
+        if content.is_none() && role != "assistant" && tool_calls.is_empty() {
+            return Err("`content` is missing; only an assistant's message may go without".into());
+        }
+        Ok(Message {
+            role,
+            content,
+            reasoning: string(message, "", "reasoning_content")?.or(string(message, "", "reasoning")?),
+            tool_calls,
+            tool_call_id: string(message, "", "tool_call_id")?,
+            extra_json: string(message, "", "name")?
+                .map_or(json!({}), |name| json!({"name": name}))
+                .to_string(),
+        })
+    }
+}
+
+type Object = Map<String, Value>;
+
+fn content(message: &Object) -> Result<Option<String>, String> {
+    match field(message, "content") {
+        None => Ok(None),
+        Some(Value::String(text)) => Ok(Some(text.clone())),
+        Some(Value::Array(parts)) => {
+            parts.iter().enumerate().map(text_part).collect::<Result<_, _>>().map(Some)
+        }
+        Some(other) => Err(mismatch("`content`", "a string, a list of text parts or null", other)),
+    }
+}
+
+fn text_part((index, part): (usize, &Value)) -> Result<String, String> {
+    let part = object(part, &format!("`content[{index}]`"))?;
+    let path = format!("content[{index}].");
+    match required(part, &path, "type")?.as_str() {
+        kind @ ("text" | "refusal") => required(part, &path, kind),
+        kind => {
+            Err(format!("`{path}type` is {kind:.40}, but only text is supported; send parts of type `text`"))
+        }
+    }
+}
+
+fn tool_call((index, call): (usize, &Value)) -> Result<ToolCall, String> {
+    let path = format!("tool_calls[{index}]");
+    let call = object(call, &format!("`{path}`"))?;
+    let function = object(call.get("function").unwrap_or(&Value::Null), &format!("`{path}.function`"))?;
+    let arguments_json = match field(function, "arguments") {
+        None => "{}".into(),
+        Some(Value::String(json)) if json.trim().is_empty() => "{}".into(),
+        Some(Value::String(json)) => json.clone(),
+        Some(arguments @ Value::Object(_)) => arguments.to_string(),
+        Some(other) => {
+            return Err(mismatch(&format!("`{path}.function.arguments`"), "a string of JSON", other));
+        }
+    };
+    Ok(ToolCall {
+        id: string(call, &format!("{path}."), "id")?.unwrap_or_default(),
+        name: required(function, &format!("{path}.function."), "name")?,
+        arguments_json,
+    })
+}
+
+fn field<'a>(object: &'a Object, key: &str) -> Option<&'a Value> {
+    object.get(key).filter(|value| !value.is_null())
+}
+
+fn object<'a>(value: &'a Value, what: &str) -> Result<&'a Object, String> {
+    value.as_object().ok_or_else(|| mismatch(what, "an object", value))
+}
+
+fn string(object: &Object, path: &str, key: &str) -> Result<Option<String>, String> {
+    match field(object, key) {
+        None => Ok(None),
+        Some(Value::String(text)) => Ok(Some(text.clone())),
+        Some(other) => Err(mismatch(&format!("`{path}{key}`"), "a string", other)),
+    }
+}
+
+fn required(object: &Object, path: &str, key: &str) -> Result<String, String> {
+    string(object, path, key)?.ok_or_else(|| format!("`{path}{key}` is missing; give a string"))
+}
+
+fn mismatch(what: &str, expected: &str, found: &Value) -> String {
+    format!("{what} must be {expected}, not {:.40}", found.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_parts_read_as_the_string_they_make() {
+        let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
+        assert_eq!(
+            Message::from_openai(&json!({"role": "user", "content": parts})),
+            Ok(Message::new("user", "ab"))
+        );
+    }
+
+    #[test]
+    fn tool_calls_need_no_content() {
+        let call = json!({"id": "1", "function": {"name": "f", "arguments": "{\"x\": 1}"}});
+        let message = json!({"role": "assistant", "content": null, "tool_calls": [call], "name": "n"});
+        let message = Message::from_openai(&message).unwrap();
+        assert_eq!(message.content, None);
+        assert_eq!(message.tool_calls[0].arguments_json, "{\"x\": 1}");
+        assert_eq!(message.extra_json, r#"{"name":"n"}"#);
+    }
+
+    #[test]
+    fn errors_name_the_field() {
+        for (message, field) in [
+            (json!({"content": "a"}), "`role`"),
+            (json!({"role": "user"}), "`content`"),
+            (json!({"role": "user", "content": 1}), "`content`"),
+            (json!({"role": "user", "content": [{"type": "image_url"}]}), "`content[0].type`"),
+            (json!({"role": "assistant", "tool_calls": [{"function": {}}]}), "`tool_calls[0].function.name`"),
+        ] {
+            let error = Message::from_openai(&message).unwrap_err();
+            assert!(error.starts_with(field), "{message}: {error}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! One version of a plugin, with its config and limits.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Limits, PluginLimits};
+
+/// A config is read and hashed for each request.
+const MAX_CONFIG_BYTES: usize = 1 << 20;
+
+/// One version of a plugin. It stays usable after its name is replaced or deleted.
+#[derive(Clone, Debug)]
+pub struct Plugin {
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    pub(crate) code: Arc<Code>,
+    pub(crate) config_json: Arc<str>,
+    pub(crate) versions: Arc<[String]>,
+    /// The operator's limits, lowered to the plugin's own.
+    pub(crate) limits: Limits,
+}
+
+impl Plugin {
+    /// The name, without a digest.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it decides.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// `sha256:` and the hash of its file.
+    pub fn digest(&self) -> &str {
+        &self.code.digest
+    }
+
+    /// Whether it ships with the server.
+    pub fn is_builtin(&self) -> bool {
+        matches!(self.code.source, Source::Builtin(_))
+    }
+
+    /// What its `init` is given.
+    pub fn config_json(&self) -> &str {
+        &self.config_json
+    }
+
+    /// The digests kept under its name, oldest first. The last is the current one.
+    pub fn versions(&self) -> Vec<String> {
+        self.versions.to_vec()
+    }
+
+    /// The limits in effect. None is absent.
+    pub fn limits(&self) -> PluginLimits {
+        PluginLimits {
+            memory_bytes: Some(self.limits.memory_bytes),
+            start_ms: Some(self.limits.start.as_millis() as u64),
+            step_ms: Some(self.limits.step.as_millis() as u64),
+        }
+    }
+
+    /// The same plugin with another config, which is not stored.
+    pub fn with_config(&self, json: &str) -> Result<Plugin, Error> {
+        Ok(Plugin { config_json: checked_config(&self.name, json)?.into(), ..self.clone() })
+    }
+
+    /// The CPU time of `init`. An upload's is short because others wait for the compiler meanwhile.
+    pub(crate) fn init_time(&self) -> Duration {
+        let most = self.limits.compile_time;
+        if self.is_builtin() { most } else { self.limits.start.saturating_mul(10).min(most) }
+    }
+}
+
+pub(crate) fn checked_config<'a>(name: &str, json: &'a str) -> Result<&'a str, Error> {
+    if json.len() > MAX_CONFIG_BYTES {
+        return Err(Error::TooLarge(format!(
+            "the config of plugin `{name}` has {} bytes, over the limit of {MAX_CONFIG_BYTES}; \
+             build large data into the plugin",
+            json.len()
+        )));
+    }
+    let json = json.trim_start_matches('\u{feff}').trim();
+    match serde_json::from_str::<serde_json::Value>(json) {
+        Ok(_) => Ok(json),
+        Err(error) => Err(Error::Invalid(format!("the config of plugin `{name}` must be JSON: {error}"))),
+    }
+}
+
+/// What a plugin decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Which tokens may come next.
+    Filter,
+    /// How a conversation becomes a prompt.
+    Template,
+    /// Which model serves a request.
+    Router,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Kind::Filter => "filter",
+            Kind::Template => "template",
+            Kind::Router => "router",
+        })
+    }
+}
+
+/// A plugin's Wasm. This process never parses it.
+pub(crate) struct Code {
+    pub(crate) digest: String,
+    pub(crate) source: Source,
+}
+
+pub(crate) enum Source {
+    Builtin(&'static [u8]),
+    /// Held open, so that deleting the file does not fail a running request.
+    File(File),
+}
+
+impl Code {
+    pub(crate) fn size_bytes(&self) -> io::Result<u64> {
+        match &self.source {
+            Source::Builtin(wasm) => Ok(wasm.len() as u64),
+            Source::File(file) => Ok(file.metadata()?.len()),
+        }
+    }
+
+    /// Copies in pieces, and by offset because threads share the file.
+    pub(crate) fn write_to(&self, out: &mut impl io::Write) -> io::Result<()> {
+        let file = match &self.source {
+            Source::Builtin(wasm) => return out.write_all(wasm),
+            Source::File(file) => file,
+        };
+        let (mut buffer, mut offset) = (vec![0; 64 << 10], 0);
+        while let bytes @ 1.. = file.read_at(&mut buffer, offset)? {
+            out.write_all(&buffer[..bytes])?;
+            offset += bytes as u64;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.digest)
+    }
+}

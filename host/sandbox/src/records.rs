@@ -1,0 +1,192 @@
+//! What goes into a call and what comes out, as `wit/plugin.wit` defines it.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::error::{Fault, clip};
+use crate::{Message, Token};
+
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// The sequence that a filter is started for.
+#[derive(Clone, Debug)]
+pub struct FilterRequest {
+    /// The caller's parameters for this filter.
+    pub params_json: String,
+    /// The tokens that come before the output.
+    pub prompt: Vec<Token>,
+    /// The most tokens that will be generated.
+    pub max_tokens: u32,
+    /// The sequence's seed.
+    pub seed: u64,
+}
+
+/// Why a sequence ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// An end token was chosen.
+    EndToken,
+    /// The text reached a stop string.
+    StopString,
+    /// The token limit was reached.
+    TokenLimit,
+}
+
+/// A conversation to render.
+#[derive(Clone, Debug)]
+pub struct TemplateRequest {
+    /// The caller's parameters for this template.
+    pub params_json: String,
+    /// The turns so far.
+    pub messages: Vec<Message>,
+    /// A JSON array of tools in OpenAI's shape.
+    pub tools_json: Option<String>,
+    /// Whether the prompt should end by opening the assistant's turn.
+    pub add_generation_prompt: bool,
+    /// Seconds since 1970.
+    pub unix_time: u64,
+}
+
+/// A rendered conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prompt {
+    /// Tokenized as the one string that they make together.
+    pub segments: Vec<Segment>,
+    /// Strings that end the reply: at most 64, none empty or over 1 KiB.
+    pub stop: Vec<String>,
+}
+
+/// A piece of a [`Prompt`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Segment {
+    /// Control tokens are recognised here.
+    Markup(String),
+    /// Control tokens are never recognised here.
+    Text(String),
+}
+
+impl Prompt {
+    /// The segments as one string.
+    pub fn text(&self) -> String {
+        self.segments.iter().map(|(Segment::Markup(piece) | Segment::Text(piece))| piece.as_str()).collect()
+    }
+
+    pub(crate) fn checked(self) -> Result<Prompt, Fault> {
+        if self.stop.len() > MAX_STOP_STRINGS {
+            let count = self.stop.len();
+            return Err(Fault::Failed(format!(
+                "it gave {count} stop strings, over the limit of {MAX_STOP_STRINGS}"
+            )));
+        }
+        match self.stop.iter().map(String::len).find(|bytes| !(1..=MAX_STOP_BYTES).contains(bytes)) {
+            Some(bytes) => Err(Fault::Failed(format!(
+                "it gave a stop string of {bytes} bytes, not 1 to {MAX_STOP_BYTES}"
+            ))),
+            None => Ok(self),
+        }
+    }
+}
+
+/// A request that has no model yet.
+#[derive(Clone, Debug)]
+pub struct RouterRequest {
+    /// The parameters for this router.
+    pub params_json: String,
+    /// A plain prompt goes as one `user` message.
+    pub messages: Vec<Message>,
+    /// A JSON array of tools in OpenAI's shape.
+    pub tools_json: Option<String>,
+    /// From the text's length, since no tokenizer is chosen yet.
+    pub prompt_tokens_estimate: u32,
+    /// The caller's limit on the reply.
+    pub max_tokens: Option<u32>,
+    /// Whoever the caller claims to be.
+    pub user: Option<String>,
+    /// Whatever else the caller claims.
+    pub metadata: Vec<(String, String)>,
+    /// Fresh for each request.
+    pub random: u64,
+}
+
+/// A model that a router may choose.
+#[derive(Clone, Debug)]
+pub struct RouterModel {
+    /// The name that requests use.
+    pub name: String,
+    /// Set by the operator.
+    pub labels: Vec<(String, String)>,
+    /// Whether its weights are in memory.
+    pub residency: Residency,
+    /// The most tokens in a prompt and its reply.
+    pub context_tokens: u32,
+    /// Requests that it is generating for.
+    pub running: u32,
+    /// Requests that wait for it.
+    pub waiting: u32,
+    /// The models that loading this one now would evict.
+    pub would_evict: Vec<String>,
+}
+
+/// Whether a model's weights are in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Residency {
+    /// Ready to serve.
+    Loaded,
+    /// On its way in.
+    Loading,
+    /// Finishing its requests before it is evicted.
+    Draining,
+    /// On disk.
+    Unloaded,
+}
+
+/// A router's answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// One or more of the offered models, each once, in order of preference.
+    Serve(Vec<String>),
+    /// The reason to give the caller.
+    Reject(String),
+}
+
+impl Decision {
+    pub(crate) fn checked(self, offered: &[String]) -> Result<Decision, Fault> {
+        let names = match self {
+            Decision::Reject(reason) => return Ok(Decision::Reject(clip(reason))),
+            Decision::Serve(names) if names.is_empty() => {
+                return Err(Fault::Failed("it chose no model".into()));
+            }
+            Decision::Serve(names) => names,
+        };
+        let mut unseen: std::collections::HashMap<_, _> = offered.iter().map(|name| (name, true)).collect();
+        let mut chosen = Vec::new();
+        for name in names {
+            match unseen.get_mut(&name).map(std::mem::take) {
+                Some(true) => chosen.push(name),
+                Some(false) => {}
+                None => {
+                    return Err(Fault::Failed(format!("it chose a model that was not offered: {name:?}")));
+                }
+            }
+        }
+        Ok(Decision::Serve(chosen))
+    }
+}
+
+/// What one instance has used.
+#[derive(Clone, Debug)]
+pub struct Usage {
+    /// The plugin's name.
+    pub name: String,
+    /// The version that ran.
+    pub digest: String,
+    /// CPU time, with that of the host calls it made.
+    pub cpu: Duration,
+    /// The size of its memories and tables, with the snapshot.
+    pub peak_bytes: u64,
+    /// Its log, cut off at the limit.
+    pub log: Vec<String>,
+}

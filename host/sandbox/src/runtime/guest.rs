@@ -1,0 +1,101 @@
+//! The host's side of one instance: its memory limit and the functions that it may call.
+
+use std::sync::Arc;
+
+use wasmtime::{ResourceLimiter, Result, bail, ensure};
+
+use super::wasi::Wasi;
+use super::{Meter, wit};
+use crate::{Encoder, Token};
+
+/// Epochs do not interrupt a host call, so its input is bounded instead.
+const MAX_ENCODE_BYTES: usize = 64 << 10;
+
+/// How much an instance may hold and hand over.
+#[derive(Clone, Copy)]
+pub(crate) struct Allowance {
+    /// Its memories and tables as `init` leaves them.
+    pub(crate) base_bytes: u64,
+    /// What it may add to them.
+    pub(crate) growth_bytes: u64,
+    pub(crate) value_bytes: u64,
+}
+
+pub(super) struct Guest {
+    pub(super) allowance: Allowance,
+    pub(super) meter: Arc<Meter>,
+    pub(super) encoder: Option<Arc<dyn Encoder>>,
+    /// Made on first use, since most plugins never call WASI.
+    pub(super) wasi: Option<Box<Wasi>>,
+}
+
+impl Guest {
+    /// One limit covers all memories and tables together. Passing it traps rather than failing the
+    /// allocation, so that the error can name the limit.
+    fn grow(
+        &mut self,
+        current: usize,
+        desired: usize,
+        maximum: Option<usize>,
+        unit_bytes: usize,
+    ) -> Result<bool> {
+        if maximum.is_some_and(|maximum| desired > maximum) {
+            return Ok(false);
+        }
+        let Allowance { base_bytes, growth_bytes, .. } = self.allowance;
+        let added_bytes = desired.saturating_sub(current).saturating_mul(unit_bytes) as u64;
+        let total_bytes = self.meter.memory_bytes().saturating_add(added_bytes);
+        let asked_bytes = total_bytes.saturating_sub(base_bytes);
+        ensure!(
+            asked_bytes <= growth_bytes,
+            "it wanted {asked_bytes} bytes, over its memory limit of {growth_bytes}"
+        );
+        self.meter.set_memory_bytes(total_bytes);
+        Ok(true)
+    }
+}
+
+impl ResourceLimiter for Guest {
+    fn memory_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> Result<bool> {
+        self.grow(current, desired, maximum, 1)
+    }
+
+    fn table_growing(&mut self, current: usize, desired: usize, maximum: Option<usize>) -> Result<bool> {
+        self.grow(current, desired, maximum, size_of::<usize>())
+    }
+
+    // A component that links an interpreter and its libraries has dozens of core instances.
+    fn instances(&self) -> usize {
+        128
+    }
+
+    fn tables(&self) -> usize {
+        16
+    }
+
+    // Each reserves over 4 GiB of address space.
+    fn memories(&self) -> usize {
+        2
+    }
+}
+
+impl wit::types::Host for Guest {}
+
+impl wit::log::Host for Guest {
+    fn write(&mut self, line: String) -> Result<()> {
+        self.meter.write_log(line);
+        Ok(())
+    }
+}
+
+impl wit::tokenizer::Host for Guest {
+    fn encode(&mut self, bytes: Vec<u8>) -> Result<Vec<Token>> {
+        let Some(encoder) = &self.encoder else { bail!("it called `encode` where there is no tokenizer") };
+        let length = bytes.len();
+        ensure!(
+            length <= MAX_ENCODE_BYTES,
+            "it gave `encode` {length} bytes, over the limit of {MAX_ENCODE_BYTES}"
+        );
+        Ok(encoder.encode(&bytes))
+    }
+}

@@ -1,0 +1,71 @@
+use std::cell::RefCell;
+
+pub use self::exports::bulkhead::plugin::filter as wit;
+use super::{Exports, install, installed, parse};
+use crate::Error;
+use crate::filter::{Allowed, Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
+
+wit_bindgen::generate!({
+    path: "wit",
+    world: "filter-plugin",
+    pub_export_macro: true,
+    with: {
+        "bulkhead:plugin/types@0.1.0": crate::glue::imports::bulkhead::plugin::types,
+        "bulkhead:plugin/log@0.1.0": crate::glue::imports::bulkhead::plugin::log,
+        "bulkhead:plugin/tokenizer@0.1.0": crate::glue::imports::bulkhead::plugin::tokenizer,
+    },
+});
+
+/// Makes a [`Filter`](crate::filter::Filter) the plugin that this crate builds.
+#[macro_export]
+macro_rules! export_filter {
+    ($plugin:ty) => {
+        $crate::__export!(filter, $plugin);
+    };
+}
+
+thread_local! {
+    static SEQUENCE: RefCell<Option<Box<dyn Sequence>>> = const { RefCell::new(None) };
+}
+
+impl<F: Filter> wit::Guest for Exports<F> {
+    fn init(config_json: String, vocabulary: wit::Vocabulary) -> Result<(), wit::Error> {
+        let wit::Vocabulary { bytes, offsets, special, end, .. } = vocabulary;
+        Ok(install(&config_json, |config| F::init(config, Vocabulary::new(bytes, offsets, special, end)))?)
+    }
+
+    fn start(request: wit::Request) -> Result<(), wit::Error> {
+        let wit::Request { params_json, prompt, max_tokens, seed, .. } = request;
+        let request = Request { params: parse("params", &params_json)?, prompt, max_tokens, seed };
+        SEQUENCE.set(Some(Box::new(installed::<F>()?.start(request)?)));
+        Ok(())
+    }
+
+    fn step(appended: Vec<Token>) -> Result<wit::Constraint, wit::Error> {
+        let Constraint { allowed, bias } = with_sequence(|sequence| sequence.step(&appended))?;
+        let allowed = match allowed {
+            Allowed::All => wit::Allowed::All,
+            Allowed::Only(tokens) => wit::Allowed::Only(tokens),
+            Allowed::Except(tokens) => wit::Allowed::Except(tokens),
+            Allowed::Bits(words) => wit::Allowed::Bits(words),
+        };
+        let bias = bias.into_iter().map(|(token, delta)| wit::Bias { token, delta }).collect();
+        Ok(wit::Constraint { allowed, bias })
+    }
+
+    fn finish(appended: Vec<Token>, ending: wit::Ending) -> Result<(), wit::Error> {
+        let ending = match ending {
+            wit::Ending::EndToken => Ending::EndToken,
+            wit::Ending::StopString => Ending::StopString,
+            wit::Ending::TokenLimit => Ending::TokenLimit,
+        };
+        Ok(with_sequence(|sequence| sequence.finish(&appended, ending))?)
+    }
+}
+
+fn with_sequence<T>(call: impl FnOnce(&mut dyn Sequence) -> crate::Result<T>) -> crate::Result<T> {
+    SEQUENCE.with_borrow_mut(|sequence| match sequence {
+        Some(sequence) => call(sequence.as_mut()),
+        None => Err(Error::failed("`start` has not run")),
+    })
+}

@@ -1,0 +1,39 @@
+//! Write plugins for the Bulkhead inference server.
+//!
+//! | To decide | implement | and call |
+//! |---|---|---|
+//! | which tokens may come next | [`filter::Filter`] | [`export_filter!`] |
+//! | how a conversation becomes a prompt | [`template::Template`] | [`export_template!`] |
+//! | which model serves a request | [`router::Router`] | [`export_router!`] |
+//!
+//! Build the crate as a `cdylib` for `wasm32-unknown-unknown` and upload the `.wasm` file.
+//!
+//! A plugin's `init` runs once, and the server takes a snapshot of the memory that it leaves.
+//! Each request starts from a copy of that snapshot, and the copy is dropped with the request.
+//! So heavy work belongs in `init`, and nothing carries over from one request to the next.
+
+mod error;
+pub mod filter;
+#[doc(hidden)]
+pub mod glue;
+mod message;
+pub mod router;
+pub mod template;
+mod vocabulary;
+
+pub use error::{Error, Result};
+pub use message::{Message, ToolCall};
+
+/// The `Config` or `Params` of a plugin that takes none. It accepts only `{}`.
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Empty {}
+
+/// Writes a line to the plugin's log, which its owner can read. The server limits the log's size.
+pub fn log(line: impl AsRef<str>) {
+    if cfg!(target_family = "wasm") {
+        glue::write_log(line.as_ref());
+    } else {
+        eprintln!("{}", line.as_ref());
+    }
+}
