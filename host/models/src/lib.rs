@@ -1,1 +1,32 @@
-//! Bulkhead's checkpoints, tokenizers, forward passes and sampling.
+//! From a model's name to its next token: downloads, checkpoints, tokenizers, forward passes and
+//! sampling.
+//!
+//! Whatever is large says how large before it is allocated ([`Footprint`],
+//! [`Manifest::tokenizer_bytes`], [`ENCODE_SCRATCH_BYTES`]), so that a caller can keep a budget.
+//! What runs when, and whose pages are whose, is the caller's business.
+
+mod backend;
+pub mod bench;
+mod checkpoint;
+mod decoder;
+mod error;
+mod files;
+mod hub;
+mod manifest;
+mod model;
+mod runtime;
+mod sampling;
+mod tokenizer;
+
+pub use bulkhead_kernels::{DType, Isa, PAGE_TOKENS, trim_heap};
+pub use checkpoint::{Checkpoint, Footprint, LoadOptions};
+pub use error::Error;
+pub use hub::{Files, Hub, Progress, fetch};
+pub use manifest::Manifest;
+pub use model::{Chunk, Model};
+pub use runtime::{BackendKind, Runtime};
+pub use sampling::{Sampling, Score, score};
+pub use tokenizer::{ENCODE_SCRATCH_BYTES, Encoded, Overflow, Segment, Tokenizer, Vocabulary};
+
+/// An index into a model's vocabulary.
+pub type Token = u32;

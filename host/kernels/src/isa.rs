@@ -1,0 +1,136 @@
+//! Choosing an instruction set at run time.
+
+use std::sync::LazyLock;
+
+use crate::simd::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{avx2::Avx2, avx512::Avx512};
+use crate::{Block, DType, Heads, Kernels, Matrix, Pool, Span};
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(pub(crate) Choice);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Choice {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable<false>),
+    Avx512Model(Portable<true>),
+}
+
+/// Evaluates `$body`, compiled for `$isa`, with `$s` as its [`Simd`](crate::simd::Simd).
+macro_rules! with_simd {
+    ($isa:expr, $s:ident => $body:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Choice::Avx512($s) => $s.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Choice::Avx2($s) => $s.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::isa::Choice::Portable($s) => $s.enter(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::isa::Choice::Avx512Model($s) => $s.enter(
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    };
+}
+pub(crate) use with_simd;
+
+impl Isa {
+    /// Runs anywhere.
+    pub const PORTABLE: Isa = Isa(Choice::Portable(Portable));
+
+    /// The one that `BULKHEAD_ISA` names, or else the fastest that passes a self-check.
+    pub fn chosen() -> Result<Isa, &'static str> {
+        static CHOSEN: LazyLock<Result<Isa, String>> =
+            LazyLock::new(|| match std::env::var("BULKHEAD_ISA").as_deref() {
+                Ok("" | "auto") | Err(_) => {
+                    Ok(Isa::available().find(|isa| isa.is_sound()).unwrap_or(Isa::PORTABLE))
+                }
+                Ok(name) => Isa::available().find(|isa| isa.name() == name).ok_or_else(|| {
+                    let names: Vec<_> = Isa::available().map(Isa::name).collect();
+                    format!("BULKHEAD_ISA is {name:?}, but this CPU has only {}", names.join(", "))
+                }),
+            });
+        CHOSEN.as_ref().copied().map_err(String::as_str)
+    }
+
+    /// All that this CPU can run, fastest first. The last is a software model of AVX-512, for tests.
+    pub fn available() -> impl Iterator<Item = Isa> {
+        let choices = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Choice::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Choice::Avx2),
+            Some(Choice::Portable(Portable)),
+            Some(Choice::Avx512Model(Portable)),
+        ];
+        choices.into_iter().flatten().map(Isa)
+    }
+
+    /// Its name in `BULKHEAD_ISA`.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Choice::Avx2(_) => "avx2",
+            Choice::Portable(_) => "portable",
+            Choice::Avx512Model(_) => "avx512-model",
+        }
+    }
+
+    /// Whether it agrees with the portable kernels on a tiny problem that uses every instruction.
+    pub fn is_sound(self) -> bool {
+        let (Ok(ours), Ok(plain)) = (self.exercise(), Isa::PORTABLE.exercise()) else { return false };
+        let agrees = ours.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 2e-3 * (1.0 + b.abs()));
+        if !agrees {
+            tracing::warn!(
+                "the {} kernels disagree with the portable ones here, so they are not used",
+                self.name()
+            );
+        }
+        agrees
+    }
+
+    fn exercise(self) -> std::io::Result<Vec<f32>> {
+        const ROWS: usize = 7;
+        const WIDTH: usize = 96;
+        let kernels = Kernels { isa: self, pool: Pool::new(1)? };
+        // Multiples of 1/64 are exact in every dtype, so rounding the inputs changes nothing.
+        let numbers: Vec<f32> = (0..WIDTH * WIDTH).map(|i| (i * 37 % 61) as f32 / 64.0 - 0.5).collect();
+        let x = &numbers[..ROWS * WIDTH];
+        let mut results = vec![0.0; 5 * ROWS * WIDTH];
+        let (products, rest) = results.split_at_mut(3 * ROWS * WIDTH);
+
+        for (dtype, out) in
+            [DType::Bf16, DType::F16, DType::F32].into_iter().zip(products.chunks_mut(x.len()))
+        {
+            let mut source = vec![0; numbers.len() * dtype.size_bytes()];
+            DType::F32.convert(bytemuck::cast_slice(&numbers), dtype, &mut source);
+            let mut packed = Block::new(Matrix::size_bytes(dtype, WIDTH, WIDTH))?;
+            Matrix::pack(dtype, WIDTH, &source, packed.get_mut());
+            kernels.linear(x, Matrix::new(dtype, WIDTH, WIDTH, packed.get()), &mut [0; ROWS * WIDTH], out);
+        }
+
+        let (gated, attended) = rest.split_at_mut(x.len());
+        kernels.swiglu(x, WIDTH / 2, &mut gated[..x.len() / 2]);
+        let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4 };
+        let mut pages = [Block::new(heads.page_bytes(1))?];
+        let spans = [Span { position: 0, rows: ROWS, table: vec![0] }];
+        kernels.attend(heads, 0, &spans, &mut pages, x, &mut attended[..x.len() / 2]);
+        Ok(results)
+    }
+}

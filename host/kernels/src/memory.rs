@@ -1,0 +1,60 @@
+//! Memory that goes back to the system when it is dropped.
+
+use std::io;
+
+use bytemuck::Pod;
+use memmap2::{MmapMut, MmapOptions};
+
+/// A zeroed anonymous mapping, which becomes resident as it is touched.
+pub struct Block(MmapMut);
+
+impl Block {
+    /// Maps at least `size_bytes`.
+    pub fn new(size_bytes: usize) -> io::Result<Self> {
+        MmapMut::map_anon(Self::resident_bytes(size_bytes)).map(Self)
+    }
+
+    /// Like [`Block::new`], and resident at once, which is cheaper than a fault for every page.
+    pub fn populated(size_bytes: usize) -> io::Result<Self> {
+        MmapOptions::new().len(Self::resident_bytes(size_bytes)).populate().map_anon().map(Self)
+    }
+
+    /// Like [`Block::new`], in huge pages where the system gives them. They fault in several times
+    /// faster, and a pass over the weights misses the TLB far less.
+    pub fn huge(size_bytes: usize) -> io::Result<Self> {
+        let block = Self::new(size_bytes)?;
+        #[cfg(target_os = "linux")]
+        if let Err(error) = block.0.advise(memmap2::Advice::HugePage) {
+            tracing::debug!(%error, "no huge pages");
+        }
+        Ok(block)
+    }
+
+    /// The most that a block of `size_bytes` keeps resident.
+    pub fn resident_bytes(size_bytes: usize) -> usize {
+        // SAFETY: `sysconf` has no preconditions.
+        let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+        size_bytes.max(1).next_multiple_of(usize::try_from(page_bytes).unwrap_or(1 << 16))
+    }
+
+    /// The whole block as numbers, or as arrays of them whose size is a power of two.
+    #[inline(always)]
+    pub fn get<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(&self.0)
+    }
+
+    /// Like [`Block::get`], for writing.
+    #[inline(always)]
+    pub fn get_mut<T: Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+/// Returns the allocator's free pages to the system, for memory that cannot be a [`Block`].
+pub fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` has no preconditions and takes the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -1,0 +1,220 @@
+//! The compute threads.
+//!
+//! A forward pass is a few hundred jobs of some microseconds each, too short for waking a thread
+//! every time. So workers spin between the jobs of a pass, briefly, and park when it ends.
+//!
+//! Each thread starts on a run of neighbouring tasks, which keeps its reads sequential, and then
+//! takes from the far end of the others' runs. A job waits only for tasks that were claimed, never
+//! for a thread, so a worker that loses its core holds up one task at most.
+
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{hint, io};
+
+/// Longer than the gaps within a pass, and far shorter than a time slice.
+const SPIN: Duration = Duration::from_micros(300);
+
+/// How often a caller that has spun in vain looks for the end of its job.
+const NAP: Duration = Duration::from_micros(50);
+
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// Threads that share out the tasks of one job at a time, together with its caller.
+pub struct Pool {
+    state: Arc<State>,
+    workers: Vec<JoinHandle<()>>,
+    turn: Mutex<()>,
+}
+
+struct State {
+    runs: Box<[Run]>,
+    /// Points to a [`Job`] on the caller's stack, while `unfinished` is not zero.
+    job: AtomicPtr<()>,
+    unfinished: AtomicUsize,
+    panicked: AtomicBool,
+    passes: AtomicUsize,
+    closing: AtomicBool,
+}
+
+impl Pool {
+    /// A pool of `threads`, counting the caller of [`Pool::run`].
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let state = Arc::new(State {
+            runs: (0..threads.max(1)).map(|_| Run::default()).collect(),
+            job: AtomicPtr::default(),
+            unfinished: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+            passes: AtomicUsize::new(0),
+            closing: AtomicBool::new(false),
+        });
+        let mut pool = Self { state, workers: Vec::new(), turn: Mutex::new(()) };
+        for home in 1..threads {
+            let state = Arc::clone(&pool.state);
+            pool.workers.push(
+                thread::Builder::new().name(format!("compute-{home}")).spawn(move || state.work(home))?,
+            );
+        }
+        Ok(pool)
+    }
+
+    /// How many threads work on a job.
+    pub fn threads(&self) -> usize {
+        self.state.runs.len()
+    }
+
+    /// Keeps the workers awake between jobs until the result is dropped.
+    pub fn begin_pass(&self) -> Pass {
+        self.state.passes.fetch_add(1, Relaxed);
+        Pass(Arc::clone(&self.state))
+    }
+
+    /// Calls `job` once with each of `0..tasks`, and returns when all have. A task must not use the pool.
+    pub fn run(&self, tasks: usize, job: &(dyn Fn(usize) + Sync)) {
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(job);
+        }
+        assert!(u32::try_from(tasks).is_ok());
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = &*self.state;
+        state.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        state.unfinished.store(tasks, Relaxed);
+        for (i, run) in state.runs.iter().enumerate() {
+            run.fill(i * tasks / self.threads(), (i + 1) * tasks / self.threads());
+        }
+        // This is a system call only for a worker that is really parked.
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+
+        state.drain(0);
+        let finished = || state.unfinished.load(Acquire) == 0;
+        if !spin_until(finished) {
+            // Leave the core, so that the worker we are waiting for can have it.
+            while !finished() {
+                thread::sleep(NAP);
+            }
+        }
+        assert!(!state.panicked.swap(false, Relaxed), "a compute task panicked");
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.state.closing.store(true, Release);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            worker.join().expect("workers catch their tasks' panics");
+        }
+    }
+}
+
+/// A forward pass in progress.
+#[must_use]
+pub struct Pass(Arc<State>);
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.0.passes.fetch_sub(1, Relaxed);
+    }
+}
+
+impl State {
+    fn work(&self, home: usize) {
+        while !self.closing.load(Acquire) {
+            self.drain(home);
+            // If others empty this run before we see it, they did not need us.
+            let has_work = || !self.runs[home].is_empty();
+            spin_until(|| has_work() || self.passes.load(Relaxed) == 0);
+            if !has_work() {
+                thread::park();
+            }
+        }
+    }
+
+    fn drain(&self, home: usize) {
+        let mut done = 0;
+        for i in 0..self.runs.len() {
+            while let Some(task) = self.runs[(home + i) % self.runs.len()].claim(i == 0) {
+                // SAFETY: `run` stored the job before it filled the run that this task came from, and
+                // does not return until the task has been taken off `unfinished`, below.
+                let job = unsafe { *self.job.load(Relaxed).cast::<Job<'_>>() };
+                if catch_unwind(AssertUnwindSafe(|| job(task))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            self.unfinished.fetch_sub(done, Release);
+        }
+    }
+}
+
+/// Returns false if `condition` did not come true within [`SPIN`].
+fn spin_until(condition: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !condition() {
+        if start.elapsed() > SPIN {
+            return false;
+        }
+        hint::spin_loop();
+    }
+    true
+}
+
+/// A range of unclaimed tasks, its end in the high half and its start in the low, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Run(AtomicU64);
+
+impl Run {
+    fn fill(&self, start: usize, end: usize) {
+        self.0.store((end as u64) << 32 | start as u64, Release);
+    }
+
+    fn is_empty(&self) -> bool {
+        let (start, end) = Self::bounds(self.0.load(Relaxed));
+        start == end
+    }
+
+    fn claim(&self, from_start: bool) -> Option<usize> {
+        let shorten = |range| {
+            let (start, end) = Self::bounds(range);
+            (start < end).then(|| if from_start { range + 1 } else { range - (1 << 32) })
+        };
+        let (start, end) = Self::bounds(self.0.try_update(Acquire, Relaxed, shorten).ok()?);
+        Some(if from_start { start } else { end - 1 })
+    }
+
+    fn bounds(range: u64) -> (usize, usize) {
+        (range as u32 as usize, (range >> 32) as usize)
+    }
+}
+
+/// An output that the tasks of a job write to at once, each to its own parts.
+pub(crate) struct Shared<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it hands out only disjoint `&mut [T]`, which may go to any thread when `T` may.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+impl<'a, T> Shared<'a, T> {
+    pub(crate) fn new(whole: &'a mut [T]) -> Self {
+        Self { start: whole.as_mut_ptr(), len: whole.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No two slices that are alive at once may overlap.
+    #[inline(always)]
+    pub(crate) unsafe fn slice(&self, offset: usize, len: usize) -> &'a mut [T] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the range lies within the borrowed slice, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset), len) }
+    }
+}

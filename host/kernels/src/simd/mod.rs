@@ -1,0 +1,154 @@
+//! The vector that kernels are written for: sixteen `f32` lanes, on every instruction set.
+//!
+//! One width gives one memory layout and one order of summation. It is a register in AVX-512, two
+//! in AVX2 and an array elsewhere.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+pub(crate) mod portable;
+
+use std::f32::consts::LOG2_E;
+
+pub(crate) const LANES: usize = 16;
+
+/// An instruction set. Holding a value of the type proves that this CPU has it.
+///
+/// Code that uses the methods must be `#[inline(always)]` all the way up to an [`enter`], or each
+/// becomes a function call.
+///
+/// [`enter`]: Simd::enter
+pub(crate) trait Simd: Copy + Send + Sync {
+    type V: Copy;
+
+    /// Whether there are 32 vector registers and an instruction for [`Simd::dot_bf16`].
+    const WIDE: bool;
+
+    /// Calls `f`, compiled for this instruction set.
+    fn enter<T>(self, f: impl FnOnce() -> T) -> T;
+
+    fn splat(self, x: f32) -> Self::V;
+    fn load(self, x: &[f32; LANES]) -> Self::V;
+    fn load_f16(self, x: &[u16; LANES]) -> Self::V;
+    /// The bf16 in the low half of each word.
+    fn load_low_bf16(self, x: &[u32; LANES]) -> Self::V;
+    /// The bf16 in the high half of each word.
+    fn load_high_bf16(self, x: &[u32; LANES]) -> Self::V;
+    fn to_array(self, v: Self::V) -> [f32; LANES];
+    fn to_f16(self, v: Self::V) -> [u16; LANES];
+
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// The larger, or `b` if either is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The smaller, or `b` if either is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Moves the low bits of each lane into its exponent field.
+    fn shift_to_exponent(self, v: Self::V) -> Self::V;
+
+    #[inline(always)]
+    fn to_bf16(self, v: Self::V) -> [u16; LANES] {
+        self.to_array(v).map(|x| half::bf16::from_f32(x).to_bits())
+    }
+
+    /// Adds to each lane the dot product of its pair of bf16 in `w` with the pair in `x`.
+    #[inline(always)]
+    fn dot_bf16(self, sum: Self::V, w: &[u32; LANES], x: u32) -> Self::V {
+        let sum = self.mul_add(self.load_high_bf16(w), self.splat(f32::from_bits(x & 0xffff_0000)), sum);
+        self.mul_add(self.load_low_bf16(w), self.splat(f32::from_bits(x << 16)), sum)
+    }
+
+    /// The first lanes of `x`, and `fill` where it is too short.
+    #[inline(always)]
+    fn load_or(self, x: &[f32], fill: f32) -> Self::V {
+        if let Some(whole) = x.first_chunk() {
+            return self.load(whole);
+        }
+        let mut padded = [fill; LANES];
+        padded[..x.len()].copy_from_slice(x);
+        self.load(&padded)
+    }
+
+    /// Writes as many lanes as fit at the start of `out`.
+    #[inline(always)]
+    fn store(self, v: Self::V, out: &mut [f32]) {
+        match out.first_chunk_mut() {
+            Some(whole) => *whole = self.to_array(v),
+            None => out.copy_from_slice(&self.to_array(v)[..out.len()]),
+        }
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, v: Self::V) -> f32 {
+        fold_lanes(self.to_array(v), |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn max_lane(self, v: Self::V) -> f32 {
+        fold_lanes(self.to_array(v), |a, b| if a > b { a } else { b })
+    }
+
+    /// `e^x` to about 3 parts in 10^7. It is exactly 1 at 0, and exactly 0 from -88 down and for
+    /// NaN, which masks rely on. It stops growing at 88.
+    #[inline(always)]
+    fn exp(self, x: Self::V) -> Self::V {
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        // ln 2 in two parts, the first so short that its multiples are exact.
+        const LN_2_HEAD: f32 = 355.0 / 512.0;
+        const LN_2_TAIL: f32 = (std::f64::consts::LN_2 - LN_2_HEAD as f64) as f32;
+
+        let x = self.min(self.max(x, self.splat(-88.0)), self.splat(88.0));
+        let rounded = self.mul_add(x, self.splat(LOG2_E), self.splat(ROUNDER));
+        let n = self.sub(rounded, self.splat(ROUNDER));
+        let r = self.mul_add(n, self.splat(-LN_2_TAIL), self.mul_add(n, self.splat(-LN_2_HEAD), x));
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, r, self.splat(coefficient));
+        }
+        self.mul(series, self.shift_to_exponent(rounded))
+    }
+}
+
+#[inline(always)]
+fn fold_lanes(mut lanes: [f32; LANES], f: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            lanes[i] = f(lanes[i], lanes[i + half]);
+        }
+    }
+    lanes[0]
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Defines methods of [`Simd`] whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output {
+            // SAFETY: `self` proves that the CPU has these instructions. Loads are unaligned and read
+            // just the array they are given, and `transmute` is between plain numbers.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,176 @@
+//! The one inner loop: a few rows times a few panels, summed in registers.
+//!
+//! A panel is sixteen outputs side by side, so each lane owns one sum from start to finish and adds
+//! its terms in order. No sum is split or reduced across lanes, which is why the shape of a tile
+//! cannot change a result.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::simd::{LANES, Simd, prefetch};
+
+/// The most rows in a tile: six rows of sums leave AVX2 just enough registers for the operands.
+pub(crate) const TILE_ROWS: usize = 6;
+
+/// The sums of `R` rows and `P` panels.
+pub(crate) type Sums<S, const R: usize, const P: usize> = [[<S as Simd>::V; P]; R];
+
+/// Adds the product of rows `x` and panels `w` to `sums`.
+#[inline(always)]
+pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
+    s: S,
+    sums: &mut Sums<S, R, P>,
+    x: [&[F::Input]; R],
+    w: [&[F::Step]; P],
+    ahead: Ahead,
+) {
+    let steps = w[0].len();
+    assert!(x.iter().all(|row| row.len() >= steps) && w.iter().all(|panel| panel.len() == steps));
+    let mut wanted = ahead.offset_bytes;
+    for i in 0..steps {
+        for panel in w {
+            prefetch(panel.as_ptr().cast::<u8>().wrapping_add(wanted));
+        }
+        wanted = wanted.wrapping_add(ahead.stride_bytes);
+        // SAFETY: `i < steps`, and the assertion above gives every slice at least `steps` elements.
+        let (x, w) = unsafe { (from_fn(|r| x[r].get_unchecked(i)), from_fn(|p| w[p].get_unchecked(i))) };
+        F::step(s, sums, x, w);
+    }
+}
+
+/// What to prefetch while a panel is read: step `i` asks for the panel's own address plus
+/// `offset_bytes + i * stride_bytes`, wrapping.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    pub offset_bytes: usize,
+    pub stride_bytes: usize,
+}
+
+/// Splits `rows` into the fewest tiles, of even height, since a short tile leaves the multipliers idle.
+#[inline(always)]
+pub(crate) fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.div_ceil(TILE_ROWS);
+    (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
+}
+
+/// Evaluates `$body` with a tile's height as the constant `$R`.
+macro_rules! with_height {
+    ($rows:expr, $R:ident => $body:expr) => {
+        with_height!($rows, $R => $body, 1 2 3 4 5 6)
+    };
+    ($rows:expr, $R:ident => $body:expr, $($height:literal)*) => {
+        match $rows {
+            $($height => { const $R: usize = $height; $body })*
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+pub(crate) use with_height;
+
+/// How a panel stores its numbers.
+pub(crate) trait Format {
+    /// What a row gives to one step.
+    type Input: Pod + Sync;
+    /// What a panel gives to one step.
+    type Step: Pod + Sync;
+
+    fn step<S: Simd, const R: usize, const P: usize>(
+        s: S,
+        sums: &mut Sums<S, R, P>,
+        x: [&Self::Input; R],
+        w: [&Self::Step; P],
+    );
+}
+
+/// Adds the outer product of `$x`, a number for each row, and `$w`, a vector for each panel.
+macro_rules! add_outer {
+    ($s:ident, $sums:ident, $r:ident => $x:expr, $p:ident => $w:expr) => {{
+        let mut vectors = [$s.splat(0.0); P];
+        for $p in 0..P {
+            vectors[$p] = $w;
+        }
+        for $r in 0..R {
+            let number = $s.splat($x);
+            for p in 0..P {
+                $sums[$r][p] = $s.mul_add(number, vectors[p], $sums[$r][p]);
+            }
+        }
+    }};
+}
+
+pub(crate) struct F32;
+
+impl Format for F32 {
+    type Input = f32;
+    type Step = [f32; LANES];
+
+    #[inline(always)]
+    fn step<S: Simd, const R: usize, const P: usize>(
+        s: S,
+        sums: &mut Sums<S, R, P>,
+        x: [&f32; R],
+        w: [&Self::Step; P],
+    ) {
+        add_outer!(s, sums, r => *x[r], p => s.load(w[p]));
+    }
+}
+
+pub(crate) struct F16;
+
+impl Format for F16 {
+    type Input = f32;
+    type Step = [u16; LANES];
+
+    #[inline(always)]
+    fn step<S: Simd, const R: usize, const P: usize>(
+        s: S,
+        sums: &mut Sums<S, R, P>,
+        x: [&f32; R],
+        w: [&Self::Step; P],
+    ) {
+        add_outer!(s, sums, r => *x[r], p => s.load_f16(w[p]));
+    }
+}
+
+/// Two columns of bf16 to a word, widened by a shift and a mask.
+pub(crate) struct Bf16;
+
+impl Format for Bf16 {
+    type Input = [f32; 2];
+    type Step = [u32; LANES];
+
+    #[inline(always)]
+    fn step<S: Simd, const R: usize, const P: usize>(
+        s: S,
+        sums: &mut Sums<S, R, P>,
+        x: [&[f32; 2]; R],
+        w: [&Self::Step; P],
+    ) {
+        add_outer!(s, sums, r => x[r][0], p => s.load_low_bf16(w[p]));
+        add_outer!(s, sums, r => x[r][1], p => s.load_high_bf16(w[p]));
+    }
+}
+
+/// The same panels as [`Bf16`], multiplied as they are by rows that were rounded to bf16.
+pub(crate) struct Bf16Dot;
+
+impl Format for Bf16Dot {
+    type Input = u32;
+    type Step = [u32; LANES];
+
+    #[inline(always)]
+    fn step<S: Simd, const R: usize, const P: usize>(
+        s: S,
+        sums: &mut Sums<S, R, P>,
+        x: [&u32; R],
+        w: [&Self::Step; P],
+    ) {
+        for r in 0..R {
+            for p in 0..P {
+                sums[r][p] = s.dot_bf16(sums[r][p], w[p], *x[r]);
+            }
+        }
+    }
+}

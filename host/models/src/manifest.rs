@@ -1,0 +1,125 @@
+//! What a request needs to know about a model before its weights are loaded.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::files::{
+    self, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SETTINGS_LIMIT_BYTES, SPECIAL_TOKENS, TOKENIZER,
+    TOKENIZER_CONFIG,
+};
+use crate::tokenizer::Survey;
+use crate::{Error, Token, Tokenizer};
+
+/// What `transformers` assumes when a config does not say.
+const DEFAULT_CONTEXT_TOKENS: usize = 2048;
+
+/// The names under which chat templates know control tokens.
+const TOKEN_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// A model's settings, read from its small files.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    /// The longest sequence that the model was made for.
+    pub context_tokens: usize,
+    /// The tokens that end a sequence, sorted.
+    pub end_tokens: Vec<Token>,
+    /// Jinja source.
+    pub chat_template: Option<String>,
+    /// Pairs such as `bos_token` and `<s>`.
+    pub named_tokens: Vec<(String, String)>,
+    /// Models for which this is equal can share one [`Tokenizer`].
+    pub tokenizer_digest: [u8; 32],
+    /// An upper bound on the resident memory of the [`Tokenizer`], while it loads and afterwards.
+    pub tokenizer_bytes: u64,
+    tokenizer_path: std::path::PathBuf,
+}
+
+/// The fields of `config.json` that all families share. `generation_config.json` has the first too.
+#[derive(Default, Deserialize)]
+struct Config {
+    eos_token_id: Option<OneOrMany>,
+    max_position_embeddings: Option<std::num::NonZeroU32>,
+    vocab_size: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a token id or a list of them")]
+enum OneOrMany {
+    One(Token),
+    Many(Vec<Token>),
+}
+
+impl Manifest {
+    /// Reads a folder, which need not hold weights.
+    pub fn read(folder: &Path) -> Result<Manifest, Error> {
+        let config: Config = files::read_json(&folder.join(CONFIG))?;
+        let generation: Config = files::read_optional_json(&folder.join(GENERATION_CONFIG))?;
+        let mut end_tokens = Vec::new();
+        for (file, ids) in [(CONFIG, config.eos_token_id), (GENERATION_CONFIG, generation.eos_token_id)] {
+            match ids {
+                Some(OneOrMany::One(id)) => end_tokens.push(id),
+                Some(OneOrMany::Many(ids)) => end_tokens.extend(ids),
+                None => {}
+            }
+            if let Some(id) =
+                end_tokens.iter().find(|&&id| config.vocab_size.is_some_and(|size| id as usize >= size))
+            {
+                return Err(Error::in_file(
+                    &folder.join(file),
+                    format!("eos_token_id {id} is outside the vocabulary"),
+                ));
+            }
+        }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let settings: BTreeMap<String, Value> = files::read_optional_json(&folder.join(TOKENIZER_CONFIG))?;
+        let older: BTreeMap<String, Value> = files::read_optional_json(&folder.join(SPECIAL_TOKENS))?;
+        let named_tokens = TOKEN_NAMES.into_iter().filter_map(|name| {
+            let spelling = |token: &Value| token.as_str().or(token["content"].as_str()).map(str::to_owned);
+            Some((
+                name.to_owned(),
+                [&settings, &older].into_iter().find_map(|file| spelling(file.get(name)?))?,
+            ))
+        });
+
+        let tokenizer_path = folder.join(TOKENIZER);
+        let survey = Survey::of(&tokenizer_path)?;
+        Ok(Self {
+            context_tokens: config
+                .max_position_embeddings
+                .map_or(DEFAULT_CONTEXT_TOKENS, |tokens| tokens.get() as usize),
+            end_tokens,
+            chat_template: chat_template(folder, settings.get("chat_template"))?,
+            named_tokens: named_tokens.collect(),
+            tokenizer_digest: survey.digest,
+            tokenizer_bytes: survey.resident_bytes,
+            tokenizer_path,
+        })
+    }
+
+    /// Loads the tokenizer, unless its file has changed since [`Manifest::read`].
+    pub fn load_tokenizer(&self) -> Result<Tokenizer, Error> {
+        Tokenizer::load(&self.tokenizer_path, &self.tokenizer_digest)
+    }
+}
+
+/// A file of its own comes first. The setting is a template, or a list of named ones.
+fn chat_template(folder: &Path, setting: Option<&Value>) -> Result<Option<String>, Error> {
+    let path = folder.join(CHAT_TEMPLATE);
+    if path.exists() {
+        let source = String::from_utf8(files::read(&path, SETTINGS_LIMIT_BYTES)?);
+        return source.map(Some).map_err(|cause| Error::in_file(&path, cause));
+    }
+    let template = match setting {
+        Some(Value::Array(named)) => {
+            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+        }
+        other => other,
+    };
+    Ok(template.and_then(Value::as_str).map(str::to_owned))
+}
