@@ -83,9 +83,10 @@ impl<'a> Reader<'a> {
             let (mut rounded, mut stored) = (buffer()?, buffer()?);
             while let Some(Job { stack, first_row, target }) = next_job() {
                 let run_rows = whole_panels(READ_BYTES, stack.columns * self.dtype.size_bytes());
-                let runs = target.chunks_mut(run_rows * stack.columns * target_dtype.size_bytes());
+                let target_row_bytes = stack.columns * target_dtype.size_bytes();
+                let runs = target.chunks_mut(run_rows * target_row_bytes);
                 for (start, target) in (first_row..stack.rows()).step_by(run_rows).zip(runs) {
-                    let rows = start..stack.rows().min(start + run_rows);
+                    let rows = start..stack.rows().min(start + target.len() / target_row_bytes);
                     let rounded =
                         &mut rounded.get_mut()[..rows.len() * stack.columns * self.dtype.size_bytes()];
                     self.read_rows(stack, rows, stored.get_mut(), rounded)?;

@@ -58,7 +58,9 @@ impl Tensors {
                     Dtype::F16 => DType::F16,
                     Dtype::F32 => DType::F32,
                     other => {
-                        return Err(fault(format!("is {other:?}; the supported types are BF16, F16 and F32")));
+                        return Err(fault(format!(
+                            "is {other:?}; the supported types are BF16, F16 and F32"
+                        )));
                     }
                 };
                 let offset_bytes = data_start + info.data_offsets.0 as u64;
