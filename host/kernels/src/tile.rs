@@ -6,6 +6,7 @@
 
 use std::array::from_fn;
 use std::ops::Range;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::Pod;
 
@@ -149,6 +150,8 @@ impl Format for Bf16 {
         w: [&Self::Step; P],
     ) {
         add_outer!(s, sums, r => x[r][0], p => s.load_low_bf16(w[p]));
+        // Left to itself the compiler keeps the words for this half, and so spills a sum on AVX2.
+        compiler_fence(Ordering::SeqCst);
         add_outer!(s, sums, r => x[r][1], p => s.load_high_bf16(w[p]));
     }
 }
