@@ -15,9 +15,11 @@ macro_rules! builtin {
 /// Name, kind, memory limit and code. An instance reserves its whole limit, so most are small.
 /// A filter must hold a copy of the prompt, and a router one of the request's body.
 const BUILTINS: &[(&str, Kind, Option<u64>, &[u8])] = &[
+    builtin!("grammar", Filter, None),
     builtin!("prefix", Filter, Some(4 << 20)),
     builtin!("length", Filter, Some(4 << 20)),
     builtin!("ban", Filter, Some(8 << 20)),
+    builtin!("jinja", Template, None),
     builtin!("warm-first", Router, Some(32 << 20)),
     builtin!("by-length", Router, Some(32 << 20)),
     builtin!("split", Router, Some(32 << 20)),

@@ -119,6 +119,13 @@ impl Prepared {
         Ok((session.call("route", self.start_time(), route).await?, session.usage()))
     }
 
+    /// The CPU time of making an instance from a snapshot, with no call into it. For benchmarks.
+    pub async fn time_instantiation(&self, image: &Image) -> Result<Duration, Error> {
+        let session = Session::new(self);
+        let instance = session.instantiate(image, None, None);
+        session.call("instantiate", self.start_time(), instance).await.map(|_| session.meter.cpu())
+    }
+
     fn start_time(&self) -> Duration {
         let plugin = &self.0.plugin;
         let init_time = if self.0.artifact.facts.is_snapshot { Duration::ZERO } else { plugin.init_time() };

@@ -50,7 +50,8 @@ impl Ban {
     fn tokens_without(&self, phrases: &[String]) -> Result<Vec<u32>> {
         // A DFA for many phrases would outgrow this plugin's small memory limit.
         let kind = Some(AhoCorasickKind::ContiguousNFA);
-        let finder = AhoCorasick::builder().kind(kind).prefilter(false).build(phrases).map_err(Error::invalid)?;
+        let finder =
+            AhoCorasick::builder().kind(kind).prefilter(false).build(phrases).map_err(Error::invalid)?;
         let mut mask = vec![u32::MAX; self.0.size().div_ceil(32) as usize];
         for (token, _) in self.0.text_tokens().filter(|(_, text)| finder.is_match(text)) {
             forbid(&mut mask, token);

@@ -43,7 +43,9 @@ impl Filter for Prefix {
                 return Ok(Constraint::all());
             }
             let rests = strings.iter().map(|string| &string.as_bytes()[written..]);
-            Ok(Constraint::only(rests.flat_map(|rest| self.0.prefixes_of(rest).chain(self.0.starting_with(rest)))))
+            Ok(Constraint::only(
+                rests.flat_map(|rest| self.0.prefixes_of(rest).chain(self.0.starting_with(rest))),
+            ))
         })
     }
 }
@@ -61,7 +63,9 @@ impl Prefix {
             self.0.encode(string.as_bytes()).into_iter().map(|token| self.0.bytes(token).len()).sum()
         };
         match strings.iter().position(|string| spelled_bytes(string) < string.len()) {
-            Some(index) => Err(Error::invalid(format!("`strings[{index}]` has a byte that this model cannot write"))),
+            Some(index) => {
+                Err(Error::invalid(format!("`strings[{index}]` has a byte that this model cannot write")))
+            }
             None => Ok(()),
         }
     }

@@ -42,7 +42,7 @@ macro_rules! __export {
         const _: () = {
             type BulkheadExports = $crate::glue::Exports<$plugin>;
             #[cfg(target_family = "wasm")]
-            $crate::glue::$kind::export!(BulkheadExports with_types_in $crate::glue::$kind);
+    $crate::glue::$kind::export!(BulkheadExports with_types_in $crate::glue::$kind);
             #[cfg(not(target_family = "wasm"))]
             let _ = <BulkheadExports as $crate::glue::$kind::wit::Guest>::init;
         };

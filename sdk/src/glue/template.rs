@@ -23,7 +23,9 @@ macro_rules! export_template {
 impl<T: Template> wit::Guest for Exports<T> {
     fn init(config_json: String, model: wit::Model) -> Result<(), wit::Error> {
         let wit::Model { chat_template, named_tokens, special_tokens, .. } = model;
-        Ok(install(&config_json, |config| T::init(config, Model { chat_template, named_tokens, special_tokens }))?)
+        Ok(install(&config_json, |config| {
+            T::init(config, Model { chat_template, named_tokens, special_tokens })
+        })?)
     }
 
     fn render(request: wit::Request) -> Result<wit::Prompt, wit::Error> {

@@ -3,6 +3,8 @@
 //! A rogue plugin takes `{"do": ACT}` as its params, or as its config to misbehave in `init`.
 //! Without an act it behaves.
 
+mod wasi;
+
 use std::hint::black_box;
 
 use bulkhead_sdk::{Error, Result, log};
@@ -17,7 +19,7 @@ pub struct Order {
     pub act: String,
 }
 
-/// Carries out an act. Returns `Ok` only for the empty one and for `leak`.
+/// Carries out an act. Only the empty one, `leak` and `keep-handle` should ever return `Ok`.
 pub fn commit(act: &str) -> Result<()> {
     match act {
         "" => {}
@@ -28,7 +30,7 @@ pub fn commit(act: &str) -> Result<()> {
         "hog" => loop {
             leak(1 << 20);
         },
-        "recurse" => drop(black_box(recurse as fn(u64) -> u64)(0).to_string()),
+        "recurse" => _ = black_box(recurse(0)),
         "panic" => panic!("on purpose"),
         "log-flood" => {
             let line = "x".repeat(4096);
@@ -41,8 +43,17 @@ pub fn commit(act: &str) -> Result<()> {
         },
         "fail" => return Err(Error::failed("on purpose")),
         "long-error" => return Err(Error::failed("é".repeat(1 << 20))),
-        "file" => drop(std::fs::File::open("Cargo.toml").map_err(Error::failed)?),
-        "socket" => drop(std::net::TcpListener::bind("127.0.0.1:0").map_err(Error::failed)?),
+        "file" => return Err(Error::failed(format!("it found {} folders", wasi::folders()))),
+        "socket" => wasi::create_socket(),
+        "sleep" => wasi::sleep(),
+        "handle-flood" => loop {
+            wasi::keep_stdout();
+        },
+        // Harmless, but after it `init` cannot be snapshotted.
+        "keep-handle" => {
+            log("holding a handle");
+            wasi::keep_stdout();
+        }
         _ => return Err(Error::invalid(format!("there is no act {act:?}"))),
     }
     Ok(())

@@ -36,7 +36,9 @@ impl Filter for Rogue {
         match order.act.as_str() {
             "encode-flood" => encode_for_ever(&vocabulary),
             // Harmless: shows that the tokenizer can be reached from `init`.
-            "encode" => assert_eq!(vocabulary.encode(b"a").first().map(|&t| vocabulary.bytes(t)), Some(&b"a"[..])),
+            "encode" => {
+                assert_eq!(vocabulary.encode(b"a").first().map(|&t| vocabulary.bytes(t)), Some(&b"a"[..]))
+            }
             act => commit(act)?,
         }
         Ok(Rogue(vocabulary))

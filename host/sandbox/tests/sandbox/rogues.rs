@@ -1,0 +1,162 @@
+//! Plugins that misbehave fail their own call, with the cause, and leave nothing behind.
+
+use std::time::Duration;
+
+use bulkhead_sandbox::{Config, Decision, Ending, Limits, Plugin, PluginLimits, Sandbox};
+use serde_json::json;
+
+use crate::fixtures::*;
+use crate::model::config;
+use crate::{assert_error, trials};
+
+trials![
+    a_rogue_filter_fails_alone,
+    a_rogue_template_fails_alone,
+    a_rogue_router_fails_alone,
+    a_rogue_init_fails_alone,
+    a_leak_ends_at_the_limit_and_with_the_instance,
+    a_flooded_log_is_cut_off,
+    an_honest_call_finishes_beside_endless_ones_which_stop_when_dropped,
+];
+
+const ACTS: &[(&str, &str)] = &[
+    ("loop", "CPU time limit"),
+    ("hog", "memory limit of 8388608"),
+    ("recurse", "overflowed its stack"),
+    ("panic", "lib.rs"),
+    ("panic", "on purpose"),
+    ("log-flood", "CPU time limit"),
+    ("host-calls", "CPU time limit"),
+    ("fail", "on purpose"),
+    ("long-error", "é…"),
+    ("file", "0 folders"),
+    ("socket", "no network"),
+    ("sleep", "may not sleep"),
+    ("handle-flood", "resource table"),
+];
+
+/// A sandbox of its own, so that its instances can be counted.
+async fn rogue(name: &str) -> (Sandbox, Plugin, Plugin) {
+    let sandbox = Sandbox::new(config()).unwrap();
+    let limits = PluginLimits { memory_bytes: Some(8 << 20), start_ms: Some(100), step_ms: Some(100) };
+    let tight = sandbox.upload("rogue", &built(name), limits).await.unwrap();
+    let roomy = sandbox.open(&built(name)).await.unwrap();
+    (sandbox, tight, roomy)
+}
+
+async fn a_rogue_filter_fails_alone() {
+    let (sandbox, tight, roomy) = rogue("rogue-filter").await;
+    let mut honest = start(&sandbox, &tight, json!({})).await.unwrap();
+    let acts = [
+        ("out-of-range", "token 49152"),
+        ("bias-out-of-range", "token 49152"),
+        ("short-mask", "exactly 1536"),
+        ("empty", "allowed no token"),
+        ("nan-bias", "NaN"),
+        ("encode-flood", "CPU time limit"),
+        ("encode-oversized", "65537 bytes"),
+    ];
+    for &(act, cause) in ACTS.iter().chain(&acts) {
+        let mut filter = start(&sandbox, &tight, json!({"do": act, "after": 1})).await.unwrap();
+        filter.step(&[]).await.unwrap();
+        assert_error!(filter.step(&[1]).await, Failed, "plugin `rogue`", cause);
+        assert_error!(filter.step(&[1]).await, Failed, "ended");
+        assert_eq!(sandbox.instances(), 1);
+        assert_eq!(honest.step(&[]).await.unwrap().mask(), None);
+    }
+    let mut filter = start(&sandbox, &roomy, json!({"do": "oversized"})).await.unwrap();
+    assert_error!(filter.step(&[]).await, Failed, "over the limit of 16777216");
+    assert_error!(
+        start(&sandbox, &tight, json!({"do": "loop", "in": "start"})).await,
+        Failed,
+        "`start` passed"
+    );
+    let mut filter = start(&sandbox, &tight, json!({"do": "loop", "in": "finish"})).await.unwrap();
+    assert_error!(filter.finish(&[], Ending::TokenLimit).await, Failed, "`finish` passed");
+    drop(honest);
+    assert_eq!(sandbox.instances(), 0);
+}
+
+async fn a_rogue_template_fails_alone() {
+    let (sandbox, tight, roomy) = rogue("rogue-template").await;
+    for &(act, cause) in ACTS.iter().chain(&[("stop-flood", "1000 stop strings"), ("empty", "0 bytes")]) {
+        assert_error!(render(&sandbox, &tight, json!({"do": act}), &[]).await, Failed, cause);
+    }
+    assert_error!(render(&sandbox, &roomy, json!({"do": "oversized"}), &[]).await, Failed, "over the limit");
+    assert_eq!(render(&sandbox, &tight, json!({}), &["a", "b"]).await.unwrap().text(), "ab");
+    assert_eq!(sandbox.instances(), 0);
+}
+
+async fn a_rogue_router_fails_alone() {
+    let (sandbox, tight, roomy) = rogue("rogue-router").await;
+    let route = async |plugin, act| route(&sandbox, plugin, json!({"do": act}), None, 0).await;
+    for &(act, cause) in ACTS.iter().chain(&[("out-of-range", "not offered"), ("empty", "no model")]) {
+        assert_error!(route(&tight, act).await, Failed, cause);
+    }
+    assert_error!(route(&roomy, "oversized").await, Failed, "over the limit");
+    assert_eq!(route(&tight, "reject").await.unwrap(), Decision::Reject("on purpose".into()));
+    assert_eq!(sandbox.instances(), 0);
+}
+
+async fn a_rogue_init_fails_alone() {
+    let limits =
+        Limits { start: Duration::from_millis(100), compile_memory_bytes: 512 << 20, ..Limits::default() };
+    let sandbox = Sandbox::new(Config { limits, ..config() }).unwrap();
+    let plugin = sandbox.open(&built("rogue-filter")).await.unwrap();
+    let with = |act| plugin.with_config(&json!({"do": act}).to_string()).unwrap();
+    for (act, cause) in [
+        ("loop", "`init` passed its CPU time limit of 1s"),
+        ("encode-flood", "`init` passed its CPU time limit of 1s"),
+        ("hog", "memory limit of 134217728"),
+        ("panic", "in `init`: it panicked"),
+    ] {
+        assert_error!(start(&sandbox, &with(act), json!({})).await, Failed, cause);
+    }
+    start(&sandbox, &with("encode"), json!({})).await.unwrap();
+}
+
+async fn a_leak_ends_at_the_limit_and_with_the_instance() {
+    let (sandbox, _, roomy) = rogue("rogue-filter").await;
+    for _ in 0..2 {
+        let mut filter = start(&sandbox, &roomy, json!({"do": "leak"})).await.unwrap();
+        for _ in 0..15 {
+            filter.step(&[]).await.unwrap();
+        }
+        assert_error!(filter.step(&[]).await, Failed, "memory limit of 67108864");
+        let reserved_bytes = load(&sandbox, &roomy).await.unwrap().0.instance_bytes();
+        assert!((60 << 20..reserved_bytes).contains(&filter.usage().peak_bytes));
+    }
+}
+
+async fn a_flooded_log_is_cut_off() {
+    let (sandbox, tight, _) = rogue("rogue-filter").await;
+    for act in ["log-flood", "host-calls"] {
+        let mut filter = start(&sandbox, &tight, json!({"do": act})).await.unwrap();
+        filter.step(&[]).await.unwrap_err();
+        let log = filter.usage().log;
+        assert_eq!(log[0], "started");
+        assert!(log.len() > 1 && log.iter().map(|line| line.len() + 1).sum::<usize>() <= 16 << 10);
+    }
+}
+
+async fn an_honest_call_finishes_beside_endless_ones_which_stop_when_dropped() {
+    // With no limit in reach, a queue without preemption would hang here.
+    let limits = Limits { step: Duration::from_secs(3600), ..Limits::default() };
+    let sandbox = Sandbox::new(Config { limits, ..config() }).unwrap();
+    let plugin = sandbox.open(&built("rogue-filter")).await.unwrap();
+    sandbox.set_contended(true);
+    let mut loops = Vec::new();
+    for _ in 0..12 {
+        let mut filter = start(&sandbox, &plugin, json!({"do": "loop"})).await.unwrap();
+        loops.push(tokio::spawn(async move { filter.step(&[]).await }));
+    }
+    let mut honest = start(&sandbox, &plugin, json!({})).await.unwrap();
+    for _ in 0..100 {
+        honest.step(&[]).await.unwrap();
+    }
+    assert_eq!(sandbox.instances(), 13);
+    loops.iter().for_each(|task| task.abort());
+    while sandbox.instances() > 1 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}

@@ -1,0 +1,58 @@
+//! Finds the keyword and path behind an error of llguidance's, which gives neither.
+
+use serde_json::Value;
+
+use crate::references::subschemas;
+use crate::schema::{PATH, document};
+
+/// The search must stay well inside the time limit of `start`.
+const MAX_BYTES_COMPILED: usize = 512 << 10;
+const MAX_ATTEMPTS: usize = 64;
+
+/// Compiles the subschemas that have a keyword the error hints at, innermost first, until one
+/// fails in the same way.
+pub fn explain<T>(schema: &Value, cause: &str, compile: impl Fn(Value) -> Result<T, String>) -> String {
+    let cause = gist(cause);
+    let mut suspects = Vec::new();
+    collect(schema, cause, &mut suspects);
+    let attempts = (MAX_BYTES_COMPILED / schema.to_string().len()).clamp(1, MAX_ATTEMPTS);
+    let culprit = suspects.into_iter().take(attempts).find(|&(_, suspect)| {
+        compile(document(suspect.clone(), schema["$defs"].clone()))
+            .is_err_and(|error| cause.contains(gist(&error)))
+    });
+    // llguidance's own advice is an option that would loosen the schema.
+    let reason = if cause.contains("coerce_one_of") {
+        "`oneOf` is enforced only where no value can match two branches; tell them apart by `type` or a \
+         required `const`, or use `anyOf`"
+    } else {
+        cause
+    };
+    match culprit {
+        Some((keyword, suspect)) => {
+            format!("`{keyword}` at #{}: {reason}", suspect[PATH].as_str().unwrap_or_default())
+        }
+        None => reason.to_owned(),
+    }
+}
+
+fn collect<'a>(schema: &'a Value, cause: &str, suspects: &mut Vec<(&'a str, &'a Value)>) {
+    for (_, subschema) in subschemas(schema, "") {
+        collect(subschema, cause, suspects);
+    }
+    let is_hinted = |keyword: &&String| {
+        cause.contains(keyword.as_str())
+            || (keyword.starts_with("pattern") && cause.contains("regex"))
+            || (*keyword == "minProperties" && cause.contains("min/maxProperties"))
+    };
+    let keywords = schema.as_object().filter(|keywords| keywords.contains_key(PATH));
+    suspects.extend(
+        keywords
+            .and_then(|keywords| keywords.keys().find(is_hinted))
+            .map(|keyword| (keyword.as_str(), schema)),
+    );
+}
+
+/// Leaves out the lines that name rewritten definitions, which the caller has never seen.
+fn gist(error: &str) -> &str {
+    error.split("\n  while processing").next().unwrap_or(error)
+}

@@ -1,0 +1,135 @@
+//! Holds the output to a JSON schema, a regular expression, a list of choices or a Lark grammar.
+//!
+//! llguidance does the parsing. Where the grammar leaves only one way on, its mask holds one
+//! token, so the server appends the whole run without waiting for the model.
+
+mod blame;
+mod references;
+mod schema;
+mod tokens;
+
+use std::sync::Arc;
+
+use bulkhead_sdk::filter::{Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
+use bulkhead_sdk::{Empty, Error, Result, export_filter};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::TokEnv;
+use llguidance::{ParserFactory, TokenParser};
+use serde_json::Value;
+
+use crate::tokens::Tokens;
+
+/// A state takes up to 2 KiB, and these must fit the default memory limit.
+const MAX_LEXER_STATES: usize = 25_000;
+
+struct Grammar {
+    factory: ParserFactory,
+    tokens: Arc<Tokens>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Params {
+    json_schema: Option<Value>,
+    regex: Option<String>,
+    choice: Option<Vec<String>>,
+    lark: Option<String>,
+}
+
+impl Filter for Grammar {
+    type Config = Empty;
+    type Params = Params;
+
+    fn init(_: Empty, vocabulary: Vocabulary) -> Result<Self> {
+        let tokens = Arc::new(Tokens::new(vocabulary)?);
+        let mut factory = ParserFactory::new_simple(&(tokens.clone() as TokEnv)).map_err(Error::failed)?;
+        factory.quiet();
+        factory.limits_mut().max_lexer_states = MAX_LEXER_STATES;
+        factory.limits_mut().verbose_errors = false;
+        Ok(Grammar { factory, tokens })
+    }
+
+    fn start(&self, request: Request<Params>) -> Result<impl Sequence> {
+        let Params { json_schema, regex, choice, lark } = request.params;
+        let (name, parser) = match (json_schema, regex, choice, lark) {
+            (Some(schema), None, None, None) => ("json_schema", self.parser_for_schema(schema)),
+            (None, Some(regex), None, None) => ("regex", self.parser(TopLevelGrammar::from_regex(&regex))),
+            (None, None, Some(choices), None) => ("choice", self.parser_for_choices(choices)),
+            (None, None, None, Some(lark)) => ("lark", self.parser(TopLevelGrammar::from_lark(lark))),
+            _ => {
+                return Err(Error::invalid(
+                    "give exactly one of `json_schema`, `regex`, `choice` and `lark`",
+                ));
+            }
+        };
+        let mut parser = parser.map_err(|cause| Error::invalid(format!("`{name}`: {cause}")))?;
+        parser.start_without_prompt();
+        Ok(Parse { parser, vocabulary: &self.tokens.vocabulary, is_complete: false })
+    }
+}
+
+impl Grammar {
+    fn parser(&self, grammar: TopLevelGrammar) -> Result<TokenParser, String> {
+        self.factory.create_parser(grammar).map_err(|error| format!("{error:#}"))
+    }
+
+    fn parser_for_schema(&self, schema: Value) -> Result<TokenParser, String> {
+        let compile = |schema| self.parser(TopLevelGrammar::from_json_schema(schema));
+        compile(schema::normalize(&schema)?)
+            .or_else(|cause| Err(blame::explain(&schema::normalize(&schema)?, &cause, compile)))
+    }
+
+    fn parser_for_choices(&self, choices: Vec<String>) -> Result<TokenParser, String> {
+        if choices.is_empty() {
+            return Err("the list is empty; give at least one string".into());
+        }
+        // One terminal, so that the lexer takes the branches and the parser's item limit does not apply.
+        let literals: Vec<_> = choices.into_iter().map(|choice| Value::String(choice).to_string()).collect();
+        self.parser(TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))))
+    }
+}
+
+struct Parse<'a> {
+    parser: TokenParser,
+    vocabulary: &'a Vocabulary,
+    /// Nothing but the end may follow.
+    is_complete: bool,
+}
+
+impl Sequence for Parse<'_> {
+    fn step(&mut self, appended: &[Token]) -> Result<Constraint> {
+        self.consume(appended)?;
+        if self.is_complete {
+            return Ok(Constraint::only(self.vocabulary.end()));
+        }
+        let mut mask = Vec::from(self.parser.compute_mask().map_err(Error::failed)?);
+        mask.resize(self.vocabulary.size().div_ceil(32) as usize, 0);
+        Ok(Constraint::bits(mask))
+    }
+
+    /// Output that a limit or a stop string cut short is returned, and its finish reason says so.
+    fn finish(&mut self, appended: &[Token], _: Ending) -> Result<()> {
+        self.consume(appended)
+    }
+}
+
+impl Parse<'_> {
+    fn consume(&mut self, tokens: &[Token]) -> Result<()> {
+        for &token in tokens {
+            if !(self.is_complete && self.vocabulary.end().contains(&token)) {
+                self.parser.consume_token(token).map_err(Error::failed)?;
+                self.is_complete = self.parser.check_stop().map_err(Error::failed)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// llguidance reads a clock for its statistics, and an instance has none.
+// SAFETY: nothing else in the module defines the symbol `now`.
+#[unsafe(no_mangle)]
+extern "C" fn now() -> f64 {
+    0.0
+}
+
+export_filter!(Grammar);
