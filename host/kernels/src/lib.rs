@@ -24,7 +24,7 @@ pub use attention::Span;
 pub use dtype::DType;
 pub use isa::Isa;
 pub use matrix::{Matrix, PANEL_ROWS};
-pub use memory::{Block, trim_heap};
+pub use memory::{Block, map_large_allocations, trim_heap};
 pub use page::{Heads, PAGE_TOKENS};
 pub use pool::{Pass, Pool};
 

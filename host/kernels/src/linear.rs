@@ -11,6 +11,9 @@ use crate::simd::{LANES, Simd};
 use crate::tile::{Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, row_tiles, with_height};
 use crate::{DType, Kernels, Matrix, Pool};
 
+/// About what a stream of weights covers while one request to memory is under way.
+const LATENCY_BYTES: usize = 1 << 10;
+
 impl Kernels {
     /// `out = x wᵀ`. `scratch` has a word for every two numbers of `x`, at least.
     pub fn linear(&self, x: &[f32], w: Matrix<'_>, scratch: &mut [u32], out: &mut [f32]) {
@@ -34,7 +37,8 @@ struct Product<'a> {
 const fn tile_panels<S: Simd>(rows: usize) -> usize {
     match rows {
         _ if S::WIDE => 4,
-        1 | 2 => 2,
+        1 => 4,
+        2 => 2,
         _ => 1,
     }
 }
@@ -69,16 +73,9 @@ impl<'a> Product<'a> {
     /// A task takes its panels through every row, so each weight leaves memory once.
     fn multiply<S: Simd, F: Format>(&self, s: S, pool: &Pool, x: &[F::Input]) {
         let panels = tile_panels::<S>(self.rows);
-        let panel_bytes = LANES * self.w.columns * self.w.dtype.size_bytes();
-        let tile_count = row_tiles(self.rows).len().max(1);
-        let stride_bytes = size_of::<F::Step>().div_ceil(tile_count);
         pool.run(self.w.rows.div_ceil(panels * LANES), &|task| {
             for (tile, rows) in row_tiles(self.rows).enumerate() {
-                // Each tile fetches its share of the next task's panels, so memory and arithmetic overlap.
-                let ahead = Ahead {
-                    offset_bytes: panels * panel_bytes + tile * panel_bytes / tile_count,
-                    stride_bytes,
-                };
+                let ahead = self.ahead::<F>(panels, tile);
                 let first = task * panels;
                 // `row_tiles` gives a tile under three rows only when it is alone, so all have `panels` panels.
                 with_height!(rows.len(), R => match const { tile_panels::<S>(R) } {
@@ -88,6 +85,20 @@ impl<'a> Product<'a> {
                 });
             }
         });
+    }
+
+    /// With few rows, memory is the limit and only its latency needs hiding. With more, each tile
+    /// fetches its share of the next task's panels, so that memory and arithmetic overlap.
+    fn ahead<F: Format>(&self, panels: usize, tile: usize) -> Ahead {
+        let (step_bytes, tiles) = (size_of::<F::Step>(), row_tiles(self.rows).len());
+        if self.rows <= 3 {
+            return Ahead { offset_bytes: LATENCY_BYTES, stride_bytes: step_bytes };
+        }
+        let panel_bytes = LANES * self.w.columns * self.w.dtype.size_bytes();
+        Ahead {
+            offset_bytes: panels * panel_bytes + tile * panel_bytes / tiles,
+            stride_bytes: step_bytes.div_ceil(tiles),
+        }
     }
 
     fn tile<S: Simd, F: Format, const R: usize, const P: usize>(

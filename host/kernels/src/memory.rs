@@ -50,6 +50,17 @@ impl Block {
     }
 }
 
+/// Gives each large allocation of the process a mapping of its own from now on. Otherwise glibc
+/// raises that threshold as such blocks are freed, and each thread then keeps up to 64 MiB.
+pub fn map_large_allocations() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` takes the allocator's own lock, and these settings only choose where memory comes from.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
 /// Returns the allocator's free pages to the system, for memory that cannot be a [`Block`].
 pub fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

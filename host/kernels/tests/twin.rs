@@ -28,8 +28,10 @@ fn linear_and_embed() -> Result<()> {
                 for rows in [1, 2, 3, 4, 5, 6, 7, 13, 50] {
                     let x = random(&[rows, inputs]);
                     let rounds_input = dtype == DType::Bf16 && kernels.isa.name().starts_with("avx512");
-                    let expected = if rounds_input { rounded(&x, twin_dtype) } else { x.clone() }.matmul(&w.t()?)?;
-                    let (x, mut scratch, mut out) = (flat(&x), vec![0; rows * inputs / 2], vec![f32::NAN; rows * outputs]);
+                    let expected =
+                        if rounds_input { rounded(&x, twin_dtype) } else { x.clone() }.matmul(&w.t()?)?;
+                    let (x, mut scratch, mut out) =
+                        (flat(&x), vec![0; rows * inputs / 2], vec![f32::NAN; rows * outputs]);
                     kernels.linear(&x, matrix, &mut scratch, &mut out);
                     assert_close(&kernels, &out, &expected, 2e-5);
 
@@ -48,26 +50,38 @@ fn linear_and_embed() -> Result<()> {
 
 #[test]
 fn attention() -> Result<()> {
-    for (queries, kv, dim, tokens) in [(1, 1, 2, 5), (6, 2, 64, 300), (7, 1, 24, 70), (2, 2, 80, 530), (50, 1, 16, 33)] {
+    for (queries, kv, dim, tokens) in
+        [(1, 1, 2, 5), (6, 2, 64, 300), (7, 1, 24, 70), (2, 2, 80, 530), (50, 1, 16, 33)]
+    {
         let heads = Heads { queries, kv, dim };
         let qkv = (random(&[tokens, heads.qkv_width()]) * 2.0)?;
-        let part = |start, count| qkv.reshape((tokens, (), dim))?.narrow(1, start, count)?.transpose(0, 1)?.contiguous();
+        let part = |start, count| {
+            qkv.reshape((tokens, (), dim))?.narrow(1, start, count)?.transpose(0, 1)?.contiguous()
+        };
         let cached = |start| {
             let heads = rounded(&part(start, kv)?, candle_core::DType::F16).unsqueeze(1)?;
             heads.repeat((1, queries / kv, 1, 1))?.reshape((queries, tokens, dim))
         };
         let mask = ((Tensor::tril2(tokens, candle_core::DType::F32, &Device::Cpu)? - 1.0)? * 1e30)?;
-        let scores = (part(0, queries)?.matmul(&cached(queries)?.t()?)? / (dim as f64).sqrt())?.broadcast_add(&mask)?;
-        let expected = candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&cached(queries + kv)?)?.transpose(0, 1)?;
+        let scores = (part(0, queries)?.matmul(&cached(queries)?.t()?)? / (dim as f64).sqrt())?
+            .broadcast_add(&mask)?;
+        let expected =
+            candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&cached(queries + kv)?)?.transpose(0, 1)?;
 
         for kernels in all_kernels() {
             let table: Vec<usize> = (0..tokens.div_ceil(PAGE_TOKENS)).rev().collect();
             let mut pages: Vec<_> = table.iter().map(|_| Block::new(heads.page_bytes(2)).unwrap()).collect();
             let mut attend = |qkv: &[f32], chunk_tokens: usize| {
                 let mut out = vec![f32::NAN; tokens * queries * dim];
-                let chunks = qkv.chunks(chunk_tokens * heads.qkv_width()).zip(out.chunks_mut(chunk_tokens * queries * dim));
+                let chunks = qkv
+                    .chunks(chunk_tokens * heads.qkv_width())
+                    .zip(out.chunks_mut(chunk_tokens * queries * dim));
                 for (i, (qkv, out)) in chunks.enumerate() {
-                    let span = Span { position: i * chunk_tokens, rows: qkv.len() / heads.qkv_width(), table: table.clone() };
+                    let span = Span {
+                        position: i * chunk_tokens,
+                        rows: qkv.len() / heads.qkv_width(),
+                        table: table.clone(),
+                    };
                     kernels.attend(heads, 1, &[span], &mut pages, qkv, out);
                 }
                 out
@@ -99,7 +113,11 @@ fn rowwise() -> Result<()> {
 
             let (qkv, angles) = (random(&[1, rows, 4, width]), random(&[rows, width / 2]));
             let (cos, sin, mut out) = (angles.cos()?, angles.sin()?, flat(&qkv));
-            kernels.rope(Heads { queries: 2, kv: 1, dim: width }, &flat(&Tensor::cat(&[&cos, &sin], 1)?), &mut out);
+            kernels.rope(
+                Heads { queries: 2, kv: 1, dim: width },
+                &flat(&Tensor::cat(&[&cos, &sin], 1)?),
+                &mut out,
+            );
             let rotated = candle_nn::rotary_emb::rope_thd(&qkv.narrow(2, 0, 3)?.contiguous()?, &cos, &sin)?;
             assert_close(&kernels, &out, &Tensor::cat(&[rotated, qkv.narrow(2, 3, 1)?], 2)?, 1e-6);
         }
@@ -165,7 +183,9 @@ fn a_stuck_thread_holds_up_only_its_own_task() {
 #[test]
 fn a_panic_reaches_the_caller_and_spares_the_pool() {
     let pool = Pool::new(3).unwrap();
-    let run = |bad| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.run(9, &|task| assert_ne!(task, bad))));
+    let run = |bad| {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.run(9, &|task| assert_ne!(task, bad))))
+    };
     assert!(run(7).is_err());
     assert!(run(9).is_ok());
 }
@@ -203,6 +223,9 @@ fn assert_close(kernels: &Kernels, actual: &[f32], expected: &Tensor, tolerance:
     assert_eq!(actual.len(), expected.elem_count());
     for (i, (a, b)) in actual.iter().zip(flat(expected)).enumerate() {
         let (isa, shape) = (kernels.isa.name(), expected.shape());
-        assert!((a - b).abs() <= tolerance * (1.0 + b.abs()), "{isa}: number {i} of {shape:?} is {a}, not {b}");
+        assert!(
+            (a - b).abs() <= tolerance * (1.0 + b.abs()),
+            "{isa}: number {i} of {shape:?} is {a}, not {b}"
+        );
     }
 }

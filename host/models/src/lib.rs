@@ -18,7 +18,7 @@ mod runtime;
 mod sampling;
 mod tokenizer;
 
-pub use bulkhead_kernels::{DType, Isa, PAGE_TOKENS, trim_heap};
+pub use bulkhead_kernels::{DType, Isa, PAGE_TOKENS, map_large_allocations, trim_heap};
 pub use checkpoint::{Checkpoint, Footprint, LoadOptions};
 pub use error::Error;
 pub use hub::{Files, Hub, Progress, fetch};

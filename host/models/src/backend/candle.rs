@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use bulkhead_kernels::{Heads, Span, trim_heap};
+use bulkhead_kernels::{Heads, Span, map_large_allocations, trim_heap};
 use candle_core::{D, Tensor};
 use candle_nn::ops::{rms_norm, swiglu};
 use candle_nn::rotary_emb::rope_thd;
@@ -38,6 +38,7 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn cpu(threads: usize) -> Result<Self, Error> {
+        map_large_allocations();
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(threads)
             .thread_name(|i| format!("compute-{i}"))

@@ -158,13 +158,16 @@ impl Snapshot<'_> {
             // Better to hear that a model is not supported before its gigabytes than after.
             checkpoint::describe(&self.folder.join(CONFIG))?;
         }
-        self.require(TOKENIZER)?;
-        for file in [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE] {
-            // Offline, a file that was never asked for is taken not to exist, as `transformers` does.
-            if !self.remote.is_offline() {
-                self.get(file)?;
+        let optional = [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
+        if let Err(error) = optional.iter().try_for_each(|file| self.get(file).map(drop)) {
+            // The tokenizer is fetched after these. So if it is here, another program filled the cache
+            // without noting which files do not exist, and that is no reason to need the Hub.
+            if !self.folder.join(TOKENIZER).exists() {
+                return Err(error);
             }
+            tracing::warn!(%error, "going on with the files that are in the cache");
         }
+        self.require(TOKENIZER)?;
         if files == Files::All {
             let index = self.folder.join(WEIGHTS_INDEX);
             let is_sharded = !self.folder.join(WEIGHTS).exists() && (index.exists() || !self.get(WEIGHTS)?);

@@ -47,10 +47,6 @@ impl<'a> Remote<'a> {
         Self { hub, repository, head_client: OnceCell::new(), get_client: OnceCell::new() }
     }
 
-    pub(super) fn is_offline(&self) -> bool {
-        self.hub.offline
-    }
-
     pub(super) fn commit(&self, revision: &str) -> Result<String, Error> {
         self.entry(revision, CONFIG)?.map(|entry| entry.commit).ok_or_else(|| {
             let repository = self.repository;

@@ -44,7 +44,7 @@ impl Survey {
             }
             hasher.update(&buffer[..read_bytes]);
             values +=
-                buffer[..read_bytes].iter().filter(|byte| matches!(byte, b',' | b':' | b'[')).count() as u64;
+                buffer[..read_bytes].iter().filter(|byte| matches!(byte, b',' | b':')).count() as u64;
         }
     }
 }

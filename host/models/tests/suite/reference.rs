@@ -1,7 +1,8 @@
 //! A real model against what `transformers` generates in float32.
 
 use bulkhead_models::{
-    BackendKind, Checkpoint, Chunk, Encoded, Isa, Manifest, Model, Overflow, Runtime, Sampling, Segment, Token, score,
+    BackendKind, Checkpoint, Chunk, Encoded, Isa, Manifest, Model, Overflow, Runtime, Sampling, Segment,
+    Token, score,
 };
 use serde::Deserialize;
 
@@ -46,14 +47,18 @@ fn candle_matches() {
 
 fn cases() -> Vec<Case> {
     let lines = include_str!("../../../../tests/data/greedy.jsonl").lines();
-    let cases: Vec<Case> = lines.map(|line| serde_json::from_str::<Case>(line).unwrap()).filter(|case| case.model == SMOLLM2).collect();
+    let cases: Vec<Case> = lines
+        .map(|line| serde_json::from_str::<Case>(line).unwrap())
+        .filter(|case| case.model == SMOLLM2)
+        .collect();
     assert_eq!(cases.len(), 6);
     cases
 }
 
 fn check(runtime: &Runtime, longest_prompt_tokens: usize) {
     let model = Checkpoint::open(&smollm2()).unwrap().load(runtime, OPTIONS).unwrap();
-    let cases: Vec<Case> = cases().into_iter().filter(|case| case.prompt_ids.len() <= longest_prompt_tokens).collect();
+    let cases: Vec<Case> =
+        cases().into_iter().filter(|case| case.prompt_ids.len() <= longest_prompt_tokens).collect();
     for (case, steps) in cases.iter().zip(follow(&model, &cases)) {
         let context = format!("{}, {:.30}", runtime.describe(), case.prompt);
         assert_eq!(steps.len(), case.ids.len());
@@ -64,14 +69,18 @@ fn check(runtime: &Runtime, longest_prompt_tokens: usize) {
             assert!(error <= MARGIN, "{context}: log-probability {i} is off by {error}");
             total_error += error;
         }
-        assert!(total_error / case.ids.len() as f32 <= MEAN_ERROR, "{context}: the errors add up to {total_error}");
+        assert!(
+            total_error / case.ids.len() as f32 <= MEAN_ERROR,
+            "{context}: the errors add up to {total_error}"
+        );
     }
 }
 
 /// Feeds all the cases their reference tokens, in shared passes. For each step it gives the model's
 /// own choice, and its log-probability of the reference's.
 fn follow(model: &Model, cases: &[Case]) -> Vec<Vec<(Token, f32)>> {
-    let tokens: Vec<Vec<Token>> = cases.iter().map(|case| [&case.prompt_ids[..], &case.ids].concat()).collect();
+    let tokens: Vec<Vec<Token>> =
+        cases.iter().map(|case| [&case.prompt_ids[..], &case.ids].concat()).collect();
     let pages: Vec<Vec<u32>> = (0..cases.len() as u32).map(|i| (16 * i..16 * (i + 1)).collect()).collect();
     let (mut done, mut steps) = (vec![0; cases.len()], vec![Vec::new(); cases.len()]);
     while done.iter().zip(&tokens).any(|(&done, tokens)| done + 1 < tokens.len()) {

@@ -1,0 +1,103 @@
+//! The promised sizes against the kernel's count. It is one test in its own process, because
+//! anything that ran beside it would be counted too.
+
+#![cfg(target_os = "linux")]
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use bulkhead_models::{
+    BackendKind, Checkpoint, Chunk, ENCODE_SCRATCH_BYTES, Files, LoadOptions, Manifest, Overflow,
+    PAGE_TOKENS, Runtime, Segment, fetch, trim_heap,
+};
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn memory_stays_within_what_is_promised_and_comes_back() {
+    let folder = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", None, Files::All, Arc::new(|_| {})).unwrap();
+    check_tokenizer(&folder);
+    check_model(&folder, BackendKind::Cpu);
+    check_model(&folder, BackendKind::Candle);
+}
+
+fn check_tokenizer(folder: &Path) {
+    let manifest = Manifest::read(folder).unwrap();
+    let meter = Meter::start();
+    let tokenizer = manifest.load_tokenizer().unwrap();
+    meter.assert_peak_within("tokenizer", manifest.tokenizer_bytes);
+
+    for unit in ["1", "a", "a!", " ", "🦀", "\u{4}", "<|im_end|>1"] {
+        let text = unit.repeat((256 << 10) / unit.len());
+        let meter = Meter::start();
+        tokenizer.encode(&[Segment::Markup(&text)], true, Overflow::KeepLast(10)).unwrap();
+        meter.assert_peak_within(unit, ENCODE_SCRATCH_BYTES);
+    }
+}
+
+fn check_model(folder: &Path, backend: BackendKind) {
+    const PAGES: u32 = 12;
+    let (checkpoint, runtime) = (Checkpoint::open(folder).unwrap(), Runtime::new(backend, 2).unwrap());
+    let options = LoadOptions { dtype: None, step_tokens: 6 * PAGE_TOKENS };
+    let footprint = checkpoint.footprint(&runtime, options);
+    let (fixed_bytes, pages_bytes) =
+        (footprint.weights_bytes + footprint.workspace_bytes, u64::from(PAGES) * footprint.page_bytes);
+
+    let meter = Meter::start();
+    let model = checkpoint.load(&runtime, options).unwrap();
+    meter.assert_peak_within("load", fixed_bytes);
+    let (tokens, pages) = (vec![7; options.step_tokens], Vec::from_iter(0..PAGES));
+    for position in [0, tokens.len()] {
+        model
+            .forward(&[Chunk { tokens: &tokens, position, pages: &pages, logits: 70 }], &mut |_, _, _| {})
+            .unwrap();
+    }
+    meter.assert_peak_within(&runtime.describe(), fixed_bytes + pages_bytes);
+    let full_bytes = meter.held_bytes();
+    if backend == BackendKind::Cpu {
+        assert!(
+            full_bytes + 4 * MIB >= fixed_bytes + pages_bytes,
+            "the footprint is loose: {full_bytes} bytes are in use"
+        );
+    }
+
+    pages.iter().for_each(|&page| model.free_page(page));
+    assert!(meter.held_bytes() <= full_bytes - pages_bytes * 9 / 10, "{backend:?} keeps its pages");
+    drop(model);
+    assert!(
+        meter.held_bytes() <= footprint.weights_bytes / 50,
+        "{backend:?} keeps {} bytes",
+        meter.held_bytes()
+    );
+}
+
+/// Counts from when it was started. Pages of the program's own code are left out.
+struct Meter {
+    start_bytes: u64,
+}
+
+impl Meter {
+    fn start() -> Self {
+        trim_heap();
+        fs::write("/proc/self/clear_refs", "5").expect("this resets the peak");
+        Self { start_bytes: status_bytes("RssAnon:") }
+    }
+
+    fn held_bytes(&self) -> u64 {
+        status_bytes("RssAnon:").saturating_sub(self.start_bytes)
+    }
+
+    #[track_caller]
+    fn assert_peak_within(&self, what: &str, limit_bytes: u64) {
+        let peak_bytes = status_bytes("VmHWM:").saturating_sub(status_bytes("RssFile:") + self.start_bytes);
+        println!("{what:?} peaked at {peak_bytes} of {limit_bytes} bytes, and holds {}", self.held_bytes());
+        assert!(peak_bytes <= limit_bytes);
+    }
+}
+
+fn status_bytes(field: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
+    kib.trim().parse::<u64>().unwrap() << 10
+}
