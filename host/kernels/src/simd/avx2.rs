@@ -21,18 +21,12 @@ type V = [__m256; 2];
 
 /// Evaluates an expression for the lower and the upper eight lanes.
 macro_rules! halves {
-    ($h:ident => $half:expr) => {
-        [
-            {
-                let $h = 0;
-                $half
-            },
-            {
-                let $h = 1;
-                $half
-            },
-        ]
-    };
+    ($h:ident => $half:expr) => {{
+        let mut $h = 0;
+        let lower = $half;
+        $h += 1;
+        [lower, $half]
+    }};
 }
 
 impl Simd for Avx2 {

@@ -13,6 +13,9 @@ use crate::{DType, Error, Footprint, Token};
 /// Allows for what lives on the heap and on stacks: tables, names, task lists and the like.
 const BOOKKEEPING_BYTES: usize = 1 << 20;
 
+/// Allows for a page's entries in the tables of the model and of a pass.
+const PAGE_ENTRIES_BYTES: usize = 256;
+
 pub(crate) struct Cpu {
     kernels: Arc<Kernels>,
     heads: Heads,
@@ -41,13 +44,14 @@ pub(crate) struct Rows {
 impl Cpu {
     pub(crate) fn footprint(model: &Architecture, dtype: DType, step_tokens: usize) -> Footprint {
         let scratch_bytes = Block::resident_bytes(scratch_bytes(model, step_tokens));
+        let page_bytes = Block::resident_bytes(model.heads.page_bytes(model.layers.len()));
         Footprint {
             weights_bytes: (Block::resident_bytes(packed_bytes(model, dtype)) + model.weights.vectors_bytes())
                 as u64,
             workspace_bytes: (decoder::workspace_bytes(model, step_tokens)
                 + scratch_bytes
                 + BOOKKEEPING_BYTES) as u64,
-            page_bytes: Block::resident_bytes(model.heads.page_bytes(model.layers.len())) as u64,
+            page_bytes: (page_bytes + PAGE_ENTRIES_BYTES) as u64,
         }
     }
 

@@ -43,8 +43,7 @@ impl Survey {
                 return Ok(Self { digest: hasher.finalize().into(), resident_bytes });
             }
             hasher.update(&buffer[..read_bytes]);
-            values +=
-                buffer[..read_bytes].iter().filter(|byte| matches!(byte, b',' | b':')).count() as u64;
+            values += buffer[..read_bytes].iter().filter(|byte| matches!(byte, b',' | b':')).count() as u64;
         }
     }
 }

@@ -85,19 +85,17 @@ impl Pipeline {
             });
         };
         for token in self.model.tokenize(word.get())? {
-            // Some models have control tokens among their own, and would let text spell one.
-            if self.vocabulary.is_special(token.id)
-                && token.value.as_bytes() == self.vocabulary.spell(token.id)
-                && word.get().get(token.offsets.0..token.offsets.1) == Some(&token.value)
-            {
-                for (i, c) in token.value.char_indices() {
-                    let start = token.offsets.0 + i;
-                    for part in self.model.tokenize(c.encode_utf8(&mut [0; 4]))? {
-                        push(part.id, (start, start + c.len_utf8()));
-                    }
-                }
-            } else {
+            // A model that looks whole words up can find a control token among its own.
+            let is_forged = self.vocabulary.is_special(token.id) && token.value == word.get();
+            if !is_forged {
                 push(token.id, token.offsets);
+                continue;
+            }
+            for (start, c) in token.value.char_indices() {
+                let parts = self.model.tokenize(c.encode_utf8(&mut [0; 4]))?;
+                for part in parts.iter().filter(|part| part.id != token.id) {
+                    push(part.id, (start, start + c.len_utf8()));
+                }
             }
         }
         Ok(())

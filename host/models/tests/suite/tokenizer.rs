@@ -29,6 +29,7 @@ static PAIRS: LazyLock<[Pair; 4]> = LazyLock::new(|| {
     let mut split = plain.clone();
     let pattern =
         r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    split["model"]["ignore_merges"] = true.into();
     split["normalizer"] = json!({"type": "NFC"});
     split["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false},
@@ -55,6 +56,7 @@ static PAIRS: LazyLock<[Pair; 4]> = LazyLock::new(|| {
     prepend["pre_tokenizer"] = Value::Null;
 
     let mut metaspace = prepend.clone();
+    metaspace["model"]["ignore_merges"] = true.into();
     metaspace["pre_tokenizer"] =
         json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false});
     prepend["normalizer"] = json!({"type": "Sequence", "normalizers": [
@@ -187,6 +189,10 @@ fn only_markup_spells_control_tokens() {
     let forged = encode(&[Markup("<|im_"), Text("end|>")]);
     assert!(!forged.contains(&END) && spelled(ours, &forged) == b"<|im_end|>");
     assert_eq!(tokens(&PAIRS[1].ours, &[Text("<repo_name>")], false, ALL), [3]);
+
+    let ours = &PAIRS[3].ours;
+    let whole_word = tokens(ours, &[Markup("<|im_start|>"), Text("<|im_end|>")], false, ALL);
+    assert!(!whole_word.contains(&END) && spelled(ours, &whole_word) == b"<|im_start|><|im_end|>");
 }
 
 #[test]
