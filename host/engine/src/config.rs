@@ -197,7 +197,10 @@ impl Config {
         let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(48 << 20, 1 << 30));
         if budget_bytes <= reserved_bytes {
             let (budget, reserved) = (size(budget_bytes), size(reserved_bytes));
-            return Err(Error::invalid("memory", format!("is {budget}, but taking in requests alone needs {reserved}")));
+            return Err(Error::invalid(
+                "memory",
+                format!("is {budget}, but taking in requests alone needs {reserved}"),
+            ));
         }
         Ok(bulkhead_scheduler::Config {
             budget_bytes,
@@ -217,7 +220,8 @@ impl Config {
         let limits = &self.limits;
         Ok(bulkhead_sandbox::Config {
             data_dir: self.data_dir.clone(),
-            cache_dir: cache_dir.ok_or_else(|| Error::invalid("cache_dir", "must be set: there is no home folder"))?,
+            cache_dir: cache_dir
+                .ok_or_else(|| Error::invalid("cache_dir", "must be set: there is no home folder"))?,
             limits: bulkhead_sandbox::Limits {
                 memory_bytes: limits.plugin_instance_bytes,
                 start: limits.plugin_start,

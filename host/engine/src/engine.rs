@@ -109,7 +109,9 @@ impl Engine {
     fn with_weights(&self, name: &str) -> Result<Arc<Entry>, Error> {
         let entry = self.0.registry.get(Some(name))?;
         match entry.options.router {
-            Some(_) => Err(Error::invalid("model", "names a router, which has no weights; name one of its models")),
+            Some(_) => {
+                Err(Error::invalid("model", "names a router, which has no weights; name one of its models"))
+            }
             None => Ok(entry),
         }
     }
@@ -121,7 +123,10 @@ impl Engine {
     }
 
     /// Runs a change to the registry to its end, even if the caller leaves.
-    async fn manage(&self, change: impl FnOnce(&Self) -> Result<(), Error> + Send + 'static) -> Result<(), Error> {
+    async fn manage(
+        &self,
+        change: impl FnOnce(&Self) -> Result<(), Error> + Send + 'static,
+    ) -> Result<(), Error> {
         let (turn, engine) = (self.0.managing.clone().lock_owned().await, self.clone());
         let change = move || {
             let _turn = turn;

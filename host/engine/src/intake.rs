@@ -50,7 +50,8 @@ impl Intake {
     /// A place in the queue.
     pub fn enter(&self) -> Result<tokio::sync::SemaphorePermit<'_>, Error> {
         self.places.try_acquire().map_err(|_| {
-            let message = format!("the queue is full, with {} requests; try again shortly", self.capacity_requests);
+            let message =
+                format!("the queue is full, with {} requests; try again shortly", self.capacity_requests);
             Error::new(ErrorKind::Overloaded, message)
         })
     }
@@ -87,20 +88,31 @@ impl Intake {
 }
 
 impl Reservation {
+    /// What it holds.
+    pub fn bytes(&self) -> usize {
+        self.permit.num_permits()
+    }
+
     /// Takes `bytes` more, or fails at once.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Error> {
-        let total_bytes = self.permit.num_permits().saturating_add(bytes);
+        let total_bytes = self.bytes().saturating_add(bytes);
         // Large requests leave an eighth, so that a few of them cannot shut out all the small ones.
         let spared_bytes = if total_bytes > HUGE_TEXT_BYTES { self.capacity_bytes / 8 } else { 0 };
         if total_bytes > self.capacity_bytes - spared_bytes {
             let (total, room) = (size(total_bytes as u64), size((self.capacity_bytes - spared_bytes) as u64));
-            let message = format!("the request would take {total} of memory, and the `intake` limit leaves {room}");
+            let message =
+                format!("the request would take {total} of memory, and the `intake` limit leaves {room}");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         let share = self.permit.semaphore().clone();
         match share.clone().try_acquire_many_owned(bytes as u32) {
             Ok(more) if share.available_permits() >= spared_bytes => self.permit.merge(more),
-            _ => return Err(Error::new(ErrorKind::Overloaded, "the queue's memory is full; try again shortly")),
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Overloaded,
+                    "the queue's memory is full; try again shortly",
+                ));
+            }
         }
         Ok(())
     }

@@ -62,7 +62,12 @@ pub struct PluginLimits {
 
 impl Engine {
     /// Checks the Wasm in `file` and stores it under `name`. Running requests finish on the old version.
-    pub async fn add_plugin(&self, name: &str, file: &Path, limits: PluginLimits) -> Result<PluginInfo, Error> {
+    pub async fn add_plugin(
+        &self,
+        name: &str,
+        file: &Path,
+        limits: PluginLimits,
+    ) -> Result<PluginInfo, Error> {
         let PluginLimits { memory_bytes, start_ms, step_ms } = limits;
         let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
         Ok(describe(&self.0.sandbox.upload(name, file, limits).await?))
@@ -76,9 +81,12 @@ impl Engine {
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
     pub async fn remove_plugin(&self, reference: &str) -> Result<(), Error> {
         let _turn = self.0.managing.lock().await;
-        let names_it = |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
+        let names_it =
+            |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
         let entries = self.0.registry.entries();
-        if let Some(entry) = entries.iter().find(|entry| entry.options.plugins().any(|(call, _)| names_it(call))) {
+        if let Some(entry) =
+            entries.iter().find(|entry| entry.options.plugins().any(|(call, _)| names_it(call)))
+        {
             let (plugin, model) = (quoted(reference), quoted(&entry.name));
             let message = format!("plugin {plugin} is in the options of model {model}; change those first");
             return Err(Error::new(ErrorKind::Conflict, message));
@@ -120,7 +128,8 @@ impl Engine {
         let template_model = model.template_model(lexicon);
         tokio::spawn(async move {
             let _turn = turn;
-            let mut builtins: Vec<_> = sandbox.list().into_iter().flatten().filter(Plugin::is_builtin).collect();
+            let mut builtins: Vec<_> =
+                sandbox.list().into_iter().flatten().filter(Plugin::is_builtin).collect();
             // Every chat needs the template.
             builtins.sort_by_key(|plugin| plugin.kind() != Kind::Template);
             for plugin in builtins {

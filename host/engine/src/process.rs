@@ -29,8 +29,9 @@ fn tune_allocator() {}
 
 /// The memory of the machine, or of this process's cgroup if that is less.
 pub(crate) fn machine_memory_bytes() -> u64 {
-    let mut system =
-        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let mut system = System::new_with_specifics(
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
+    );
     let own = sysinfo::get_current_pid().ok().and_then(|pid| {
         system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[pid]), false);
         system.process(pid)?.cgroup_limits()

@@ -145,7 +145,9 @@ impl Request {
         at_most("filters", self.filters.len(), limits.filters)?;
         check_calls(&self.filters, self.template.as_ref())?;
         match &self.input {
-            Input::Chat(chat) if chat.messages.is_empty() => Err(Error::invalid("messages", "must not be empty")),
+            Input::Chat(chat) if chat.messages.is_empty() => {
+                Err(Error::invalid("messages", "must not be empty"))
+            }
             _ => Ok(()),
         }
     }
@@ -282,7 +284,10 @@ pub(crate) fn check_calls<'a>(
     if others.into_iter().any(|call| call.after.is_some()) {
         return Err(Error::invalid("after", "applies only to filters"));
     }
-    filters.iter().filter_map(|call| call.after.as_deref()).try_for_each(|marker| check_marker("after", marker))
+    filters
+        .iter()
+        .filter_map(|call| call.after.as_deref())
+        .try_for_each(|marker| check_marker("after", marker))
 }
 
 fn check_marker(field: &'static str, marker: &str) -> Result<(), Error> {
@@ -303,7 +308,9 @@ fn within<T: PartialOrd + std::fmt::Display>(
     rule: impl std::fmt::Display,
 ) -> Result<(), Error> {
     match value {
-        Some(value) if !range.contains(&value) => Err(Error::invalid(field, format!("must be {rule}, not {value}"))),
+        Some(value) if !range.contains(&value) => {
+            Err(Error::invalid(field, format!("must be {rule}, not {value}")))
+        }
         _ => Ok(()),
     }
 }

@@ -116,6 +116,12 @@ pub enum ModelState {
 }
 
 impl Engine {
+    /// One name's part of the [`status`](Self::status).
+    pub fn model(&self, name: &str) -> Result<ModelStatus, Error> {
+        let entry = self.0.registry.get(Some(name))?;
+        self.0.driver.read(|state| model_status(&entry, state))
+    }
+
     /// Does not wait for a forward pass or a load. Fails only if a bug has stopped the engine.
     pub fn status(&self) -> Result<Status, Error> {
         let entries = self.0.registry.entries();
@@ -132,7 +138,10 @@ impl Engine {
                     plugins: memory.plugins,
                     other: memory.other,
                 },
-                requests: RequestCounts { running, waiting: self.0.intake.requests() + state.scheduler.parked_jobs() },
+                requests: RequestCounts {
+                    running,
+                    waiting: self.0.intake.requests() + state.scheduler.parked_jobs(),
+                },
                 tokens: TokenCounts {
                     prefilled: counters.prefilled_tokens,
                     generated: self.0.generated_tokens.load(Ordering::Relaxed),

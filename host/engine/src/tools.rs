@@ -8,12 +8,18 @@ use bulkhead_sandbox::harness::{self, CaseResult, Subject, Summary};
 pub use bulkhead_sandbox::harness::Outcome;
 
 pub use crate::intake::Reservation;
-pub use crate::units::{nullable, parse_duration, parse_size, read_duration, read_size, size};
-use crate::{Config, Engine, Error, Generation};
+pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
+use crate::{Config, Engine, Error, Generation, Update};
 
 /// Charges a request's body to the share of the budget for intake.
 pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
     engine.0.intake.reserve(bytes)
+}
+
+/// About what an update holds on the heap.
+pub fn update_bytes(update: &Update) -> usize {
+    let tokens = update.prompt.iter().chain(&update.tokens);
+    tokens.map(|token| (1 + token.alternatives.len()) * (size_of_val(token) + 64)).sum()
 }
 
 /// Whether a request's prompt ends with a short `marker`, whitespace aside.
@@ -40,6 +46,7 @@ pub async fn test_plugin(
     let plugin = if is_file { sandbox.open(Path::new(plugin)).await? } else { sandbox.resolve(plugin)? };
     let model = engine.0.registry.inspect(&engine.0.registry.get(None)?, Files::Tokenizer).await?;
     let claim = engine.claim_tokenizer(&model, engine.0.driver.now()).await?;
-    let (tokenizer, template_model) = (claim.lexicon().for_plugins.clone(), model.template_model(claim.lexicon()));
+    let (tokenizer, template_model) =
+        (claim.lexicon().for_plugins.clone(), model.template_model(claim.lexicon()));
     Ok(harness::run(sandbox, &Subject { plugin, tokenizer, template_model }, cases, on_case).await?)
 }

@@ -42,11 +42,16 @@ pub(crate) fn write_duration<S: Serializer>(duration: &Option<Duration>, to: S) 
 }
 
 /// For `deserialize_with`, where `null` means the default.
-pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
+pub(crate) fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    from: D,
+) -> Result<T, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
-fn read<'de, D: Deserializer<'de>, T>(from: D, parse: fn(&str) -> Result<T, String>) -> Result<Option<T>, D::Error> {
+fn read<'de, D: Deserializer<'de>, T>(
+    from: D,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, D::Error> {
     let text = match serde_json::Value::deserialize(from)? {
         serde_json::Value::Null => return Ok(None),
         serde_json::Value::String(text) => text,
@@ -61,7 +66,9 @@ mod tests {
 
     #[test]
     fn sizes() {
-        for (text, bytes) in [("8GiB", 8 << 30), ("8 gib", 8 << 30), ("8G", 8_000_000_000), ("512mb", 512_000_000), (" 7 ", 7)] {
+        for (text, bytes) in
+            [("8GiB", 8 << 30), ("8 gib", 8 << 30), ("8G", 8_000_000_000), ("512mb", 512_000_000), (" 7 ", 7)]
+        {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
         for text in ["", "-1", "8 gigs", "1,5GiB"] {
@@ -71,7 +78,9 @@ mod tests {
 
     #[test]
     fn durations() {
-        for (text, ms) in [("90s", 90_000), ("1.5s", 1500), ("5m", 300_000), ("0", 0), ("0.25", 250), ("1m 1s", 61_000)] {
+        for (text, ms) in
+            [("90s", 90_000), ("1.5s", 1500), ("5m", 300_000), ("0", 0), ("0.25", 250), ("1m 1s", 61_000)]
+        {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
         }
         for text in ["", "-1", "soon", "inf", "1e400"] {

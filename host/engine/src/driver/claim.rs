@@ -62,7 +62,8 @@ impl Driver {
     /// The most room that `demand` could ever have for KV pages.
     pub fn kv_room_bytes(&self, demand: &Demand) -> Result<u64, Error> {
         let (recipes, spec) = demand.itemize();
-        self.read(|state| state.scheduler.kv_room_bytes(&spec))?.map_err(|refusal| self.explain(&recipes, refusal))
+        self.read(|state| state.scheduler.kv_room_bytes(&spec))?
+            .map_err(|refusal| self.explain(&recipes, refusal))
     }
 
     /// Fails if `demand` could never be met. Pinned models count only if it is to stay beside them.
@@ -77,17 +78,25 @@ impl Driver {
 
     pub(super) fn explain(&self, recipes: &[Recipe], refusal: Refusal) -> Error {
         let weights = recipes.iter().find_map(|recipe| match recipe {
-            Recipe::Model(weights) => Some(format!(" ({} of it for {})", size(weights.need.bytes), weights.source)),
+            Recipe::Model(weights) => {
+                Some(format!(" ({} of it for {})", size(weights.need.bytes), weights.source))
+            }
             _ => None,
         });
         let (weights, budget) = (weights.unwrap_or_default(), size(self.config.budget_bytes));
         let message = match refusal {
             Refusal::Memory { needed_bytes, pinned_bytes } => {
-                let needs = format!("this needs {} of memory{weights}, and the budget is {budget}", size(needed_bytes));
+                let needs = format!(
+                    "this needs {} of memory{weights}, and the budget is {budget}",
+                    size(needed_bytes)
+                );
                 if needed_bytes > self.config.budget_bytes {
                     format!("{needs}; raise --memory")
                 } else {
-                    format!("{needs}, of which pinned models hold {}; unpin one or raise --memory", size(pinned_bytes))
+                    format!(
+                        "{needs}, of which pinned models hold {}; unpin one or raise --memory",
+                        size(pinned_bytes)
+                    )
                 }
             }
             Refusal::ModelSlots => format!(
@@ -163,7 +172,11 @@ impl Drop for Claim {
 
 impl Seat {
     pub fn recipe(&self, key: Key) -> Recipe {
-        self.recipes.iter().find(|recipe| recipe.need().key == key).expect("a job loads what it needs").clone()
+        self.recipes
+            .iter()
+            .find(|recipe| recipe.need().key == key)
+            .expect("a job loads what it needs")
+            .clone()
     }
 
     /// Tells the owner now if it is waiting, and otherwise when it next asks.

@@ -86,14 +86,16 @@ fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Er
             None => logits.last.copy_from_slice(row),
         }
     };
-    let result = catch_unwind(AssertUnwindSafe(|| model.forward(&chunks.collect::<Vec<_>>(), &mut on_logits)));
+    let result =
+        catch_unwind(AssertUnwindSafe(|| model.forward(&chunks.collect::<Vec<_>>(), &mut on_logits)));
     Ok(result.map_err(|_| Error::internal("the forward pass panicked"))??)
 }
 
 impl State {
     fn plan(&mut self) -> Option<Work> {
         let step = self.scheduler.plan()?;
-        let passes = step.chunks.iter().map(|chunk| self.seat(chunk.job).pass.take().expect("it was fed")).collect();
+        let passes =
+            step.chunks.iter().map(|chunk| self.seat(chunk.job).pass.take().expect("it was fed")).collect();
         Some(Work { model: self.model(step.model).clone(), step, passes })
     }
 

@@ -69,7 +69,12 @@ impl Driver {
             expected: HashSet::new(),
             stopped: false,
         };
-        let driver = Arc::new(Self { state: Mutex::new(state), work: Condvar::new(), started: Instant::now(), config });
+        let driver = Arc::new(Self {
+            state: Mutex::new(state),
+            work: Condvar::new(),
+            started: Instant::now(),
+            config,
+        });
         let compute = driver.clone();
         let thread = std::thread::Builder::new().name("compute".into());
         thread.spawn(move || compute.run(&sandbox)).map_err(Error::internal)?;
@@ -150,7 +155,8 @@ impl Driver {
         match *action {
             Action::Load { key, job } => {
                 let recipe = state.seats[&job].recipe(key);
-                let resident = Resident { recipe: recipe.clone(), loaded: None, presence: watch::Sender::new(()) };
+                let resident =
+                    Resident { recipe: recipe.clone(), loaded: None, presence: watch::Sender::new(()) };
                 state.residents.insert(key, resident);
                 let driver = self.clone();
                 let load = move || {
@@ -200,7 +206,9 @@ impl State {
         drop(loaded);
         if let Recipe::Model(weights) = &recipe {
             tracing::info!(model = weights.source, ?reason, "unloaded");
-            self.history.entry(key).and_modify(|history| history.evictions += u64::from(reason != Reason::Requested));
+            self.history
+                .entry(key)
+                .and_modify(|history| history.evictions += u64::from(reason != Reason::Requested));
         }
         bulkhead_models::trim_heap();
         drop(presence);

@@ -42,7 +42,9 @@ impl Recipe {
                 let bytes = model.manifest.tokenizer_bytes + model.manifest.tokenizer_bytes / 16;
                 Need { key: model.tokenizer_key, kind: Kind::Tokenizer, bytes }
             }
-            Self::Image(plugin) => Need { key: Key(plugin.key()), kind: Kind::Image, bytes: plugin.image_bytes() },
+            Self::Image(plugin) => {
+                Need { key: Key(plugin.key()), kind: Kind::Image, bytes: plugin.image_bytes() }
+            }
         }
     }
 
@@ -66,7 +68,8 @@ impl Lexicon {
         let tokenizer = Arc::new(manifest.load_tokenizer()?);
         let Vocabulary { bytes, offsets, special, .. } = &**tokenizer.vocabulary();
         let end = manifest.end_tokens.clone();
-        let vocabulary = Arc::new(bulkhead_sandbox::Vocabulary::new(bytes.clone(), offsets.clone(), special.clone(), end));
+        let vocabulary =
+            Arc::new(bulkhead_sandbox::Vocabulary::new(bytes.clone(), offsets.clone(), special.clone(), end));
         let encoder = Arc::new(Encoder(tokenizer.clone()));
         Ok(Self { tokenizer, for_plugins: bulkhead_sandbox::Tokenizer { vocabulary, encoder } })
     }

@@ -47,7 +47,10 @@ impl Filters {
         for plan in plans {
             // One that starts later is tried now too, so that bad parameters are refused up front.
             let filter = plan.start(claim, prompt, max_tokens, seed).await?;
-            let state = plan.after.as_deref().map_or(State::Running(filter), |after| State::Awaiting(Marker::new(after)));
+            let state = plan
+                .after
+                .as_deref()
+                .map_or(State::Running(filter), |after| State::Awaiting(Marker::new(after)));
             layers.push(Layer { plan, state });
         }
         Ok(Self { layers, seed, max_tokens, seen: prompt.len() })
@@ -61,7 +64,10 @@ impl Filters {
             match state {
                 State::Running(filter) => constraint.intersect(filter.step(appended).await?),
                 State::Awaiting(marker) => {
-                    if appended.iter().any(|&token| marker.completed_by(claim.lexicon().vocabulary().spell(token))) {
+                    if appended
+                        .iter()
+                        .any(|&token| marker.completed_by(claim.lexicon().vocabulary().spell(token)))
+                    {
                         let mut filter = plan.start(claim, tokens, self.max_tokens, self.seed).await?;
                         constraint.intersect(filter.step(&[]).await?);
                         *state = State::Running(filter);
@@ -96,7 +102,13 @@ impl Filters {
 }
 
 impl PlannedFilter {
-    async fn start(&self, claim: &Claim, tokens: &[u32], max_tokens: usize, seed: u64) -> Result<Filter, Error> {
+    async fn start(
+        &self,
+        claim: &Claim,
+        tokens: &[u32],
+        max_tokens: usize,
+        seed: u64,
+    ) -> Result<Filter, Error> {
         let request = FilterRequest {
             params_json: self.params_json.clone(),
             prompt: tokens.to_vec(),

@@ -115,10 +115,7 @@ impl Generation {
     pub async fn collect(mut self) -> Result<Update, Error> {
         let mut all = Update::default();
         while let Some(update) = self.next().await {
-            let Update { prompt, tokens, finish } = update?;
-            all.prompt.extend(prompt);
-            all.tokens.extend(tokens);
-            all.finish = finish;
+            all.append(update?);
         }
         Ok(all)
     }
@@ -131,6 +128,13 @@ impl Drop for Generation {
 }
 
 impl Update {
+    /// Adds the update that followed it.
+    pub fn append(&mut self, later: Self) {
+        self.prompt.extend(later.prompt);
+        self.tokens.extend(later.tokens);
+        self.finish = later.finish;
+    }
+
     /// The text of its `tokens`.
     pub fn text(&self) -> String {
         self.tokens.iter().map(|token| token.text.as_str()).collect()

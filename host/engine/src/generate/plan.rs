@@ -64,9 +64,21 @@ impl Engine {
         let room = Room { bytes: self.0.driver.kv_room_bytes(&demand)?, weights: &weights, per_token_bytes };
         let max_new_tokens = output_limit(request.max_new_tokens, prompt.len(), model.context_tokens, &room)?;
         demand.other_bytes += (max_new_tokens * per_token_bytes) as u64;
-        demand.sequence = Some(SequenceSpec { prompt: prompt.clone(), max_tokens: prompt.len() + max_new_tokens });
+        demand.sequence =
+            Some(SequenceSpec { prompt: prompt.clone(), max_tokens: prompt.len() + max_new_tokens });
         let name = attempt.served.name.clone();
-        Ok(Plan { name, model, prompt, max_new_tokens, vocabulary_len, stop, filters, usage, demand, _reservation })
+        Ok(Plan {
+            name,
+            model,
+            prompt,
+            max_new_tokens,
+            vocabulary_len,
+            stop,
+            filters,
+            usage,
+            demand,
+            _reservation,
+        })
     }
 
     /// The names' filters and then the request's, and the size of the vocabulary that they see.
@@ -83,7 +95,8 @@ impl Engine {
         let claim = self.claim_tokenizer(model, attempt.arrival).await?;
         let mut filters = Vec::new();
         for (call, plugin) in plugins {
-            let prepared = self.0.sandbox.prepare(&plugin, Init::Filter(claim.lexicon().for_plugins.clone())).await?;
+            let prepared =
+                self.0.sandbox.prepare(&plugin, Init::Filter(claim.lexicon().for_plugins.clone())).await?;
             let (name, after) = (call.name.clone(), call.after.clone());
             filters.push(PlannedFilter { name, prepared, params_json: call.params_json(), after });
         }
@@ -98,7 +111,9 @@ fn check_tokens(request: &Request, prompt: &[u32], vocabulary_len: usize) -> Res
     let prompt = prompt.iter().map(|id| ("input", id));
     let mut ids = prompt.chain(request.sampling.logit_bias.keys().map(|id| ("logit_bias", id)));
     match ids.find(|&(_, &id)| id as usize >= vocabulary_len) {
-        Some((field, id)) => Err(Error::invalid(field, format!("has token {id}, but ids are below {vocabulary_len}"))),
+        Some((field, id)) => {
+            Err(Error::invalid(field, format!("has token {id}, but ids are below {vocabulary_len}")))
+        }
         None => Ok(()),
     }
 }
@@ -119,20 +134,30 @@ impl Room<'_> {
     }
 }
 
-fn output_limit(asked: Option<usize>, prompt: usize, context: usize, room: &Room<'_>) -> Result<usize, Error> {
+fn output_limit(
+    asked: Option<usize>,
+    prompt: usize,
+    context: usize,
+    room: &Room<'_>,
+) -> Result<usize, Error> {
     let fits = room.tokens_in(room.bytes, prompt);
     let total = prompt.saturating_add(asked.unwrap_or(1));
     let (limit, remedy) = if total > context {
         (format!("the context holds {context}"), "")
     } else if total > fits {
-        (format!("the {} that the budget has left for them hold {fits}", size(room.bytes)), ", or raise --memory")
+        (
+            format!("the {} that the budget has left for them hold {fits}", size(room.bytes)),
+            ", or raise --memory",
+        )
     } else {
         // An open-ended request leaves an eighth, or no other could be admitted beside it.
         let share = room.tokens_in(room.bytes / 8 * 7, prompt).max(total);
         return Ok(asked.unwrap_or(share.min(context) - prompt));
     };
     let (field, tokens) = match asked {
-        Some(asked) => ("max_new_tokens", format!("`input` has {prompt} tokens and `max_new_tokens` is {asked}")),
+        Some(asked) => {
+            ("max_new_tokens", format!("`input` has {prompt} tokens and `max_new_tokens` is {asked}"))
+        }
         None => ("input", format!("`input` has {prompt} tokens and the reply needs one")),
     };
     let message = format!("{tokens}, which makes {total}, but {limit}; ask for fewer{remedy}");

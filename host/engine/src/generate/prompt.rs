@@ -58,7 +58,10 @@ impl Engine {
         let _place = self.0.intake.enter()?;
         let entry = self.0.registry.get(model)?;
         if entry.options.router.is_some() {
-            return Err(Error::invalid("model", "names a router, which has no tokenizer; name one of its models"));
+            return Err(Error::invalid(
+                "model",
+                "names a router, which has no tokenizer; name one of its models",
+            ));
         }
         let model = self.0.registry.inspect(&entry, Files::Tokenizer).await?;
         let reservation = self.0.intake.reserve(text.len())?;
@@ -71,20 +74,29 @@ impl Engine {
             }
         };
         let tokens = self.0.intake.encode(text.len(), encode(text)).await??;
-        let tokens = tokens.ok_or_else(|| Error::invalid("input", format!("has over {limit} tokens; send it in parts")))?;
+        let tokens = tokens
+            .ok_or_else(|| Error::invalid("input", format!("has over {limit} tokens; send it in parts")))?;
         Ok(tokens.into_iter().map(|(id, span)| TokenSpan { id, span }).collect())
     }
 
     pub(super) async fn show_prompt(&self, attempt: &Attempt<'_>) -> Result<RenderedPrompt, Error> {
         let model = self.0.registry.inspect(attempt.served, Files::Tokenizer).await?;
         let mut draft = self.draft(attempt, &model).await?;
-        let text = draft.segments.iter().map(|(Segment::Markup(text) | Segment::Text(text))| text.as_str()).collect();
+        let text = draft
+            .segments
+            .iter()
+            .map(|(Segment::Markup(text) | Segment::Text(text))| text.as_str())
+            .collect();
         let plugins = draft.usage.take().into_iter().collect();
         let tokens = self.encode(attempt, &model, draft, model.context_tokens.max(MAX_SHOWN_TOKENS)).await?;
         Ok(RenderedPrompt { model: attempt.served.name.clone(), text, tokens, plugins })
     }
 
-    pub(crate) async fn claim_tokenizer(&self, model: &Arc<Inspected>, arrival: Time) -> Result<Claim, Error> {
+    pub(crate) async fn claim_tokenizer(
+        &self,
+        model: &Arc<Inspected>,
+        arrival: Time,
+    ) -> Result<Claim, Error> {
         let residents = vec![Recipe::Tokenizer(model.clone())];
         self.0.driver.claim(Demand { arrival, residents, ..Demand::default() }).await
     }
@@ -98,14 +110,23 @@ impl Engine {
         match (&attempt.request.input, &attempt.request.template) {
             (Input::Text(text), None) => plain(text),
             (Input::Tokens(_), None) => plain(""),
-            (Input::Tokens(_), Some(_)) => Err(Error::invalid("template", "cannot render a prompt of token ids")),
+            (Input::Tokens(_), Some(_)) => {
+                Err(Error::invalid("template", "cannot render a prompt of token ids"))
+            }
             (Input::Text(text), Some(call)) => {
-                self.run_template(call, &Chat::new(vec![Message::new("user", text)]), model, attempt.arrival).await
+                self.run_template(call, &Chat::new(vec![Message::new("user", text)]), model, attempt.arrival)
+                    .await
             }
             (Input::Chat(chat), call) => {
                 let jinja = PluginCall::new("jinja", Value::Null);
                 let calls = [call, &attempt.asked.options.template, &attempt.served.options.template];
-                self.run_template(calls.into_iter().flatten().next().unwrap_or(&jinja), chat, model, attempt.arrival).await
+                self.run_template(
+                    calls.into_iter().flatten().next().unwrap_or(&jinja),
+                    chat,
+                    model,
+                    attempt.arrival,
+                )
+                .await
             }
         }
     }
@@ -118,9 +139,14 @@ impl Engine {
         arrival: Time,
     ) -> Result<Draft, Error> {
         let plugin = self.resolve(call, Kind::Template)?;
-        let init = Init::Template(model.template_model(self.claim_tokenizer(model, arrival).await?.lexicon()));
+        let init =
+            Init::Template(model.template_model(self.claim_tokenizer(model, arrival).await?.lexicon()));
         let template = self.0.sandbox.prepare(&plugin, init).await?;
-        let claim = self.0.driver.claim(Demand { arrival, plugins: vec![template.clone()], ..Demand::default() }).await?;
+        let claim = self
+            .0
+            .driver
+            .claim(Demand { arrival, plugins: vec![template.clone()], ..Demand::default() })
+            .await?;
         let request = TemplateRequest {
             params_json: call.with_variables(&chat.variables).params_json(),
             messages: chat.plugin_messages(),
@@ -129,8 +155,15 @@ impl Engine {
             unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
         };
         let (prompt, usage) = template.render(claim.image(&template), request).await?;
-        let _reservation = self.0.intake.reserve(text_bytes(&prompt.segments) + size_of_val(&*prompt.segments))?;
-        Ok(Draft { segments: prompt.segments, add_bos: false, stop: prompt.stop, usage: Some(usage.into()), _reservation })
+        let _reservation =
+            self.0.intake.reserve(text_bytes(&prompt.segments) + size_of_val(&*prompt.segments))?;
+        Ok(Draft {
+            segments: prompt.segments,
+            add_bos: false,
+            stop: prompt.stop,
+            usage: Some(usage.into()),
+            _reservation,
+        })
     }
 
     /// At most `limit` tokens, after the request's `truncate`.
@@ -157,7 +190,9 @@ impl Engine {
             Encoded::Tokens(tokens) => Ok(tokens),
             Encoded::TooLong { at_least, exact } => {
                 let count = if exact { at_least.to_string() } else { format!("at least {at_least}") };
-                let message = format!("`input` has {count} tokens, and the limit is {limit}; shorten it or set `truncate` within the limit");
+                let message = format!(
+                    "`input` has {count} tokens, and the limit is {limit}; shorten it or set `truncate` within the limit"
+                );
                 Err(Error::new(ErrorKind::DoesNotFit, message).at("input"))
             }
         }

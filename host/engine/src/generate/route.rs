@@ -35,9 +35,14 @@ impl Engine {
         let inspections = unseen.map(|entry| self.0.registry.inspect(entry, Files::Tokenizer));
         _ = tokio::time::timeout(INSPECTION_WAIT, futures::future::join_all(inspections)).await;
 
-        let claim = self.0.driver.claim(Demand { arrival, plugins: vec![router.clone()], ..Demand::default() }).await?;
+        let claim = self
+            .0
+            .driver
+            .claim(Demand { arrival, plugins: vec![router.clone()], ..Demand::default() })
+            .await?;
         let question = router_request(request, call.params_json());
-        let (decision, usage) = router.route(claim.image(&router), question, self.router_models(&entries)?).await?;
+        let (decision, usage) =
+            router.route(claim.image(&router), question, self.router_models(&entries)?).await?;
 
         let failed = |cause| Error::new(ErrorKind::Plugin, format!("plugin {} {cause}", quoted(&call.name)));
         let names = match decision {
@@ -48,7 +53,8 @@ impl Engine {
         let mut chosen: Vec<Arc<Entry>> = Vec::new();
         for name in names {
             let entry = entries.iter().find(|entry| entry.name == name);
-            let entry = entry.ok_or_else(|| failed(format!("chose {}, which it was not offered", quoted(&name))))?;
+            let entry =
+                entry.ok_or_else(|| failed(format!("chose {}, which it was not offered", quoted(&name))))?;
             if !chosen.iter().any(|earlier| earlier.name == name) {
                 chosen.push(entry.clone());
             }
@@ -61,8 +67,10 @@ impl Engine {
             let describe = |entry: &Arc<Entry>| {
                 let status = model_status(entry, state);
                 let weights = entry.inspected().and_then(|model| model.weights.clone().ok());
-                let victims = weights.map(|weights| state.scheduler.would_evict(weights.need)).unwrap_or_default();
-                let evicted = |other: &&Arc<Entry>| other.weights_key().is_some_and(|key| victims.contains(&key));
+                let victims =
+                    weights.map(|weights| state.scheduler.would_evict(weights.need)).unwrap_or_default();
+                let evicted =
+                    |other: &&Arc<Entry>| other.weights_key().is_some_and(|key| victims.contains(&key));
                 RouterModel {
                     name: status.name,
                     labels: status.options.labels.into_iter().collect(),
@@ -73,7 +81,10 @@ impl Engine {
                         ModelState::Unloaded => Residency::Unloaded,
                     },
                     // Where it is not known yet, the host's own check is what counts.
-                    context_tokens: status.context_tokens.or(status.options.context_tokens).map_or(u32::MAX, saturate),
+                    context_tokens: status
+                        .context_tokens
+                        .or(status.options.context_tokens)
+                        .map_or(u32::MAX, saturate),
                     running: saturate(status.requests.running),
                     waiting: saturate(status.requests.waiting),
                     would_evict: entries.iter().filter(evicted).map(|other| other.name.clone()).collect(),

@@ -32,9 +32,15 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    pub async fn start(engine: Engine, request: &Request, mut plan: Plan, claim: Claim) -> Result<Generation, Error> {
+    pub async fn start(
+        engine: Engine,
+        request: &Request,
+        mut plan: Plan,
+        claim: Claim,
+    ) -> Result<Generation, Error> {
         let sampling = request.sampling.seeded();
-        let (planned, max_tokens) = (std::mem::take(&mut plan.filters), plan.prompt.len() + plan.max_new_tokens);
+        let (planned, max_tokens) =
+            (std::mem::take(&mut plan.filters), plan.prompt.len() + plan.max_new_tokens);
         let filters = Filters::start(planned, &claim, &plan.prompt, max_tokens, sampling.seed).await?;
         let (model, usage) = (std::mem::take(&mut plan.name), std::mem::take(&mut plan.usage));
         let vocabulary = claim.lexicon().vocabulary();
@@ -42,8 +48,15 @@ impl Sequence {
         let prompt_tail = tail.iter().flat_map(|&token| vocabulary.spell(token)).copied().collect();
         let transcript = Transcript::new(request, plan, vocabulary);
         let (sender, updates) = mpsc::channel(UNREAD_UPDATES);
-        let sequence = Self { engine: engine.clone(), transcript, sampling, usage, updates: sender, filters, claim };
-        Ok(Generation { model, prompt_tail, updates, task: Some(tokio::spawn(sequence.run())), _engine: engine })
+        let sequence =
+            Self { engine: engine.clone(), transcript, sampling, usage, updates: sender, filters, claim };
+        Ok(Generation {
+            model,
+            prompt_tail,
+            updates,
+            task: Some(tokio::spawn(sequence.run())),
+            _engine: engine,
+        })
     }
 
     /// Returns the last update, so by the time that it is read everything has been freed.
@@ -84,7 +97,10 @@ impl Sequence {
         let Some(update) = self.transcript.take_update() else { return Ok(()) };
         let stall = self.engine.0.config.limits.stall;
         self.updates.send_timeout(update, stall).await.map_err(|_| {
-            Error::new(ErrorKind::Invalid, format!("the reply was not read for {}", humantime::format_duration(stall)))
+            Error::new(
+                ErrorKind::Invalid,
+                format!("the reply was not read for {}", humantime::format_duration(stall)),
+            )
         })
     }
 

@@ -34,7 +34,8 @@ impl Text {
                 return (self.flush(), true);
             }
         }
-        let may_begin_stop = |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.window[start..]));
+        let may_begin_stop =
+            |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.window[start..]));
         let open = (0..self.window.len()).find(may_begin_stop).unwrap_or(self.window.len());
         let piece = self.release(if self.include_stop { self.window.len() } else { open });
         self.window.drain(..open);
@@ -97,13 +98,16 @@ mod tests {
 
     /// The same rule, on the whole output at once.
     fn at_once(tokens: &[(Vec<u8>, bool)], stop: &[String], include_stop: bool) -> String {
-        let all: Vec<_> = tokens.iter().flat_map(|(bytes, visible)| bytes.iter().map(|&byte| (byte, *visible))).collect();
+        let all: Vec<_> =
+            tokens.iter().flat_map(|(bytes, visible)| bytes.iter().map(|&byte| (byte, *visible))).collect();
         let bytes: Vec<_> = all.iter().map(|&(byte, _)| byte).collect();
         let cut = (0..=bytes.len()).find_map(|end| {
-            let longest = stop.iter().filter(|stop| bytes[..end].ends_with(stop.as_bytes())).map(String::len).max()?;
+            let longest =
+                stop.iter().filter(|stop| bytes[..end].ends_with(stop.as_bytes())).map(String::len).max()?;
             Some(if include_stop { end } else { end - longest })
         });
-        let kept = all[..cut.unwrap_or(all.len())].iter().filter(|(_, visible)| *visible).map(|&(byte, _)| byte);
+        let kept =
+            all[..cut.unwrap_or(all.len())].iter().filter(|(_, visible)| *visible).map(|&(byte, _)| byte);
         String::from_utf8_lossy(&kept.collect::<Vec<_>>()).into_owned()
     }
 

@@ -42,7 +42,11 @@ impl Transcript {
             fed: plan.prompt.len(),
             tokens: Arc::new(plan.prompt),
             logits_for: None,
-            logits: Logits { last: vec![0.0; plan.vocabulary_len], top: request.logprobs.unwrap_or(0), ..Logits::default() },
+            logits: Logits {
+                last: vec![0.0; plan.vocabulary_len],
+                top: request.logprobs.unwrap_or(0),
+                ..Logits::default()
+            },
             scores_output: request.logprobs.is_some() || request.prompt_logprobs,
             text: Text::new(plan.stop, request.include_stop),
             unscored: VecDeque::new(),
@@ -50,7 +54,8 @@ impl Transcript {
         };
         if request.prompt_logprobs {
             let mut text = Text::default();
-            let spell = |&id: &u32| Token { text: text.push(vocabulary.spell(id), true).0, ..token(id, vocabulary) };
+            let spell =
+                |&id: &u32| Token { text: text.push(vocabulary.spell(id), true).0, ..token(id, vocabulary) };
             transcript.unscored = transcript.tokens.iter().map(spell).collect();
             transcript.unsent.prompt.extend(transcript.unscored.pop_front());
         }
@@ -85,11 +90,14 @@ impl Transcript {
             return Ok(());
         }
         let first_unscored = length - self.unscored.len();
-        self.logits = claim.forward(&self.tokens[self.fed..], first_unscored - 1, std::mem::take(&mut self.logits)).await?;
+        self.logits = claim
+            .forward(&self.tokens[self.fed..], first_unscored - 1, std::mem::take(&mut self.logits))
+            .await?;
         (self.fed, self.logits_for) = (length, Some(length));
         let scored = self.unscored.drain(..).zip(self.logits.scores.drain(..));
         for (position, (token, score)) in (first_unscored..).zip(scored) {
-            let list = if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
+            let list =
+                if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
             list.push(with_score(token, score, claim.lexicon().vocabulary()));
         }
         Ok(())
@@ -97,7 +105,13 @@ impl Transcript {
 
     /// The model must have caught up.
     pub fn sample(&self, sampling: &Sampling, constraint: &Constraint) -> Option<u32> {
-        sampling.sample(&self.logits.last, constraint.mask(), constraint.bias(), &self.tokens, self.prompt_tokens)
+        sampling.sample(
+            &self.logits.last,
+            constraint.mask(),
+            constraint.bias(),
+            &self.tokens,
+            self.prompt_tokens,
+        )
     }
 
     /// Says why the sequence ends, if this token ends it.
@@ -109,7 +123,11 @@ impl Transcript {
         token.special |= is_end;
         let stopped;
         (token.text, stopped) = self.text.push(&token.bytes, !token.special);
-        let reasons = [(is_end, FinishReason::EndToken), (stopped, FinishReason::StopString), (self.is_full(), FinishReason::Length)];
+        let reasons = [
+            (is_end, FinishReason::EndToken),
+            (stopped, FinishReason::StopString),
+            (self.is_full(), FinishReason::Length),
+        ];
         let reason = reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason));
         if reason.is_some() {
             token.text += &self.text.flush();
@@ -142,5 +160,9 @@ fn with_score(scored: Token, score: Score, vocabulary: &Vocabulary) -> Token {
         let text = String::from_utf8_lossy(vocabulary.spell(id)).into_owned();
         Token { text, logprob: Some(logprob), ..token(id, vocabulary) }
     };
-    Token { logprob: Some(score.logprob), alternatives: score.top.into_iter().map(alternative).collect(), ..scored }
+    Token {
+        logprob: Some(score.logprob),
+        alternatives: score.top.into_iter().map(alternative).collect(),
+        ..scored
+    }
 }

@@ -81,12 +81,19 @@ impl Inspector {
         Ok(folder.canonicalize().unwrap_or(folder))
     }
 
-    fn weigh(&self, source: String, folder: &Path, fingerprint: &[u8], model: &ModelOptions) -> Result<Weights, Error> {
+    fn weigh(
+        &self,
+        source: String,
+        folder: &Path,
+        fingerprint: &[u8],
+        model: &ModelOptions,
+    ) -> Result<Weights, Error> {
         let checkpoint = Checkpoint::open(folder)?;
         let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
         let options = LoadOptions { dtype: Some(dtype), ..self.load_options };
         let footprint = checkpoint.footprint(&self.runtime, options);
-        let kind = Kind::Model { workspace_bytes: footprint.workspace_bytes, page_bytes: footprint.page_bytes };
+        let kind =
+            Kind::Model { workspace_bytes: footprint.workspace_bytes, page_bytes: footprint.page_bytes };
         Ok(Weights {
             source,
             need: Need { key: key(fingerprint, dtype), kind, bytes: footprint.weights_bytes },
@@ -139,11 +146,14 @@ impl Weights {
 
 /// Changes when one of a checkpoint's files is added, removed, replaced or written to.
 fn fingerprint(folder: &Path) -> [u8; 32] {
-    let matters = |path: &PathBuf| path.extension().is_some_and(|e| e == "json" || e == "safetensors" || e == "jinja");
+    let matters =
+        |path: &PathBuf| path.extension().is_some_and(|e| e == "json" || e == "safetensors" || e == "jinja");
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut paths: Vec<_> = files.map(|file| file.path()).filter(matters).collect();
     paths.sort();
-    let stat = |path: &PathBuf| path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()));
+    let stat = |path: &PathBuf| {
+        path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()))
+    };
     key(&[], paths.iter().map(|path| (path, stat(path))).collect::<Vec<_>>()).0
 }
 

@@ -42,7 +42,8 @@ impl Registry {
     pub fn open(config: &Config, inspector: Inspector, driver: Arc<Driver>) -> Result<Self, Error> {
         let mut entries: Vec<Arc<Entry>> = Vec::new();
         for (name, options) in &config.models {
-            let in_context = |error| Error::new(ErrorKind::Invalid, format!("model {}: {error}", quoted(name)));
+            let in_context =
+                |error| Error::new(ErrorKind::Invalid, format!("model {}: {error}", quoted(name)));
             options.validate(name, &config.limits).map_err(in_context)?;
             if entries.iter().any(|entry| entry.name == *name) {
                 return Err(in_context(Error::invalid("name", "is given twice")));
@@ -55,10 +56,18 @@ impl Registry {
             match entries.iter_mut().find(|entry| entry.name == record.name) {
                 None => entries.push(stored),
                 Some(entry) if Some(&entry.options) == record.overrides.as_ref() => *entry = stored,
-                Some(_) => tracing::warn!(model = record.name, "the configuration overrides a stored registration"),
+                Some(_) => {
+                    tracing::warn!(model = record.name, "the configuration overrides a stored registration")
+                }
             }
         }
-        Ok(Self { entries: RwLock::new(entries), configured: config.models.clone(), store, inspector, driver })
+        Ok(Self {
+            entries: RwLock::new(entries),
+            configured: config.models.clone(),
+            store,
+            inspector,
+            driver,
+        })
     }
 
     pub fn entries(&self) -> Vec<Arc<Entry>> {
@@ -69,7 +78,8 @@ impl Registry {
     pub fn get(&self, name: Option<&str>) -> Result<Arc<Entry>, Error> {
         let entries = self.read();
         entries.iter().find(|entry| name.is_none_or(|name| entry.name == name)).cloned().ok_or_else(|| {
-            let known: Vec<_> = entries.iter().take(MAX_NAMES_IN_MESSAGE).map(|entry| quoted(&entry.name)).collect();
+            let known: Vec<_> =
+                entries.iter().take(MAX_NAMES_IN_MESSAGE).map(|entry| quoted(&entry.name)).collect();
             let message = match name {
                 Some(name) if !known.is_empty() => {
                     format!("there is no model {}; the models are {}", quoted(name), known.join(", "))
@@ -84,7 +94,10 @@ impl Registry {
     pub fn insert(&self, entry: Arc<Entry>) -> Result<(), Error> {
         let index = self.read().iter().position(|other| other.name == entry.name);
         if index.is_none() && self.read().len() >= MAX_MODELS {
-            return Err(Error::new(ErrorKind::TooLarge, format!("there are {MAX_MODELS} models; remove one first")));
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format!("there are {MAX_MODELS} models; remove one first"),
+            ));
         }
         if let Some(store) = &self.store {
             let configured = self.configured.iter().find(|(name, _)| *name == entry.name);
@@ -106,7 +119,11 @@ impl Registry {
     /// What an entry's files hold. With [`Files::All`], its `weights` are there and sound.
     ///
     /// While a model is loaded its files are not looked at, so what happens to them does no harm.
-    pub async fn inspect(self: &Arc<Self>, entry: &Arc<Entry>, files: Files) -> Result<Arc<Inspected>, Error> {
+    pub async fn inspect(
+        self: &Arc<Self>,
+        entry: &Arc<Entry>,
+        files: Files,
+    ) -> Result<Arc<Inspected>, Error> {
         let needs_weights = matches!(files, Files::All);
         if let Some(inspected) = self.current(entry, needs_weights) {
             return Ok(inspected);
@@ -132,7 +149,8 @@ impl Registry {
 
     fn current(&self, entry: &Entry, needs_weights: bool) -> Option<Arc<Inspected>> {
         let inspected = entry.inspected().filter(|inspected| inspected.weights.is_ok() || !needs_weights)?;
-        let is_resident = |key| self.driver.read(|state| state.scheduler.residency(key) != Residency::Unloaded);
+        let is_resident =
+            |key| self.driver.read(|state| state.scheduler.residency(key) != Residency::Unloaded);
         let resident = inspected.weights_key().is_some_and(|key| is_resident(key).unwrap_or(false));
         (resident || inspected.is_unchanged()).then_some(inspected)
     }
@@ -142,9 +160,11 @@ impl Registry {
         let mut entries = self.entries.write().unwrap_or_else(PoisonError::into_inner);
         change(&mut entries);
         let mut policies = BTreeMap::<Key, Policy>::new();
-        for (key, options) in entries.iter().filter_map(|entry| Some((entry.weights_key()?, &entry.options))) {
+        for (key, options) in entries.iter().filter_map(|entry| Some((entry.weights_key()?, &entry.options)))
+        {
             // A copy that names share stays for as long as any of them wants it.
-            let policy = policies.entry(key).or_insert(Policy { pinned: false, idle_timeout: options.idle_timeout });
+            let policy =
+                policies.entry(key).or_insert(Policy { pinned: false, idle_timeout: options.idle_timeout });
             policy.pinned |= options.pinned;
             policy.idle_timeout = policy.idle_timeout.zip(options.idle_timeout).map(|(a, b)| a.max(b));
         }

@@ -104,11 +104,14 @@ impl ModelOptions {
             ("idle_timeout", self.idle_timeout.is_some()),
         ];
         let bytes = serde_json::to_vec(self).map_err(Error::internal)?.len();
-        let (field, problem) = if let (Some(_), Some((field, _))) = (&self.router, of_weights.iter().find(|set| set.1)) {
+        let (field, problem) = if let (Some(_), Some((field, _))) =
+            (&self.router, of_weights.iter().find(|set| set.1))
+        {
             (*field, "does not apply to a name that has a `router`".into())
         } else if self.router.is_none() && self.source.as_ref().is_none_or(String::is_empty) {
             ("source", "is missing: give a Hub id or a checkpoint folder, or a `router`".into())
-        } else if let Some(device) = self.device.as_deref().filter(|device| !["auto", "cpu"].contains(device)) {
+        } else if let Some(device) = self.device.as_deref().filter(|device| !["auto", "cpu"].contains(device))
+        {
             ("device", format!("must be auto or cpu, not {}: this build has no GPU support", quoted(device)))
         } else if self.quantize.is_some() {
             ("quantize", "is not supported; `dtype` may be bf16, f16 or f32".into())

@@ -39,14 +39,26 @@ impl Store {
         let paths = files.flatten().map(|file| file.path());
         let mut records: Vec<_> = paths
             .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
-            .filter_map(|path| read(&path).inspect_err(|error| tracing::error!(?path, "skipped: {error}")).ok())
+            .filter_map(|path| {
+                read(&path).inspect_err(|error| tracing::error!(?path, "skipped: {error}")).ok()
+            })
             .collect();
         records.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(records)
     }
 
-    pub fn write(&self, name: &str, options: &ModelOptions, overrides: Option<&ModelOptions>) -> Result<(), Error> {
-        let record = Record { version: VERSION, name: name.into(), options: options.clone(), overrides: overrides.cloned() };
+    pub fn write(
+        &self,
+        name: &str,
+        options: &ModelOptions,
+        overrides: Option<&ModelOptions>,
+    ) -> Result<(), Error> {
+        let record = Record {
+            version: VERSION,
+            name: name.into(),
+            options: options.clone(),
+            overrides: overrides.cloned(),
+        };
         let path = self.path(name);
         let write = || {
             let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
@@ -80,7 +92,9 @@ impl Store {
 fn read(path: &Path) -> Result<Record, Box<dyn std::error::Error>> {
     let json: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
     if json["version"] != VERSION {
-        return Err(format!("its format version is {}, and this release reads {VERSION}", json["version"]).into());
+        return Err(
+            format!("its format version is {}, and this release reads {VERSION}", json["version"]).into()
+        );
     }
     Ok(serde_json::from_value(json)?)
 }

@@ -1,0 +1,98 @@
+//! `bulkhead bench swap`: a server with room for one model is asked for two in turn.
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use bulkhead_engine::{Engine, ModelOptions};
+use reqwest::{Client, Url};
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use crate::cli::remote::parse_url;
+use crate::cli::settings::Local;
+use crate::http::{self, Access, App};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    local: Local,
+    /// The model that is in its place
+    #[arg(long, value_name = "SOURCE", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    other: String,
+    /// Also measure this OpenAI-compatible server, which must hold one model at a time
+    #[arg(long, value_name = "URL", value_parser = parse_url, requires_all = ["peer_model", "peer_other"])]
+    peer: Option<Url>,
+    /// The peer's name for --model
+    #[arg(long, value_name = "NAME", requires = "peer")]
+    peer_model: Option<String>,
+    /// The peer's name for --other
+    #[arg(long, value_name = "NAME", requires = "peer")]
+    peer_other: Option<String>,
+    /// Swaps to take the median of, after one that fills the page cache
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+struct Contender {
+    url: Url,
+    model: String,
+    other: String,
+    seconds: Vec<f64>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut config = args.local.engine()?;
+    config.data_dir = None;
+    config.max_loaded_models = Some(1);
+    config.models[0].0 = "model".into();
+    config.models.push(("other".into(), ModelOptions::new(args.other)));
+    let engine = Engine::new(config.clone())?;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let url = format!("http://{}", listener.local_addr()?).parse()?;
+    let app = App::new(engine.clone(), config, http::Limits::default(), Access::new(Vec::new(), true));
+    tokio::spawn(http::serve(listener, app, std::future::pending()));
+
+    let mut contenders =
+        vec![Contender { url, model: "model".into(), other: "other".into(), seconds: Vec::new() }];
+    if let (Some(url), Some(model), Some(other)) = (args.peer, args.peer_model, args.peer_other) {
+        contenders.push(Contender { url, model, other, seconds: Vec::new() });
+    }
+    let client = Client::new();
+    for _ in 0..=args.rounds {
+        for contender in &mut contenders {
+            ask(&client, &contender.url, &contender.other).await?;
+            let started = Instant::now();
+            ask(&client, &contender.url, &contender.model).await?;
+            contender.seconds.push(started.elapsed().as_secs_f64());
+        }
+    }
+    ensure!(
+        engine.model("model")?.loads > args.rounds.into(),
+        "--model and --other are the same weights, so nothing swapped"
+    );
+
+    let medians: Vec<_> =
+        contenders.iter_mut().map(|contender| median(&mut contender.seconds[1..])).collect();
+    let mut figures = vec![("swap_seconds", medians[0])];
+    figures.extend(
+        medians.get(1).into_iter().flat_map(|&peer| [("peer_seconds", peer), ("ratio", medians[0] / peer)]),
+    );
+    Ok(super::print(&figures, 3, args.json)?)
+}
+
+async fn ask(client: &Client, url: &Url, model: &str) -> anyhow::Result<()> {
+    let request =
+        json!({ "model": model, "prompt": "The capital of France is", "max_tokens": 1, "temperature": 0 });
+    let response = client.post(url.join("v1/completions")?).json(&request).send().await?;
+    let (status, body) = (response.status(), response.text().await?);
+    ensure!(status.is_success(), "{url} answered {status}: {body}");
+    Ok(())
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -1,0 +1,60 @@
+//! The command line.
+
+mod bench;
+mod model;
+mod plugin;
+mod progress;
+mod remote;
+mod run;
+mod serve;
+mod settings;
+mod table;
+
+use clap::{Parser, Subcommand};
+
+/// An LLM inference server with bounded memory and sandboxed plugins.
+#[derive(Parser)]
+#[command(name = "bulkhead", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve models over HTTP
+    Serve(Box<serve::Args>),
+    /// Print one reply, with no server
+    Run(run::Args),
+    /// Show a server's models, memory and requests
+    Ps(model::PsArgs),
+    /// Manage a server's models
+    Model(model::Args),
+    /// Test and manage plugins
+    Plugin(plugin::Args),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(bench::Command),
+}
+
+impl Cli {
+    pub fn run(self) -> anyhow::Result<()> {
+        progress::log_to_stderr(if matches!(self.command, Command::Serve(_)) { "info" } else { "warn" });
+        match self.command {
+            Command::Serve(args) => block_on(serve::run(*args)),
+            Command::Run(args) => block_on(run::run(args)),
+            Command::Ps(args) => model::ps(&args),
+            Command::Model(args) => model::run(args),
+            Command::Plugin(args) => plugin::run(args),
+            Command::Bench(command) => bench::run(command),
+        }
+    }
+}
+
+/// Does not wait for what is left running afterwards, such as a download.
+fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}

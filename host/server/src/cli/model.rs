@@ -1,0 +1,167 @@
+//! `bulkhead ps` and `bulkhead model`.
+
+use std::io::{Write, stdout};
+use std::path::Path;
+
+use bulkhead_engine::PluginCall;
+use reqwest::Method;
+use serde_json::{Map, Value, json};
+
+use super::remote::Remote;
+use super::run::parse_call;
+use super::table::{self, Column, size, text};
+
+#[derive(clap::Args)]
+pub struct PsArgs {
+    /// Print the server's /status as it is
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Add a name, or replace its options
+    Add(Box<AddArgs>),
+    /// List the names
+    Ls {
+        /// Print the server's /models as it is
+        #[arg(long)]
+        json: bool,
+    },
+    /// Load a model ahead of its requests
+    Load { name: String },
+    /// Let a model's running requests finish, then free its memory
+    Unload { name: String },
+    /// Remove a name
+    Rm { name: String },
+}
+
+#[derive(clap::Args)]
+struct AddArgs {
+    /// What requests will call it
+    name: String,
+    /// A Hub id, or a checkpoint folder on the server's machine
+    #[arg(required_unless_present = "router")]
+    source: Option<String>,
+    /// A branch, tag or commit on the Hub
+    #[arg(long)]
+    revision: Option<String>,
+    /// bf16, f16 or f32 [default: the checkpoint's]
+    #[arg(long)]
+    dtype: Option<String>,
+    /// A shorter context than the checkpoint's
+    #[arg(long, value_name = "N")]
+    context_tokens: Option<usize>,
+    /// Load it now and never evict it
+    #[arg(long)]
+    pinned: bool,
+    /// Unload it after this long unused, such as 10m
+    #[arg(long, value_name = "TIME")]
+    idle_timeout: Option<String>,
+    /// For routers to choose by
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, Value)>,
+    /// Render its chats with this plugin
+    #[arg(long, value_name = "NAME[=JSON]", value_parser = parse_call)]
+    template: Option<PluginCall>,
+    /// Apply this filter to every request
+    #[arg(long, value_name = "NAME[=JSON]", value_parser = parse_call)]
+    filter: Vec<PluginCall>,
+    /// Make it a name that routes to other models
+    #[arg(long, value_name = "NAME[=JSON]", value_parser = parse_call, conflicts_with = "source")]
+    router: Option<PluginCall>,
+}
+
+const NAME: Column = ("NAME", |model| text(&model["name"]));
+const STATE: Column = ("STATE", |model| text(&model["state"]));
+
+pub fn ps(args: &PsArgs) -> anyhow::Result<()> {
+    let status = args.remote.get(&["status"])?;
+    if args.json {
+        return Ok(table::print_json(&status)?);
+    }
+    let columns = [
+        NAME,
+        STATE,
+        ("WEIGHTS", |model| size(&model["bytes"])),
+        ("RUNNING", |model| text(&model["running"])),
+        ("WAITING", |model| text(&model["waiting"])),
+        ("LOADS", |model| text(&model["loads"])),
+        ("EVICTIONS", |model| text(&model["evictions"])),
+    ];
+    table::print(&status["models"], &columns)?;
+    let [used, budget, weights, kv, cache, plugins, other] =
+        ["used", "budget", "weights", "kv", "prefix_cache", "plugins", "other"]
+            .map(|key| size(&status["memory"][key]));
+    let accounts =
+        format!("weights {weights}, KV {kv}, prefix cache {cache}, plugins {plugins}, other {other}");
+    writeln!(stdout(), "\nmemory    {used} of {budget} ({accounts})")?;
+    let (requests, instances) = (&status["requests"], &status["plugin_instances"]);
+    let (running, waiting) = (&requests["running"], &requests["waiting"]);
+    Ok(writeln!(stdout(), "requests  {running} running, {waiting} waiting, {instances} plugin instances")?)
+}
+
+pub fn run(Args { command, remote }: Args) -> anyhow::Result<()> {
+    let post = |verb, name| remote.send_json(Method::POST, &["models", verb], &json!({ "model": name }));
+    let (reply, done, name) = match &command {
+        Command::Ls { json } => return list(&remote, *json),
+        Command::Add(args) => {
+            (remote.send_json(Method::PUT, &["models", &args.name], &args.options()?), "added", &args.name)
+        }
+        Command::Load { name } => (post("load", name), "loaded", name),
+        Command::Unload { name } => (post("unload", name), "unloaded", name),
+        Command::Rm { name } => (remote.delete(&["models", name]), "removed", name),
+    };
+    reply?;
+    Ok(writeln!(stdout(), "{done} {name}")?)
+}
+
+fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
+    let models = remote.get(&["models"])?;
+    let source: Column = ("SOURCE", |model| match &model["router"]["name"] {
+        Value::Null => text(&model["source"]),
+        router => format!("routed by {}", text(router)),
+    });
+    let stays: Column = ("STAYS", |model| match &model["idle_timeout"] {
+        _ if model["pinned"] == true => "pinned".into(),
+        Value::Null => "-".into(),
+        timeout => format!("{} idle", text(timeout)),
+    });
+    Ok(if json { table::print_json(&models) } else { table::print(&models, &[NAME, STATE, stays, source]) }?)
+}
+
+impl AddArgs {
+    fn options(&self) -> anyhow::Result<Value> {
+        // The server has a working directory of its own.
+        let source = match self.source.as_deref().map(Path::new) {
+            Some(path) if path.exists() => json!(std::path::absolute(path)?.to_string_lossy()),
+            _ => json!(self.source),
+        };
+        Ok(json!({
+            "source": source,
+            "revision": self.revision,
+            "dtype": self.dtype,
+            "context_tokens": self.context_tokens,
+            "pinned": self.pinned,
+            "idle_timeout": self.idle_timeout,
+            "labels": self.label.iter().cloned().collect::<Map<_, _>>(),
+            "template": self.template,
+            "filters": self.filter,
+            "router": self.router,
+        }))
+    }
+}
+
+fn parse_label(flag: &str) -> Result<(String, Value), &'static str> {
+    flag.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no `=`")
+}

@@ -1,0 +1,65 @@
+//! Calls a running server.
+
+use anyhow::{Context, anyhow, bail};
+use reqwest::blocking::{Body, Client};
+use reqwest::{Method, Url};
+use serde_json::Value;
+
+#[derive(clap::Args)]
+pub struct Remote {
+    /// The server
+    #[arg(long, global = true, env = "BULKHEAD_URL", default_value = "http://127.0.0.1:8080", value_parser = parse_url)]
+    pub url: Url,
+    /// Its admin key, or a team's plugin key
+    #[arg(long, global = true, env = "BULKHEAD_ADMIN_KEY", alias = "admin-key", hide_env_values = true)]
+    pub key: Option<String>,
+}
+
+impl Remote {
+    /// Each of `path` is escaped as one segment.
+    pub fn url(&self, path: &[&str]) -> Url {
+        let mut url = self.url.clone();
+        url.path_segments_mut().expect("it is an HTTP URL").pop_if_empty().extend(path);
+        url
+    }
+
+    pub fn get(&self, path: &[&str]) -> anyhow::Result<Value> {
+        self.send(Method::GET, self.url(path), Vec::new())
+    }
+
+    pub fn delete(&self, path: &[&str]) -> anyhow::Result<Value> {
+        self.send(Method::DELETE, self.url(path), Vec::new())
+    }
+
+    pub fn send_json(&self, method: Method, path: &[&str], body: &Value) -> anyhow::Result<Value> {
+        self.send(method, self.url(path), body.to_string())
+    }
+
+    /// Waits as long as it takes, which for a download may be long.
+    pub fn send(&self, method: Method, url: Url, body: impl Into<Body>) -> anyhow::Result<Value> {
+        let mut request = Client::builder().timeout(None).build()?.request(method, url).body(body);
+        if let Some(key) = &self.key {
+            request = request.bearer_auth(key);
+        }
+        let response = request.send().map_err(|error| match error.is_connect() {
+            true => anyhow!("no server answers at {}; start `bulkhead serve`, or give --url", self.url),
+            false => error.into(),
+        })?;
+        let status = response.status();
+        let reply: Value =
+            response.json().with_context(|| format!("{} answered {status}, but not in JSON", self.url))?;
+        match reply["error"].as_str().or(reply["error"]["message"].as_str()) {
+            _ if status.is_success() => Ok(reply),
+            _ if status == reqwest::StatusCode::UNAUTHORIZED => {
+                bail!("the server needs a key that it knows; give --key")
+            }
+            Some(message) => bail!("{message}"),
+            None => bail!("{} answered {status}", self.url),
+        }
+    }
+}
+
+pub fn parse_url(text: &str) -> Result<Url, String> {
+    let url = Url::parse(&if text.contains("://") { text.into() } else { format!("http://{text}") });
+    url.ok().filter(|url| ["http", "https"].contains(&url.scheme())).ok_or("it is not an HTTP URL".into())
+}

@@ -1,0 +1,109 @@
+//! `bulkhead serve`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use bulkhead_engine::Engine;
+use bulkhead_engine::tools::size;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+
+use super::settings::Settings;
+use crate::http::{self, App};
+
+const DEFAULT_SHUTDOWN_WAIT: Duration = Duration::from_secs(30);
+const BACKLOG: u32 = 1024;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TOML file of settings, models and limits
+    #[arg(long, env = "BULKHEAD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let settings = match &args.config {
+        Some(path) => args.settings.over_file(path)?,
+        None => args.settings,
+    };
+    // The port is taken first, so that a clash is reported before a download and not after it.
+    let socket = bind(settings.host.as_deref().unwrap_or("127.0.0.1"), settings.port.unwrap_or(8080)).await?;
+    let address = socket.local_addr()?;
+    let (access, limits) = (settings.access(address.ip().is_loopback())?, settings.http_limits()?);
+    _ = rlimit::increase_nofile_limit(u64::from(limits.connections) * 2);
+    let config = settings.engine()?;
+    let engine = Engine::new(config.clone())?;
+    let mut signals = Signals::new()?;
+    tokio::select! {
+        loaded = load_at_start(&engine) => loaded?,
+        () = signals.next() => return Ok(()),
+    }
+    let status = engine.status()?;
+    tracing::info!(
+        "listening on http://{address} with {} and a budget of {}",
+        status.backend,
+        size(status.memory.budget)
+    );
+
+    let (stop, stopped) = oneshot::channel();
+    let serving = http::serve(socket, App::new(engine, config, limits, access), async { _ = stopped.await });
+    let wait = settings.shutdown_wait.unwrap_or(DEFAULT_SHUTDOWN_WAIT);
+    let patience = async {
+        signals.next().await;
+        tracing::info!(
+            "stopping; running requests have {}, or signal again",
+            humantime::format_duration(wait)
+        );
+        _ = stop.send(());
+        _ = tokio::time::timeout(wait, signals.next()).await;
+        tracing::warn!("stopped with requests unfinished");
+    };
+    tokio::select! { () = serving => {}, () = patience => {} }
+    Ok(())
+}
+
+async fn bind(host: &str, port: u16) -> anyhow::Result<TcpListener> {
+    let bind = async {
+        let address = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?.min();
+        let address = address.ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind.await.with_context(|| format!("cannot listen on {host}:{port}; try another --host or --port"))
+}
+
+/// A server without its default model is no use, but one broken pinned model should not stop the rest.
+async fn load_at_start(engine: &Engine) -> anyhow::Result<()> {
+    let models = engine.status()?.models;
+    if let Some(default) = models.first().filter(|model| model.options.router.is_none()) {
+        engine
+            .load(&default.name)
+            .await
+            .with_context(|| format!("cannot load the default model {:?}", default.name))?;
+    }
+    for model in models.iter().skip(1).filter(|model| model.options.pinned) {
+        if let Err(error) = engine.load(&model.name).await {
+            tracing::error!(model = model.name, "cannot load a pinned model: {error}");
+        }
+    }
+    Ok(())
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    }
+}

@@ -1,0 +1,197 @@
+//! Reads request bodies within their limits, and charges them to the budget as they arrive.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, Bytes, HttpBody};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use bulkhead_engine::tools::{self, Reservation};
+use futures::StreamExt;
+use serde::de::DeserializeOwned;
+use serde::de::value::MapDeserializer;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{ApiError, App};
+
+/// What one parsed JSON value may take, apart from its text. `[0,0,0]` is far larger parsed than sent.
+const NODE_BYTES: usize = 160;
+/// A longer body takes long enough to parse that other requests should move to another thread.
+const QUICK_BYTES: usize = 128 << 10;
+
+/// A JSON body, whatever its content type says.
+pub struct JsonBody {
+    bytes: Vec<u8>,
+    /// Also covers what is parsed from it.
+    reservation: Reservation,
+}
+
+impl FromRequest<Arc<App>> for JsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
+        let mut chunks = Chunks::new(request, app.limits.body_bytes, "body", app)?;
+        let mut body = Self { bytes: Vec::new(), reservation: tools::reserve(&app.engine, 0)? };
+        while let Some(chunk) = chunks.next().await? {
+            body.reservation.grow(chunk.len())?;
+            body.bytes.extend_from_slice(&chunk);
+        }
+        let (nodes, depth) = body.work(measure);
+        if depth > app.limits.json_depth {
+            let limit = app.limits.json_depth;
+            return Err(ApiError::malformed(format!(
+                "the body nests {depth} levels deep, and the limit is {limit}"
+            )));
+        }
+        body.reservation.grow(body.bytes.len() + nodes * NODE_BYTES)?;
+        Ok(body)
+    }
+}
+
+impl JsonBody {
+    /// Reads the fields that `T` has. The body must be an object, and a field that is null is absent.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        self.work(|text| {
+            serde_path_to_error::deserialize(MapDeserializer::new(fields(text)?.into_iter())).map_err(
+                |error| {
+                    // The position would count from the start of the field.
+                    let (path, problem) = (error.path().to_string(), error.into_inner().to_string());
+                    match (
+                        path.as_str(),
+                        problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem),
+                    ) {
+                        (".", problem) => ApiError::malformed(problem),
+                        (path, problem) => ApiError::invalid(path, format!("is wrong: {problem}")),
+                    }
+                },
+            )
+        })
+    }
+
+    /// Refuses the first field that is not one of `known`.
+    pub fn allow_only(&self, known: &[&str]) -> Result<(), ApiError> {
+        match self.work(|text| {
+            fields(text).map(|fields| fields.into_keys().find(|name| !known.contains(&name.as_str())))
+        })? {
+            Some(name) => {
+                Err(ApiError::invalid(&name, format!("is not a field here; they are {}", known.join(", "))))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Any JSON value.
+    pub fn value(&self) -> Result<Value, ApiError> {
+        self.work(|text| serde_json::from_slice(text).map_err(not_json))
+    }
+
+    /// Frees the text. The reservation is to be kept for as long as what was parsed from it.
+    pub fn into_reservation(self) -> Reservation {
+        self.reservation
+    }
+
+    fn text(&self) -> &[u8] {
+        self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes)
+    }
+
+    fn work<T>(&self, work: impl FnOnce(&[u8]) -> T) -> T {
+        if self.bytes.len() <= QUICK_BYTES {
+            work(self.text())
+        } else {
+            tokio::task::block_in_place(|| work(self.text()))
+        }
+    }
+}
+
+fn fields(text: &[u8]) -> Result<BTreeMap<String, &RawValue>, ApiError> {
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(ApiError::malformed("the body must be a JSON object in UTF-8"));
+    }
+    let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(text).map_err(not_json)?;
+    fields.retain(|_, value| value.get() != "null");
+    Ok(fields)
+}
+
+fn not_json(error: serde_json::Error) -> ApiError {
+    ApiError::malformed(format!("the body is not valid JSON: {error}"))
+}
+
+/// At least the number of values in JSON text, and its depth.
+fn measure(text: &[u8]) -> (usize, usize) {
+    let (mut nodes, mut depth, mut deepest) = (1, 0usize, 0);
+    let (mut in_string, mut escaped) = (false, false);
+    for &byte in text {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' if in_string => escaped = true,
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b',' => nodes += 1,
+            b'[' | b'{' => {
+                // A container has room for a few values from the start.
+                nodes += 3;
+                depth += 1;
+                deepest = deepest.max(depth);
+            }
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    (nodes, deepest)
+}
+
+/// A body in pieces, bounded in size and in how long it may stall.
+pub struct Chunks {
+    stream: BodyDataStream,
+    received_bytes: u64,
+    limit_bytes: u64,
+    limit_name: &'static str,
+    stall: Duration,
+}
+
+impl Chunks {
+    pub fn new(
+        request: Request,
+        limit_bytes: u64,
+        limit_name: &'static str,
+        app: &App,
+    ) -> Result<Self, ApiError> {
+        let declared_bytes = request.body().size_hint().lower();
+        let stream = request.into_body().into_data_stream();
+        let chunks =
+            Self { stream, received_bytes: 0, limit_bytes, limit_name, stall: app.config.limits.stall };
+        chunks.check(declared_bytes, "").map(|()| chunks)
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
+        let Ok(chunk) = tokio::time::timeout(self.stall, self.stream.next()).await else {
+            let message = format!("no more of the body came for {}", humantime::format_duration(self.stall));
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+        };
+        let chunk =
+            chunk.transpose().map_err(|error| ApiError::malformed(format!("the body broke off: {error}")))?;
+        self.received_bytes += chunk.as_ref().map_or(0, Bytes::len) as u64;
+        self.check(self.received_bytes, "at least ").map(|()| chunk)
+    }
+
+    fn check(&self, bytes: u64, qualifier: &str) -> Result<(), ApiError> {
+        let Self { limit_bytes, limit_name, .. } = self;
+        if bytes > *limit_bytes {
+            let message = format!(
+                "the body has {qualifier}{bytes} bytes, and the `{limit_name}` limit is {limit_bytes}"
+            );
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn brackets_in_strings_are_text() {
+        assert_eq!(super::measure(br#"{"a[\"[,": [1, [], "\\"], "b": "}}"}"#), (13, 3));
+    }
+}

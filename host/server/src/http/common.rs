@@ -1,0 +1,112 @@
+//! What the generating routes of both dialects share.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use bulkhead_engine::{Input, PluginCall, PluginUsage, Request};
+use futures::{Stream, StreamExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{ApiError, App, Role};
+
+/// The fields that every generating route takes.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Common {
+    /// A registered name. By default the first.
+    model: Option<String>,
+    /// Stacked on the model's own.
+    filters: Vec<PluginCall>,
+    /// Renders a chat, or a plain prompt as one user message.
+    template: Option<PluginCall>,
+    /// For routers. Nothing vouches for it.
+    user: Option<String>,
+    /// For routers. Nothing vouches for it.
+    metadata: BTreeMap<String, String>,
+}
+
+impl Common {
+    pub fn request(self, input: Input, app: &App) -> Request {
+        // Hugging Face's clients send these when they were given a URL and no model.
+        let is_placeholder =
+            |name: &String| ["dummy", "tgi"].contains(&name.as_str()) && app.engine.model(name).is_err();
+        let mut request = Request::new(input);
+        request.model = self.model.filter(|name| !is_placeholder(name));
+        request.filters = self.filters;
+        request.template = self.template;
+        request.user = self.user;
+        request.metadata = self.metadata;
+        request
+    }
+}
+
+/// What one plugin cost.
+#[derive(Serialize, ToSchema)]
+pub struct PluginReport {
+    name: String,
+    digest: String,
+    cpu_ms: f64,
+    peak_bytes: u64,
+    /// Only for callers who may manage the plugin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    log: Option<Vec<String>>,
+}
+
+pub fn reports(usage: Vec<PluginUsage>, role: &Role) -> Vec<PluginReport> {
+    let report = |usage: PluginUsage| PluginReport {
+        log: role.manages_plugin(&usage.name).then_some(usage.log),
+        name: usage.name,
+        digest: usage.digest,
+        cpu_ms: usage.cpu.as_micros() as f64 / 1000.0,
+        peak_bytes: usage.peak_bytes,
+    };
+    usage.into_iter().map(report).collect()
+}
+
+/// One string or several.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Strings {
+    pub fn list(strings: Option<Self>) -> Vec<String> {
+        match strings {
+            None => Vec::new(),
+            Some(Self::One(string)) => vec![string],
+            Some(Self::Many(strings)) => strings,
+        }
+    }
+}
+
+/// The built-in filter for a JSON schema.
+pub fn schema_filter(schema: Value) -> PluginCall {
+    PluginCall::new("grammar", json!({ "json_schema": schema }))
+}
+
+/// Refuses the first of these fields that is set. Ignoring it would change the result in silence.
+pub fn refuse_unsupported(fields: &[(&str, bool, &str)]) -> Result<(), ApiError> {
+    match fields.iter().find(|(_, is_set, _)| *is_set) {
+        Some((field, _, remedy)) => Err(ApiError::invalid(field, format!("is not supported; {remedy}"))),
+        None => Ok(()),
+    }
+}
+
+/// One server-sent event. JSON has no raw line breaks, so no text can forge another.
+pub fn event(data: &impl Serialize) -> String {
+    format!("data: {}\n\n", serde_json::to_string(data).unwrap_or_default())
+}
+
+pub fn event_stream(events: impl Stream<Item = String> + Send + 'static) -> Response {
+    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
+    // nginx would otherwise hold events back.
+    (headers, [("x-accel-buffering", "no")], Body::from_stream(events.map(Ok::<_, Infallible>)))
+        .into_response()
+}

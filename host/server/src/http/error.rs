@@ -1,0 +1,175 @@
+//! The one place where a failure becomes a status and a body.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use bulkhead_engine::ErrorKind;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+/// A message may quote what the caller sent, which may be megabytes.
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    message: String,
+    field: Option<String>,
+}
+
+/// The engine's names for fields, each with the name that a route gives it.
+pub type FieldNames = &'static [(&'static str, &'static str)];
+
+/// A failure on any route outside `/v1`.
+#[derive(Serialize, ToSchema)]
+pub struct ErrorBody {
+    error: String,
+    error_type: &'static str,
+}
+
+/// A failure on a route under `/v1`.
+#[derive(Serialize, ToSchema)]
+pub struct OpenAiErrorBody {
+    error: OpenAiError,
+}
+
+#[derive(Serialize, ToSchema)]
+struct OpenAiError {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        let mut message = message.to_string();
+        if message.len() > MAX_MESSAGE_BYTES {
+            // The cause tends to come before the quotation and the remedy after it.
+            let half = MAX_MESSAGE_BYTES / 2;
+            message.replace_range(
+                message.floor_char_boundary(half)..message.ceil_char_boundary(message.len() - half),
+                "...",
+            );
+        }
+        Self { status, message, field: None }
+    }
+
+    pub fn malformed(message: impl Display) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, message)
+    }
+
+    pub fn invalid(field: &str, problem: impl Display) -> Self {
+        let field = &field[..field.floor_char_boundary(MAX_MESSAGE_BYTES)];
+        Self { field: Some(field.into()), ..Self::malformed(format!("`{field}` {problem}")) }
+    }
+
+    /// Speaks of fields as the caller spelled them.
+    pub fn renamed(mut self, names: FieldNames) -> Self {
+        if self.field.is_some() {
+            for (ours, theirs) in names {
+                self.message = self.message.replace(&format!("`{ours}`"), &format!("`{theirs}`"));
+                self.field = self.field.map(|field| if field == *ours { (*theirs).into() } else { field });
+            }
+        }
+        self
+    }
+
+    pub fn body(&self) -> ErrorBody {
+        ErrorBody { error: self.message.clone(), error_type: self.labels().0 }
+    }
+
+    pub fn openai_body(&self) -> OpenAiErrorBody {
+        let (code, r#type) = match self.labels() {
+            ("not_found", r#type) if self.field.as_deref() == Some("model") => ("model_not_found", r#type),
+            labels => labels,
+        };
+        OpenAiErrorBody {
+            error: OpenAiError { message: self.message.clone(), r#type, param: self.field.clone(), code },
+        }
+    }
+
+    /// Its `error_type`, and OpenAI's broader `type`.
+    fn labels(&self) -> (&'static str, &'static str) {
+        match self.status.as_u16() {
+            401 => ("unauthorized", "authentication_error"),
+            403 => ("forbidden", "permission_error"),
+            404 => ("not_found", "invalid_request_error"),
+            405 => ("method_not_allowed", "invalid_request_error"),
+            408 => ("timeout", "invalid_request_error"),
+            409 => ("conflict", "invalid_request_error"),
+            413 => ("too_large", "invalid_request_error"),
+            422 => ("validation", "invalid_request_error"),
+            424 => ("plugin", "plugin_error"),
+            429 => ("overloaded", "rate_limit_error"),
+            502 => ("download", "server_error"),
+            _ => ("internal", "server_error"),
+        }
+    }
+}
+
+impl From<bulkhead_engine::Error> for ApiError {
+    fn from(error: bulkhead_engine::Error) -> Self {
+        let status = match error.kind() {
+            ErrorKind::Invalid | ErrorKind::DoesNotFit => StatusCode::UNPROCESSABLE_ENTITY,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            ErrorKind::Rejected => StatusCode::FORBIDDEN,
+            ErrorKind::Conflict => StatusCode::CONFLICT,
+            ErrorKind::Plugin => StatusCode::FAILED_DEPENDENCY,
+            ErrorKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Download => StatusCode::BAD_GATEWAY,
+            _ => {
+                tracing::error!(error = ?error.to_string(), "a request failed");
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+        };
+        Self { field: error.field().map(Into::into), ..Self::new(status, error) }
+    }
+}
+
+impl From<PathRejection> for ApiError {
+    fn from(rejection: PathRejection) -> Self {
+        Self::malformed(rejection.body_text())
+    }
+}
+
+impl From<QueryRejection> for ApiError {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::malformed(rejection.body_text())
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+            _ => None,
+        };
+        response.headers_mut().extend(advice);
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+/// Puts any failure under `/v1` in OpenAI's shape, whether a handler, a guard or the router made it.
+pub async fn in_dialect(request: Request, next: Next) -> Response {
+    let is_openai = request.uri().path().starts_with("/v1/");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_openai) {
+        if error.status == StatusCode::UNPROCESSABLE_ENTITY {
+            *response.status_mut() = StatusCode::BAD_REQUEST;
+        }
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = Body::from(serde_json::to_vec(&error.openai_body()).unwrap_or_default());
+    }
+    response
+}

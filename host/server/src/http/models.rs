@@ -1,0 +1,97 @@
+//! Managing models.
+
+use axum::Json;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use bulkhead_engine::{ModelOptions, ModelStatus};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::body::JsonBody;
+use super::{ApiError, State};
+
+type Name = Result<Path<String>, PathRejection>;
+
+/// A name's state and its options.
+#[derive(Serialize, ToSchema)]
+pub struct Model {
+    #[serde(flatten)]
+    status: ModelStatus,
+    #[serde(flatten)]
+    options: ModelOptions,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Which {
+    model: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Deleted {
+    pub deleted: String,
+}
+
+/// Every name. The first is the default.
+#[utoipa::path(get, path = "/models", tag = "Models", operation_id = "list_models",
+    responses((status = OK, body = [Model])))]
+pub async fn list(app: State) -> Result<Json<Vec<Model>>, ApiError> {
+    Ok(Json(app.engine.status()?.models.into_iter().map(Into::into).collect()))
+}
+
+/// One name.
+#[utoipa::path(get, path = "/models/{name}", tag = "Models", operation_id = "show_model",
+    params(("name" = String, Path)), responses((status = OK, body = Model)))]
+pub async fn show(app: State, name: Name) -> Result<Json<Model>, ApiError> {
+    describe(&app, &name?)
+}
+
+/// Add a name or replace its options. Returns when the checkpoint is downloaded and checked.
+#[utoipa::path(put, path = "/models/{name}", tag = "Models", operation_id = "add_model",
+    params(("name" = String, Path)), request_body = ModelOptions, responses((status = OK, body = Model)))]
+pub async fn add(app: State, name: Name, body: JsonBody) -> Result<Json<Model>, ApiError> {
+    let name = name?;
+    app.engine.add_model(&name, body.parse()?).await?;
+    describe(&app, &name)
+}
+
+/// Remove a name. Its running requests finish.
+#[utoipa::path(delete, path = "/models/{name}", tag = "Models", operation_id = "remove_model",
+    params(("name" = String, Path)), responses((status = OK, body = Deleted)))]
+pub async fn remove(app: State, name: Name) -> Result<Json<Deleted>, ApiError> {
+    let Path(name) = name?;
+    app.engine.remove_model(&name).await?;
+    Ok(Json(Deleted { deleted: name }))
+}
+
+/// Load a model ahead of its requests.
+#[utoipa::path(post, path = "/models/load", tag = "Models", request_body = Which,
+    responses((status = OK, body = Model)))]
+pub async fn load(app: State, body: JsonBody) -> Result<Json<Model>, ApiError> {
+    let Which { model } = body.parse()?;
+    app.engine.load(&model).await?;
+    describe(&app, &model)
+}
+
+/// Let a model's running requests finish, then free its memory.
+#[utoipa::path(post, path = "/models/unload", tag = "Models", request_body = Which,
+    responses((status = OK, body = Model)))]
+pub async fn unload(app: State, body: JsonBody) -> Result<Json<Model>, ApiError> {
+    let Which { model } = body.parse()?;
+    app.engine.unload(&model).await?;
+    describe(&app, &model)
+}
+
+pub async fn reserved() -> ApiError {
+    ApiError::invalid("name", "must not be `load` or `unload`, which are reserved")
+}
+
+fn describe(app: &State, name: &str) -> Result<Json<Model>, ApiError> {
+    Ok(Json(app.engine.model(name)?.into()))
+}
+
+impl From<ModelStatus> for Model {
+    fn from(mut status: ModelStatus) -> Self {
+        Self { options: std::mem::take(&mut status.options), status }
+    }
+}

@@ -1,0 +1,160 @@
+//! `/v1/chat/completions` and `/apply-template`.
+
+use axum::response::Response;
+use axum::{Extension, Json};
+use bulkhead_engine::{Chat, Input, Message};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::chat_reply::{ChatChoice, ChatWriter};
+use super::choices::{Choices, Reply, Writer};
+use super::options::{ForeignOptions, Options};
+use super::tools::{self, ToolChoice};
+use crate::http::body::JsonBody;
+use crate::http::common::{Common, PluginReport, refuse_unsupported, reports};
+use crate::http::{ApiError, Role, State};
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "documents a body that is parsed in parts")]
+struct ChatRequest {
+    #[serde(flatten)]
+    fields: ChatFields,
+    #[serde(flatten)]
+    options: Options,
+    #[serde(flatten)]
+    common: Common,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "documents what the engine's `Message` reads")]
+struct ChatMessage {
+    #[schema(example = "user")]
+    role: String,
+    /// A string, a list of `{"type": "text", "text"}`, or null.
+    #[schema(example = "Hello")]
+    content: Option<Value>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    tool_calls: Option<Vec<Value>>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ChatFields {
+    #[schema(value_type = Vec<ChatMessage>)]
+    messages: Vec<Message>,
+    /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    #[serde(default)]
+    tools: Vec<Value>,
+    /// `required` or a named function is enforced by a grammar, and gives one call.
+    tool_choice: Option<ToolChoice>,
+    parallel_tool_calls: Option<bool>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+    /// By default true.
+    add_generation_prompt: Option<bool>,
+    /// Variables for the template, such as `enable_thinking`.
+    #[serde(default)]
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Map<String, Value>,
+    /// Passed to the template as a variable.
+    reasoning_effort: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct UnsupportedFields {
+    functions: Option<Value>,
+    function_call: Option<Value>,
+    audio: Option<Value>,
+    modalities: Option<Vec<String>>,
+    web_search_options: Option<Value>,
+    continue_final_message: Option<bool>,
+    echo: Option<bool>,
+}
+
+/// Answer a conversation.
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", operation_id = "chat_completions",
+    request_body = ChatRequest,
+    responses((status = OK, content((Reply<ChatChoice> = "application/json"), (String = "text/event-stream")))))]
+pub async fn complete(
+    app: State,
+    Extension(role): Extension<Role>,
+    body: JsonBody,
+) -> Result<Response, ApiError> {
+    let mut fields: ChatFields = body.parse()?;
+    body.parse::<UnsupportedFields>()?.refuse()?;
+    body.parse::<ForeignOptions>()?.refuse()?;
+    let mut request = body.parse::<Common>()?.request("".into(), &app);
+    let mut shape = body.parse::<Options>()?.apply(&mut request, &app)?;
+
+    request.logprobs = (fields.logprobs == Some(true)).then_some(fields.top_logprobs.unwrap_or(0));
+    if request.logprobs.is_none() && fields.top_logprobs.is_some_and(|count| count > 0) {
+        return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
+    }
+    let (filter, expect) = tools::constrain(&fields.tools, fields.tool_choice.take(), shape.format.take())?;
+    request.filters.extend(filter);
+    if expect.enforced {
+        // A stop string inside the arguments would cut the call short.
+        request.stop.clear();
+    }
+    let writer = || {
+        ChatWriter::new(expect.clone(), request.logprobs.is_some(), fields.parallel_tool_calls != Some(false))
+    };
+    let writers = std::iter::repeat_with(writer).take(shape.choices).collect();
+    let (inputs, reservation) = (vec![fields.into_input()], body.into_reservation());
+    Choices { request, inputs, shape, writers, reservation }.respond(&app, role).await
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Rendered {
+    prompt: String,
+    tokens: Vec<u32>,
+    model: String,
+    plugins: Vec<PluginReport>,
+}
+
+/// The prompt that a chat request would run, without loading weights.
+#[utoipa::path(post, path = "/apply-template", tag = "OpenAI", request_body = ChatRequest,
+    responses((status = OK, body = Rendered)))]
+pub async fn apply_template(
+    app: State,
+    Extension(role): Extension<Role>,
+    body: JsonBody,
+) -> Result<Json<Rendered>, ApiError> {
+    let request = body.parse::<Common>()?.request(body.parse::<ChatFields>()?.into_input(), &app);
+    let _reservation = body.into_reservation();
+    let rendered = app
+        .engine
+        .render(&request)
+        .await
+        .map_err(|error| ApiError::from(error).renamed(ChatWriter::FIELD_NAMES))?;
+    let plugins = reports(rendered.plugins, &role);
+    Ok(Json(Rendered { prompt: rendered.text, tokens: rendered.tokens, model: rendered.model, plugins }))
+}
+
+impl ChatFields {
+    fn into_input(self) -> Input {
+        let mut chat = Chat::new(self.messages);
+        chat.tools = self.tools;
+        chat.add_generation_prompt = self.add_generation_prompt != Some(false);
+        chat.variables = self.chat_template_kwargs;
+        chat.variables.extend(self.reasoning_effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        chat.into()
+    }
+}
+
+impl UnsupportedFields {
+    fn refuse(&self) -> Result<(), ApiError> {
+        let text_only = "these models read and write only text";
+        refuse_unsupported(&[
+            ("functions", self.functions.is_some(), "use `tools`"),
+            ("function_call", self.function_call.is_some(), "use `tool_choice`"),
+            ("audio", self.audio.is_some(), text_only),
+            ("modalities", self.modalities.iter().flatten().any(|modality| modality != "text"), text_only),
+            ("web_search_options", self.web_search_options.is_some(), "offer a search as one of `tools`"),
+            ("continue_final_message", self.continue_final_message == Some(true), "use the `prefix` filter"),
+            ("echo", self.echo == Some(true), "/apply-template shows the prompt"),
+        ])
+    }
+}

@@ -1,0 +1,198 @@
+//! The choices of a chat completion.
+
+use bulkhead_engine::{FinishReason, Token, Update};
+use rand::distr::{Alphanumeric, SampleString};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::choices::{Writer, finish_reason};
+use super::reply_parser::{Expect, Part, ReplyParser};
+use crate::http::error::FieldNames;
+
+/// Mistral's templates refuse any other length when the id comes back.
+const CALL_ID_CHARS: usize = 9;
+
+#[derive(Serialize, ToSchema)]
+pub struct ChatChoice {
+    index: usize,
+    message: AssistantMessage,
+    logprobs: Option<ChatLogprobs>,
+    /// `stop`, `length` or `tool_calls`.
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+pub struct ChatChunk {
+    index: usize,
+    delta: Delta,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AssistantMessage {
+    role: &'static str,
+    /// Null if there are only tool calls.
+    content: Option<String>,
+    /// The text between `<think>` and `</think>`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Vec<ToolCall>>,
+}
+
+#[derive(Default, Serialize)]
+struct Delta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Vec<ToolCall>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ToolCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    id: String,
+    r#type: &'static str,
+    function: FunctionCall,
+}
+
+#[derive(Serialize, ToSchema)]
+struct FunctionCall {
+    name: String,
+    /// A JSON object, as text.
+    arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    content: Vec<ScoredToken>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ScoredToken {
+    #[serde(flatten)]
+    chosen: TokenLogprob,
+    top_logprobs: Vec<TokenLogprob>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenLogprob {
+    token: String,
+    /// The model's own, before masks, biases and temperature.
+    logprob: Option<f32>,
+    #[schema(value_type = Vec<u32>)]
+    bytes: Vec<u8>,
+}
+
+pub struct ChatWriter {
+    expect: Expect,
+    parser: ReplyParser,
+    logprobs: bool,
+    max_calls: usize,
+    calls: usize,
+    has_begun: bool,
+}
+
+impl ChatWriter {
+    pub fn new(expect: Expect, logprobs: bool, parallel_calls: bool) -> Self {
+        let (parser, max_calls) =
+            (ReplyParser::new(expect.clone(), false), if parallel_calls { usize::MAX } else { 1 });
+        Self { expect, parser, logprobs, max_calls, calls: 0, has_begun: false }
+    }
+
+    fn delta(&mut self, update: &Update) -> Delta {
+        let mut text = String::new();
+        for token in &update.tokens {
+            text += &token.text;
+            let name = str::from_utf8(&token.bytes).ok();
+            text.extend(name.filter(|name| token.special && self.parser.reads_control_token(name)));
+        }
+        let mut delta = Delta::default();
+        for part in self.parser.push(&text, update.finish.is_some()) {
+            match part {
+                Part::Reasoning(text) => *delta.reasoning_content.get_or_insert_default() += &text,
+                Part::Content(text) => *delta.content.get_or_insert_default() += &text,
+                Part::Call { .. } if self.calls == self.max_calls => {}
+                Part::Call { name, arguments } => {
+                    let id = Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_CHARS);
+                    let function = FunctionCall { name, arguments };
+                    let call = ToolCall { index: Some(self.calls), id, r#type: "function", function };
+                    delta.tool_calls.get_or_insert_default().push(call);
+                    self.calls += 1;
+                }
+            }
+        }
+        delta
+    }
+
+    fn logprobs(&self, update: &Update) -> Option<ChatLogprobs> {
+        let entry = |token: &Token| TokenLogprob {
+            token: String::from_utf8_lossy(&token.bytes).into_owned(),
+            logprob: token.logprob,
+            bytes: token.bytes.clone(),
+        };
+        let scored = |token| ScoredToken {
+            chosen: entry(token),
+            top_logprobs: token.alternatives.iter().map(entry).collect(),
+        };
+        self.logprobs.then(|| ChatLogprobs {
+            content: update.tokens.iter().filter(|token| !token.special).map(scored).collect(),
+        })
+    }
+
+    fn finish_reason(&self, update: &Update) -> Option<&'static str> {
+        let finish = update.finish.as_ref()?;
+        let may_be_cut = finish.reason == FinishReason::Length && !self.expect.enforced;
+        Some(if self.calls > 0 && !may_be_cut { "tool_calls" } else { finish_reason(finish) })
+    }
+}
+
+impl Writer for ChatWriter {
+    const LABELS: (&str, &str, &str) = ("chatcmpl", "chat.completion", "chat.completion.chunk");
+    const FIELD_NAMES: FieldNames =
+        &[("input", "messages"), ("max_new_tokens", "max_tokens"), ("logprobs", "top_logprobs")];
+    type Whole = ChatChoice;
+    type Chunk = ChatChunk;
+
+    fn begin(&mut self, thinking: bool) {
+        self.parser = ReplyParser::new(self.expect.clone(), thinking);
+    }
+
+    fn whole(&mut self, index: usize, all: &Update) -> ChatChoice {
+        let Delta { content, reasoning_content, mut tool_calls, .. } = self.delta(all);
+        tool_calls.iter_mut().flatten().for_each(|call| call.index = None);
+        let content = if tool_calls.is_some() { content } else { Some(content.unwrap_or_default()) };
+        let message = AssistantMessage { role: "assistant", content, reasoning_content, tool_calls };
+        ChatChoice { index, message, logprobs: self.logprobs(all), finish_reason: self.finish_reason(all) }
+    }
+
+    fn chunks(&mut self, index: usize, update: &Update) -> Vec<ChatChunk> {
+        let chunk = |delta, logprobs, finish_reason| ChatChunk { index, delta, logprobs, finish_reason };
+        let mut chunks = Vec::new();
+        if !std::mem::replace(&mut self.has_begun, true) {
+            chunks.push(chunk(
+                Delta { role: Some("assistant"), content: Some(String::new()), ..Delta::default() },
+                None,
+                None,
+            ));
+        }
+        let (delta, logprobs) =
+            (self.delta(update), self.logprobs(update).filter(|scored| !scored.content.is_empty()));
+        if delta.content.is_some()
+            || delta.reasoning_content.is_some()
+            || delta.tool_calls.is_some()
+            || logprobs.is_some()
+        {
+            chunks.push(chunk(delta, logprobs, None));
+        }
+        chunks.extend(self.finish_reason(update).map(|reason| chunk(Delta::default(), None, Some(reason))));
+        chunks
+    }
+}

@@ -1,0 +1,246 @@
+//! Runs a request's choices side by side, and wraps them in OpenAI's envelope, whole or streamed.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use bulkhead_engine::tools::{self, Reservation};
+use bulkhead_engine::{Finish, FinishReason, Generation, Input, Request, Update};
+use futures::stream::{self, BoxStream, StreamExt};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::options::Shape;
+use super::reply_parser::THINK;
+use crate::http::common::{PluginReport, event, event_stream, reports};
+use crate::http::error::FieldNames;
+use crate::http::{ApiError, App, Role};
+
+/// The rest wait their turn, so that one request cannot fill the queue.
+const CHOICES_AT_ONCE: usize = 16;
+
+/// Turns one choice's updates into what a route puts in `choices`.
+pub trait Writer: Send + 'static {
+    /// The prefix of the reply's id, its `object`, and the `object` of a chunk.
+    const LABELS: (&str, &str, &str);
+    const FIELD_NAMES: FieldNames;
+    type Whole: Serialize + Send;
+    type Chunk: Serialize;
+
+    /// Called first. `thinking` says that the prompt has opened a `<think>` block.
+    fn begin(&mut self, _thinking: bool) {}
+    fn whole(&mut self, index: usize, all: &Update) -> Self::Whole;
+    fn chunks(&mut self, index: usize, update: &Update) -> Vec<Self::Chunk>;
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Reply<Choice> {
+    id: String,
+    object: &'static str,
+    created: u64,
+    /// The name that served the request, after routing.
+    model: String,
+    choices: Vec<Choice>,
+    /// In a stream, only in a last chunk that `stream_options.include_usage` asks for.
+    usage: Option<Usage>,
+    /// In a stream, only in each choice's last chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plugins: Option<Vec<PluginReport>>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+/// `shape.choices` for each of `inputs`, all otherwise as `request` says.
+pub struct Choices<W> {
+    pub request: Request,
+    pub inputs: Vec<Input>,
+    pub shape: Shape,
+    /// One for each choice.
+    pub writers: Vec<W>,
+    pub reservation: Reservation,
+}
+
+enum Progress {
+    Began { model: String, thinking: bool },
+    Update(Update),
+}
+
+type Updates = BoxStream<'static, (usize, Result<Progress, ApiError>)>;
+
+/// The reply so far.
+struct Envelope<W> {
+    id: String,
+    created: u64,
+    model: Option<String>,
+    usage: Usage,
+    role: Role,
+    shape: Shape,
+    writers: Vec<W>,
+}
+
+impl<W: Writer> Choices<W> {
+    pub async fn respond(self, app: &Arc<App>, role: Role) -> Result<Response, ApiError> {
+        let Self { request, inputs, shape, writers, mut reservation } = self;
+        if writers.len() > 1 {
+            // Each choice that is under way has a copy of the request and of its own input.
+            let copies = writers.len().min(CHOICES_AT_ONCE);
+            reservation.grow(reservation.bytes() / 2 / inputs.len() * copies)?;
+        }
+        let updates = run::<W>(app.clone(), request, inputs, shape.choices, Arc::new(reservation));
+        let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let id = format!("{}-{:032x}", W::LABELS.0, rand::random::<u128>());
+        let envelope = Envelope { id, created, model: None, usage: Usage::default(), role, shape, writers };
+        if envelope.shape.stream {
+            envelope.stream(updates).await
+        } else {
+            envelope.collect(updates, app).await
+        }
+    }
+}
+
+fn run<W: Writer>(
+    app: Arc<App>,
+    request: Request,
+    inputs: Vec<Input>,
+    each: usize,
+    reservation: Arc<Reservation>,
+) -> Updates {
+    // The last choice takes the originals, so the reservation ends when every choice has started.
+    let requests = std::iter::repeat_n((request, reservation), inputs.len() * each);
+    let inputs = inputs.into_iter().flat_map(move |input| std::iter::repeat_n(input, each).zip(0..));
+    let choices =
+        inputs.zip(requests).enumerate().map(move |(index, ((input, nth), (mut request, reservation)))| {
+            request.input = input;
+            request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(nth));
+            let engine = app.engine.clone();
+            let started = stream::once(async move {
+                let _reservation = reservation;
+                engine.generate(request).await
+            });
+            let progress = started.flat_map(|started| match started {
+                Ok(generation) => follow(generation).left_stream(),
+                Err(error) => stream::iter([Err(error)]).right_stream(),
+            });
+            progress
+                .map(move |progress| {
+                    (index, progress.map_err(|error| ApiError::from(error).renamed(W::FIELD_NAMES)))
+                })
+                .boxed()
+        });
+    stream::iter(choices).fuse().flatten_unordered(CHOICES_AT_ONCE).boxed()
+}
+
+fn follow(generation: Generation) -> impl futures::Stream<Item = Result<Progress, bulkhead_engine::Error>> {
+    let began = Progress::Began {
+        model: generation.model().into(),
+        thinking: tools::prompt_ends_with(&generation, THINK),
+    };
+    let updates = stream::unfold(generation, async |mut generation| {
+        Some((generation.next().await?.map(Progress::Update), generation))
+    });
+    stream::iter([Ok(began)]).chain(updates)
+}
+
+impl<W: Writer> Envelope<W> {
+    async fn collect(mut self, mut updates: Updates, app: &App) -> Result<Response, ApiError> {
+        let mut choices = vec![Update::default(); self.writers.len()];
+        // A choice that has ended is no longer the engine's to charge for.
+        let mut kept = tools::reserve(&app.engine, 0)?;
+        let mut running = choices.len();
+        while let Some((index, progress)) = updates.next().await {
+            let Some(update) = self.note(index, progress?) else { continue };
+            choices[index].append(update);
+            if choices[index].finish.is_some() && running > 1 {
+                running -= 1;
+                kept.grow(tools::update_bytes(&choices[index]))?;
+            }
+        }
+        let plugins = choices
+            .iter()
+            .filter_map(|choice| choice.finish.as_ref())
+            .flat_map(|finish| finish.plugins.clone());
+        let plugins = Some(reports(plugins.collect(), &self.role));
+        let writers = self.writers.iter_mut().zip(&choices).enumerate();
+        let choices = writers.map(|(index, (writer, all))| writer.whole(index, all)).collect();
+        Ok(Json(Reply { object: W::LABELS.1, usage: Some(self.usage), plugins, ..self.chunk(choices) })
+            .into_response())
+    }
+
+    /// The status waits for the first token, so that whatever fails before it gets one.
+    async fn stream(mut self, mut updates: Updates) -> Result<Response, ApiError> {
+        let mut first = None;
+        while first.is_none()
+            && let Some((index, progress)) = updates.next().await
+        {
+            first = self.note(index, progress?).map(|update| self.events(index, update));
+        }
+        let rest = stream::unfold(Some((self, updates)), async |state| {
+            let (mut envelope, mut updates) = state?;
+            Some(match updates.next().await {
+                Some((index, Ok(progress))) => {
+                    let events = envelope.note(index, progress).map(|update| envelope.events(index, update));
+                    (events.unwrap_or_default(), Some((envelope, updates)))
+                }
+                Some((_, Err(error))) => (event(&error.openai_body()), None),
+                None => (envelope.last_events(), None),
+            })
+        });
+        Ok(event_stream(stream::iter(first).chain(rest)))
+    }
+
+    fn note(&mut self, index: usize, progress: Progress) -> Option<Update> {
+        let update = match progress {
+            Progress::Update(update) => update,
+            Progress::Began { model, thinking } => {
+                self.model.get_or_insert(model);
+                self.writers[index].begin(thinking);
+                return None;
+            }
+        };
+        if let Some(finish) = &update.finish {
+            // A prompt counts once, however many choices it has.
+            if index.is_multiple_of(self.shape.choices) {
+                self.usage.prompt_tokens += finish.prompt_tokens;
+                self.usage.prompt_tokens_details.cached_tokens += finish.cached_tokens;
+            }
+            self.usage.completion_tokens += finish.generated_tokens;
+            self.usage.total_tokens = self.usage.prompt_tokens + self.usage.completion_tokens;
+        }
+        Some(update)
+    }
+
+    fn events(&mut self, index: usize, update: Update) -> String {
+        let chunks = self.writers[index].chunks(index, &update).into_iter();
+        let mut chunks: Vec<_> = chunks.map(|chunk| self.chunk(vec![chunk])).collect();
+        if let (Some(last), Some(finish)) = (chunks.last_mut(), update.finish) {
+            last.plugins = Some(reports(finish.plugins, &self.role));
+        }
+        chunks.iter().map(event).collect()
+    }
+
+    fn last_events(&self) -> String {
+        let usage = Reply { usage: Some(self.usage), ..self.chunk(Vec::<()>::new()) };
+        format!("{}data: [DONE]\n\n", if self.shape.include_usage { event(&usage) } else { String::new() })
+    }
+
+    fn chunk<C>(&self, choices: Vec<C>) -> Reply<C> {
+        let (id, model) = (self.id.clone(), self.model.clone().unwrap_or_default());
+        Reply { id, object: W::LABELS.2, created: self.created, model, choices, usage: None, plugins: None }
+    }
+}
+
+pub fn finish_reason(finish: &Finish) -> &'static str {
+    if finish.reason == FinishReason::Length { "length" } else { "stop" }
+}

@@ -1,0 +1,169 @@
+//! `/v1/completions`.
+
+use axum::Extension;
+use axum::response::Response;
+use bulkhead_engine::{Input, Token, Update};
+use serde::de::{self, Deserializer};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::MAX_PROMPTS;
+use super::choices::{Choices, Reply, Writer, finish_reason};
+use super::options::{ForeignOptions, Options};
+use crate::http::body::JsonBody;
+use crate::http::common::{Common, refuse_unsupported};
+use crate::http::error::FieldNames;
+use crate::http::{ApiError, Role, State};
+
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "documents a body that is parsed in parts")]
+struct CompletionRequest {
+    #[serde(flatten)]
+    fields: CompletionFields,
+    #[serde(flatten)]
+    options: Options,
+    #[serde(flatten)]
+    common: Common,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct CompletionFields {
+    #[serde(deserialize_with = "read_prompts")]
+    #[schema(value_type = Prompts)]
+    prompt: Vec<Input>,
+    /// Start the text with the prompt, and with `logprobs` score it too.
+    echo: Option<bool>,
+    /// Give log-probabilities, with this many alternatives.
+    logprobs: Option<usize>,
+    /// Only empty.
+    suffix: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompts {
+    Text(String),
+    Texts(Vec<String>),
+    Tokens(Vec<u32>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+fn read_prompts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Input>, D::Error> {
+    let inputs: Vec<_> = match Prompts::deserialize(from)? {
+        Prompts::Text(text) => vec![Input::Text(text)],
+        Prompts::Texts(texts) => texts.into_iter().map(Input::Text).collect(),
+        Prompts::Tokens(tokens) => vec![Input::Tokens(tokens)],
+        Prompts::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
+    };
+    match inputs.len() {
+        1..=MAX_PROMPTS => Ok(inputs),
+        count => Err(de::Error::custom(format!("there must be 1 to {MAX_PROMPTS} prompts, not {count}"))),
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<CompletionLogprobs>,
+    /// `stop` or `length`.
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionLogprobs {
+    tokens: Vec<String>,
+    /// The model's own, before masks, biases and temperature. A prompt's first token has none.
+    token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<Option<Object>>)]
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    /// In characters of this choice's text.
+    text_offset: Vec<usize>,
+}
+
+/// Continue one or more plain prompts.
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", operation_id = "completions",
+    request_body = CompletionRequest,
+    responses((status = OK, content(
+        (Reply<CompletionChoice> = "application/json"), (String = "text/event-stream")))))]
+pub async fn complete(
+    app: State,
+    Extension(role): Extension<Role>,
+    body: JsonBody,
+) -> Result<Response, ApiError> {
+    let CompletionFields { prompt: inputs, echo, logprobs, suffix } = body.parse()?;
+    refuse_unsupported(&[(
+        "suffix",
+        suffix.is_some_and(|suffix| !suffix.is_empty()),
+        "spell it out in the prompt",
+    )])?;
+    body.parse::<ForeignOptions>()?.refuse()?;
+    let mut request = body.parse::<Common>()?.request("".into(), &app);
+    let mut shape = body.parse::<Options>()?.apply(&mut request, &app)?;
+    request.filters.extend(shape.format.take());
+    request.logprobs = logprobs;
+    let max_tokens = *request.max_new_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+
+    // Text can be echoed as it came, and then the prompt may come from the prefix cache.
+    let is_verbatim =
+        matches!(inputs[0], Input::Text(_)) && request.template.is_none() && request.truncate.is_none();
+    request.prompt_logprobs = echo == Some(true) && (logprobs.is_some() || max_tokens == 0 || !is_verbatim);
+    let mut reservation = body.into_reservation();
+    let mut writers = Vec::new();
+    for input in inputs.iter().flat_map(|input| std::iter::repeat_n(input, shape.choices)) {
+        let echoed = match input {
+            Input::Text(text) if echo == Some(true) && !request.prompt_logprobs => text,
+            _ => "",
+        };
+        reservation.grow(echoed.len())?;
+        writers.push(CompletionWriter { echoed: echoed.into(), logprobs: logprobs.is_some(), chars: 0 });
+    }
+    Choices { request, inputs, shape, writers, reservation }.respond(&app, role).await
+}
+
+struct CompletionWriter {
+    echoed: String,
+    logprobs: bool,
+    chars: usize,
+}
+
+impl Writer for CompletionWriter {
+    const LABELS: (&str, &str, &str) = ("cmpl", "text_completion", "text_completion");
+    const FIELD_NAMES: FieldNames = &[("input", "prompt"), ("max_new_tokens", "max_tokens")];
+    type Whole = CompletionChoice;
+    type Chunk = CompletionChoice;
+
+    fn whole(&mut self, index: usize, all: &Update) -> CompletionChoice {
+        let mut text = std::mem::take(&mut self.echoed);
+        let mut logprobs = self.logprobs.then(CompletionLogprobs::default);
+        for token in all.prompt.iter().chain(&all.tokens) {
+            logprobs.iter_mut().for_each(|logprobs| logprobs.push(token, self.chars));
+            self.chars += token.text.chars().count();
+            text += &token.text;
+        }
+        CompletionChoice { index, text, logprobs, finish_reason: all.finish.as_ref().map(finish_reason) }
+    }
+
+    fn chunks(&mut self, index: usize, update: &Update) -> Vec<CompletionChoice> {
+        vec![self.whole(index, update)]
+    }
+}
+
+impl CompletionLogprobs {
+    fn push(&mut self, token: &Token, offset: usize) {
+        let entry = |token: &Token| (spelling(token), token.logprob.into());
+        self.tokens.push(spelling(token));
+        self.token_logprobs.push(token.logprob);
+        self.top_logprobs
+            .push(token.logprob.map(|_| token.alternatives.iter().chain([token]).map(entry).collect()));
+        self.text_offset.push(offset);
+    }
+}
+
+/// As OpenAI spells tokens, so that parts of characters stay distinct as keys.
+fn spelling(token: &Token) -> String {
+    String::from_utf8(token.bytes.clone()).unwrap_or_else(|_| format!("bytes:{}", token.bytes.escape_ascii()))
+}

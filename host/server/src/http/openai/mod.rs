@@ -1,0 +1,13 @@
+//! OpenAI's routes.
+
+pub mod chat;
+mod chat_reply;
+mod choices;
+pub mod completions;
+pub mod models;
+mod options;
+mod reply_parser;
+mod tools;
+
+/// In one request to `/v1/completions`.
+pub const MAX_PROMPTS: usize = 64;

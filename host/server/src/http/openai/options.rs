@@ -1,0 +1,171 @@
+//! The fields that chat and plain completions share.
+
+use std::collections::BTreeMap;
+
+use bulkhead_engine::{PluginCall, Request};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use crate::http::common::{Strings, refuse_unsupported, schema_filter};
+use crate::http::tgi::Grammar;
+use crate::http::{ApiError, App};
+
+#[derive(Deserialize, ToSchema)]
+pub struct Options {
+    /// Takes precedence over `max_tokens`.
+    max_completion_tokens: Option<usize>,
+    #[schema(example = 20)]
+    max_tokens: Option<usize>,
+    /// Choices for each prompt. Each has the seed after the one before.
+    n: Option<usize>,
+    /// By default 1.
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    /// 0 and -1 keep every token.
+    top_k: Option<i64>,
+    min_p: Option<f32>,
+    typical_p: Option<f32>,
+    frequency_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
+    /// From token id to a bias from -100 to 100.
+    #[serde(default)]
+    logit_bias: BTreeMap<String, f32>,
+    #[schema(value_type = Option<i64>)]
+    seed: Option<i128>,
+    /// Left out of the text.
+    stop: Option<Strings>,
+    response_format: Option<ResponseFormat>,
+    stream: Option<bool>,
+    #[serde(default)]
+    stream_options: StreamOptions,
+    /// Only equal to `n`.
+    best_of: Option<usize>,
+    /// Keeps this many of the prompt's last tokens.
+    #[serde(alias = "truncate_prompt_tokens")]
+    truncate: Option<usize>,
+}
+
+/// Other servers' ways to constrain a reply. To ignore one would be to drop a constraint.
+#[derive(Deserialize)]
+pub struct ForeignOptions {
+    guided_json: Option<Value>,
+    guided_regex: Option<Value>,
+    guided_choice: Option<Value>,
+    guided_grammar: Option<Value>,
+    structured_outputs: Option<Value>,
+    grammar: Option<Value>,
+    min_tokens: Option<u64>,
+    ignore_eos: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ResponseFormat {
+    Text,
+    /// Any object, or as TGI has it, one that fits the schema in `value`.
+    #[serde(alias = "json")]
+    JsonObject {
+        #[serde(alias = "schema")]
+        value: Option<Value>,
+    },
+    /// The schema is enforced whatever `strict` says.
+    JsonSchema {
+        #[serde(alias = "value")]
+        json_schema: NamedSchema,
+    },
+    Regex {
+        value: String,
+    },
+}
+
+#[derive(Deserialize, ToSchema)]
+struct NamedSchema {
+    schema: Value,
+}
+
+/// What the options say beyond the engine's request.
+pub struct Shape {
+    pub choices: usize,
+    pub stream: bool,
+    pub include_usage: bool,
+    /// The filter for `response_format`.
+    pub format: Option<PluginCall>,
+}
+
+impl Options {
+    pub fn apply(self, request: &mut Request, app: &App) -> Result<Shape, ApiError> {
+        let choices = self.n.unwrap_or(1);
+        if !(1..=app.limits.choices).contains(&choices) {
+            return Err(ApiError::invalid(
+                "n",
+                format!("must be from 1 to {}, not {choices}", app.limits.choices),
+            ));
+        }
+        refuse_unsupported(&[(
+            "best_of",
+            self.best_of.is_some_and(|count| count != choices),
+            "use `n` and choose",
+        )])?;
+        request.max_new_tokens = self.max_completion_tokens.or(self.max_tokens);
+        request.truncate = self.truncate;
+        request.stop = Strings::list(self.stop);
+
+        let sampling = &mut request.sampling;
+        sampling.temperature = self.temperature.unwrap_or(1.0);
+        sampling.top_p = self.top_p.unwrap_or(1.0);
+        sampling.min_p = self.min_p.unwrap_or(0.0);
+        sampling.typical_p = self.typical_p.unwrap_or(1.0);
+        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(0.0);
+        sampling.presence_penalty = self.presence_penalty.unwrap_or(0.0);
+        sampling.repetition_penalty = self.repetition_penalty.unwrap_or(1.0);
+        // OpenAI's seeds are signed and TGI's are not. Both wrap to 64 bits.
+        sampling.seed = self.seed.map(|seed| seed as u64);
+        sampling.top_k = match self.top_k {
+            None | Some(-1 | 0) => None,
+            Some(count @ ..0) => {
+                return Err(ApiError::invalid("top_k", format!("must be -1 or more, not {count}")));
+            }
+            Some(count) => count.try_into().ok(),
+        };
+        for (key, bias) in self.logit_bias {
+            let not_an_id =
+                |_| ApiError::invalid("logit_bias", format!("has the key {key:?}, which is not a token id"));
+            sampling.logit_bias.insert(key.parse().map_err(not_an_id)?, bias);
+        }
+
+        let format = match self.response_format.unwrap_or(ResponseFormat::Text) {
+            ResponseFormat::Text => None,
+            ResponseFormat::JsonObject { value } => {
+                Some(Grammar::Json(value.unwrap_or(json!({ "type": "object" }))).filter("response_format")?)
+            }
+            ResponseFormat::JsonSchema { json_schema } => Some(schema_filter(json_schema.schema)),
+            ResponseFormat::Regex { value } => Some(Grammar::Regex(value).filter("response_format")?),
+        };
+        let (stream, include_usage) =
+            (self.stream == Some(true), self.stream_options.include_usage == Some(true));
+        Ok(Shape { choices, stream, include_usage, format })
+    }
+}
+
+impl ForeignOptions {
+    pub fn refuse(&self) -> Result<(), ApiError> {
+        let (grammar, length) = ("use `response_format` or the `grammar` filter", "use the `length` filter");
+        refuse_unsupported(&[
+            ("guided_json", self.guided_json.is_some(), grammar),
+            ("guided_regex", self.guided_regex.is_some(), grammar),
+            ("guided_choice", self.guided_choice.is_some(), grammar),
+            ("guided_grammar", self.guided_grammar.is_some(), grammar),
+            ("structured_outputs", self.structured_outputs.is_some(), grammar),
+            ("grammar", self.grammar.is_some(), grammar),
+            ("min_tokens", self.min_tokens.is_some_and(|count| count > 0), length),
+            ("ignore_eos", self.ignore_eos == Some(true), length),
+        ])
+    }
+}

@@ -1,0 +1,237 @@
+//! Splits an assistant's reply into reasoning, content and tool calls, as its pieces arrive.
+//!
+//! | Format | A call |
+//! |---|---|
+//! | Hermes, Qwen | `<tool_call>{"name": "f", "arguments": {}}</tool_call>` |
+//! | Llama 3, and enforced calls | the whole reply is `{"name": "f", "parameters": {}}`, perhaps after `<\|python_tag\|>` |
+//! | Mistral | `[TOOL_CALLS][{"name": "f", "arguments": {}}]` or `[TOOL_CALLS]f[ARGS]{}` |
+//!
+//! What looks like a call and is not a well-formed call of an offered function stays content.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+pub const THINK: &str = "<think>";
+const THINK_END: &str = "</think>";
+const HERMES: &str = "<tool_call>";
+const HERMES_END: &str = "</tool_call>";
+const LLAMA: &str = "<|python_tag|>";
+const MISTRAL: &str = "[TOOL_CALLS]";
+const MISTRAL_ID: &str = "[CALL_ID]";
+const MISTRAL_ARGS: &str = "[ARGS]";
+
+/// What a reply may hold besides content.
+#[derive(Clone, Default)]
+pub struct Expect {
+    pub functions: Arc<[String]>,
+    pub reasoning: bool,
+    /// A grammar makes the reply one call.
+    pub enforced: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Part {
+    Reasoning(String),
+    Content(String),
+    Call { name: String, arguments: String },
+}
+
+pub struct ReplyParser {
+    expect: Expect,
+    state: State,
+    /// Text whose meaning depends on what follows.
+    pending: String,
+    /// Whitespace that comes next only separates parts, and is dropped.
+    between_parts: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    /// Where `<think>` may open, or else a bare call.
+    Start {
+        may_think: bool,
+    },
+    Reasoning,
+    Content,
+    /// From `<tool_call>` to its end tag.
+    Tagged,
+    /// Calls that run to the end of the reply.
+    Trailing,
+}
+
+impl ReplyParser {
+    /// `thinking` says that the prompt has opened the `<think>` block.
+    pub fn new(expect: Expect, thinking: bool) -> Self {
+        let thinking = thinking && expect.reasoning;
+        let state = if thinking { State::Reasoning } else { State::Start { may_think: expect.reasoning } };
+        Self { expect, state, pending: String::new(), between_parts: thinking }
+    }
+
+    /// Whether a control token with this name is to be pushed like text.
+    pub fn reads_control_token(&self, name: &str) -> bool {
+        (self.expect.reasoning && [THINK, THINK_END].contains(&name))
+            || (self.calls()
+                && [HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ID, MISTRAL_ARGS].contains(&name))
+    }
+
+    /// The parts that `text` makes certain. With `is_last`, nothing is held back.
+    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
+        self.pending += text;
+        let mut parts = Vec::new();
+        while let Some(state) = self.advance(&mut parts, is_last) {
+            self.state = state;
+        }
+        parts.retain(|part| !matches!(part, Part::Reasoning(text) | Part::Content(text) if text.is_empty()));
+        parts
+    }
+
+    /// Consumes what it can in this state. Returns the next state, or `None` to wait for more text.
+    fn advance(&mut self, parts: &mut Vec<Part>, is_last: bool) -> Option<State> {
+        if self.between_parts {
+            self.take(self.pending.len() - self.pending.trim_start().len());
+            self.between_parts = self.pending.is_empty();
+        }
+        match self.state {
+            State::Start { may_think } => self.start(may_think, is_last),
+            State::Reasoning => {
+                let (end, marker) = self.find(&[THINK_END], is_last);
+                let length = self.pending[..end].trim_end().len();
+                parts.push(Part::Reasoning(self.take(length)));
+                self.skip_past(end - length + marker?.len());
+                Some(State::Start { may_think: false })
+            }
+            State::Content => {
+                let (end, marker) =
+                    self.find(if self.calls() { &[HERMES, MISTRAL, LLAMA] } else { &[] }, is_last);
+                parts.push(Part::Content(self.take(end)));
+                Some(if marker? == HERMES { State::Tagged } else { State::Trailing })
+            }
+            State::Tagged => self.tagged(parts, is_last),
+            State::Trailing => {
+                if is_last {
+                    let text = std::mem::take(&mut self.pending);
+                    parts.extend(self.offered(trailing_calls(&text)).unwrap_or(vec![Part::Content(text)]));
+                }
+                None
+            }
+        }
+    }
+
+    fn start(&mut self, may_think: bool, is_last: bool) -> Option<State> {
+        let text = self.pending.trim_start();
+        if may_think && text.starts_with(THINK) {
+            self.skip_past(self.pending.len() - text.len() + THINK.len());
+            return Some(State::Reasoning);
+        }
+        // Other JSON streams as content as soon as its first key shows that it is no call.
+        let compact: String = text.chars().filter(|char| !char.is_whitespace()).take(16).collect();
+        let openings: &[&str] = if self.calls() { &[r#"{"name""#, r#"{"type":"functi"#] } else { &[] };
+        if openings.iter().any(|opening| compact.starts_with(opening)) {
+            return Some(State::Trailing);
+        }
+        let undecided = (may_think && THINK.starts_with(text))
+            || openings.iter().any(|opening| opening.starts_with(&compact));
+        (is_last || !undecided).then_some(State::Content)
+    }
+
+    fn tagged(&mut self, parts: &mut Vec<Part>, is_last: bool) -> Option<State> {
+        // An argument may itself spell the end tag, so the JSON says where the call ends.
+        let mut values =
+            serde_json::Deserializer::from_str(&self.pending[HERMES.len()..]).into_iter::<Call>();
+        let call = match values.next() {
+            None if !is_last => return None,
+            Some(Err(error)) if error.is_eof() && !is_last => return None,
+            call => call.and_then(Result::ok),
+        };
+        let rest = self.pending[HERMES.len() + values.byte_offset()..].trim_start();
+        let Some(calls) = self.offered(call.map(|call| vec![call])) else {
+            parts.push(Part::Content(self.take(HERMES.len())));
+            return Some(State::Content);
+        };
+        if HERMES_END.starts_with(rest) && rest != HERMES_END && !is_last {
+            return None;
+        }
+        parts.extend(calls);
+        self.skip_past(self.pending.len() - rest.strip_prefix(HERMES_END).unwrap_or(rest).len());
+        Some(State::Content)
+    }
+
+    /// Where the first marker is, or else where one may be beginning.
+    fn find(&self, markers: &[&'static str], is_last: bool) -> (usize, Option<&'static str>) {
+        let whole =
+            markers.iter().filter_map(|&marker| Some((self.pending.find(marker)?, Some(marker)))).min();
+        let may_begin =
+            |&at: &usize| !is_last && markers.iter().any(|marker| marker.starts_with(&self.pending[at..]));
+        let begun = self.pending.char_indices().map(|(at, _)| at).find(may_begin);
+        whole.unwrap_or((begun.unwrap_or(self.pending.len()), None))
+    }
+
+    fn offered(&self, calls: Option<Vec<Call>>) -> Option<Vec<Part>> {
+        let part = |call: Call| {
+            let arguments = call
+                .arguments
+                .map_or("{}".into(), |raw| serde_json::from_str(raw.get()).unwrap_or(raw.get().to_owned()));
+            let is_object =
+                serde_json::from_str::<&RawValue>(&arguments).is_ok_and(|raw| raw.get().starts_with('{'));
+            (is_object && self.expect.functions.contains(&call.name))
+                .then_some(Part::Call { name: call.name, arguments })
+        };
+        calls.filter(|calls| !calls.is_empty())?.into_iter().map(part).collect()
+    }
+
+    fn calls(&self) -> bool {
+        !self.expect.functions.is_empty()
+    }
+
+    fn take(&mut self, bytes: usize) -> String {
+        self.pending.drain(..bytes).collect()
+    }
+
+    fn skip_past(&mut self, bytes: usize) {
+        self.take(bytes);
+        self.between_parts = true;
+    }
+}
+
+#[derive(Deserialize)]
+struct Call {
+    name: String,
+    /// An object, or a string that holds one.
+    #[serde(alias = "parameters")]
+    arguments: Option<Box<RawValue>>,
+}
+
+fn trailing_calls(text: &str) -> Option<Vec<Call>> {
+    let (mut rest, mut calls) = (text.trim(), Vec::new());
+    while !rest.is_empty() {
+        let after_marker = [MISTRAL, LLAMA, ";"].iter().find_map(|marker| rest.strip_prefix(marker));
+        rest = after_marker.unwrap_or(rest).trim_start();
+        if rest.starts_with('[') {
+            calls.extend(read::<Vec<Call>>(&mut rest)?);
+        } else if rest.starts_with('{') {
+            // With no marker and no arguments, it is more likely an answer that has a `name`.
+            calls.push(
+                read::<Call>(&mut rest).filter(|call| call.arguments.is_some() || after_marker.is_some())?,
+            );
+        } else {
+            let head;
+            (head, rest) = rest.split_once(MISTRAL_ARGS)?;
+            let name = head.split(MISTRAL_ID).next()?.trim().into();
+            calls.push(Call { name, arguments: Some(read(&mut rest)?) });
+        }
+    }
+    Some(calls)
+}
+
+/// Reads one JSON value off the front of `text`.
+fn read<T: serde::de::DeserializeOwned>(text: &mut &str) -> Option<T> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter();
+    let value = values.next()?.ok()?;
+    *text = text[values.byte_offset()..].trim_start();
+    Some(value)
+}
+
+#[cfg(test)]
+mod tests;

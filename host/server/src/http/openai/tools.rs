@@ -1,0 +1,168 @@
+//! What a chat request says about tools, and the schema that enforces a call.
+
+use bulkhead_engine::PluginCall;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use super::reply_parser::Expect;
+use crate::http::ApiError;
+use crate::http::common::schema_filter;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(
+    untagged,
+    expecting = r#"expected "auto", "none", "required" or {"type": "function", "function": {"name": ...}}"#
+)]
+pub enum ToolChoice {
+    Mode(ToolMode),
+    Function { function: FunctionName },
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolMode {
+    Auto,
+    None,
+    Required,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct FunctionName {
+    name: String,
+}
+
+struct Function<'a> {
+    name: &'a str,
+    parameters: &'a Value,
+}
+
+/// The filter for a reply, if it needs one, and what to look for in it.
+pub fn constrain(
+    tools: &[Value],
+    choice: Option<ToolChoice>,
+    format: Option<PluginCall>,
+) -> Result<(Option<PluginCall>, Expect), ApiError> {
+    let mut functions = tools.iter().enumerate().map(function).collect::<Result<Vec<_>, _>>()?;
+    let is_enforced = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
+        ToolChoice::Mode(ToolMode::Auto) => false,
+        ToolChoice::Mode(ToolMode::None) => {
+            functions.clear();
+            false
+        }
+        ToolChoice::Mode(ToolMode::Required) if functions.is_empty() => {
+            return Err(ApiError::invalid("tool_choice", "is \"required\", but there are no `tools`"));
+        }
+        ToolChoice::Mode(ToolMode::Required) => true,
+        ToolChoice::Function { function: FunctionName { name } } => {
+            functions.retain(|function| function.name == name);
+            if functions.is_empty() {
+                return Err(ApiError::invalid(
+                    "tool_choice",
+                    format!("names {name:?}, which is not one of the `tools`"),
+                ));
+            }
+            true
+        }
+    };
+    let names = functions.iter().map(|function| function.name.to_owned()).collect();
+    let filter = match format {
+        _ if is_enforced => Some(schema_filter(call_schema(&functions, None))),
+        // The model may still choose between calling and answering.
+        Some(format) if !functions.is_empty() && format.params.get("json_schema").is_some() => {
+            Some(schema_filter(call_schema(&functions, format.params.get("json_schema"))))
+        }
+        format => format,
+    };
+    let expect = Expect { functions: names, reasoning: filter.is_none(), enforced: is_enforced };
+    Ok((filter, expect))
+}
+
+fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {
+    let wrong = |field, problem| Err(ApiError::invalid(&format!("tools[{index}].{field}"), problem));
+    let parameters = &tool["function"]["parameters"];
+    match tool["function"]["name"].as_str() {
+        _ if tool["type"] != "function" => wrong("type", "must be \"function\""),
+        None | Some("") => wrong("function.name", "must be a string that is not empty"),
+        _ if !parameters.is_object() && !parameters.is_null() => {
+            wrong("function.parameters", "must be a JSON schema")
+        }
+        Some(name) => Ok(Function { name, parameters }),
+    }
+}
+
+/// One `{"name", "arguments"}` for any of the functions, or else an `answer`.
+fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
+    let mut definitions = Map::new();
+    let mut embed = |mut schema: Value| {
+        let name = format!("schema{}", definitions.len());
+        let root = format!("#/$defs/{name}");
+        rebase_references(&mut schema, &root);
+        definitions.insert(name, schema);
+        json!({ "$ref": root })
+    };
+    let mut options = Vec::new();
+    for Function { name, parameters } in functions {
+        let mut arguments = parameters.as_object().cloned().unwrap_or_default();
+        // Arguments are always an object, and a function has no use for ones that it did not declare.
+        if ["$ref", "allOf", "anyOf", "oneOf"].iter().all(|keyword| !arguments.contains_key(*keyword)) {
+            arguments.entry("type").or_insert("object".into());
+            let declared =
+                |name: &Value| name.as_str().is_some_and(|name| parameters["properties"].get(name).is_some());
+            if parameters["required"].as_array().is_none_or(|required| required.iter().all(declared)) {
+                arguments.entry("additionalProperties").or_insert(false.into());
+            }
+        }
+        options.push(json!({
+            "type": "object",
+            "properties": { "name": { "const": name }, "arguments": embed(arguments.into()) },
+            "required": ["name", "arguments"],
+            "additionalProperties": false,
+        }));
+    }
+    options.extend(answer.cloned().map(embed));
+    json!({ "anyOf": options, "$defs": definitions })
+}
+
+/// Points a schema's references to itself at `root`, where it is about to move.
+fn rebase_references(schema: &mut Value, root: &str) {
+    match schema {
+        Value::Array(schemas) => schemas.iter_mut().for_each(|schema| rebase_references(schema, root)),
+        // References inside it are relative to its own id, wherever it is.
+        Value::Object(keywords)
+            if keywords.get("$id").and_then(Value::as_str).is_some_and(|id| !id.starts_with('#')) => {}
+        Value::Object(keywords) => {
+            for (keyword, value) in keywords {
+                match (keyword.as_str(), value) {
+                    ("$ref", Value::String(target)) if target == "#" || target.starts_with("#/") => {
+                        target.replace_range(..1, root);
+                    }
+                    ("const" | "enum" | "default" | "examples", _) => {}
+                    ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(named)) => {
+                        named.values_mut().for_each(|schema| rebase_references(schema, root));
+                    }
+                    (_, value) => rebase_references(value, root),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn references_move_and_data_does_not() {
+        let schema = |root: &str| {
+            json!({
+                "properties": { "default": { "$ref": format!("{root}/$defs/a") }, "$ref": { "items": { "$ref": root } } },
+                "anyOf": [{ "const": { "$ref": "#/data" } }, { "$ref": "#anchor" }],
+            })
+        };
+        let mut moved = schema("#");
+        rebase_references(&mut moved, "#/$defs/x");
+        assert_eq!(moved, schema("#/$defs/x"));
+    }
+}

@@ -1,0 +1,144 @@
+//! TGI's request, and how it becomes the engine's.
+
+use bulkhead_engine::{PluginCall, Request};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use crate::http::body::JsonBody;
+use crate::http::common::{Common, Strings, refuse_unsupported, schema_filter};
+use crate::http::{ApiError, App};
+
+/// Others are refused, so that a misspelled filter cannot leave a reply unconstrained. Clients of
+/// Hugging Face's hosted API send `options`, which does not bear on the result.
+const FIELDS: &[&str] =
+    &["inputs", "parameters", "stream", "model", "filters", "template", "user", "metadata", "options"];
+
+#[derive(Deserialize, ToSchema)]
+pub struct GenerateFields {
+    /// The prompt.
+    #[schema(example = "The capital of France is")]
+    pub inputs: String,
+    #[serde(default)]
+    parameters: Parameters,
+    /// Only for `POST /`.
+    stream: Option<bool>,
+}
+
+/// Decoding is greedy unless `do_sample`, `temperature`, `top_k`, `top_p` or `typical_p` is set.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Parameters {
+    /// By default the rest of the context.
+    #[schema(example = 20)]
+    max_new_tokens: Option<usize>,
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<usize>,
+    top_p: Option<f32>,
+    typical_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    seed: Option<u64>,
+    /// The stop text stays in the output.
+    #[serde(alias = "stop_sequences")]
+    stop: Option<Strings>,
+    /// Keeps this many of the prompt's last tokens.
+    truncate: Option<usize>,
+    return_full_text: Option<bool>,
+    details: Option<bool>,
+    decoder_input_details: Option<bool>,
+    top_n_tokens: Option<usize>,
+    grammar: Option<Grammar>,
+    /// Only 1.
+    best_of: Option<u64>,
+    /// Only false.
+    watermark: Option<bool>,
+    /// Only null.
+    adapter_id: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", content = "value", rename_all = "snake_case")]
+pub enum Grammar {
+    /// A JSON schema, or a string that holds one.
+    #[serde(alias = "json_object")]
+    Json(Value),
+    /// The same, perhaps as `{"name", "schema"}`.
+    JsonSchema(Value),
+    Regex(String),
+}
+
+/// How a reply is to look.
+pub struct Shape {
+    pub stream: bool,
+    pub details: bool,
+    pub top_tokens: bool,
+    pub sampled: bool,
+    /// What `generated_text` starts with.
+    pub prefix: String,
+}
+
+/// `stream` is what the route says, if it says.
+pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Request, Shape), ApiError> {
+    body.allow_only(FIELDS)?;
+    let GenerateFields { inputs, parameters: given, stream: flag } = body.parse()?;
+    let on = |flag: Option<bool>| flag == Some(true);
+    let stream = on(stream.or(flag));
+    refuse_unsupported(&[
+        ("best_of", given.best_of.is_some_and(|count| count != 1), "send several requests"),
+        ("watermark", on(given.watermark), "a filter can add one"),
+        ("adapter_id", given.adapter_id.is_some(), "register the merged model and name it in `model`"),
+        ("decoder_input_details", stream && on(given.decoder_input_details), "leave it out when streaming"),
+    ])?;
+    if let Some(top_p) = given.top_p.filter(|top_p| !(*top_p > 0.0 && *top_p <= 1.0)) {
+        return Err(ApiError::invalid("top_p", format!("must be above 0 and at most 1, not {top_p}")));
+    }
+
+    let samples = on(given.do_sample) || given.top_k.is_some() || given.top_p.or(given.typical_p).is_some();
+    let temperature = given.temperature.unwrap_or(if samples { 1.0 } else { 0.0 });
+    let top_tokens = given.top_n_tokens.unwrap_or(0);
+    let shape = Shape {
+        stream,
+        details: on(given.details) || on(given.decoder_input_details),
+        top_tokens: top_tokens > 0,
+        sampled: temperature > 0.0,
+        prefix: if on(given.return_full_text) { inputs.clone() } else { String::new() },
+    };
+
+    let mut request = body.parse::<Common>()?.request(inputs.into(), app);
+    request.max_new_tokens = given.max_new_tokens;
+    request.truncate = given.truncate;
+    request.stop = Strings::list(given.stop);
+    request.include_stop = true;
+    request.logprobs = (stream || shape.details || shape.top_tokens).then_some(top_tokens);
+    request.prompt_logprobs = on(given.decoder_input_details);
+    request.filters.extend(given.grammar.map(|grammar| grammar.filter("grammar")).transpose()?);
+    let sampling = &mut request.sampling;
+    sampling.temperature = temperature;
+    sampling.top_k = given.top_k;
+    sampling.top_p = given.top_p.unwrap_or(1.0);
+    sampling.typical_p = given.typical_p.unwrap_or(1.0);
+    sampling.repetition_penalty = given.repetition_penalty.unwrap_or(1.0);
+    sampling.frequency_penalty = given.frequency_penalty.unwrap_or(0.0);
+    sampling.seed = given.seed;
+    Ok((request, shape))
+}
+
+impl Grammar {
+    pub fn filter(self, field: &str) -> Result<PluginCall, ApiError> {
+        match self {
+            Self::Regex(regex) => Ok(PluginCall::new("grammar", json!({ "regex": regex }))),
+            Self::Json(Value::String(text)) | Self::JsonSchema(Value::String(text)) => {
+                let not_json =
+                    |error| ApiError::invalid(field, format!("has a schema that is not valid JSON: {error}"));
+                serde_json::from_str(&text).map(schema_filter).map_err(not_json)
+            }
+            // `schema` is no keyword of JSON Schema, so it can only be the wrapper.
+            Self::JsonSchema(mut wrapper) if wrapper.get("schema").is_some() => {
+                Ok(schema_filter(wrapper["schema"].take()))
+            }
+            Self::Json(schema) | Self::JsonSchema(schema) => Ok(schema_filter(schema)),
+        }
+    }
+}
