@@ -1,0 +1,116 @@
+//! The commands other than `serve`, and its settings.
+
+use std::fs;
+
+use crate::support::*;
+
+fn run(args: &[&str]) -> std::process::Output {
+    bulkhead(scratch().path()).args(args).args(["--model", SMALL]).output().unwrap()
+}
+
+#[test]
+fn run_prints_one_reply() {
+    assert_eq!(stdout_of(run(&["run", "--max-new-tokens=2", "The capital of France is"])), " Paris.\n");
+    let choice = r#"--filter=grammar={"choice": ["Paris", "Rome"]}"#;
+    assert_eq!(stdout_of(run(&["run", "--chat", choice, "What is the capital of France?"])), "Paris\n");
+    assert_fails(run(&["run", "--filter=grammar={", "Hi"]), "not valid JSON");
+    assert_fails(run(&["run", "--filter=nothing", "Hi"]), "nothing");
+}
+
+#[test]
+fn models_are_managed() {
+    let server = Server::start(&[]);
+    let command = |args: &[&str]| stdout_of(server.command(args));
+    let row = |table: String| {
+        table
+            .lines()
+            .find(|line| line.starts_with("team/a b"))
+            .map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+    };
+    command(&[
+        "model",
+        "add",
+        "team/a b",
+        SMALL,
+        "--dtype=f16",
+        "--idle-timeout=1h",
+        "--label=price=2",
+        "--filter=length",
+    ]);
+    assert_eq!(row(command(&["model", "ls"])).unwrap(), format!("team/a b unloaded 1h idle {SMALL}"));
+    assert_eq!(server.model("team/a%20b")["labels"]["price"], "2");
+    command(&["model", "load", "team/a b"]);
+    assert!(row(command(&["ps"])).unwrap().starts_with("team/a b loaded 25"));
+    command(&["model", "unload", "team/a b"]);
+    assert_eq!(row(command(&["ps"])).unwrap(), "team/a b unloaded 0 B 0 0 1 0");
+    command(&["model", "rm", "team/a b"]);
+    assert_fails(server.command(&["model", "rm", "team/a b"]), "there is no model");
+}
+
+#[test]
+fn plugin_test_reports_each_case() {
+    let folder = scratch();
+    let (wasm, cases) = (folder.path().join("digits.wasm"), folder.path().join("cases.jsonl"));
+    fs::write(&wasm, plugin("digits")).unwrap();
+    let test = |lines: &[Value], flags: &[&str]| {
+        fs::write(&cases, lines.iter().map(|line| format!("{line}\n")).collect::<String>()).unwrap();
+        run(&[&["plugin", "test", wasm.to_str().unwrap(), "--cases", cases.to_str().unwrap()], flags]
+            .concat())
+    };
+    let good = json!({ "id": "good", "params": { "count": 2 }, "accept": ["12"], "reject": ["1", "ab"] });
+    let report = stdout_of(test(std::slice::from_ref(&good), &[]));
+    assert!(["1 pass", "p50", "p99", "peak memory"].iter().all(|part| report.contains(part)), "{report}");
+
+    let bad = good.clone().with(json!({ "id": "bad", "reject": ["34"] }));
+    let output = test(&[good, bad], &["--json"]);
+    let lines: Value = output
+        .stdout
+        .split_inclusive(|&byte| byte == b'\n')
+        .map(|line| serde_json::from_slice::<Value>(line).unwrap())
+        .collect();
+    assert_eq!(
+        [lines.each("id"), lines.each("outcome")],
+        [json!(["good", "bad"]), json!(["pass", "wrongly-accepted"])]
+    );
+    assert_fails(output, "1 of the cases");
+}
+
+#[test]
+fn benchmarks_print_their_figures() {
+    let figures = |args: &[&str]| {
+        let figures: serde_json::Map<_, _> = serde_json::from_str(&stdout_of(run(args))).unwrap();
+        assert!(figures.values().all(|figure| figure.as_f64() > Some(0.0)));
+        figures.keys().cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(
+        figures(&["bench", "engine", "--json"]),
+        ["prefill_512", "decode_batch_1", "decode_batch_8", "decode_batch_32"]
+    );
+    assert_eq!(
+        figures(&["bench", "swap", "--json", "--rounds=1", "--other", Twin::new().path()]),
+        ["swap_seconds"]
+    );
+    assert_fails(run(&["bench", "swap", "--rounds=1"]), "nothing swapped");
+}
+
+#[test]
+fn flags_override_variables_which_override_the_file() {
+    let folder = scratch();
+    let serve = |toml: &str, variable: Option<&str>, flags: &[&str]| {
+        fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
+        let mut command = bulkhead(folder.path());
+        command.args(["serve", "--port=0", "--config=bulkhead.toml", "--model", SMALL]).args(flags);
+        command.envs(variable.map(|size| ("BULKHEAD_MEMORY", size))).output().unwrap()
+    };
+    assert_fails(serve("memory = '101 MiB'", None, &[]), "the budget is 101.0 MiB");
+    assert_fails(serve("memory = '101 MiB'", Some("102mib"), &[]), "the budget is 102.0 MiB");
+    assert_fails(
+        serve("memory = '101 MiB'", Some("102mib"), &["--memory=103MiB"]),
+        "the budget is 103.0 MiB",
+    );
+
+    assert_fails(serve("port = 1\n\nmemroy = 1", None, &[]), "line 3: unknown field `memroy`");
+    assert_fails(serve("[limits]\nstall = 'soon'", None, &[]), "line 2: \"soon\" is not a duration");
+    assert_fails(serve("", None, &["--max-batch-size=0"]), "`max_batch_size` must be from 1");
+    assert_fails(serve("", None, &["--device=cuda"]), "no GPU support");
+}

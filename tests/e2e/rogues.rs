@@ -1,0 +1,136 @@
+//! A plugin that misbehaves is refused at upload, or fails its own request and no other.
+
+#[path = "../plugins/costly.rs"]
+mod costly;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::filters::filtered;
+use crate::support::*;
+
+/// What every kind of plugin can do wrong, and what the error says.
+const ACTS: &[(&str, &str)] = &[
+    ("loop", "CPU time limit"),
+    ("hog", "memory limit"),
+    ("recurse", "stack"),
+    ("panic", "on purpose"),
+    ("log-flood", "CPU time limit"),
+    ("host-calls", "CPU time limit"),
+    ("oversized", "over the limit"),
+    ("file", "0 folders"),
+    ("socket", "no network"),
+    ("sleep", "may not sleep"),
+];
+
+/// Streams an honest, constrained reply over and over for as long as `mischief` lasts.
+fn beside_an_honest_stream(kind: &str, mischief: impl Fn(&Server) + Sync) {
+    let server = Server::start(&[]);
+    server.upload("rogue?start_ms=200&step_ms=200", &format!("rogue-{kind}"));
+    let honest = filtered(json!([{ "name": "grammar", "params": { "regex": "[ A-Za-z.]+" } }]));
+    let tokens =
+        || server.stream("/generate_stream", &honest).map(|event| event["token"].clone()).collect::<Value>();
+    let (alone, is_over) = (tokens(), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let rogue = scope.spawn(|| mischief(&server));
+        while !is_over.swap(rogue.is_finished(), Ordering::Relaxed) {
+            assert_eq!(tokens(), alone);
+        }
+    });
+    server.idle();
+}
+
+#[test]
+fn filters() {
+    let request = |params: Value| filtered(json!([{ "name": "rogue", "params": params }]));
+    beside_an_honest_stream("filter", |server| {
+        let of_filters = [
+            ("leak", "memory limit"),
+            ("out-of-range", "token 49152"),
+            ("short-mask", "exactly 1536"),
+            ("nan-bias", "NaN"),
+            ("empty", "allowed no token"),
+            ("encode-flood", "CPU time limit"),
+        ];
+        for (act, cause) in ACTS.iter().chain(&of_filters) {
+            let reply =
+                server.post("/generate", &request(json!({ "do": act }))).fails(424, &["rogue", cause]);
+            assert_eq!(reply.body["error_type"], "plugin");
+        }
+        // Before the first token a stream gets a status, and after it a last event.
+        server.post("/generate_stream", &request(json!({ "do": "panic" }))).fails(424, &["rogue"]);
+        server.post("/generate", &request(json!({ "do": "fail", "in": "finish" }))).fails(424, &["rogue"]);
+        let late = request(json!({ "do": "panic", "after": 2 }));
+        let events: Value = server.stream("/generate_stream", &late).collect();
+        assert_eq!(
+            [events.each("index"), events.each("error_type")],
+            [json!([1, 2, null]), json!([null, null, "plugin"])]
+        );
+        let completion =
+            json!({ "prompt": "1, 2,", "temperature": 0, "stream": true, "filters": late["filters"] });
+        assert_eq!(server.stream("/v1/completions", &completion).last().unwrap()["error"]["code"], "plugin");
+    });
+}
+
+#[test]
+fn templates() {
+    beside_an_honest_stream("template", |server| {
+        for (act, cause) in ACTS.iter().chain(&[("stop-flood", "stop strings")]) {
+            let request =
+                tgi("Hi", 1).with(json!({ "template": { "name": "rogue", "params": { "do": act } } }));
+            server.post("/generate", &request).fails(424, &["rogue", cause]);
+        }
+    });
+}
+
+#[test]
+fn routers() {
+    beside_an_honest_stream("router", |server| {
+        for (act, cause) in ACTS.iter().chain(&[("out-of-range", "no-such-model"), ("empty", "no model")]) {
+            server
+                .put("/models/routed", &json!({ "router": { "name": "rogue", "params": { "do": act } } }))
+                .ok();
+            server
+                .post("/generate", &tgi("Hi", 1).with(json!({ "model": "routed" })))
+                .fails(424, &["rogue", cause]);
+        }
+    });
+}
+
+#[test]
+fn compiling_and_init_are_limited() {
+    let server =
+        Server::configured("[limits]\nplugin_compile_time = '8s'\nplugin_compile_memory = '256MiB'", &[]);
+    server.call("PUT", "/plugins/costly", costly::module()).fails(422, &["limit"]);
+    server.get("/plugins/costly").fails(404, &[]);
+
+    for kind in ["filter", "template", "router"] {
+        server.upload(kind, &format!("rogue-{kind}"));
+        server.put(&format!("/plugins/{kind}/config"), &json!({ "do": "loop" })).ok();
+    }
+    server.put("/models/routed", &json!({ "router": { "name": "router" } })).ok();
+    let uses = [
+        json!({ "filters": [{ "name": "filter" }] }),
+        json!({ "template": { "name": "template" } }),
+        json!({ "model": "routed" }),
+    ];
+    std::thread::scope(|scope| {
+        for uses in uses {
+            scope.spawn(|| server.post("/generate", &tgi("Hi", 1).with(uses)).fails(424, &["time limit"]));
+        }
+        assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
+    });
+}
+
+#[test]
+fn instances_keep_to_their_share_and_one_that_needs_more_runs_alone() {
+    let server = Server::start(&["--plugin-memory=32MiB"]);
+    server.upload("rogue", "rogue-filter");
+    let request = tgi("1, 2, 3,", 4000).with(json!({ "filters": [{ "name": "rogue" }] }));
+    let first = server.stream("/generate_stream", &request);
+    let _second = server.open("/generate", &request);
+    server.until(|status| status["models"][0]["waiting"] == 1);
+    assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
+    assert_eq!(server.status()["plugin_instances"], 1);
+    drop(first);
+    server.until(|status| status["requests"] == json!({ "running": 1, "waiting": 0 }));
+}

@@ -1,0 +1,74 @@
+//! The real binary, real checkpoints and real plugins, for tests and benchmarks.
+
+#![allow(dead_code, reason = "the tests and the benchmarks each use a part")]
+
+mod files;
+mod server;
+
+pub use files::*;
+pub use serde_json::{Value, json};
+pub use server::*;
+
+pub const MIB: u64 = 1 << 20;
+
+/// A body for `/generate`.
+pub fn tgi(inputs: &str, max_new_tokens: usize) -> Value {
+    json!({ "inputs": inputs, "parameters": { "max_new_tokens": max_new_tokens } })
+}
+
+/// A prompt that no model here stops continuing, and which differs by `first`.
+pub fn counting(first: usize, count: usize) -> String {
+    (first..first + count).map(|number| format!("{number}, ")).collect::<String>().trim_end().into()
+}
+
+pub fn hellos(tokens: usize) -> String {
+    " hello".repeat(tokens)
+}
+
+pub trait Json {
+    /// With the fields of `more` added, recursively.
+    fn with(self, more: Value) -> Value;
+    fn text(&self) -> &str;
+    fn number(&self) -> u64;
+    fn list(&self) -> &[Value];
+    /// One field of each element.
+    fn each(&self, key: &str) -> Value;
+}
+
+impl Json for Value {
+    fn with(mut self, more: Value) -> Value {
+        let Value::Object(fields) = more else { return more };
+        for (key, value) in fields {
+            self[&key] = if self[&key].is_object() { self[&key].take().with(value) } else { value };
+        }
+        self
+    }
+
+    #[track_caller]
+    fn text(&self) -> &str {
+        self.as_str().unwrap_or_else(|| panic!("{self} is not a string"))
+    }
+
+    #[track_caller]
+    fn number(&self) -> u64 {
+        self.as_u64().unwrap_or_else(|| panic!("{self} is not a count"))
+    }
+
+    #[track_caller]
+    fn list(&self) -> &[Value] {
+        self.as_array().unwrap_or_else(|| panic!("{self} is not a list"))
+    }
+
+    fn each(&self, key: &str) -> Value {
+        self.list().iter().map(|element| element[key].clone()).collect()
+    }
+}
+
+/// Runs `work` for each index on a thread of its own.
+pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || work(index))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}

@@ -1,0 +1,284 @@
+//! A `bulkhead serve` process, and a client for it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Output};
+use std::time::{Duration, Instant};
+
+use reqwest::blocking::{Body, Client, RequestBuilder};
+use reqwest::header::HeaderMap;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Json, SMALL, scratch};
+
+/// Only so that a hang fails. No test depends on how long anything takes.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub struct Server {
+    pub address: String,
+    process: Child,
+    flags: Vec<String>,
+    folder: TempDir,
+    client: Client,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    /// Null if it is empty.
+    pub body: Value,
+}
+
+/// The binary, with none of the user's settings or data. Snapshots are shared between runs.
+pub fn bulkhead(folder: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bulkhead"));
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("BULKHEAD_")) {
+        command.env_remove(name);
+    }
+    command.current_dir(folder).env("BULKHEAD_DATA_DIR", folder.join("data"));
+    command.env("BULKHEAD_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+    command
+}
+
+pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn stdout_of(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn assert_fails(output: Output, part: &str) {
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)) && stderr.contains(part),
+        "{}: {stderr}",
+        output.status
+    );
+}
+
+impl Server {
+    /// With [`SMALL`] as the default model `s`.
+    pub fn start(flags: &[&str]) -> Self {
+        Self::configured("", flags)
+    }
+
+    pub fn configured(toml: &str, flags: &[&str]) -> Self {
+        Self::exactly(toml, &[&[format!("--model=s={SMALL}").as_str()], flags].concat())
+    }
+
+    pub fn exactly(toml: &str, flags: &[&str]) -> Self {
+        let folder = scratch();
+        fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
+        let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).collect();
+        let client =
+            Client::builder().timeout(PATIENCE).no_proxy().pool_max_idle_per_host(0).build().unwrap();
+        let mut server =
+            Self { address: String::new(), process: spawn(folder.path(), &flags), flags, folder, client };
+        server.wait_until_listening();
+        server
+    }
+
+    /// After a `kill -9`, on the same data.
+    pub fn restart(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+        self.process = spawn(self.folder.path(), &self.flags);
+        self.wait_until_listening();
+    }
+
+    fn wait_until_listening(&mut self) {
+        wait_for("the server to listen", || {
+            assert!(self.process.try_wait().unwrap().is_none(), "the server ended");
+            self.log().contains(" and a budget of ")
+        });
+        self.address =
+            self.log().split_once("listening on http://").unwrap().1.split(' ').next().unwrap().into();
+    }
+
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{name} {}", self.process.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        self.process.wait().unwrap()
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.path().join(file)
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    /// Runs a command that talks to this server.
+    pub fn command(&self, args: &[&str]) -> Output {
+        bulkhead(self.folder.path()).args(args).args(["--url", &self.address]).output().unwrap()
+    }
+
+    /// A line of the kernel's account of the process: `VmRSS` now, `VmHWM` at its peak.
+    pub fn kernel_bytes(&self, key: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+        line.trim_matches(|char: char| !char.is_ascii_digit()).parse::<u64>().unwrap() << 10
+    }
+
+    /// Resident memory apart from the prefix cache, which is meant to fill the budget.
+    pub fn resident_bytes(&self) -> u64 {
+        let cached_bytes = self.idle()["memory"]["prefix_cache"].number();
+        self.kernel_bytes("VmRSS") - cached_bytes
+    }
+
+    pub fn request(&self, method: &str, path: &str) -> RequestBuilder {
+        self.client.request(method.parse().unwrap(), format!("http://{}{path}", self.address))
+    }
+
+    pub fn call(&self, method: &str, path: &str, body: impl Into<Body>) -> Reply {
+        Reply::to(self.request(method, path).body(body))
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        self.call("GET", path, "")
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Reply {
+        self.call("POST", path, body.to_string())
+    }
+
+    pub fn put(&self, path: &str, body: &Value) -> Reply {
+        self.call("PUT", path, body.to_string())
+    }
+
+    #[track_caller]
+    pub fn upload(&self, name: &str, plugin: &str) -> Value {
+        self.call("PUT", &format!("/plugins/{name}"), super::plugin(plugin)).ok()
+    }
+
+    #[track_caller]
+    pub fn generate(&self, body: &Value) -> String {
+        self.post("/generate", body).ok()["generated_text"].text().into()
+    }
+
+    /// Returns once the first event has come. `[DONE]` comes as a string.
+    #[track_caller]
+    pub fn stream(&self, path: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
+        let response = self.request("POST", path).body(body.to_string()).send().unwrap();
+        assert_eq!(response.status(), 200, "{}", response.text().unwrap());
+        assert_eq!(response.headers()["content-type"], "text/event-stream");
+        BufReader::new(response).lines().map(Result::unwrap).filter(|line| !line.is_empty()).map(|line| {
+            match line.strip_prefix("data: ").unwrap() {
+                "[DONE]" => "[DONE]".into(),
+                data => serde_json::from_str(data).unwrap(),
+            }
+        })
+    }
+
+    /// Sends a request and reads nothing. Dropping the socket hangs up.
+    pub fn open(&self, path: &str, body: &Value) -> TcpStream {
+        let body = body.to_string();
+        self.send_raw(&format!(
+            "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        ))
+    }
+
+    pub fn send_raw(&self, text: &str) -> TcpStream {
+        let mut socket = TcpStream::connect(&self.address).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(text.as_bytes()).unwrap();
+        socket
+    }
+
+    pub fn status(&self) -> Value {
+        self.get("/status").ok()
+    }
+
+    pub fn model(&self, name: &str) -> Value {
+        self.get(&format!("/models/{name}")).ok()
+    }
+
+    /// The first status of which `holds`.
+    pub fn until(&self, holds: impl Fn(&Value) -> bool) -> Value {
+        let mut status = Value::Null;
+        wait_for("a status", || {
+            status = self.status();
+            holds(&status)
+        });
+        status
+    }
+
+    /// The status once no request holds anything.
+    pub fn idle(&self) -> Value {
+        self.until(|status| {
+            let counts =
+                [&status["requests"]["running"], &status["requests"]["waiting"], &status["plugin_instances"]];
+            counts.iter().all(|count| **count == 0) && status["memory"]["kv"] == 0
+        })
+    }
+}
+
+fn spawn(folder: &Path, flags: &[String]) -> Child {
+    let log = File::create(folder.join("log")).unwrap();
+    bulkhead(folder)
+        .args(["serve", "--port=0", "--config=bulkhead.toml"])
+        .args(flags)
+        .stderr(log)
+        .spawn()
+        .unwrap()
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+        let log = self.log();
+        if std::thread::panicking() {
+            eprintln!("the server's log:\n{log}");
+        } else {
+            assert!(!log.contains("panicked"), "{log}");
+        }
+    }
+}
+
+impl Reply {
+    pub fn to(request: RequestBuilder) -> Self {
+        let response = request.send().unwrap();
+        let (status, headers, text) =
+            (response.status().as_u16(), response.headers().clone(), response.text().unwrap());
+        let body = if text.is_empty() { Value::Null } else { serde_json::from_str(&text).expect(&text) };
+        Self { status, headers, body }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Value {
+        assert_eq!(self.status, 200, "{}", self.body);
+        self.body
+    }
+
+    /// Checks the status, and that the message has each of `parts`.
+    #[track_caller]
+    pub fn fails(self, status: u16, parts: &[&str]) -> Self {
+        assert_eq!(self.status, status, "{parts:?}: {}", self.body);
+        let message = self.body["error"].as_str().unwrap_or_else(|| self.body["error"]["message"].text());
+        assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+        self
+    }
+}
