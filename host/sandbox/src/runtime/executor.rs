@@ -1,14 +1,10 @@
 //! Shares a few threads among plugin calls, so that no call can hold up another or the model.
 //!
-//! A call is a future that yields at each epoch and is always ready to go on. The call that has
-//! used the least CPU runs next. One that passes [`QUICK`] is slow: slow calls leave a thread free
-//! for the others, and while the model wants the CPU they get only a share of one thread together.
+//! A call is a future that yields at each epoch and is always ready to go on. The [`Queue`] says
+//! which runs next.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -16,16 +12,9 @@ use tokio::sync::oneshot;
 use wasmtime::Engine;
 
 use super::Meter;
+use super::fairness::{Call, EPOCH, End, Queue};
 use crate::error::Fault;
 use crate::lock;
-
-const EPOCH: Duration = Duration::from_millis(1);
-/// Enough for nearly every step, and for compiling a typical JSON schema.
-const QUICK: Duration = Duration::from_millis(3);
-/// Under contention, slow calls run for one part in this many of the time.
-const SLOW_DIVISOR: u32 = 6;
-/// How much quiet time slow calls may save up. It lets a rare one run without a pause.
-const SLOW_CREDIT: Duration = Duration::from_millis(150);
 
 pub(crate) struct Executor(Arc<Shared>);
 
@@ -39,36 +28,20 @@ struct Shared {
 }
 
 struct State {
-    /// In order of arrival. Each holds an instance or makes one at once, which bounds their number.
-    ready: Vec<Call>,
-    workers: usize,
-    running: usize,
-    running_slow: usize,
-    /// When slow calls will have paid for the CPU that they have used.
-    slow_resume: Instant,
+    queue: Queue,
     is_ticking: bool,
     is_closed: bool,
-}
-
-struct Call {
-    work: Pin<Box<dyn Future<Output = ()> + Send>>,
-    used: Duration,
-    limit: Duration,
-    meter: Arc<Meter>,
-    done: oneshot::Sender<End>,
-}
-
-enum End {
-    Returned,
-    OutOfTime,
-    Panicked,
 }
 
 impl Executor {
     pub(super) fn new(engine: Engine) -> io::Result<Executor> {
         let workers = thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
         let executor = Executor(Arc::new(Shared {
-            state: Mutex::new(State::new(workers, Instant::now())),
+            state: Mutex::new(State {
+                queue: Queue::new(workers, Instant::now()),
+                is_ticking: false,
+                is_closed: false,
+            }),
             work: Condvar::new(),
             activity: Condvar::new(),
             contended: AtomicBool::new(false),
@@ -93,13 +66,18 @@ impl Executor {
     ) -> Result<T, Fault> {
         let (give, mut returned) = oneshot::channel();
         let (done, ended) = oneshot::channel();
-        let work = Box::pin(async move { _ = give.send(work.await) });
-        lock(&self.0.state).ready.push(Call { work, used: Duration::ZERO, limit, meter, done });
+        let work = Box::pin(async move {
+            let outcome = work.await;
+            let end = if outcome.is_ok() { End::Returned } else { End::Failed };
+            _ = give.send(outcome);
+            end
+        });
+        lock(&self.0.state).queue.push(Call::new(work, limit, meter, done));
         self.0.work.notify_one();
 
         let mut waiter = Waiter { ended, shared: &self.0 };
         match ((&mut waiter.ended).await, returned.try_recv()) {
-            (Ok(End::Returned), Ok(outcome)) => outcome,
+            (Ok(End::Returned | End::Failed), Ok(outcome)) => outcome,
             (Ok(End::OutOfTime), _) => {
                 Err(Fault::Failed(format!("`{name}` passed its CPU time limit of {limit:?}")))
             }
@@ -146,23 +124,21 @@ impl Shared {
         let mut state = lock(&self.state);
         while !state.is_closed {
             let contended = self.contended.load(Ordering::Relaxed);
-            let call = match state.take_next(contended, Instant::now()) {
+            let call = match state.queue.take_next(contended, Instant::now()) {
                 Ok(call) => call,
                 Err(pause) => {
                     state = wait(&self.work, state, pause);
                     continue;
                 }
             };
-            let was_slow = call.is_slow();
             let must_start_clock = !std::mem::replace(&mut state.is_ticking, true);
             drop(state);
             if must_start_clock {
                 self.activity.notify_one();
             }
-            let (unfinished, cpu) = call.run_slice();
+            let slice = call.run_slice(contended);
             state = lock(&self.state);
-            state.settle(was_slow, cpu, contended, Instant::now());
-            state.ready.extend(unfinished);
+            state.queue.settle(slice, Instant::now());
         }
     }
 
@@ -175,83 +151,11 @@ impl Shared {
                 thread::sleep(EPOCH);
                 engine.increment_epoch();
                 state = lock(&self.state);
-                state.is_ticking = state.running > 0;
+                state.is_ticking = state.queue.is_running();
             } else {
                 state = wait(&self.activity, state, None);
             }
         }
-    }
-}
-
-impl State {
-    fn new(workers: usize, now: Instant) -> State {
-        let ready = Vec::new();
-        State {
-            ready,
-            workers,
-            running: 0,
-            running_slow: 0,
-            slow_resume: now,
-            is_ticking: false,
-            is_closed: false,
-        }
-    }
-
-    /// The call to run now, or else how long to wait if nothing happens sooner.
-    fn take_next(&mut self, contended: bool, now: Instant) -> Result<Call, Option<Duration>> {
-        let urgency = |(_, call): &(_, &Call)| (!call.done.is_closed(), call.used);
-        let (index, call) = self.ready.iter().enumerate().min_by_key(urgency).ok_or(None)?;
-        if call.is_slow() && !call.done.is_closed() {
-            if self.running_slow >= if contended { 1 } else { self.workers - 1 } {
-                return Err(None);
-            }
-            if contended && now < self.slow_resume {
-                return Err(Some((self.slow_resume - now).min(EPOCH * SLOW_DIVISOR)));
-            }
-        }
-        self.running += 1;
-        self.running_slow += usize::from(call.is_slow());
-        Ok(self.ready.remove(index))
-    }
-
-    /// Books a slice. A first slice that ran long, in a host call, counts as slow too.
-    fn settle(&mut self, was_slow: bool, cpu: Duration, contended: bool, now: Instant) {
-        self.running -= 1;
-        self.running_slow -= usize::from(was_slow);
-        if contended && (was_slow || cpu > QUICK) {
-            let oldest_credit = now.checked_sub(SLOW_CREDIT).unwrap_or(now);
-            self.slow_resume = self.slow_resume.max(oldest_credit) + cpu * SLOW_DIVISOR;
-        }
-    }
-}
-
-impl Call {
-    fn is_slow(&self) -> bool {
-        self.used > QUICK
-    }
-
-    /// Runs to the next epoch. Gives the call back unless it has ended, and the CPU time taken.
-    fn run_slice(mut self) -> (Option<Call>, Duration) {
-        if self.done.is_closed() {
-            return (None, Duration::ZERO);
-        }
-        let started = thread_cpu_time();
-        let poll = catch_unwind(AssertUnwindSafe(|| {
-            self.work.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-        }));
-        let cpu = thread_cpu_time().saturating_sub(started);
-        self.used += cpu;
-        self.meter.add_cpu(cpu);
-        let end = match poll {
-            Ok(Poll::Pending) if self.used <= self.limit => return (Some(self), cpu),
-            Ok(Poll::Pending) => End::OutOfTime,
-            Ok(Poll::Ready(())) => End::Returned,
-            Err(_) => End::Panicked,
-        };
-        // The instance goes first, so its memory is free by the time the caller hears.
-        drop(self.work);
-        _ = self.done.send(end);
-        (None, cpu)
     }
 }
 
@@ -275,6 +179,3 @@ pub(crate) fn thread_cpu_time() -> Duration {
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
-
-#[cfg(test)]
-mod tests;

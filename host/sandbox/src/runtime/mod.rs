@@ -1,6 +1,7 @@
 //! Wasmtime, configured so that an instance is limited, interruptible and cheap to make.
 
 mod executor;
+mod fairness;
 mod guest;
 mod instance;
 mod meter;
