@@ -125,5 +125,7 @@ fn cause_of_death(child: &mut Child, job: &Job) -> Fault {
         return Fault::Failed(format!("compiling it passed the memory limit of {limit_bytes} bytes"));
     }
     let status = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
-    Fault::Failed(format!("the compiler died on it ({status}) {}", stderr.trim()))
+    // What it printed may name the server's files, so only the operator sees it.
+    tracing::warn!(digest = job.code.digest, status, %stderr, "the plugin compiler died");
+    Fault::Failed(format!("the compiler died on it ({status}); the server's log has the details"))
 }

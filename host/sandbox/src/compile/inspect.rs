@@ -1,6 +1,7 @@
 //! Finds out what an uploaded file is, and says what is wrong with it. Runs in the child.
 
 use wasmtime::component::Component;
+use wasmtime::{Engine, Module};
 use wit_component::ComponentEncoder;
 
 use crate::Kind;
@@ -11,19 +12,19 @@ const PACKAGE: &str = "bulkhead:plugin/";
 const VERSION_PREFIX: &str = "0.1.";
 
 /// Wraps a core module that carries its WIT world. A component is left as it is.
-pub(super) fn as_component(wasm: Vec<u8>) -> Result<Vec<u8>, Fault> {
+pub(super) fn as_component(engine: &Engine, wasm: Vec<u8>) -> Result<Vec<u8>, Fault> {
     match wasm.as_slice() {
         [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
-            let component = ComponentEncoder::default()
-                .validate(true)
-                .module(&wasm)
-                .and_then(|mut encoder| encoder.encode());
-            component.map_err(|error| {
+            let refuse = |cause: String| {
                 Fault::Failed(format!(
-                    "the module cannot be made a component ({error:#}); \
+                    "the module cannot be made a component ({cause}); \
                      build it with the SDK for wasm32-unknown-unknown, or upload a component"
                 ))
-            })
+            };
+            // The encoder panics on some malformed modules.
+            Module::validate(engine, &wasm).map_err(|error| refuse(format!("{error:#}")))?;
+            let encoder = ComponentEncoder::default().validate(true).module(&wasm);
+            encoder.and_then(|mut encoder| encoder.encode()).map_err(|error| refuse(format!("{error:#}")))
         }
         [0, b'a', b's', b'm', ..] => Ok(wasm),
         _ => Err(Fault::Failed(format!(

@@ -16,7 +16,7 @@ use crate::error::Fault;
 
 /// For each priority.
 const MAX_JOBS: usize = 64;
-/// Long enough to compile and snapshot a small plugin.
+/// Long enough to compile and snapshot most plugins.
 const FIRST_TURN: Duration = Duration::from_secs(3);
 /// After this many, a job runs to its end, so that a stream of small jobs cannot starve it.
 const MAX_RESTARTS: u32 = 4;

@@ -17,7 +17,7 @@ pub(super) async fn build(order: &Order, wasm: Vec<u8>, encoder: Arc<dyn Encoder
         return Err(Fault::internal("its stored file is damaged; upload it again"));
     }
     let runtime = Runtime::new().map_err(Fault::internal)?;
-    let wasm = as_component(wasm)?;
+    let wasm = as_component(&runtime.engine, wasm)?;
     let write = |machine_code: Vec<u8>| std::fs::write(&order.output, machine_code).map_err(Fault::internal);
 
     // Wizer refuses some valid components, such as those that change their tables.
