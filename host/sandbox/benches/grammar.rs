@@ -24,7 +24,7 @@ fn main() -> ExitCode {
     bulkhead_sandbox::run_helper_if_asked();
     let times = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(measure());
 
-    println!("{} schemas' texts, {} steps", times.compile.len(), times.step.len());
+    println!("{} texts, {} steps", times.compile.len(), times.step.len());
     println!("{:44} {:>9} {:>9}", "microseconds", "p50", "p99");
     let instance = report("fresh instance, CPU", times.instance);
     report("fresh instance and drop, as the caller waits", times.instance_waited);

@@ -8,6 +8,8 @@ use crate::schema::{PATH, document};
 /// The search must stay well inside the time limit of `start`.
 const MAX_BYTES_COMPILED: usize = 512 << 10;
 const MAX_ATTEMPTS: usize = 64;
+/// llguidance reads `enum` as `anyOf`.
+const NO_BRANCHES: &str = "anyOf is empty";
 
 /// Compiles the subschemas that have a keyword the error hints at, innermost first, until one
 /// fails in the same way.
@@ -24,6 +26,8 @@ pub fn explain<T>(schema: &Value, cause: &str, compile: impl Fn(Value) -> Result
     let reason = if cause.contains("coerce_one_of") {
         "`oneOf` is enforced only where no value can match two branches; tell them apart by `type` or a \
          required `const`, or use `anyOf`"
+    } else if cause.contains(NO_BRANCHES) {
+        "no value can match an empty list of options"
     } else {
         cause
     };
@@ -42,6 +46,7 @@ fn collect<'a>(schema: &'a Value, cause: &str, suspects: &mut Vec<(&'a str, &'a 
     let is_hinted = |keyword: &&String| {
         cause.contains(keyword.as_str())
             || (keyword.starts_with("pattern") && cause.contains("regex"))
+            || (*keyword == "enum" && cause.contains(NO_BRANCHES))
             || (*keyword == "minProperties" && cause.contains("min/maxProperties"))
     };
     let keywords = schema.as_object().filter(|keywords| keywords.contains_key(PATH));

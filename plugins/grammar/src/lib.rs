@@ -4,6 +4,7 @@
 //! token, so the server appends the whole run without waiting for the model.
 
 mod blame;
+mod formats;
 mod references;
 mod schema;
 mod tokens;

@@ -5,13 +5,11 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::formats;
 use crate::references::{References, child};
 
 /// One space, or a line break and an indent. Unbounded whitespace lets a model stall for ever.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
-/// Any other format is an annotation, as the specification has it.
-const FORMATS: &[&str] =
-    &["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 /// Each one doubles the grammar of its object.
 const MAX_DEPENDENCIES: usize = 4;
 
@@ -65,8 +63,10 @@ impl<'a> Rewriter<'a> {
                 "type" | "const" | "enum" | "required" | "pattern" | "multipleOf" | "minimum" | "maximum"
                 | "exclusiveMinimum" | "exclusiveMaximum" | "minLength" | "maxLength" | "minItems"
                 | "maxItems" | "minProperties" | "maxProperties" => (keyword.as_str(), value.clone()),
-                "format" if value.as_str().is_some_and(|format| FORMATS.contains(&format)) => {
-                    ("format", value.clone())
+                "format" if value.as_str().is_some_and(formats::is_native) => ("format", value.clone()),
+                "format" => {
+                    implied.extend(value.as_str().and_then(formats::as_schema));
+                    continue;
                 }
                 "$ref" => ("$ref", self.reference(value, path).map_err(|reason| refuse(&reason))?),
 

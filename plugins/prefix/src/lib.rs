@@ -27,6 +27,8 @@ impl Filter for Prefix {
     fn start(&self, request: Request<Params>) -> Result<impl Sequence> {
         let mut strings = request.params.strings;
         self.check(&strings)?;
+        strings.sort();
+        strings.dedup();
         let mut written = 0;
         let mut satisfied = strings.iter().any(String::is_empty);
         Ok(move |appended: &[Token]| {

@@ -21,6 +21,7 @@ trials![
     jinja_says_how_to_give_a_missing_template,
     a_template_bomb_fails_alone,
     split_follows_its_weights_and_keeps_each_user,
+    the_largest_inputs_fit_their_memory_limits,
 ];
 
 async fn they_are_as_new_as_their_sources() {
@@ -216,4 +217,18 @@ async fn split_follows_its_weights_and_keeps_each_user() {
         [users, strangers].iter().all(|count| (270..330).contains(count)),
         "{users} and {strangers} of 400"
     );
+}
+
+async fn the_largest_inputs_fit_their_memory_limits() {
+    let numbers: Vec<_> = (0..4096).map(|n| format!("{n:016}")).collect();
+    for (name, params) in [
+        ("prefix", json!({"strings": numbers})),
+        ("prefix", json!({"strings": vec![" "; 4096]})),
+        ("ban", json!({"phrases": numbers})),
+        ("grammar", json!({"choice": numbers})),
+    ] {
+        start(&SANDBOX, &builtin(name), params).await.unwrap().step(&[]).await.unwrap();
+    }
+    let body = "word ".repeat((8 << 20) / 5);
+    assert!(render(&SANDBOX, &builtin("jinja"), json!({}), &[&body]).await.unwrap().text().contains(&body));
 }
