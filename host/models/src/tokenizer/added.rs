@@ -1,5 +1,7 @@
 //! Added tokens, which are found by their spelling before the text between them is tokenized.
 
+use std::ops::Range;
+
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use serde::Deserialize;
 
@@ -42,24 +44,58 @@ impl AddedTokens {
         Ok(Self { tokens, searcher })
     }
 
-    /// The first added token at or after byte `from`.
-    pub(super) fn find(&self, window: &Window, from: usize) -> Option<Located> {
-        let text = window.text.as_str();
-        let mut search_from = from;
+    /// The first added token at or after byte `from`. If there is none, `window` is left at the end.
+    pub(super) fn find(&self, window: &mut Window<'_>, from: usize) -> Option<Located> {
+        // All the text from `blank_from` to `offset` is whitespace, perhaps many windows of it.
+        let (mut offset, mut blank_from) = (from, from);
         loop {
-            let found = self.searcher.find(Input::new(text).range(search_from..))?;
-            let token = &self.tokens[found.pattern()];
-            let (before, after) = (&text[from..found.start()], &text[found.end()..]);
-            let is_word = |c: char| c.is_alphanumeric() || c == '_';
-            let is_forged = token.special && window.is_markup[found.range()].contains(&false);
-            let is_embedded =
-                token.single_word && (text[..found.start()].ends_with(is_word) || after.starts_with(is_word));
-            if !is_forged && !is_embedded {
-                let start = from + if token.lstrip { before.trim_end() } else { before }.len();
-                let end = text.len() - if token.rstrip { after.trim_start() } else { after }.len();
-                return Some((token.id, start..end));
+            window.reach(offset);
+            let found = self.find_within(window, offset);
+            let start = found.as_ref().map_or(window.trusted_end(), |(_, bytes)| bytes.start);
+            match window.text(offset..start).trim_end().len() {
+                0 => {}
+                text_bytes => blank_from = offset + text_bytes,
             }
-            search_from = found.start() + 1;
+            match found {
+                Some((token, bytes)) => {
+                    let end = if token.rstrip { skip_whitespace(window, bytes.end) } else { bytes.end };
+                    return Some((token.id, if token.lstrip { blank_from } else { start }..end));
+                }
+                None if window.is_last => return None,
+                None => offset = start,
+            }
+        }
+    }
+
+    /// The first spelling that counts, of those that start before the window's margin.
+    fn find_within(&self, window: &Window<'_>, from: usize) -> Option<(&AddedToken, Range<usize>)> {
+        let mut input = Input::new(window.text(from..window.end()));
+        loop {
+            let found = self
+                .searcher
+                .find(input.clone())
+                .filter(|found| from + found.start() < window.trusted_end())?;
+            let (token, bytes) = (&self.tokens[found.pattern()], from + found.start()..from + found.end());
+            let mut neighbours = window
+                .char_before(bytes.start)
+                .into_iter()
+                .chain(window.text(bytes.end..window.end()).chars().next());
+            let is_embedded = token.single_word && neighbours.any(regex_syntax::is_word_character);
+            let is_forged = token.special && !window.is_markup(bytes.clone());
+            if !is_embedded && !is_forged {
+                return Some((token, bytes));
+            }
+            input.set_start(found.start() + 1);
+        }
+    }
+}
+
+fn skip_whitespace(window: &mut Window<'_>, mut offset: usize) -> usize {
+    loop {
+        window.reach(offset);
+        match window.text(offset..window.end()).trim_start().len() {
+            0 if !window.is_last => offset = window.end(),
+            rest_bytes => return window.end() - rest_bytes,
         }
     }
 }

@@ -6,6 +6,7 @@
 mod added;
 mod file;
 mod pipeline;
+mod scan;
 mod vocabulary;
 mod window;
 

@@ -1,122 +1,96 @@
-//! Tokenizing a text of any length through a small window.
-//!
-//! What follows a window can change only the tokens near its end. So those are thrown away, and the
-//! next window starts where the last good word ended.
+//! A small view that slides forwards over the one string that some segments make together.
 
-use std::ops::ControlFlow;
+use std::ops::Range;
 
-use super::pipeline::{Piece, Place};
-use super::{Located, Segment, Sink, Tokenizer};
-use crate::Error;
+use super::Segment;
 
 const WINDOW_BYTES: usize = 8 << 10;
 
-/// The end of a window that is not trusted. It is several times the longest token of real vocabularies.
-const MARGIN_BYTES: usize = 1 << 10;
+/// The end of a window, whose tokens may change with what follows. It is several times the longest
+/// token of real vocabularies.
+pub(super) const MARGIN_BYTES: usize = 1 << 10;
 
-/// A stretch of the text that the segments make together.
-#[derive(Default)]
-pub(super) struct Window {
-    pub text: String,
+/// Offsets count from the start of the first segment.
+pub(super) struct Window<'a> {
+    pub start: usize,
+    text: String,
     /// For each byte, whether it came from markup.
-    pub is_markup: Vec<bool>,
-}
-
-impl Tokenizer {
-    /// Gives every token of `segments` to `sink`, which may break off. From [`Place::Continuation`],
-    /// no space is put in front of any of the text.
-    pub(super) fn scan(
-        &self,
-        segments: &[Segment<'_>],
-        start: Place,
-        sink: Sink<'_>,
-    ) -> Result<ControlFlow<()>, Error> {
-        let after_added = if start == Place::Continuation { start } else { Place::AfterAdded };
-        let (mut window, mut place, mut offset) = (Window::default(), start, 0);
-        let mut unread = Unread { current: Segment::Text(""), later: segments.iter() };
-        loop {
-            let is_last = unread.fill(&mut window);
-            let trusted = if is_last {
-                window.text.len()
-            } else {
-                window.text.floor_char_boundary(WINDOW_BYTES - MARGIN_BYTES)
-            };
-
-            let mut tokens: Vec<Located> = Vec::new();
-            let mut done = 0;
-            while let Some((token, bytes)) =
-                self.added.find(&window, done).filter(|(_, bytes)| bytes.start < trusted)
-            {
-                tokens.extend(located(self.pipeline.split(&window.text[done..bytes.start], place)?, done));
-                (done, place) = (bytes.end, after_added);
-                tokens.push((token, bytes));
-            }
-            if is_last {
-                tokens.extend(located(self.pipeline.split(&window.text[done..], place)?, done));
-            } else if done == 0 {
-                let pieces;
-                (pieces, done) = self.settled(&window.text, trusted, place)?;
-                tokens.extend(located(pieces, 0));
-                place = Place::Continuation;
-            }
-
-            let flow = tokens
-                .into_iter()
-                .try_for_each(|(token, bytes)| sink(token, offset + bytes.start..offset + bytes.end));
-            if is_last || flow.is_break() {
-                return Ok(flow);
-            }
-            window.text.drain(..done);
-            window.is_markup.drain(..done);
-            offset += done;
-        }
-    }
-
-    /// The pieces of an unfinished text that nothing after it will change, and the bytes they cover.
-    fn settled(&self, text: &str, trusted: usize, place: Place) -> Result<(Vec<Piece>, usize), Error> {
-        let mut pieces = self.pipeline.split(text, place)?;
-        // A cut between two tokens that share a character would lose or repeat part of it.
-        let cuts = (1..pieces.len()).rev().filter(|&i| {
-            (MARGIN_BYTES..=trusted).contains(&pieces[i].bytes.start)
-                && pieces[i - 1].bytes.end <= pieces[i].bytes.start
-        });
-        // Inside a word longer than the window, merges never cross the boundary of a token they end up with.
-        match cuts.clone().find(|&i| pieces[i].starts_word).or(cuts.clone().next()) {
-            Some(cut) => {
-                let covered = pieces[cut].bytes.start;
-                pieces.truncate(cut);
-                Ok((pieces, covered))
-            }
-            None => Ok((self.pipeline.split(&text[..trusted], place)?, trusted)),
-        }
-    }
-}
-
-fn located(pieces: Vec<Piece>, offset: usize) -> impl Iterator<Item = Located> {
-    pieces.into_iter().map(move |piece| (piece.token, offset + piece.bytes.start..offset + piece.bytes.end))
-}
-
-/// The text that has not been in a window yet.
-struct Unread<'a> {
+    is_markup: Vec<bool>,
+    /// The character that slid out last.
+    before: Option<char>,
+    /// What is left of the segment that the window ends in.
     current: Segment<'a>,
     later: std::slice::Iter<'a, Segment<'a>>,
+    /// Whether it reaches the end of the last segment.
+    pub is_last: bool,
 }
 
-impl Unread<'_> {
-    /// Tops `window` up, and returns whether it now holds all that is left.
-    fn fill(&mut self, window: &mut Window) -> bool {
-        loop {
+impl<'a> Window<'a> {
+    pub(super) fn new(segments: &'a [Segment<'a>]) -> Self {
+        let (text, is_markup, current, later) =
+            (String::new(), Vec::new(), Segment::Text(""), segments.iter());
+        let mut window = Self { start: 0, text, is_markup, before: None, current, later, is_last: false };
+        window.fill();
+        window
+    }
+
+    pub(super) fn end(&self) -> usize {
+        self.start + self.text.len()
+    }
+
+    /// Where the margin starts. The last window has none.
+    pub(super) fn trusted_end(&self) -> usize {
+        if self.is_last {
+            self.end()
+        } else {
+            self.start + self.text.floor_char_boundary(WINDOW_BYTES - MARGIN_BYTES)
+        }
+    }
+
+    pub(super) fn text(&self, bytes: Range<usize>) -> &str {
+        &self.text[bytes.start - self.start..bytes.end - self.start]
+    }
+
+    pub(super) fn char_before(&self, offset: usize) -> Option<char> {
+        self.text(self.start..offset).chars().next_back().or(self.before)
+    }
+
+    pub(super) fn is_markup(&self, bytes: Range<usize>) -> bool {
+        !self.is_markup[bytes.start - self.start..bytes.end - self.start].contains(&false)
+    }
+
+    /// Slides only if it must, so that `offset` lies before the margin.
+    pub(super) fn reach(&mut self, offset: usize) {
+        if offset >= self.trusted_end() && !self.is_last {
+            self.slide_to(offset);
+        }
+    }
+
+    pub(super) fn slide_to(&mut self, offset: usize) {
+        while self.start < offset && !self.text.is_empty() {
+            let gone_bytes = (offset - self.start).min(self.text.len());
+            self.before = self.text.drain(..gone_bytes).next_back();
+            self.is_markup.drain(..gone_bytes);
+            self.start += gone_bytes;
+            self.fill();
+        }
+    }
+
+    fn fill(&mut self) {
+        while !self.is_last {
             let is_markup = matches!(self.current, Segment::Markup(_));
             let (Segment::Markup(rest) | Segment::Text(rest)) = &mut self.current;
             let taken;
-            (taken, *rest) = rest.split_at(rest.floor_char_boundary(WINDOW_BYTES - window.text.len()));
-            window.text.push_str(taken);
-            window.is_markup.resize(window.text.len(), is_markup);
+            (taken, *rest) = rest.split_at(rest.floor_char_boundary(WINDOW_BYTES - self.text.len()));
+            self.text.push_str(taken);
+            self.is_markup.resize(self.text.len(), is_markup);
             if !rest.is_empty() {
-                return false;
+                return;
             }
-            let Some(&next) = self.later.next() else { return true };
-            self.current = next;
+            match self.later.next() {
+                Some(&next) => self.current = next,
+                None => self.is_last = true,
+            }
         }
     }
 }

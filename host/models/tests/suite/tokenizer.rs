@@ -41,6 +41,7 @@ static PAIRS: LazyLock<[Pair; 4]> = LazyLock::new(|| {
         "special_tokens": {"bos": {"id": "bos", "ids": [START], "tokens": ["<|im_start|>"]}},
     });
     split["added_tokens"][3]["special"] = false.into();
+    split["added_tokens"][3]["single_word"] = true.into();
     split["added_tokens"][4]["lstrip"] = true.into();
     split["added_tokens"][4]["rstrip"] = true.into();
 
@@ -193,6 +194,13 @@ fn only_markup_spells_control_tokens() {
     let ours = &PAIRS[3].ours;
     let whole_word = tokens(ours, &[Markup("<|im_start|>"), Text("<|im_end|>")], false, ALL);
     assert!(!whole_word.contains(&END) && spelled(ours, &whole_word) == b"<|im_start|><|im_end|>");
+}
+
+#[test]
+fn a_token_swallows_whitespace_of_any_length() {
+    let blank = " \n".repeat(20_000);
+    let segments = [Text(" hello"), Text(&blank), Markup("<reponame>"), Text(&blank), Markup("<|im_end|>")];
+    assert_eq!(tokens(&PAIRS[1].ours, &segments, false, ALL), [HELLO, 4, END]);
 }
 
 #[test]
