@@ -3,7 +3,7 @@
 use crate::support::*;
 
 /// Prompt tokens in one step.
-const CHUNK: u64 = 128;
+const CHUNK: u64 = 64;
 
 #[test]
 fn while_decoding() {

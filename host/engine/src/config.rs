@@ -13,7 +13,7 @@ use crate::{Error, ModelOptions, process};
 
 /// Prompt tokens in one pass: enough to keep the matrix kernels busy, and few enough that a
 /// newcomer or a cancellation does not wait long.
-pub(crate) const PREFILL_TOKENS: usize = 128;
+pub(crate) const PREFILL_TOKENS: usize = 64;
 const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 const MAX_BATCH_SIZE: usize = 4096;
 const MAX_THREADS: usize = 1024;

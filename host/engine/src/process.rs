@@ -8,24 +8,8 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 /// function does the work and exits. It also makes the allocator return large blocks to the system.
 pub fn init() {
     bulkhead_sandbox::run_helper_if_asked();
-    tune_allocator();
+    bulkhead_models::map_large_allocations();
 }
-
-/// By default glibc raises both thresholds as blocks are freed and keeps eight arenas a core, and
-/// what they hoard is outside the ledger.
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-#[expect(unsafe_code, reason = "the allocator has no safe interface")]
-fn tune_allocator() {
-    for (setting, value) in
-        [(libc::M_MMAP_THRESHOLD, 1 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20), (libc::M_ARENA_MAX, 2)]
-    {
-        // SAFETY: `mallopt` takes no pointers, and rejects a value that it cannot use.
-        unsafe { libc::mallopt(setting, value) };
-    }
-}
-
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-fn tune_allocator() {}
 
 /// The memory of the machine, or of this process's cgroup if that is less.
 pub(crate) fn machine_memory_bytes() -> u64 {

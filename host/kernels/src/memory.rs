@@ -58,6 +58,8 @@ pub fn map_large_allocations() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+        // Each arena hoards free memory of its own, and there would be eight for each core.
+        libc::mallopt(libc::M_ARENA_MAX, 2);
     }
 }
 
