@@ -1,0 +1,45 @@
+"""Starts the binary that BULKHEAD_BIN names, as scripts/test does."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def start_server(tmp_path_factory):
+    """Gives a function that starts a server with the model `s` and returns its URL."""
+    binary = Path(os.environ["BULKHEAD_BIN"]).resolve()
+    servers = []
+
+    def start(*flags, env=None):
+        folder = tmp_path_factory.mktemp("server")
+        log = folder / "log"
+        # The snapshots of the Rust tests.
+        cache = binary.parent.parent / "tmp" / "cache"
+        command = [binary, "serve", "--port=0", f"--model=s={MODEL}", "--data-dir=data", f"--cache-dir={cache}", *flags]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("BULKHEAD_")}
+        with log.open("w") as stderr:
+            process = subprocess.Popen(command, cwd=folder, env=inherited | (env or {}), stderr=stderr)
+        servers.append((process, log))
+        while not (address := re.search(r"listening on (\S+) ", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            time.sleep(0.05)
+        return address[1]
+
+    yield start
+    for process, _ in servers:
+        process.kill()
+        process.wait()
+    for _, log in servers:
+        assert "panicked" not in log.read_text()
+
+
+@pytest.fixture(scope="session")
+def url(start_server):
+    return start_server("--api-key=key")
