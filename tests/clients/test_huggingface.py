@@ -50,8 +50,10 @@ def test_chat_completion(client):
     assert json.loads(reply.choices[0].message.content)["city"] in ["Paris", "Rome"]
 
 
-def test_errors_and_info(client):
+def test_errors_and_info(client, url):
     with pytest.raises(ValidationError, match="max_new_tokens"):
         client.text_generation(PROMPT, max_new_tokens=9000)
+    # The client refuses these two calls for any other provider.
+    client = InferenceClient(url, token="key", provider="hf-inference")
     assert client.health_check()
     assert client.get_endpoint_info()["max_total_tokens"] == 8192

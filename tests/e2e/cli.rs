@@ -38,7 +38,7 @@ fn models_are_managed() {
         "--filter=length",
     ]);
     assert_eq!(row(command(&["model", "ls"])).unwrap(), format!("team/a b unloaded 1h idle {SMALL}"));
-    assert_eq!(server.model("team/a%20b")["labels"]["price"], "2");
+    assert_eq!(server.model("team/a%20b")["options"]["labels"]["price"], "2");
     command(&["model", "load", "team/a b"]);
     assert!(row(command(&["ps"])).unwrap().starts_with("team/a b loaded 25"));
     command(&["model", "unload", "team/a b"]);

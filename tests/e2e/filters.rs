@@ -127,7 +127,7 @@ fn a_wrong_upload_is_named_and_changes_nothing() {
     server.call("PUT", "/plugins/mine", "not wasm").fails(422, &["not WebAssembly"]);
     server.call("PUT", "/plugins/mine", wat::parse_str("(component)").unwrap()).fails(422, &["filter"]);
     for (path, part) in [
-        ("grammar", "built-in"),
+        ("grammar", "built in"),
         ("a%2Fb", "name"),
         ("mine?memory=1TiB", "memory"),
         ("mine?steps=1", "steps"),

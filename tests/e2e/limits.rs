@@ -110,7 +110,7 @@ fn a_stalled_sender_is_dropped() {
 fn a_stalled_reader_costs_only_its_own_request() {
     let server = Server::configured("[limits]\nstall = '300ms'", &[]);
     // Forced text comes fast enough to fill the socket's buffers.
-    let flood = json!([{ "name": "grammar", "params": { "regex": "1{8000}" } }]);
+    let flood = json!([{ "name": "prefix", "params": { "strings": ["1".repeat(8000)] } }]);
     let request = completion(json!({ "max_tokens": 8100, "n": 16, "stream": true, "filters": flood }));
     let _unread = server.open("/v1/completions", &request);
     server.until(|status| status["tokens"]["generated"].number() > 0);

@@ -28,7 +28,7 @@ fn a_change_drains_a_model_only_if_its_weights_change() {
         .put("/models/s", &json!({ "source": SMALL, "labels": { "tier": "free" }, "dtype": null }))
         .ok();
     assert_eq!(
-        [&changed["state"], &changed["loads"], &changed["labels"]["tier"]],
+        [&changed["state"], &changed["loads"], &changed["options"]["labels"]["tier"]],
         [&json!("loaded"), &json!(1), &json!("free")]
     );
 
@@ -127,7 +127,7 @@ fn a_version_1_record_opens_and_one_from_the_future_is_left_alone() {
         fs::write(server.path(&format!("data/models/{version}.json")), record.to_string()).unwrap();
     }
     server.restart();
-    assert_eq!(server.model("v1").with(options), server.model("v1"));
+    assert_eq!(server.model("v1").with(json!({ "options": options })), server.model("v1"));
     server.get("/models/v999").fails(404, &[]);
     assert!(server.log().contains("version is 999") && server.path("data/models/999.json").exists());
 }
@@ -138,10 +138,10 @@ fn the_later_of_a_put_and_an_edit_to_the_file_wins() {
     let mut server = Server::configured(&toml(100), &[]);
     server.put("/models/s", &json!({ "source": SMALL, "context_tokens": 200 })).ok();
     server.restart();
-    assert_eq!(server.model("s")["context_tokens"], 200);
+    assert_eq!(server.model("s")["options"]["context_tokens"], 200);
     fs::write(server.path("bulkhead.toml"), toml(300)).unwrap();
     server.restart();
-    assert_eq!(server.model("s")["context_tokens"], 300);
+    assert_eq!(server.model("s")["options"]["context_tokens"], 300);
 }
 
 #[test]

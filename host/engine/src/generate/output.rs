@@ -59,7 +59,7 @@ pub struct Finish {
     pub prompt_tokens: usize,
     /// Those of them that came from the prefix cache.
     pub cached_tokens: usize,
-    /// The length of the reply, with its end token.
+    /// The length of the reply, with its end token unless filters forced that.
     pub generated_tokens: usize,
     /// Gives the same reply again.
     pub seed: u64,
@@ -71,7 +71,7 @@ pub struct Finish {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model chose an end token.
+    /// The model chose an end token, or filters forced one.
     EndToken,
     /// The text reached a stop string.
     StopString,

@@ -61,27 +61,30 @@ impl Sequence {
 
     /// Returns the last update, so by the time that it is read everything has been freed.
     async fn run(mut self) -> Result<Update, Error> {
-        let mut ended = self.transcript.is_full().then_some(FinishReason::Length);
-        let reason = loop {
-            if let Some(reason) = ended {
-                break reason;
+        if self.transcript.is_full() {
+            return self.finish(FinishReason::Length, None).await;
+        }
+        loop {
+            let constraint = self.constraint().await;
+            let forced = constraint.as_ref().ok().and_then(Constraint::only_token);
+            if forced.is_some_and(|token| self.transcript.end_before(token)) {
+                return self.finish(FinishReason::EndToken, forced).await;
             }
             self.send().await?;
-            let token = self.next_token().await?;
+            let token = match forced.filter(|&token| self.transcript.has_logit(token)) {
+                Some(token) => token,
+                None => self.sample(&constraint?).await?,
+            };
             self.engine.0.generated_tokens.fetch_add(1, Ordering::Relaxed);
-            ended = self.transcript.append(token, self.claim.lexicon().vocabulary());
-        };
-        self.finish(reason).await
+            if let Some(reason) = self.transcript.append(token, self.claim.lexicon().vocabulary()) {
+                return self.finish(reason, None).await;
+            }
+        }
     }
 
-    async fn next_token(&mut self) -> Result<u32, Error> {
-        let constraint = self.constraint().await?;
-        if let Some(token) = constraint.only_token().filter(|&token| self.transcript.has_logit(token)) {
-            return Ok(token);
-        }
+    async fn sample(&mut self, constraint: &Constraint) -> Result<u32, Error> {
         self.transcript.catch_up(&self.claim).await?;
-        let token = self.transcript.sample(&self.sampling, &constraint);
-        token.ok_or_else(|| self.filters.allowed_nothing())
+        self.transcript.sample(&self.sampling, constraint).ok_or_else(|| self.filters.allowed_nothing())
     }
 
     async fn constraint(&mut self) -> Result<Constraint, Error> {
@@ -104,13 +107,15 @@ impl Sequence {
         })
     }
 
-    async fn finish(&mut self, reason: FinishReason) -> Result<Update, Error> {
+    /// `forced_end` is not part of the reply, but the filters are told of it.
+    async fn finish(&mut self, reason: FinishReason, forced_end: Option<u32>) -> Result<Update, Error> {
         let ending = match reason {
             FinishReason::EndToken => Ending::EndToken,
             FinishReason::StopString => Ending::StopString,
             FinishReason::Length => Ending::TokenLimit,
         };
-        self.usage.extend(self.filters.finish(&self.transcript.tokens(), ending).await?);
+        let tokens = [&self.transcript.tokens(), forced_end.as_slice()].concat();
+        self.usage.extend(self.filters.finish(&tokens, ending).await?);
         if self.transcript.owes_scores() {
             self.transcript.catch_up(&self.claim).await?;
         }

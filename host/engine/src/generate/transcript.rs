@@ -144,6 +144,16 @@ impl Transcript {
         reason
     }
 
+    /// Ends the reply at its last token, if `forced` is an end token and the reply is not empty.
+    ///
+    /// The model did not choose that token, so it is neither counted nor scored, which saves a pass.
+    pub fn end_before(&mut self, forced: u32) -> bool {
+        let has_output = self.tokens.len() > self.prompt_tokens;
+        let last = self.unscored.back_mut().or(self.unsent.tokens.last_mut());
+        let last = last.filter(|_| has_output && self.end_tokens.contains(&forced));
+        last.map(|last| last.text += &self.text.flush()).is_some()
+    }
+
     /// What the caller has not had yet. The prompt goes whole, with the first token or at the end.
     pub fn take_update(&mut self) -> Option<Update> {
         (!self.unsent.tokens.is_empty() || self.is_full()).then(|| std::mem::take(&mut self.unsent))

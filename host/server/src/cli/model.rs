@@ -128,12 +128,12 @@ pub fn run(Args { command, remote }: Args) -> anyhow::Result<()> {
 
 fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
     let models = remote.get(&["models"])?;
-    let source: Column = ("SOURCE", |model| match &model["router"]["name"] {
-        Value::Null => text(&model["source"]),
+    let source: Column = ("SOURCE", |model| match &model["options"]["router"]["name"] {
+        Value::Null => text(&model["options"]["source"]),
         router => format!("routed by {}", text(router)),
     });
-    let stays: Column = ("STAYS", |model| match &model["idle_timeout"] {
-        _ if model["pinned"] == true => "pinned".into(),
+    let stays: Column = ("STAYS", |model| match &model["options"]["idle_timeout"] {
+        _ if model["options"]["pinned"] == true => "pinned".into(),
         Value::Null => "-".into(),
         timeout => format!("{} idle", text(timeout)),
     });

@@ -17,7 +17,7 @@ type Name = Result<Path<String>, PathRejection>;
 pub struct Model {
     #[serde(flatten)]
     status: ModelStatus,
-    #[serde(flatten)]
+    /// As `PUT` takes them.
     options: ModelOptions,
 }
 

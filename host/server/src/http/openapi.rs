@@ -1,9 +1,8 @@
 //! `/openapi.json`, from the handlers' annotations and the types that they read and write.
 
 use axum::Json;
+use serde_json::{Value, json};
 use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{self, Content, Ref, ResponseBuilder};
 
 use super::error::{ErrorBody, OpenAiErrorBody};
 use super::{models, observe, openai, plugins, tgi};
@@ -24,22 +23,31 @@ use super::{models, observe, openai, plugins, tgi};
 )]
 struct Api;
 
-pub async fn document() -> Json<openapi::OpenApi> {
-    let mut api = Api::openapi();
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    api.components.get_or_insert_default().add_security_scheme("key", bearer);
-    for (path, item) in &mut api.paths.paths {
-        let schema =
-            Ref::from_schema_name(if path.starts_with("/v1/") { "OpenAiErrorBody" } else { "ErrorBody" });
-        let failure = ResponseBuilder::new()
-            .description("A failure")
-            .content("application/json", Content::new(Some(schema)));
-        let failure = failure.build();
-        for operation in
-            [&mut item.get, &mut item.post, &mut item.put, &mut item.delete].into_iter().flatten()
-        {
-            operation.responses.responses.insert("default".into(), failure.clone().into());
+/// Adds what is the same for every route.
+pub async fn document() -> Json<Value> {
+    let mut api = json!(Api::openapi());
+    api["components"]["securitySchemes"] = json!({ "key": { "type": "http", "scheme": "bearer" } });
+    for (path, item) in api["paths"].as_object_mut().into_iter().flatten() {
+        let name = if path.starts_with("/v1/") { "OpenAiErrorBody" } else { "ErrorBody" };
+        let failure = json!({ "$ref": format!("#/components/schemas/{name}") });
+        for operation in item.as_object_mut().into_iter().flat_map(|item| item.values_mut()) {
+            let responses = &mut operation["responses"];
+            if let Some(schema) = responses.pointer_mut("/200/content/text~1event-stream/schema") {
+                *schema = event_schema(schema, &failure);
+            }
+            responses["default"] = json!({ "description": "A failure", "content": { "application/json": { "schema": failure } } });
         }
     }
     Json(api)
+}
+
+/// A handler describes an event's data. The event holds that as text, or else a failure.
+fn event_schema(data: &Value, failure: &Value) -> Value {
+    let data = match data.get("$ref") {
+        Some(_) => {
+            json!({ "type": "string", "contentMediaType": "application/json", "contentSchema": { "anyOf": [data, failure] } })
+        }
+        None => data.clone(),
+    };
+    json!({ "type": "object", "required": ["data"], "properties": { "data": data } })
 }
