@@ -158,6 +158,9 @@ fn what_cannot_fit_is_refused_with_the_numbers_and_evicts_nothing() {
         .fails(422, &["pinned models hold"]);
     assert_eq!((&server.status()["memory"], loads(&server)), (&before, 1));
 
+    // A pinned model does not shut out its own replacement.
+    let replaced = server.put("/models/s", &json!({ "source": SMALL, "dtype": "f16", "pinned": true })).ok();
+    assert_eq!(replaced["state"], "loaded");
     server.put("/models/s", &json!({ "source": SMALL })).ok();
     assert_eq!(server.generate(&paris("g")), " Paris");
 }

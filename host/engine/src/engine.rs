@@ -71,7 +71,11 @@ impl Engine {
         self.check_plugins(&entry.options)?;
         if entry.options.router.is_none() {
             let demand = self.demand_to_load(&entry).await?;
-            self.0.driver.check_fits(&demand, entry.options.pinned)?;
+            // Only a pinned model must fit beside the others now, and not beside what it replaces.
+            let mut beside = self.0.registry.entries();
+            beside.retain(|other| entry.options.pinned && other.options.pinned && other.name != name);
+            let beside: Vec<_> = beside.iter().filter_map(|other| other.weights_key()).collect();
+            self.0.driver.room_beside(&demand, |key| beside.contains(&key))?;
         }
         let added = entry.clone();
         self.manage(move |engine| {

@@ -16,6 +16,11 @@ pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
     engine.0.intake.reserve(bytes)
 }
 
+/// Fails if a bug has stopped the engine.
+pub fn check_health(engine: &Engine) -> Result<(), Error> {
+    engine.0.driver.read(|_| ())
+}
+
 /// About what an update holds on the heap.
 pub fn update_bytes(update: &Update) -> usize {
     let tokens = update.prompt.iter().chain(&update.tokens);

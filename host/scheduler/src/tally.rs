@@ -113,12 +113,13 @@ impl Tally {
 }
 
 impl Scheduler {
-    /// The most room that such a job could ever have for KV pages. Its sequence is not looked at.
-    pub fn kv_room_bytes(&self, spec: &JobSpec) -> Result<u64, Refusal> {
+    /// The most room that such a job could ever have for KV pages, beside the pinned models that
+    /// `stay`. Its sequence is not looked at.
+    pub fn kv_room_bytes(&self, spec: &JobSpec, stay: impl Fn(Key) -> bool) -> Result<u64, Refusal> {
         let mut tally = Tally::new(&self.config);
         spec.needs.iter().for_each(|need| tally.add_resident(need));
         tally.firm_bytes = tally.firm_bytes.saturating_add(spec.plugin_bytes + spec.other_bytes);
-        tally.spare_beside(self.pinned(), &self.config)
+        tally.spare_beside(self.pinned().filter(|model| stay(model.key)), &self.config)
     }
 
     pub(crate) fn refusal(&self, job: &Job) -> Option<Refusal> {

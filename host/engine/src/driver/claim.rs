@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bulkhead_models::Token;
 use bulkhead_sandbox::{Image, Prepared};
-use bulkhead_scheduler::{JobId, JobSpec, Key, Refusal, Scheduler, SequenceSpec, Time};
+use bulkhead_scheduler::{JobId, JobSpec, Key, Refusal, SequenceSpec, Time};
 use tokio::sync::oneshot;
 
 use super::compute::{Logits, Pass};
@@ -61,19 +61,14 @@ impl Driver {
 
     /// The most room that `demand` could ever have for KV pages.
     pub fn kv_room_bytes(&self, demand: &Demand) -> Result<u64, Error> {
-        let (recipes, spec) = demand.itemize();
-        self.read(|state| state.scheduler.kv_room_bytes(&spec))?
-            .map_err(|refusal| self.explain(&recipes, refusal))
+        self.room_beside(demand, |_| true)
     }
 
-    /// Fails if `demand` could never be met. Pinned models count only if it is to stay beside them.
-    pub fn check_fits(&self, demand: &Demand, beside_pinned: bool) -> Result<(), Error> {
+    /// The same, counting only the pinned models that `stay`.
+    pub fn room_beside(&self, demand: &Demand, stay: impl Fn(Key) -> bool) -> Result<u64, Error> {
         let (recipes, spec) = demand.itemize();
-        let room = match beside_pinned {
-            true => self.read(|state| state.scheduler.kv_room_bytes(&spec))?,
-            false => Scheduler::new(self.config.clone()).kv_room_bytes(&spec),
-        };
-        room.map(drop).map_err(|refusal| self.explain(&recipes, refusal))
+        self.read(|state| state.scheduler.kv_room_bytes(&spec, stay))?
+            .map_err(|refusal| self.explain(&recipes, refusal))
     }
 
     pub(super) fn explain(&self, recipes: &[Recipe], refusal: Refusal) -> Error {

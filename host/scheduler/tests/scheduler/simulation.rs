@@ -116,7 +116,7 @@ impl World {
             let spec = &request.spec;
             let pages =
                 spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
-            let room = self.machine.scheduler.kv_room_bytes(spec);
+            let room = self.machine.scheduler.kv_room_bytes(spec, |_| true);
             let fits = room.is_ok_and(|bytes| pages as u64 * PAGE_BYTES <= bytes);
             assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
         }
