@@ -1,5 +1,7 @@
 //! Filters decide which tokens may come next.
 //!
+//! A [`ByteFilter`] is the easier kind to write. A [`Filter`] works with tokens, masks and biases:
+//!
 //! ```
 //! use bulkhead_sdk::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
 //! use bulkhead_sdk::{Empty, Result, export_filter};
@@ -29,6 +31,8 @@ use std::borrow::Borrow;
 use serde::de::DeserializeOwned;
 
 use crate::Result;
+pub use crate::bytewise::{ByteFilter, Bytewise};
+use crate::trie::is_allowed;
 pub use crate::vocabulary::Vocabulary;
 
 /// What a filter knows before any request.
@@ -79,6 +83,13 @@ pub struct Request<P> {
     pub max_tokens: u32,
     /// The request's seed. An instance has no other source of randomness.
     pub seed: u64,
+}
+
+impl<P> Request<P> {
+    /// For tests: a request with no prompt, no token limit and a seed of 0.
+    pub fn new(params: P) -> Self {
+        Request { params, prompt: Vec::new(), max_tokens: u32::MAX, seed: 0 }
+    }
 }
 
 /// Why a sequence ended.
@@ -137,6 +148,21 @@ impl Constraint {
     pub fn with_bias(mut self, bias: impl IntoIterator<Item = (Token, f32)>) -> Constraint {
         self.bias.extend(bias);
         self
+    }
+
+    /// Whether this token may come next.
+    pub fn allows(&self, token: Token) -> bool {
+        match &self.allowed {
+            Allowed::All => true,
+            Allowed::Only(tokens) => tokens.contains(&token),
+            Allowed::Except(tokens) => !tokens.contains(&token),
+            Allowed::Bits(words) => is_allowed(words, token),
+        }
+    }
+
+    /// What is added to this token's logit.
+    pub fn bias(&self, token: Token) -> f32 {
+        self.bias.iter().filter(|(biased, _)| *biased == token).map(|(_, delta)| delta).sum()
     }
 
     fn new(allowed: Allowed) -> Constraint {

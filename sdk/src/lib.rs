@@ -2,16 +2,19 @@
 //!
 //! | To decide | implement | and call |
 //! |---|---|---|
+//! | which bytes may come next | [`filter::ByteFilter`] | [`export_filter!`] |
 //! | which tokens may come next | [`filter::Filter`] | [`export_filter!`] |
 //! | how a conversation becomes a prompt | [`template::Template`] | [`export_template!`] |
 //! | which model serves a request | [`router::Router`] | [`export_router!`] |
 //!
-//! Build the crate as a `cdylib` for `wasm32-unknown-unknown` and upload the `.wasm` file.
+//! `bulkhead plugin new` writes a crate to start from. Test it natively with [`testing`], and
+//! upload it with `bulkhead plugin push`.
 //!
 //! A plugin's `init` runs once, and the server takes a snapshot of the memory that it leaves.
 //! Each request starts from a copy of that snapshot, and the copy is dropped with the request.
 //! So heavy work belongs in `init`, and nothing carries over from one request to the next.
 
+mod bytewise;
 mod error;
 pub mod filter;
 #[doc(hidden)]
@@ -19,6 +22,8 @@ pub mod glue;
 mod message;
 pub mod router;
 pub mod template;
+pub mod testing;
+mod trie;
 mod vocabulary;
 
 pub use error::{Error, Result};

@@ -18,6 +18,13 @@ pub struct Message {
     pub extra: Map<String, Value>,
 }
 
+impl Message {
+    /// A turn with only text.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
+        Message { role: role.into(), content: Some(content.into()), ..Message::default() }
+    }
+}
+
 /// An assistant's call of a tool.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

@@ -64,6 +64,22 @@ pub struct Request<P> {
     pub random: u64,
 }
 
+impl<P> Request<P> {
+    /// For tests: a request whose other fields are empty or 0.
+    pub fn new(params: P) -> Self {
+        Request {
+            params,
+            messages: Vec::new(),
+            tools: Vec::new(),
+            prompt_tokens_estimate: 0,
+            max_tokens: None,
+            user: None,
+            metadata: Vec::new(),
+            random: 0,
+        }
+    }
+}
+
 /// A model that could serve the request.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -85,6 +101,19 @@ pub struct Model {
 }
 
 impl Model {
+    /// For tests: an unloaded, idle model with no labels and room for any prompt.
+    pub fn new(name: impl Into<String>) -> Model {
+        Model {
+            name: name.into(),
+            labels: Vec::new(),
+            residency: Residency::Unloaded,
+            context_tokens: u32::MAX,
+            running: 0,
+            waiting: 0,
+            would_evict: Vec::new(),
+        }
+    }
+
     /// The model with this name, or an error that lists the names there are.
     pub fn find<'a>(models: &'a [Model], name: &str) -> Result<&'a Model> {
         models.iter().find(|model| model.name == name).ok_or_else(|| {

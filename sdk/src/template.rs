@@ -30,6 +30,8 @@
 //! export_template!(ChatMl);
 //! ```
 
+use std::fmt;
+
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -77,7 +79,17 @@ pub struct Request<P> {
     pub unix_time: u64,
 }
 
+impl<P> Request<P> {
+    /// For tests: a request with no tools, at time 0, that opens the assistant's turn.
+    pub fn new(params: P, messages: impl IntoIterator<Item = Message>) -> Self {
+        let messages = messages.into_iter().collect();
+        Request { params, messages, tools: Vec::new(), add_generation_prompt: true, unix_time: 0 }
+    }
+}
+
 /// A prompt, in pieces that are tokenized as the one string they make together.
+///
+/// It displays as that string.
 #[derive(Clone, Debug, Default)]
 pub struct Prompt {
     pub(crate) segments: Vec<Segment>,
@@ -112,5 +124,13 @@ impl Prompt {
     pub fn stop(&mut self, stop: impl Into<String>) -> &mut Prompt {
         self.stop.push(stop.into());
         self
+    }
+}
+
+impl fmt::Display for Prompt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.segments
+            .iter()
+            .try_for_each(|(Segment::Markup(piece) | Segment::Text(piece))| f.write_str(piece))
     }
 }

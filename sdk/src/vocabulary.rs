@@ -79,8 +79,18 @@ impl Vocabulary {
 
     /// The model's own tokens for `text` as a continuation, with no leading space and no control
     /// tokens. Stops before the first byte that has no token. More than 64 KiB fails the request.
-    pub fn encode(&self, text: &[u8]) -> Vec<Token> {
-        glue::encode(text)
+    ///
+    /// A native test has no model, so there it takes the longest token each time.
+    pub fn encode(&self, mut text: &[u8]) -> Vec<Token> {
+        if cfg!(target_family = "wasm") {
+            return glue::encode(text);
+        }
+        let mut tokens = Vec::new();
+        while let Some(token) = self.prefixes_of(text).last() {
+            tokens.push(token);
+            text = &text[self.bytes(token).len()..];
+        }
+        tokens
     }
 }
 

@@ -1,0 +1,93 @@
+use serde::de::DeserializeOwned;
+
+use crate::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
+use crate::trie::Trie;
+use crate::{Error, Result};
+
+/// A filter that judges text one byte at a time, and need not know about tokens.
+///
+/// A value of this type is a place in the text. Many are made for each token, so keep it small
+/// and let it borrow from the config and the request. Export it wrapped in [`Bytewise`].
+///
+/// ```
+/// use bulkhead_sdk::filter::{ByteFilter, Bytewise, Request};
+/// use bulkhead_sdk::{Empty, Result, export_filter};
+///
+/// /// Allows brackets that balance.
+/// struct Depth(u32);
+///
+/// impl ByteFilter for Depth {
+///     type Config = Empty;
+///     type Params = Empty;
+///
+///     fn start(_: &Empty, _: &Request<Empty>) -> Result<Self> {
+///         Ok(Depth(0))
+///     }
+///
+///     fn next(&self, byte: u8) -> Option<Self> {
+///         match byte {
+///             b'(' => self.0.checked_add(1).map(Depth),
+///             b')' => self.0.checked_sub(1).map(Depth),
+///             _ => Some(Depth(self.0)),
+///         }
+///     }
+///
+///     fn may_end(&self) -> bool {
+///         self.0 == 0
+///     }
+/// }
+///
+/// export_filter!(Bytewise<Depth>);
+/// ```
+pub trait ByteFilter: Sized + 'static {
+    /// Set by the plugin's owner. It is read once, so a type with `#[serde(try_from)]` can build
+    /// tables that cost a request nothing.
+    type Config: DeserializeOwned + 'static;
+    /// Set by the caller of a request.
+    type Params: DeserializeOwned + 'static;
+
+    /// Checks a request and returns the place before the first byte.
+    fn start(config: &'static Self::Config, request: &'static Request<Self::Params>) -> Result<Self>;
+
+    /// The place after `byte`, or `None` if it may not come next.
+    ///
+    /// Allow a byte only if the text can still be finished: a place with no way on and no end
+    /// fails the request. A character beyond ASCII arrives as several bytes.
+    fn next(&self, byte: u8) -> Option<Self>;
+
+    /// Whether the text may end here.
+    fn may_end(&self) -> bool;
+}
+
+/// Makes a [`Filter`] of a [`ByteFilter`].
+///
+/// It allows every tokenization of the text, and no control token but the end. Output that a
+/// token limit or a stop string cuts short is returned unfinished.
+pub struct Bytewise<B: ByteFilter> {
+    config: &'static B::Config,
+    vocabulary: Vocabulary,
+    trie: Trie,
+}
+
+// Leaking the config and the request loses nothing, since an instance goes with its request.
+impl<B: ByteFilter> Filter for Bytewise<B> {
+    type Config = B::Config;
+    type Params = B::Params;
+
+    fn init(config: B::Config, vocabulary: Vocabulary) -> Result<Self> {
+        Ok(Bytewise { config: Box::leak(Box::new(config)), trie: Trie::new(&vocabulary), vocabulary })
+    }
+
+    fn start(&self, request: Request<B::Params>) -> Result<impl Sequence> {
+        let mut place = B::start(self.config, Box::leak(Box::new(request)))?;
+        Ok(move |appended: &[Token]| {
+            for &byte in appended.iter().flat_map(|&token| self.vocabulary.text(token)) {
+                place = place.next(byte).ok_or_else(|| {
+                    Error::failed(format!("`next` refused '{}', which it had allowed", byte.escape_ascii()))
+                })?;
+            }
+            let ends = if place.may_end() { self.vocabulary.end() } else { &[] };
+            Ok(Constraint::bits(self.trie.mask(&place, B::next, ends)))
+        })
+    }
+}

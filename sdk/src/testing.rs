@@ -1,0 +1,95 @@
+//! Tests a filter with plain `cargo test`, with no model and no Wasm.
+//!
+//! ```
+//! use bulkhead_sdk::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
+//! use bulkhead_sdk::{Empty, Result, testing};
+//!
+//! /// Allows no token that starts with a space.
+//! struct OneWord(Vec<Token>);
+//!
+//! impl Filter for OneWord {
+//!     type Config = Empty;
+//!     type Params = Empty;
+//!
+//!     fn init(_: Empty, vocabulary: Vocabulary) -> Result<Self> {
+//!         Ok(OneWord(vocabulary.starting_with(b" ").collect()))
+//!     }
+//!
+//!     fn start(&self, _: Request<Empty>) -> Result<impl Sequence> {
+//!         Ok(|_: &[Token]| Ok(Constraint::except(&self.0)))
+//!     }
+//! }
+//!
+//! let filter = OneWord::init(Empty {}, testing::vocabulary())?;
+//! assert!(testing::accepts(&filter, Empty {}, "there")?);
+//! assert!(!testing::accepts(&filter, Empty {}, "in the end")?);
+//! # Ok::<(), bulkhead_sdk::Error>(())
+//! ```
+//!
+//! Templates and routers need no help: make a `Request` with `new`, and call the trait's methods.
+
+use crate::Result;
+use crate::filter::{Ending, Filter, Request, Sequence, Vocabulary};
+
+/// Like a real model's, they cross word boundaries and split characters.
+const LONGER_TOKENS: &[&[u8]] = &[
+    b"the",
+    b" the",
+    b"The",
+    b" a",
+    b" and",
+    b" of",
+    b" is",
+    b"in",
+    b"ing",
+    b"er",
+    b"re",
+    b"on",
+    b"es",
+    b"00",
+    b"12",
+    b"123",
+    b" 1",
+    b"  ",
+    b"\n\n",
+    b", ",
+    b".\n",
+    b") ",
+    b"()",
+    b"{\"",
+    b"\":",
+    b"\",",
+    b"\"}",
+    b"\xc3\xa9",
+    b"\xe2\x82",
+];
+
+/// A small vocabulary: each byte as the token of that number, a few longer tokens, and an end token.
+///
+/// The longer tokens may change between releases, so find them with [`Vocabulary::encode`].
+pub fn vocabulary() -> Vocabulary {
+    let (mut bytes, mut offsets): (Vec<u8>, Vec<u32>) = ((0..=255).collect(), (0..=256).collect());
+    for text in LONGER_TOKENS.iter().copied().chain([&b"<|end|>"[..]]) {
+        bytes.extend(text);
+        offsets.push(bytes.len() as u32);
+    }
+    let end = offsets.len() as u32 - 2;
+    Vocabulary::new(bytes, offsets, Vec::new(), vec![end])
+}
+
+/// Whether a filter that was given [`vocabulary`] allows each token of `text`, and then the end.
+///
+/// # Errors
+/// Those of the filter's `start` and `step`. An error from its `finish` is a rejection.
+pub fn accepts<F: Filter>(filter: &F, params: F::Params, text: &str) -> Result<bool> {
+    let vocabulary = vocabulary();
+    let mut sequence = filter.start(Request::new(params))?;
+    let mut appended = None;
+    for &token in vocabulary.encode(text.as_bytes()).iter().chain(vocabulary.end()) {
+        if !sequence.step(appended.as_slice())?.allows(token) {
+            return Ok(false);
+        }
+        appended = Some(token);
+    }
+    Ok(sequence.finish(appended.as_slice(), Ending::EndToken).is_ok())
+}
