@@ -4,6 +4,7 @@
 mod support;
 
 mod access;
+mod authoring;
 mod batching;
 mod cancel;
 mod chat;

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use bulkhead_models::Files;
-use bulkhead_sandbox::harness::{self, CaseResult, Subject, Summary};
+use bulkhead_sandbox::harness::{self, Subject};
+use bulkhead_sandbox::{Init, Kind};
 
-pub use bulkhead_sandbox::harness::Outcome;
+pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walks};
 
 pub use crate::intake::Reservation;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
@@ -34,19 +35,40 @@ pub fn bench_engine(config: &Config) -> Result<Vec<(String, f64)>, Error> {
     config.inspector()?.inspect(options, Files::All)?.weights?.bench()
 }
 
-/// Runs a `.wasm` file or a named plugin over `cases`, with the default model's tokenizer.
+/// What `bulkhead plugin test` is asked to do.
+pub struct PluginTest {
+    /// A `.wasm` file, or a plugin's name.
+    pub plugin: String,
+    /// For the cases that have none of their own.
+    pub config: Option<serde_json::Value>,
+    /// One JSON object a line.
+    pub cases: String,
+    /// Taken if it is a filter.
+    pub walks: Walks,
+}
+
+/// Runs a plugin over its cases. A filter or a template gets the default model's tokenizer.
 pub async fn test_plugin(
     engine: &Engine,
-    plugin: &str,
-    cases: &str,
+    test: &PluginTest,
     on_case: &mut (dyn FnMut(&CaseResult) + Send),
 ) -> Result<Summary, Error> {
-    let sandbox = &engine.0.sandbox;
-    let is_file = Path::new(plugin).is_file() || plugin.ends_with(".wasm");
-    let plugin = if is_file { sandbox.open(Path::new(plugin)).await? } else { sandbox.resolve(plugin)? };
-    let model = engine.0.registry.inspect(&engine.0.registry.get(None)?, Files::Tokenizer).await?;
-    let claim = engine.claim_tokenizer(&model, engine.0.driver.now()).await?;
-    let (tokenizer, template_model) =
-        (claim.lexicon().for_plugins.clone(), model.template_model(claim.lexicon()));
-    Ok(harness::run(sandbox, &Subject { plugin, tokenizer, template_model }, cases, on_case).await?)
+    let (sandbox, path) = (&engine.0.sandbox, Path::new(&test.plugin));
+    let is_file = path.is_file() || test.plugin.ends_with(".wasm") || test.plugin.contains('/');
+    let mut plugin = if is_file { sandbox.open(path).await? } else { sandbox.resolve(&test.plugin)? };
+    if let Some(config) = &test.config {
+        plugin = plugin.with_config(&config.to_string())?;
+    }
+    let claim;
+    let init = if plugin.kind() == Kind::Router {
+        Init::Router
+    } else {
+        let model = engine.0.registry.inspect(&engine.0.registry.get(None)?, Files::Tokenizer).await?;
+        claim = engine.claim_tokenizer(&model, engine.0.driver.now()).await?;
+        match plugin.kind() {
+            Kind::Filter => Init::Filter(claim.lexicon().for_plugins.clone()),
+            _ => Init::Template(model.template_model(claim.lexicon())),
+        }
+    };
+    Ok(harness::run(sandbox, &Subject { plugin, init, walks: test.walks }, &test.cases, on_case).await?)
 }

@@ -2,31 +2,32 @@
 //!
 //! Each line of the file is a JSON object. `docs/plugins.md` gives its fields for each kind.
 
+mod bench;
 mod filter;
 mod router;
 mod template;
+mod walk;
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{
-    Error, Image, Init, Kind, Message, Plugin, Prepared, Sandbox, TemplateModel, Tokenizer, Usage, blocking,
-};
+use self::bench::Bench;
+pub use self::walk::{DeadEnd, Findings, Walks};
+use crate::{Error, Init, Kind, Message, Plugin, Sandbox};
 
 /// A plugin, and the model to try it with.
 #[derive(Clone)]
 pub struct Subject {
     /// The plugin under test.
     pub plugin: Plugin,
-    /// Used if it is a filter.
-    pub tokenizer: Tokenizer,
-    /// Used if it is a template.
-    pub template_model: Arc<TemplateModel>,
+    /// What it is told of the model.
+    pub init: Init,
+    /// Taken if it is a filter.
+    pub walks: Walks,
 }
 
 /// How one case went.
@@ -39,6 +40,9 @@ pub struct CaseResult {
     /// What went wrong, unless it passed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// What the case's last instance logged.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub log: Vec<String>,
 }
 
 /// The verdict on a case.
@@ -62,7 +66,7 @@ pub enum Outcome {
 pub struct Summary {
     /// Every outcome, with the number of cases that had it.
     pub counts: Vec<(Outcome, usize)>,
-    /// How many calls of `step`, `render` or `route` returned.
+    /// How many calls of `step`, `render` or `route` were measured.
     pub steps: usize,
     /// The median CPU time of those calls.
     pub step_p50: Duration,
@@ -70,9 +74,12 @@ pub struct Summary {
     pub step_p99: Duration,
     /// The largest that an instance grew, with its snapshot.
     pub peak_bytes: u64,
+    /// What a filter's random walks found.
+    pub walks: Findings,
 }
 
-/// Runs every case in order. With no cases, checks that `init` succeeds.
+/// Runs every case in order, then walks with the params of those that a filter could follow.
+/// With no cases, checks that `init` succeeds and walks with no params.
 ///
 /// A malformed line is an error before any case runs.
 pub async fn run(
@@ -85,9 +92,16 @@ pub async fn run(
         cases.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     let cases: Vec<_> =
         lines.map(|(line, number)| Case::parse(subject, line, number)).collect::<Result<_, _>>()?;
-    let mut bench = Bench { sandbox, subject, loaded: None, step_times: Vec::new(), peak_bytes: 0 };
+    let mut bench = Bench::new(sandbox, subject);
+    let mut walkable = Vec::new();
     if cases.is_empty() {
         bench.load(&subject.plugin).await?;
+        walkable.extend((subject.plugin.kind() == Kind::Filter).then(|| Case {
+            id: "no params".into(),
+            plugin: subject.plugin.clone(),
+            params_json: "{}".into(),
+            body: Body::Filter(filter::Case::default()),
+        }));
     }
 
     let mut counts = Outcome::ALL.map(|outcome| (outcome, 0));
@@ -105,8 +119,12 @@ pub async fn run(
             Err(error) => return Err(error),
         };
         counts[outcome as usize].1 += 1;
-        on_case(&CaseResult { id: case.id, outcome, detail });
+        on_case(&CaseResult { id: case.id.clone(), outcome, detail, log: std::mem::take(&mut bench.log) });
+        if !matches!(outcome, Outcome::Refused | Outcome::Failed) {
+            walkable.push(case);
+        }
     }
+    let walks = walk::run(&mut bench, &walkable).await?;
 
     let Bench { step_times: mut times, peak_bytes, .. } = bench;
     times.sort();
@@ -117,6 +135,7 @@ pub async fn run(
         step_p50: percentile(50),
         step_p99: percentile(99),
         peak_bytes,
+        walks,
     })
 }
 
@@ -184,37 +203,6 @@ impl Case {
             params_json: params.map_or("{}".into(), |params| params.get().to_owned()),
             body,
         })
-    }
-}
-
-/// What the cases of one run share.
-struct Bench<'a> {
-    sandbox: &'a Sandbox,
-    subject: &'a Subject,
-    loaded: Option<(Prepared, Image)>,
-    step_times: Vec<Duration>,
-    peak_bytes: u64,
-}
-
-impl Bench<'_> {
-    async fn load(&mut self, plugin: &Plugin) -> Result<(Prepared, Image), Error> {
-        let init = match plugin.kind() {
-            Kind::Filter => Init::Filter(self.subject.tokenizer.clone()),
-            Kind::Template => Init::Template(self.subject.template_model.clone()),
-            Kind::Router => Init::Router,
-        };
-        let prepared = self.sandbox.prepare(plugin, init).await?;
-        let loaded = match self.loaded.take() {
-            Some((last, image)) if last.key() == prepared.key() => (prepared, image),
-            _ => blocking(move || prepared.map().map(|image| (prepared, image))).await?,
-        };
-        Ok(self.loaded.insert(loaded).clone())
-    }
-
-    /// Records a call, before which the instance had used `cpu_before`.
-    fn record(&mut self, usage: &Usage, cpu_before: Duration) {
-        self.step_times.push(usage.cpu.saturating_sub(cpu_before));
-        self.peak_bytes = self.peak_bytes.max(usage.peak_bytes);
     }
 }
 

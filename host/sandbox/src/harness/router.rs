@@ -70,7 +70,7 @@ impl Case {
         let models = self.models.iter().map(Model::complete).collect();
         let (decision, usage) =
             prepared.route(&image, self.request.complete(&case.params_json), models).await?;
-        bench.record(&usage, Duration::ZERO);
+        bench.record(usage, Duration::ZERO);
         Ok(match (decision, &self.serve, &self.reject) {
             (Decision::Serve(names), Some(Serve::First(name)), _) if names.first() == Some(name) => None,
             (Decision::Serve(names), Some(Serve::StartingWith(first)), _) if names.starts_with(first) => None,

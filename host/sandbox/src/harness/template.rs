@@ -37,7 +37,7 @@ impl Case {
             (Err(Error::Invalid(message)), Some(expected)) if message.contains(expected) => return Ok(None),
             (rendered, _) => rendered?,
         };
-        bench.record(&usage, Duration::ZERO);
+        bench.record(usage, Duration::ZERO);
         Ok(match &self.prompt {
             Some(expected) => difference(expected, &prompt.text()).map(|detail| (Outcome::Failed, detail)),
             None => Some((Outcome::WronglyAccepted, "it rendered a prompt instead of refusing".into())),

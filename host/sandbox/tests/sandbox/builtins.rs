@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bulkhead_sandbox::Init;
 use bulkhead_sandbox::{Constraint, Decision, Filter, Segment, Token};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -176,7 +177,7 @@ async fn jinja_returns_callers_control_tokens_as_text() {
 
 async fn jinja_says_how_to_give_a_missing_template() {
     let mut subject = subject(builtin("jinja"));
-    subject.template_model = Arc::default();
+    subject.init = Init::Template(Arc::default());
     let cases = r#"{"messages": [], "error": "no chat template; give one as"}
         {"messages": [], "params": {"source": "a"}, "prompt": "a"}"#;
     let (results, _) = run_cases(&subject, cases).await.unwrap();

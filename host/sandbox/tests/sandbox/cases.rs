@@ -1,29 +1,55 @@
 //! Each plugin passes its file in `cases/`, and the harness tells a pass from the rest.
 
-use bulkhead_sandbox::harness::Outcome;
+use bulkhead_sandbox::harness::{Findings, Outcome, Subject, Walks};
 use bulkhead_sandbox::{Error, Plugin};
 
 use crate::fixtures::*;
 use crate::{assert_error, trials};
 
-trials![built_ins_pass, the_example_passes, the_harness_reports_each_outcome, a_bad_line_is_named];
+trials![
+    built_ins_pass,
+    examples_pass,
+    plugins_of_earlier_releases_pass,
+    the_harness_reports_each_outcome,
+    a_rejection_shows_where_and_what_was_allowed,
+    a_bad_line_is_named,
+    walks_find_dead_ends,
+    walks_find_growing_memory,
+];
 
-async fn passes(plugin: Plugin) {
-    let path = repository().join(format!("host/sandbox/tests/sandbox/cases/{}.jsonl", plugin.name()));
-    let (mut results, summary) =
-        run_cases(&subject(plugin), &std::fs::read_to_string(path).unwrap()).await.unwrap();
+/// Passes every case in the file, and meets no dead end.
+async fn passes(plugin: Plugin, cases: &str) {
+    let cases = std::fs::read_to_string(repository().join(cases)).unwrap();
+    let (mut results, summary) = run_cases(&walker(plugin, 0), &cases).await.unwrap();
     results.retain(|result| result.outcome != Outcome::Pass);
     assert!(results.is_empty() && summary.steps > 0 && summary.peak_bytes > 0, "{results:#?}");
+    assert!(summary.walks.dead_ends.is_empty(), "{summary:?}");
+}
+
+fn walker(plugin: Plugin, seed: u64) -> Subject {
+    Subject { walks: Walks { count: 8, seed }, ..subject(plugin) }
 }
 
 async fn built_ins_pass() {
     for name in ["prefix", "length", "ban", "warm-first", "by-length", "jinja", "grammar"] {
-        passes(builtin(name)).await;
+        passes(builtin(name), &format!("host/sandbox/tests/sandbox/cases/{name}.jsonl")).await;
     }
 }
 
-async fn the_example_passes() {
-    passes(SANDBOX.open(&built("digits")).await.unwrap()).await;
+async fn examples_pass() {
+    for name in EXAMPLES {
+        passes(SANDBOX.open(&built(name)).await.unwrap(), &format!("plugins/examples/{name}/cases.jsonl"))
+            .await;
+    }
+}
+
+async fn plugins_of_earlier_releases_pass() {
+    for kind in ["filter", "template", "router"] {
+        let stem = format!("tests/fixtures/0.1.0/{kind}");
+        let plugin = SANDBOX.open(&repository().join(format!("{stem}.wasm"))).await.unwrap();
+        assert_eq!(plugin.kind().to_string(), kind);
+        passes(plugin, &format!("{stem}.jsonl")).await;
+    }
 }
 
 async fn the_harness_reports_each_outcome() {
@@ -67,4 +93,42 @@ async fn a_bad_line_is_named() {
     assert_error!(run(builtin("length"), "{\"acept\": []}").await, Invalid, "line 1", "`accept`");
     let misconfigured = builtin("length").with_config("3").unwrap();
     assert!(matches!(run(misconfigured, "").await, Err(Error::Failed { .. })));
+}
+
+async fn a_rejection_shows_where_and_what_was_allowed() {
+    let cases = r#"{"params": {"regex": "1[23]?"}, "accept": ["14"]}
+        {"params": {"regex": "1[23]"}, "accept": ["1"]}
+        {"params": {"regex": "[a-z]+"}, "accept": ["7"]}"#;
+    let (results, _) = run_cases(&subject(builtin("grammar")), cases).await.unwrap();
+    let details: Vec<_> = results.into_iter().map(|result| result.detail.unwrap()).collect();
+    assert_eq!(details[0], r#"after "1" it did not allow "4", only the end, "2", "3""#);
+    assert_eq!(details[1], r#"after "1" it did not allow the end, only "2", "3""#);
+    assert!(details[2].starts_with(r#"at the start it did not allow "7", only "a", "b""#), "{}", details[2]);
+    assert!(details[2].ends_with(" more"), "{}", details[2]);
+}
+
+async fn walk_rogue(params: &str, seed: u64) -> Findings {
+    let subject = walker(SANDBOX.open(&built("rogue-filter")).await.unwrap(), seed);
+    run_cases(&subject, &format!(r#"{{"params": {params}, "accept": []}}"#)).await.unwrap().1.walks
+}
+
+async fn walks_find_dead_ends() {
+    let texts = async |seed| {
+        let dead_ends = walk_rogue(r#"{"do": "empty", "after": 2}"#, seed).await.dead_ends;
+        let detail = &dead_ends[0].detail;
+        assert!(detail.starts_with("after \"") && detail.ends_with("it allowed no token"), "{detail}");
+        dead_ends.into_iter().map(|dead_end| dead_end.text).collect::<Vec<_>>()
+    };
+    assert_eq!(texts(1).await, texts(1).await);
+    assert_ne!(texts(1).await, texts(2).await);
+
+    let unfinished = walk_rogue(r#"{"do": "panic", "in": "finish"}"#, 0).await;
+    assert!(unfinished.ended == 0 && unfinished.dead_ends[0].detail.contains("panicked"), "{unfinished:?}");
+}
+
+async fn walks_find_growing_memory() {
+    let growth_bytes = walk_rogue(r#"{"do": "drip"}"#, 0).await.growth_bytes;
+    assert!(growth_bytes.is_some_and(|bytes| (3000..5000).contains(&bytes)), "{growth_bytes:?}");
+    let honest = walk_rogue("{}", 0).await;
+    assert_eq!((honest.taken, honest.ended, honest.growth_bytes), (8, 6, None));
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use bulkhead_sandbox::TemplateModel;
 use bulkhead_sandbox::harness::Outcome;
+use bulkhead_sandbox::{Init, TemplateModel};
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
@@ -31,7 +31,8 @@ async fn templates() {
     let named = [("bos_token", "<|im_start|>"), ("eos_token", "<|im_end|>")];
     let named_tokens = named.map(|(name, token)| (name.into(), token.into())).into();
     let mut subject = subject(builtin("jinja"));
-    subject.template_model = Arc::new(TemplateModel { named_tokens, ..(*MODEL.template_model).clone() });
+    subject.init =
+        Init::Template(Arc::new(TemplateModel { named_tokens, ..(*MODEL.template_model).clone() }));
 
     let mut cases = String::new();
     for line in read_shared("templates/expected.jsonl").lines() {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use bulkhead_sandbox::harness::{self, CaseResult, Subject, Summary};
+use bulkhead_sandbox::harness::{self, CaseResult, Subject, Summary, Walks};
 use bulkhead_sandbox::*;
 use serde_json::Value;
 use tempfile::NamedTempFile;
@@ -18,7 +18,9 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-/// The example or a rogue plugin, built from source.
+pub const EXAMPLES: [&str; 6] = ["by-price", "digits", "few-shot", "quote", "select", "watermark"];
+
+/// An example or a rogue plugin, built from source.
 pub fn built(name: &str) -> PathBuf {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("wasm");
@@ -27,10 +29,8 @@ pub fn built(name: &str) -> PathBuf {
             .current_dir(repository().join("plugins"))
             .args(["build", "--quiet", "--release", "--target-dir"])
             .arg(&target);
-        cargo.args(
-            ["digits", "rogue-filter", "rogue-template", "rogue-router"]
-                .map(|name| format!("--package={name}")),
-        );
+        let names = EXAMPLES.iter().chain(&["rogue-filter", "rogue-template", "rogue-router"]);
+        cargo.args(names.map(|name| format!("--package={name}")));
         assert!(cargo.status().unwrap().success(), "the test plugins do not build");
         target.join("wasm32-unknown-unknown/release")
     });
@@ -51,13 +51,16 @@ pub fn builtin(name: &str) -> Plugin {
     SANDBOX.resolve(name).unwrap()
 }
 
-pub async fn load(sandbox: &Sandbox, plugin: &Plugin) -> Result<(Prepared, Image), Error> {
-    let init = match plugin.kind() {
+fn init(plugin: &Plugin) -> Init {
+    match plugin.kind() {
         Kind::Filter => Init::Filter(MODEL.tokenizer.clone()),
         Kind::Template => Init::Template(MODEL.template_model.clone()),
         Kind::Router => Init::Router,
-    };
-    let prepared = sandbox.prepare(plugin, init).await?;
+    }
+}
+
+pub async fn load(sandbox: &Sandbox, plugin: &Plugin) -> Result<(Prepared, Image), Error> {
+    let prepared = sandbox.prepare(plugin, init(plugin)).await?;
     prepared.map().map(|image| (prepared, image))
 }
 
@@ -115,7 +118,7 @@ pub async fn route(
 }
 
 pub fn subject(plugin: Plugin) -> Subject {
-    Subject { plugin, tokenizer: MODEL.tokenizer.clone(), template_model: MODEL.template_model.clone() }
+    Subject { init: init(&plugin), plugin, walks: Walks::default() }
 }
 
 pub async fn run_cases(subject: &Subject, cases: &str) -> Result<(Vec<CaseResult>, Summary), Error> {

@@ -73,6 +73,10 @@ impl Sequence for Run<'_> {
             "empty" => Constraint::bits(vec![0; size.div_ceil(32) as usize]),
             "nan-bias" => Constraint::all().with_bias([(0, f32::NAN)]),
             "bias-out-of-range" => Constraint::all().with_bias([(size, 1.0)]),
+            "drip" => {
+                std::hint::black_box(vec![1u8; 4096].leak());
+                Constraint::all()
+            }
             "encode-flood" => encode_for_ever(self.vocabulary),
             "encode-oversized" => Constraint::only(self.vocabulary.encode(&vec![b'a'; (64 << 10) + 1])),
             act => commit(act).map(|()| Constraint::all())?,

@@ -1,0 +1,80 @@
+//! Compiles a plugin's crate with the user's own cargo.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, anyhow, ensure};
+use serde::Deserialize;
+
+const TARGET: &str = "wasm32-unknown-unknown";
+
+pub struct Built {
+    /// The package's name.
+    pub name: String,
+    pub wasm: PathBuf,
+}
+
+/// The part of cargo's `compiler-artifact` message that is needed here.
+#[derive(Deserialize)]
+struct Artifact {
+    manifest_path: PathBuf,
+    filenames: Vec<PathBuf>,
+}
+
+/// Cargo's progress and the compiler's errors go to standard error as they come.
+pub fn run(dir: &Path) -> anyhow::Result<Built> {
+    let shown = dir.display();
+    let manifest = dir.join("Cargo.toml").canonicalize().map_err(|_| {
+        anyhow!(
+            "{shown} has no Cargo.toml; give a plugin's folder, or start one with `bulkhead plugin new DIR`"
+        )
+    })?;
+    let name = package_name(&manifest)?;
+    check_target(dir)?;
+
+    // In the crate's folder, so that its toolchain file and cargo settings apply.
+    let output = Command::new("cargo")
+        .current_dir(dir)
+        .args(["build", "--release", "--lib", "--target", TARGET, "--message-format=json-render-diagnostics"])
+        .stderr(Stdio::inherit())
+        .output()
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => anyhow!("cargo is not on PATH; install Rust from https://rustup.rs"),
+            _ => anyhow!("cannot run cargo: {error}"),
+        })?;
+    ensure!(output.status.success(), "`{name}` did not build; cargo says why above");
+
+    let wasm = (output.stdout.split(|&byte| byte == b'\n'))
+        .filter_map(|line| serde_json::from_slice::<Artifact>(line).ok())
+        .filter(|artifact| artifact.manifest_path.canonicalize().is_ok_and(|path| path == manifest))
+        .flat_map(|artifact| artifact.filenames)
+        .find(|file| file.extension().is_some_and(|extension| extension == "wasm"))
+        .with_context(|| {
+            format!("`{name}` built no .wasm file; set `crate-type = [\"cdylib\"]` under [lib]")
+        })?;
+    Ok(Built { name, wasm })
+}
+
+fn package_name(manifest: &Path) -> anyhow::Result<String> {
+    let shown = manifest.display();
+    let table: toml::Table =
+        super::read_text(manifest)?.parse().with_context(|| format!("cannot read {shown}"))?;
+    let name = table.get("package").and_then(|package| package.get("name")?.as_str());
+    Ok(name.with_context(|| format!("{shown} names no package; give the folder of one plugin"))?.into())
+}
+
+/// Without this, a missing target shows as a page of errors about `core`.
+fn check_target(dir: &Path) -> anyhow::Result<()> {
+    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
+    let asked =
+        Command::new(rustc).current_dir(dir).args(["--print=target-libdir", "--target", TARGET]).output();
+    // If rustc cannot say, cargo will.
+    let Some(answer) = asked.ok().filter(|answer| answer.status.success()) else { return Ok(()) };
+    ensure!(
+        Path::new(String::from_utf8_lossy(&answer.stdout).trim()).is_dir(),
+        "Rust's {TARGET} target is missing; run `rustup target add {TARGET}`, or without rustup install \
+         it from where your Rust came (conda-forge calls it rust-std-{TARGET})"
+    );
+    Ok(())
+}

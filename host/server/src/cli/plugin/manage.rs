@@ -1,0 +1,86 @@
+//! `bulkhead plugin push`, `ls` and `rm`, which call a server.
+
+use std::fs::File;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use bulkhead_engine::tools::parse_size;
+use reqwest::Method;
+
+use super::build::{self, Built};
+use crate::cli::remote::Remote;
+use crate::cli::table::{self, Column, size, text};
+
+#[derive(clap::Args)]
+pub struct PushArgs {
+    /// A crate's folder, which is built first, or a .wasm file
+    #[arg(default_value = ".")]
+    plugin: PathBuf,
+    /// What requests will call it [default: the crate's name, or the file's]
+    #[arg(long)]
+    name: Option<String>,
+    /// JSON for its `init` [default: what the name had before, or {}]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// An instance's memory beyond its snapshot, such as 8MiB [default: the server's limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// CPU time of `start`, `render` or `route` [default: the server's limit]
+    #[arg(long, value_name = "MS")]
+    start_ms: Option<u64>,
+    /// CPU time of one `step` [default: the server's limit]
+    #[arg(long, value_name = "MS")]
+    step_ms: Option<u64>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub fn push(args: &PushArgs) -> anyhow::Result<()> {
+    let PushArgs { plugin, remote, .. } = args;
+    // Read first, so that a slip in it leaves the server as it was.
+    let config = args.config.as_deref().map(super::read_config).transpose()?;
+    let Built { name, wasm } = match plugin.is_dir() {
+        true => build::run(plugin)?,
+        false => Built {
+            name: plugin.file_stem().unwrap_or_default().to_string_lossy().into(),
+            wasm: plugin.clone(),
+        },
+    };
+    let name = args.name.as_deref().unwrap_or(&name);
+    let file = File::open(&wasm).with_context(|| format!("cannot read {}", wasm.display()))?;
+
+    let mut url = remote.url(&["plugins", name]);
+    for (key, limit) in [("memory", args.memory), ("start_ms", args.start_ms), ("step_ms", args.step_ms)] {
+        if let Some(limit) = limit {
+            url.query_pairs_mut().append_pair(key, &limit.to_string());
+        }
+    }
+    let stored = remote.send(Method::PUT, url, file)?;
+    if let Some(config) = config {
+        remote
+            .send_json(Method::PUT, &["plugins", name, "config"], &config)
+            .with_context(|| format!("`{name}` was uploaded, but keeps the config that it had"))?;
+    }
+    Ok(writeln!(stdout(), "pushed {} {name}@{}", text(&stored["kind"]), text(&stored["digest"]))?)
+}
+
+pub fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
+    let plugins = remote.get(&["plugins"])?;
+    let columns: [Column; 5] = [
+        ("NAME", |plugin| text(&plugin["name"])),
+        ("KIND", |plugin| text(&plugin["kind"])),
+        ("VERSIONS", |plugin| match plugin["builtin"] == true {
+            true => "built in".into(),
+            false => plugin["versions"].as_array().map_or(0, Vec::len).to_string(),
+        }),
+        ("MEMORY", |plugin| size(&plugin["limits"]["memory"])),
+        ("DIGEST", |plugin| text(&plugin["digest"])),
+    ];
+    Ok(if json { table::print_json(&plugins) } else { table::print(&plugins, &columns) }?)
+}
+
+pub fn remove(remote: &Remote, name: &str) -> anyhow::Result<()> {
+    remote.delete(&["plugins", name])?;
+    Ok(writeln!(stdout(), "removed {name}")?)
+}

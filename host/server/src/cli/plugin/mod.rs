@@ -1,0 +1,70 @@
+//! `bulkhead plugin`.
+
+mod build;
+mod manage;
+mod new;
+mod test;
+
+use std::io::{Write, stdout};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use super::remote::Remote;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Write a working plugin to start from
+    New(new::Args),
+    /// Compile a plugin's crate, and print the path of its .wasm file
+    Build {
+        /// The crate's folder
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+    },
+    /// Run a plugin over cases, with a model's tokenizer and no weights
+    Test(test::Args),
+    /// Upload a plugin to a server
+    Push(manage::PushArgs),
+    /// List a server's plugins
+    Ls {
+        /// Print the server's /plugins as it is
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        remote: Remote,
+    },
+    /// Remove a plugin from a server
+    Rm {
+        /// NAME with all its versions, or one old NAME@sha256:DIGEST
+        name: String,
+        #[command(flatten)]
+        remote: Remote,
+    },
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match args.command {
+        Command::New(args) => new::run(&args),
+        Command::Build { dir } => Ok(writeln!(stdout(), "{}", build::run(&dir)?.wasm.display())?),
+        Command::Test(args) => test::run(args),
+        Command::Push(args) => manage::push(&args),
+        Command::Ls { json, remote } => manage::list(&remote, json),
+        Command::Rm { name, remote } => manage::remove(&remote, &name),
+    }
+}
+
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_config(path: &Path) -> anyhow::Result<serde_json::Value> {
+    serde_json::from_str(read_text(path)?.trim_start_matches('\u{feff}'))
+        .with_context(|| format!("{} must hold JSON", path.display()))
+}

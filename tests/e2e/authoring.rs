@@ -1,0 +1,168 @@
+//! From nothing to a running plugin, in a folder outside the checkout.
+
+use std::env::{join_paths, split_paths, var_os};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use tempfile::TempDir;
+
+use crate::support::*;
+
+/// Someone with a folder, cargo and the Wasm target.
+struct Author(TempDir);
+
+impl Author {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    /// Makes `mine`, tests it natively and in the sandbox, and uploads it.
+    fn ships(kind: &str, server: &Server) -> Self {
+        let author = Self::new();
+        stdout_of(author.plugin(&["new", kind, "--kind", kind]));
+        let native =
+            author.run(Command::new("cargo").current_dir(author.path(kind)).args(["test", "--release"]));
+        assert!(stdout_of(native).contains("1 passed"));
+        assert!(stdout_of(author.test(kind)).starts_with("2 pass\n"));
+        let pushed = stdout_of(author.plugin(&["push", kind, "--name=mine", "--url", &server.address]));
+        assert!(pushed.starts_with(&format!("pushed {kind} mine@sha256:")), "{pushed}");
+        author
+    }
+
+    fn test(&self, plugin: &str) -> Output {
+        self.plugin(&["test", plugin, "--model", SMALL])
+    }
+
+    fn plugin(&self, args: &[&str]) -> Output {
+        self.run(bulkhead(self.0.path()).arg("plugin").args(args))
+    }
+
+    /// Authors share a target folder, so that the SDK's dependencies compile once.
+    fn run(&self, command: &mut Command) -> Output {
+        let sysroot = Command::new(repository().join("scripts/wasm-cargo")).arg("--sysroot").output();
+        let tools = Path::new(stdout_of(sysroot.unwrap()).trim()).join("bin");
+        let path = join_paths([tools].into_iter().chain(split_paths(&var_os("PATH").unwrap()))).unwrap();
+        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("authors");
+        command.env("PATH", path).env("CARGO_TARGET_DIR", target).output().unwrap()
+    }
+
+    fn path(&self, file: &str) -> std::path::PathBuf {
+        self.0.path().join(file)
+    }
+
+    fn edit(&self, file: &str, from: &str, to: &str) {
+        let text = fs::read_to_string(self.path(file)).unwrap();
+        assert!(text.contains(from), "{file} lacks {from}");
+        fs::write(self.path(file), text.replace(from, to)).unwrap();
+    }
+}
+
+#[test]
+fn a_new_filter_constrains_a_request() {
+    let server = Server::start(&[]);
+    let author = Author::ships("filter", &server);
+    let text = server.generate(&tgi("Once upon a time", 32).with(json!({ "filters": [{ "name": "mine" }] })));
+    assert_eq!(text.replace(|char: char| char.is_ascii_digit(), "#"), "(###) ###-####");
+
+    let source = fs::read_to_string(author.path("filter/src/lib.rs")).unwrap();
+    let tutorial = fs::read_to_string(repository().join("docs/plugins.md")).unwrap();
+    assert!(source.lines().count() <= 30 && tutorial.contains(&source), "the tutorial shows another filter");
+
+    // After an x it wants a byte that the model has no token for. Only a walk can find that.
+    let trap = r#"if (wanted, byte) == (b'-', b'x') { return Some(Phone(b"\x04")) } let fits"#;
+    author.edit("filter/src/lib.rs", "let fits", trap);
+    let output = author.test("filter");
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.starts_with("2 pass\n") && report.contains("x\": it allowed no token"), "{report}");
+    assert_fails(output, "met a dead end");
+
+    author.edit("filter/src/lib.rs", "self.0.is_empty()", "todo!(\"the ending\")");
+    let report = String::from_utf8(author.test("filter").stdout).unwrap();
+    let failure = report.lines().find(|line| line.starts_with("failed whole numbers")).expect(&report);
+    assert!(failure.contains("panicked at src/lib.rs:") && failure.contains("the ending"), "{report}");
+
+    author.edit("filter/src/lib.rs", "todo!", "to do");
+    assert_fails(author.plugin(&["build", "filter"]), "--> src/lib.rs:");
+}
+
+#[test]
+fn a_new_template_renders_a_chat() {
+    let server = Server::start(&[]);
+    Author::ships("template", &server);
+    let chat = json!({ "messages": [{ "role": "user", "content": "Hi" }], "template": { "name": "mine" } });
+    let rendered = server.post("/apply-template", &chat).ok();
+    assert_eq!(rendered["prompt"], "user: Hi\nassistant:");
+    let reply = server.post("/v1/chat/completions", &chat.with(json!({ "max_tokens": 2 }))).ok();
+    assert_eq!(reply["usage"]["prompt_tokens"], rendered["tokens"].list().len());
+}
+
+#[test]
+fn a_new_router_chooses_the_model() {
+    let twin = Twin::new();
+    let server = Server::start(&[&twin.flag("twin")]);
+    Author::ships("router", &server);
+    stdout_of(server.command(&["model", "add", "auto", "--router=mine"]));
+    for (loaded, other) in [("twin", "s"), ("s", "twin")] {
+        stdout_of(server.command(&["model", "load", loaded]));
+        stdout_of(server.command(&["model", "unload", other]));
+        let request = json!({ "model": "auto", "prompt": "Hi", "max_tokens": 1 });
+        assert_eq!(server.post("/v1/completions", &request).ok()["model"], loaded);
+    }
+}
+
+#[test]
+fn plugins_are_managed() {
+    let server = Server::start(&[]);
+    let command = |args: &[&str]| server.command(&[&["plugin"], args].concat());
+    fs::copy(repository().join("tests/fixtures/0.1.0/filter.wasm"), server.path("old.wasm")).unwrap();
+    fs::write(server.path("config.json"), "{").unwrap();
+    assert_fails(command(&["push", "old.wasm", "--config=config.json"]), "config.json must hold JSON");
+    assert_fails(command(&["push", "config.json"]), "not WebAssembly");
+    assert_fails(command(&["push", "old.wasm", "--name=grammar"]), "built in");
+    assert_fails(command(&["push", "old.wasm", "--memory=1TiB"]), "this server allows");
+    assert!(!stdout_of(command(&["ls"])).contains("old"));
+
+    fs::write(server.path("config.json"), r#"{"a": 1}"#).unwrap();
+    stdout_of(command(&[
+        "push",
+        "old.wasm",
+        "--config=config.json",
+        "--memory=2MiB",
+        "--start-ms=70",
+        "--step-ms=9",
+    ]));
+    let stored = server.get("/plugins/old").ok();
+    assert_eq!(stored["config"], json!({ "a": 1 }));
+    assert_eq!(stored["limits"], json!({ "memory": 2 * MIB, "start_ms": 70, "step_ms": 9 }));
+    let table = stdout_of(command(&["ls"])).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(table.ends_with(&format!("old filter 1 2.0 MiB {}", stored["digest"].text())), "{table}");
+    assert!(table.contains("jinja template built in"), "{table}");
+
+    stdout_of(command(&["rm", "old"]));
+    assert_fails(command(&["rm", "old"]), "there is no plugin");
+}
+
+#[test]
+fn slips_get_a_remedy_and_lose_nothing() {
+    let author = Author::new();
+    stdout_of(author.plugin(&["new", "mine"]));
+    fs::write(author.path("mine/src/lib.rs"), "my work").unwrap();
+    assert_fails(author.plugin(&["new", "mine", "--kind=router"]), "not empty");
+    assert_eq!(fs::read_to_string(author.path("mine/src/lib.rs")).unwrap(), "my work");
+    assert_fails(author.plugin(&["new", "my plugin"]), "lowercase letters");
+    assert!(!author.path("my plugin").exists());
+    assert_fails(author.plugin(&["build"]), "bulkhead plugin new");
+    assert_fails(author.plugin(&["test"]), "bulkhead plugin new");
+
+    // A compiler that says where the target would be, as one without it does.
+    let rustc = author.path("rustc");
+    fs::write(&rustc, "#!/bin/sh\necho no-such-folder\n").unwrap();
+    fs::set_permissions(&rustc, fs::Permissions::from_mode(0o755)).unwrap();
+    let build = |key, value: &Path| {
+        bulkhead(author.0.path()).args(["plugin", "build", "mine"]).env(key, value).output().unwrap()
+    };
+    assert_fails(build("RUSTC", &rustc), "rustup target add wasm32-unknown-unknown");
+    assert_fails(build("PATH", &author.path("mine")), "cargo is not on PATH");
+}
