@@ -18,7 +18,7 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-pub const EXAMPLES: [&str; 6] = ["by-price", "digits", "few-shot", "quote", "select", "watermark"];
+pub const EXAMPLES: [&str; 6] = ["by-price", "digits", "few-shot", "select", "verbatim", "watermark"];
 
 /// An example or a rogue plugin, built from source.
 pub fn built(name: &str) -> PathBuf {
