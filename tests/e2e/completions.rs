@@ -198,6 +198,10 @@ fn schemas_end_keep_their_order_and_are_never_dropped() {
         serde_json::from_str(&text(&server, &object(&["zeta", "mid", "alpha"]))).unwrap();
     assert!(ordered.keys().eq(["zeta", "mid", "alpha"]));
 
+    let loose =
+        json!({ "response_format": { "type": "json_object", "json_schema": { "schema": { "const": 7 } } } });
+    assert_eq!(text(&server, &asking(loose)), "7");
+
     let generated = server.status()["tokens"]["generated"].clone();
     for (wrong, part) in [
         (json!({ "type": "string", "pattern": "(ab" }), "pattern"),
@@ -224,6 +228,9 @@ fn errors_have_openais_shape() {
         (json!({ "prompt": [] }), "prompt"),
         (json!({ "max_tokens": 8192 }), "max_tokens"),
         (json!({ "max_tokens": 0 }), "max_tokens"),
+        (json!({ "max_completion_tokens": 0 }), "max_completion_tokens"),
+        (json!({ "json_schema": {} }), "json_schema"),
+        (json!({ "bad_words": ["a"] }), "bad_words"),
         (json!({ "min_p": 2 }), "min_p"),
         (json!({ "top_k": -2 }), "top_k"),
         (json!({ "n": 0 }), "n"),
@@ -240,6 +247,9 @@ fn errors_have_openais_shape() {
         "model_not_found"
     );
     assert!(server.get("/v1/embeddings").fails(404, &[]).body["error"].is_object());
+    server
+        .post(PATH, &asking(json!({ "max_tokens": -1 })))
+        .fails(400, &["expected a whole number, 0 or more"]);
     for model in ["dummy", "tgi"] {
         assert_eq!(server.post(PATH, &asking(json!({ "model": model, "max_tokens": 1 }))).ok()["model"], "s");
     }

@@ -73,16 +73,63 @@ fn a_full_queue_answers_429() {
 }
 
 #[test]
-fn the_queue_is_bounded_in_bytes_and_large_bodies_leave_room_for_small_ones() {
+fn unfinished_bodies_make_way_for_those_that_arrive() {
     let server = Server::start(&["--memory=600MiB"]);
-    let head = "POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 8000000\r\n\r\n";
-    let stalled: Vec<_> =
-        (0..4).map(|_| server.send_raw(&format!("{head}{}", " ".repeat(7 << 20)))).collect();
-    let large = format!("{}{}", tgi("a", 1), " ".repeat(4 << 20));
-    wait_for("the bodies to arrive", || server.call("POST", "/generate", large.clone()).status == 429);
+    let stall = |bytes: usize| {
+        let head = format!(
+            "POST /generate HTTP/1.1
+host: localhost
+content-length: {}
+
+",
+            bytes + 1
+        );
+        server.send_raw(&format!("{head}{}", " ".repeat(bytes)))
+    };
+    let _stalled: Vec<_> = [[7 << 20; 5].as_slice(), &[100 << 10; 200], &[4 << 10; 30]]
+        .concat()
+        .into_iter()
+        .map(stall)
+        .collect();
     server.generate(&tgi("a", 1));
-    drop(stalled);
-    wait_for("the bodies to be freed", || server.call("POST", "/generate", large.clone()).status == 200);
+    let large = format!("{}{}", tgi("a", 1), " ".repeat(7 << 20));
+    wait_for("the stalled bodies to be dropped", || {
+        server.call("POST", "/generate", large.clone()).status == 200
+    });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn unread_replies_do_not_pile_up() {
+    let server = Server::start(&["--memory=600MiB"]);
+    // About 10 MB of reply, which is more than a socket holds.
+    let options = json!({ "source": SMALL, "labels": { "padding": "x".repeat(250_000) } });
+    (0..40).for_each(|index| _ = server.put(&format!("/models/m{index}"), &options).ok());
+    assert_eq!(server.get("/models").ok().list().len(), 41);
+    let unread = || {
+        let socket = server.send_raw("GET /models HTTP/1.1\r\nhost: localhost\r\n\r\n");
+        let mut status = [0; 12];
+        socket.peek(&mut status).unwrap();
+        assert_eq!(&status, b"HTTP/1.1 200");
+        std::thread::sleep(std::time::Duration::from_millis(250));
+        socket
+    };
+    let _first = unread();
+    let before = server.kernel_bytes("VmRSS");
+    let _rest = [(); 8].map(|()| unread());
+    assert!(server.kernel_bytes("VmRSS") <= before + 16 * MIB);
+}
+
+#[test]
+fn waiting_requests_are_bounded_in_bytes_and_large_ones_leave_room_for_small_ones() {
+    let server = Server::start(&["--memory=600MiB", "--max-batch-size=1"]);
+    let running = server.stream("/generate_stream", &tgi("1, 2, 3,", 4000));
+    let large = tgi("a", 1).with(json!({ "user": "x".repeat(7 << 20) }));
+    let _waiting = server.open("/generate", &large);
+    server.until(|status| status["requests"]["waiting"] == 1);
+    server.post("/generate", &large).fails(429, &["memory is full"]);
+    server.post("/tokenize", &tgi("a", 1)).ok();
+    drop(running);
 
     // Two bytes each as sent, and far more once parsed.
     let zeros = json!({ "filters": [{ "name": "length", "params": vec![0; 1 << 20] }] });

@@ -155,3 +155,25 @@ fn only_the_default_and_pinned_models_load_at_the_start() {
         [json!(["z", "lazy", "a"]), json!(["loaded", "unloaded", "loaded"])]
     );
 }
+
+#[test]
+fn a_stored_default_that_has_gone_can_be_mended() {
+    let mut server = Server::start(&[]);
+    server.put("/models/s", &json!({ "source": Twin::new().path() })).ok();
+    server.restart();
+    assert!(server.log().contains("a stored registration overrides") && server.log().contains("cannot load"));
+    server.put("/models/s", &json!({ "source": SMALL, "idle_timeout": "never" })).ok();
+    server.generate(&tgi("a", 1));
+}
+
+#[test]
+fn a_fault_in_a_names_plugins_is_put_down_to_the_name() {
+    let server = Server::start(&[]);
+    let filters = json!({ "source": SMALL, "filters": [{ "name": "grammar", "params": { "regex": "(" } }] });
+    for options in [filters, json!({ "router": { "name": "split", "params": { "wieghts": {} } } })] {
+        server.put("/models/typo", &options).ok();
+        server
+            .post("/generate", &tgi("a", 1).with(json!({ "model": "typo" })))
+            .fails(422, &["options of model \"typo\""]);
+    }
+}

@@ -129,6 +129,7 @@ fn instances_keep_to_their_share_and_one_that_needs_more_runs_alone() {
     let first = server.stream("/generate_stream", &request);
     let _second = server.open("/generate", &request);
     server.until(|status| status["models"][0]["waiting"] == 1);
+    server.post("/v1/chat/completions", &crate::chat::saying("Hi")).ok();
     assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
     assert_eq!(server.status()["plugin_instances"], 1);
     drop(first);

@@ -52,6 +52,10 @@ fn split_keeps_each_user_and_the_names_filters_apply() {
     let first = choices();
     assert!(first == choices() && first.contains('s') && first.contains('t'), "{first}");
 
+    let many = json!({ "model": "auto", "prompt": "Hi", "n": 12, "max_tokens": 1 });
+    let plugins = server.post("/v1/completions", &many).ok()["plugins"].each("name");
+    assert_eq!(plugins, json!([vec!["split"], vec!["prefix"; 12]].concat()));
+
     let reply =
         server.post("/v1/chat/completions", &crate::chat::saying("Hi").with(json!({ "model": "auto" }))).ok();
     assert_eq!(reply["plugins"].each("name"), json!(["split", "jinja", "prefix"]));

@@ -71,6 +71,7 @@ fn parameters_shape_the_reply() {
 
     for grammar in [
         json!({ "type": "regex", "value": "7" }),
+        json!({ "type": "json", "value": { "name": "seven", "schema": { "const": 7 } } }),
         json!({ "type": "json", "value": { "const": 7 } }),
         json!({ "type": "json", "value": "{\"const\": 7}" }),
         json!({ "type": "json_schema", "value": { "name": "seven", "schema": { "const": 7 } } }),

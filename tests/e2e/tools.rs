@@ -90,11 +90,20 @@ fn unasked_tools_leave_a_normal_reply() {
             normal
         );
     }
+    let required = |parameters| {
+        let tool = json!({ "type": "function", "function": { "name": "f", "parameters": parameters } });
+        json!({ "tools": [tool], "tool_choice": "required" })
+    };
     for (more, part) in [
         (named("other"), "\"other\""),
         (json!({ "tools": [], "tool_choice": "required" }), "no `tools`"),
         (json!({ "tool_choice": "always" }), "`tool_choice`"),
         (json!({ "tools": [{ "type": "function" }] }), "`tools[0].function.name`"),
+        (required(json!({ "type": "string" })), "`tools[0].function.parameters.type`"),
+        (
+            required(json!({ "properties": { "a": { "not": { "const": 1 } } } })),
+            "tools.0.function.parameters/properties/a",
+        ),
         (json!({ "tools": [3] }), "`tools[0].type`"),
     ] {
         server.post(PATH, &with_tools(more)).fails(400, &[part]);

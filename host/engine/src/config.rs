@@ -88,7 +88,7 @@ pub struct Download<'a> {
 #[non_exhaustive]
 pub struct Limits {
     /// The part of the budget for requests that have not started. By default a sixteenth of it, but
-    /// at least 48 MiB and at most 1 GiB.
+    /// at least 56 MiB and at most 1 GiB.
     pub intake_bytes: Option<u64>,
     /// Requests that have not started.
     pub waiting_requests: usize,
@@ -194,7 +194,7 @@ impl Config {
 
     pub(crate) fn scheduler(&self) -> Result<bulkhead_scheduler::Config, Error> {
         let budget_bytes = self.memory_bytes.unwrap_or_else(|| process::machine_memory_bytes() / 5 * 4);
-        let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(48 << 20, 1 << 30));
+        let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(56 << 20, 1 << 30));
         if budget_bytes <= reserved_bytes {
             let (budget, reserved) = (size(budget_bytes), size(reserved_bytes));
             return Err(Error::invalid(

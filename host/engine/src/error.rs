@@ -60,6 +60,14 @@ impl Error {
         Self::new(ErrorKind::Internal, message)
     }
 
+    /// Says that parameters which a plugin refused were not the caller's.
+    pub(crate) fn in_options_of(mut self, model: &str) -> Self {
+        if self.kind == ErrorKind::Invalid {
+            self.message += &format!(" (it is set in the options of model {})", quoted(model));
+        }
+        self
+    }
+
     pub(crate) fn at(self, field: &'static str) -> Self {
         Self { field: Some(field), ..self }
     }

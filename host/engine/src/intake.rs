@@ -16,6 +16,8 @@ const SHORT_TEXT_BYTES: usize = 1 << 10;
 const HUGE_TEXT_BYTES: usize = 128 << 10;
 
 pub(crate) struct Intake {
+    /// Left to whoever moves requests and replies over a network.
+    pub transfer_bytes: usize,
     capacity_bytes: usize,
     bytes: Arc<Semaphore>,
     capacity_requests: usize,
@@ -32,12 +34,17 @@ pub struct Reservation {
 
 impl Intake {
     pub fn new(share_bytes: u64, capacity_requests: usize) -> Result<Self, Error> {
-        let scratch_bytes = ENCODERS as u64 * ENCODE_SCRATCH_BYTES;
-        let Some(capacity_bytes) = share_bytes.checked_sub(scratch_bytes).filter(|&bytes| bytes > 0) else {
-            return Err(Error::invalid("intake", format!("must be more than {}", size(scratch_bytes))));
-        };
+        let (scratch_bytes, transfer_bytes) = (ENCODERS as u64 * ENCODE_SCRATCH_BYTES, share_bytes / 4);
+        let capacity_bytes = (share_bytes - transfer_bytes).saturating_sub(scratch_bytes);
+        if capacity_bytes == 0 {
+            return Err(Error::invalid(
+                "intake",
+                format!("must be more than {}", size(scratch_bytes / 3 * 4)),
+            ));
+        }
         let capacity_bytes = capacity_bytes.min(u32::MAX.into()) as usize;
         Ok(Self {
+            transfer_bytes: transfer_bytes as usize,
             capacity_bytes,
             bytes: Arc::new(Semaphore::new(capacity_bytes)),
             capacity_requests,

@@ -41,6 +41,8 @@ pub struct Request {
     pub user: Option<String>,
     /// For routers. Nothing vouches for it.
     pub metadata: BTreeMap<String, String>,
+    /// Stands in for the router's choice, so that all the choices of one reply come from one model.
+    pub(crate) routed_to: Option<String>,
 }
 
 /// A prompt.
@@ -132,6 +134,7 @@ impl Request {
             template: None,
             user: None,
             metadata: BTreeMap::new(),
+            routed_to: None,
         }
     }
 

@@ -10,11 +10,21 @@ pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walk
 
 pub use crate::intake::Reservation;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
-use crate::{Config, Engine, Error, Generation, Update};
+use crate::{Config, Engine, Error, Generation, Request, Update};
 
 /// Charges a request's body to the share of the budget for intake.
 pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
     engine.0.intake.reserve(bytes)
+}
+
+/// The part of that share which is for bodies and replies in transit.
+pub fn transfer_bytes(engine: &Engine) -> usize {
+    engine.0.intake.transfer_bytes
+}
+
+/// Sends a request that names a router to the model that it chose for an earlier one.
+pub fn route_to(request: &mut Request, model: &str) {
+    request.routed_to = Some(model.into());
 }
 
 /// Fails if a bug has stopped the engine.

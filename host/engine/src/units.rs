@@ -34,6 +34,11 @@ pub fn read_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Durati
     read(from, parse_duration)
 }
 
+/// For `deserialize_with` on a timeout, which may be `never`.
+pub(crate) fn read_timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    Ok(read(from, |text| if text == "never" { Ok(None) } else { parse_duration(text).map(Some) })?.flatten())
+}
+
 pub(crate) fn write_duration<S: Serializer>(duration: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
     match duration {
         Some(duration) => to.collect_str(&humantime::format_duration(*duration)),

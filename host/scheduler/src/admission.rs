@@ -3,7 +3,8 @@
 //! Jobs are admitted oldest first. The first that does not fit is the *head*, and room is kept for
 //! it: a later job passes it only if both would fit. The exception is a head that needs a busy
 //! model to go. That *victim* goes on serving for `swap_wait`, so that a swap buys a run of
-//! requests and not just one.
+//! requests and not just one. And one errand at a time passes everything, or a chat could not even be
+//! rendered until someone else's long reply had ended.
 
 use std::collections::BTreeSet;
 
@@ -41,18 +42,20 @@ impl Scheduler {
             if let Some(refusal) = self.refusal(job) {
                 self.suspend(id, now);
                 self.actions.push(Action::Refuse(id, refusal));
-            } else if self.waits_for_its_model(job) || (parked_first && job.stage != Stage::Parked) {
                 continue;
-            } else if held.admits(job, &self.config)
+            }
+            let is_in_line = !self.waits_for_its_model(job) && (!parked_first || job.stage == Stage::Parked);
+            let has_turn = is_in_line
+                && held.admits(job, &self.config)
                 && !self.would_shut_out_parked(job)
-                && head.as_ref().is_none_or(|head| self.may_pass(job, head, now))
-            {
+                && head.as_ref().is_none_or(|head| self.may_pass(job, head, now));
+            if has_turn || held.lends_to(job, &self.config) {
                 held = held.with(job);
                 if let Some(head) = head.as_mut().filter(|head| !head.evicts(job)) {
                     head.ahead = head.ahead.with(job);
                 }
                 self.admit(id, now);
-            } else if head.is_none() {
+            } else if is_in_line && head.is_none() {
                 match self.victims_for(job, &wanted) {
                     Some(victims) => {
                         head = Some(Head { id, ahead: self.held(&wanted, &victims).with(job), victims })
@@ -160,7 +163,7 @@ impl Scheduler {
     }
 
     /// What is held now, less the `victims` and the jobs that run on them.
-    pub(crate) fn held(&self, wanted: &BTreeSet<Key>, victims: &[Key]) -> Tally {
+    fn held(&self, wanted: &BTreeSet<Key>, victims: &[Key]) -> Tally {
         let mut tally = Tally::new(&self.config);
         let stays = |key: Key| !victims.contains(&key);
         for resident in
@@ -177,7 +180,7 @@ impl Scheduler {
     }
 
     /// What would be held with no job running and every model gone that can go.
-    fn settled(&self) -> Tally {
+    pub(crate) fn settled(&self) -> Tally {
         let mut tally = Tally::new(&self.config);
         self.pinned().for_each(|need| tally.add_resident(&need));
         self.parked().for_each(|job| tally.add_job(job, Stage::Waiting, Stage::Parked));

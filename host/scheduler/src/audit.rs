@@ -1,6 +1,6 @@
 //! Recounts the books from what jobs and residents hold.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use crate::Scheduler;
 use crate::job::Stage;
@@ -14,6 +14,7 @@ impl Scheduler {
         let mut leases = BTreeMap::new();
         let mut holders = BTreeMap::new();
         let mut instances = Vec::new();
+        let mut lasting = self.settled();
 
         for (id, job) in &self.jobs {
             assert_eq!(
@@ -25,7 +26,10 @@ impl Scheduler {
             if job.stage != Stage::Waiting {
                 books.charge(Account::Plugins, job.plugin_bytes);
                 books.charge(Account::Other, job.other_bytes);
-                instances.extend(Some(job.plugin_bytes).filter(|&bytes| bytes > 0));
+                instances.extend(Some(job).filter(|job| job.plugin_bytes > 0));
+            }
+            if job.stage == Stage::Admitted && job.model().is_some() {
+                lasting.add_job(job, Stage::Waiting, Stage::Admitted);
             }
             for &page in job.sequence.iter().flat_map(|sequence| &sequence.block_table) {
                 assert_eq!(job.stage, Stage::Admitted, "{id:?} holds pages without a lease");
@@ -50,11 +54,16 @@ impl Scheduler {
 
         assert!(leases.is_empty() && holders.is_empty(), "a job holds something that is gone");
         assert_eq!(books.memory(), self.memory(), "the books do not balance");
-        assert!(self.held(&BTreeSet::new(), &[]).is_safe(config), "the longest sequence could not finish");
+        assert!(lasting.is_safe(config), "the longest sequence could not finish");
         let models = self.residents.values().filter(|resident| resident.need.is_model()).count();
         assert!(models <= config.max_loaded_models, "too many models are loaded");
+        // One errand may be beyond the plugins' budget.
+        if let Some(errand) = instances.iter().position(|job| job.is_errand()) {
+            instances.remove(errand);
+        }
+        let plugin_bytes: u64 = instances.iter().map(|job| job.plugin_bytes).sum();
         assert!(
-            instances.len() == 1 || instances.iter().sum::<u64>() <= config.plugin_budget_bytes,
+            instances.len() == 1 || plugin_bytes <= config.plugin_budget_bytes,
             "plugin instances are over their budget"
         );
     }

@@ -64,6 +64,11 @@ impl Job {
         self.needs.iter().find(|need| need.is_model()).map(|need| need.key)
     }
 
+    /// Runs a plugin and no model, such as to render a prompt. It ends soon, whatever else runs.
+    pub fn is_errand(&self) -> bool {
+        self.model().is_none() && self.plugin_bytes > 0
+    }
+
     pub fn needs(&self, key: Key) -> bool {
         self.needs.iter().any(|need| need.key == key)
     }

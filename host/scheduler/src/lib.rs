@@ -67,7 +67,8 @@ pub struct Config {
     pub budget_bytes: u64,
     /// Charged from the start, for memory that the caller bounds by itself.
     pub reserved_bytes: u64,
-    /// Plugin instances together. A job that needs more runs alone.
+    /// Plugin instances together. A job that needs more runs alone, and one job with no model may
+    /// always run beside them.
     pub plugin_budget_bytes: u64,
     /// Sequences admitted for one model.
     pub max_batch_size: usize,

@@ -34,6 +34,7 @@ pub(crate) struct Tally {
     longest_kv_bytes: u64,
     plugin_bytes: u64,
     jobs_with_plugins: usize,
+    errands: usize,
 }
 
 impl Tally {
@@ -46,6 +47,7 @@ impl Tally {
             longest_kv_bytes: 0,
             plugin_bytes: 0,
             jobs_with_plugins: 0,
+            errands: 0,
         }
     }
 
@@ -64,6 +66,7 @@ impl Tally {
             self.firm_bytes = self.firm_bytes.saturating_add(job.plugin_bytes + job.other_bytes);
             self.plugin_bytes += job.plugin_bytes;
             self.jobs_with_plugins += usize::from(job.plugin_bytes > 0);
+            self.errands += usize::from(job.is_errand());
         }
         if let (Stage::Admitted, Some(sequence), Some(model)) = (to, &job.sequence, job.model()) {
             self.kv_bytes += sequence.kv_bytes();
@@ -91,6 +94,13 @@ impl Tally {
                 && (job.sequence.is_none() || after.residents[&model] <= config.max_batch_size)
         });
         memory && plugins && places
+    }
+
+    /// One errand at a time needs only room that is there now. It gives the room back before long,
+    /// so it may borrow what is kept for others and what the plugins' budget does not have.
+    pub fn lends_to(&self, job: &Job, config: &Config) -> bool {
+        let fits = |after: Self| after.firm_bytes.saturating_add(after.kv_bytes) <= config.budget_bytes;
+        job.is_errand() && self.errands == 0 && fits(self.with(job))
     }
 
     fn bytes(&self) -> u64 {

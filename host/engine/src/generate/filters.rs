@@ -14,6 +14,8 @@ pub(super) struct PlannedFilter {
     pub prepared: Prepared,
     pub params_json: String,
     pub after: Option<String>,
+    /// The name whose options it comes from, unless it is the request's own.
+    pub owner: Option<String>,
 }
 
 pub(super) struct Filters {
@@ -116,6 +118,10 @@ impl PlannedFilter {
             seed,
         };
         let tokenizer = claim.lexicon().for_plugins.clone();
-        Ok(self.prepared.start_filter(claim.image(&self.prepared), tokenizer, request).await?)
+        let started = self.prepared.start_filter(claim.image(&self.prepared), tokenizer, request).await;
+        started.map_err(|error| match &self.owner {
+            Some(model) => Error::from(error).in_options_of(model),
+            None => error.into(),
+        })
     }
 }

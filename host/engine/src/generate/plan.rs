@@ -87,18 +87,21 @@ impl Engine {
         attempt: &Attempt<'_>,
         model: &Arc<Inspected>,
     ) -> Result<(Vec<PlannedFilter>, usize), Error> {
-        let of_router = attempt.asked.options.router.iter().flat_map(|_| &attempt.asked.options.filters);
-        let calls = of_router.chain(&attempt.served.options.filters).chain(&attempt.request.filters);
-        let plugins = calls.map(|call| Ok((call, self.resolve(call, Kind::Filter)?)));
+        let router = Some(attempt.asked).filter(|asked| asked.options.router.is_some());
+        let names = router.into_iter().chain([&**attempt.served]);
+        let calls =
+            names.flat_map(|entry| entry.options.filters.iter().map(|call| (call, Some(entry.name.clone()))));
+        let calls = calls.chain(attempt.request.filters.iter().map(|call| (call, None)));
+        let plugins = calls.map(|(call, owner)| Ok((call, owner, self.resolve(call, Kind::Filter)?)));
         let plugins = plugins.collect::<Result<Vec<_>, Error>>()?;
 
         let claim = self.claim_tokenizer(model, attempt.arrival).await?;
         let mut filters = Vec::new();
-        for (call, plugin) in plugins {
+        for (call, owner, plugin) in plugins {
             let prepared =
                 self.0.sandbox.prepare(&plugin, Init::Filter(claim.lexicon().for_plugins.clone())).await?;
             let (name, after) = (call.name.clone(), call.after.clone());
-            filters.push(PlannedFilter { name, prepared, params_json: call.params_json(), after });
+            filters.push(PlannedFilter { name, prepared, params_json: call.params_json(), after, owner });
         }
         Ok((filters, claim.lexicon().vocabulary().len()))
     }

@@ -28,6 +28,9 @@ impl Engine {
         arrival: Time,
     ) -> Result<(Vec<Arc<Entry>>, Option<PluginUsage>), Error> {
         let Some(call) = &asked.options.router else { return Ok((vec![asked.clone()], None)) };
+        if let Some(name) = &request.routed_to {
+            return Ok((vec![self.0.registry.get(Some(name))?], None));
+        }
         let router = self.0.sandbox.prepare(&self.resolve(call, Kind::Router)?, Init::Router).await?;
         let mut entries = self.0.registry.entries();
         entries.retain(|entry| entry.options.router.is_none());
@@ -41,8 +44,8 @@ impl Engine {
             .claim(Demand { arrival, plugins: vec![router.clone()], ..Demand::default() })
             .await?;
         let question = router_request(request, call.params_json());
-        let (decision, usage) =
-            router.route(claim.image(&router), question, self.router_models(&entries)?).await?;
+        let decided = router.route(claim.image(&router), question, self.router_models(&entries)?).await;
+        let (decision, usage) = decided.map_err(|error| Error::from(error).in_options_of(&asked.name))?;
 
         let failed = |cause| Error::new(ErrorKind::Plugin, format!("plugin {} {cause}", quoted(&call.name)));
         let names = match decision {

@@ -55,7 +55,10 @@ impl Registry {
             let stored = Entry::new(&record.name, record.options);
             match entries.iter_mut().find(|entry| entry.name == record.name) {
                 None => entries.push(stored),
-                Some(entry) if Some(&entry.options) == record.overrides.as_ref() => *entry = stored,
+                Some(entry) if Some(&entry.options) == record.overrides.as_ref() => {
+                    tracing::info!(model = record.name, "a stored registration overrides the configuration");
+                    *entry = stored;
+                }
                 Some(_) => {
                     tracing::warn!(model = record.name, "the configuration overrides a stored registration")
                 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::quoted;
 use crate::request::{at_most, check_calls};
-use crate::units::{nullable, read_duration, write_duration};
+use crate::units::{nullable, read_timeout, write_duration};
 use crate::{Error, Limits, PluginCall};
 
 const MAX_NAME_BYTES: usize = 200;
@@ -39,7 +39,7 @@ pub struct ModelOptions {
     #[serde(deserialize_with = "nullable")]
     pub pinned: bool,
     /// Unloaded after this long unused.
-    #[serde(deserialize_with = "read_duration", serialize_with = "write_duration")]
+    #[serde(deserialize_with = "read_timeout", serialize_with = "write_duration")]
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, example = "5m"))]
     pub idle_timeout: Option<Duration>,

@@ -174,3 +174,16 @@ fn a_hungry_plugin_runs_alone_and_holds_up_no_plain_request() {
     let [modest, hungry, later, plain] = [modest, hungry, later, plain].map(|id| granted_at(&machine, id));
     assert!(modest == plain && plain < hungry && hungry < later);
 }
+
+#[test]
+fn a_prompt_is_rendered_while_replies_hold_all_the_room() {
+    let mut machine = Machine::new(config(1000));
+    for _ in 0..2 {
+        machine.submit(JobSpec { plugin_bytes: 250, ..generation(model(1, 100), &[1], 640) });
+    }
+    machine.run_for(SECOND);
+    let errands = [(); 2].map(|()| machine.submit(JobSpec { plugin_bytes: 100, ..JobSpec::default() }));
+    assert_eq!(errands.map(|id| machine.live[&id].granted_at), [Some(SECOND), None]);
+    machine.run_until_idle();
+    assert_eq!(granted_at(&machine, errands[1]), SECOND);
+}

@@ -34,7 +34,11 @@ pub fn show_download(download: Download<'_>) {
     let mut downloads = DOWNLOADS.lock().unwrap_or_else(PoisonError::into_inner);
     let bar = downloads.entry(name.clone()).or_insert_with(|| {
         let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
-        SCREEN.add(ProgressBar::new(total_bytes).with_style(style).with_message(name.clone()))
+        let bar = ProgressBar::new(total_bytes).with_style(style).with_message(name.clone());
+        // What an earlier attempt left is no part of this one's speed.
+        let bar = bar.with_position(done_bytes);
+        bar.reset_eta();
+        SCREEN.add(bar)
     });
     let tenths = |bytes: u64| bytes / total_bytes.div_ceil(10);
     if SCREEN.is_hidden() && (tenths(done_bytes) > tenths(bar.position()) || done_bytes >= total_bytes) {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
-use bulkhead_engine::Engine;
+use anyhow::{Context, bail};
 use bulkhead_engine::tools::size;
+use bulkhead_engine::{Config, Engine};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
@@ -39,7 +39,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let engine = Engine::new(config.clone())?;
     let mut signals = Signals::new()?;
     tokio::select! {
-        loaded = load_at_start(&engine) => loaded?,
+        loaded = load_at_start(&engine, &config) => loaded?,
         () = signals.next() => return Ok(()),
     }
     let status = engine.status()?;
@@ -78,18 +78,19 @@ async fn bind(host: &str, port: u16) -> anyhow::Result<TcpListener> {
     bind.await.with_context(|| format!("cannot listen on {host}:{port}; try another --host or --port"))
 }
 
-/// A server without its default model is no use, but one broken pinned model should not stop the rest.
-async fn load_at_start(engine: &Engine) -> anyhow::Result<()> {
-    let models = engine.status()?.models;
-    if let Some(default) = models.first().filter(|model| model.options.router.is_none()) {
-        engine
-            .load(&default.name)
-            .await
-            .with_context(|| format!("cannot load the default model {:?}", default.name))?;
-    }
-    for model in models.iter().skip(1).filter(|model| model.options.pinned) {
-        if let Err(error) = engine.load(&model.name).await {
-            tracing::error!(model = model.name, "cannot load a pinned model: {error}");
+/// Only the default model of the flags or the file is worth stopping for. A stored one can be
+/// mended or removed only while the server runs.
+async fn load_at_start(engine: &Engine, config: &Config) -> anyhow::Result<()> {
+    for (index, model) in engine.status()?.models.into_iter().enumerate() {
+        if model.options.router.is_some() || !(index == 0 || model.options.pinned) {
+            continue;
+        }
+        match engine.load(&model.name).await {
+            Ok(()) => {}
+            Err(error) if index == 0 && model.options == config.models[0].1 => {
+                bail!("cannot load the default model {:?}: {error}", model.name)
+            }
+            Err(error) => tracing::error!(model = model.name, "cannot load it: {error}"),
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Reads request bodies within their limits, and charges them to the budget as they arrive.
+//! Reads request bodies within their limits, and charges them to the budget.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,11 +33,12 @@ impl FromRequest<Arc<App>> for JsonBody {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
         let mut chunks = Chunks::new(request, app.limits.body_bytes, "body", app)?;
-        let mut body = Self { bytes: Vec::new(), reservation: tools::reserve(&app.engine, 0)? };
+        let transfer = app.transfers.begin(Vec::new());
         while let Some(chunk) = chunks.next().await? {
-            body.reservation.grow(chunk.len())?;
-            body.bytes.extend_from_slice(&chunk);
+            transfer.append(&chunk)?;
         }
+        let bytes = transfer.into_bytes()?;
+        let mut body = Self { reservation: tools::reserve(&app.engine, bytes.len())?, bytes };
         let (nodes, depth) = body.work(measure);
         if depth > app.limits.json_depth {
             let limit = app.limits.json_depth;
@@ -54,19 +55,8 @@ impl JsonBody {
     /// Reads the fields that `T` has. The body must be an object, and a field that is null is absent.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         self.work(|text| {
-            serde_path_to_error::deserialize(MapDeserializer::new(fields(text)?.into_iter())).map_err(
-                |error| {
-                    // The position would count from the start of the field.
-                    let (path, problem) = (error.path().to_string(), error.into_inner().to_string());
-                    match (
-                        path.as_str(),
-                        problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem),
-                    ) {
-                        (".", problem) => ApiError::malformed(problem),
-                        (path, problem) => ApiError::invalid(path, format!("is wrong: {problem}")),
-                    }
-                },
-            )
+            serde_path_to_error::deserialize(MapDeserializer::new(fields(text)?.into_iter()))
+                .map_err(wrong_field)
         })
     }
 
@@ -112,6 +102,23 @@ fn fields(text: &[u8]) -> Result<BTreeMap<String, &RawValue>, ApiError> {
     let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(text).map_err(not_json)?;
     fields.retain(|_, value| value.get() != "null");
     Ok(fields)
+}
+
+fn wrong_field(error: serde_path_to_error::Error<serde_json::Error>) -> ApiError {
+    let (path, problem) = (error.path().to_string(), error.into_inner().to_string());
+    // The position would count from the start of the field.
+    let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
+    let problem = match problem.rsplit_once("expected ") {
+        Some((found, "usize" | "u32" | "u64")) => format!("{found}expected a whole number, 0 or more"),
+        Some((found, "i64" | "i128")) => format!("{found}expected a whole number"),
+        Some((found, "f32")) => format!("{found}expected a number"),
+        _ => problem.into(),
+    };
+    if path == "." {
+        ApiError::malformed(problem)
+    } else {
+        ApiError::invalid(&path, format!("is wrong: {problem}"))
+    }
 }
 
 fn not_json(error: serde_json::Error) -> ApiError {

@@ -71,7 +71,7 @@ impl ApiError {
     }
 
     /// Speaks of fields as the caller spelled them.
-    pub fn renamed(mut self, names: FieldNames) -> Self {
+    pub fn renamed(mut self, names: &[(&str, &str)]) -> Self {
         if self.field.is_some() {
             for (ours, theirs) in names {
                 self.message = self.message.replace(&format!("`{ours}`"), &format!("`{theirs}`"));

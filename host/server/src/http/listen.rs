@@ -18,7 +18,7 @@ use tokio::time::{Sleep, sleep, timeout};
 use super::App;
 
 /// For a connection's headers, and for the output that it has not taken.
-const BUFFER_BYTES: usize = 64 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 

@@ -11,6 +11,7 @@ mod openai;
 mod openapi;
 mod plugins;
 mod tgi;
+mod transfers;
 
 use std::sync::Arc;
 
@@ -18,13 +19,14 @@ use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post, put};
-use bulkhead_engine::{Config, Engine};
+use bulkhead_engine::{Config, Engine, tools};
 use tokio::sync::Semaphore;
 
 pub use guard::{Access, Role};
 pub use listen::serve;
 
 use error::ApiError;
+use transfers::Transfers;
 
 /// What every handler can reach.
 pub struct App {
@@ -32,6 +34,7 @@ pub struct App {
     config: Config,
     limits: Limits,
     access: Access,
+    transfers: Transfers,
     uploads: Semaphore,
 }
 
@@ -40,7 +43,8 @@ const UPLOADS_AT_ONCE: usize = 16;
 
 impl App {
     pub fn new(engine: Engine, config: Config, limits: Limits, access: Access) -> Self {
-        Self { engine, config, limits, access, uploads: Semaphore::new(UPLOADS_AT_ONCE) }
+        let transfers = Transfers::new(tools::transfer_bytes(&engine));
+        Self { engine, config, limits, access, transfers, uploads: Semaphore::new(UPLOADS_AT_ONCE) }
     }
 }
 
@@ -103,5 +107,6 @@ fn router(app: Arc<App>) -> Router {
         })
         .layer(from_fn_with_state(app.clone(), guard::check_origin))
         .layer(from_fn(error::in_dialect))
+        .layer(from_fn_with_state(app.clone(), transfers::meter_reply))
         .with_state(app)
 }

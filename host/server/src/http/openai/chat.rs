@@ -122,7 +122,8 @@ pub async fn apply_template(
     Extension(role): Extension<Role>,
     body: JsonBody,
 ) -> Result<Json<Rendered>, ApiError> {
-    let request = body.parse::<Common>()?.request(body.parse::<ChatFields>()?.into_input(), &app);
+    let mut request = body.parse::<Common>()?.request(body.parse::<ChatFields>()?.into_input(), &app);
+    request.truncate = body.parse::<Options>()?.truncate;
     let _reservation = body.into_reservation();
     let rendered = app
         .engine

@@ -156,8 +156,7 @@ impl ChatWriter {
 
 impl Writer for ChatWriter {
     const LABELS: (&str, &str, &str) = ("chatcmpl", "chat.completion", "chat.completion.chunk");
-    const FIELD_NAMES: FieldNames =
-        &[("input", "messages"), ("max_new_tokens", "max_tokens"), ("logprobs", "top_logprobs")];
+    const FIELD_NAMES: FieldNames = &[("input", "messages"), ("logprobs", "top_logprobs")];
     type Whole = ChatChoice;
     type Chunk = ChatChunk;
 

@@ -6,8 +6,9 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use bulkhead_engine::tools::{self, Reservation};
-use bulkhead_engine::{Finish, FinishReason, Generation, Input, Request, Update};
-use futures::stream::{self, BoxStream, StreamExt};
+use bulkhead_engine::{Engine, Error, Finish, FinishReason, Generation, Input, Request, Update};
+use futures::TryFutureExt;
+use futures::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -91,14 +92,20 @@ struct Envelope<W> {
 }
 
 impl<W: Writer> Choices<W> {
-    pub async fn respond(self, app: &Arc<App>, role: Role) -> Result<Response, ApiError> {
+    pub async fn respond(self, app: &App, role: Role) -> Result<Response, ApiError> {
         let Self { request, inputs, shape, writers, mut reservation } = self;
         if writers.len() > 1 {
             // Each choice that is under way has a copy of the request and of its own input.
             let copies = writers.len().min(CHOICES_AT_ONCE);
             reservation.grow(reservation.bytes() / 2 / inputs.len() * copies)?;
         }
-        let updates = run::<W>(app.clone(), request, inputs, shape.choices, Arc::new(reservation));
+        let limit_field = shape.limit_field;
+        let explain = move |error| {
+            ApiError::from(error).renamed(W::FIELD_NAMES).renamed(&[("max_new_tokens", limit_field)])
+        };
+        let updates =
+            run(app.engine.clone(), request, inputs, shape.choices, reservation).await.map_err(explain)?;
+        let updates = updates.map(move |(index, progress)| (index, progress.map_err(explain))).boxed();
         let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let id = format!("{}-{:032x}", W::LABELS.0, rand::random::<u128>());
         let envelope = Envelope { id, created, model: None, usage: Usage::default(), role, shape, writers };
@@ -110,39 +117,41 @@ impl<W: Writer> Choices<W> {
     }
 }
 
-fn run<W: Writer>(
-    app: Arc<App>,
+/// Returns once the first choice has begun, since that decides the model for the rest.
+async fn run(
+    engine: Engine,
     request: Request,
     inputs: Vec<Input>,
     each: usize,
-    reservation: Arc<Reservation>,
-) -> Updates {
+    reservation: Reservation,
+) -> Result<impl Stream<Item = (usize, Result<Progress, Error>)>, Error> {
     // The last choice takes the originals, so the reservation ends when every choice has started.
-    let requests = std::iter::repeat_n((request, reservation), inputs.len() * each);
+    let requests = std::iter::repeat_n((request, Arc::new(reservation)), inputs.len() * each);
     let inputs = inputs.into_iter().flat_map(move |input| std::iter::repeat_n(input, each).zip(0..));
-    let choices =
-        inputs.zip(requests).enumerate().map(move |(index, ((input, nth), (mut request, reservation)))| {
-            request.input = input;
-            request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(nth));
-            let engine = app.engine.clone();
-            let started = stream::once(async move {
-                let _reservation = reservation;
-                engine.generate(request).await
-            });
-            let progress = started.flat_map(|started| match started {
-                Ok(generation) => follow(generation).left_stream(),
-                Err(error) => stream::iter([Err(error)]).right_stream(),
-            });
-            progress
-                .map(move |progress| {
-                    (index, progress.map_err(|error| ApiError::from(error).renamed(W::FIELD_NAMES)))
-                })
-                .boxed()
-        });
-    stream::iter(choices).fuse().flatten_unordered(CHOICES_AT_ONCE).boxed()
+    let mut choices = inputs.zip(requests).map(|((input, nth), (mut request, reservation))| {
+        request.input = input;
+        request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(nth));
+        (request, reservation)
+    });
+    let (request, _reservation) = choices.next().expect("there is a prompt, and `n` is at least 1");
+    let first = engine.generate(request).await?;
+
+    let model = first.model().to_owned();
+    let rest = choices.map(move |(mut request, reservation)| {
+        tools::route_to(&mut request, &model);
+        let engine = engine.clone();
+        let started = async move {
+            let _reservation = reservation;
+            engine.generate(request).await.map(follow)
+        };
+        started.try_flatten_stream().boxed()
+    });
+    let choices = std::iter::once(follow(first).boxed()).chain(rest).enumerate();
+    let choices = choices.map(|(index, choice)| choice.map(move |progress| (index, progress)));
+    Ok(stream::iter(choices).flatten_unordered(CHOICES_AT_ONCE))
 }
 
-fn follow(generation: Generation) -> impl futures::Stream<Item = Result<Progress, bulkhead_engine::Error>> {
+fn follow(generation: Generation) -> impl Stream<Item = Result<Progress, Error>> {
     let began = Progress::Began {
         model: generation.model().into(),
         thinking: tools::prompt_ends_with(&generation, THINK),

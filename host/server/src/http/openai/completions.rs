@@ -132,7 +132,7 @@ struct CompletionWriter {
 
 impl Writer for CompletionWriter {
     const LABELS: (&str, &str, &str) = ("cmpl", "text_completion", "text_completion");
-    const FIELD_NAMES: FieldNames = &[("input", "prompt"), ("max_new_tokens", "max_tokens")];
+    const FIELD_NAMES: FieldNames = &[("input", "prompt")];
     type Whole = CompletionChoice;
     type Chunk = CompletionChoice;
 

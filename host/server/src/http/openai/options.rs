@@ -44,7 +44,7 @@ pub struct Options {
     best_of: Option<usize>,
     /// Keeps this many of the prompt's last tokens.
     #[serde(alias = "truncate_prompt_tokens")]
-    truncate: Option<usize>,
+    pub truncate: Option<usize>,
 }
 
 /// Other servers' ways to constrain a reply. To ignore one would be to drop a constraint.
@@ -56,6 +56,11 @@ pub struct ForeignOptions {
     guided_grammar: Option<Value>,
     structured_outputs: Option<Value>,
     grammar: Option<Value>,
+    json_schema: Option<Value>,
+    #[serde(default)]
+    bad_words: Vec<Value>,
+    #[serde(default)]
+    stop_token_ids: Vec<Value>,
     min_tokens: Option<u64>,
     ignore_eos: Option<bool>,
 }
@@ -72,7 +77,7 @@ enum ResponseFormat {
     /// Any object, or as TGI has it, one that fits the schema in `value`.
     #[serde(alias = "json")]
     JsonObject {
-        #[serde(alias = "schema")]
+        #[serde(alias = "schema", alias = "json_schema")]
         value: Option<Value>,
     },
     /// The schema is enforced whatever `strict` says.
@@ -95,6 +100,8 @@ pub struct Shape {
     pub choices: usize,
     pub stream: bool,
     pub include_usage: bool,
+    /// The caller's name for the output limit.
+    pub limit_field: &'static str,
     /// The filter for `response_format`.
     pub format: Option<PluginCall>,
 }
@@ -150,7 +157,9 @@ impl Options {
         };
         let (stream, include_usage) =
             (self.stream == Some(true), self.stream_options.include_usage == Some(true));
-        Ok(Shape { choices, stream, include_usage, format })
+        let limit_field =
+            if self.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
+        Ok(Shape { choices, stream, include_usage, limit_field, format })
     }
 }
 
@@ -164,6 +173,9 @@ impl ForeignOptions {
             ("guided_grammar", self.guided_grammar.is_some(), grammar),
             ("structured_outputs", self.structured_outputs.is_some(), grammar),
             ("grammar", self.grammar.is_some(), grammar),
+            ("json_schema", self.json_schema.is_some(), grammar),
+            ("bad_words", !self.bad_words.is_empty(), "use the `ban` filter"),
+            ("stop_token_ids", !self.stop_token_ids.is_empty(), "spell them in `stop`"),
             ("min_tokens", self.min_tokens.is_some_and(|count| count > 0), length),
             ("ignore_eos", self.ignore_eos == Some(true), length),
         ])

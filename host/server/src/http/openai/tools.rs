@@ -33,6 +33,8 @@ pub struct FunctionName {
 }
 
 struct Function<'a> {
+    /// In `tools`.
+    index: usize,
     name: &'a str,
     parameters: &'a Value,
 }
@@ -87,22 +89,25 @@ fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {
         _ if !parameters.is_object() && !parameters.is_null() => {
             wrong("function.parameters", "must be a JSON schema")
         }
-        Some(name) => Ok(Function { name, parameters }),
+        _ if parameters.get("type").is_some_and(|kind| kind != "object") => {
+            wrong("function.parameters.type", "must be \"object\"")
+        }
+        Some(name) => Ok(Function { index, name, parameters }),
     }
 }
 
 /// One `{"name", "arguments"}` for any of the functions, or else an `answer`.
 fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
     let mut definitions = Map::new();
-    let mut embed = |mut schema: Value| {
-        let name = format!("schema{}", definitions.len());
+    // A refusal gives a path, so each schema is named for the field that it came from.
+    let mut embed = |name: String, mut schema: Value| {
         let root = format!("#/$defs/{name}");
         rebase_references(&mut schema, &root);
         definitions.insert(name, schema);
         json!({ "$ref": root })
     };
     let mut options = Vec::new();
-    for Function { name, parameters } in functions {
+    for Function { index, name, parameters } in functions {
         let mut arguments = parameters.as_object().cloned().unwrap_or_default();
         // Arguments are always an object, and a function has no use for ones that it did not declare.
         if ["$ref", "allOf", "anyOf", "oneOf"].iter().all(|keyword| !arguments.contains_key(*keyword)) {
@@ -115,12 +120,12 @@ fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
         }
         options.push(json!({
             "type": "object",
-            "properties": { "name": { "const": name }, "arguments": embed(arguments.into()) },
+            "properties": { "name": { "const": name }, "arguments": embed(format!("tools.{index}.function.parameters"), arguments.into()) },
             "required": ["name", "arguments"],
             "additionalProperties": false,
         }));
     }
-    options.extend(answer.cloned().map(embed));
+    options.extend(answer.map(|schema| embed("response_format".into(), schema.clone())));
     json!({ "anyOf": options, "$defs": definitions })
 }
 

@@ -61,10 +61,10 @@ struct Parameters {
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", content = "value", rename_all = "snake_case")]
 pub enum Grammar {
-    /// A JSON schema, or a string that holds one.
+    /// A JSON schema, a string that holds one, or `{"name", "schema"}`.
     #[serde(alias = "json_object")]
     Json(Value),
-    /// The same, perhaps as `{"name", "schema"}`.
+    /// The same.
     JsonSchema(Value),
     Regex(String),
 }
@@ -135,7 +135,7 @@ impl Grammar {
                 serde_json::from_str(&text).map(schema_filter).map_err(not_json)
             }
             // `schema` is no keyword of JSON Schema, so it can only be the wrapper.
-            Self::JsonSchema(mut wrapper) if wrapper.get("schema").is_some() => {
+            Self::Json(mut wrapper) | Self::JsonSchema(mut wrapper) if wrapper.get("schema").is_some() => {
                 Ok(schema_filter(wrapper["schema"].take()))
             }
             Self::Json(schema) | Self::JsonSchema(schema) => Ok(schema_filter(schema)),
