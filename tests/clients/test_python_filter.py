@@ -27,9 +27,9 @@ def test_it_uploads_and_constrains_a_request(start_server, tmp_path):
         with urlopen(request) as reply:
             return json.load(reply)["generated_text"].lower()
 
-    assert {"e", "t"} <= set(generate(""))
-    constrained = generate("et")
-    assert len(constrained) >= 24 and not {"e", "t"} & set(constrained)
+    assert {"a", "o"} <= set(generate(""))
+    constrained = generate("ao")
+    assert len(constrained) >= 24 and not {"a", "o"} & set(constrained)
 
     with pytest.raises(HTTPError) as refusal:
         generate("é")
