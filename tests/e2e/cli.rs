@@ -73,6 +73,7 @@ fn plugin_test_reports_each_case() {
         [json!(["good", "bad"]), json!(["pass", "wrongly-accepted"])]
     );
     assert_fails(output, "1 of the cases");
+    assert_fails(test(&[], &[]), "has no cases");
 }
 
 #[test]

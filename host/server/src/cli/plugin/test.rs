@@ -3,7 +3,7 @@
 use std::io::{self, Write, stderr, stdout};
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use bulkhead_engine::Engine;
 use bulkhead_engine::tools::{self, CaseResult, Findings, Outcome, PluginTest, Summary, Walks, size};
 use serde_json::json;
@@ -49,6 +49,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         plugin: if is_crate { build::run(dir)?.wasm.to_string_lossy().into() } else { args.plugin },
         walks: Walks { count: args.walks, seed: args.seed },
     };
+    if let Some(file) =
+        cases.filter(|_| test.cases.trim_matches(['\u{feff}', ' ', '\t', '\r', '\n']).is_empty())
+    {
+        bail!("{} has no cases; write one JSON object a line", file.display());
+    }
     let summary = crate::cli::block_on(async {
         let engine = Engine::new(args.local.engine()?)?;
         Ok(tools::test_plugin(&engine, &test, &mut |case| _ = print_case(case, args.json)).await?)
