@@ -159,7 +159,9 @@ fn only_the_default_and_pinned_models_load_at_the_start() {
 #[test]
 fn a_stored_default_that_has_gone_can_be_mended() {
     let mut server = Server::start(&[]);
-    server.put("/models/s", &json!({ "source": Twin::new().path() })).ok();
+    let twin = Twin::new();
+    server.put("/models/s", &json!({ "source": twin.path() })).ok();
+    drop(twin);
     server.restart();
     assert!(server.log().contains("a stored registration overrides") && server.log().contains("cannot load"));
     server.put("/models/s", &json!({ "source": SMALL, "idle_timeout": "never" })).ok();

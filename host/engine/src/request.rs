@@ -223,14 +223,7 @@ impl Chat {
 impl Message {
     /// A turn of plain text, for a role such as `system`, `user` or `assistant`.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self(bulkhead_sandbox::Message {
-            role: role.into(),
-            content: Some(content.into()),
-            reasoning: None,
-            tool_calls: Vec::new(),
-            tool_call_id: None,
-            extra_json: "{}".into(),
-        })
+        Self(bulkhead_sandbox::Message::new(role, content))
     }
 }
 
