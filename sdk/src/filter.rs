@@ -86,9 +86,15 @@ pub struct Request<P> {
 }
 
 impl<P> Request<P> {
-    /// For tests: a request with no prompt, no token limit and a seed of 0.
+    /// For tests: a request with no prompt, a limit of 65,536 tokens and a seed of 0.
     pub fn new(params: P) -> Self {
-        Request { params, prompt: Vec::new(), max_tokens: u32::MAX, seed: 0 }
+        Request { params, prompt: Vec::new(), max_tokens: 1 << 16, seed: 0 }
+    }
+}
+
+impl<P> From<P> for Request<P> {
+    fn from(params: P) -> Self {
+        Request::new(params)
     }
 }
 

@@ -28,6 +28,8 @@ mod vocabulary;
 
 pub use error::{Error, Result};
 pub use message::{Message, ToolCall};
+/// The version whose types this crate uses.
+pub use serde_json;
 
 /// The `Config` or `Params` of a plugin that takes none. It accepts only `{}`.
 #[derive(Clone, Copy, Debug, Default, serde::Deserialize)]

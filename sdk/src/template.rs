@@ -114,7 +114,8 @@ impl Prompt {
         self
     }
 
-    /// Appends plain text. Use it for all that a caller wrote, so that no one can forge a turn.
+    /// Appends plain text. Use it for all that a caller wrote, so that it cannot spell a control
+    /// token. It can still imitate a separator that is plain text, such as `\nuser:`.
     pub fn text(&mut self, text: impl Into<String>) -> &mut Prompt {
         self.segments.push(Segment::Text(text.into()));
         self

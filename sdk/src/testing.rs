@@ -78,12 +78,13 @@ pub fn vocabulary() -> Vocabulary {
 }
 
 /// Whether a filter that was given [`vocabulary`] allows each token of `text`, and then the end.
+/// `request` is the params, or a whole [`Request`].
 ///
 /// # Errors
 /// Those of the filter's `start` and `step`. An error from its `finish` is a rejection.
-pub fn accepts<F: Filter>(filter: &F, params: F::Params, text: &str) -> Result<bool> {
+pub fn accepts<F: Filter>(filter: &F, request: impl Into<Request<F::Params>>, text: &str) -> Result<bool> {
     let vocabulary = vocabulary();
-    let mut sequence = filter.start(Request::new(params))?;
+    let mut sequence = filter.start(request.into())?;
     let mut appended = None;
     for &token in vocabulary.encode(text.as_bytes()).iter().chain(vocabulary.end()) {
         if !sequence.step(appended.as_slice())?.allows(token) {

@@ -166,3 +166,13 @@ fn slips_get_a_remedy_and_lose_nothing() {
     assert_fails(build("RUSTC", &rustc), "rustup target add wasm32-unknown-unknown");
     assert_fails(build("PATH", &author.path("mine")), "cargo is not on PATH");
 }
+
+#[test]
+fn crates_of_one_name_are_not_taken_for_each_other() {
+    let author = Author::new();
+    let build = |dir| fs::read(stdout_of(author.plugin(&["build", dir])).trim()).unwrap();
+    stdout_of(author.plugin(&["new", "a/namesake", "--kind=filter"]));
+    stdout_of(author.plugin(&["new", "b/namesake", "--kind=router"]));
+    let [first, other, again] = ["a/namesake", "b/namesake", "a/namesake"].map(build);
+    assert!(first != other && first == again);
+}

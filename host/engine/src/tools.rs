@@ -10,7 +10,7 @@ pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walk
 
 pub use crate::intake::Reservation;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
-use crate::{Config, Engine, Error, Generation, Request, Update};
+use crate::{Config, Engine, Error, ErrorKind, Generation, Request, Update};
 
 /// Charges a request's body to the share of the budget for intake.
 pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
@@ -70,7 +70,10 @@ pub async fn test_plugin(
 ) -> Result<Summary, Error> {
     let (sandbox, path) = (&engine.0.sandbox, Path::new(&test.plugin));
     let is_file = path.is_file() || test.plugin.ends_with(".wasm") || test.plugin.contains('/');
-    let mut plugin = if is_file { sandbox.open(path).await? } else { sandbox.resolve(&test.plugin)? };
+    let unknown =
+        |error| Error::new(ErrorKind::NotFound, format!("there is no such crate or file, and {error}"));
+    let mut plugin =
+        if is_file { sandbox.open(path).await? } else { sandbox.resolve(&test.plugin).map_err(unknown)? };
     if let Some(config) = &test.config {
         plugin = plugin.with_config(&config.to_string())?;
     }

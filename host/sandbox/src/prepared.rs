@@ -155,9 +155,19 @@ impl Filter {
 
     /// Gives the last tokens and ends the instance. An error must fail the request.
     pub async fn finish(&mut self, appended: &[Token], ending: Ending) -> Result<(), Error> {
+        self.judge(appended, ending).await?
+    }
+
+    /// The same, with an error that the filter returned kept apart from a trap or a passed limit.
+    pub(crate) async fn judge(
+        &mut self,
+        appended: &[Token],
+        ending: Ending,
+    ) -> Result<Result<(), Error>, Error> {
         let (mut instance, appended) = (self.take_instance()?, appended.to_vec());
         let finish = async move { instance.finish(&appended, ending).await };
-        self.session.call("finish", self.session.plugin().limits.step, finish).await
+        let answer = self.session.call("finish", self.session.plugin().limits.step, finish).await?;
+        Ok(answer.map_err(|fault| fault.blame(&self.session.plugin().name)))
     }
 
     /// What the instance has used so far. It can be asked after a failure too.

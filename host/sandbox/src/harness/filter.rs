@@ -10,15 +10,19 @@ use crate::{Constraint, Ending, Error, Filter, FilterRequest, Token, Vocabulary}
 /// How much of a text is shown before the place where it was rejected.
 const CONTEXT_BYTES: usize = 60;
 const SHOWN_TOKENS: usize = 12;
+const DEFAULT_MAX_TOKENS: u32 = 1 << 16;
 
 #[derive(Default, Deserialize)]
 pub(super) struct Case {
     accept: Option<Vec<String>>,
     reject: Option<Vec<String>>,
     prompt: Option<String>,
+    max_tokens: Option<u32>,
 }
 
 impl Case {
+    pub(super) const KEYS: [&str; 7] = ["id", "params", "config", "prompt", "max_tokens", "accept", "reject"];
+
     pub(super) fn is_complete(&self) -> bool {
         self.accept.is_some() || self.reject.is_some()
     }
@@ -51,8 +55,8 @@ impl Case {
         let (prepared, image) = bench.load(&case.plugin).await?;
         let tokenizer = bench.tokenizer()?;
         let prompt = tokenizer.encoder.encode(self.prompt.as_deref().unwrap_or_default().as_bytes());
-        let request =
-            FilterRequest { params_json: case.params_json.clone(), prompt, max_tokens: u32::MAX, seed };
+        let max_tokens = self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
+        let request = FilterRequest { params_json: case.params_json.clone(), prompt, max_tokens, seed };
         prepared.start_filter(&image, tokenizer, request).await
     }
 }
@@ -83,12 +87,9 @@ async fn objection(bench: &mut Bench<'_>, mut filter: Filter, text: &[u8]) -> Re
             let Some(&end) = vocabulary.end.iter().find(|&&end| constraint.allows(end)) else {
                 return Ok(Some(refusal("the end")));
             };
-            return match filter.finish(&[end], Ending::EndToken).await {
-                Err(Error::Invalid(cause) | Error::Failed { cause, .. }) => {
-                    Ok(Some(format!("`finish` failed: {cause}")))
-                }
-                outcome => outcome.map(|()| None),
-            };
+            let answer = filter.judge(&[end], Ending::EndToken).await;
+            bench.log = filter.usage().log;
+            return Ok(answer?.err().map(|refusal| format!("`finish` refused it: {refusal}")));
         }
 
         let continues_text = |&token: &u32| {

@@ -167,7 +167,7 @@ impl Case {
         fn read<T: DeserializeOwned>(line: &str, number: usize) -> Result<T, Error> {
             serde_json::from_str(line).map_err(|error| {
                 let cause = error.to_string().replace("at line 1 column", "at column");
-                Error::Invalid(format!("line {number} of the cases: {cause}"))
+                Error::Invalid(format!("line {number} of the cases: {cause}; write one JSON object a line"))
             })
         }
 
@@ -175,6 +175,14 @@ impl Case {
         let (is_complete, body, expectation) = match subject.plugin.kind() {
             Kind::Filter => {
                 let body: filter::Case = read(line, number)?;
+                // A misspelled list would leave a case that cannot fail.
+                let keys: serde_json::Map<String, Value> = read(line, number)?;
+                if let Some(key) = keys.keys().find(|key| !filter::Case::KEYS.contains(&key.as_str())) {
+                    let known = filter::Case::KEYS.join("`, `");
+                    return Err(Error::Invalid(format!(
+                        "line {number} of the cases: {key:?} is none of `{known}`"
+                    )));
+                }
                 (body.is_complete(), Body::Filter(body), "`accept` or `reject`")
             }
             Kind::Template => {

@@ -93,10 +93,15 @@ impl Instance {
         self.outcome(returned)
     }
 
-    pub(crate) async fn finish(&mut self, appended: &[Token], ending: Ending) -> Result<(), Fault> {
+    /// The inner result is the filter's own answer.
+    pub(crate) async fn finish(
+        &mut self,
+        appended: &[Token],
+        ending: Ending,
+    ) -> Result<Result<(), Fault>, Fault> {
         let Exports::Filter(filter) = &self.exports else { return Err(lacks("`finish`")) };
         let returned = filter.call_finish(fresh_slice(&mut self.store), appended, wit::ending(ending)).await;
-        self.outcome(returned)
+        if returned.is_ok() { Ok(self.outcome(returned)) } else { self.outcome(returned).map(Ok) }
     }
 
     pub(crate) async fn render(&mut self, request: TemplateRequest) -> Result<Prompt, Fault> {

@@ -12,6 +12,7 @@ trials![
     plugins_of_earlier_releases_pass,
     the_harness_reports_each_outcome,
     a_rejection_shows_where_and_what_was_allowed,
+    a_panic_in_finish_is_no_rejection,
     a_bad_line_is_named,
     walks_find_dead_ends,
     walks_find_growing_memory,
@@ -87,10 +88,19 @@ async fn the_harness_reports_each_outcome() {
     }
 }
 
+async fn a_panic_in_finish_is_no_rejection() {
+    let cases = ["fail", "panic"]
+        .map(|act| format!(r#"{{"params": {{"do": "{act}", "in": "finish"}}, "reject": ["a"]}}"#));
+    let rogue = SANDBOX.open(&built("rogue-filter")).await.unwrap();
+    let (results, _) = run_cases(&subject(rogue), &cases.join("\n")).await.unwrap();
+    assert_eq!([results[0].outcome, results[1].outcome], [Outcome::Pass, Outcome::Failed]);
+}
+
 async fn a_bad_line_is_named() {
     let run = async |plugin, cases| run_cases(&subject(plugin), cases).await;
     assert_error!(run(builtin("length"), "\n{\"accept\": 1}").await, Invalid, "line 2");
     assert_error!(run(builtin("length"), "{\"acept\": []}").await, Invalid, "line 1", "`accept`");
+    assert_error!(run(builtin("length"), r#"{"accept": [], "rejects": []}"#).await, Invalid, "\"rejects\"");
     let misconfigured = builtin("length").with_config("3").unwrap();
     assert!(matches!(run(misconfigured, "").await, Err(Error::Failed { .. })));
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use bulkhead_sdk::filter::{ByteFilter, Bytewise, Request};
 use bulkhead_sdk::{Empty, Error, Result, export_filter};
 use regex_automata::Anchored;
-use regex_automata::dfa::{Automaton, dense::DFA};
+use regex_automata::dfa::{Automaton, StartKind, dense::DFA};
 use regex_automata::util::{primitives::StateID, start};
 
 struct Select {
@@ -52,7 +52,10 @@ impl TryFrom<Config> for Statements {
             return Err(Error::invalid("`tables` is empty; give each table's name and its columns"));
         }
         let patterns = tables.iter().map(|(table, columns)| pattern(table, columns));
-        DFA::new_many(&patterns.collect::<Result<Vec<_>>>()?).map(Statements).map_err(Error::invalid)
+        let patterns = patterns.collect::<Result<Vec<_>>>()?;
+        // An automaton that could also start in the middle of a text would be many times larger.
+        let anchored = DFA::config().start_kind(StartKind::Anchored);
+        DFA::builder().configure(anchored).build_many(&patterns).map(Statements).map_err(Error::invalid)
     }
 }
 

@@ -4,6 +4,7 @@ use bulkhead_sdk::filter::{ByteFilter, Bytewise, Request};
 use bulkhead_sdk::{Empty, Error, Result, export_filter};
 
 struct Quote {
+    source: &'static str,
     /// The source from each place where the quote may have begun. They are sorted, so those that
     /// go on with the same byte lie together.
     candidates: &'static [&'static [u8]],
@@ -21,30 +22,37 @@ impl ByteFilter for Quote {
     type Params = Params;
 
     fn start(_: &Empty, request: &'static Request<Params>) -> Result<Self> {
-        let source = request.params.source.as_bytes();
-        let starts_word = |&at: &usize| in_word(&source[at]) && !source[..at].last().is_some_and(in_word);
-        let mut candidates: Vec<_> = (0..source.len()).filter(starts_word).map(|at| &source[at..]).collect();
+        let source = request.params.source.as_str();
+        let starts = source.char_indices().filter(|&(at, char)| !char.is_whitespace() && is_edge(source, at));
+        let mut candidates: Vec<_> = starts.map(|(at, _)| &source.as_bytes()[at..]).collect();
         if candidates.is_empty() {
             return Err(Error::invalid("`source` has no words; give the text to quote from"));
         }
         candidates.sort_unstable();
-        Ok(Quote { candidates: candidates.leak(), written: 0 })
+        Ok(Quote { source, candidates: candidates.leak(), written: 0 })
     }
 
     fn next(&self, byte: u8) -> Option<Self> {
         let first = self.candidates.partition_point(|rest| rest.get(self.written) < Some(&byte));
         let end = self.candidates.partition_point(|rest| rest.get(self.written) <= Some(&byte));
-        (first < end).then(|| Quote { candidates: &self.candidates[first..end], written: self.written + 1 })
+        let (candidates, written) = (&self.candidates[first..end], self.written + 1);
+        (first < end).then_some(Quote { candidates, written, ..*self })
     }
 
     fn may_end(&self) -> bool {
-        self.candidates.iter().any(|rest| !rest.get(self.written).is_some_and(in_word))
+        let ends_well = |rest: &&[u8]| is_edge(self.source, self.source.len() - rest.len() + self.written);
+        self.written > 0 && self.candidates.iter().any(ends_well)
     }
 }
 
-/// Bytes beyond ASCII count as letters, so a quote never splits a character.
-fn in_word(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || !byte.is_ascii()
+/// Whether a cut here splits no word. `can't` and `1,000.50` are one word each.
+fn is_edge(source: &str, at: usize) -> bool {
+    let Some((before, after)) = source.split_at_checked(at) else { return false };
+    let joins = |char| "'’,.-".contains(char);
+    let ends_word = |text: &str| text.ends_with(char::is_alphanumeric);
+    let starts_word = |text: &str| text.starts_with(char::is_alphanumeric);
+    !(ends_word(before) && starts_word(after.strip_prefix(joins).unwrap_or(after))
+        || before.strip_suffix(joins).is_some_and(ends_word) && starts_word(after))
 }
 
 export_filter!(Bytewise<Quote>);

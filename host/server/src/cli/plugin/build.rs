@@ -1,8 +1,8 @@
 //! Compiles a plugin's crate with the user's own cargo.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fs, io};
 
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
@@ -20,6 +20,7 @@ pub struct Built {
 struct Artifact {
     manifest_path: PathBuf,
     filenames: Vec<PathBuf>,
+    fresh: bool,
 }
 
 /// Cargo's progress and the compiler's errors go to standard error as they come.
@@ -33,10 +34,34 @@ pub fn run(dir: &Path) -> anyhow::Result<Built> {
     let name = package_name(&manifest)?;
     check_target(dir)?;
 
-    // In the crate's folder, so that its toolchain file and cargo settings apply.
+    let (wasm, was_fresh) = compile(dir, &manifest, &name)?;
+    // In a shared target folder, cargo takes another crate of the same name for this one.
+    let (stamp, origin) = (wasm.with_extension("origin"), manifest.as_os_str().as_encoded_bytes());
+    if was_fresh && !fs::read(&stamp).is_ok_and(|stamped| stamped == origin) {
+        cargo(dir, &name, &["clean", "--quiet", "--package", &name])?;
+        compile(dir, &manifest, &name)?;
+    }
+    fs::write(&stamp, origin).with_context(|| format!("cannot write {}", stamp.display()))?;
+    Ok(Built { name, wasm })
+}
+
+/// The `.wasm` file, and whether cargo found it up to date.
+fn compile(dir: &Path, manifest: &Path, name: &str) -> anyhow::Result<(PathBuf, bool)> {
+    let messages = cargo(dir, name, &["build", "--lib", "--message-format=json-render-diagnostics"])?;
+    (messages.split(|&byte| byte == b'\n'))
+        .filter_map(|line| serde_json::from_slice::<Artifact>(line).ok())
+        .filter(|artifact| artifact.manifest_path.canonicalize().is_ok_and(|path| path == manifest))
+        .flat_map(|artifact| artifact.filenames.into_iter().map(move |file| (file, artifact.fresh)))
+        .find(|(file, _)| file.extension().is_some_and(|extension| extension == "wasm"))
+        .with_context(|| format!("`{name}` built no .wasm file; set `crate-type = [\"cdylib\"]` under [lib]"))
+}
+
+/// Runs in the crate's folder, so that its toolchain file and cargo settings apply.
+fn cargo(dir: &Path, name: &str, args: &[&str]) -> anyhow::Result<Vec<u8>> {
     let output = Command::new("cargo")
         .current_dir(dir)
-        .args(["build", "--release", "--lib", "--target", TARGET, "--message-format=json-render-diagnostics"])
+        .args(args)
+        .args(["--release", "--target", TARGET])
         .stderr(Stdio::inherit())
         .output()
         .map_err(|error| match error.kind() {
@@ -44,16 +69,7 @@ pub fn run(dir: &Path) -> anyhow::Result<Built> {
             _ => anyhow!("cannot run cargo: {error}"),
         })?;
     ensure!(output.status.success(), "`{name}` did not build; cargo says why above");
-
-    let wasm = (output.stdout.split(|&byte| byte == b'\n'))
-        .filter_map(|line| serde_json::from_slice::<Artifact>(line).ok())
-        .filter(|artifact| artifact.manifest_path.canonicalize().is_ok_and(|path| path == manifest))
-        .flat_map(|artifact| artifact.filenames)
-        .find(|file| file.extension().is_some_and(|extension| extension == "wasm"))
-        .with_context(|| {
-            format!("`{name}` built no .wasm file; set `crate-type = [\"cdylib\"]` under [lib]")
-        })?;
-    Ok(Built { name, wasm })
+    Ok(output.stdout)
 }
 
 fn package_name(manifest: &Path) -> anyhow::Result<String> {

@@ -61,6 +61,9 @@ pub fn push(args: &PushArgs) -> anyhow::Result<()> {
         remote
             .send_json(Method::PUT, &["plugins", name, "config"], &config)
             .with_context(|| format!("`{name}` was uploaded, but keeps the config that it had"))?;
+        eprintln!(
+            "note: the first request will try this config; `bulkhead plugin test --config` does so now"
+        );
     }
     Ok(writeln!(stdout(), "pushed {} {name}@{}", text(&stored["kind"]), text(&stored["digest"]))?)
 }
