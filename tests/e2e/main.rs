@@ -10,6 +10,7 @@ mod cancel;
 mod chat;
 mod cli;
 mod completions;
+mod families;
 mod filters;
 mod limits;
 mod reference;

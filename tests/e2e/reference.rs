@@ -2,56 +2,112 @@
 
 use crate::support::*;
 
-/// Below this lead over the runner-up, rounding may choose another token.
-const CLOSE_CALL: f64 = 0.15;
+pub const GPT2: &str = "distilbert/distilgpt2";
+pub const PYTHIA: &str = "EleutherAI/pythia-160m";
+pub const T5: &str = "google/flan-t5-small";
+
+/// The most that a log-probability may be off, and a fifth of it on average. Below this lead over
+/// the runner-up, rounding may also choose another token.
+const TOLERANCE: f64 = 0.15;
+
+/// For the tiny models where nothing is rounded but keys and values.
+const EXACT_TOLERANCE: f64 = 0.01;
+
+/// For those whose scales and offsets are also rounded, to f16, as they are repacked.
+const REPACKED_TOLERANCE: f64 = 0.03;
+
+/// One of the checkpoints that `scripts/tiny/make.py` writes.
+pub fn tiny(name: &str) -> String {
+    format!("{}/tests/data/tiny/{name}", repository().display())
+}
+
+fn cases(file: &str) -> Vec<Value> {
+    let lines = std::fs::read_to_string(repository().join("tests/data").join(file)).unwrap();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
+    let request = tgi(case["prompt"].text(), case["ids"].list().len().max(20))
+        .with(json!({ "model": case["model"], "parameters": { "details": true } }));
+    assert_eq!(server.post("/tokenize", &request).ok().each("id"), case["prompt_ids"], "{}", case["model"]);
+    let reply = server.post("/generate", &request).ok();
+    let tokens = &reply["details"]["tokens"];
+    let mut errors = Vec::new();
+    for (position, token) in tokens.list().iter().enumerate() {
+        let expected = |key: &str| case[key][position].as_f64().unwrap();
+        if token["id"] != case["ids"][position] {
+            assert!(expected("margins") < tolerance, "{reply} leaves {case} at {position}");
+            break;
+        }
+        errors.push((token["logprob"].as_f64().unwrap() - expected("logprobs")).abs());
+    }
+    if errors.len() == tokens.list().len() {
+        assert_eq!(tokens.each("id"), case["ids"]);
+        assert!(case["text"].is_null() || reply["generated_text"] == case["text"], "{reply} is not {case}");
+    }
+    assert!(errors.iter().all(|&error| error <= tolerance), "{}: {errors:?}", case["model"]);
+    assert!(
+        errors.iter().sum::<f64>() <= tolerance / 5.0 * errors.len() as f64,
+        "{}: {errors:?}",
+        case["model"]
+    );
+}
 
 fn matches_the_reference(model: &str, backend: &str) {
     let server = Server::exactly("", &["--model", model, "--backend", backend]);
     assert!(server.status()["backend"].text().starts_with(backend));
-    let lines = std::fs::read_to_string(repository().join("tests/data/greedy.jsonl")).unwrap();
-    let cases: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let cases: Vec<_> = cases.iter().filter(|case| case["model"] == model).collect();
+    let mut cases = cases("greedy.jsonl");
+    cases.retain(|case| case["model"] == model);
     assert_eq!(cases.len(), 6);
+    at_once(cases.len(), |index| assert_matches(&server, &cases[index], TOLERANCE));
+}
 
-    at_once(cases.len(), |index| {
-        let case = cases[index];
-        let request = tgi(case["prompt"].text(), 20).with(json!({ "parameters": { "details": true } }));
-        assert_eq!(server.post("/tokenize", &request).ok().each("id"), case["prompt_ids"]);
-        let reply = server.post("/generate", &request).ok();
-        let tokens = &reply["details"]["tokens"];
-        let mut errors = Vec::new();
-        for (position, token) in tokens.list().iter().enumerate() {
-            let expected = |key: &str| case[key][position].as_f64().unwrap();
-            if token["id"] != case["ids"][position] {
-                assert!(expected("margins") < CLOSE_CALL, "{reply} leaves {case} at {position}");
-                break;
+macro_rules! on_both_back_ends {
+    ($($(#[$attribute:meta])* $name:ident: $model:expr;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            $(#[$attribute])*
+            fn on_cpu() {
+                matches_the_reference($model, "cpu");
             }
-            errors.push((token["logprob"].as_f64().unwrap() - expected("logprobs")).abs());
+
+            #[test]
+            $(#[$attribute])*
+            fn on_candle() {
+                matches_the_reference($model, "candle");
+            }
         }
-        if errors.len() == tokens.list().len() {
-            assert_eq!(tokens.each("id"), case["ids"]);
+    )*};
+}
+
+on_both_back_ends! {
+    small: SMALL;
+    large: LARGE;
+    gpt2: GPT2;
+    pythia: PYTHIA;
+    t5: T5;
+    #[ignore = "it downloads 2.8 GB"]
+    phi: "microsoft/phi-1_5";
+}
+
+#[test]
+fn tiny_checkpoints_of_every_family() {
+    let cases = cases("tiny/greedy.jsonl");
+    assert_eq!(cases.len(), 34);
+    for backend in ["candle", "cpu"] {
+        let server = Server::exactly("", &["--model", &tiny("gpt2"), "--backend", backend]);
+        for case in &cases {
+            let name = case["model"].text();
+            server.put(&format!("/models/{name}"), &json!({ "source": tiny(name), "dtype": "f32" })).ok();
+            let tolerance = match (name.starts_with("gptq") || name.ends_with(".gguf"), backend) {
+                (false, _) => EXACT_TOLERANCE,
+                (true, "candle") => REPACKED_TOLERANCE,
+                // It rounds the input of a quantized matrix to 8 bits.
+                (true, _) => TOLERANCE,
+            };
+            assert_matches(&server, case, tolerance);
         }
-        assert!(errors.iter().all(|&error| error <= 0.15), "{errors:?}");
-        assert!(errors.iter().sum::<f64>() <= 0.03 * errors.len() as f64, "{errors:?}");
-    });
-}
-
-#[test]
-fn small_on_cpu() {
-    matches_the_reference(SMALL, "cpu");
-}
-
-#[test]
-fn large_on_cpu() {
-    matches_the_reference(LARGE, "cpu");
-}
-
-#[test]
-fn small_on_candle() {
-    matches_the_reference(SMALL, "candle");
-}
-
-#[test]
-fn large_on_candle() {
-    matches_the_reference(LARGE, "candle");
+    }
 }

@@ -9,7 +9,7 @@ use bulkhead_models::{BackendKind, LoadOptions, PAGE_TOKENS, Runtime};
 
 use crate::registry::Inspector;
 use crate::units::size;
-use crate::{Error, ModelOptions, process};
+use crate::{Error, ModelOptions, Quantize, process};
 
 /// Prompt tokens in one pass: enough to keep the matrix kernels busy, and few enough that a
 /// newcomer or a cancellation does not wait long.
@@ -31,11 +31,14 @@ pub struct Config {
     pub plugin_memory_bytes: Option<u64>,
     /// What computes the forward pass.
     pub backend: Backend,
+    /// For the models whose options name neither a `dtype` nor a `quantize`.
+    pub quantize: Option<Quantize>,
     /// Compute threads. By default one for each core that the process may use.
     pub threads: Option<usize>,
     /// The longest prompt. By default a model's context.
     pub max_input_tokens: Option<usize>,
-    /// The longest prompt and output together. By default a model's context.
+    /// The longest prompt and output together. By default a model's context, which one with an
+    /// encoder has for each of the two.
     pub max_total_tokens: Option<usize>,
     /// Sequences that run on one model at once.
     pub max_batch_size: usize,
@@ -126,6 +129,7 @@ impl Default for Config {
             plugin_memory_bytes: None,
             backend: Backend::Auto,
             threads: None,
+            quantize: None,
             max_input_tokens: None,
             max_total_tokens: None,
             max_batch_size: 64,
@@ -186,7 +190,11 @@ impl Config {
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Ok(Inspector {
             runtime: Runtime::new(backend, self.threads.unwrap_or_else(cores))?,
-            load_options: LoadOptions { dtype: None, step_tokens: self.max_batch_size + PREFILL_TOKENS },
+            load_options: LoadOptions {
+                dtype: None,
+                q8: self.quantize == Some(Quantize::Q8),
+                step_tokens: self.max_batch_size + PREFILL_TOKENS,
+            },
             max_total_tokens: self.max_total_tokens,
             on_download: self.on_download.clone(),
         })

@@ -45,6 +45,6 @@ pub use error::{Error, ErrorKind};
 pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
 pub use plugins::{PluginInfo, PluginKind, PluginLimits};
 pub use process::init;
-pub use registry::{DType, ModelOptions};
+pub use registry::{DType, ModelOptions, Quantize};
 pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
 pub use status::{MemoryStatus, ModelState, ModelStatus, RequestCounts, Status, TokenCounts};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeBounds;
 
+use bulkhead_models::Defaults;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -19,7 +20,7 @@ pub struct Request {
     pub input: Input,
     /// A registered name. By default the first.
     pub model: Option<String>,
-    /// By default the rest of the context, cut to what the budget can hold.
+    /// By default the model's own limit or the rest of the context, cut to what the budget can hold.
     pub max_new_tokens: Option<usize>,
     /// Keep only this many of the prompt's last tokens.
     pub truncate: Option<usize>,
@@ -91,22 +92,23 @@ pub struct PluginCall {
     pub after: Option<String>,
 }
 
-/// How each token is chosen. The default is greedy.
+/// How each token is chosen. The default is greedy. A setting that is `None` takes its value from
+/// the model's `generation_config.json`, and is neutral if that has none.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sampling {
     /// 0 is greedy.
-    pub temperature: f32,
+    pub temperature: Option<f32>,
     /// Keep this many of the likeliest tokens.
     pub top_k: Option<usize>,
     /// Keep the likeliest tokens that make up this much probability.
-    pub top_p: f32,
+    pub top_p: Option<f32>,
     /// Keep tokens at least this likely, relative to the likeliest.
-    pub min_p: f32,
+    pub min_p: Option<f32>,
     /// Keep the most typical tokens that make up this much probability.
-    pub typical_p: f32,
+    pub typical_p: Option<f32>,
     /// Divides the logits of tokens in the prompt and output. 1 is neutral.
-    pub repetition_penalty: f32,
+    pub repetition_penalty: Option<f32>,
     /// Subtracted for each time that a token is in the output.
     pub frequency_penalty: f32,
     /// Subtracted once from tokens that are in the output.
@@ -159,26 +161,26 @@ impl Request {
 impl Sampling {
     fn validate(&self) -> Result<(), Error> {
         let positive = f32::MIN_POSITIVE;
-        within("temperature", Some(self.temperature), 0.0..f32::INFINITY, "0 or more")?;
+        within("temperature", self.temperature, 0.0..f32::INFINITY, "0 or more")?;
         within("top_k", self.top_k, 1.., "at least 1")?;
-        within("top_p", Some(self.top_p), 0.0..=1.0, "from 0 to 1")?;
-        within("min_p", Some(self.min_p), 0.0..=1.0, "from 0 to 1")?;
-        within("typical_p", Some(self.typical_p), positive..=1.0, "above 0 and at most 1")?;
-        within("repetition_penalty", Some(self.repetition_penalty), positive..f32::INFINITY, "above 0")?;
+        within("top_p", self.top_p, 0.0..=1.0, "from 0 to 1")?;
+        within("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")?;
+        within("typical_p", self.typical_p, positive..=1.0, "above 0 and at most 1")?;
+        within("repetition_penalty", self.repetition_penalty, positive..f32::INFINITY, "above 0")?;
         within("frequency_penalty", Some(self.frequency_penalty), -2.0..=2.0, "from -2 to 2")?;
         within("presence_penalty", Some(self.presence_penalty), -2.0..=2.0, "from -2 to 2")?;
         let mut biases = self.logit_bias.values();
         biases.try_for_each(|&bias| within("logit_bias", Some(bias), -100.0..=100.0, "from -100 to 100"))
     }
 
-    pub(crate) fn seeded(&self) -> bulkhead_models::Sampling {
+    pub(crate) fn seeded(&self, defaults: &Defaults) -> bulkhead_models::Sampling {
         bulkhead_models::Sampling {
-            temperature: self.temperature,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            typical_p: self.typical_p,
-            repetition_penalty: self.repetition_penalty,
+            temperature: self.temperature.or(defaults.temperature).unwrap_or(1.0),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
+            min_p: self.min_p.or(defaults.min_p).unwrap_or(0.0),
+            typical_p: self.typical_p.or(defaults.typical_p).unwrap_or(1.0),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
             logit_bias: self.logit_bias.iter().map(|(&token, &bias)| (token, bias)).collect(),
@@ -191,12 +193,12 @@ impl Sampling {
 impl Default for Sampling {
     fn default() -> Self {
         Self {
-            temperature: 0.0,
+            temperature: Some(0.0),
             top_k: None,
-            top_p: 1.0,
-            min_p: 0.0,
-            typical_p: 1.0,
-            repetition_penalty: 1.0,
+            top_p: None,
+            min_p: None,
+            typical_p: None,
+            repetition_penalty: None,
             frequency_penalty: 0.0,
             presence_penalty: 0.0,
             logit_bias: BTreeMap::new(),

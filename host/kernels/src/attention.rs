@@ -1,4 +1,4 @@
-//! Causal attention over pages, with a running softmax, in a few KiB of stack at any length.
+//! Attention over pages, with a running softmax, in a few KiB of stack at any length.
 //!
 //! Keys are taken in blocks that start at fixed positions, and a key that a query may not see gets
 //! a weight of exactly zero. So a query's result is the same alone and in the middle of a chunk.
@@ -11,8 +11,8 @@ use crate::page::Slot;
 use crate::pool::Shared;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
-use crate::tile::{Ahead, F16, accumulate, row_tiles, with_height};
-use crate::{Block, Heads, Kernels, PAGE_TOKENS};
+use crate::tile::{Ahead, F16, F32, accumulate, row_tiles, with_height};
+use crate::{Attention, Bias, Block, Heads, Kernels, PAGE_TOKENS, Span};
 
 /// The keys between two updates of the running softmax.
 const BLOCK_TOKENS: usize = 8 * PAGE_TOKENS;
@@ -20,31 +20,34 @@ const BLOCK_TOKENS: usize = 8 * PAGE_TOKENS;
 /// The queries that share a block of keys while it is in the cache.
 const TASK_QUERIES: usize = 48;
 
-/// Consecutive rows of a batch that continue one sequence.
-#[derive(Clone, Debug)]
-pub struct Span {
-    /// The position of the first row in its sequence.
-    pub position: usize,
-    /// How many rows there are.
-    pub rows: usize,
-    /// The sequence's pages, as indices into those of the pass.
-    pub table: Vec<usize>,
-}
-
 impl Kernels {
-    /// Writes each row's key and value to its page, then attends to all its sequence has up to it.
+    /// Writes to its page the keys and then the values that each row of `x` ends with.
+    pub fn store(&self, heads: Heads, layer: usize, spans: &[Span], x: &[f32], pages: &mut [Block]) {
+        let (width, kv_width) = (row_width(spans, x), heads.kv * heads.dim);
+        let mut rows = x.chunks_exact(width);
+        with_simd!(self.isa, s => for span in spans {
+            for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
+                let page = &mut pages[span.table[position / PAGE_TOKENS]];
+                let (keys, values) = row[width - 2 * kv_width..].split_at(kv_width);
+                for (head, (key, value)) in keys.chunks(heads.dim).zip(values.chunks(heads.dim)).enumerate() {
+                    Slot::new(heads, layer, head).write(s, page, position % PAGE_TOKENS, key, value);
+                }
+            }
+        });
+    }
+
+    /// Attends with the queries that each row of `x` starts with.
     pub fn attend(
         &self,
         heads: Heads,
-        layer: usize,
+        how: Attention<'_>,
         spans: &[Span],
-        pages: &mut [Block],
-        qkv: &[f32],
+        pages: &[Block],
+        x: &[f32],
         out: &mut [f32],
     ) {
-        let rows: usize = spans.iter().map(|span| span.rows).sum();
-        assert!(qkv.len() == rows * heads.qkv_width() && out.len() == rows * heads.queries * heads.dim);
-        with_simd!(self.isa, s => write_pages(s, heads, layer, spans, pages, qkv));
+        let width = row_width(spans, x);
+        assert!(out.len() == x.len() / width * heads.queries * heads.dim);
 
         let group = heads.queries / heads.kv;
         let task_rows = (TASK_QUERIES / group).max(1);
@@ -57,7 +60,7 @@ impl Kernels {
             first_row += span.rows;
         }
 
-        let (pages, out) = (&*pages, Shared::new(out));
+        let out = Shared::new(out);
         self.pool.run(heads.kv * tasks.len(), &|task| {
             let (kv_head, (span, first_row, offsets)) = (task / tasks.len(), &tasks[task % tasks.len()]);
             let mut queries = Vec::with_capacity(offsets.len() * group);
@@ -67,35 +70,21 @@ impl Kernels {
                     // SAFETY: each pair of a row and a head belongs to one task.
                     let out = unsafe { out.slice((row * heads.queries + head) * heads.dim, heads.dim) };
                     out.fill(0.0);
-                    let q = &qkv[row * heads.qkv_width() + head * heads.dim..][..heads.dim];
-                    queries.push(Query {
-                        q,
-                        out,
-                        sees_tokens: span.position + offset + 1,
-                        max: f32::MIN,
-                        sum: 0.0,
-                    });
+                    let q = &x[row * width + head * heads.dim..][..heads.dim];
+                    let position = span.position + offset;
+                    let sees = how.sight.keys(span, position);
+                    queries.push(Query { q, out, head, position, sees, max: f32::MIN, sum: 0.0 });
                 }
             }
             let history =
-                History { pages, table: &span.table, slot: Slot::new(heads, layer, kv_head), dim: heads.dim };
+                History { pages, table: &span.table, slot: Slot::new(heads, how.layer, kv_head), heads, how };
             with_simd!(self.isa, s => history.attend(s, &mut queries));
         });
     }
 }
 
-#[inline(always)]
-fn write_pages<S: Simd>(s: S, heads: Heads, layer: usize, spans: &[Span], pages: &mut [Block], qkv: &[f32]) {
-    let mut rows = qkv.chunks_exact(heads.qkv_width());
-    for span in spans {
-        for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
-            let page = &mut pages[span.table[position / PAGE_TOKENS]];
-            let (keys, values) = row[heads.queries * heads.dim..].split_at(heads.kv * heads.dim);
-            for (head, (key, value)) in keys.chunks(heads.dim).zip(values.chunks(heads.dim)).enumerate() {
-                Slot::new(heads, layer, head).write(s, page, position % PAGE_TOKENS, key, value);
-            }
-        }
-    }
+fn row_width(spans: &[Span], x: &[f32]) -> usize {
+    x.len() / spans.iter().map(|span| span.rows).sum::<usize>()
 }
 
 /// One head of one row, part of the way through its keys.
@@ -103,7 +92,9 @@ struct Query<'a> {
     q: &'a [f32],
     /// The weighted sum of values so far. It and `sum` are scaled by `e^-max`.
     out: &'a mut [f32],
-    sees_tokens: usize,
+    head: usize,
+    position: usize,
+    sees: Range<usize>,
     max: f32,
     sum: f32,
 }
@@ -113,17 +104,19 @@ struct History<'a> {
     pages: &'a [Block],
     table: &'a [usize],
     slot: Slot,
-    dim: usize,
+    heads: Heads,
+    how: Attention<'a>,
 }
 
 impl History<'_> {
     /// `queries` are in order of position.
     #[inline(always)]
     fn attend<S: Simd>(&self, s: S, queries: &mut [Query<'_>]) {
-        let longest = queries.last().map_or(0, |query| query.sees_tokens);
+        let longest = queries.last().map_or(0, |query| query.sees.end);
         for start in (0..longest).step_by(BLOCK_TOKENS) {
             for tile in row_tiles(queries.len()) {
-                let tokens = start..queries[tile.end - 1].sees_tokens.min(start + BLOCK_TOKENS);
+                let first = queries[tile.start].sees.start / PAGE_TOKENS * PAGE_TOKENS;
+                let tokens = first.max(start)..queries[tile.end - 1].sees.end.min(start + BLOCK_TOKENS);
                 if tokens.is_empty() {
                     continue;
                 }
@@ -153,11 +146,10 @@ impl History<'_> {
             #[inline(always)]
             || {
                 self.score::<S, R, P>(s, from_fn(|r| queries[r].q), pages.clone(), &mut weights);
-                let scale = (self.dim as f32).sqrt().recip();
+                let scale = self.how.scale;
                 for (r, query) in queries.iter_mut().enumerate() {
                     let weights = &mut weights[r][..pages.len() * PAGE_TOKENS];
-                    let seen = query.sees_tokens.clamp(tokens.start, tokens.end) - tokens.start;
-                    weights[seen..].fill(f32::NEG_INFINITY);
+                    self.bias_and_mask(query, tokens.clone(), weights);
                     let max = max(s, weights).max(query.max);
                     corrections[r] = s.to_array(s.exp(s.splat((query.max - max) * scale)))[0];
                     query.sum = query.sum * corrections[r] + exp_and_sum(s, weights, max, scale);
@@ -166,6 +158,20 @@ impl History<'_> {
                 self.mix::<S, R, P>(s, queries, pages, &weights, corrections);
             },
         );
+    }
+
+    /// `scores` start at the first of `tokens`, and may go on past the last.
+    #[inline(always)]
+    fn bias_and_mask(&self, query: &Query<'_>, tokens: Range<usize>, scores: &mut [f32]) {
+        if let Some(Bias { buckets, weights }) = self.how.bias {
+            for (key, score) in tokens.clone().zip(&mut *scores) {
+                let bucket = Bias::bucket(buckets, query.position, key) as usize;
+                *score += weights[bucket * self.heads.queries + query.head];
+            }
+        }
+        let index = |position: usize| position.clamp(tokens.start, tokens.end) - tokens.start;
+        scores[..index(query.sees.start)].fill(f32::NEG_INFINITY);
+        scores[index(query.sees.end)..].fill(f32::NEG_INFINITY);
     }
 
     /// `scores = q kᵀ`.
@@ -181,13 +187,24 @@ impl History<'_> {
             let (page, ahead) = self.page(index);
             for panel in (0..PAGE_TOKENS / LANES).step_by(P) {
                 let mut sums = [[s.splat(0.0); P]; R];
-                accumulate::<S, F16, R, P>(
-                    s,
-                    &mut sums,
-                    q,
-                    from_fn(|p| self.slot.keys(page, panel + p)),
-                    ahead,
-                );
+                if self.heads.wide_keys {
+                    let keys = from_fn(|p| self.slot.wide_keys(page, panel + p));
+                    accumulate::<S, F32, R, P>(
+                        s,
+                        &mut sums,
+                        q,
+                        keys,
+                        Ahead { stride_bytes: size_of::<[f32; LANES]>(), ..ahead },
+                    );
+                } else {
+                    accumulate::<S, F16, R, P>(
+                        s,
+                        &mut sums,
+                        q,
+                        from_fn(|p| self.slot.keys(page, panel + p)),
+                        ahead,
+                    );
+                }
                 for r in 0..R {
                     for (p, &sum) in sums[r].iter().enumerate() {
                         s.store(sum, &mut scores[r][i * PAGE_TOKENS + (panel + p) * LANES..][..LANES]);
@@ -207,7 +224,7 @@ impl History<'_> {
         weights: &[[f32; BLOCK_TOKENS]; R],
         corrections: [f32; R],
     ) {
-        for panel in (0..self.dim.div_ceil(LANES)).step_by(P) {
+        for panel in (0..self.heads.dim.div_ceil(LANES)).step_by(P) {
             let mut sums = [[s.splat(0.0); P]; R];
             for (i, index) in pages.clone().enumerate() {
                 let (page, ahead) = self.page(index);

@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 use crate::simd::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
-use crate::{Block, DType, Heads, Kernels, Matrix, Pool, Span};
+use crate::{
+    Activation, Attention, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Kernels, Matrix, Pool, Quant,
+    Sight, Span,
+};
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,25 +115,33 @@ impl Isa {
         // Multiples of 1/64 are exact in every dtype, so rounding the inputs changes nothing.
         let numbers: Vec<f32> = (0..WIDTH * WIDTH).map(|i| (i * 37 % 61) as f32 / 64.0 - 0.5).collect();
         let x = &numbers[..ROWS * WIDTH];
-        let mut results = vec![0.0; 5 * ROWS * WIDTH];
-        let (products, rest) = results.split_at_mut(3 * ROWS * WIDTH);
+        let mut results = vec![0.0; 7 * ROWS * WIDTH];
+        let (products, rest) = results.split_at_mut(5 * ROWS * WIDTH);
 
-        for (dtype, out) in
-            [DType::Bf16, DType::F16, DType::F32].into_iter().zip(products.chunks_mut(x.len()))
-        {
+        let floats = [DType::Bf16, DType::F16, DType::F32].map(|dtype| {
             let mut source = vec![0; numbers.len() * dtype.size_bytes()];
             DType::F32.convert(bytemuck::cast_slice(&numbers), dtype, &mut source);
-            let mut packed = Block::new(Matrix::size_bytes(dtype, WIDTH, WIDTH))?;
-            Matrix::pack(dtype, WIDTH, &source, packed.get_mut());
-            kernels.linear(x, Matrix::new(dtype, WIDTH, WIDTH, packed.get()), &mut [0; ROWS * WIDTH], out);
+            (Encoding::Float(dtype), source)
+        });
+        let group = |i| Group::new(std::array::from_fn(|j| (i * 7 + j * 59) as u8), [0.01, 0.02]);
+        let groups: Vec<_> = (0..numbers.len() / GROUP_COLUMNS).map(group).collect();
+        let integers =
+            [Quant::Q8, Quant::Q6].map(|quant| (Encoding::Quantized(quant), bytemuck::cast_slice(&groups)));
+        let sources = floats.iter().map(|(encoding, source)| (*encoding, &source[..])).chain(integers);
+        for ((encoding, source), out) in sources.zip(products.chunks_mut(x.len())) {
+            let mut packed = Block::new(Matrix::size_bytes(encoding, WIDTH, WIDTH))?;
+            Matrix::pack(encoding, WIDTH, source, packed.get_mut());
+            kernels.linear(x, Matrix::new(encoding, WIDTH, WIDTH, packed.get()), &mut [0; ROWS * WIDTH], out);
         }
 
         let (gated, attended) = rest.split_at_mut(x.len());
-        kernels.swiglu(x, WIDTH / 2, &mut gated[..x.len() / 2]);
-        let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4 };
+        kernels.activate(Activation::Silu, x, WIDTH / 2, &mut gated[..x.len() / 2]);
+        let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4, wide_keys: false };
         let mut pages = [Block::new(heads.page_bytes(1))?];
-        let spans = [Span { position: 0, rows: ROWS, table: vec![0] }];
-        kernels.attend(heads, 0, &spans, &mut pages, x, &mut attended[..x.len() / 2]);
+        let spans = [Span { position: 0, rows: ROWS, input_tokens: 0, table: vec![0] }];
+        let how = Attention { layer: 0, sight: Sight::Past(ROWS), scale: 0.2, bias: None };
+        kernels.store(heads, 0, &spans, x, &mut pages);
+        kernels.attend(heads, how, &spans, &pages, x, &mut attended[..x.len() / 2]);
         Ok(results)
     }
 }

@@ -9,24 +9,29 @@
 
 mod attention;
 mod dtype;
+mod integer;
 mod isa;
 mod linear;
 mod matrix;
 mod memory;
 mod page;
 mod pool;
+mod quant;
 mod rowwise;
+mod sight;
 mod simd;
 mod softmax;
 mod tile;
 
-pub use attention::Span;
 pub use dtype::DType;
 pub use isa::Isa;
-pub use matrix::{Matrix, PANEL_ROWS};
+pub use matrix::{Encoding, Matrix, PANEL_ROWS};
 pub use memory::{Block, map_large_allocations, trim_heap};
 pub use page::{Heads, PAGE_TOKENS};
 pub use pool::{Pass, Pool};
+pub use quant::{GROUP_COLUMNS, Group, Quant};
+pub use rowwise::{Activation, Normalization};
+pub use sight::{Attention, Bias, Sight, Span};
 
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Kernels {

@@ -9,10 +9,10 @@ use crate::isa::with_simd;
 use crate::pool::Shared;
 use crate::simd::{LANES, Simd};
 use crate::tile::{Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, row_tiles, with_height};
-use crate::{DType, Kernels, Matrix, Pool};
+use crate::{DType, Encoding, Kernels, Matrix, Pool};
 
 /// About what a stream of weights covers while one request to memory is under way.
-const LATENCY_BYTES: usize = 1 << 10;
+pub(crate) const LATENCY_BYTES: usize = 1 << 10;
 
 impl Kernels {
     /// `out = x wᵀ`. `scratch` has a word for every two numbers of `x`, at least.
@@ -26,10 +26,11 @@ impl Kernels {
     }
 }
 
-struct Product<'a> {
-    rows: usize,
-    w: Matrix<'a>,
+pub(crate) struct Product<'a> {
+    pub rows: usize,
+    pub w: Matrix<'a>,
     out: Shared<'a, f32>,
+    out_width: usize,
     adds: bool,
 }
 
@@ -46,16 +47,19 @@ const fn tile_panels<S: Simd>(rows: usize) -> usize {
 impl<'a> Product<'a> {
     fn new(x: &[f32], w: Matrix<'a>, out: &'a mut [f32], adds: bool) -> Self {
         let rows = x.len() / w.columns;
-        assert!(x.len() == rows * w.columns && out.len() == rows * w.rows);
-        Self { rows, w, out: Shared::new(out), adds }
+        let out_width = out.len() / rows;
+        assert!(x.len() == rows * w.columns && out.len() == rows * out_width);
+        assert!(w.first_output <= out_width && w.rows <= out_width - w.first_output);
+        Self { rows, w, out: Shared::new(out), out_width, adds }
     }
 
     #[inline(always)]
     fn run<S: Simd>(&self, s: S, pool: &Pool, x: &[f32], scratch: &mut [u32]) {
-        match self.w.dtype {
-            DType::F32 => self.multiply::<S, F32>(s, pool, x),
-            DType::F16 => self.multiply::<S, F16>(s, pool, x),
-            DType::Bf16 if S::WIDE => {
+        match self.w.encoding {
+            Encoding::Quantized(quant) => self.run_quantized(s, quant, pool, x, scratch),
+            Encoding::Float(DType::F32) => self.multiply::<S, F32>(s, pool, x),
+            Encoding::Float(DType::F16) => self.multiply::<S, F16>(s, pool, x),
+            Encoding::Float(DType::Bf16) if S::WIDE => {
                 let pairs = &mut scratch[..x.len() / 2];
                 for (x, rounded) in x.chunks(LANES).zip(cast_slice_mut::<_, u16>(pairs).chunks_mut(LANES)) {
                     let lanes = s.to_bf16(s.load_or(x, 0.0));
@@ -66,7 +70,7 @@ impl<'a> Product<'a> {
                 }
                 self.multiply::<S, Bf16Dot>(s, pool, pairs);
             }
-            DType::Bf16 => self.multiply::<S, Bf16>(s, pool, x.as_chunks().0),
+            Encoding::Float(DType::Bf16) => self.multiply::<S, Bf16>(s, pool, x.as_chunks().0),
         }
     }
 
@@ -94,7 +98,7 @@ impl<'a> Product<'a> {
         if self.rows <= 3 {
             return Ahead { offset_bytes: LATENCY_BYTES, stride_bytes: step_bytes };
         }
-        let panel_bytes = LANES * self.w.columns * self.w.dtype.size_bytes();
+        let panel_bytes = self.w.encoding.panel_bytes(self.w.columns);
         Ahead {
             offset_bytes: panels * panel_bytes + tile * panel_bytes / tiles,
             stride_bytes: step_bytes.div_ceil(tiles),
@@ -122,18 +126,30 @@ impl<'a> Product<'a> {
                 sums
             },
         );
-        let outputs = panels.start * LANES..(panels.end * LANES).min(self.w.rows);
         s.enter(
             #[inline(always)]
             || {
                 for (row, sums) in rows.zip(&sums) {
-                    // SAFETY: no other task has these panels, and so none has these outputs of any row.
-                    let out = unsafe { self.out.slice(row * self.w.rows + outputs.start, outputs.len()) };
-                    for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
-                        s.store(if self.adds { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
-                    }
+                    // SAFETY: no other task has these panels.
+                    unsafe { self.write(s, row, panels.start, sums) };
                 }
             },
         );
+    }
+
+    /// Writes one row's sums for the panels from `first_panel` on.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may write these panels meanwhile.
+    #[inline(always)]
+    pub(crate) unsafe fn write<S: Simd>(&self, s: S, row: usize, first_panel: usize, sums: &[S::V]) {
+        let outputs = first_panel * LANES..((first_panel + sums.len()) * LANES).min(self.w.rows);
+        let first = row * self.out_width + self.w.first_output + outputs.start;
+        // SAFETY: the caller has these panels, and `new` checked that no panel's outputs reach into the next row.
+        let out = unsafe { self.out.slice(first, outputs.len()) };
+        for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
+            s.store(if self.adds { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
+        }
     }
 }

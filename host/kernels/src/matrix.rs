@@ -1,10 +1,13 @@
 //! Weights in the order that [`crate::tile`] reads them.
 //!
 //! Sixteen rows make a panel, stored column by column. In bf16 two neighbouring columns share each
-//! 32-bit word, as `vdpbf16ps` wants them. The layout is the same on every instruction set.
+//! 32-bit word, as `vdpbf16ps` wants them. Quantized columns come in blocks, as [`Quant`] lays them out.
+//! The layout is the same on every instruction set.
 
-use crate::DType;
+use bytemuck::cast_slice;
+
 use crate::simd::LANES;
+use crate::{DType, GROUP_COLUMNS, Group, Quant};
 
 /// The rows in a panel.
 pub const PANEL_ROWS: usize = LANES;
@@ -15,50 +18,125 @@ const PADDED_ROWS: usize = 4 * PANEL_ROWS;
 /// A packed matrix with a row for each output and a column for each input.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
-    pub(crate) dtype: DType,
+    pub(crate) encoding: Encoding,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
     pub(crate) packed: &'a [u8],
+    pub(crate) first_output: usize,
+    pub(crate) column_order: Option<&'a [u32]>,
+}
+
+/// How a matrix holds its weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Encoding {
+    /// A row is an even number of floats.
+    Float(DType),
+    /// A row is a whole number of [`Group`]s.
+    Quantized(Quant),
 }
 
 impl<'a> Matrix<'a> {
-    /// Views what [`Matrix::pack`] wrote. `columns` is even, and `packed` is aligned to 4 bytes at least.
-    pub fn new(dtype: DType, rows: usize, columns: usize, packed: &'a [u8]) -> Self {
-        assert!(rows > 0 && columns > 0 && columns.is_multiple_of(2));
-        Self { dtype, rows, columns, packed: &packed[..Self::size_bytes(dtype, rows, columns)] }
+    /// Views what [`Matrix::pack`] wrote. `packed` is aligned to 4 bytes at least.
+    pub fn new(encoding: Encoding, rows: usize, columns: usize, packed: &'a [u8]) -> Self {
+        let multiple = if matches!(encoding, Encoding::Float(_)) { 2 } else { GROUP_COLUMNS };
+        assert!(rows > 0 && columns > 0 && columns.is_multiple_of(multiple));
+        let packed = &packed[..Self::size_bytes(encoding, rows, columns)];
+        Self { encoding, rows, columns, packed, first_output: 0, column_order: None }
+    }
+
+    /// As a band of a taller matrix, whose products fill only the outputs from this one on.
+    pub fn starting_at(self, first_output: usize) -> Self {
+        Self { first_output, ..self }
+    }
+
+    /// As a quantized matrix whose column `i` multiplies the input `order[i]`.
+    pub fn with_column_order(self, order: Option<&'a [u32]>) -> Self {
+        assert!(order.is_none() || matches!(self.encoding, Encoding::Quantized(_)));
+        Self { column_order: order, ..self }
     }
 
     /// The size of a packed matrix, which is a multiple of a cache line.
-    pub fn size_bytes(dtype: DType, rows: usize, columns: usize) -> usize {
-        rows.next_multiple_of(PADDED_ROWS) * columns * dtype.size_bytes()
+    pub fn size_bytes(encoding: Encoding, rows: usize, columns: usize) -> usize {
+        rows.next_multiple_of(PADDED_ROWS) * encoding.packed_row_bytes(columns)
     }
 
     /// Packs the row-major `source` into zeroed memory. A matrix may be packed in pieces, each of
-    /// which starts at a panel and, packed, at the same offset as it has unpacked.
-    pub fn pack(dtype: DType, columns: usize, source: &[u8], packed: &mut [u8]) {
-        let row_bytes = columns * dtype.size_bytes();
-        assert!(packed.len() >= source.len().next_multiple_of(PANEL_ROWS * row_bytes));
-        for (rows, panel) in
-            source.chunks(PANEL_ROWS * row_bytes).zip(packed.chunks_mut(PANEL_ROWS * row_bytes))
-        {
-            match dtype {
-                DType::F16 => transpose::<2>(rows, row_bytes, panel),
-                DType::Bf16 | DType::F32 => transpose::<4>(rows, row_bytes, panel),
+    /// which starts at a panel.
+    pub fn pack(encoding: Encoding, columns: usize, source: &[u8], packed: &mut [u8]) {
+        let (row_bytes, panel_bytes) = (encoding.row_bytes(columns), encoding.panel_bytes(columns));
+        assert!(packed.len() >= source.len().div_ceil(PANEL_ROWS * row_bytes) * panel_bytes);
+        for (rows, panel) in source.chunks(PANEL_ROWS * row_bytes).zip(packed.chunks_mut(panel_bytes)) {
+            match encoding {
+                Encoding::Float(DType::F16) => transpose::<2>(rows, row_bytes, panel),
+                Encoding::Float(DType::Bf16 | DType::F32) => transpose::<4>(rows, row_bytes, panel),
+                Encoding::Quantized(quant) => {
+                    for (lane, row) in rows.chunks(row_bytes).enumerate() {
+                        for (group, block) in
+                            cast_slice(row).iter().zip(panel.chunks_mut(quant.block_bytes()))
+                        {
+                            quant.pack(group, lane, block);
+                        }
+                    }
+                }
             }
         }
     }
 
-    /// Copies one row out, as an embedding lookup does.
+    /// Copies one row out, as an embedding lookup does. Its columns are in the order that they are held in.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() == self.columns);
-        let size_bytes = self.dtype.size_bytes();
-        let word_bytes = if self.dtype == DType::F16 { 2 } else { 4 };
-        let panel = &self.packed[row / PANEL_ROWS * PANEL_ROWS * self.columns * size_bytes..];
-        let words = panel[row % PANEL_ROWS * word_bytes..].chunks(PANEL_ROWS * word_bytes);
-        for (numbers, word) in out.chunks_mut(word_bytes / size_bytes).zip(words) {
-            for (i, number) in numbers.iter_mut().enumerate() {
-                *number = self.dtype.read(&word[i * size_bytes..]);
+        let panel = &self.packed[row / PANEL_ROWS * self.encoding.panel_bytes(self.columns)..];
+        match self.encoding {
+            Encoding::Float(dtype) => {
+                let (size_bytes, word_bytes) = (dtype.size_bytes(), if dtype == DType::F16 { 2 } else { 4 });
+                let words = panel[row % PANEL_ROWS * word_bytes..].chunks(PANEL_ROWS * word_bytes);
+                for (numbers, word) in out.chunks_mut(word_bytes / size_bytes).zip(words) {
+                    for (i, number) in numbers.iter_mut().enumerate() {
+                        *number = dtype.read(&word[i * size_bytes..]);
+                    }
+                }
             }
+            Encoding::Quantized(quant) => {
+                for (numbers, block) in
+                    out.as_chunks_mut().0.iter_mut().zip(panel.chunks(quant.block_bytes()))
+                {
+                    *numbers = quant.unpack(block, row % PANEL_ROWS).widen(quant);
+                }
+            }
+        }
+    }
+}
+
+impl Encoding {
+    /// The size of a row before it is packed.
+    pub fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Float(dtype) => columns * dtype.size_bytes(),
+            Self::Quantized(_) => columns / GROUP_COLUMNS * size_of::<Group>(),
+        }
+    }
+
+    /// A row's share of a packed panel.
+    pub fn packed_row_bytes(self, columns: usize) -> usize {
+        self.panel_bytes(columns) / PANEL_ROWS
+    }
+
+    /// The weights that rows stand for, before they are packed.
+    pub fn widen(self, rows: &[u8], out: &mut [f32]) {
+        match self {
+            Self::Float(dtype) => dtype.convert(rows, DType::F32, bytemuck::cast_slice_mut(out)),
+            Self::Quantized(quant) => {
+                for (numbers, group) in out.as_chunks_mut().0.iter_mut().zip(cast_slice::<_, Group>(rows)) {
+                    *numbers = group.widen(quant);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn panel_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Float(dtype) => PANEL_ROWS * columns * dtype.size_bytes(),
+            Self::Quantized(quant) => columns / GROUP_COLUMNS * quant.block_bytes(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! How a page holds keys and values: as f16 panels, ready for [`crate::tile`].
+//! How a page holds keys and values: as panels of f16, ready for [`crate::tile`].
 //!
 //! For each layer and KV head there are the keys, in panels of sixteen tokens, and then the values,
 //! in panels of sixteen dimensions.
@@ -25,6 +25,8 @@ pub struct Heads {
     pub kv: usize,
     /// The numbers in a head, which is even.
     pub dim: usize,
+    /// Whether keys are kept in f32, for models whose scores are small differences of large products.
+    pub wide_keys: bool,
 }
 
 impl Heads {
@@ -39,7 +41,7 @@ impl Heads {
     }
 
     fn key_steps(self) -> usize {
-        PAGE_TOKENS / LANES * self.dim
+        PAGE_TOKENS / LANES * self.dim * if self.wide_keys { 2 } else { 1 }
     }
 
     fn head_steps(self) -> usize {
@@ -53,17 +55,24 @@ pub(crate) struct Slot {
     keys: usize,
     values: usize,
     dim: usize,
+    is_wide: bool,
 }
 
 impl Slot {
     pub(crate) fn new(heads: Heads, layer: usize, head: usize) -> Self {
         let keys = (layer * heads.kv + head) * heads.head_steps();
-        Self { keys, values: keys + heads.key_steps(), dim: heads.dim }
+        Self { keys, values: keys + heads.key_steps(), dim: heads.dim, is_wide: heads.wide_keys }
     }
 
     /// The keys of sixteen tokens, a step for each dimension.
     #[inline(always)]
     pub(crate) fn keys(self, page: &Block, panel: usize) -> &[Step] {
+        &page.get()[self.key_panel(panel)]
+    }
+
+    /// Like [`Slot::keys`], where they are wide.
+    #[inline(always)]
+    pub(crate) fn wide_keys(self, page: &Block, panel: usize) -> &[[f32; LANES]] {
         &page.get()[self.key_panel(panel)]
     }
 
@@ -75,24 +84,32 @@ impl Slot {
 
     #[inline(always)]
     pub(crate) fn write<S: Simd>(self, s: S, page: &mut Block, token: usize, key: &[f32], value: &[f32]) {
-        let steps: &mut [Step] = page.get_mut();
-        for (key, steps) in key.chunks(LANES).zip(steps[self.key_panel(token / LANES)].chunks_mut(LANES)) {
-            for (step, number) in steps.iter_mut().zip(narrow(s, key)) {
-                step[token % LANES] = number;
+        let panel = self.key_panel(token / LANES);
+        if self.is_wide {
+            let steps: &mut [[f32; LANES]] = &mut page.get_mut()[panel];
+            steps.iter_mut().zip(key).for_each(|(step, &number)| step[token % LANES] = number);
+        } else {
+            for (key, steps) in key.chunks(LANES).zip(page.get_mut::<Step>()[panel].chunks_mut(LANES)) {
+                for (step, number) in steps.iter_mut().zip(narrow(s, key)) {
+                    step[token % LANES] = number;
+                }
             }
         }
+        let steps: &mut [Step] = page.get_mut();
         for (panel, value) in value.chunks(LANES).enumerate() {
             steps[self.values + panel * PAGE_TOKENS + token] = narrow(s, value);
         }
     }
 
+    /// In steps of the keys' own type.
     #[inline(always)]
     fn key_panel(self, panel: usize) -> Range<usize> {
-        self.keys + panel * self.dim..self.keys + (panel + 1) * self.dim
+        let first = if self.is_wide { self.keys / 2 } else { self.keys };
+        first + panel * self.dim..first + (panel + 1) * self.dim
     }
 }
 
-/// Saturates, NaN included. A page then holds only finite numbers, so a masked token adds exactly zero.
+/// Saturates, NaN included. A page then holds only finite values, so a masked token adds exactly zero.
 #[inline(always)]
 fn narrow<S: Simd>(s: S, x: &[f32]) -> Step {
     let largest = half::f16::MAX.to_f32_const();

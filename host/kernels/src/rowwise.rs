@@ -1,5 +1,7 @@
 //! The kernels that take one row at a time.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
 use crate::isa::with_simd;
 use crate::pool::Shared;
 use crate::simd::{LANES, Simd};
@@ -8,52 +10,89 @@ use crate::{Heads, Kernels, Matrix};
 /// Fewer rows than this are not worth handing to another thread.
 const TASK_ROWS: usize = 4;
 
+/// What a row is divided by.
+#[derive(Clone, Copy, Debug)]
+pub struct Normalization {
+    /// Whether the mean is subtracted first, which makes an RMS norm a layer norm.
+    pub centres: bool,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+/// The function in the middle of an MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `x` times the normal distribution function.
+    Gelu,
+    /// GPT-2's approximation of that.
+    GeluTanh,
+    /// `max(x, 0)`.
+    Relu,
+}
+
 impl Kernels {
     /// Looks up a row of `table` for each token.
     pub fn embed(&self, table: Matrix<'_>, tokens: &[u32], out: &mut [f32]) {
         self.each_row(out, table.columns, |row, out| table.read_row(tokens[row] as usize, out));
     }
 
-    /// Divides each row by its root mean square and multiplies it by `weight`.
-    pub fn rms_norm(&self, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    /// Adds `addend` to `sum`. It has as many rows, or one that is added to each.
+    pub fn add(&self, addend: &[f32], width: usize, sum: &mut [f32]) {
+        self.each_row(sum, width, |row, sum| {
+            let addend = &addend[row * width % addend.len()..][..width];
+            with_simd!(self.isa, _s => sum.iter_mut().zip(addend).for_each(|(sum, addend)| *sum += addend));
+        });
+    }
+
+    /// Normalizes each row and multiplies it by `weight`.
+    pub fn norm(&self, how: Normalization, x: &[f32], weight: &[f32], out: &mut [f32]) {
         let width = weight.len();
         self.each_row(out, width, |row, out| {
-            with_simd!(self.isa, s => {
-                let x = &x[row * width..][..width];
-                let mut squares = s.splat(0.0);
-                for x in x.chunks(LANES) {
-                    let x = s.load_or(x, 0.0);
-                    squares = s.mul_add(x, x, squares);
-                }
-                let scale = (s.sum_lanes(squares) / width as f32 + epsilon).sqrt().recip();
-                for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-                    *out = x * scale * weight;
-                }
-            });
+            out.copy_from_slice(&x[row * width..][..width]);
+            with_simd!(self.isa, s => how.apply(s, weight, out));
         });
     }
 
-    /// `silu(gate) * up`, where a row of `gate_up` is `width` gates and then as many values.
-    pub fn swiglu(&self, gate_up: &[f32], width: usize, out: &mut [f32]) {
+    /// Normalizes each query and key head. `weights` has those of a query and then those of a key.
+    pub fn norm_heads(&self, how: Normalization, heads: Heads, weights: &[f32], qkv: &mut [f32]) {
+        let (of_query, of_key) = weights.split_at(heads.dim);
+        self.each_row(qkv, heads.qkv_width(), |_, qkv| {
+            for (index, head) in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv).enumerate() {
+                with_simd!(self.isa, s => how.apply(s, if index < heads.queries { of_query } else { of_key }, head));
+            }
+        });
+    }
+
+    /// Applies `function` to rows of `width`. If the rows of `x` are twice as wide, their second
+    /// halves multiply the result.
+    pub fn activate(&self, function: Activation, x: &[f32], width: usize, out: &mut [f32]) {
+        assert!(x.len() == out.len() || x.len() == 2 * out.len());
+        let x_width = if x.len() == out.len() { width } else { 2 * width };
         self.each_row(out, width, |row, out| {
+            let (gates, ups) = x[row * x_width..][..x_width].split_at(width);
             with_simd!(self.isa, s => {
-                let (gates, ups) = gate_up[2 * row * width..][..2 * width].split_at(width);
-                for ((out, gate), up) in out.chunks_mut(LANES).zip(gates.chunks(LANES)).zip(ups.chunks(LANES)) {
-                    let gate = s.load_or(gate, 0.0);
-                    let silu = s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate))));
-                    s.store(s.mul(silu, s.load_or(up, 0.0)), out);
+                let mut ups = ups.chunks(LANES);
+                for (out, gate) in out.chunks_mut(LANES).zip(gates.chunks(LANES)) {
+                    let gate = function.apply(s, s.load_or(gate, 0.0));
+                    match ups.next() {
+                        Some(up) => s.store(s.mul(gate, s.load_or(up, 0.0)), out),
+                        None => s.store(gate, out),
+                    }
                 }
             });
         });
     }
 
-    /// Turns the two halves of each query and key head against each other. A row of `rotations`
-    /// is half a head of cosines and then the sines.
+    /// Turns the two halves of the start of each query and key head against each other. A row of
+    /// `rotations` is as wide as that start, with cosines and then the sines.
     pub fn rope(&self, heads: Heads, rotations: &[f32], qkv: &mut [f32]) {
+        let width = rotations.len() / (qkv.len() / heads.qkv_width());
         self.each_row(qkv, heads.qkv_width(), |row, qkv| {
-            let (cosines, sines) = rotations[row * heads.dim..][..heads.dim].split_at(heads.dim / 2);
+            let (cosines, sines) = rotations[row * width..][..width].split_at(width / 2);
             for head in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv) {
-                let (firsts, seconds) = head.split_at_mut(heads.dim / 2);
+                let (firsts, seconds) = head.split_at_mut(width / 2);
                 for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
                     (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
                 }
@@ -71,5 +110,55 @@ impl Kernels {
                 f(row, unsafe { out.slice(row * width, width) });
             }
         });
+    }
+}
+
+impl Normalization {
+    #[inline(always)]
+    fn apply<S: Simd>(self, s: S, weight: &[f32], x: &mut [f32]) {
+        if self.centres {
+            let mut sum = s.splat(0.0);
+            for x in x.chunks(LANES) {
+                sum = s.add(sum, s.load_or(x, 0.0));
+            }
+            let mean = s.sum_lanes(sum) / x.len() as f32;
+            x.iter_mut().for_each(|x| *x -= mean);
+        }
+        let mut squares = s.splat(0.0);
+        for x in x.chunks(LANES) {
+            let x = s.load_or(x, 0.0);
+            squares = s.mul_add(x, x, squares);
+        }
+        let scale = (s.sum_lanes(squares) / x.len() as f32 + self.epsilon).sqrt().recip();
+        for (x, weight) in x.iter_mut().zip(weight) {
+            *x = *x * scale * weight;
+        }
+    }
+}
+
+impl Activation {
+    #[inline(always)]
+    fn apply<S: Simd>(self, s: S, x: S::V) -> S::V {
+        let (zero, one) = (s.splat(0.0), s.splat(1.0));
+        match self {
+            Self::Relu => s.max(x, zero),
+            Self::Silu => s.div(x, s.add(one, s.exp(s.sub(zero, x)))),
+            // `(1 + tanh(u)) / 2` is `sigmoid(2u)`.
+            Self::GeluTanh => {
+                let cubic = s.mul_add(s.mul(x, x), s.mul(x, s.splat(0.044_715)), x);
+                s.div(x, s.add(one, s.exp(s.mul(cubic, s.splat(-2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2)))))
+            }
+            // With `erfc` from Abramowitz and Stegun's formula 7.1.26, which is good to 1.5e-7.
+            Self::Gelu => {
+                let size = s.max(x, s.sub(zero, x));
+                let t = s.div(one, s.mul_add(size, s.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+                let mut series = zero;
+                for coefficient in [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+                    series = s.mul(s.add(series, s.splat(coefficient)), t);
+                }
+                let erfc = s.mul(series, s.exp(s.mul(s.mul(x, x), s.splat(-0.5))));
+                s.mul_add(s.mul(size, s.splat(-0.5)), erfc, s.max(x, zero))
+            }
+        }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bulkhead_kernels::{Block, DType, Heads, Isa, Kernels, Matrix, PAGE_TOKENS, Pool, Span};
+use bulkhead_kernels::{
+    Activation, Attention, Block, DType, Encoding, Group, Heads, Isa, Kernels, Matrix, Normalization,
+    PAGE_TOKENS, Pool, Quant, Sight, Span,
+};
 use candle_core::{D, Device, Result, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -19,7 +22,8 @@ fn linear_and_embed() -> Result<()> {
         for (outputs, inputs) in [(1, 2), (15, 34), (17, 6), (64, 64), (131, 270)] {
             let w = random(&[outputs, inputs]);
             let packed = pack(&w, dtype);
-            let (matrix, w) = (Matrix::new(dtype, outputs, inputs, packed.get()), rounded(&w, twin_dtype));
+            let (matrix, w) =
+                (Matrix::new(Encoding::Float(dtype), outputs, inputs, packed.get()), rounded(&w, twin_dtype));
             for kernels in all_kernels() {
                 let (tokens, mut out) = ([outputs as u32 - 1, 0, outputs as u32 / 2], vec![0.0; 3 * inputs]);
                 kernels.embed(matrix, &tokens, &mut out);
@@ -49,20 +53,77 @@ fn linear_and_embed() -> Result<()> {
 }
 
 #[test]
+fn quantized_linear_and_embed() -> Result<()> {
+    use Quant::*;
+    let mut random = StdRng::seed_from_u64(0);
+    for (quant, most) in [(Q8, 255), (Q6, 63), (Q5, 31), (Q4, 15), (Q5Offset, 31), (Q4Offset, 15)] {
+        let (encoding, outputs, inputs) = (Encoding::Quantized(quant), 37, 96);
+        let mut group = || {
+            let codes = std::array::from_fn(|_| random.random_range(0..=most));
+            Group::new(codes, [0; 2].map(|_| random.random_range(-0.01..0.01)))
+        };
+        let groups: Vec<_> = (0..outputs * inputs / 32).map(|_| group()).collect();
+        let w: Vec<_> = groups.iter().flat_map(|group| group.widen(quant)).collect();
+        let w = Tensor::from_vec(w, (outputs, inputs), &Device::Cpu)?;
+        let mut packed = Block::new(Matrix::size_bytes(encoding, outputs, inputs))?;
+        Matrix::pack(encoding, inputs, bytemuck::cast_slice(&groups), packed.get_mut());
+        let matrix = Matrix::new(encoding, outputs, inputs, packed.get());
+
+        for (kernels, rows) in [1, 19].into_iter().flat_map(|rows| all_kernels().map(move |all| (all, rows)))
+        {
+            let mut table = vec![0.0; outputs * inputs];
+            kernels.embed(matrix, &Vec::from_iter(0..outputs as u32), &mut table);
+            assert_close(&kernels, &table, &w, 0.0);
+
+            let x = self::random(&[rows, inputs / 32, 32]);
+            let scales = (x.abs()?.max_keepdim(2)? / 127.0)?;
+            let in_bytes =
+                x.broadcast_div(&scales)?.round()?.broadcast_mul(&scales)?.reshape((rows, inputs))?;
+            let (x, mut scratch, mut out) =
+                (flat(&x), vec![0; rows * inputs / 2], vec![f32::NAN; rows * outputs]);
+            kernels.linear(&x, matrix, &mut scratch, &mut out);
+            assert_close(&kernels, &out, &in_bytes.matmul(&w.t()?)?, 2e-5);
+
+            let backwards: Vec<_> = x.iter().rev().take(inputs).copied().collect();
+            let (order, mut alone) = (Vec::from_iter((0..inputs as u32).rev()), vec![7.0; outputs + 3]);
+            let band = matrix.starting_at(2).with_column_order(Some(&order));
+            kernels.linear(&backwards, band, &mut scratch, &mut alone);
+            assert_eq!(alone, [&[7.0; 2], &out[(rows - 1) * outputs..], &[7.0]].concat());
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn attention() -> Result<()> {
-    for (queries, kv, dim, tokens) in
-        [(1, 1, 2, 5), (6, 2, 64, 300), (7, 1, 24, 70), (2, 2, 80, 530), (50, 1, 16, 33)]
-    {
-        let heads = Heads { queries, kv, dim };
+    for (queries, kv, dim, tokens, window) in [
+        (1, 1, 2, 5, 5),
+        (6, 2, 64, 300, 300),
+        (7, 1, 24, 70, 9),
+        (2, 2, 80, 530, 530),
+        (1, 1, 8, 600, 270),
+        (50, 1, 16, 33, 33),
+    ] {
+        let heads = Heads { queries, kv, dim, wide_keys: dim == 80 };
         let qkv = (random(&[tokens, heads.qkv_width()]) * 2.0)?;
         let part = |start, count| {
             qkv.reshape((tokens, (), dim))?.narrow(1, start, count)?.transpose(0, 1)?.contiguous()
         };
         let cached = |start| {
-            let heads = rounded(&part(start, kv)?, candle_core::DType::F16).unsqueeze(1)?;
+            let is_wide = heads.wide_keys && start == queries;
+            let dtype = if is_wide { candle_core::DType::F32 } else { candle_core::DType::F16 };
+            let heads = rounded(&part(start, kv)?, dtype).unsqueeze(1)?;
             heads.repeat((1, queries / kv, 1, 1))?.reshape((queries, tokens, dim))
         };
-        let mask = ((Tensor::tril2(tokens, candle_core::DType::F32, &Device::Cpu)? - 1.0)? * 1e30)?;
+        let is_seen = |i: usize| i % tokens <= i / tokens && i / tokens - i % tokens < window;
+        let mask = (0..tokens * tokens).map(|i| if is_seen(i) { 0.0 } else { -1e30f32 });
+        let mask = Tensor::from_vec(mask.collect(), (tokens, tokens), &Device::Cpu)?;
+        let how = Attention {
+            layer: 1,
+            sight: Sight::Past(window),
+            scale: (dim as f32).sqrt().recip(),
+            bias: None,
+        };
         let scores = (part(0, queries)?.matmul(&cached(queries)?.t()?)? / (dim as f64).sqrt())?
             .broadcast_add(&mask)?;
         let expected =
@@ -77,12 +138,14 @@ fn attention() -> Result<()> {
                     .chunks(chunk_tokens * heads.qkv_width())
                     .zip(out.chunks_mut(chunk_tokens * queries * dim));
                 for (i, (qkv, out)) in chunks.enumerate() {
-                    let span = Span {
+                    let spans = [Span {
                         position: i * chunk_tokens,
                         rows: qkv.len() / heads.qkv_width(),
+                        input_tokens: 0,
                         table: table.clone(),
-                    };
-                    kernels.attend(heads, 1, &[span], &mut pages, qkv, out);
+                    }];
+                    kernels.store(heads, 1, &spans, qkv, &mut pages);
+                    kernels.attend(heads, how, &spans, &pages, qkv, out);
                 }
                 out
             };
@@ -102,19 +165,40 @@ fn rowwise() -> Result<()> {
     for kernels in all_kernels() {
         for (rows, width) in [(1, 2), (3, 30), (9, 64), (5, 250)] {
             let (x, weight, mut out) = (random(&[rows, width]), random(&[width]), vec![0.0; rows * width]);
-            kernels.rms_norm(&flat(&x), &flat(&weight), 1e-2, &mut out);
+            kernels.norm(
+                Normalization { centres: false, epsilon: 1e-2 },
+                &flat(&x),
+                &flat(&weight),
+                &mut out,
+            );
             assert_close(&kernels, &out, &candle_nn::ops::rms_norm(&x, &weight, 1e-2)?, 1e-6);
+            kernels.norm(Normalization { centres: true, epsilon: 1e-2 }, &flat(&x), &flat(&weight), &mut out);
+            assert_close(
+                &kernels,
+                &out,
+                &candle_nn::ops::layer_norm(&x, &weight, &weight.zeros_like()?, 1e-2)?,
+                1e-6,
+            );
 
+            let x = (x * 9.0)?;
+            for (function, expected) in [
+                (Activation::Gelu, x.gelu_erf()?),
+                (Activation::GeluTanh, x.gelu()?),
+                (Activation::Relu, x.relu()?),
+            ] {
+                kernels.activate(function, &flat(&x), width, &mut out);
+                assert_close(&kernels, &out, &expected, 1e-6);
+            }
             for scale in [3.0, 200.0] {
                 let gate_up = (random(&[rows, 2 * width]) * scale)?;
-                kernels.swiglu(&flat(&gate_up), width, &mut out);
+                kernels.activate(Activation::Silu, &flat(&gate_up), width, &mut out);
                 assert_close(&kernels, &out, &candle_nn::ops::swiglu(&gate_up)?, 1e-6);
             }
 
             let (qkv, angles) = (random(&[1, rows, 4, width]), random(&[rows, width / 2]));
             let (cos, sin, mut out) = (angles.cos()?, angles.sin()?, flat(&qkv));
             kernels.rope(
-                Heads { queries: 2, kv: 1, dim: width },
+                Heads { queries: 2, kv: 1, dim: width, wide_keys: false },
                 &flat(&Tensor::cat(&[&cos, &sin], 1)?),
                 &mut out,
             );
@@ -213,8 +297,8 @@ fn pack(w: &Tensor, dtype: DType) -> Block {
     let (rows, columns) = w.dims2().unwrap();
     let mut source = vec![0; rows * columns * dtype.size_bytes()];
     DType::F32.convert(bytemuck::cast_slice(&flat(w)), dtype, &mut source);
-    let mut packed = Block::new(Matrix::size_bytes(dtype, rows, columns)).unwrap();
-    Matrix::pack(dtype, columns, &source, packed.get_mut());
+    let mut packed = Block::new(Matrix::size_bytes(Encoding::Float(dtype), rows, columns)).unwrap();
+    Matrix::pack(Encoding::Float(dtype), columns, &source, packed.get_mut());
     packed
 }
 

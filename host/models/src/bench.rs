@@ -20,6 +20,11 @@ pub fn engine(
     options: LoadOptions,
     prefill_chunk_tokens: usize,
 ) -> Result<Vec<(String, f64)>, Error> {
+    if !checkpoint.shares_pages() {
+        return Err(Error::Input(
+            "the benchmark is for models that the paged decoder runs without an encoder".into(),
+        ));
+    }
     let model = checkpoint.load(runtime, options)?;
     let mut random = StdRng::seed_from_u64(0);
     let mut sequence = |index: usize, tokens: usize| {
@@ -73,6 +78,7 @@ impl Sequence {
             position: start,
             pages: &self.pages,
             logits: wants_logits.into(),
+            input: &[],
         }
     }
 }

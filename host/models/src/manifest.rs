@@ -6,12 +6,14 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::checkpoint::foreign;
 use crate::files::{
     self, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SETTINGS_LIMIT_BYTES, SPECIAL_TOKENS, TOKENIZER,
     TOKENIZER_CONFIG,
 };
+use crate::gguf::Header;
 use crate::tokenizer::Survey;
-use crate::{Error, Token, Tokenizer};
+use crate::{Defaults, Error, Token, Tokenizer, families};
 
 /// What `transformers` assumes when a config does not say.
 const DEFAULT_CONTEXT_TOKENS: usize = 2048;
@@ -23,10 +25,12 @@ const TOKEN_NAMES: [&str; 7] =
 /// A model's settings, read from its small files.
 #[derive(Clone, Debug)]
 pub struct Manifest {
-    /// The longest sequence that the model was made for.
+    /// The longest sequence that the model can run. With an encoder, the longest input and the longest output.
     pub context_tokens: usize,
     /// The tokens that end a sequence, sorted.
     pub end_tokens: Vec<Token>,
+    /// For choosing tokens.
+    pub defaults: Defaults,
     /// Jinja source.
     pub chat_template: Option<String>,
     /// Pairs such as `bos_token` and `<s>`.
@@ -36,6 +40,7 @@ pub struct Manifest {
     /// An upper bound on the resident memory of the [`Tokenizer`], while it loads and afterwards.
     pub tokenizer_bytes: u64,
     tokenizer_path: std::path::PathBuf,
+    is_gguf: bool,
 }
 
 /// The fields of `config.json` that all families share. `generation_config.json` has the first too.
@@ -54,10 +59,39 @@ enum OneOrMany {
 }
 
 impl Manifest {
-    /// Reads a folder, which need not hold weights.
-    pub fn read(folder: &Path) -> Result<Manifest, Error> {
+    /// Reads a GGUF file's header, or a folder, which need not hold weights.
+    pub fn read(path: &Path) -> Result<Manifest, Error> {
+        if path.is_file() { Self::of_gguf(path) } else { Self::of_folder(path) }
+    }
+
+    /// Loads the tokenizer, unless its file has changed since [`Manifest::read`].
+    pub fn load_tokenizer(&self) -> Result<Tokenizer, Error> {
+        let load = if self.is_gguf { Tokenizer::load_gguf } else { Tokenizer::load };
+        load(&self.tokenizer_path, &self.tokenizer_digest)
+    }
+
+    fn of_gguf(path: &Path) -> Result<Manifest, Error> {
+        let header = Header::read(path)?;
+        let (context_tokens, survey) = (header.describe()?.shape.context_tokens, header.survey()?);
+        let controls = header.controls().map_err(|cause| Error::in_file(path, cause))?;
+        Ok(Self {
+            context_tokens,
+            end_tokens: controls.end_tokens,
+            defaults: Defaults::default(),
+            chat_template: header.settings["tokenizer.chat_template"].as_str().map(str::to_owned),
+            named_tokens: controls.named_tokens,
+            tokenizer_digest: survey.digest,
+            tokenizer_bytes: survey.resident_bytes,
+            tokenizer_path: header.path,
+            is_gguf: true,
+        })
+    }
+
+    fn of_folder(folder: &Path) -> Result<Manifest, Error> {
         let config: Config = files::read_json(&folder.join(CONFIG))?;
-        let generation: Config = files::read_optional_json(&folder.join(GENERATION_CONFIG))?;
+        let generation_path = folder.join(GENERATION_CONFIG);
+        let generation: Config = files::read_optional_json(&generation_path)?;
+        let defaults = Defaults::read(&files::read_optional_json(&generation_path)?);
         let mut end_tokens = Vec::new();
         for (file, ids) in [(CONFIG, config.eos_token_id), (GENERATION_CONFIG, generation.eos_token_id)] {
             match ids {
@@ -88,23 +122,28 @@ impl Manifest {
         });
 
         let tokenizer_path = folder.join(TOKENIZER);
+        if !tokenizer_path.exists() {
+            return Err(foreign::lacks(folder, TOKENIZER));
+        }
         let survey = Survey::of(&tokenizer_path)?;
+        // A model that cannot run can still tokenize.
+        let context_tokens = match families::describe(&folder.join(CONFIG), &|_| false) {
+            Ok(design) => design.architecture.shape.context_tokens,
+            Err(_) => {
+                config.max_position_embeddings.map_or(DEFAULT_CONTEXT_TOKENS, |tokens| tokens.get() as usize)
+            }
+        };
         Ok(Self {
-            context_tokens: config
-                .max_position_embeddings
-                .map_or(DEFAULT_CONTEXT_TOKENS, |tokens| tokens.get() as usize),
+            context_tokens,
+            defaults: defaults.map_err(|cause| Error::in_file(&generation_path, cause))?,
             end_tokens,
             chat_template: chat_template(folder, settings.get("chat_template"))?,
             named_tokens: named_tokens.collect(),
             tokenizer_digest: survey.digest,
             tokenizer_bytes: survey.resident_bytes,
             tokenizer_path,
+            is_gguf: false,
         })
-    }
-
-    /// Loads the tokenizer, unless its file has changed since [`Manifest::read`].
-    pub fn load_tokenizer(&self) -> Result<Tokenizer, Error> {
-        Tokenizer::load(&self.tokenizer_path, &self.tokenizer_digest)
     }
 }
 

@@ -16,6 +16,10 @@ pub struct Chunk<'a> {
     pub pages: &'a [u32],
     /// Logits are wanted for this many of the last tokens.
     pub logits: usize,
+    /// Empty unless the model has an encoder. Then it is all that the encoder reads, and the
+    /// sequence is these tokens, the [start token](crate::Checkpoint::start_token) and the output.
+    /// The block table covers the whole input from the first chunk on, and the input has no logits.
+    pub input: &'a [Token],
 }
 
 /// Takes the index of a chunk, the position of one of its tokens, and the logits that follow it.
@@ -30,7 +34,8 @@ impl Model {
     /// Runs one pass over `chunks`, which hold at most `step_tokens` tokens together.
     ///
     /// A page is allocated when it is first written, and its id may be reused without freeing it.
-    /// Chunks may share full pages, even ones that this pass fills.
+    /// If the model [allows it](crate::Checkpoint::shares_pages), chunks may share full pages, even
+    /// ones that this pass fills.
     ///
     /// `on_logits` gets, in order, a chunk's index, the position of a token and the logits of what
     /// follows that token. It must not start another pass of this model.

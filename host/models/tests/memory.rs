@@ -16,10 +16,14 @@ const MIB: u64 = 1 << 20;
 
 #[test]
 fn memory_stays_within_what_is_promised_and_comes_back() {
-    let folder = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", None, Files::All, Arc::new(|_| {})).unwrap();
-    check_tokenizer(&folder);
-    check_model(&folder, BackendKind::Cpu);
-    check_model(&folder, BackendKind::Candle);
+    let [smollm2, t5] = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"]
+        .map(|model| fetch(model, None, Files::All, Arc::new(|_| {})).unwrap());
+    for folder in [smollm2, t5] {
+        check_tokenizer(&folder);
+        check_model(&folder, BackendKind::Cpu, false);
+        check_model(&folder, BackendKind::Cpu, true);
+        check_model(&folder, BackendKind::Candle, false);
+    }
 }
 
 fn check_tokenizer(folder: &Path) {
@@ -36,10 +40,10 @@ fn check_tokenizer(folder: &Path) {
     }
 }
 
-fn check_model(folder: &Path, backend: BackendKind) {
+fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
     const PAGES: u32 = 12;
     let (checkpoint, runtime) = (Checkpoint::open(folder).unwrap(), Runtime::new(backend, 2).unwrap());
-    let options = LoadOptions { dtype: None, step_tokens: 6 * PAGE_TOKENS };
+    let options = LoadOptions { dtype: None, q8, step_tokens: 6 * PAGE_TOKENS };
     let footprint = checkpoint.footprint(&runtime, options);
     let (fixed_bytes, pages_bytes) =
         (footprint.weights_bytes + footprint.workspace_bytes, u64::from(PAGES) * footprint.page_bytes);
@@ -47,11 +51,17 @@ fn check_model(folder: &Path, backend: BackendKind) {
     let meter = Meter::start();
     let model = checkpoint.load(&runtime, options).unwrap();
     meter.assert_peak_within("load", fixed_bytes);
-    let (tokens, pages) = (vec![7; options.step_tokens], Vec::from_iter(0..PAGES));
-    for position in [0, tokens.len()] {
-        model
-            .forward(&[Chunk { tokens: &tokens, position, pages: &pages, logits: 70 }], &mut |_, _, _| {})
-            .unwrap();
+    let (sequence, pages) = (vec![7; 2 * options.step_tokens], Vec::from_iter(0..PAGES));
+    let input = &sequence[..if checkpoint.start_token().is_some() { options.step_tokens } else { 0 }];
+    for (position, logits) in [(0, 0), (options.step_tokens, 70)] {
+        let chunk = Chunk {
+            tokens: &sequence[position..][..options.step_tokens],
+            position,
+            pages: &pages,
+            logits,
+            input,
+        };
+        model.forward(&[chunk], &mut |_, _, _| {}).unwrap();
     }
     meter.assert_peak_within(&runtime.describe(), fixed_bytes + pages_bytes);
     let full_bytes = meter.held_bytes();

@@ -23,6 +23,8 @@ pub struct Chunk {
     pub tokens: Vec<Token>,
     /// Of the first of them.
     pub position: usize,
+    /// All that the model's encoder reads, if it has one.
+    pub input: Vec<Token>,
     /// The sequence's pages, in order.
     pub block_table: Vec<u32>,
     /// Logits are owed for this many of the last tokens.
@@ -79,7 +81,7 @@ impl Scheduler {
                 continue;
             }
             let end = chunk.position + chunk.tokens.len();
-            for index in chunk.position / page_tokens..end / page_tokens {
+            for index in chunk.position / page_tokens..(end / page_tokens).min(sequence.prefixes.len()) {
                 model.pool.publish(sequence.block_table[index], sequence.prefixes[index]);
             }
             sequence.computed = end;
@@ -174,6 +176,7 @@ fn chunk(job: JobId, sequence: &Sequence, count: usize) -> Chunk {
         job,
         tokens: sequence.tokens[position..end].to_vec(),
         position,
+        input: sequence.tokens[..sequence.input_tokens].to_vec(),
         block_table: sequence.block_table.clone(),
         logits: sequence.logits_from.map_or(0, |from| end.saturating_sub(from)),
         next: sequence.tokens.get(end).copied(),

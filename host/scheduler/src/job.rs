@@ -24,12 +24,16 @@ pub struct JobSpec {
 }
 
 /// The tokens of a job that generates.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct SequenceSpec {
     /// At least one token.
     pub prompt: Vec<Token>,
     /// The most it will ever hold, with the prompt.
     pub max_tokens: usize,
+    /// How many of the first tokens an encoder reads. Every chunk carries them.
+    pub input_tokens: usize,
+    /// Its pages depend on more than the tokens up to their ends, so it neither takes others' nor offers its own.
+    pub is_private: bool,
 }
 
 pub(crate) struct Job {

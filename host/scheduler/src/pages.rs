@@ -15,15 +15,17 @@ pub(crate) struct Sequence {
     pub tokens: Vec<Token>,
     pub prompt_tokens: usize,
     pub max_tokens: usize,
+    pub input_tokens: usize,
     /// Tokens whose KV is in `block_table`.
     pub computed: usize,
     /// The first position whose logits are owed. With none owed, the sequence does not run.
     pub logits_from: Option<usize>,
     pub block_table: Vec<u32>,
-    /// One for each full page of `tokens`.
+    /// One for each full page of `tokens`, unless the sequence is private.
     pub prefixes: Vec<Prefix>,
     /// Tokens that the prefix cache saved before the first logits.
     pub cached_tokens: usize,
+    is_private: bool,
     page_tokens: usize,
     page_bytes: u64,
 }
@@ -34,6 +36,8 @@ impl Sequence {
             prompt_tokens: spec.prompt.len(),
             tokens: spec.prompt,
             max_tokens: spec.max_tokens,
+            input_tokens: spec.input_tokens,
+            is_private: spec.is_private,
             computed: 0,
             logits_from: None,
             block_table: Vec::new(),
@@ -46,6 +50,9 @@ impl Sequence {
 
     pub fn extend(&mut self, tokens: &[Token]) {
         self.tokens.extend_from_slice(tokens);
+        if self.is_private {
+            return;
+        }
         for page in self.tokens.chunks_exact(self.page_tokens).skip(self.prefixes.len()) {
             let mut hash = Sha256::new_with_prefix(self.prefixes.last().unwrap_or(&[0; 32]));
             page.iter().for_each(|token| hash.update(token.to_le_bytes()));
@@ -73,7 +80,7 @@ impl Sequence {
     /// The next page to compute, if another sequence's copy would do. One with logits owed would not.
     pub fn next_shareable(&self) -> Option<(usize, Prefix)> {
         let index = self.computed / self.page_tokens;
-        ((index + 1) * self.page_tokens <= self.logits_from?).then(|| (index, self.prefixes[index]))
+        ((index + 1) * self.page_tokens <= self.logits_from?).then_some((index, *self.prefixes.get(index)?))
     }
 }
 

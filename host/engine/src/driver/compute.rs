@@ -77,6 +77,7 @@ fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Er
         position: chunk.position,
         pages: &chunk.block_table,
         logits: chunk.logits,
+        input: &chunk.input,
     });
     let mut on_logits = |index: usize, position: usize, row: &[f32]| {
         let (chunk, logits) = (&step.chunks[index], &mut passes[index].logits);

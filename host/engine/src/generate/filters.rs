@@ -58,6 +58,10 @@ impl Filters {
         Ok(Self { layers, seed, max_tokens, seen: prompt.len() })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.layers.is_empty()
+    }
+
     /// What all the filters allow after `tokens`, which is the whole sequence. Never nothing.
     pub async fn step(&mut self, claim: &Claim, tokens: &[u32]) -> Result<Constraint, Error> {
         let appended = &tokens[std::mem::replace(&mut self.seen, tokens.len())..];

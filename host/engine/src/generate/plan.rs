@@ -12,7 +12,7 @@ use crate::driver::{Demand, Recipe};
 use crate::intake::Reservation;
 use crate::registry::{Inspected, Weights};
 use crate::units::size;
-use crate::{Engine, Error, ErrorKind, Request};
+use crate::{Engine, Error, ErrorKind, Input, Request};
 
 /// A token in the sequence, in the scheduler and in the reply, as a value and then as JSON.
 const TOKEN_BYTES: usize = 256;
@@ -25,6 +25,9 @@ pub(super) struct Plan {
     pub model: Arc<Inspected>,
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
+    pub has_encoder: bool,
+    /// Whether the output is a text of its own, and does not continue the prompt.
+    pub starts_text: bool,
     /// The ids that have both a spelling and a logit.
     pub vocabulary_len: usize,
     pub stop: Vec<String>,
@@ -43,14 +46,25 @@ impl Engine {
         // Before even its tokenizer is loaded, so that a model that cannot fit evicts nothing.
         self.0.driver.kv_room_bytes(&demand)?;
 
+        let start_token = weights.checkpoint.start_token();
+        let has_encoder = start_token.is_some();
+        if has_encoder && request.prompt_logprobs {
+            return Err(Error::invalid(
+                "input",
+                "has no log-probabilities, as this model reads it with an encoder",
+            ));
+        }
+
         let mut draft = self.draft(attempt, &model).await?;
         let stop = [request.stop.clone(), std::mem::take(&mut draft.stop)].concat();
+        let is_continued = matches!(&request.input, Input::Chat(chat) if !chat.add_generation_prompt);
+        let starts_text = has_encoder || (draft.usage.is_some() && !is_continued);
         let usage = draft.usage.take().into_iter().collect();
-        let longest = model.context_tokens - usize::from(request.max_new_tokens != Some(0));
+        let longest = model.context_tokens - usize::from(request.max_new_tokens != Some(0) && !has_encoder);
         let limit = self.0.config.max_input_tokens.map_or(longest, |limit| limit.min(longest));
         let prompt = self.encode(attempt, &model, draft, limit).await?;
         let (filters, vocabulary_len) = self.prepare_filters(attempt, &model).await?;
-        let vocabulary_len = vocabulary_len.min(weights.logits_len);
+        let vocabulary_len = vocabulary_len.min(weights.checkpoint.logits_len());
         check_tokens(request, &prompt, vocabulary_len)?;
 
         let filter_bytes: usize = filters.iter().map(|filter| filter.params_json.len()).sum();
@@ -62,16 +76,30 @@ impl Engine {
         demand.plugins = filters.iter().map(|filter| filter.prepared.clone()).collect();
 
         let room = Room { bytes: self.0.driver.kv_room_bytes(&demand)?, weights: &weights, per_token_bytes };
-        let max_new_tokens = output_limit(request.max_new_tokens, prompt.len(), model.context_tokens, &room)?;
+        let sequence_prompt = [&prompt[..], start_token.as_slice()].concat();
+        // With an encoder, the output has a context of its own.
+        let input_tokens = if has_encoder { prompt.len() } else { 0 };
+        let context =
+            (input_tokens + model.context_tokens).min(self.0.config.max_total_tokens.unwrap_or(usize::MAX));
+        let mut max_new_tokens = output_limit(request.max_new_tokens, prompt.len(), context, &room)?;
+        if let (None, Some(suggested)) = (request.max_new_tokens, model.manifest.defaults.max_new_tokens) {
+            max_new_tokens = max_new_tokens.min(suggested);
+        }
         demand.other_bytes += (max_new_tokens * per_token_bytes) as u64;
-        demand.sequence =
-            Some(SequenceSpec { prompt: prompt.clone(), max_tokens: prompt.len() + max_new_tokens });
+        demand.sequence = Some(SequenceSpec {
+            max_tokens: sequence_prompt.len() + max_new_tokens,
+            prompt: sequence_prompt,
+            input_tokens,
+            is_private: !weights.checkpoint.shares_pages(),
+        });
         let name = attempt.served.name.clone();
         Ok(Plan {
             name,
             model,
             prompt,
             max_new_tokens,
+            has_encoder,
+            starts_text,
             vocabulary_len,
             stop,
             filters,
@@ -133,7 +161,8 @@ impl Room<'_> {
     fn tokens_in(&self, bytes: u64, prompt_tokens: usize) -> usize {
         let page_bytes = self.weights.page_bytes + (PAGE_TOKENS * self.per_token_bytes) as u64;
         let pages = bytes.saturating_add((prompt_tokens * self.per_token_bytes) as u64) / page_bytes;
-        pages.min(bytes / self.weights.page_bytes) as usize * PAGE_TOKENS
+        let places = pages.min(bytes / self.weights.page_bytes) as usize * PAGE_TOKENS;
+        places.saturating_sub(self.weights.checkpoint.start_token().iter().len())
     }
 }
 

@@ -38,7 +38,7 @@ impl Sequence {
         mut plan: Plan,
         claim: Claim,
     ) -> Result<Generation, Error> {
-        let sampling = request.sampling.seeded();
+        let sampling = request.sampling.seeded(&plan.model.manifest.defaults);
         let (planned, max_tokens) =
             (std::mem::take(&mut plan.filters), plan.prompt.len() + plan.max_new_tokens);
         let filters = Filters::start(planned, &claim, &plan.prompt, max_tokens, sampling.seed).await?;
@@ -46,7 +46,10 @@ impl Sequence {
         let vocabulary = claim.lexicon().vocabulary();
         let tail = &plan.prompt[plan.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
         let prompt_tail = tail.iter().flat_map(|&token| vocabulary.spell(token)).copied().collect();
-        let transcript = Transcript::new(request, plan, vocabulary);
+        // A filter's output is exactly its tokens' bytes.
+        let strips_space =
+            plan.starts_text && filters.is_empty() && claim.lexicon().tokenizer.strips_first_space();
+        let transcript = Transcript::new(request, plan, vocabulary, strips_space);
         let (sender, updates) = mpsc::channel(UNREAD_UPDATES);
         let sequence =
             Self { engine: engine.clone(), transcript, sampling, usage, updates: sender, filters, claim };

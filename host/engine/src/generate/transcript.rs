@@ -20,6 +20,10 @@ pub(super) struct Transcript {
     tokens: Arc<Vec<u32>>,
     prompt_tokens: usize,
     max_tokens: usize,
+    /// Then the model has its start token between the prompt and the output.
+    has_encoder: bool,
+    /// Whether a space at the start of the next token would only mark the text's first word.
+    strips_space: bool,
     end_tokens: Vec<u32>,
     /// Tokens that the scheduler has been given.
     fed: usize,
@@ -34,10 +38,12 @@ pub(super) struct Transcript {
 }
 
 impl Transcript {
-    pub fn new(request: &Request, plan: Plan, vocabulary: &Vocabulary) -> Self {
+    pub fn new(request: &Request, plan: Plan, vocabulary: &Vocabulary, strips_space: bool) -> Self {
         let mut transcript = Self {
             prompt_tokens: plan.prompt.len(),
             max_tokens: plan.prompt.len() + plan.max_new_tokens,
+            has_encoder: plan.has_encoder,
+            strips_space,
             end_tokens: plan.model.manifest.end_tokens.clone(),
             fed: plan.prompt.len(),
             tokens: Arc::new(plan.prompt),
@@ -90,9 +96,8 @@ impl Transcript {
             return Ok(());
         }
         let first_unscored = length - self.unscored.len();
-        self.logits = claim
-            .forward(&self.tokens[self.fed..], first_unscored - 1, std::mem::take(&mut self.logits))
-            .await?;
+        let from = first_unscored - 1 + usize::from(self.has_encoder);
+        self.logits = claim.forward(&self.tokens[self.fed..], from, std::mem::take(&mut self.logits)).await?;
         (self.fed, self.logits_for) = (length, Some(length));
         let scored = self.unscored.drain(..).zip(self.logits.scores.drain(..));
         for (position, (token, score)) in (first_unscored..).zip(scored) {
@@ -105,12 +110,14 @@ impl Transcript {
 
     /// The model must have caught up.
     pub fn sample(&self, sampling: &Sampling, constraint: &Constraint) -> Option<u32> {
+        // As in `transformers`, what an encoder read does not count as said.
+        let unsaid = if self.has_encoder { self.prompt_tokens } else { 0 };
         sampling.sample(
             &self.logits.last,
             constraint.mask(),
             constraint.bias(),
-            &self.tokens,
-            self.prompt_tokens,
+            &self.tokens[unsaid..],
+            self.prompt_tokens - unsaid,
         )
     }
 
@@ -121,8 +128,10 @@ impl Transcript {
         let mut token = token(id, vocabulary);
         let is_end = self.end_tokens.contains(&id);
         token.special |= is_end;
+        let is_first = !token.special && std::mem::take(&mut self.strips_space);
+        let bytes = token.bytes.strip_prefix(b" ").filter(|_| is_first).unwrap_or(&token.bytes);
         let stopped;
-        (token.text, stopped) = self.text.push(&token.bytes, !token.special);
+        (token.text, stopped) = self.text.push(bytes, !token.special);
         let reasons = [
             (is_end, FinishReason::EndToken),
             (stopped, FinishReason::StopString),

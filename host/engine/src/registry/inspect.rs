@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::config::{DownloadObserver, PREFILL_TOKENS};
 use crate::driver::Lexicon;
-use crate::{Download, Error, ModelOptions};
+use crate::{Download, Error, ModelOptions, Quantize};
 
 #[derive(Clone)]
 pub(crate) struct Inspector {
@@ -28,7 +28,8 @@ pub(crate) struct Inspected {
     pub context_tokens: usize,
     /// An error does not stop tokenizing and rendering.
     pub weights: Result<Arc<Weights>, Error>,
-    folder: PathBuf,
+    /// A folder or a GGUF file.
+    path: PathBuf,
     fingerprint: [u8; 32],
     template_model: OnceLock<Arc<TemplateModel>>,
     warming: OnceLock<()>,
@@ -36,11 +37,10 @@ pub(crate) struct Inspected {
 
 pub(crate) struct Weights {
     pub source: String,
-    /// Its key is the same for names with the same files and dtype, so they share one copy.
+    /// Its key is the same for names with the same files, dtype and quantization, so they share one copy.
     pub need: Need,
     pub page_bytes: u64,
-    pub logits_len: usize,
-    checkpoint: Checkpoint,
+    pub checkpoint: Checkpoint,
     runtime: Runtime,
     options: LoadOptions,
 }
@@ -49,9 +49,9 @@ impl Inspector {
     /// Blocks, and downloads whichever of `files` are missing.
     pub fn inspect(&self, options: &ModelOptions, files: Files) -> Result<Inspected, Error> {
         let source = options.source.clone().unwrap_or_default();
-        let folder = self.fetch(&source, options.revision.as_deref(), files)?;
-        let fingerprint = fingerprint(&folder);
-        let manifest = Manifest::read(&folder)?;
+        let path = self.fetch(&source, options.revision.as_deref(), files)?;
+        let fingerprint = fingerprint(&path);
+        let manifest = Manifest::read(&path)?;
         if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > manifest.context_tokens) {
             let problem = format!("is {tokens}, but {source} has a context of {}", manifest.context_tokens);
             return Err(Error::invalid("context_tokens", problem));
@@ -61,9 +61,9 @@ impl Inspector {
             // Plugins see the end tokens as part of the vocabulary.
             tokenizer_key: key(&manifest.tokenizer_digest, &manifest.end_tokens),
             context_tokens: limits.into_iter().flatten().fold(manifest.context_tokens, usize::min),
-            weights: self.weigh(source, &folder, &fingerprint, options).map(Arc::new),
+            weights: self.weigh(source, &path, &fingerprint, options).map(Arc::new),
             manifest,
-            folder,
+            path,
             fingerprint,
             template_model: OnceLock::new(),
             warming: OnceLock::new(),
@@ -77,28 +77,34 @@ impl Inspector {
                 observer(Download { source: &name, file, done_bytes, total_bytes });
             }
         });
-        let folder = bulkhead_models::fetch(source, revision, files, progress)?;
-        Ok(folder.canonicalize().unwrap_or(folder))
+        let path = bulkhead_models::fetch(source, revision, files, progress)?;
+        Ok(path.canonicalize().unwrap_or(path))
     }
 
     fn weigh(
         &self,
         source: String,
-        folder: &Path,
+        path: &Path,
         fingerprint: &[u8],
         model: &ModelOptions,
     ) -> Result<Weights, Error> {
-        let checkpoint = Checkpoint::open(folder)?;
+        let checkpoint = Checkpoint::open(path)?;
         let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
-        let options = LoadOptions { dtype: Some(dtype), ..self.load_options };
+        let q8 = model.quantize == Some(Quantize::Q8) || (self.load_options.q8 && model.dtype.is_none());
+        if q8 && !checkpoint.can_quantize() {
+            let problem = format!(
+                "is not supported for the family of {source}; leave it out, or under --quantize give this model a `dtype`"
+            );
+            return Err(Error::invalid("quantize", problem));
+        }
+        let options = LoadOptions { dtype: Some(dtype), q8, ..self.load_options };
         let footprint = checkpoint.footprint(&self.runtime, options);
         let kind =
             Kind::Model { workspace_bytes: footprint.workspace_bytes, page_bytes: footprint.page_bytes };
         Ok(Weights {
             source,
-            need: Need { key: key(fingerprint, dtype), kind, bytes: footprint.weights_bytes },
+            need: Need { key: key(fingerprint, options), kind, bytes: footprint.weights_bytes },
             page_bytes: footprint.page_bytes,
-            logits_len: checkpoint.logits_len(),
             checkpoint,
             runtime: self.runtime.clone(),
             options,
@@ -112,7 +118,7 @@ impl Inspected {
     }
 
     pub fn is_unchanged(&self) -> bool {
-        fingerprint(&self.folder) == self.fingerprint
+        fingerprint(&self.path) == self.fingerprint
     }
 
     /// True the first time only.
@@ -145,11 +151,12 @@ impl Weights {
 }
 
 /// Changes when one of a checkpoint's files is added, removed, replaced or written to.
-fn fingerprint(folder: &Path) -> [u8; 32] {
+fn fingerprint(path: &Path) -> [u8; 32] {
     let matters =
         |path: &PathBuf| path.extension().is_some_and(|e| e == "json" || e == "safetensors" || e == "jinja");
-    let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let files = std::fs::read_dir(path).into_iter().flatten().flatten();
     let mut paths: Vec<_> = files.map(|file| file.path()).filter(matters).collect();
+    paths.extend(path.is_file().then(|| path.to_owned()));
     paths.sort();
     let stat = |path: &PathBuf| {
         path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()))

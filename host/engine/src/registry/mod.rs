@@ -11,7 +11,7 @@ use bulkhead_models::Files;
 use bulkhead_scheduler::{Key, Policy, Residency};
 
 pub(crate) use inspect::{Inspected, Inspector, Weights};
-pub use options::{DType, ModelOptions};
+pub use options::{DType, ModelOptions, Quantize};
 
 use crate::driver::Driver;
 use crate::error::quoted;

@@ -20,7 +20,7 @@ const MAX_OPTIONS_BYTES: usize = 256 << 10;
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct ModelOptions {
-    /// A Hub id or a checkpoint folder.
+    /// A Hub id, `ID:FILE.gguf`, a checkpoint folder or a GGUF file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     /// A branch, tag or commit on the Hub.
@@ -32,6 +32,9 @@ pub struct ModelOptions {
     /// How the weights are held. By default as the checkpoint has them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dtype: Option<DType>,
+    /// Holds the weights in fewer bits, unless they are quantized already.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantize: Option<Quantize>,
     /// A shorter context than the checkpoint's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_tokens: Option<usize>,
@@ -55,9 +58,6 @@ pub struct ModelOptions {
     /// Makes this a name that routes, in place of `source`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub router: Option<PluginCall>,
-    /// Read only so that it is refused by name, and null is not.
-    #[serde(skip_serializing)]
-    quantize: Option<String>,
 }
 
 /// How weights are held in memory.
@@ -77,8 +77,18 @@ pub enum DType {
     F32,
 }
 
+/// How weights are quantized as they load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub enum Quantize {
+    /// A byte for each weight, and a scale for every 32.
+    Q8,
+}
+
 impl ModelOptions {
-    /// The defaults for a Hub id or a checkpoint folder.
+    /// The defaults for a [`source`](Self::source).
     pub fn new(source: impl Into<String>) -> Self {
         Self { source: Some(source.into()), ..Self::default() }
     }
@@ -99,6 +109,7 @@ impl ModelOptions {
             ("revision", self.revision.is_some()),
             ("device", self.device.is_some()),
             ("dtype", self.dtype.is_some()),
+            ("quantize", self.quantize.is_some()),
             ("context_tokens", self.context_tokens.is_some()),
             ("pinned", self.pinned),
             ("idle_timeout", self.idle_timeout.is_some()),
@@ -113,8 +124,6 @@ impl ModelOptions {
         } else if let Some(device) = self.device.as_deref().filter(|device| !["auto", "cpu"].contains(device))
         {
             ("device", format!("must be auto or cpu, not {}: this build has no GPU support", quoted(device)))
-        } else if self.quantize.is_some() {
-            ("quantize", "is not supported; `dtype` may be bf16, f16 or f32".into())
         } else if let Some(tokens @ ..2) = self.context_tokens {
             ("context_tokens", format!("must be at least 2, not {tokens}"))
         } else if self.pinned && self.idle_timeout.is_some() {

@@ -18,6 +18,7 @@ impl Avx2 {
 }
 
 type V = [__m256; 2];
+type W = [__m256i; 2];
 
 /// Evaluates an expression for the lower and the upper eight lanes.
 macro_rules! halves {
@@ -31,6 +32,7 @@ macro_rules! halves {
 
 impl Simd for Avx2 {
     type V = V;
+    type W = W;
     const WIDE: bool = false;
 
     #[inline(always)]
@@ -63,5 +65,20 @@ impl Simd for Avx2 {
         fn min(a: V, b: V) -> V = halves!(h => _mm256_min_ps(a[h], b[h]));
         fn shift_to_exponent(v: V) -> V =
             halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(v[h]))));
+        fn load_words(x: &[u32; LANES]) -> W = halves!(h => _mm256_loadu_si256(x[8 * h..].as_ptr().cast()));
+        fn or_bits(into: W, from: W, down: u32, mask: u32, up: u32) -> W = halves!(h => {
+            let [down, mask, up] = [_mm256_set1_epi32(down as i32), _mm256_set1_epi32(mask as i32), _mm256_set1_epi32(up as i32)];
+            _mm256_or_si256(into[h], _mm256_sllv_epi32(_mm256_and_si256(_mm256_srlv_epi32(from[h], down), mask), up))
+        });
+        // The instruction takes one side unsigned, so the signs of `w` move to `x`.
+        fn dot_i8(sum: W, w: W, x: u32) -> W = halves!(h => {
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w[h]), _mm256_sign_epi8(_mm256_set1_epi32(x as i32), w[h]));
+            _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        });
+        fn dot_u7(sum: W, w: W, x: u32) -> W = halves!(h => {
+            let pairs = _mm256_maddubs_epi16(w[h], _mm256_set1_epi32(x as i32));
+            _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        });
+        fn to_floats(integers: W) -> V = halves!(h => _mm256_cvtepi32_ps(integers[h]));
     }
 }

@@ -19,6 +19,7 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     type V = __m512;
+    type W = __m512i;
     const WIDE: bool = true;
 
     #[inline(always)]
@@ -56,5 +57,19 @@ impl Simd for Avx512 {
             transmute::<__m512i, __m512bh>(_mm512_loadu_si512(w.as_ptr().cast())),
             transmute::<__m512i, __m512bh>(_mm512_set1_epi32(x.cast_signed())),
         );
+        fn load_words(x: &[u32; LANES]) -> __m512i = _mm512_loadu_si512(x.as_ptr().cast());
+        fn or_bits(into: __m512i, from: __m512i, down: u32, mask: u32, up: u32) -> __m512i = {
+            let [down, mask, up] = [_mm512_set1_epi32(down as i32), _mm512_set1_epi32(mask as i32), _mm512_set1_epi32(up as i32)];
+            _mm512_or_si512(into, _mm512_sllv_epi32(_mm512_and_si512(_mm512_srlv_epi32(from, down), mask), up))
+        };
+        // The instruction takes one side unsigned, so the signs of `w` move to `x`.
+        fn dot_i8(sum: __m512i, w: __m512i, x: u32) -> __m512i = {
+            let x = _mm512_set1_epi32(x as i32);
+            let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
+            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(w), x), _mm512_set1_epi16(1)))
+        };
+        fn dot_u7(sum: __m512i, w: __m512i, x: u32) -> __m512i =
+            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(w, _mm512_set1_epi32(x as i32)), _mm512_set1_epi16(1)));
+        fn to_floats(integers: __m512i) -> __m512 = _mm512_cvtepi32_ps(integers);
     }
 }

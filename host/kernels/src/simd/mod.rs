@@ -21,6 +21,8 @@ pub(crate) const LANES: usize = 16;
 /// [`enter`]: Simd::enter
 pub(crate) trait Simd: Copy + Send + Sync {
     type V: Copy;
+    /// Sixteen words, each an integer or four bytes.
+    type W: Copy;
 
     /// Whether there are 32 vector registers and an instruction for [`Simd::dot_bf16`].
     const WIDE: bool;
@@ -50,6 +52,15 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
     /// Moves the low bits of each lane into its exponent field.
     fn shift_to_exponent(self, v: Self::V) -> Self::V;
+
+    fn load_words(self, x: &[u32; LANES]) -> Self::W;
+    /// `into | (from >> down & mask) << up`.
+    fn or_bits(self, into: Self::W, from: Self::W, down: u32, mask: u32, up: u32) -> Self::W;
+    /// Adds to each lane the dot product of its signed bytes in `w` with those in `x`, which are above -128.
+    fn dot_i8(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
+    /// Like [`Simd::dot_i8`], and faster, where no byte of `w` is negative.
+    fn dot_u7(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
+    fn to_floats(self, integers: Self::W) -> Self::V;
 
     #[inline(always)]
     fn to_bf16(self, v: Self::V) -> [u16; LANES] {

@@ -9,6 +9,7 @@ use super::{LANES, Simd};
 pub(crate) struct Portable<const WIDE: bool>;
 
 type V = [f32; LANES];
+type W = [u32; LANES];
 
 /// Defines methods of [`Simd`] by what they give in lane `i`.
 macro_rules! lanewise {
@@ -22,6 +23,7 @@ macro_rules! lanewise {
 
 impl<const WIDE: bool> Simd for Portable<WIDE> {
     type V = V;
+    type W = W;
     const WIDE: bool = WIDE;
 
     #[inline(never)]
@@ -51,7 +53,18 @@ impl<const WIDE: bool> Simd for Portable<WIDE> {
         fn max(a: V, b: V) -> V = if a[i] > b[i] { a[i] } else { b[i] };
         fn min(a: V, b: V) -> V = if a[i] < b[i] { a[i] } else { b[i] };
         fn shift_to_exponent(v: V) -> V = f32::from_bits(v[i].to_bits() << 23);
+        fn load_words(x: &W) -> W = x[i];
+        fn or_bits(into: W, from: W, down: u32, mask: u32, up: u32) -> W = into[i] | (from[i] >> down & mask) << up;
+        fn dot_i8(sum: W, w: W, x: u32) -> W = sum[i].wrapping_add_signed(dot_bytes(w[i], x));
+        fn dot_u7(sum: W, w: W, x: u32) -> W = sum[i].wrapping_add_signed(dot_bytes(w[i], x));
+        fn to_floats(integers: W) -> V = integers[i].cast_signed() as f32;
     }
+}
+
+#[inline(always)]
+fn dot_bytes(a: u32, b: u32) -> i32 {
+    let product = |shift: u32| i32::from((a >> shift) as i8) * i32::from((b >> shift) as i8);
+    product(0) + product(8) + product(16) + product(24)
 }
 
 /// Exact for finite numbers, and free of the branches that keep `f16::to_f32` from vectorising.

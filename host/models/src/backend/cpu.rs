@@ -1,14 +1,17 @@
 //! The back end on Bulkhead's own kernels, with everything large in mappings of its own.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use bulkhead_kernels::{Block, Heads, Kernels, Matrix, Span};
+use bulkhead_kernels::{
+    Activation, Attention, Bias, Block, Encoding, Heads, Kernels, Matrix, Normalization, Span,
+};
 
-use super::Backend;
-use crate::checkpoint::Reader;
-use crate::decoder::{self, Architecture, MatrixId, Stack, VectorId, lock};
-use crate::{DType, Error, Footprint, Token};
+use super::{Attending, Backend};
+use crate::checkpoint::{Band, Reader};
+use crate::decoder::{self, Architecture, MatrixId, VectorId, lock};
+use crate::{DType, Error, Footprint, PAGE_TOKENS, Token};
 
 /// Allows for what lives on the heap and on stacks: tables, names, task lists and the like.
 const BOOKKEEPING_BYTES: usize = 1 << 20;
@@ -20,19 +23,22 @@ pub(crate) struct Cpu {
     kernels: Arc<Kernels>,
     heads: Heads,
     page_bytes: usize,
-    dtype: DType,
+    saved_width: usize,
     /// Every matrix, packed, in one mapping so that all but its last page can be huge.
     packed: Block,
-    places: Vec<Place>,
+    /// For each matrix, those of its bands.
+    places: Vec<Vec<Place>>,
     vectors: Vec<Vec<f32>>,
     scratch: Mutex<Block>,
 }
 
-/// Where a matrix lies in `packed`.
+/// Where a band lies in `packed`, and in its matrix.
 struct Place {
     offset_bytes: usize,
-    rows: usize,
+    encoding: Encoding,
+    rows: Range<usize>,
     columns: usize,
+    column_order: Option<Vec<u32>>,
 }
 
 pub(crate) struct Rows {
@@ -42,16 +48,18 @@ pub(crate) struct Rows {
 }
 
 impl Cpu {
-    pub(crate) fn footprint(model: &Architecture, dtype: DType, step_tokens: usize) -> Footprint {
+    pub(crate) fn footprint(model: &Architecture, bands: &[Vec<Band>], step_tokens: usize) -> Footprint {
         let scratch_bytes = Block::resident_bytes(scratch_bytes(model, step_tokens));
-        let page_bytes = Block::resident_bytes(model.heads.page_bytes(model.layers.len()));
+        let shuffled = bands.iter().flatten().filter(|band| band.is_shuffled);
+        let orders_bytes: usize = shuffled.map(|band| band.stack.columns * size_of::<u32>()).sum();
         Footprint {
-            weights_bytes: (Block::resident_bytes(packed_bytes(model, dtype)) + model.weights.vectors_bytes())
-                as u64,
-            workspace_bytes: (decoder::workspace_bytes(model, step_tokens)
+            weights_bytes: (Block::resident_bytes(packed_bytes(bands))
+                + orders_bytes
+                + model.weights.vectors_bytes()) as u64,
+            workspace_bytes: (decoder::workspace_bytes(model.shape, step_tokens)
                 + scratch_bytes
                 + BOOKKEEPING_BYTES) as u64,
-            page_bytes: (page_bytes + PAGE_ENTRIES_BYTES) as u64,
+            page_bytes: (Block::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
         }
     }
 
@@ -61,25 +69,33 @@ impl Cpu {
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let dtype = reader.dtype;
-        let mut packed = Block::huge(packed_bytes(model, dtype)).map_err(Error::no_memory)?;
+        let mut packed = Block::huge(packed_bytes(reader.bands)).map_err(Error::no_memory)?;
         let (mut places, mut targets) = (Vec::new(), Vec::new());
         let (mut rest, mut offset_bytes) = (packed.get_mut::<u8>(), 0);
-        for stack in &model.weights.matrices {
-            let target;
-            (target, rest) = rest.split_at_mut(matrix_bytes(stack, dtype));
-            places.push(Place { offset_bytes, rows: stack.rows(), columns: stack.columns });
-            offset_bytes += target.len();
-            targets.push((stack, target));
+        for bands in reader.bands {
+            let mut of_matrix: Vec<Place> = Vec::new();
+            for band @ &Band { ref stack, encoding, .. } in bands {
+                let first_row = of_matrix.last().map_or(0, |place| place.rows.end);
+                let (rows, column_order) = (first_row..first_row + stack.rows(), reader.column_order(band)?);
+                of_matrix.push(Place { offset_bytes, encoding, rows, columns: stack.columns, column_order });
+                let target;
+                (target, rest) = rest.split_at_mut(band_bytes(band));
+                offset_bytes += target.len();
+                targets.push((band, target));
+            }
+            places.push(of_matrix);
         }
-        reader
-            .fill(targets, dtype, |stack, rows, panels| Matrix::pack(dtype, stack.columns, rows, panels))?;
+        reader.fill(
+            targets,
+            |band| band.encoding.packed_row_bytes(band.stack.columns),
+            |band, rows, panels| Matrix::pack(band.encoding, band.stack.columns, rows, panels),
+        )?;
 
         Ok(Self {
             kernels,
-            heads: model.heads,
-            page_bytes: model.heads.page_bytes(model.layers.len()),
-            dtype,
+            heads: model.shape.heads,
+            page_bytes: page_bytes(model),
+            saved_width: model.saved_width(),
             packed,
             places,
             vectors: reader.vectors(&model.weights)?,
@@ -87,21 +103,36 @@ impl Cpu {
         })
     }
 
-    fn matrix(&self, id: MatrixId) -> Matrix<'_> {
-        let place = &self.places[id.0];
-        Matrix::new(self.dtype, place.rows, place.columns, &self.packed.get()[place.offset_bytes..])
+    fn band<'a>(&'a self, place: &'a Place) -> Matrix<'a> {
+        Matrix::new(place.encoding, place.rows.len(), place.columns, &self.packed.get()[place.offset_bytes..])
+            .starting_at(place.rows.start)
+            .with_column_order(place.column_order.as_deref())
+    }
+
+    /// The page of each of a span's rows, and the numbers of it that hold the saved row.
+    fn saved_rows(&self, span: &Span) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let first = self.page_bytes / size_of::<f32>() - PAGE_TOKENS * self.saved_width;
+        (span.position..span.position + span.rows).map(move |position| {
+            let start = first + position % PAGE_TOKENS * self.saved_width;
+            (span.table[position / PAGE_TOKENS], start..start + self.saved_width)
+        })
     }
 }
 
-fn matrix_bytes(stack: &Stack, dtype: DType) -> usize {
-    Matrix::size_bytes(dtype, stack.rows(), stack.columns)
+fn band_bytes(band: &Band) -> usize {
+    Matrix::size_bytes(band.encoding, band.stack.rows(), band.stack.columns)
 }
 
-fn packed_bytes(model: &Architecture, dtype: DType) -> usize {
-    model.weights.matrices.iter().map(|stack| matrix_bytes(stack, dtype)).sum()
+fn packed_bytes(bands: &[Vec<Band>]) -> usize {
+    bands.iter().flatten().map(band_bytes).sum()
 }
 
-/// Room for the widest input of a matrix, rounded to bf16.
+/// The saved rows come after the keys and values.
+fn page_bytes(model: &Architecture) -> usize {
+    model.shape.heads.page_bytes(model.shape.layers) + PAGE_TOKENS * model.saved_width() * size_of::<f32>()
+}
+
+/// Room for the widest input of a matrix, rounded to bf16 or to bytes.
 fn scratch_bytes(model: &Architecture, step_tokens: usize) -> usize {
     let widest = model.weights.matrices.iter().map(|stack| stack.columns).max().unwrap_or(0);
     step_tokens * widest * DType::Bf16.size_bytes()
@@ -112,9 +143,13 @@ impl Rows {
         &self.block.get()[..self.rows * self.width]
     }
 
-    fn resize(&mut self, rows: usize) -> &mut [f32] {
-        self.rows = rows;
-        &mut self.block.get_mut()[..rows * self.width]
+    fn get_mut(&mut self) -> &mut [f32] {
+        self.resize(self.rows, self.width)
+    }
+
+    fn resize(&mut self, rows: usize, width: usize) -> &mut [f32] {
+        (self.rows, self.width) = (rows, width);
+        &mut self.block.get_mut()[..rows * width]
     }
 }
 
@@ -138,8 +173,8 @@ impl Backend for Cpu {
         self.kernels.pool.begin_pass()
     }
 
-    fn write(&self, numbers: &[f32], out: &mut Rows) -> Result<(), Error> {
-        out.resize(numbers.len() / out.width).copy_from_slice(numbers);
+    fn write(&self, numbers: &[f32], width: usize, out: &mut Rows) -> Result<(), Error> {
+        out.resize(numbers.len() / width, width).copy_from_slice(numbers);
         Ok(())
     }
 
@@ -148,51 +183,96 @@ impl Backend for Cpu {
     }
 
     fn select(&self, x: &Rows, rows: &[u32], out: &mut Rows) -> Result<(), Error> {
-        for (out, &row) in out.resize(rows.len()).chunks_mut(x.width).zip(rows) {
+        for (out, &row) in out.resize(rows.len(), x.width).chunks_mut(x.width).zip(rows) {
             out.copy_from_slice(&x.get()[row as usize * x.width..][..x.width]);
         }
         Ok(())
     }
 
     fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Rows) -> Result<(), Error> {
-        self.kernels.embed(self.matrix(table), tokens, out.resize(tokens.len()));
+        let place = &self.places[table.0][0];
+        self.kernels.embed(self.band(place), tokens, out.resize(tokens.len(), place.columns));
         Ok(())
     }
 
-    fn rms_norm(&self, x: &Rows, weight: VectorId, epsilon: f32, out: &mut Rows) -> Result<(), Error> {
-        self.kernels.rms_norm(x.get(), &self.vectors[weight.0], epsilon, out.resize(x.rows));
+    fn add(&self, x: &Rows, sum: &mut Rows) -> Result<(), Error> {
+        self.kernels.add(x.get(), x.width, sum.get_mut());
+        Ok(())
+    }
+
+    fn add_bias(&self, bias: VectorId, sum: &mut Rows) -> Result<(), Error> {
+        self.kernels.add(&self.vectors[bias.0], sum.width, sum.get_mut());
+        Ok(())
+    }
+
+    fn norm(&self, how: Normalization, x: &Rows, weight: VectorId, out: &mut Rows) -> Result<(), Error> {
+        self.kernels.norm(how, x.get(), &self.vectors[weight.0], out.resize(x.rows, x.width));
+        Ok(())
+    }
+
+    fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Rows) -> Result<(), Error> {
+        self.kernels.norm_heads(how, self.heads, &self.vectors[weights.0], qkv.get_mut());
         Ok(())
     }
 
     fn linear(&self, x: &Rows, w: MatrixId, out: &mut Rows) -> Result<(), Error> {
-        self.kernels.linear(x.get(), self.matrix(w), lock(&self.scratch).get_mut(), out.resize(x.rows));
+        let places = &self.places[w.0];
+        let out = out.resize(x.rows, places.iter().map(|place| place.rows.len()).sum());
+        for place in places {
+            self.kernels.linear(x.get(), self.band(place), lock(&self.scratch).get_mut(), out);
+        }
         Ok(())
     }
 
     fn add_linear(&self, x: &Rows, w: MatrixId, sum: &mut Rows) -> Result<(), Error> {
-        self.kernels.add_linear(x.get(), self.matrix(w), lock(&self.scratch).get_mut(), sum.resize(x.rows));
+        for place in &self.places[w.0] {
+            self.kernels.add_linear(x.get(), self.band(place), lock(&self.scratch).get_mut(), sum.get_mut());
+        }
         Ok(())
     }
 
-    fn swiglu(&self, gate_up: &Rows, out: &mut Rows) -> Result<(), Error> {
-        self.kernels.swiglu(gate_up.get(), out.width, out.resize(gate_up.rows));
+    fn activate(&self, function: Activation, x: &Rows, width: usize, out: &mut Rows) -> Result<(), Error> {
+        self.kernels.activate(function, x.get(), width, out.resize(x.rows, width));
         Ok(())
     }
 
     fn rope(&self, rotations: &Rows, qkv: &mut Rows) -> Result<(), Error> {
-        self.kernels.rope(self.heads, rotations.get(), qkv.resize(rotations.rows));
+        self.kernels.rope(self.heads, rotations.get(), qkv.get_mut());
+        Ok(())
+    }
+
+    fn store(&self, x: &Rows, layer: usize, spans: &[Span], pages: &mut [Block]) -> Result<(), Error> {
+        self.kernels.store(self.heads, layer, spans, x.get(), pages);
         Ok(())
     }
 
     fn attend(
         &self,
-        qkv: &Rows,
-        layer: usize,
+        how: Attending<'_>,
+        x: &Rows,
         spans: &[Span],
-        pages: &mut [Block],
+        pages: &[Block],
         out: &mut Rows,
     ) -> Result<(), Error> {
-        self.kernels.attend(self.heads, layer, spans, pages, qkv.get(), out.resize(qkv.rows));
+        let Attending { layer, sight, scale, bias } = how;
+        let bias = bias.map(|bias| Bias { buckets: &bias.buckets, weights: &self.vectors[bias.weights.0] });
+        let out = out.resize(x.rows, self.heads.queries * self.heads.dim);
+        self.kernels.attend(self.heads, Attention { layer, sight, scale, bias }, spans, pages, x.get(), out);
+        Ok(())
+    }
+
+    fn save(&self, hidden: &Rows, span: &Span, pages: &mut [Block]) -> Result<(), Error> {
+        for (row, (page, numbers)) in hidden.get().chunks(self.saved_width).zip(self.saved_rows(span)) {
+            pages[page].get_mut()[numbers].copy_from_slice(row);
+        }
+        Ok(())
+    }
+
+    fn restore(&self, span: &Span, pages: &[Block], hidden: &mut Rows) -> Result<(), Error> {
+        let rows = hidden.resize(span.rows, self.saved_width).chunks_mut(self.saved_width);
+        for (row, (page, numbers)) in rows.zip(self.saved_rows(span)) {
+            row.copy_from_slice(&pages[page].get()[numbers]);
+        }
         Ok(())
     }
 }

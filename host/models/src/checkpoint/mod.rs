@@ -1,33 +1,41 @@
 //! A checkpoint on disk: checked first, then sized, and only then loaded.
 
-mod llama;
+mod catalog;
+pub(crate) mod foreign;
+mod gptq;
 mod reader;
 mod tensors;
 
 use std::path::Path;
+use std::sync::Arc;
 
+use catalog::Catalog;
+pub(crate) use catalog::{Entry, Kind, MAX_TENSORS, Place, shard_names};
+pub(crate) use gptq::GptqSettings;
 pub(crate) use reader::Reader;
-use serde::Deserialize;
-use serde_json::Value;
+pub(crate) use tensors::Band;
 use tensors::Tensors;
-pub(crate) use tensors::shard_names;
 
-use crate::backend::candle::Candle;
+use crate::backend::candle::{Candle, Device};
 use crate::backend::cpu::Cpu;
-use crate::decoder::{Architecture, Decoder};
-use crate::files::{self, CONFIG, SETTINGS_LIMIT_BYTES, Stamp};
+use crate::decoder::Decoder;
+use crate::families::{self, Design};
+use crate::files::{CONFIG, Stamp};
+use crate::gguf::Header;
+use crate::model::Forward;
 use crate::runtime::Compute;
-use crate::{DType, Error, Model, Runtime};
+use crate::whole::Whole;
+use crate::{DType, Error, Model, Runtime, Token};
 
 const MAX_STEP_TOKENS: usize = 1 << 16;
 
-/// A folder whose settings and tensors are known to make a model.
+/// A folder or a GGUF file whose settings and tensors are known to make a model.
 #[derive(Debug)]
 pub struct Checkpoint {
-    architecture: Architecture,
+    design: Design,
     tensors: Tensors,
-    dtype: DType,
-    config: Stamp,
+    /// The files that say what the tensors are.
+    settings: Vec<Stamp>,
 }
 
 /// How to load a checkpoint.
@@ -35,6 +43,8 @@ pub struct Checkpoint {
 pub struct LoadOptions {
     /// What to round the matrices to. `None` keeps the checkpoint's.
     pub dtype: Option<DType>,
+    /// Whether to hold the matrices in 8 bits instead. Neither option touches those that are quantized already.
+    pub q8: bool,
     /// The most tokens in one pass.
     pub step_tokens: usize,
 }
@@ -52,22 +62,46 @@ pub struct Footprint {
 
 impl Checkpoint {
     /// Checks the settings, the files' lengths and every tensor's name, type and shape. It reads no weights.
-    pub fn open(folder: &Path) -> Result<Checkpoint, Error> {
-        let config = Stamp::of(&folder.join(CONFIG))?;
-        let architecture = describe(&config.path)?;
-        let tensors = Tensors::open(folder, &architecture.weights)?;
-        let dtype = tensors.main_dtype();
-        Ok(Self { architecture, tensors, dtype, config })
+    pub fn open(path: &Path) -> Result<Checkpoint, Error> {
+        let (mut settings, design, catalog);
+        if path.is_file() {
+            settings = vec![Stamp::of(path)?];
+            let header = Header::read(path)?;
+            design = Design::from(header.describe()?);
+            catalog = Catalog { files: settings.clone(), listing: header.path, entries: header.tensors };
+        } else {
+            settings = vec![Stamp::of(&path.join(CONFIG))?];
+            catalog = Catalog::read(path)?;
+            settings.push(Stamp::of(&catalog.listing)?);
+            design = families::describe(&settings[0].path, &|name| catalog.has(name))?;
+        }
+        let tensors = Tensors::find(catalog, &design.architecture.weights, design.gptq)?;
+        Ok(Self { design, tensors, settings })
     }
 
-    /// The type that most of the weights are stored in.
+    /// The type that most of the weights are stored in, of those that are not quantized.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.tensors.dtype
+    }
+
+    /// For a model with an encoder, the token that follows its [input](crate::Chunk::input).
+    pub fn start_token(&self) -> Option<Token> {
+        self.design.architecture.encoder.as_ref().map(|encoder| encoder.start_token)
+    }
+
+    /// Whether a full page depends only on the tokens up to its end, and so serves any sequence that starts with them.
+    pub fn shares_pages(&self) -> bool {
+        self.design.whole.is_none() && self.start_token().is_none()
+    }
+
+    /// Whether [`LoadOptions::q8`] is allowed.
+    pub fn can_quantize(&self) -> bool {
+        self.design.whole.is_none()
     }
 
     /// How many logits the model gives for a token. That may be more than its tokenizer has tokens.
     pub fn logits_len(&self) -> usize {
-        self.architecture.logits_len
+        self.design.architecture.shape.logits_len
     }
 
     /// Whether the files are still those that [`Checkpoint::open`] checked. It reads none of them.
@@ -77,75 +111,64 @@ impl Checkpoint {
 
     /// What [`Checkpoint::load`] will take.
     pub fn footprint(&self, runtime: &Runtime, options: LoadOptions) -> Footprint {
-        let (model, step_tokens) = (&self.architecture, options.step_tokens.min(MAX_STEP_TOKENS));
-        let mut footprint = match runtime.0 {
-            Compute::Cpu(_) => Cpu::footprint(model, options.dtype.unwrap_or(self.dtype), step_tokens),
-            Compute::Candle(_) => Candle::footprint(model, step_tokens, runtime.threads()),
+        let (model, bands) = (&self.design.architecture, self.bands(options));
+        let (step_tokens, threads) = (options.step_tokens.min(MAX_STEP_TOKENS), runtime.threads());
+        let mut footprint = match (&self.design.whole, &runtime.0) {
+            (Some(_), _) => Whole::footprint(model, step_tokens, threads),
+            (None, Compute::Cpu(_)) => Cpu::footprint(model, &bands, step_tokens),
+            (None, Compute::Candle(_)) => Candle::footprint(model, step_tokens, threads),
         };
         // The reader is gone before the workspace is touched.
-        footprint.workspace_bytes =
-            footprint.workspace_bytes.max(Reader::scratch_bytes(&model.weights, runtime.threads()));
+        footprint.workspace_bytes = footprint.workspace_bytes.max(Reader::scratch_bytes(&bands, threads));
         footprint
     }
 
     /// Reads the weights, on threads of its own. The model does not need the files afterwards.
     pub fn load(&self, runtime: &Runtime, options: LoadOptions) -> Result<Model, Error> {
-        let (model, step_tokens) = (&self.architecture, options.step_tokens);
+        let (model, step_tokens) = (&self.design.architecture, options.step_tokens);
         if !(1..=MAX_STEP_TOKENS).contains(&step_tokens) {
             return Err(Error::Input(format!(
                 "step_tokens must be from 1 to {MAX_STEP_TOKENS}, and is {step_tokens}"
             )));
         }
+        if options.q8 && !self.can_quantize() {
+            return Err(Error::Input("this family of models cannot be quantized".to_owned()));
+        }
         self.check_unchanged()?;
-        let reader = Reader::open(&self.tensors, options.dtype.unwrap_or(self.dtype), runtime.threads())?;
-        let loaded = match runtime.0.clone() {
-            Compute::Cpu(kernels) => {
-                let backend = Cpu::load(kernels, model, step_tokens, &reader)?;
-                Model(Box::new(Decoder::new(backend, model.clone(), step_tokens)?))
+        let bands = self.bands(options);
+        let reader = Reader::open(&self.tensors, &bands, runtime.threads())?;
+        let loaded: Box<dyn Forward> = match (&self.design.whole, runtime.0.clone()) {
+            (Some(config), compute) => {
+                let device = match compute {
+                    Compute::Candle(device) => device,
+                    Compute::Cpu(_) => Arc::new(Device::cpu(runtime.threads())?),
+                };
+                Box::new(Whole::load(device, config, model, step_tokens, &reader)?)
             }
-            Compute::Candle(device) => {
-                let backend = Candle::load(device, model, &reader)?;
-                Model(Box::new(Decoder::new(backend, model.clone(), step_tokens)?))
+            (None, Compute::Cpu(kernels)) => Box::new(Decoder::new(
+                Cpu::load(kernels, model, step_tokens, &reader)?,
+                model.clone(),
+                step_tokens,
+            )?),
+            (None, Compute::Candle(device)) => {
+                Box::new(Decoder::new(Candle::load(device, model, &reader)?, model.clone(), step_tokens)?)
             }
         };
         // A file that was written to meanwhile may have given half of one model and half of another.
         self.check_unchanged()?;
-        Ok(loaded)
+        Ok(Model(loaded))
+    }
+
+    fn bands(&self, options: LoadOptions) -> Vec<Vec<Band>> {
+        let (matrices, dtype) =
+            (&self.design.architecture.weights.matrices, options.dtype.unwrap_or(self.dtype()));
+        matrices.iter().map(|stack| self.tensors.bands(stack, dtype, options.q8)).collect()
     }
 
     fn check_unchanged(&self) -> Result<(), Error> {
-        match self.tensors.stamps().chain([&self.config]).find(|stamp| !stamp.is_current()) {
+        match self.tensors.files.iter().chain(&self.settings).find(|stamp| !stamp.is_current()) {
             Some(stamp) => Err(Error::in_file(&stamp.path, "the file has changed since it was checked")),
             None => Ok(()),
         }
     }
-}
-
-/// Reads `config.json` as its family does.
-pub(crate) fn describe(path: &Path) -> Result<Architecture, Error> {
-    #[derive(Deserialize)]
-    struct Family {
-        model_type: String,
-        architectures: Option<Vec<String>>,
-        quantization_config: Option<Value>,
-    }
-
-    let json = files::read(path, SETTINGS_LIMIT_BYTES)?;
-    let family: Family = files::parse_json(path, &json)?;
-    let described = match (family.model_type.as_str(), family.quantization_config) {
-        (_, Some(quantization)) => Err(format!(
-            "quantization_config (method {}) is not supported; use a checkpoint in bf16, f16 or f32",
-            quantization["quant_method"]
-        )),
-        ("llama", None) => match family.architectures.as_deref() {
-            Some([class, ..]) if !class.eq_ignore_ascii_case("LlamaForCausalLM") => Err(format!(
-                "the architecture {class} is not supported; the supported one is LlamaForCausalLM"
-            )),
-            _ => files::parse_json::<llama::Config>(path, &json)?.describe(),
-        },
-        (other, None) => {
-            Err(format!("model_type {other:?} is not supported; the supported one is \"llama\""))
-        }
-    };
-    described.map_err(|cause| Error::in_file(path, cause))
 }

@@ -8,17 +8,22 @@ use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 use std::thread;
 
-use bulkhead_kernels::{Block, PANEL_ROWS};
+use bulkhead_kernels::{Block, Encoding, GROUP_COLUMNS, Group, PANEL_ROWS};
+use bytemuck::cast_slice_mut;
 
-use super::tensors::Tensors;
-use crate::decoder::{Stack, Weights, lock};
+use super::catalog::Place;
+use super::tensors::{Band, Source, Tensors};
+use crate::decoder::{Layout, Part, Stack, Weights, lock};
 use crate::{DType, Error, files};
 
 /// More threads than this do not get more out of a disk or the page cache.
 const MAX_THREADS: usize = 8;
 
-/// One read. It is still in the nearest caches when it is repacked.
-const READ_BYTES: usize = 128 << 10;
+/// The weights in one read. They are still in the nearest caches when they are repacked.
+const READ_WEIGHTS: usize = 64 << 10;
+
+/// Where each column takes a read of its own, the rows in that read.
+const COLUMN_READ_ROWS: usize = 128;
 
 /// What a thread claims at once: several huge pages, so that two threads seldom fault on the same one.
 const JOB_BYTES: usize = 16 << 20;
@@ -29,68 +34,62 @@ const THREAD_OVERHEAD_BYTES: usize = 1 << 20;
 pub(crate) struct Reader<'a> {
     tensors: &'a Tensors,
     files: Vec<File>,
-    /// What matrices are rounded to.
-    pub dtype: DType,
+    /// Those of each matrix.
+    pub bands: &'a [Vec<Band>],
     threads: usize,
 }
 
-/// Rows of a matrix from `first_row` on, and where they go.
+/// Rows of a band from `first_row` on, and where they go.
 struct Job<'a> {
-    stack: &'a Stack,
+    band: &'a Band,
     first_row: usize,
     target: &'a mut [u8],
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn open(tensors: &'a Tensors, dtype: DType, threads: usize) -> Result<Self, Error> {
-        let files = tensors.shards.iter().map(|shard| Ok(files::open_within(&shard.path, u64::MAX)?.0));
+    pub(super) fn open(tensors: &'a Tensors, bands: &'a [Vec<Band>], threads: usize) -> Result<Self, Error> {
+        let files = tensors.files.iter().map(|file| Ok(files::open_within(&file.path, u64::MAX)?.0));
         Ok(Self {
             tensors,
             files: files.collect::<Result<_, Error>>()?,
-            dtype,
+            bands,
             threads: threads.min(MAX_THREADS),
         })
     }
 
     /// The most memory that a reader uses beside its targets.
-    pub(super) fn scratch_bytes(weights: &Weights, threads: usize) -> u64 {
-        let buffer_bytes = Block::resident_bytes(buffer_bytes(weights.matrices.iter()));
+    pub(super) fn scratch_bytes(bands: &[Vec<Band>], threads: usize) -> u64 {
+        let buffer_bytes = Block::resident_bytes(buffer_bytes(bands.iter().flatten()));
         (threads.min(MAX_THREADS) * (2 * buffer_bytes + THREAD_OVERHEAD_BYTES)) as u64
     }
 
-    /// Reads each matrix into its target, which has numbers of `target_dtype`. `place` gets runs of
-    /// rows in `self.dtype`, whole panels but for the last, with the matching part of the target.
+    /// Reads each band into its target, in which a row takes `row_bytes`. `place` gets runs of rows
+    /// in the band's encoding, whole panels but for the last, with the matching part of the target.
     pub(crate) fn fill(
         &self,
-        targets: Vec<(&Stack, &mut [u8])>,
-        target_dtype: DType,
-        place: impl Fn(&Stack, &[u8], &mut [u8]) + Sync,
+        targets: Vec<(&Band, &mut [u8])>,
+        row_bytes: impl Fn(&Band) -> usize + Sync,
+        place: impl Fn(&Band, &[u8], &mut [u8]) + Sync,
     ) -> Result<(), Error> {
-        let buffer_bytes = buffer_bytes(targets.iter().map(|(stack, _)| *stack));
-        let jobs = Mutex::new(targets.into_iter().flat_map(|(stack, target)| {
-            let row_bytes = stack.columns * target_dtype.size_bytes();
-            let rows = whole_panels(JOB_BYTES, row_bytes);
-            target.chunks_mut(rows * row_bytes).enumerate().map(move |(i, target)| Job {
-                stack,
-                first_row: i * rows,
-                target,
-            })
+        let buffer_bytes = buffer_bytes(targets.iter().map(|(band, _)| *band));
+        let jobs = Mutex::new(targets.into_iter().flat_map(|(band, target)| {
+            let rows = whole_panels(JOB_BYTES / row_bytes(band));
+            let jobs = target.chunks_mut(rows * row_bytes(band)).enumerate();
+            jobs.map(move |(i, target)| Job { band, first_row: i * rows, target })
         }));
         let next_job = || lock(&jobs).next();
 
         let work = || {
             let buffer = || Block::new(buffer_bytes).map_err(Error::no_memory);
-            let (mut rounded, mut stored) = (buffer()?, buffer()?);
-            while let Some(Job { stack, first_row, target }) = next_job() {
-                let run_rows = whole_panels(READ_BYTES, stack.columns * self.dtype.size_bytes());
-                let target_row_bytes = stack.columns * target_dtype.size_bytes();
-                let runs = target.chunks_mut(run_rows * target_row_bytes);
-                for (start, target) in (first_row..stack.rows()).step_by(run_rows).zip(runs) {
-                    let rows = start..stack.rows().min(start + target.len() / target_row_bytes);
-                    let rounded =
-                        &mut rounded.get_mut()[..rows.len() * stack.columns * self.dtype.size_bytes()];
-                    self.read_rows(stack, rows, stored.get_mut(), rounded)?;
-                    place(stack, rounded, target);
+            let (mut encoded, mut stored) = (buffer()?, buffer()?);
+            while let Some(Job { band: band @ Band { stack, encoding, .. }, first_row, target }) = next_job()
+            {
+                let runs = target.chunks_mut(run_rows(band) * row_bytes(band));
+                for (start, target) in (first_row..stack.rows()).step_by(run_rows(band)).zip(runs) {
+                    let rows = start..stack.rows().min(start + target.len() / row_bytes(band));
+                    let encoded = &mut encoded.get_mut()[..rows.len() * encoding.row_bytes(stack.columns)];
+                    self.read_rows(stack, *encoding, rows, stored.get_mut(), encoded)?;
+                    place(band, encoded, target);
                 }
             }
             Ok(())
@@ -111,69 +110,151 @@ impl<'a> Reader<'a> {
 
     /// Every vector, at the precision that the checkpoint has.
     pub(crate) fn vectors(&self, weights: &Weights) -> Result<Vec<Vec<f32>>, Error> {
-        let read = |(name, len): &(String, usize)| {
-            let (mut numbers, mut stored) = (vec![0.0; *len], vec![0; len * size_of::<f32>()]);
-            self.read(name, 0, DType::F32, &mut stored, bytemuck::cast_slice_mut(&mut numbers))?;
-            Ok(numbers)
-        };
-        weights.vectors.iter().map(read).collect()
+        let scaled = |numbers: Vec<f32>, scale| numbers.into_iter().map(|number| number * scale).collect();
+        weights.vectors.iter().map(|vector| Ok(scaled(self.numbers(&vector.stack)?, vector.scale))).collect()
     }
 
+    /// All of a small stack.
+    pub(crate) fn numbers(&self, stack: &Stack) -> Result<Vec<f32>, Error> {
+        let (mut numbers, mut stored) = (vec![0.0; stack.len()], vec![0; stack.len() * size_of::<f32>()]);
+        self.read_rows(
+            stack,
+            Encoding::Float(DType::F32),
+            0..stack.rows(),
+            &mut stored,
+            cast_slice_mut(&mut numbers),
+        )?;
+        Ok(numbers)
+    }
+
+    /// For a shuffled band, the input that each of its columns multiplies.
+    pub(crate) fn column_order(&self, band: &Band) -> Result<Option<Vec<u32>>, Error> {
+        let part = &band.stack.parts[0];
+        match &self.tensors.sources[&part.name] {
+            Source::Gptq(gptq) if band.is_shuffled => {
+                let order = gptq.column_order(&|place, at_bytes, out| self.read(place, at_bytes, out));
+                order.map(Some).map_err(|cause| self.fault(part, cause))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Takes as many rows at once as lie together in one tensor.
     fn read_rows(
         &self,
         stack: &Stack,
+        encoding: Encoding,
         rows: Range<usize>,
         stored: &mut [u8],
-        out: &mut [u8],
+        mut out: &mut [u8],
     ) -> Result<(), Error> {
-        let row_bytes = stack.columns * self.dtype.size_bytes();
         let mut part_start = 0;
-        for (name, part_rows) in &stack.parts {
-            let shared = rows.start.max(part_start)..rows.end.min(part_start + part_rows);
-            if !shared.is_empty() {
-                let out = &mut out[(shared.start - rows.start) * row_bytes..][..shared.len() * row_bytes];
-                self.read(name, (shared.start - part_start) * stack.columns, self.dtype, stored, out)?;
+        for part in &stack.parts {
+            let (mut row, end) =
+                (rows.start.saturating_sub(part_start), rows.end.saturating_sub(part_start).min(part.rows));
+            while row < end {
+                let first = part.stored_row(row);
+                let count =
+                    (row..end).zip(first..).take_while(|&(row, next)| part.stored_row(row) == next).count();
+                let run;
+                (run, out) = out.split_at_mut(count * encoding.row_bytes(stack.columns));
+                self.read_run(part, stack.columns, first..first + count, encoding, stored, run)
+                    .map_err(|cause| self.fault(part, cause))?;
+                row += count;
             }
-            part_start += part_rows;
+            part_start += part.rows;
         }
         Ok(())
     }
 
-    /// Fills `out` with a tensor's numbers from `first` on, by way of `stored` if they need converting.
-    fn read(
+    /// Fills `out` with rows of a tensor, by way of `stored` if they need converting.
+    fn read_run(
         &self,
-        name: &str,
-        first: usize,
-        dtype: DType,
+        part: &Part,
+        columns: usize,
+        rows: Range<usize>,
+        encoding: Encoding,
         stored: &mut [u8],
         out: &mut [u8],
-    ) -> Result<(), Error> {
-        let place = self.tensors.places[name];
-        let read = |bytes: &mut [u8]| {
-            let offset_bytes = place.offset_bytes + (first * place.dtype.size_bytes()) as u64;
-            self.files[place.shard].read_exact_at(bytes, offset_bytes).map_err(|cause| {
-                Error::in_file(
-                    &self.tensors.shards[place.shard].path,
-                    format!("cannot read the tensor {name}: {cause}"),
-                )
-            })
-        };
-        if place.dtype == dtype {
-            return read(out);
+    ) -> Result<(), String> {
+        match self.tensors.sources[&part.name] {
+            Source::Floats(place, dtype) if encoding == Encoding::Float(dtype) => {
+                self.read_floats(place, dtype, part, columns, rows, out)?;
+            }
+            Source::Floats(place, dtype) => {
+                let stored = &mut stored[..rows.len() * columns * dtype.size_bytes()];
+                self.read_floats(place, dtype, part, columns, rows, stored)?;
+                if let Encoding::Float(to) = encoding {
+                    dtype.convert(stored, to, out);
+                } else {
+                    let groups = stored.chunks(GROUP_COLUMNS * dtype.size_bytes()).zip(cast_slice_mut(out));
+                    groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
+                }
+            }
+            Source::Blocks(place, blocks) => {
+                let stored = &mut stored[..rows.len() * blocks.row_bytes(columns)];
+                self.read(place, rows.start * blocks.row_bytes(columns), stored)?;
+                blocks.decode(stored, cast_slice_mut(out));
+            }
+            Source::Gptq(ref gptq) => {
+                let read = |place, at_bytes, out: &mut [u8]| self.read(place, at_bytes, out);
+                gptq.read(&read, rows, cast_slice_mut(stored), cast_slice_mut(out))?;
+            }
         }
-        let stored = &mut stored[..out.len() / dtype.size_bytes() * place.dtype.size_bytes()];
-        read(stored)?;
-        place.dtype.convert(stored, dtype, out);
         Ok(())
+    }
+
+    fn read_floats(
+        &self,
+        place: Place,
+        dtype: DType,
+        part: &Part,
+        columns: usize,
+        rows: Range<usize>,
+        out: &mut [u8],
+    ) -> Result<(), String> {
+        let size_bytes = dtype.size_bytes();
+        if part.layout != Layout::Transposed {
+            return self.read(place, rows.start * columns * size_bytes, out);
+        }
+        let mut strip = vec![0; rows.len() * size_bytes];
+        for column in 0..columns {
+            self.read(place, (column * part.rows + rows.start) * size_bytes, &mut strip)?;
+            for (number, row) in strip.chunks(size_bytes).zip(out.chunks_mut(columns * size_bytes)) {
+                row[column * size_bytes..][..size_bytes].copy_from_slice(number);
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&self, place: Place, at_bytes: usize, out: &mut [u8]) -> Result<(), String> {
+        self.files[place.file]
+            .read_exact_at(out, place.offset_bytes + at_bytes as u64)
+            .map_err(|cause| cause.to_string())
+    }
+
+    fn fault(&self, part: &Part, cause: String) -> Error {
+        let file = match &self.tensors.sources[&part.name] {
+            Source::Floats(place, _) | Source::Blocks(place, _) => place.file,
+            Source::Gptq(gptq) => gptq.file(),
+        };
+        Error::in_file(
+            &self.tensors.files[file].path,
+            format!("cannot read the tensor {}: {cause}", part.name),
+        )
     }
 }
 
-/// The rows in as many panels as fit in `limit_bytes`, or in one.
-fn whole_panels(limit_bytes: usize, row_bytes: usize) -> usize {
-    (limit_bytes / (PANEL_ROWS * row_bytes)).max(1) * PANEL_ROWS
+/// As many whole panels as fit in `rows`, or one.
+fn whole_panels(rows: usize) -> usize {
+    (rows / PANEL_ROWS).max(1) * PANEL_ROWS
 }
 
-/// Room for any run of rows in any dtype.
-fn buffer_bytes<'a>(stacks: impl Iterator<Item = &'a Stack>) -> usize {
-    stacks.map(|stack| PANEL_ROWS * stack.columns * size_of::<f32>()).fold(2 * READ_BYTES, usize::max)
+fn run_rows(band: &Band) -> usize {
+    if band.is_by_column { COLUMN_READ_ROWS } else { whole_panels(READ_WEIGHTS / band.stack.columns) }
+}
+
+/// Room for any run of rows in any encoding.
+fn buffer_bytes<'a>(bands: impl Iterator<Item = &'a Band>) -> usize {
+    bands.map(|band| run_rows(band) * band.stack.columns * size_of::<f32>()).max().unwrap_or(0)
 }

@@ -1,149 +1,120 @@
-//! Where each tensor lies in a checkpoint's safetensors files.
+//! The tensors that an architecture needs, each known to be there, whole and of the right shape.
 
-use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
-use std::path::Path;
+use std::collections::HashMap;
 
-use safetensors::Dtype;
-use safetensors::tensor::Metadata;
-use serde::Deserialize;
+use bulkhead_kernels::{Encoding, GROUP_COLUMNS, Quant};
 
-use crate::decoder::Weights;
-use crate::files::{self, SETTINGS_LIMIT_BYTES, Stamp, WEIGHTS, WEIGHTS_INDEX};
+use super::catalog::{Catalog, Kind, Place};
+use super::gptq::{Gptq, GptqSettings};
+use crate::decoder::{Layout, Part, Stack, Weights};
+use crate::files::Stamp;
+use crate::gguf::Blocks;
 use crate::{DType, Error};
 
-const MAX_SHARDS: usize = 512;
-
-/// The tensors that an architecture needs, each of which is known to be whole and of the right shape.
 #[derive(Debug)]
 pub(super) struct Tensors {
-    pub shards: Vec<Stamp>,
-    index: Option<Stamp>,
-    pub places: HashMap<String, Place>,
+    pub files: Vec<Stamp>,
+    pub sources: HashMap<String, Source>,
+    /// The type of most of the numbers that are not quantized.
+    pub dtype: DType,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
-    pub shard: usize,
-    pub offset_bytes: u64,
-    pub dtype: DType,
-    len: usize,
+/// Where a part's numbers come from.
+#[derive(Debug)]
+pub(super) enum Source {
+    Floats(Place, DType),
+    Blocks(Place, Blocks),
+    Gptq(Gptq),
+}
+
+/// Neighbouring parts of a matrix that are held alike. Most matrices are a single band.
+#[derive(Clone, Debug)]
+pub(crate) struct Band {
+    pub stack: Stack,
+    pub encoding: Encoding,
+    /// Whether its columns are held in [another order](super::Reader::column_order).
+    pub is_shuffled: bool,
+    /// Whether the file has each column's numbers together.
+    pub is_by_column: bool,
 }
 
 impl Tensors {
-    pub(super) fn open(folder: &Path, weights: &Weights) -> Result<Self, Error> {
-        let (index, names) = match (folder.join(WEIGHTS), folder.join(WEIGHTS_INDEX)) {
-            (whole, _) if whole.exists() => (None, BTreeSet::from([WEIGHTS.to_owned()])),
-            (_, index) if index.exists() => (Some(Stamp::of(&index)?), shard_names(&index)?),
-            (whole, _) => {
-                return Err(Error::in_file(&whole, "the file is missing, and only safetensors are read"));
-            }
-        };
-        let shards = names.iter().map(|name| Stamp::of(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
-
-        let mut places = HashMap::new();
-        for (shard, Stamp { path, .. }) in shards.iter().enumerate() {
-            let (header, data_start) = read_header(path)?;
-            for (name, shape) in weights.tensors() {
-                let Some(info) = header.info(name) else { continue };
-                let fault = |cause: String| Error::in_file(path, format!("the tensor {name} {cause}"));
-                if info.shape != shape {
-                    return Err(fault(format!(
-                        "has the shape {:?}, but config.json gives it {shape:?}",
-                        info.shape
-                    )));
-                }
-                let dtype = match info.dtype {
-                    Dtype::BF16 => DType::Bf16,
-                    Dtype::F16 => DType::F16,
-                    Dtype::F32 => DType::F32,
-                    other => {
-                        return Err(fault(format!(
-                            "is {other:?}; the supported types are BF16, F16 and F32"
-                        )));
+    pub(super) fn find(
+        catalog: Catalog,
+        weights: &Weights,
+        gptq: Option<GptqSettings>,
+    ) -> Result<Self, Error> {
+        let matrices = weights.matrices.iter().map(|stack| (stack, true));
+        let mut sources = HashMap::new();
+        let mut counts = [DType::F32, DType::F16, DType::Bf16].map(|dtype| (dtype, 0));
+        for (stack, is_matrix) in matrices.chain(weights.vectors.iter().map(|vector| (&vector.stack, false)))
+        {
+            for part in &stack.parts {
+                let source = Source::find(&catalog, part, stack.columns, is_matrix, gptq)?;
+                for (dtype, count) in &mut counts {
+                    if matches!(source, Source::Floats(_, stored) if stored == *dtype) {
+                        *count += part.rows * stack.columns;
                     }
-                };
-                let offset_bytes = data_start + info.data_offsets.0 as u64;
-                places.insert(
-                    name.to_owned(),
-                    Place { shard, offset_bytes, dtype, len: shape.iter().product() },
-                );
+                }
+                sources.insert(part.name.clone(), source);
             }
         }
-        if let Some((name, _)) = weights.tensors().find(|(name, _)| !places.contains_key(*name)) {
-            let listing = folder.join(if index.is_some() { WEIGHTS_INDEX } else { WEIGHTS });
-            return Err(Error::in_file(&listing, format!("the tensor {name} is missing")));
+        let dtype = counts.into_iter().max_by_key(|&(_, count)| count).map_or(DType::Bf16, |most| most.0);
+        Ok(Self { files: catalog.files, sources, dtype })
+    }
+
+    /// What is quantized in the file stays as it is. The rest is in 8 bits if that is asked for and
+    /// its rows are whole groups, and otherwise in `dtype`.
+    pub(super) fn bands(&self, stack: &Stack, dtype: DType, q8: bool) -> Vec<Band> {
+        let q8 = q8 && !stack.stays_float && stack.columns.is_multiple_of(GROUP_COLUMNS);
+        let mut bands: Vec<Band> = Vec::new();
+        for stack in stack.apart() {
+            let source = &self.sources[&stack.parts[0].name];
+            let encoding = match source {
+                Source::Floats(..) if q8 => Encoding::Quantized(Quant::Q8),
+                Source::Floats(..) => Encoding::Float(dtype),
+                Source::Blocks(_, blocks) => Encoding::Quantized(blocks.quant),
+                Source::Gptq(_) => Encoding::Quantized(Quant::Q4Offset),
+            };
+            let is_shuffled = matches!(source, Source::Gptq(gptq) if gptq.is_shuffled());
+            let is_by_column =
+                matches!(source, Source::Gptq(_)) || stack.parts[0].layout == Layout::Transposed;
+            match bands.last_mut() {
+                Some(last) if last.encoding == encoding && !is_shuffled => {
+                    last.stack.parts.extend(stack.parts)
+                }
+                _ => bands.push(Band { stack, encoding, is_shuffled, is_by_column }),
+            }
         }
-        Ok(Self { shards, index, places })
-    }
-
-    pub(super) fn main_dtype(&self) -> DType {
-        let numbers = |dtype| {
-            self.places.values().filter(|place| place.dtype == dtype).map(|place| place.len).sum::<usize>()
-        };
-        [DType::F16, DType::F32]
-            .into_iter()
-            .fold(DType::Bf16, |a, b| if numbers(b) > numbers(a) { b } else { a })
-    }
-
-    pub(super) fn stamps(&self) -> impl Iterator<Item = &Stamp> {
-        self.shards.iter().chain(&self.index)
+        bands
     }
 }
 
-/// The files that an index names. They lie beside it, so an index cannot lead anywhere else.
-pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>, Error> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: HashMap<String, String>,
+impl Source {
+    fn find(
+        catalog: &Catalog,
+        part: &Part,
+        columns: usize,
+        is_matrix: bool,
+        gptq: Option<GptqSettings>,
+    ) -> Result<Self, Error> {
+        let module = part
+            .name
+            .strip_suffix(".weight")
+            .filter(|module| is_matrix && catalog.has(&format!("{module}.qweight")));
+        if let Some((settings, module)) = gptq.zip(module) {
+            return settings.find(catalog, module, part.rows, columns).map(Self::Gptq);
+        }
+        let shape =
+            if part.layout == Layout::Transposed { [columns, part.rows] } else { [part.rows, columns] };
+        match catalog.find(&part.name, shape)? {
+            (place, &Kind::Float(dtype)) => Ok(Self::Floats(place, dtype)),
+            (place, &Kind::Blocks(blocks)) if is_matrix => Ok(Self::Blocks(place, blocks)),
+            (place, other) => Err(catalog.fault(
+                place,
+                &part.name,
+                format!("is {other}; the supported types are BF16, F16 and F32"),
+            )),
+        }
     }
-
-    let names: BTreeSet<String> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
-    if let Some(name) =
-        names.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(".safetensors"))
-    {
-        return Err(Error::in_file(
-            index,
-            format!("{name:?} is not the name of a safetensors file beside it"),
-        ));
-    }
-    if names.len() > MAX_SHARDS {
-        return Err(Error::in_file(
-            index,
-            format!("it names {} files, and the limit is {MAX_SHARDS}", names.len()),
-        ));
-    }
-    Ok(names)
-}
-
-/// A file's header, and the offset of the data that follows it.
-fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
-    let (mut file, file_bytes) = files::open_within(path, u64::MAX)?;
-    let mut read = |bytes: &mut [u8]| {
-        file.read_exact(bytes)
-            .map_err(|cause| Error::in_file(path, format!("the header is cut short: {cause}")))
-    };
-    let mut prefix = [0; 8];
-    read(&mut prefix)?;
-    let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > SETTINGS_LIMIT_BYTES {
-        return Err(Error::in_file(
-            path,
-            format!("it is not a safetensors file: its header would take {header_bytes} bytes"),
-        ));
-    }
-    let mut json = vec![0; header_bytes as usize];
-    read(&mut json)?;
-    // Parsing also checks that the tensors tile the data, each with as many bytes as its shape needs.
-    let header: Metadata = files::parse_json(path, &json)?;
-    let data_start = prefix.len() as u64 + header_bytes;
-    let needed_bytes = data_start.saturating_add(header.data_len() as u64);
-    if file_bytes != needed_bytes {
-        let state = if file_bytes < needed_bytes { "cut short" } else { "too long" };
-        return Err(Error::in_file(
-            path,
-            format!("the file is {state}: it has {file_bytes} bytes and should have {needed_bytes}"),
-        ));
-    }
-    Ok((header, data_start))
 }

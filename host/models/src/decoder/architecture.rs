@@ -1,84 +1,113 @@
-//! A decoder as data. A family of models is a function from its `config.json` to this.
+//! A model as data. A family of models is a function from its `config.json` to this.
 
-use bulkhead_kernels::Heads;
+use bulkhead_kernels::{Activation, Heads, Normalization};
+
+use super::{MatrixId, VectorId, Weights};
+use crate::Token;
 
 /// What the forward pass does, and with which tensors.
 #[derive(Clone, Debug)]
 pub(crate) struct Architecture {
-    pub hidden_width: usize,
-    pub mlp_width: usize,
-    pub logits_len: usize,
-    pub heads: Heads,
-    pub norm_epsilon: f32,
-    /// Radians a position, for each pair of a head's dimensions.
-    pub rope_frequencies: Vec<f32>,
+    pub shape: Shape,
+    pub normalization: Normalization,
+    pub activation: Activation,
+    /// Whether the MLP reads a layer's input, and not what attention has added to it.
+    pub is_parallel: bool,
+    pub positions: Positions,
     pub embedding: MatrixId,
+    pub encoder: Option<Encoder>,
     pub layers: Vec<Layer>,
-    pub final_norm: VectorId,
-    /// The same as `embedding` when they are tied.
-    pub output: MatrixId,
+    pub final_norm: Norm,
+    /// Its matrix is `embedding` when they are tied.
+    pub output: Linear,
     pub weights: Weights,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layer {
-    pub attention_norm: VectorId,
-    pub qkv: MatrixId,
-    pub attention_output: MatrixId,
-    pub mlp_norm: VectorId,
-    pub gate_up: MatrixId,
-    pub down: MatrixId,
+pub(crate) struct Shape {
+    pub hidden_width: usize,
+    pub mlp_width: usize,
+    pub logits_len: usize,
+    pub layers: usize,
+    pub heads: Heads,
+    pub context_tokens: usize,
 }
 
-/// Everything to load. The ids above are indices into it.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Weights {
-    pub matrices: Vec<Stack>,
-    /// The name and the length of each.
-    pub vectors: Vec<(String, usize)>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct MatrixId(pub usize);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct VectorId(pub usize);
-
-/// Tensors that multiply the same input, stacked into one matrix so that they take one job.
+/// How a token learns where it is.
 #[derive(Clone, Debug)]
-pub(crate) struct Stack {
-    /// The name and the rows of each.
-    pub parts: Vec<(String, usize)>,
-    pub columns: usize,
+pub(crate) enum Positions {
+    Rotary(Rope),
+    /// A row for each position, added to the embedding.
+    Learned(MatrixId),
+    Relative(RelativeBias),
 }
 
-impl Stack {
-    pub(crate) fn rows(&self) -> usize {
-        self.parts.iter().map(|(_, rows)| rows).sum()
-    }
+#[derive(Clone, Debug)]
+pub(crate) struct Rope {
+    /// Radians a position, for each pair of a head's dimensions that turns.
+    pub frequencies: Vec<f32>,
+    /// Multiplies what turns.
+    pub amplitude: f32,
 }
 
-impl Weights {
-    pub(crate) fn matrix(&mut self, parts: impl Into<Vec<(String, usize)>>, columns: usize) -> MatrixId {
-        self.matrices.push(Stack { parts: parts.into(), columns });
-        MatrixId(self.matrices.len() - 1)
-    }
+/// See [`bulkhead_kernels::Bias`].
+#[derive(Clone, Debug)]
+pub(crate) struct RelativeBias {
+    pub buckets: Vec<u32>,
+    pub weights: VectorId,
+}
 
-    pub(crate) fn vector(&mut self, name: String, len: usize) -> VectorId {
-        self.vectors.push((name, len));
-        VectorId(self.vectors.len() - 1)
-    }
+/// Layers that read the prompt in both directions. They have the decoder's shape.
+#[derive(Clone, Debug)]
+pub(crate) struct Encoder {
+    pub layers: Vec<Layer>,
+    pub bias: RelativeBias,
+    pub final_norm: Norm,
+    /// The decoder's first token.
+    pub start_token: Token,
+}
 
-    /// The name and the shape of every tensor that the checkpoint must have.
-    pub(crate) fn tensors(&self) -> impl Iterator<Item = (&str, Vec<usize>)> {
-        let matrices = self.matrices.iter().flat_map(|stack| {
-            stack.parts.iter().map(|(name, rows)| (name.as_str(), vec![*rows, stack.columns]))
-        });
-        matrices.chain(self.vectors.iter().map(|(name, len)| (name.as_str(), vec![*len])))
-    }
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layer {
+    pub attention_norm: Norm,
+    pub qkv: Linear,
+    /// The weights of a norm over each query head, and then of one over each key head.
+    pub head_norms: Option<VectorId>,
+    /// The most keys that a query sees.
+    pub window_tokens: usize,
+    pub score_scale: f32,
+    pub attention_output: Linear,
+    pub cross: Option<CrossAttention>,
+    pub mlp_norm: Norm,
+    /// Twice the MLP's width if it is gated, with the gates first.
+    pub up: Linear,
+    pub down: Linear,
+}
 
-    /// The size of all the vectors, which back ends keep in `f32`.
-    pub(crate) fn vectors_bytes(&self) -> usize {
-        self.vectors.iter().map(|(_, len)| len * size_of::<f32>()).sum()
+/// Attention to the encoder's output.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CrossAttention {
+    pub norm: Norm,
+    pub queries: Linear,
+    pub keys_values: Linear,
+    pub output: Linear,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Linear {
+    pub matrix: MatrixId,
+    pub bias: Option<VectorId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Norm {
+    pub weight: VectorId,
+    pub bias: Option<VectorId>,
+}
+
+impl Architecture {
+    /// The numbers that a page keeps for each token beside its keys and values.
+    pub(crate) fn saved_width(&self) -> usize {
+        if self.encoder.is_some() { self.shape.hidden_width } else { 0 }
     }
 }

@@ -1,13 +1,21 @@
-//! The one forward pass: a paged decoder over a ragged batch.
+//! The one forward pass: a paged decoder over a ragged batch, after an encoder if the model has one.
 
 mod architecture;
 mod batch;
+mod encoder;
+mod pass;
+mod weights;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use architecture::{Architecture, Layer, MatrixId, Stack, VectorId, Weights};
+pub(crate) use architecture::{
+    Architecture, CrossAttention, Encoder, Layer, Linear, Norm, Positions, RelativeBias, Rope, Shape,
+};
 use batch::Batch;
+pub(crate) use batch::check;
+use pass::{Pass, Steps};
+pub(crate) use weights::{Layout, MatrixId, Part, Stack, VectorId, Weights};
 
 use crate::backend::Backend;
 use crate::model::{Forward, OnLogits};
@@ -31,53 +39,17 @@ pub(crate) struct Workspace<Rows> {
     normed: Rows,
     qkv: Rows,
     attended: Rows,
-    gate_up: Rows,
-    gated: Rows,
+    up: Rows,
+    activated: Rows,
     rotations: Rows,
     wanted: Rows,
     logits: Rows,
 }
 
 impl<B: Backend> Decoder<B> {
-    fn run(
-        &self,
-        batch: &Batch,
-        pages: &mut [B::Page],
-        w: &mut Workspace<B::Rows>,
-        on_logits: OnLogits<'_>,
-    ) -> Result<(), Error> {
-        let (b, model) = (&self.backend, &self.architecture);
-        let _pass = b.begin_pass();
-
-        b.write(&batch.rotations(&model.rope_frequencies), &mut w.rotations)?;
-        b.embed(model.embedding, &batch.tokens, &mut w.hidden)?;
-        for (index, layer) in model.layers.iter().enumerate() {
-            b.rms_norm(&w.hidden, layer.attention_norm, model.norm_epsilon, &mut w.normed)?;
-            b.linear(&w.normed, layer.qkv, &mut w.qkv)?;
-            b.rope(&w.rotations, &mut w.qkv)?;
-            b.attend(&w.qkv, index, &batch.spans, pages, &mut w.attended)?;
-            b.add_linear(&w.attended, layer.attention_output, &mut w.hidden)?;
-
-            b.rms_norm(&w.hidden, layer.mlp_norm, model.norm_epsilon, &mut w.normed)?;
-            b.linear(&w.normed, layer.gate_up, &mut w.gate_up)?;
-            b.swiglu(&w.gate_up, &mut w.gated)?;
-            b.add_linear(&w.gated, layer.down, &mut w.hidden)?;
-        }
-
-        for outputs in batch.outputs.chunks(LOGITS_ROWS) {
-            let rows: Vec<u32> = outputs.iter().map(|output| output.row).collect();
-            b.select(&w.hidden, &rows, &mut w.wanted)?;
-            b.rms_norm(&w.wanted, model.final_norm, model.norm_epsilon, &mut w.normed)?;
-            b.linear(&w.normed, model.output, &mut w.logits)?;
-            for (output, logits) in outputs.iter().zip(b.read(&w.logits)?.chunks(model.logits_len)) {
-                on_logits(output.chunk, output.position, logits);
-            }
-        }
-        Ok(())
-    }
-
     pub(crate) fn new(backend: B, architecture: Architecture, step_tokens: usize) -> Result<Self, Error> {
-        let workspace = Workspace::new(&architecture, step_tokens, |rows, width| backend.rows(rows, width))?;
+        let workspace =
+            Workspace::new(architecture.shape, step_tokens, |rows, width| backend.rows(rows, width))?;
         Ok(Self {
             architecture,
             step_tokens,
@@ -90,8 +62,10 @@ impl<B: Backend> Decoder<B> {
 
 impl<B: Backend> Forward for Decoder<B> {
     fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
-        let batch = Batch::new(chunks, self.step_tokens, self.architecture.logits_len)?;
-        if batch.tokens.is_empty() {
+        let model = &self.architecture;
+        check(chunks, model, self.step_tokens)?;
+        let batch = Batch::new(chunks, model);
+        if batch.pages.is_empty() {
             return Ok(());
         }
         let mut workspace = lock(&self.workspace);
@@ -105,7 +79,14 @@ impl<B: Backend> Forward for Decoder<B> {
             });
             lease.ids.push(used.id);
         }
-        self.run(&batch, &mut lease.pages, &mut workspace, on_logits)
+
+        let _awake = self.backend.begin_pass();
+        let mut pass =
+            Pass { steps: Steps { b: &self.backend, model }, w: &mut workspace, pages: &mut lease.pages };
+        if let Some(encoder) = &model.encoder {
+            batch.shares.iter().try_for_each(|share| pass.encode(encoder, share, self.step_tokens))?;
+        }
+        if batch.tokens.is_empty() { Ok(()) } else { pass.decode(&batch, on_logits) }
     }
 
     fn free_page(&self, page: u32) {
@@ -129,7 +110,7 @@ impl<Page> Drop for Lease<'_, Page> {
 
 impl<Rows> Workspace<Rows> {
     fn new<E>(
-        model: &Architecture,
+        model: Shape,
         tokens: usize,
         mut rows: impl FnMut(usize, usize) -> Result<Rows, E>,
     ) -> Result<Self, E> {
@@ -138,8 +119,8 @@ impl<Rows> Workspace<Rows> {
             normed: rows(tokens, model.hidden_width)?,
             qkv: rows(tokens, model.heads.qkv_width())?,
             attended: rows(tokens, model.heads.queries * model.heads.dim)?,
-            gate_up: rows(tokens, 2 * model.mlp_width)?,
-            gated: rows(tokens, model.mlp_width)?,
+            up: rows(tokens, 2 * model.mlp_width)?,
+            activated: rows(tokens, model.mlp_width)?,
             rotations: rows(tokens, model.heads.dim)?,
             wanted: rows(tokens.min(LOGITS_ROWS), model.hidden_width)?,
             logits: rows(tokens.min(LOGITS_ROWS), model.logits_len)?,
@@ -148,7 +129,7 @@ impl<Rows> Workspace<Rows> {
 }
 
 /// The size of a workspace in `f32`. It is added up by the code that allocates one, so the two agree.
-pub(crate) fn workspace_bytes(model: &Architecture, step_tokens: usize) -> usize {
+pub(crate) fn workspace_bytes(model: Shape, step_tokens: usize) -> usize {
     let mut total_bytes = 0;
     let Ok(_) = Workspace::new(model, step_tokens, |rows, width| {
         total_bytes += bulkhead_kernels::Block::resident_bytes(rows * width * size_of::<f32>());

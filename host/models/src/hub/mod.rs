@@ -1,4 +1,4 @@
-//! From a source to a local folder, by way of the Hugging Face Hub and its standard cache.
+//! From a source to local files, by way of the Hugging Face Hub and its standard cache.
 //!
 //! Files are fetched here and not by `hf-hub`, whose downloads cannot resume or time out.
 
@@ -16,7 +16,7 @@ use crate::files::{
     CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
     WEIGHTS_INDEX,
 };
-use crate::{Error, checkpoint};
+use crate::{Error, checkpoint, families};
 
 /// Which of a model's files are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +38,8 @@ pub struct Progress<'a> {
     pub total_bytes: u64,
 }
 
-/// Returns the folder that holds `source`, which is a folder already or a Hub id. It blocks, so
-/// an async caller needs `spawn_blocking`.
+/// Returns the folder or the GGUF file that `source` stands for, which is a path already, a Hub id
+/// or `ID:FILE.gguf`. It blocks, so an async caller needs `spawn_blocking`.
 pub fn fetch(
     source: &str,
     revision: Option<&str>,
@@ -102,18 +102,23 @@ impl Hub {
         files: Files,
         progress: &dyn Fn(Progress<'_>),
     ) -> Result<PathBuf, Error> {
-        if Path::new(source).is_dir() {
+        if Path::new(source).exists() {
             return match revision {
                 None => std::path::absolute(source).map_err(|cause| Error::in_file(Path::new(source), cause)),
-                Some(revision) => {
-                    Err(Error::Input(format!("{source} is a folder, so it has no revision {revision:?}")))
-                }
+                Some(revision) => Err(Error::Input(format!(
+                    "{source} is a folder or a file, so it has no revision {revision:?}"
+                ))),
             };
         }
         let revision = revision.unwrap_or("main");
-        if source.split('/').count() > 2 || !source.split('/').all(is_plain_name) || source.contains("--") {
+        let (id, gguf) = source.split_once(':').map_or((source, None), |(id, file)| (id, Some(file)));
+        let is_id = id.split('/').count() <= 2 && id.split('/').all(is_plain_name) && !id.contains("--");
+        if !is_id
+            || id.ends_with(".gguf")
+            || gguf.is_some_and(|file| !is_plain_name(file) || !file.ends_with(".gguf"))
+        {
             return Err(Error::Input(format!(
-                "{source:?} is neither a folder nor a Hub id such as \"owner/model\""
+                "{source:?} is neither a folder nor a Hub id such as \"owner/model\", nor a GGUF file, here or as \"owner/model:file.gguf\""
             )));
         }
         if !revision.split('/').all(is_plain_name) {
@@ -122,16 +127,20 @@ impl Hub {
             )));
         }
 
-        let (cache, remote) = (Cache::new(&self.cache, source), Remote::new(self, source));
+        let (cache, remote) = (Cache::new(&self.cache, id), Remote::new(self, id));
         let commit = match cache.commit(revision) {
             Some(commit) => commit,
             None => {
-                let commit = remote.commit(revision)?;
+                let commit = remote.commit(revision, gguf.unwrap_or(CONFIG))?;
                 cache.set_commit(revision, &commit).map_err(|cause| remote.failed(CONFIG, &cause))?;
                 commit
             }
         };
-        Snapshot { folder: cache.snapshot(&commit), cache, remote, commit, progress }.complete(files)
+        let snapshot = Snapshot { folder: cache.snapshot(&commit), cache, remote, commit, progress };
+        match gguf {
+            Some(file) => snapshot.require(file).map(|()| snapshot.folder.join(file)),
+            None => snapshot.complete(files),
+        }
     }
 }
 
@@ -156,7 +165,14 @@ impl Snapshot<'_> {
         self.require(CONFIG)?;
         if files == Files::All {
             // Better to hear that a model is not supported before its gigabytes than after.
-            checkpoint::describe(&self.folder.join(CONFIG))?;
+            families::describe(&self.folder.join(CONFIG), &|_| false).map_err(|error| {
+                // CTranslate2 has a `config.json` of its own.
+                if matches!(self.remote.entry(&self.commit, "model.bin"), Ok(Some(_))) {
+                    self.remote.lacks(&self.commit, WEIGHTS)
+                } else {
+                    error
+                }
+            })?;
         }
         let optional = [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
         if let Err(error) = optional.iter().try_for_each(|file| self.get(file).map(drop)) {
@@ -172,7 +188,7 @@ impl Snapshot<'_> {
             let index = self.folder.join(WEIGHTS_INDEX);
             let is_sharded = !self.folder.join(WEIGHTS).exists() && (index.exists() || !self.get(WEIGHTS)?);
             if is_sharded && !self.get(WEIGHTS_INDEX)? {
-                return Err(self.remote.lacks(WEIGHTS));
+                return Err(self.remote.lacks(&self.commit, WEIGHTS));
             }
             if is_sharded {
                 checkpoint::shard_names(&index)?.iter().try_for_each(|shard| self.require(shard))?;
@@ -182,7 +198,7 @@ impl Snapshot<'_> {
     }
 
     fn require(&self, file: &str) -> Result<(), Error> {
-        if self.get(file)? { Ok(()) } else { Err(self.remote.lacks(file)) }
+        if self.get(file)? { Ok(()) } else { Err(self.remote.lacks(&self.commit, file)) }
     }
 
     /// Puts a file into the snapshot, or returns false if the repository has none of that name.

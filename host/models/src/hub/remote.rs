@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use super::cache::is_commit;
 use super::{Hub, Progress, is_plain_name};
 use crate::Error;
-use crate::files::CONFIG;
+use crate::checkpoint::foreign;
 
 /// How many tries in a row may get nowhere, and the pause after the first, which then doubles.
 const TRIES: u32 = 4;
@@ -47,11 +47,11 @@ impl<'a> Remote<'a> {
         Self { hub, repository, head_client: OnceCell::new(), get_client: OnceCell::new() }
     }
 
-    pub(super) fn commit(&self, revision: &str) -> Result<String, Error> {
-        self.entry(revision, CONFIG)?.map(|entry| entry.commit).ok_or_else(|| {
+    pub(super) fn commit(&self, revision: &str, file: &str) -> Result<String, Error> {
+        self.entry(revision, file)?.map(|entry| entry.commit).ok_or_else(|| {
             let repository = self.repository;
             Error::Input(format!(
-                "{repository} is not a folder, and the Hub has no {CONFIG} for it at the revision {revision}"
+                "{repository} is not a folder, and the Hub has no {file} for it at the revision {revision}"
             ))
         })
     }
@@ -175,8 +175,10 @@ impl<'a> Remote<'a> {
         })
     }
 
-    pub(super) fn lacks(&self, file: &str) -> Error {
-        Error::Input(format!("the Hub's {} has no {file}, which Bulkhead needs", self.repository))
+    pub(super) fn lacks(&self, commit: &str, file: &str) -> Error {
+        let cause = foreign::explain(file, |other| matches!(self.entry(commit, other), Ok(Some(_))));
+        let cause = cause.map_or(String::new(), |cause| format!(": {cause}"));
+        Error::Input(format!("the Hub's {} has no {file}, which Bulkhead needs{cause}", self.repository))
     }
 
     pub(super) fn failed(&self, file: &str, cause: &(dyn StdError + 'static)) -> Error {

@@ -1,4 +1,4 @@
-//! Sizing and loading `tokenizer.json`.
+//! Sizing and loading `tokenizer.json`, or what a GGUF file has in its place.
 
 use std::io::Read;
 use std::panic::catch_unwind;
@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokenizers::{Encoding, ModelWrapper, PostProcessor, PostProcessorWrapper};
 
@@ -15,6 +16,7 @@ use super::added::{AddedToken, AddedTokens};
 use super::pipeline::{Pipeline, steps};
 use super::vocabulary::Spelling;
 use super::{Tokenizer, Vocabulary};
+use crate::gguf::Header;
 use crate::{Error, Token, files};
 
 /// Twice the largest in common use.
@@ -24,6 +26,10 @@ const FILE_LIMIT_BYTES: u64 = 64 << 20;
 const BASE_BYTES: u64 = 4 << 20;
 const VALUE_BYTES: u64 = 150;
 const FILE_COPIES: u64 = 2;
+
+/// A Unigram model has a trie with a hash map in each node. Its pieces are the entries with a
+/// negative score, and each costs as much as this many more values.
+const PIECE_VALUES: u64 = 6;
 
 /// What can be learned about a tokenizer without the memory that loading it takes.
 pub(crate) struct Survey {
@@ -35,16 +41,24 @@ impl Survey {
     pub(crate) fn of(path: &Path) -> Result<Self, Error> {
         let (file, size_bytes) = files::open_within(path, FILE_LIMIT_BYTES)?;
         let (mut file, mut buffer) = (file.take(size_bytes), vec![0; 64 << 10]);
-        let (mut hasher, mut values) = (Sha256::new(), 0);
+        let (mut hasher, mut values, mut before) = (Sha256::new(), 0, 0);
         loop {
             let read_bytes = file.read(&mut buffer).map_err(|cause| Error::in_file(path, cause))?;
             if read_bytes == 0 {
-                let resident_bytes = BASE_BYTES + VALUE_BYTES * values + FILE_COPIES * size_bytes;
-                return Ok(Self { digest: hasher.finalize().into(), resident_bytes });
+                return Ok(Self::estimate(hasher.finalize().into(), values, size_bytes));
             }
             hasher.update(&buffer[..read_bytes]);
-            values += buffer[..read_bytes].iter().filter(|byte| matches!(byte, b',' | b':')).count() as u64;
+            for &byte in buffer[..read_bytes].iter().filter(|byte| !byte.is_ascii_whitespace()) {
+                values += u64::from(matches!(byte, b',' | b':'))
+                    + PIECE_VALUES * u64::from([before, byte] == *b",-");
+                before = byte;
+            }
         }
+    }
+
+    /// For JSON of this many values and bytes.
+    pub(crate) fn estimate(digest: [u8; 32], values: u64, size_bytes: u64) -> Self {
+        Self { digest, resident_bytes: BASE_BYTES + VALUE_BYTES * values + FILE_COPIES * size_bytes }
     }
 }
 
@@ -67,9 +81,17 @@ struct File<'a> {
 impl Tokenizer {
     pub(crate) fn load(path: &Path, digest: &[u8; 32]) -> Result<Self, Error> {
         let json = files::read(path, FILE_LIMIT_BYTES)?;
-        if Sha256::digest(&json)[..] != digest[..] {
-            return Err(Error::in_file(path, "the file has changed since it was checked"));
-        }
+        check_digest(path, &Sha256::digest(&json), digest)?;
+        Self::from_json(path, json)
+    }
+
+    pub(crate) fn load_gguf(path: &Path, digest: &[u8; 32]) -> Result<Self, Error> {
+        let header = Header::read(path)?;
+        check_digest(path, &header.tokenizer_digest, digest)?;
+        Self::from_json(path, header.tokenizer_json().map_err(|cause| Error::in_file(path, cause))?)
+    }
+
+    fn from_json(path: &Path, json: Vec<u8>) -> Result<Self, Error> {
         // `tokenizers` panics on some malformed files.
         let parsed =
             catch_unwind(move || Self::parse(&json)).unwrap_or_else(|_| Err("it is malformed".into()));
@@ -81,6 +103,11 @@ impl Tokenizer {
     fn parse(json: &[u8]) -> tokenizers::Result<Self> {
         let mut file: File<'_> = serde_json::from_slice(json)?;
         let model = parse_model(file.model)?;
+        // SentencePiece drops the whitespace at a text's ends, and so does `transformers` 5 whatever an older file says.
+        if matches!(model, ModelWrapper::Unigram(_)) && file.pre_tokenizer["type"] == "Metaspace" {
+            let steps = [json!({"type": "WhitespaceSplit"}), file.pre_tokenizer.take()];
+            file.pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
+        }
         let is_byte_level = |steps: &[Value]| steps.iter().any(|step| step["type"] == "ByteLevel");
         let is_byte_level = is_byte_level(steps(&mut file.pre_tokenizer, "pretokenizers"))
             || is_byte_level(steps(&mut file.decoder, "decoders"));
@@ -103,8 +130,25 @@ impl Tokenizer {
             )?,
             prefix,
             suffix,
+            strips_first_space: steps(&mut file.decoder, "decoders").iter().any(strips_first_space),
             vocabulary,
         })
+    }
+}
+
+fn check_digest(path: &Path, found: &[u8], expected: &[u8]) -> Result<(), Error> {
+    if found == expected {
+        Ok(())
+    } else {
+        Err(Error::in_file(path, "the file has changed since it was checked"))
+    }
+}
+
+fn strips_first_space(decoder: &Value) -> bool {
+    match decoder["type"].as_str() {
+        Some("Metaspace") => decoder["prepend_scheme"] != "never" && decoder["add_prefix_space"] != false,
+        Some("Strip") => decoder["content"] == " " && decoder["start"].as_u64() > Some(0),
+        _ => false,
     }
 }
 
@@ -113,7 +157,8 @@ fn parse_model(json: &RawValue) -> tokenizers::Result<ModelWrapper> {
     #[derive(Deserialize)]
     struct Kind {
         r#type: Option<String>,
-        merges: Option<serde::de::IgnoredAny>,
+        merges: Option<IgnoredAny>,
+        unk_id: Option<IgnoredAny>,
         continuing_subword_prefix: Option<String>,
         end_of_word_suffix: Option<String>,
     }
@@ -123,12 +168,14 @@ fn parse_model(json: &RawValue) -> tokenizers::Result<ModelWrapper> {
     {
         return Err("continuing_subword_prefix and end_of_word_suffix are not supported".into());
     }
-    let mut model = match (kind.r#type.as_deref(), kind.merges) {
-        (Some("BPE"), _) | (None, Some(_)) => ModelWrapper::BPE(serde_json::from_str(json.get())?),
-        (other, _) => {
+    // Old files do not name the type.
+    let implied = kind.merges.map(|_| "BPE").or(kind.unk_id.map(|_| "Unigram"));
+    let mut model = match kind.r#type.as_deref().or(implied).unwrap_or("(none)") {
+        "BPE" => ModelWrapper::BPE(serde_json::from_str(json.get())?),
+        "Unigram" => ModelWrapper::Unigram(serde_json::from_str(json.get())?),
+        other => {
             return Err(format!(
-                "the model type {} is not supported; the supported one is BPE",
-                other.unwrap_or("(none)")
+                "the model type {other} is not supported; the supported ones are BPE and Unigram"
             )
             .into());
         }

@@ -34,6 +34,7 @@ pub struct Tokenizer {
     /// What the tokenizer puts before and after a text, such as a BOS.
     prefix: Vec<Token>,
     suffix: Vec<Token>,
+    strips_first_space: bool,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -140,7 +141,7 @@ impl Tokenizer {
         for chunk in bytes.utf8_chunks() {
             let mut rest = chunk.valid().as_bytes();
             // Whatever a failure, a normalizer or an unknown character leaves unspelled goes byte by byte.
-            let _ = self.scan(&[Segment::Text(chunk.valid())], Place::Continuation, &mut |token, _| {
+            let _ = self.scan(&[Segment::Text(chunk.valid())], Place::Verbatim, &mut |token, _| {
                 let after = rest.strip_prefix(self.vocabulary.spell(token));
                 let Some(after) = after.filter(|_| !self.vocabulary.is_special(token)) else {
                     return ControlFlow::Break(());
@@ -164,6 +165,11 @@ impl Tokenizer {
             }
         }
         tokens
+    }
+
+    /// Whether a space at the very start of a text only marks its first word, as in SentencePiece.
+    pub fn strips_first_space(&self) -> bool {
+        self.strips_first_space
     }
 
     /// What each token spells.

@@ -18,7 +18,10 @@ use crate::{Error, Token};
 pub(super) enum Place {
     Start,
     AfterAdded,
+    /// Where a window was cut.
     Continuation,
+    /// Anywhere in a text whose spaces must all come out as they went in.
+    Verbatim,
 }
 
 pub(super) struct Piece {
@@ -29,7 +32,7 @@ pub(super) struct Piece {
 
 pub(super) struct Pipeline {
     /// One for each [`Place`].
-    splitters: [Splitter; 3],
+    splitters: [Splitter; 4],
     model: ModelWrapper,
     vocabulary: Arc<Vocabulary>,
     spelling: Spelling,
@@ -51,8 +54,12 @@ impl Pipeline {
         spelling: Spelling,
     ) -> Result<Self, serde_json::Error> {
         let splitter = |place| Splitter::new(normalizer.clone(), pre_tokenizer.clone(), place);
-        let splitters =
-            [splitter(Place::Start)?, splitter(Place::AfterAdded)?, splitter(Place::Continuation)?];
+        let splitters = [
+            splitter(Place::Start)?,
+            splitter(Place::AfterAdded)?,
+            splitter(Place::Continuation)?,
+            splitter(Place::Verbatim)?,
+        ];
         let has_no_unknown = matches!(&model, ModelWrapper::BPE(bpe) if bpe.unk_token.is_none());
         let skips_bytes = spelling == Spelling::ByteLevel && has_no_unknown;
         Ok(Self { splitters, model, vocabulary, spelling, skips_bytes })
@@ -85,8 +92,10 @@ impl Pipeline {
             });
         };
         for token in self.model.tokenize(word.get())? {
-            // A model that looks whole words up can find a control token among its own.
-            let is_forged = self.vocabulary.is_special(token.id) && token.value == word.get();
+            // A Unigram model, or one that looks whole words up, can find a control token among its own.
+            let (at, end) = token.offsets;
+            let is_forged = self.vocabulary.is_special(token.id)
+                && word.get().as_bytes().get(at..end) == Some(self.vocabulary.spell(token.id));
             if !is_forged {
                 push(token.id, token.offsets);
                 continue;
@@ -94,7 +103,7 @@ impl Pipeline {
             for (start, c) in token.value.char_indices() {
                 let parts = self.model.tokenize(c.encode_utf8(&mut [0; 4]))?;
                 for part in parts.iter().filter(|part| part.id != token.id) {
-                    push(part.id, (start, start + c.len_utf8()));
+                    push(part.id, (at + start, at + start + c.len_utf8()));
                 }
             }
         }
@@ -114,7 +123,12 @@ impl Pipeline {
 impl Splitter {
     /// Switches off whatever would put a space in front of a text at `place`.
     fn new(mut normalizer: Value, mut pre_tokenizer: Value, place: Place) -> Result<Self, serde_json::Error> {
-        if place == Place::Continuation {
+        if let (Place::Verbatim, Some(Value::Array(steps))) = (place, pre_tokenizer.get_mut("pretokenizers"))
+        {
+            steps.retain(|step| step["type"] != "WhitespaceSplit");
+        }
+        let continues = matches!(place, Place::Continuation | Place::Verbatim);
+        if continues {
             for step in
                 steps(&mut normalizer, "normalizers").iter_mut().filter(|step| step["type"] == "Prepend")
             {
@@ -123,8 +137,8 @@ impl Splitter {
         }
         for (i, step) in steps(&mut pre_tokenizer, "pretokenizers").iter_mut().enumerate() {
             // A later step puts its space in front of every word, and not just the first.
-            let is_off = (place == Place::Continuation && i == 0)
-                || (place != Place::Start && step["prepend_scheme"] == "first");
+            let is_off =
+                (continues && i == 0) || (place != Place::Start && step["prepend_scheme"] == "first");
             match step["type"].as_str() {
                 Some("Metaspace") if is_off => {
                     step["prepend_scheme"] = "never".into();

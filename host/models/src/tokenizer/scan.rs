@@ -12,7 +12,7 @@ use super::{Segment, Sink, Tokenizer};
 use crate::Error;
 
 impl Tokenizer {
-    /// Gives every token of `segments` to `sink`, which may break off. From [`Place::Continuation`],
+    /// Gives every token of `segments` to `sink`, which may break off. From [`Place::Verbatim`],
     /// no space is put in front of any of the text.
     pub(super) fn scan(
         &self,
@@ -22,6 +22,7 @@ impl Tokenizer {
     ) -> Result<ControlFlow<()>, Error> {
         let (mut ahead, mut window) = (Window::new(segments), Window::new(segments));
         let (mut offset, mut place) = (0, start);
+        let later = |place| if start == Place::Verbatim { start } else { place };
         loop {
             let added = self.added.find(&mut ahead, offset);
             let end = added.as_ref().map_or(ahead.end(), |(_, bytes)| bytes.start);
@@ -42,12 +43,11 @@ impl Tokenizer {
                 {
                     return Ok(ControlFlow::Break(()));
                 }
-                (offset, place) = (offset + covered_bytes, Place::Continuation);
+                (offset, place) = (offset + covered_bytes, later(Place::Continuation));
             }
 
             let Some((token, bytes)) = added else { return Ok(ControlFlow::Continue(())) };
-            (offset, place) =
-                (bytes.end, if start == Place::Continuation { start } else { Place::AfterAdded });
+            (offset, place) = (bytes.end, later(Place::AfterAdded));
             if sink(token, bytes).is_break() {
                 return Ok(ControlFlow::Break(()));
             }

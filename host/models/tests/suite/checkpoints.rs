@@ -62,11 +62,11 @@ fn settings_that_are_unsupported_or_wrong_are_refused_by_name() {
             "SequenceClassification",
         ),
         (json!({"quantization_config": {"quant_method": "awq"}}), "config.json", "awq"),
-        (json!({"rope_scaling": {"type": "linear", "factor": 2.0}}), "config.json", "\"linear\""),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "config.json", "\"dynamic\""),
         (json!({"rope_parameters": {"rope_type": "yarn"}}), "config.json", "\"yarn\""),
         (json!({"partial_rotary_factor": 0.5}), "config.json", "partial_rotary_factor"),
-        (json!({"attention_bias": true}), "config.json", "attention_bias"),
-        (json!({"hidden_act": "gelu"}), "config.json", "\"gelu\""),
+        (json!({"attention_bias": true}), "model.safetensors", "q_proj.bias is missing"),
+        (json!({"hidden_act": "mish"}), "config.json", "\"mish\""),
         (json!({"hidden_size": "wide"}), "config.json", "hidden_size"),
         (json!({"head_dim": 21}), "config.json", "head_dim must be even"),
         (json!({"num_attention_heads": 0}), "config.json", "num_attention_heads must be from 1"),
@@ -171,7 +171,7 @@ fn the_manifest_gathers_the_small_files() {
 }
 
 #[track_caller]
-fn assert_blames<T>(result: Result<T, Error>, name: &str, part: &str) {
+pub fn assert_blames<T>(result: Result<T, Error>, name: &str, part: &str) {
     match result {
         Err(Error::Checkpoint { file, cause }) => {
             assert!(file.ends_with(Path::new(name)) && cause.contains(part), "{}: {cause}", file.display());

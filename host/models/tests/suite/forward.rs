@@ -59,8 +59,9 @@ fn sequences_share_pages_even_in_the_pass_that_fills_them() {
             position: 2 * PAGE_TOKENS,
             pages: &[50, 51, 53],
             logits: 1,
+            input: &[],
         },
-        Chunk { tokens: &first, position: 0, pages: &[50, 51, 52], logits: 1 },
+        Chunk { tokens: &first, position: 0, pages: &[50, 51, 52], logits: 1, input: &[] },
     ];
     let mut last = Vec::new();
     model.forward(&chunks, &mut |_, _, logits| last.push(logits.to_vec())).unwrap();
@@ -72,10 +73,11 @@ fn a_page_can_be_freed_during_a_pass() {
     for backend in [BackendKind::Cpu, BackendKind::Candle] {
         let model = Tiny::default().load(&Runtime::new(backend, 2).unwrap(), None);
         logits(&model, &random_tokens(0, PAGE_TOKENS), PAGE_TOKENS);
-        let continues = [Chunk { tokens: &[1], position: PAGE_TOKENS, pages: &[0, 1], logits: 0 }];
+        let continues =
+            [Chunk { tokens: &[1], position: PAGE_TOKENS, pages: &[0, 1], logits: 0, input: &[] }];
         model.forward(&continues, &mut |_, _, _| {}).unwrap();
 
-        let other = Chunk { tokens: &[1], position: 0, pages: &[7], logits: 1 };
+        let other = Chunk { tokens: &[1], position: 0, pages: &[7], logits: 1, input: &[] };
         let free = || [0, 999].map(|page| model.free_page(page));
         model
             .forward(&[other], &mut |_, _, _| _ = std::thread::scope(|scope| scope.spawn(free).join()))
@@ -90,7 +92,13 @@ fn bad_chunks_are_refused_and_spoil_nothing() {
     let model = Tiny::default().load(&Runtime::new(BackendKind::Cpu, 2).unwrap(), None);
     let tokens = random_tokens(0, PAGE_TOKENS + 1);
     let expected = logits(&model, &tokens, 50).pop().unwrap();
-    let good = Chunk { tokens: &tokens[PAGE_TOKENS..], position: PAGE_TOKENS, pages: &[0, 1], logits: 1 };
+    let good = Chunk {
+        tokens: &tokens[PAGE_TOKENS..],
+        position: PAGE_TOKENS,
+        pages: &[0, 1],
+        logits: 1,
+        input: &[],
+    };
     for (bad, cause) in [
         (Chunk { tokens: &[VOCABULARY as Token], ..good }, "token 101 is outside"),
         (Chunk { tokens: &[0; 192], ..good }, "a pass has 193 tokens"),
@@ -131,7 +139,7 @@ fn ragged(model: &Model, sequences: &[Vec<Token>], seed: u64) -> Vec<Vec<Vec<f32
                 if random.random() { 2 } else { OPTIONS.step_tokens / count },
             );
             let tokens = &rest[..random.random_range(0..=most).min(rest.len())];
-            Chunk { tokens, position: all[i].len(), pages: &pages[i], logits: tokens.len() }
+            Chunk { tokens, position: all[i].len(), pages: &pages[i], logits: tokens.len(), input: &[] }
         });
         let chunks: Vec<_> = chunks.collect();
         let on_logits = &mut |i: usize, position, logits: &[f32]| {

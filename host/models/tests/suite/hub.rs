@@ -12,6 +12,7 @@ use bulkhead_models::{Checkpoint, Error, Files, Hub};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
+use crate::families::fixture;
 use crate::tiny::Tiny;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -109,6 +110,25 @@ fn what_cannot_be_had_is_the_callers_fault() {
     assert!(mock.take_weights_starts().is_empty());
 }
 
+#[test]
+fn a_gguf_file_comes_alone_and_pickled_weights_never_do() {
+    let gguf = fs::read(fixture("qwen3.gguf")).unwrap();
+    let mock = Mock::of_files([("tiny.gguf".to_owned(), gguf.clone())].into(), []);
+    let fetch = |source| mock.hub.fetch(source, None, Files::Tokenizer, &|_| {});
+    assert!(fs::read(fetch("team/tiny:tiny.gguf").unwrap()).unwrap() == gguf);
+    for (source, cause) in
+        [("team/tiny:other.gguf", "has no other.gguf"), ("team/tiny:../tiny.gguf", "neither")]
+    {
+        assert!(fetch(source).unwrap_err().to_string().contains(cause));
+    }
+
+    let config = Tiny::default().config.to_string().into_bytes();
+    let files = [("config.json", config), ("tokenizer.json", b"{}".into()), ("pytorch_model.bin", vec![0])];
+    let mock = Mock::of_files(files.map(|(name, bytes)| (name.to_owned(), bytes)).into(), []);
+    assert!(mock.fetch(Files::All).unwrap_err().to_string().contains("save_pretrained"));
+    assert!(!mock.take_log().iter().any(|line| line.starts_with("GET /pytorch_model.bin")));
+}
+
 /// What goes wrong with one request for weights.
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
@@ -143,7 +163,10 @@ impl Mock {
         let files = files
             .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()))
             .collect();
+        Self::of_files(files, faults)
+    }
 
+    fn of_files(files: HashMap<String, Vec<u8>>, faults: impl Into<VecDeque<Fault>>) -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [endpoint, storage] =
             listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));

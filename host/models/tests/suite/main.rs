@@ -1,6 +1,7 @@
 //! The crate's tests, in one binary because linking takes longer than most of them.
 
 mod checkpoints;
+mod families;
 mod forward;
 mod hub;
 mod reference;
@@ -16,7 +17,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-const OPTIONS: LoadOptions = LoadOptions { dtype: None, step_tokens: 192 };
+const OPTIONS: LoadOptions = LoadOptions { dtype: None, q8: false, step_tokens: 192 };
 
 fn smollm2() -> PathBuf {
     fetch(SMOLLM2, None, Files::All, Arc::new(|_| {})).unwrap()

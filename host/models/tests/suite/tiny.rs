@@ -125,7 +125,8 @@ pub fn random_tokens(seed: u64, len: usize) -> Vec<Token> {
 pub fn logits(model: &Model, tokens: &[Token], chunk_tokens: usize) -> Vec<Vec<f32>> {
     let (pages, mut all): (Vec<u32>, _) = ((0..32).collect(), Vec::new());
     for (i, tokens) in tokens.chunks(chunk_tokens).enumerate() {
-        let chunk = Chunk { tokens, position: i * chunk_tokens, pages: &pages, logits: tokens.len() };
+        let chunk =
+            Chunk { tokens, position: i * chunk_tokens, pages: &pages, logits: tokens.len(), input: &[] };
         model.forward(&[chunk], &mut |_, _, logits| all.push(logits.to_vec())).unwrap();
     }
     assert_eq!(all.len(), tokens.len());

@@ -35,7 +35,11 @@ pub fn model(name: u8, bytes: u64) -> Need {
 }
 
 pub fn generation(model: Need, prompt: &[Token], new_tokens: usize) -> JobSpec {
-    let sequence = SequenceSpec { prompt: prompt.to_vec(), max_tokens: prompt.len() + new_tokens };
+    let sequence = SequenceSpec {
+        prompt: prompt.to_vec(),
+        max_tokens: prompt.len() + new_tokens,
+        ..SequenceSpec::default()
+    };
     JobSpec { needs: vec![model], sequence: Some(sequence), ..JobSpec::default() }
 }
 

@@ -50,7 +50,7 @@ enum Command {
 struct AddArgs {
     /// What requests will call it
     name: String,
-    /// A Hub id, or a checkpoint folder on the server's machine
+    /// A Hub id or ID:FILE.gguf, or a checkpoint folder or GGUF file on the server's machine
     #[arg(required_unless_present = "router")]
     source: Option<String>,
     /// A branch, tag or commit on the Hub
@@ -59,6 +59,9 @@ struct AddArgs {
     /// bf16, f16 or f32 [default: the checkpoint's]
     #[arg(long)]
     dtype: Option<String>,
+    /// q8, to hold the weights in 8 bits
+    #[arg(long)]
+    quantize: Option<String>,
     /// A shorter context than the checkpoint's
     #[arg(long, value_name = "N")]
     context_tokens: Option<usize>,
@@ -151,6 +154,7 @@ impl AddArgs {
             "source": source,
             "revision": self.revision,
             "dtype": self.dtype,
+            "quantize": self.quantize,
             "context_tokens": self.context_tokens,
             "pinned": self.pinned,
             "idle_timeout": self.idle_timeout,

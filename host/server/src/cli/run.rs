@@ -41,7 +41,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     request.filters = args.filter;
     request.max_new_tokens = args.max_new_tokens;
-    request.sampling.temperature = args.temperature;
+    request.sampling.temperature = Some(args.temperature);
     request.sampling.seed = args.seed;
 
     let mut generation = engine.generate(request).await?;

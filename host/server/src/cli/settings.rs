@@ -22,7 +22,7 @@ const MAX_JSON_DEPTH: usize = 128;
 #[derive(Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// A Hub id or checkpoint folder to serve; the first is the default
+    /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file to serve; the first is the default
     #[arg(long, env = "BULKHEAD_MODEL", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
     #[serde(skip)]
     pub model: Vec<String>,
@@ -52,6 +52,9 @@ pub struct Settings {
     /// What computes the forward pass [default: auto]
     #[arg(long, env = "BULKHEAD_BACKEND")]
     pub backend: Option<Backend>,
+    /// Hold the weights of models that name no dtype in 8 bits
+    #[arg(long, env = "BULKHEAD_QUANTIZE")]
+    pub quantize: Option<Quantize>,
     /// Compute threads [default: one for each core]
     #[arg(long, env = "BULKHEAD_THREADS", value_name = "N")]
     pub threads: Option<usize>,
@@ -112,6 +115,12 @@ pub enum Backend {
     Candle,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    Q8,
+}
+
 /// The file's `[limits]`.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -165,7 +174,7 @@ impl Settings {
         macro_rules! fill {
             ($($field:ident)*) => { $(self.$field = self.$field.or(file.$field);)* };
         }
-        fill!(host port data_dir cache_dir memory plugin_memory device backend threads max_input_tokens);
+        fill!(host port data_dir cache_dir memory plugin_memory device backend quantize threads max_input_tokens);
         fill!(max_total_tokens max_batch_size max_loaded_models swap_wait shutdown_wait api_key admin_key insecure);
         let or = |given: Vec<String>, from_file| if given.is_empty() { from_file } else { given };
         Ok(Self {
@@ -190,6 +199,7 @@ impl Settings {
             Backend::Cpu => bulkhead_engine::Backend::Cpu,
             Backend::Candle => bulkhead_engine::Backend::Candle,
         };
+        config.quantize = self.quantize.map(|Quantize::Q8| bulkhead_engine::Quantize::Q8);
         config.threads = self.threads;
         config.max_input_tokens = self.max_input_tokens;
         config.max_total_tokens = self.max_total_tokens;
@@ -311,12 +321,15 @@ fn set<T>(setting: &mut T, given: Option<T>) {
 /// The settings of a command that runs one model by itself.
 #[derive(clap::Args)]
 pub struct Local {
-    /// A Hub id or checkpoint folder
+    /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file
     #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
     model: String,
     /// What computes the forward pass [default: auto]
     #[arg(long, env = "BULKHEAD_BACKEND")]
     backend: Option<Backend>,
+    /// Hold the weights in 8 bits
+    #[arg(long, env = "BULKHEAD_QUANTIZE")]
+    quantize: Option<Quantize>,
     /// Compute threads [default: one for each core]
     #[arg(long, env = "BULKHEAD_THREADS", value_name = "N")]
     threads: Option<usize>,
@@ -330,7 +343,16 @@ pub struct Local {
 
 impl Local {
     pub fn engine(self) -> anyhow::Result<Config> {
-        let Self { model, backend, threads, data_dir, cache_dir } = self;
-        Settings { model: vec![model], backend, threads, data_dir, cache_dir, ..Settings::default() }.engine()
+        let Self { model, backend, quantize, threads, data_dir, cache_dir } = self;
+        Settings {
+            model: vec![model],
+            backend,
+            quantize,
+            threads,
+            data_dir,
+            cache_dir,
+            ..Settings::default()
+        }
+        .engine()
     }
 }

@@ -19,7 +19,7 @@ pub struct Options {
     max_tokens: Option<usize>,
     /// Choices for each prompt. Each has the seed after the one before.
     n: Option<usize>,
-    /// By default 1.
+    /// By default the model's own, or else 1.
     temperature: Option<f32>,
     top_p: Option<f32>,
     /// 0 and -1 keep every token.
@@ -125,17 +125,18 @@ impl Options {
         request.stop = Strings::list(self.stop);
 
         let sampling = &mut request.sampling;
-        sampling.temperature = self.temperature.unwrap_or(1.0);
-        sampling.top_p = self.top_p.unwrap_or(1.0);
-        sampling.min_p = self.min_p.unwrap_or(0.0);
-        sampling.typical_p = self.typical_p.unwrap_or(1.0);
+        sampling.temperature = self.temperature;
+        sampling.top_p = self.top_p;
+        sampling.min_p = self.min_p;
+        sampling.typical_p = self.typical_p;
         sampling.frequency_penalty = self.frequency_penalty.unwrap_or(0.0);
         sampling.presence_penalty = self.presence_penalty.unwrap_or(0.0);
-        sampling.repetition_penalty = self.repetition_penalty.unwrap_or(1.0);
+        sampling.repetition_penalty = self.repetition_penalty;
         // OpenAI's seeds are signed and TGI's are not. Both wrap to 64 bits.
         sampling.seed = self.seed.map(|seed| seed as u64);
         sampling.top_k = match self.top_k {
-            None | Some(-1 | 0) => None,
+            None => None,
+            Some(-1 | 0) => Some(usize::MAX),
             Some(count @ ..0) => {
                 return Err(ApiError::invalid("top_k", format!("must be -1 or more, not {count}")));
             }

@@ -96,13 +96,13 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     }
 
     let samples = on(given.do_sample) || given.top_k.is_some() || given.top_p.or(given.typical_p).is_some();
-    let temperature = given.temperature.unwrap_or(if samples { 1.0 } else { 0.0 });
+    let temperature = given.temperature.or((!samples).then_some(0.0));
     let top_tokens = given.top_n_tokens.unwrap_or(0);
     let shape = Shape {
         stream,
         details: on(given.details) || on(given.decoder_input_details),
         top_tokens: top_tokens > 0,
-        sampled: temperature > 0.0,
+        sampled: temperature != Some(0.0),
         prefix: if on(given.return_full_text) { inputs.clone() } else { String::new() },
     };
 
@@ -117,9 +117,9 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     let sampling = &mut request.sampling;
     sampling.temperature = temperature;
     sampling.top_k = given.top_k;
-    sampling.top_p = given.top_p.unwrap_or(1.0);
-    sampling.typical_p = given.typical_p.unwrap_or(1.0);
-    sampling.repetition_penalty = given.repetition_penalty.unwrap_or(1.0);
+    sampling.top_p = given.top_p;
+    sampling.typical_p = given.typical_p;
+    sampling.repetition_penalty = given.repetition_penalty;
     sampling.frequency_penalty = given.frequency_penalty.unwrap_or(0.0);
     sampling.seed = given.seed;
     Ok((request, shape))

@@ -1,0 +1,72 @@
+//! A candle device, and getting weights onto it.
+
+use bulkhead_kernels::{map_large_allocations, trim_heap};
+use candle_core::Tensor;
+
+use crate::Error;
+use crate::checkpoint::{Band, Reader};
+
+/// A candle device, and the threads that its CPU operations run on.
+pub(crate) struct Device {
+    device: candle_core::Device,
+    pool: rayon::ThreadPool,
+}
+
+impl Device {
+    pub(crate) fn cpu(threads: usize) -> Result<Self, Error> {
+        map_large_allocations();
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|i| format!("compute-{i}"))
+            .build();
+        let pool =
+            pool.map_err(|cause| Error::Internal(format!("cannot start {threads} threads: {cause}")))?;
+        Ok(Self { device: candle_core::Device::Cpu, pool })
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.pool.current_num_threads()
+    }
+
+    /// A matrix in `f32`, whatever its bands are encoded in.
+    pub(crate) fn matrix(&self, bands: &[Band], reader: &Reader<'_>) -> Result<Tensor, Error> {
+        let (mut numbers, len) = (Vec::new(), bands.iter().map(|band| band.stack.len()).sum());
+        numbers.try_reserve_exact(len).map_err(|cause| Error::no_memory(cause.into()))?;
+        for band in bands {
+            let (start, columns) = (numbers.len(), band.stack.columns);
+            numbers.resize(start + band.stack.len(), 0.0f32);
+            reader.fill(
+                vec![(band, bytemuck::cast_slice_mut(&mut numbers[start..]))],
+                |_| columns * size_of::<f32>(),
+                |_, rows, out| band.encoding.widen(rows, bytemuck::cast_slice_mut(out)),
+            )?;
+            let Some(order) = reader.column_order(band)? else { continue };
+            for row in numbers[start..].chunks_mut(columns) {
+                order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
+            }
+        }
+        self.run(|device| Tensor::from_vec(numbers, ((), bands[0].stack.columns), device))
+    }
+
+    pub(crate) fn vector(&self, numbers: Vec<f32>) -> Result<Tensor, Error> {
+        self.run(|device| Tensor::new(numbers, device))
+    }
+
+    pub(crate) fn run<T: Send>(
+        &self,
+        f: impl FnOnce(&candle_core::Device) -> candle_core::Result<T> + Send,
+    ) -> Result<T, Error> {
+        self.pool
+            .install(|| f(&self.device))
+            .map_err(|cause| Error::Internal(format!("candle failed: {cause}")))
+    }
+}
+
+/// Tensors live on the heap, which keeps what is freed unless it is told not to. Declare this last.
+pub(crate) struct Trim;
+
+impl Drop for Trim {
+    fn drop(&mut self) {
+        trim_heap();
+    }
+}

@@ -1,0 +1,259 @@
+//! The back end on candle's tensor operations: the plain twin of `cpu`, and nothing in it is tied to a CPU.
+
+mod device;
+mod pages;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use bulkhead_kernels::{Activation, Heads, Normalization, Span};
+use candle_core::{D, Tensor};
+use candle_nn::ops::rms_norm;
+use candle_nn::rotary_emb::rope_thd;
+pub(crate) use device::{Device, Trim};
+use pages::{Page, pieces};
+
+use super::{Attending, Backend};
+use crate::checkpoint::Reader;
+use crate::decoder::{self, Architecture, MatrixId, VectorId};
+use crate::{Error, Footprint, PAGE_TOKENS, Token};
+
+/// candle's CPU device has no fast product in 16 bits, so weights are widened as they are loaded.
+const COMPUTE: candle_core::DType = candle_core::DType::F32;
+
+/// Attention takes this many pages at a time, so that its memory does not grow with the context.
+const BLOCK_PAGES: usize = 8;
+
+/// How many results of an operation's size can be resident at once: its input and output, the
+/// intermediates between them, and what the allocator keeps of the ones before.
+const LIVE_COPIES: usize = 6;
+
+/// Allows for the panels that a thread's matrix product packs, and for its share of the allocator.
+const THREAD_BYTES: usize = 8 << 20;
+
+/// Allows for a tensor's header and its rounding to pages.
+const TENSOR_OVERHEAD_BYTES: usize = 8 << 10;
+
+pub(crate) struct Candle {
+    device: Arc<Device>,
+    heads: Heads,
+    layers: usize,
+    saved_width: usize,
+    matrices: Vec<Tensor>,
+    vectors: Vec<Tensor>,
+    _trim: Trim,
+}
+
+impl Candle {
+    pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
+        let Heads { queries, kv, dim, .. } = model.shape.heads;
+        let size_bytes = COMPUTE.size_in_bytes();
+        let matrices = model.weights.matrices.iter().map(|stack| stack.len() * size_bytes);
+        let weights_bytes = matrices.map(|bytes| bytes + TENSOR_OVERHEAD_BYTES).sum::<usize>()
+            + model.weights.vectors_bytes();
+        let block_bytes = BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim) * size_bytes;
+        let live_bytes = LIVE_COPIES * (decoder::workspace_bytes(model.shape, step_tokens) + block_bytes);
+        let token_bytes = model.layers.len() * 2 * kv * dim * kv_dtype(model.shape.heads).size_in_bytes()
+            + model.saved_width() * size_bytes;
+        Footprint {
+            weights_bytes: weights_bytes as u64,
+            workspace_bytes: (live_bytes + threads * THREAD_BYTES) as u64,
+            page_bytes: (PAGE_TOKENS * token_bytes + TENSOR_OVERHEAD_BYTES) as u64,
+        }
+    }
+
+    pub(crate) fn load(
+        device: Arc<Device>,
+        model: &Architecture,
+        reader: &Reader<'_>,
+    ) -> Result<Self, Error> {
+        let matrices = reader.bands.iter().map(|bands| device.matrix(bands, reader));
+        let vectors = reader.vectors(&model.weights)?.into_iter().map(|numbers| device.vector(numbers));
+        Ok(Self {
+            heads: model.shape.heads,
+            layers: model.layers.len(),
+            saved_width: model.saved_width(),
+            matrices: matrices.collect::<Result<_, _>>()?,
+            vectors: vectors.collect::<Result<_, _>>()?,
+            device,
+            _trim: Trim,
+        })
+    }
+
+    fn set(
+        &self,
+        out: &mut Tensor,
+        f: impl FnOnce(&Tensor) -> candle_core::Result<Tensor> + Send,
+    ) -> Result<(), Error> {
+        *out = self.device.run(|_| f(out))?;
+        Ok(())
+    }
+}
+
+/// A page is one tensor, so values are as wide as keys.
+fn kv_dtype(heads: Heads) -> candle_core::DType {
+    if heads.wide_keys { COMPUTE } else { candle_core::DType::F16 }
+}
+
+fn normalize(how: Normalization, x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
+    let x = if how.centres { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.contiguous()? };
+    rms_norm(&x, weight, how.epsilon)
+}
+
+/// Each span with its rows of `x`.
+fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> candle_core::Result<Vec<(&'a Span, Tensor)>> {
+    let mut end = 0;
+    let rows = spans.iter().map(|span| {
+        end += span.rows;
+        Ok((span, x.narrow(0, end - span.rows, span.rows)?))
+    });
+    rows.collect()
+}
+
+impl Backend for Candle {
+    type Rows = Tensor;
+    type Page = Page;
+
+    fn rows(&self, _: usize, width: usize) -> Result<Tensor, Error> {
+        self.device.run(|device| Tensor::zeros((0, width), COMPUTE, device))
+    }
+
+    fn page(&self) -> Result<Page, Error> {
+        let shape = (self.layers * PAGE_TOKENS, 2 * self.heads.kv * self.heads.dim);
+        self.device.run(|device| {
+            let saved = Tensor::zeros((PAGE_TOKENS, self.saved_width), COMPUTE, device)?;
+            Ok(Page { keys_values: Tensor::zeros(shape, kv_dtype(self.heads), device)?, saved, _trim: Trim })
+        })
+    }
+
+    fn begin_pass(&self) -> impl Sized {}
+
+    fn write(&self, numbers: &[f32], width: usize, out: &mut Tensor) -> Result<(), Error> {
+        self.set(out, |old| Tensor::from_slice(numbers, ((), width), old.device()))
+    }
+
+    fn read<'a>(&self, x: &'a Tensor) -> Result<Cow<'a, [f32]>, Error> {
+        self.device.run(|_| x.flatten_all()?.to_vec1()).map(Cow::Owned)
+    }
+
+    fn select(&self, x: &Tensor, rows: &[u32], out: &mut Tensor) -> Result<(), Error> {
+        self.set(out, |_| x.index_select(&Tensor::new(rows, x.device())?, 0))
+    }
+
+    fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Tensor) -> Result<(), Error> {
+        self.select(&self.matrices[table.0], tokens, out)
+    }
+
+    fn add(&self, x: &Tensor, sum: &mut Tensor) -> Result<(), Error> {
+        self.set(sum, |sum| sum.broadcast_add(x))
+    }
+
+    fn add_bias(&self, bias: VectorId, sum: &mut Tensor) -> Result<(), Error> {
+        self.add(&self.vectors[bias.0], sum)
+    }
+
+    fn norm(&self, how: Normalization, x: &Tensor, weight: VectorId, out: &mut Tensor) -> Result<(), Error> {
+        self.set(out, |_| normalize(how, x, &self.vectors[weight.0]))
+    }
+
+    fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Tensor) -> Result<(), Error> {
+        let (Heads { queries, kv, dim, .. }, weights) = (self.heads, &self.vectors[weights.0]);
+        self.set(qkv, |qkv| {
+            let heads = qkv.reshape(((), queries + 2 * kv, dim))?;
+            let q = normalize(how, &heads.narrow(1, 0, queries)?, &weights.narrow(0, 0, dim)?)?;
+            let k = normalize(how, &heads.narrow(1, queries, kv)?, &weights.narrow(0, dim, dim)?)?;
+            Tensor::cat(&[q, k, heads.narrow(1, queries + kv, kv)?], 1)?.reshape(qkv.shape())
+        })
+    }
+
+    fn linear(&self, x: &Tensor, w: MatrixId, out: &mut Tensor) -> Result<(), Error> {
+        self.set(out, |_| x.matmul(&self.matrices[w.0].t()?))
+    }
+
+    fn add_linear(&self, x: &Tensor, w: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
+        self.set(sum, |sum| sum + x.matmul(&self.matrices[w.0].t()?)?)
+    }
+
+    fn activate(
+        &self,
+        function: Activation,
+        x: &Tensor,
+        width: usize,
+        out: &mut Tensor,
+    ) -> Result<(), Error> {
+        self.set(out, |_| {
+            let gates = x.narrow(1, 0, width)?;
+            let activated = match function {
+                Activation::Silu => gates.silu(),
+                Activation::Gelu => gates.gelu_erf(),
+                Activation::GeluTanh => gates.gelu(),
+                Activation::Relu => gates.relu(),
+            };
+            if x.dim(1)? > width { activated? * x.narrow(1, width, width)? } else { activated }
+        })
+    }
+
+    fn rope(&self, rotations: &Tensor, qkv: &mut Tensor) -> Result<(), Error> {
+        let Heads { queries, kv, dim, .. } = self.heads;
+        self.set(qkv, |qkv| {
+            let width = rotations.dim(1)?;
+            let half = |i| rotations.narrow(1, i * width / 2, width / 2)?.contiguous();
+            let heads = qkv.reshape((1, (), queries + 2 * kv, dim))?;
+            let qk = heads.narrow(2, 0, queries + kv)?;
+            let mut rotated = rope_thd(&qk.narrow(3, 0, width)?.contiguous()?, &half(0)?, &half(1)?)?;
+            if width < dim {
+                rotated = Tensor::cat(&[rotated, qk.narrow(3, width, dim - width)?], 3)?;
+            }
+            Tensor::cat(&[rotated, heads.narrow(2, queries + kv, kv)?], 2)?.reshape(qkv.shape())
+        })
+    }
+
+    fn store(&self, x: &Tensor, layer: usize, spans: &[Span], pages: &mut [Page]) -> Result<(), Error> {
+        let (width, largest) = (2 * self.heads.kv * self.heads.dim, half::f16::MAX.to_f32());
+        self.device.run(|_| {
+            let keys_values = x
+                .narrow(1, x.dim(1)? - width, width)?
+                .clamp(-largest, largest)?
+                .to_dtype(kv_dtype(self.heads))?;
+            for (span, keys_values) in by_span(&keys_values, spans)? {
+                for (page, offset, rows) in pieces(span, pages) {
+                    let piece = keys_values.narrow(0, rows.start, rows.len())?;
+                    page.keys_values.slice_set(&piece, 0, layer * PAGE_TOKENS + offset)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn attend(
+        &self,
+        how: Attending<'_>,
+        x: &Tensor,
+        spans: &[Span],
+        pages: &[Page],
+        out: &mut Tensor,
+    ) -> Result<(), Error> {
+        self.set(out, |_| {
+            let queries = by_span(&x.narrow(1, 0, self.heads.queries * self.heads.dim)?, spans)?;
+            let parts = queries.iter().map(|(span, q)| self.attend_span(how, q, span, pages));
+            Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)
+        })
+    }
+
+    fn save(&self, hidden: &Tensor, span: &Span, pages: &mut [Page]) -> Result<(), Error> {
+        self.device.run(|_| {
+            pieces(span, pages).try_for_each(|(page, offset, rows)| {
+                page.saved.slice_set(&hidden.narrow(0, rows.start, rows.len())?, 0, offset)
+            })
+        })
+    }
+
+    fn restore(&self, span: &Span, pages: &[Page], hidden: &mut Tensor) -> Result<(), Error> {
+        self.set(hidden, |_| {
+            let parts =
+                pieces(span, pages).map(|(page, offset, rows)| page.saved.narrow(0, offset, rows.len()));
+            // Of a single part, `cat` would give a view of the page.
+            Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?.force_contiguous()
+        })
+    }
+}
