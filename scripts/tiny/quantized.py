@@ -52,7 +52,9 @@ def write_gguf(path: Path, model: Any, tokenizer: Tokenizer) -> None:
         weight.copy_(torch.tensor(gguf.dequantize(data, kind)))
         if is_llama and name.endswith(("q_proj.weight", "k_proj.weight")):
             data = data.reshape(-1, 2, head_dim // 2, data.shape[-1]).swapaxes(1, 2).reshape(data.shape)
-        out.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=kind)
+        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        assert gguf_name, f"GGUF has no name for {name}"
+        out.add_tensor(gguf_name, data, raw_dtype=kind)
     for finish in (out.write_header_to_file, out.write_kv_data_to_file, out.write_tensors_to_file, out.close):
         finish()
 

@@ -64,6 +64,9 @@ fn t5_takes_a_regex_and_has_a_limit_for_each_side() {
         "{answer}"
     );
     assert_eq!(server.generate(&tgi(question, 20).with(regex(" maybe"))), " maybe");
+    let free = server.generate(&tgi(question, 20)).to_lowercase();
+    let constrained = server.generate(&tgi(question, 20).with(regex(" (?i:yes|no)")));
+    assert_eq!(constrained.trim().to_lowercase(), free);
 
     // The tokenizer adds an end token to the input.
     let long = |words, max_tokens| json!({ "prompt": hellos(words).trim(), "max_tokens": max_tokens, "logit_bias": { "1": -100 } });
@@ -146,6 +149,16 @@ fn generation_config_gives_defaults_that_a_request_overrides() {
 }
 
 #[test]
+fn an_output_layer_in_the_file_is_used_even_if_the_config_says_tied() {
+    let folder = copy_of("llama2");
+    let reply = || serving(folder.path()).generate(&tgi("The", 12));
+    let (untied, path) = (reply(), folder.path().join("config.json"));
+    let config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    fs::write(path, config.with(json!({ "tie_word_embeddings": true })).to_string()).unwrap();
+    assert_eq!(reply(), untied);
+}
+
+#[test]
 fn other_formats_are_refused_with_a_remedy() {
     let server = serving(Path::new(&tiny("gpt2")));
     let add = |options: Value| server.put("/models/other", &options);
@@ -162,6 +175,16 @@ fn other_formats_are_refused_with_a_remedy() {
     let folder = copy_of("llama2");
     fs::write(folder.path().join("generation_config.json"), r#"{"num_beams": 4}"#).unwrap();
     add(json!({ "source": folder.path() })).fails(422, &["num_beams"]);
+    let edited = |name, edit: &dyn Fn(Value) -> Value| {
+        let (folder, file) = (copy_of(name), Path::new(&tiny(name)).join("config.json"));
+        let config = edit(serde_json::from_slice(&fs::read(file).unwrap()).unwrap());
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        add(json!({ "source": folder.path() }))
+    };
+    edited("llama2", &|config| config.with(json!({ "num_beams": 4 })))
+        .fails(422, &["/config.json", "num_beams"]);
+    edited("gptq", &|config| config.with(json!({ "quantization_config": null })))
+        .fails(422, &["quantize_config.json"]);
     add(json!({ "source": repository().join("LICENSE") })).fails(422, &["not a GGUF file"]);
     add(json!({ "source": tiny("gemma2"), "quantize": "q8" })).fails(422, &["`quantize`", "family"]);
     add(json!({ "source": tiny("starcoder2"), "context_tokens": 401 })).fails(422, &["a context of 400"]);

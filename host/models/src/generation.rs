@@ -6,7 +6,7 @@ use crate::families::Config;
 
 /// Settings that change what `transformers` generates and have no counterpart here, with the
 /// number that leaves each off. So do null, false and an empty list.
-const UNSUPPORTED: [(&str, Option<f64>); 14] = [
+const UNSUPPORTED: [(&str, Option<f64>); 19] = [
     ("num_beams", Some(1.0)),
     ("penalty_alpha", Some(0.0)),
     ("no_repeat_ngram_size", Some(0.0)),
@@ -15,6 +15,11 @@ const UNSUPPORTED: [(&str, Option<f64>); 14] = [
     ("eta_cutoff", Some(0.0)),
     ("min_length", Some(0.0)),
     ("min_new_tokens", Some(0.0)),
+    ("encoder_no_repeat_ngram_size", Some(0.0)),
+    ("guidance_scale", Some(1.0)),
+    ("exponential_decay_length_penalty", None),
+    ("dola_layers", None),
+    ("stop_strings", None),
     ("bad_words_ids", None),
     ("sequence_bias", None),
     ("suppress_tokens", None),
@@ -22,6 +27,9 @@ const UNSUPPORTED: [(&str, Option<f64>); 14] = [
     ("forced_bos_token_id", None),
     ("forced_eos_token_id", None),
 ];
+
+/// What a file that asks for sampling means by leaving `top_k` out.
+const TRANSFORMERS_TOP_K: usize = 50;
 
 /// What a model's publisher suggests where a request does not say. [`crate::Sampling`] explains each.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -66,7 +74,7 @@ impl Defaults {
         }
         Ok(Self {
             temperature: number("temperature", 100.0)?,
-            top_k: count("top_k")?,
+            top_k: if json.get("top_k").is_some() { count("top_k")? } else { Some(TRANSFORMERS_TOP_K) },
             top_p: number("top_p", 1.0)?,
             min_p: number("min_p", 1.0)?,
             typical_p: number("typical_p", 1.0)?.filter(|&mass| mass > 0.0),

@@ -91,7 +91,9 @@ impl Manifest {
         let config: Config = files::read_json(&folder.join(CONFIG))?;
         let generation_path = folder.join(GENERATION_CONFIG);
         let generation: Config = files::read_optional_json(&generation_path)?;
-        let defaults = Defaults::read(&files::read_optional_json(&generation_path)?);
+        // Checkpoints from before that file existed keep the same settings in `config.json`.
+        let defaults_path = if generation_path.exists() { generation_path } else { folder.join(CONFIG) };
+        let defaults = Defaults::read(&files::read_json(&defaults_path)?);
         let mut end_tokens = Vec::new();
         for (file, ids) in [(CONFIG, config.eos_token_id), (GENERATION_CONFIG, generation.eos_token_id)] {
             match ids {
@@ -135,7 +137,7 @@ impl Manifest {
         };
         Ok(Self {
             context_tokens,
-            defaults: defaults.map_err(|cause| Error::in_file(&generation_path, cause))?,
+            defaults: defaults.map_err(|cause| Error::in_file(&defaults_path, cause))?,
             end_tokens,
             chat_template: chat_template(folder, settings.get("chat_template"))?,
             named_tokens: named_tokens.collect(),

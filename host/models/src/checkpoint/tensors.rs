@@ -105,6 +105,13 @@ impl Source {
         if let Some((settings, module)) = gptq.zip(module) {
             return settings.find(catalog, module, part.rows, columns).map(Self::Gptq);
         }
+        if module.is_some() {
+            let remedy = "copy quantize_config.json into config.json as quantization_config, with quant_method \"gptq\"";
+            return Err(Error::Input(format!(
+                "{} is quantized, but config.json does not say how; {remedy}",
+                part.name
+            )));
+        }
         let shape =
             if part.layout == Layout::Transposed { [columns, part.rows] } else { [part.rows, columns] };
         match catalog.find(&part.name, shape)? {

@@ -65,7 +65,9 @@ impl Description {
 
         // A file holds tied tensors once, under either name.
         let mut embedding = format!("{base}{}", names.embedding);
-        if self.is_tied && !has(&embedding) && has(names.output) {
+        // One that has both may have trained them apart, and `transformers` then keeps both.
+        let is_tied = self.is_tied && !(has(&embedding) && has(names.output));
+        if is_tied && has(names.output) {
             embedding = names.output.to_owned();
         }
         let embedding = weights.table(embedding, shape.logits_len, shape.hidden_width);
@@ -92,7 +94,7 @@ impl Description {
             final_norm: weights.norm(final_norm, shape.hidden_width, self.normalization.centres),
             output: Linear {
                 bias: biases.output.then(|| weights.vector(&output, "bias", 1)),
-                matrix: if self.is_tied {
+                matrix: if is_tied {
                     embedding
                 } else {
                     weights.linear(&output, shape.hidden_width, false).matrix

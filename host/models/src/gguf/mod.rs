@@ -59,6 +59,17 @@ impl Header {
         if setting("expert_count").as_u64() > Some(0) {
             return Err("a mixture of experts is not supported".to_owned());
         }
+        let unread = [
+            ("attention.sliding_window", json!(0)),
+            ("attention.scale", json!(0.0)),
+            ("attention.causal", json!(true)),
+            ("rope.scaling.attn_factor", json!(1.0)),
+        ];
+        if let Some((key, off)) =
+            unread.iter().find(|(key, off)| !setting(key).is_null() && setting(key) != off)
+        {
+            return Err(format!("{name}.{key} is supported only where it is {off}"));
+        }
         let config =
             Config { json: &self.as_config(setting), has_tensor: &|name| self.tensors.contains_key(name) };
         let mut description = Description { names: NAMES, ..describe(&config)? };
