@@ -199,6 +199,11 @@ fn a_checkpoint_may_change_on_disk_while_it_is_loaded() {
     assert_eq!(server.generate(&paris("g")), " Paris");
     server.post("/models/unload", &json!({ "model": "g" })).ok();
     server.post("/generate", &paris("g")).fails(422, &["model.safetensors"]);
-    std::fs::copy(hub_folder(SMALL).join("model.safetensors"), weights).unwrap();
+    std::fs::copy(hub_folder(SMALL).join("model.safetensors"), &weights).unwrap();
+    assert_eq!(server.generate(&paris("g")), " Paris");
+
+    // As after `chmod`, which changes neither its length nor when it was written.
+    server.post("/models/unload", &json!({ "model": "g" })).ok();
+    std::fs::set_permissions(&weights, weights.metadata().unwrap().permissions()).unwrap();
     assert_eq!(server.generate(&paris("g")), " Paris");
 }

@@ -117,8 +117,10 @@ impl Inspected {
         self.weights.as_ref().ok().map(|weights| weights.need.key)
     }
 
+    /// The checkpoint is asked too, since it is stricter and would refuse to load.
     pub fn is_unchanged(&self) -> bool {
         fingerprint(&self.path) == self.fingerprint
+            && self.weights.iter().all(|weights| weights.checkpoint.is_unchanged())
     }
 
     /// True the first time only.
