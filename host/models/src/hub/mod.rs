@@ -76,17 +76,20 @@ impl Hub {
         let seconds = |name| {
             Duration::from_secs(text(name).and_then(|value| value.parse::<u32>().ok()).unwrap_or(10).into())
         };
-        let saved_token = || {
-            std::fs::read_to_string(
-                text("HF_TOKEN_PATH").map_or(hf_hub::hf_home().join("token"), PathBuf::from),
-            )
-            .ok()
-        };
+        let path = |name| text(name).map(PathBuf::from);
+        // `~/.cache` on every system, as `huggingface_hub` has it.
+        let caches =
+            path("XDG_CACHE_HOME").unwrap_or_else(|| dirs::home_dir().unwrap_or_default().join(".cache"));
+        let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
+        let saved_token =
+            || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
         let token =
             if flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") { None } else { text("HF_TOKEN").or_else(saved_token) };
         Hub {
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
-            cache: hf_hub::resolve_cache_dir(),
+            cache: path("HF_HUB_CACHE")
+                .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+                .unwrap_or_else(|| home.join("hub")),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: flag("HF_HUB_OFFLINE"),
             etag_timeout: seconds("HF_HUB_ETAG_TIMEOUT"),
