@@ -8,6 +8,7 @@
 #![allow(unsafe_code, reason = "intrinsics, and tasks that share one output; the interface is safe")]
 
 mod attention;
+pub mod cuda;
 mod dtype;
 mod integer;
 mod isa;

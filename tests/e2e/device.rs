@@ -1,0 +1,1 @@
+//! A device with a budget of its own.

@@ -1,0 +1,1 @@
+//! Servers that share a data folder.
