@@ -25,6 +25,9 @@ pub enum Error {
         /// What went wrong.
         cause: String,
     },
+    /// The device had no room. A load has left nothing behind, and a pass can be run again.
+    #[error("the GPU is out of memory")]
+    OutOfDeviceMemory,
     /// The system refused memory or a thread, or there is a bug.
     #[error("{0}")]
     Internal(String),

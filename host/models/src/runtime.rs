@@ -1,11 +1,12 @@
-//! The threads that all models compute on.
+//! The device and the threads that all models compute on.
 
 use std::sync::Arc;
 
+use bulkhead_kernels::cuda::Gpu;
 use bulkhead_kernels::{Kernels, Pool};
 
-use crate::backend::candle::Device;
-use crate::{Error, Isa};
+use crate::backend::candle::{Device, failed};
+use crate::{DeviceMemory, Error, Isa};
 
 const MAX_THREADS: usize = 1024;
 
@@ -45,14 +46,62 @@ impl Runtime {
         Ok(Self(Compute::Cpu(Arc::new(Kernels { isa, pool }))))
     }
 
+    /// The `candle` back end on a CUDA device. The threads read weights.
+    pub fn cuda(ordinal: usize, threads: usize) -> Result<Runtime, Error> {
+        Self::on(Gpu::open(ordinal).map_err(Error::Input)?, threads)
+    }
+
+    /// How many CUDA devices there are. It is 0 without the `cuda` feature or a driver.
+    pub fn cuda_devices() -> usize {
+        Gpu::count()
+    }
+
+    /// The `candle` back end on the CPU, with a meter in the place of a driver. Weights, pages and
+    /// kept logits draw on it, and so does a workspace while its pass lasts.
+    pub fn simulated(capacity_bytes: u64, threads: usize) -> Result<Runtime, Error> {
+        Self::on(Gpu::simulated(capacity_bytes).map_err(failed)?, threads)
+    }
+
+    fn on(gpu: Gpu, threads: usize) -> Result<Runtime, Error> {
+        Ok(Self(Compute::Candle(Device::on(gpu, checked(threads)?)?)))
+    }
+
+    /// Sets how much of a simulated device another process holds. Other runtimes ignore it.
+    pub fn take_from_simulated(&self, bytes: u64) {
+        self.gpu().inspect(|gpu| gpu.take_from_simulated(bytes));
+    }
+
+    /// The driver's figures, or `None` if models are in host memory. What was freed counts as free
+    /// only after [`Runtime::trim`]. A device that has stopped answering has no memory.
+    pub fn device_memory(&self) -> Option<DeviceMemory> {
+        let memory =
+            self.gpu()?.memory().inspect_err(|cause| tracing::error!("the GPU does not answer: {cause}"));
+        Some(memory.unwrap_or(DeviceMemory { free_bytes: 0, total_bytes: 0 }))
+    }
+
+    /// Hands freed device memory back to the driver, as dropping a model does. It waits for what a
+    /// pass has queued on the device.
+    pub fn trim(&self) {
+        if let Compute::Candle(device) = &self.0 {
+            device.trim();
+        }
+    }
+
     /// Such as `cpu (avx2, 2 threads)`.
     pub fn describe(&self) -> String {
         let (backend, unit) = match &self.0 {
             Compute::Cpu(kernels) => ("cpu", kernels.isa.name()),
-            Compute::Candle(_) => ("candle", "cpu"),
+            Compute::Candle(_) => ("candle", self.gpu().map_or("cpu", Gpu::name)),
         };
         let threads = self.threads();
         format!("{backend} ({unit}, {threads} thread{})", if threads == 1 { "" } else { "s" })
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Gpu> {
+        match &self.0 {
+            Compute::Cpu(_) => None,
+            Compute::Candle(device) => device.gpu(),
+        }
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -3,6 +3,8 @@
 //! Such a model keeps one sequence's keys and values inside itself. So each sequence gets a clone,
 //! which shares the weights, and a pass runs them one at a time. Pages hold nothing: they are how
 //! the clone's memory is charged, and the first one's id is its name.
+//!
+//! They run in `f32` on a GPU too, because candle would round the positions to the weights' type.
 
 use std::collections::HashMap;
 use std::slice;
@@ -12,7 +14,7 @@ use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{gemma2, starcoder2};
 
-use crate::backend::candle::{Candle, Device, Trim};
+use crate::backend::candle::{Candle, Device, Hold, f32_bytes};
 use crate::checkpoint::{Band, Reader};
 use crate::decoder::{self, Architecture, lock};
 use crate::model::{Forward, OnLogits};
@@ -39,24 +41,34 @@ pub(crate) struct Whole {
     device: Arc<Device>,
     fresh: Network,
     sequences: Mutex<HashMap<u32, Sequence>>,
-    _trim: Trim,
+    kv_token_bytes: usize,
+    _hold: Hold,
 }
 
 struct Sequence {
     network: Network,
     len: usize,
-    _trim: Trim,
+    _hold: Hold,
 }
 
 impl Whole {
-    pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
+    pub(crate) fn footprint(
+        model: &Architecture,
+        step_tokens: usize,
+        threads: usize,
+        on_gpu: bool,
+    ) -> Footprint {
         let (heads, mut footprint) = (model.shape.heads, Candle::footprint(model, step_tokens, threads));
         // Attention is not tiled, and each query head gets a copy of its keys and values.
         let per_key_bytes = LIVE_COPIES * heads.queries * (step_tokens + 2 * heads.dim) * size_of::<f32>();
         footprint.workspace_bytes += (model.shape.context_tokens * per_key_bytes) as u64;
         // Each step replaces the keys with a longer copy, and the heap keeps some of the old ones.
-        let kv_bytes = PAGE_TOKENS * model.shape.layers * 2 * heads.kv * heads.dim * size_of::<f32>();
-        footprint.page_bytes += (3 * kv_bytes / 2) as u64;
+        footprint.page_bytes += (3 * PAGE_TOKENS * kv_token_bytes(model) / 2) as u64;
+        if on_gpu {
+            // A matrix goes by way of host memory.
+            let largest = model.weights.matrices.iter().map(|stack| stack.len()).max().unwrap_or(0);
+            footprint.host_bytes = (largest * size_of::<f32>()) as u64;
+        }
         footprint
     }
 
@@ -67,6 +79,7 @@ impl Whole {
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
+        let _hold = device.hold(f32_bytes(model))?;
         let mut tensors = HashMap::new();
         for band in reader.bands.iter().flatten() {
             for band in band.stack.apart().map(|stack| Band { stack, ..*band }) {
@@ -75,9 +88,12 @@ impl Whole {
             }
         }
         for stack in model.weights.vectors.iter().flat_map(|vector| vector.stack.apart()) {
-            tensors.insert(stack.parts[0].name.clone(), device.vector(reader.numbers(&stack)?)?);
+            tensors.insert(
+                stack.parts[0].name.clone(),
+                device.in_turn(|| device.vector(reader.numbers(&stack)?))?,
+            );
         }
-        let fresh = device.run(|device| {
+        let build = |device: &_| {
             let tensors = VarBuilder::from_tensors(tensors, DType::F32, device);
             match config {
                 Config::Gemma2(config) => gemma2::Model::new(false, config, tensors).map(Network::Gemma2),
@@ -85,19 +101,21 @@ impl Whole {
                     starcoder2::Model::new(config, tensors).map(Network::StarCoder2)
                 }
             }
-        })?;
+        };
+        let fresh = device.in_turn(|| device.run(build))?;
         Ok(Self {
             architecture: model.clone(),
             step_tokens,
             device,
             fresh,
             sequences: Mutex::default(),
-            _trim: Trim,
+            kv_token_bytes: kv_token_bytes(model),
+            _hold,
         })
     }
 
     /// The logits after the last of `tokens`, which are the only ones that these models give.
-    fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Vec<f32>, Error> {
+    fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Tensor, Error> {
         sequence.len += tokens.len();
         self.device.run(|device| {
             let (position, tokens) =
@@ -106,31 +124,42 @@ impl Whole {
                 Network::Gemma2(model) => model.forward(&tokens, position),
                 Network::StarCoder2(model) => model.forward(&tokens, position),
             };
-            logits?.flatten_all()?.to_vec1()
+            logits?.flatten_all()?.contiguous()
         })
     }
+}
+
+fn kv_token_bytes(model: &Architecture) -> usize {
+    model.shape.layers * 2 * model.shape.heads.kv * model.shape.heads.dim * size_of::<f32>()
 }
 
 impl Forward for Whole {
     fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
         decoder::check(chunks, &self.architecture, self.step_tokens)?;
+        // A pass on a GPU may fail and be run again, so it works on copies until it is through.
+        let (keeps_originals, mut extended) = (self.device.gpu().is_some(), Vec::new());
         for (index, chunk) in chunks.iter().enumerate().filter(|(_, chunk)| !chunk.tokens.is_empty()) {
-            let held = lock(&self.sequences).remove(&chunk.pages[0]);
-            let mut sequence = match held.filter(|sequence| sequence.len == chunk.position) {
-                Some(sequence) => sequence,
-                None if chunk.position == 0 => Sequence { network: self.fresh.clone(), len: 0, _trim: Trim },
+            let mut sequences = lock(&self.sequences);
+            let network = match sequences.get(&chunk.pages[0]).filter(|held| held.len == chunk.position) {
+                Some(held) => held.network.clone(),
+                None if chunk.position == 0 => self.fresh.clone(),
                 None => return Err(Error::Input(format!("chunk {index} does not continue its sequence"))),
             };
+            let original = if keeps_originals { None } else { sequences.remove(&chunk.pages[0]) };
+            drop((sequences, original));
+            let _hold = self.device.hold((chunk.position + chunk.tokens.len()) * self.kv_token_bytes)?;
+            let mut sequence = Sequence { network, len: chunk.position, _hold };
             let (together, singly) =
                 chunk.tokens.split_at(chunk.tokens.len() - chunk.logits.saturating_sub(1));
             for tokens in [together].into_iter().chain(singly.chunks(1)) {
                 let logits = self.extend(&mut sequence, tokens)?;
                 if chunk.logits > 0 {
-                    on_logits(index, sequence.len - 1, &logits);
+                    self.device.with_row(&logits, |row| on_logits(index, sequence.len - 1, row))?;
                 }
             }
-            lock(&self.sequences).insert(chunk.pages[0], sequence);
+            extended.push((chunk.pages[0], sequence));
         }
+        lock(&self.sequences).extend(extended);
         Ok(())
     }
 

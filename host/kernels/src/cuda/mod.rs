@@ -1,1 +1,139 @@
-//! Kernels for NVIDIA GPUs.
+//! NVIDIA GPUs: their memory, their streams, and kernels that work on candle's tensors.
+//!
+//! Only `nvidia.rs` needs CUDA. All the rest talks to a [`Driver`], and so also runs on a
+//! [simulated](Gpu::simulated) device, where tests execute the kernels' own source.
+//!
+//! candle's operations and the kernels of a pass share one stream, so they run in the order that they
+//! are called. Loading and sampling go through *lanes*, which are streams of their own. What a lane
+//! touches must be [complete](Gpu::synchronize) beforehand, and a lane's work is complete on return.
+
+mod driver;
+mod lanes;
+mod packed;
+mod simulated;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use candle_core::{Device, Error, Result};
+use driver::Driver;
+use lanes::Lanes;
+pub use lanes::STAGING_BYTES;
+pub use packed::Packed;
+use simulated::Simulated;
+
+/// A device with memory of its own.
+pub struct Gpu {
+    device: Device,
+    loading: Lanes,
+    sampling: Lanes,
+    turn: Mutex<()>,
+    driver: Arc<dyn Driver>,
+}
+
+/// A device's memory as its driver counts it, with what other processes hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceMemory {
+    /// What no process holds.
+    pub free_bytes: u64,
+    /// All there is.
+    pub total_bytes: u64,
+}
+
+/// Stands for tensors that are about to be allocated, and is dropped with them.
+pub struct Charge {
+    driver: Arc<dyn Driver>,
+    bytes: u64,
+}
+
+impl Gpu {
+    /// The CUDA device with this ordinal. The error says what is missing and what to do.
+    pub fn open(_ordinal: usize) -> std::result::Result<Self, String> {
+        Err("this build has no CUDA support; build it with `--features cuda`, or use the device cpu"
+            .to_owned())
+    }
+
+    /// How many devices [`Gpu::open`] can choose from.
+    pub fn count() -> usize {
+        0
+    }
+
+    /// candle's CPU device, with a meter in the place of a driver.
+    pub fn simulated(capacity_bytes: u64) -> Result<Self> {
+        Self::new(Device::Cpu, Arc::new(Simulated::new(capacity_bytes)))
+    }
+
+    fn new(device: Device, driver: Arc<dyn Driver>) -> Result<Self> {
+        let (loading, sampling) = (Lanes::new(&*driver, false)?, Lanes::new(&*driver, true)?);
+        Ok(Self { device, loading, sampling, turn: Mutex::default(), driver })
+    }
+
+    /// Where its tensors live.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Such as `cuda:0, NVIDIA H100`.
+    pub fn name(&self) -> &str {
+        self.driver.name()
+    }
+
+    /// Waits until no other thread computes or allocates. cuBLAS has one workspace for the stream,
+    /// and [`Gpu::measure`] could not tell whose memory it saw.
+    pub fn take_turn(&self) -> Result<MutexGuard<'_, ()>> {
+        let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        self.driver.bind().map(|()| turn)
+    }
+
+    /// Waits for the operations and kernels that have been called so far.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.synchronize()
+    }
+
+    /// Memory that was freed counts as free only after [`Gpu::trim`].
+    pub fn memory(&self) -> Result<DeviceMemory> {
+        Ok(self.driver.usage()?.memory)
+    }
+
+    /// Hands freed memory back to the driver. Until then it stays in a pool, for the next allocation.
+    pub fn trim(&self) -> Result<()> {
+        // Frees are queued on the stream like everything else.
+        self.synchronize()?;
+        self.driver.trim()
+    }
+
+    /// The most memory that `work` took at once, by the driver's figures. The caller has the turn.
+    pub fn measure(&self, work: impl FnOnce()) -> Result<u64> {
+        self.synchronize()?;
+        self.driver.reset_peak()?;
+        let before = self.driver.usage()?;
+        work();
+        self.synchronize()?;
+        let after = self.driver.usage()?;
+        // Code that is loaded on first use, and cuBLAS's workspace, lie outside the pool.
+        Ok(after.pool_peak_bytes.saturating_sub(before.pool_used_bytes)
+            + after.outside_pool_bytes().saturating_sub(before.outside_pool_bytes()))
+    }
+
+    /// A simulated device runs out of memory here. A real one does when the tensors are allocated.
+    pub fn charge(&self, bytes: usize) -> Result<Charge> {
+        self.driver.charge(bytes as u64)?;
+        Ok(Charge { driver: self.driver.clone(), bytes: bytes as u64 })
+    }
+
+    /// Sets how much of a simulated device another process holds.
+    pub fn take_from_simulated(&self, bytes: u64) {
+        self.driver.set_taken(bytes);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.driver.release(self.bytes);
+    }
+}
+
+/// Whether the device had no room. candle wraps the driver's code in several ways, all of which print it.
+pub fn is_out_of_memory(error: &Error) -> bool {
+    let text = error.to_string();
+    [simulated::OUT_OF_MEMORY, "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|code| text.contains(code))
+}

@@ -60,6 +60,7 @@ impl Cpu {
                 + scratch_bytes
                 + BOOKKEEPING_BYTES) as u64,
             page_bytes: (Block::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
+            host_bytes: 0,
         }
     }
 

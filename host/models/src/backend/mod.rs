@@ -8,7 +8,8 @@ use std::borrow::Cow;
 use bulkhead_kernels::{Activation, Normalization, Sight, Span};
 
 use crate::decoder::{MatrixId, RelativeBias, VectorId};
-use crate::{Error, Token};
+use crate::logits::Place;
+use crate::{Error, Row, Token};
 
 /// One model's weights on a device, and the operations on them. Each operation replaces its `out`
 /// with as many rows as its input has.
@@ -27,6 +28,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
 
     fn write(&self, numbers: &[f32], width: usize, out: &mut Self::Rows) -> Result<(), Error>;
     fn read<'a>(&self, x: &'a Self::Rows) -> Result<Cow<'a, [f32]>, Error>;
+    /// Calls `f` with the index of each row of logits, and the row.
+    fn hand_out(&self, logits: &Self::Rows, width: usize, f: OnRow<'_>) -> Result<(), Error> {
+        let logits = self.read(logits)?;
+        logits.chunks(width).enumerate().try_for_each(|(index, row)| f(index, Row(Place::Host(row))))
+    }
     fn select(&self, x: &Self::Rows, rows: &[u32], out: &mut Self::Rows) -> Result<(), Error>;
     fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Self::Rows) -> Result<(), Error>;
 
@@ -77,6 +83,8 @@ pub(crate) trait Backend: Send + Sync + 'static {
     fn save(&self, hidden: &Self::Rows, span: &Span, pages: &mut [Self::Page]) -> Result<(), Error>;
     fn restore(&self, span: &Span, pages: &[Self::Page], hidden: &mut Self::Rows) -> Result<(), Error>;
 }
+
+pub(crate) type OnRow<'a> = &'a mut dyn FnMut(usize, Row<'_>) -> Result<(), Error>;
 
 /// See [`bulkhead_kernels::Attention`].
 #[derive(Clone, Copy)]

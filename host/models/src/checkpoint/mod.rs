@@ -22,7 +22,7 @@ use crate::decoder::Decoder;
 use crate::families::{self, Design};
 use crate::files::{CONFIG, Stamp};
 use crate::gguf::Header;
-use crate::model::Forward;
+use crate::model::{Forward, Tenancy, warm_up_pages};
 use crate::runtime::Compute;
 use crate::whole::Whole;
 use crate::{DType, Error, Model, Runtime, Token};
@@ -49,7 +49,8 @@ pub struct LoadOptions {
     pub step_tokens: usize,
 }
 
-/// Upper bounds on a model's resident memory, while it loads and afterwards.
+/// Upper bounds on a model's resident memory, while it loads and afterwards. On a GPU all but
+/// `host_bytes` are in its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     /// The weights.
@@ -58,6 +59,8 @@ pub struct Footprint {
     pub workspace_bytes: u64,
     /// Each KV page that has been written.
     pub page_bytes: u64,
+    /// The host memory that a model on a GPU needs besides. Otherwise it is 0.
+    pub host_bytes: u64,
 }
 
 impl Checkpoint {
@@ -113,13 +116,23 @@ impl Checkpoint {
     pub fn footprint(&self, runtime: &Runtime, options: LoadOptions) -> Footprint {
         let (model, bands) = (&self.design.architecture, self.bands(options));
         let (step_tokens, threads) = (options.step_tokens.min(MAX_STEP_TOKENS), runtime.threads());
+        let on_gpu = runtime.gpu().is_some();
         let mut footprint = match (&self.design.whole, &runtime.0) {
-            (Some(_), _) => Whole::footprint(model, step_tokens, threads),
+            (Some(_), _) => Whole::footprint(model, step_tokens, threads, on_gpu),
             (None, Compute::Cpu(_)) => Cpu::footprint(model, &bands, step_tokens),
+            (None, Compute::Candle(_)) if on_gpu => {
+                Candle::gpu_footprint(model, &bands, step_tokens, threads)
+            }
             (None, Compute::Candle(_)) => Candle::footprint(model, step_tokens, threads),
         };
-        // The reader is gone before the workspace is touched.
-        footprint.workspace_bytes = footprint.workspace_bytes.max(Reader::scratch_bytes(&bands, threads));
+        let reader_bytes = Reader::scratch_bytes(&bands, threads);
+        if on_gpu {
+            footprint.workspace_bytes += warm_up_pages(step_tokens) as u64 * footprint.page_bytes;
+            footprint.host_bytes += reader_bytes;
+        } else {
+            // The reader is gone before the workspace is touched.
+            footprint.workspace_bytes = footprint.workspace_bytes.max(reader_bytes);
+        }
         footprint
     }
 
@@ -137,6 +150,11 @@ impl Checkpoint {
         self.check_unchanged()?;
         let bands = self.bands(options);
         let reader = Reader::open(&self.tensors, &bands, runtime.threads())?;
+        // It begins first and so ends last, which gives back what a failed load had allocated.
+        let tenancy = match &runtime.0 {
+            Compute::Candle(device) => Tenancy::begin(device),
+            Compute::Cpu(_) => None,
+        };
         let loaded: Box<dyn Forward> = match (&self.design.whole, runtime.0.clone()) {
             (Some(config), compute) => {
                 let device = match compute {
@@ -156,7 +174,12 @@ impl Checkpoint {
         };
         // A file that was written to meanwhile may have given half of one model and half of another.
         self.check_unchanged()?;
-        Ok(Model(loaded))
+        match tenancy {
+            Some(tenancy) => {
+                Model::warm_up(loaded, tenancy, model, step_tokens, self.footprint(runtime, options))
+            }
+            None => Ok(Model::on_host(loaded)),
+        }
     }
 
     fn bands(&self, options: LoadOptions) -> Vec<Vec<Band>> {

@@ -94,6 +94,39 @@ impl<'a> Reader<'a> {
             }
             Ok(())
         };
+        self.in_parallel(work)
+    }
+
+    /// Room for [`Reader::rows`] to convert in.
+    pub(crate) fn scratch(&self) -> Result<Block, Error> {
+        Block::new(buffer_bytes(self.bands.iter().flatten())).map_err(Error::no_memory)
+    }
+
+    /// Fills `out` with rows of a band, in its encoding.
+    pub(crate) fn rows(
+        &self,
+        band: &Band,
+        first_row: usize,
+        scratch: &mut Block,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        let row_bytes = band.encoding.row_bytes(band.stack.columns);
+        let runs = (first_row..).step_by(run_rows(band)).zip(out.chunks_mut(run_rows(band) * row_bytes));
+        for (start, out) in runs {
+            self.read_rows(
+                &band.stack,
+                band.encoding,
+                start..start + out.len() / row_bytes,
+                scratch.get_mut(),
+                out,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Runs `work` on each of the reader's threads.
+    pub(crate) fn in_parallel(&self, work: impl Fn() -> Result<(), Error> + Sync) -> Result<(), Error> {
+        let work = &work;
         thread::scope(|scope| {
             // If the system refuses a thread, the others do its share.
             let spawn = |_| thread::Builder::new().name("load".to_owned()).spawn_scoped(scope, work).ok();

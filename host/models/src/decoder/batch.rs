@@ -24,6 +24,8 @@ pub(super) struct Share<'a> {
     pub input: &'a [Token],
     pub positions: Range<usize>,
     pub table: Vec<usize>,
+    /// Its id names the sequence.
+    pub first_page: u32,
 }
 
 pub(super) struct PageUse {
@@ -63,6 +65,7 @@ impl<'a> Batch<'a> {
                     input: chunk.input,
                     positions: chunk.position..position,
                     table: table.clone(),
+                    first_page: pages[0],
                 });
             }
             if position < end {

@@ -5,6 +5,9 @@
 //! cross-attention. A chunk of a tenth of the prompt does the next tenth of that list, and what
 //! must last until the next chunk is in the sequence's pages. That way a long input holds nobody
 //! up, can be cancelled or preempted at any step, and is charged as any other KV is.
+//!
+//! A sweep overwrites what the one before it left. So when a pass fails and is run again, it must go
+//! on from where it was, not from where its chunk starts.
 
 use std::slice;
 
@@ -20,20 +23,23 @@ use crate::{Error, Token};
 const BORROWED_LAYER: usize = 0;
 
 impl<B: Backend> Pass<'_, B> {
+    /// `done` counts the rows of all sweeps that the sequence has behind it.
     pub(super) fn encode(
         &mut self,
         encoder: &Encoder,
         share: &Share<'_>,
         step_tokens: usize,
+        done: &mut usize,
     ) -> Result<(), Error> {
         let (sweeps, input_tokens) = (2 * encoder.layers.len() + 1, share.input.len());
-        let (mut done, end) = (share.positions.start * sweeps, share.positions.end * sweeps);
+        let (start, end) = (share.positions.start * sweeps, share.positions.end * sweeps);
+        *done = if start == 0 { 0 } else { start.max(*done) };
         let mut span = Span { position: 0, rows: 0, input_tokens, table: share.table.clone() };
-        while done < end {
-            span.position = done % input_tokens;
-            span.rows = (input_tokens - span.position).min(end - done).min(step_tokens);
-            self.sweep(encoder, done / input_tokens, &span, &share.input[span.position..][..span.rows])?;
-            done += span.rows;
+        while *done < end {
+            span.position = *done % input_tokens;
+            span.rows = (input_tokens - span.position).min(end - *done).min(step_tokens);
+            self.sweep(encoder, *done / input_tokens, &span, &share.input[span.position..][..span.rows])?;
+            *done += span.rows;
         }
         Ok(())
     }

@@ -30,6 +30,8 @@ pub(crate) struct Decoder<B: Backend> {
     workspace: Mutex<Workspace<B::Rows>>,
     /// A pass takes out the pages that it uses, so this is never locked for long.
     pages: Mutex<HashMap<u32, B::Page>>,
+    /// How far the encoder is with each sequence, by the id of its first page.
+    encoded: Mutex<HashMap<u32, usize>>,
     backend: B,
 }
 
@@ -55,6 +57,7 @@ impl<B: Backend> Decoder<B> {
             step_tokens,
             workspace: Mutex::new(workspace),
             pages: Mutex::default(),
+            encoded: Mutex::default(),
             backend,
         })
     }
@@ -84,12 +87,18 @@ impl<B: Backend> Forward for Decoder<B> {
         let mut pass =
             Pass { steps: Steps { b: &self.backend, model }, w: &mut workspace, pages: &mut lease.pages };
         if let Some(encoder) = &model.encoder {
-            batch.shares.iter().try_for_each(|share| pass.encode(encoder, share, self.step_tokens))?;
+            for share in &batch.shares {
+                let mut done = lock(&self.encoded).remove(&share.first_page).unwrap_or(0);
+                let result = pass.encode(encoder, share, self.step_tokens, &mut done);
+                lock(&self.encoded).insert(share.first_page, done);
+                result?;
+            }
         }
         if batch.tokens.is_empty() { Ok(()) } else { pass.decode(&batch, on_logits) }
     }
 
     fn free_page(&self, page: u32) {
+        lock(&self.encoded).remove(&page);
         let page = lock(&self.pages).remove(&page);
         drop(page);
     }

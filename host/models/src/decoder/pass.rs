@@ -48,9 +48,9 @@ impl<B: Backend> Pass<'_, B> {
             b.select(&w.hidden, &rows, &mut w.wanted)?;
             steps.norm(&w.wanted, model.final_norm, &mut w.normed)?;
             steps.linear(&w.normed, model.output, &mut w.logits)?;
-            for (output, logits) in outputs.iter().zip(b.read(&w.logits)?.chunks(model.shape.logits_len)) {
-                on_logits(output.chunk, output.position, logits);
-            }
+            b.hand_out(&w.logits, model.shape.logits_len, &mut |index, row| {
+                on_logits(outputs[index].chunk, outputs[index].position, row)
+            })?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The crate's tests, in one binary because linking takes longer than most of them.
 
 mod checkpoints;
+mod device;
 mod families;
 mod forward;
 mod hub;

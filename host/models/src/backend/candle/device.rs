@@ -1,14 +1,19 @@
-//! A candle device, and getting weights onto it.
+//! A candle device, and the threads that go with it.
 
+use std::sync::Arc;
+
+use bulkhead_kernels::cuda::{Charge, Gpu, is_out_of_memory};
 use bulkhead_kernels::{map_large_allocations, trim_heap};
 use candle_core::Tensor;
 
-use crate::Error;
 use crate::checkpoint::{Band, Reader};
+use crate::logits::Place;
+use crate::{Error, Row};
 
 /// A candle device, and the threads that its CPU operations run on.
 pub(crate) struct Device {
-    device: candle_core::Device,
+    /// Without one, tensors are in host memory.
+    gpu: Option<Gpu>,
     pool: rayon::ThreadPool,
 }
 
@@ -21,7 +26,44 @@ impl Device {
             .build();
         let pool =
             pool.map_err(|cause| Error::Internal(format!("cannot start {threads} threads: {cause}")))?;
-        Ok(Self { device: candle_core::Device::Cpu, pool })
+        Ok(Self { gpu: None, pool })
+    }
+
+    pub(crate) fn on(gpu: Gpu, threads: usize) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self { gpu: Some(gpu), ..Self::cpu(threads)? }))
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Gpu> {
+        self.gpu.as_ref()
+    }
+
+    pub(crate) fn trim(&self) {
+        if let Some(Err(cause)) = self.gpu().map(Gpu::trim) {
+            tracing::warn!("cannot hand memory back to the GPU's driver: {cause}");
+        }
+    }
+
+    /// To be held beside tensors of this size.
+    pub(crate) fn hold(&self, bytes: usize) -> Result<Hold, Error> {
+        self.gpu().map(|gpu| gpu.charge(bytes)).transpose().map(Hold).map_err(failed)
+    }
+
+    /// Lends a vector of logits, which stays where it is on a GPU.
+    pub(crate) fn with_row(
+        self: &Arc<Self>,
+        logits: &Tensor,
+        f: impl FnOnce(Row<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        match self.gpu {
+            Some(_) => f(Row(Place::Device(self, logits))),
+            None => f(Row(Place::Host(&logits.to_vec1().map_err(failed)?))),
+        }
+    }
+
+    /// Runs `f` while no other thread computes or allocates on a GPU.
+    pub(crate) fn in_turn<T>(&self, f: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        let _turn = self.gpu().map(Gpu::take_turn).transpose().map_err(failed)?;
+        f()
     }
 
     pub(crate) fn threads(&self) -> usize {
@@ -45,7 +87,7 @@ impl Device {
                 order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
             }
         }
-        self.run(|device| Tensor::from_vec(numbers, ((), bands[0].stack.columns), device))
+        self.in_turn(|| self.run(|device| Tensor::from_vec(numbers, ((), bands[0].stack.columns), device)))
     }
 
     pub(crate) fn vector(&self, numbers: Vec<f32>) -> Result<Tensor, Error> {
@@ -56,17 +98,30 @@ impl Device {
         &self,
         f: impl FnOnce(&candle_core::Device) -> candle_core::Result<T> + Send,
     ) -> Result<T, Error> {
-        self.pool
-            .install(|| f(&self.device))
-            .map_err(|cause| Error::Internal(format!("candle failed: {cause}")))
+        match self.gpu().map_or(&candle_core::Device::Cpu, Gpu::device) {
+            device if device.is_cpu() => self.pool.install(|| f(device)),
+            device => f(device),
+        }
+        .map_err(failed)
     }
 }
 
-/// Tensors live on the heap, which keeps what is freed unless it is told not to. Declare this last.
-pub(crate) struct Trim;
+pub(crate) fn failed(cause: candle_core::Error) -> Error {
+    if is_out_of_memory(&cause) {
+        Error::OutOfDeviceMemory
+    } else {
+        Error::Internal(format!("candle failed: {cause}"))
+    }
+}
 
-impl Drop for Trim {
+/// Gives back the memory of the tensors that are declared before it. On a GPU that is a charge. On the
+/// host they live on the heap, which keeps what is freed unless it is told not to.
+pub(crate) struct Hold(Option<Charge>);
+
+impl Drop for Hold {
     fn drop(&mut self) {
-        trim_heap();
+        if self.0.is_none() {
+            trim_heap();
+        }
     }
 }

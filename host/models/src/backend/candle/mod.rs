@@ -1,6 +1,8 @@
 //! The back end on candle's tensor operations: the plain twin of `cpu`, and nothing in it is tied to a CPU.
 
 mod device;
+mod footprint;
+mod matrix;
 mod pages;
 
 use std::borrow::Cow;
@@ -10,73 +12,50 @@ use bulkhead_kernels::{Activation, Heads, Normalization, Span};
 use candle_core::{D, Tensor};
 use candle_nn::ops::rms_norm;
 use candle_nn::rotary_emb::rope_thd;
-pub(crate) use device::{Device, Trim};
+pub(crate) use device::{Device, Hold, failed};
+pub(crate) use footprint::f32_bytes;
+use matrix::Matrix;
 use pages::{Page, pieces};
 
-use super::{Attending, Backend};
+use super::{Attending, Backend, OnRow};
 use crate::checkpoint::Reader;
-use crate::decoder::{self, Architecture, MatrixId, VectorId};
-use crate::{Error, Footprint, PAGE_TOKENS, Token};
+use crate::decoder::{Architecture, MatrixId, VectorId};
+use crate::{Error, PAGE_TOKENS, Token};
 
-/// candle's CPU device has no fast product in 16 bits, so weights are widened as they are loaded.
+/// Rows are in this type between products, whatever the weights are in.
 const COMPUTE: candle_core::DType = candle_core::DType::F32;
 
 /// Attention takes this many pages at a time, so that its memory does not grow with the context.
 const BLOCK_PAGES: usize = 8;
-
-/// How many results of an operation's size can be resident at once: its input and output, the
-/// intermediates between them, and what the allocator keeps of the ones before.
-const LIVE_COPIES: usize = 6;
-
-/// Allows for the panels that a thread's matrix product packs, and for its share of the allocator.
-const THREAD_BYTES: usize = 8 << 20;
-
-/// Allows for a tensor's header and its rounding to pages.
-const TENSOR_OVERHEAD_BYTES: usize = 8 << 10;
 
 pub(crate) struct Candle {
     device: Arc<Device>,
     heads: Heads,
     layers: usize,
     saved_width: usize,
-    matrices: Vec<Tensor>,
+    page_bytes: usize,
+    matrices: Vec<Matrix>,
     vectors: Vec<Tensor>,
-    _trim: Trim,
+    _hold: Hold,
 }
 
 impl Candle {
-    pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
-        let Heads { queries, kv, dim, .. } = model.shape.heads;
-        let size_bytes = COMPUTE.size_in_bytes();
-        let matrices = model.weights.matrices.iter().map(|stack| stack.len() * size_bytes);
-        let weights_bytes = matrices.map(|bytes| bytes + TENSOR_OVERHEAD_BYTES).sum::<usize>()
-            + model.weights.vectors_bytes();
-        let block_bytes = BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim) * size_bytes;
-        let live_bytes = LIVE_COPIES * (decoder::workspace_bytes(model.shape, step_tokens) + block_bytes);
-        let token_bytes = model.layers.len() * 2 * kv * dim * kv_dtype(model.shape.heads).size_in_bytes()
-            + model.saved_width() * size_bytes;
-        Footprint {
-            weights_bytes: weights_bytes as u64,
-            workspace_bytes: (live_bytes + threads * THREAD_BYTES) as u64,
-            page_bytes: (PAGE_TOKENS * token_bytes + TENSOR_OVERHEAD_BYTES) as u64,
-        }
-    }
-
     pub(crate) fn load(
         device: Arc<Device>,
         model: &Architecture,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let matrices = reader.bands.iter().map(|bands| device.matrix(bands, reader));
+        let _hold = device.hold(footprint::gpu_weights_bytes(model, reader.bands))?;
         let vectors = reader.vectors(&model.weights)?.into_iter().map(|numbers| device.vector(numbers));
         Ok(Self {
             heads: model.shape.heads,
             layers: model.layers.len(),
             saved_width: model.saved_width(),
-            matrices: matrices.collect::<Result<_, _>>()?,
-            vectors: vectors.collect::<Result<_, _>>()?,
+            page_bytes: footprint::gpu_page_bytes(model),
+            vectors: device.in_turn(|| vectors.collect())?,
+            matrices: Matrix::load_all(&device, reader)?,
             device,
-            _trim: Trim,
+            _hold,
         })
     }
 
@@ -114,15 +93,22 @@ impl Backend for Candle {
     type Rows = Tensor;
     type Page = Page;
 
-    fn rows(&self, _: usize, width: usize) -> Result<Tensor, Error> {
-        self.device.run(|device| Tensor::zeros((0, width), COMPUTE, device))
+    /// Each operation allocates its result, so this is a placeholder. CUDA has no empty allocations.
+    fn rows(&self, _: usize, _: usize) -> Result<Tensor, Error> {
+        self.device.run(|device| Tensor::zeros(1, COMPUTE, device))
     }
 
     fn page(&self) -> Result<Page, Error> {
         let shape = (self.layers * PAGE_TOKENS, 2 * self.heads.kv * self.heads.dim);
+        let _hold = self.device.hold(self.page_bytes)?;
         self.device.run(|device| {
-            let saved = Tensor::zeros((PAGE_TOKENS, self.saved_width), COMPUTE, device)?;
-            Ok(Page { keys_values: Tensor::zeros(shape, kv_dtype(self.heads), device)?, saved, _trim: Trim })
+            let saved = (self.saved_width > 0)
+                .then(|| Tensor::zeros((PAGE_TOKENS, self.saved_width), COMPUTE, device));
+            Ok(Page {
+                keys_values: Tensor::zeros(shape, kv_dtype(self.heads), device)?,
+                saved: saved.transpose()?,
+                _hold,
+            })
         })
     }
 
@@ -136,12 +122,18 @@ impl Backend for Candle {
         self.device.run(|_| x.flatten_all()?.to_vec1()).map(Cow::Owned)
     }
 
+    fn hand_out(&self, logits: &Tensor, _: usize, f: OnRow<'_>) -> Result<(), Error> {
+        (0..logits.dims()[0]).try_for_each(|index| {
+            self.device.with_row(&logits.get(index).map_err(failed)?, |row| f(index, row))
+        })
+    }
+
     fn select(&self, x: &Tensor, rows: &[u32], out: &mut Tensor) -> Result<(), Error> {
         self.set(out, |_| x.index_select(&Tensor::new(rows, x.device())?, 0))
     }
 
     fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Tensor) -> Result<(), Error> {
-        self.select(&self.matrices[table.0], tokens, out)
+        self.set(out, |old| self.matrices[table.0].select(&Tensor::new(tokens, old.device())?))
     }
 
     fn add(&self, x: &Tensor, sum: &mut Tensor) -> Result<(), Error> {
@@ -167,11 +159,11 @@ impl Backend for Candle {
     }
 
     fn linear(&self, x: &Tensor, w: MatrixId, out: &mut Tensor) -> Result<(), Error> {
-        self.set(out, |_| x.matmul(&self.matrices[w.0].t()?))
+        self.set(out, |_| self.matrices[w.0].product(x))
     }
 
     fn add_linear(&self, x: &Tensor, w: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
-        self.set(sum, |sum| sum + x.matmul(&self.matrices[w.0].t()?)?)
+        self.set(sum, |sum| sum + self.matrices[w.0].product(x)?)
     }
 
     fn activate(
@@ -243,7 +235,7 @@ impl Backend for Candle {
     fn save(&self, hidden: &Tensor, span: &Span, pages: &mut [Page]) -> Result<(), Error> {
         self.device.run(|_| {
             pieces(span, pages).try_for_each(|(page, offset, rows)| {
-                page.saved.slice_set(&hidden.narrow(0, rows.start, rows.len())?, 0, offset)
+                page.saved().slice_set(&hidden.narrow(0, rows.start, rows.len())?, 0, offset)
             })
         })
     }
@@ -251,7 +243,7 @@ impl Backend for Candle {
     fn restore(&self, span: &Span, pages: &[Page], hidden: &mut Tensor) -> Result<(), Error> {
         self.set(hidden, |_| {
             let parts =
-                pieces(span, pages).map(|(page, offset, rows)| page.saved.narrow(0, offset, rows.len()));
+                pieces(span, pages).map(|(page, offset, rows)| page.saved().narrow(0, offset, rows.len()));
             // Of a single part, `cat` would give a view of the page.
             Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?.force_contiguous()
         })

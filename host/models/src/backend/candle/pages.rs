@@ -5,7 +5,7 @@ use std::ops::Range;
 use bulkhead_kernels::{Bias, Heads, Span};
 use candle_core::{D, Result, Tensor};
 
-use super::{BLOCK_PAGES, COMPUTE, Candle, Trim};
+use super::{BLOCK_PAGES, COMPUTE, Candle, Hold};
 use crate::PAGE_TOKENS;
 use crate::backend::Attending;
 
@@ -14,9 +14,15 @@ const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 pub(crate) struct Page {
     /// A row for each layer and token, which holds the keys and then the values.
     pub(super) keys_values: Tensor,
-    /// A row for each token.
-    pub(super) saved: Tensor,
-    pub(super) _trim: Trim,
+    /// A row for each token, if the model has an encoder.
+    pub(super) saved: Option<Tensor>,
+    pub(super) _hold: Hold,
+}
+
+impl Page {
+    pub(super) fn saved(&self) -> &Tensor {
+        self.saved.as_ref().expect("only an encoder saves rows")
+    }
 }
 
 /// A span, cut where its pages end: each piece's page, its place in that, and its rows in the span.
