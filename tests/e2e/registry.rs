@@ -54,7 +54,7 @@ fn wrong_options_are_named() {
         (json!({ "source": null }), 422, "`source` is missing"),
         (json!({ "pined": true }), 422, "unknown field `pined`"),
         (json!({ "dtype": "int3" }), 422, "`dtype`"),
-        (json!({ "device": "cuda" }), 422, "no GPU support"),
+        (json!({ "device": "cuda" }), 422, "the server runs on cpu"),
         (json!({ "quantize": "q3" }), 422, "`quantize`"),
         (json!({ "context_tokens": 8193 }), 422, "a context of 8192"),
         (json!({ "idle_timeout": "soon" }), 422, "`idle_timeout`"),

@@ -1,15 +1,16 @@
 //! An engine's settings.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_models::{BackendKind, LoadOptions, PAGE_TOKENS, Runtime};
+use bulkhead_models::{LoadOptions, PAGE_TOKENS};
+use bulkhead_scheduler::Bytes;
 
+use crate::device::Devices;
 use crate::registry::Inspector;
 use crate::units::size;
-use crate::{Error, ModelOptions, Quantize, process};
+use crate::{Device, Error, ModelOptions, Quantize, process};
 
 /// Prompt tokens in one pass: enough to keep the matrix kernels busy, and few enough that a
 /// newcomer or a cancellation does not wait long.
@@ -29,6 +30,10 @@ pub struct Config {
     pub memory_bytes: Option<u64>,
     /// The part of the budget that plugin instances may hold. By default a quarter.
     pub plugin_memory_bytes: Option<u64>,
+    /// Where models run, unless their options say `cpu`.
+    pub device: Device,
+    /// The GPU's budget. By default 90% of what is free there at the start.
+    pub gpu_memory_bytes: Option<u64>,
     /// What computes the forward pass.
     pub backend: Backend,
     /// For the models whose options name neither a `dtype` nor a `quantize`.
@@ -101,6 +106,8 @@ pub struct Limits {
     pub stop_strings: usize,
     /// How long output may go unread before its request is dropped.
     pub stall: Duration,
+    /// How long the engine may make no progress before it is [unhealthy](crate::Engine::health).
+    pub progress: Duration,
     /// An uploaded plugin.
     pub plugin_upload_bytes: u64,
     /// An instance's memory beyond its snapshot.
@@ -127,6 +134,8 @@ impl Default for Config {
             models: Vec::new(),
             memory_bytes: None,
             plugin_memory_bytes: None,
+            device: Device::Auto,
+            gpu_memory_bytes: None,
             backend: Backend::Auto,
             threads: None,
             quantize: None,
@@ -152,6 +161,7 @@ impl Default for Limits {
             filters: 8,
             stop_strings: 64,
             stall: Duration::from_secs(60),
+            progress: Duration::from_secs(120),
             plugin_upload_bytes: plugin.upload_bytes,
             plugin_instance_bytes: plugin.memory_bytes,
             plugin_start: plugin.start,
@@ -183,13 +193,8 @@ impl Config {
     }
 
     pub(crate) fn inspector(&self) -> Result<Inspector, Error> {
-        let backend = match self.backend {
-            Backend::Auto | Backend::Cpu => BackendKind::Cpu,
-            Backend::Candle => BackendKind::Candle,
-        };
-        let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         Ok(Inspector {
-            runtime: Runtime::new(backend, self.threads.unwrap_or_else(cores))?,
+            devices: Devices::open(self)?,
             load_options: LoadOptions {
                 dtype: None,
                 q8: self.quantize == Some(Quantize::Q8),
@@ -200,7 +205,7 @@ impl Config {
         })
     }
 
-    pub(crate) fn scheduler(&self) -> Result<bulkhead_scheduler::Config, Error> {
+    pub(crate) fn scheduler(&self, devices: &Devices) -> Result<bulkhead_scheduler::Config, Error> {
         let budget_bytes = self.memory_bytes.unwrap_or_else(|| process::machine_memory_bytes() / 5 * 4);
         let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(56 << 20, 1 << 30));
         if budget_bytes <= reserved_bytes {
@@ -210,8 +215,9 @@ impl Config {
                 format!("is {budget}, but taking in requests alone needs {reserved}"),
             ));
         }
+        let gpu_bytes = devices.gpu.as_ref().map_or(0, |gpu| gpu.limit_bytes.min(gpu.free_bytes()));
         Ok(bulkhead_scheduler::Config {
-            budget_bytes,
+            budget: Bytes { host: budget_bytes, gpu: gpu_bytes },
             reserved_bytes,
             plugin_budget_bytes: self.plugin_memory_bytes.unwrap_or(budget_bytes / 4),
             max_batch_size: self.max_batch_size,

@@ -10,6 +10,7 @@ use bulkhead_sandbox::Sandbox;
 use crate::driver::{Demand, Driver, Recipe};
 use crate::intake::Intake;
 use crate::registry::{Entry, Registry};
+use crate::status::Recent;
 use crate::{Config, Error, ModelOptions};
 
 /// Serves models within one memory budget.
@@ -27,6 +28,7 @@ pub(crate) struct Parts {
     pub intake: Intake,
     pub backend: String,
     pub generated_tokens: AtomicU64,
+    pub recent: Recent,
     /// Held while models or plugins are added or removed, since each checks the other.
     pub managing: Arc<tokio::sync::Mutex<()>>,
     /// Held while a model's built-in plugins are prepared in the background.
@@ -37,12 +39,12 @@ impl Engine {
     /// Starts an engine with nothing loaded. [`init`](crate::init) must have been called.
     pub fn new(config: Config) -> Result<Self, Error> {
         config.validate()?;
-        let scheduler = config.scheduler()?;
+        let inspector = config.inspector()?;
+        let scheduler = config.scheduler(&inspector.devices)?;
         let intake = Intake::new(scheduler.reserved_bytes, config.limits.waiting_requests)?;
         let sandbox = Sandbox::new(config.sandbox()?)?;
-        let inspector = config.inspector()?;
-        let backend = inspector.runtime.describe();
-        let driver = Driver::start(scheduler, sandbox.clone())?;
+        let backend = inspector.devices.describe();
+        let driver = Driver::start(scheduler, inspector.devices.gpu.clone(), sandbox.clone())?;
         let registry = Registry::open(&config, inspector, driver.clone()).inspect_err(|_| driver.stop())?;
         Ok(Self(Arc::new(Parts {
             config,
@@ -52,6 +54,7 @@ impl Engine {
             intake,
             backend,
             generated_tokens: AtomicU64::new(0),
+            recent: Recent::default(),
             managing: Arc::default(),
             warming: Arc::default(),
         })))
@@ -122,6 +125,7 @@ impl Engine {
 
     async fn demand_to_load(&self, entry: &Arc<Entry>) -> Result<Demand, Error> {
         let model = self.0.registry.inspect(entry, Files::All).await?;
+        self.0.driver.recheck_gpu();
         let residents = vec![Recipe::Model(model.weights.clone()?), Recipe::Tokenizer(model)];
         Ok(Demand { arrival: self.0.driver.now(), residents, ..Demand::default() })
     }

@@ -29,7 +29,7 @@ pub enum ErrorKind {
     Conflict,
     /// A plugin trapped, passed a limit, returned nonsense or allowed no token.
     Plugin,
-    /// The queue is full. Try again later.
+    /// The queue is full, or another process has the GPU's memory. Try again later.
     Overloaded,
     /// A model could not be downloaded. Trying again may help.
     Download,
@@ -78,6 +78,7 @@ impl From<bulkhead_models::Error> for Error {
         let kind = match &error {
             _ if error.is_callers() => ErrorKind::Invalid,
             bulkhead_models::Error::Download { .. } => ErrorKind::Download,
+            bulkhead_models::Error::OutOfDeviceMemory => ErrorKind::Overloaded,
             _ => ErrorKind::Internal,
         };
         Self::new(kind, error)

@@ -25,6 +25,7 @@
 //! Types that may gain fields are `#[non_exhaustive]`: start from `new` or `default` and assign.
 
 mod config;
+mod device;
 mod driver;
 mod engine;
 mod error;
@@ -40,6 +41,7 @@ pub mod tools;
 mod units;
 
 pub use config::{Backend, Config, Download, Limits};
+pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind};
 pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
@@ -47,4 +49,6 @@ pub use plugins::{PluginInfo, PluginKind, PluginLimits};
 pub use process::init;
 pub use registry::{DType, ModelOptions, Quantize};
 pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
-pub use status::{MemoryStatus, ModelState, ModelStatus, RequestCounts, Status, TokenCounts};
+pub use status::{
+    Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status, TokenCounts,
+};

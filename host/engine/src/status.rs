@@ -1,21 +1,31 @@
 //! What an engine is doing, as of one moment.
 
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use bulkhead_scheduler::Residency;
+use bulkhead_scheduler::{Key, Memory, Place, Reason, Residency, Time};
 use serde::Serialize;
 
 use crate::driver::State;
 use crate::registry::Entry;
 use crate::{Engine, Error, ModelOptions};
 
+/// How long [`Engine::recent_status`] gives a fresh one.
+const REFRESH_WAIT: Duration = Duration::from_millis(25);
+
 /// Memory, requests and models.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Status {
     /// The host's memory.
     pub memory: MemoryStatus,
+    /// The GPU's, if there is one. Its budget is smaller while another process holds the memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_memory: Option<MemoryStatus>,
+    /// The share, from 0 to 1, that running sequences hold of the room that they could have.
+    pub kv_usage: f64,
     /// Requests now.
     pub requests: RequestCounts,
     /// Totals since the start.
@@ -26,12 +36,14 @@ pub struct Status {
     pub plugin_instances: usize,
     /// Every name; the first is the default.
     pub models: Vec<ModelStatus>,
+    /// The last 64, newest first.
+    pub evictions: Vec<Eviction>,
     /// What computes, in words.
     pub backend: String,
 }
 
 /// The ledger, in bytes.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct MemoryStatus {
@@ -52,7 +64,7 @@ pub struct MemoryStatus {
 }
 
 /// Requests now.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct RequestCounts {
@@ -63,12 +75,14 @@ pub struct RequestCounts {
 }
 
 /// Tokens since the start.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct TokenCounts {
     /// Of prompts, without those that came from the prefix cache.
     pub prefilled: u64,
+    /// Of prompts, from the prefix cache.
+    pub cached: u64,
     /// Of replies.
     pub generated: u64,
 }
@@ -115,7 +129,68 @@ pub enum ModelState {
     Draining,
 }
 
+/// A model that left memory without being asked to.
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Eviction {
+    /// Its name, or the first of them.
+    pub model: String,
+    /// Why it left.
+    pub reason: EvictionReason,
+    /// The model that took its place, if one did.
+    pub to_load: Option<String>,
+    /// When it left.
+    pub seconds_ago: f64,
+}
+
+/// Why a model was evicted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub enum EvictionReason {
+    /// Its memory was wanted, for another model or for requests.
+    Memory,
+    /// As many models were loaded as may be.
+    ModelLimit,
+    /// It was unused for its `idle_timeout`.
+    Idle,
+    /// Another process took memory on the GPU.
+    GpuMemoryTaken,
+}
+
+/// The last status that [`Engine::recent_status`] got.
+#[derive(Default)]
+pub(crate) struct Recent {
+    status: Mutex<Arc<Status>>,
+    refreshing: Arc<tokio::sync::Mutex<()>>,
+}
+
 impl Engine {
+    /// Fails if a bug has stopped the engine, or if it has made no progress for
+    /// [`Limits::progress`](crate::Limits::progress). It never waits.
+    pub fn health(&self) -> Result<(), Error> {
+        self.0.driver.health(self.0.config.limits.progress)
+    }
+
+    /// The [`status`](Self::status), or the last one that this returned if the engine is slow to
+    /// answer or has stopped. For monitoring, which must go on most of all then.
+    pub async fn recent_status(&self) -> Arc<Status> {
+        let refresh = async {
+            // The thread keeps the turn, so however many ask, only one can be stuck.
+            let (turn, engine) = (self.0.recent.refreshing.clone().lock_owned().await, self.clone());
+            let refresh = move || {
+                let _turn = turn;
+                let Ok(status) = engine.status() else { return };
+                *engine.0.recent.status.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(status);
+            };
+            tokio::task::spawn_blocking(refresh).await
+        };
+        _ = tokio::time::timeout(REFRESH_WAIT, refresh).await;
+        self.0.recent.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
     /// One name's part of the [`status`](Self::status).
     pub fn model(&self, name: &str) -> Result<ModelStatus, Error> {
         let entry = self.0.registry.get(Some(name))?;
@@ -126,33 +201,53 @@ impl Engine {
     pub fn status(&self) -> Result<Status, Error> {
         let entries = self.0.registry.entries();
         self.0.driver.read(|state| {
-            let (memory, counters) = (state.scheduler.memory(), state.scheduler.counters());
+            let (counters, now) = (state.scheduler.counters(), self.0.driver.now());
+            let has_gpu = self.0.driver.has_gpu();
             let (running, _) = state.scheduler.sequences(None);
             Status {
-                memory: MemoryStatus {
-                    budget: memory.budget,
-                    used: memory.used(),
-                    weights: memory.weights,
-                    kv: memory.kv,
-                    prefix_cache: memory.prefix_cache,
-                    plugins: memory.plugins,
-                    other: memory.other,
-                },
+                memory: memory_status(state.scheduler.memory(Place::Host)),
+                gpu_memory: has_gpu.then(|| memory_status(state.scheduler.memory(Place::Gpu))),
+                kv_usage: state.scheduler.kv_usage(if has_gpu { Place::Gpu } else { Place::Host }),
                 requests: RequestCounts {
                     running,
                     waiting: self.0.intake.requests() + state.scheduler.parked_jobs(),
                 },
                 tokens: TokenCounts {
                     prefilled: counters.prefilled_tokens,
+                    cached: counters.cached_tokens,
                     generated: self.0.generated_tokens.load(Ordering::Relaxed),
                 },
                 preemptions: counters.preemptions,
                 plugin_instances: self.0.sandbox.instances(),
                 models: entries.iter().map(|entry| model_status(entry, state)).collect(),
+                evictions: state
+                    .departures
+                    .iter()
+                    .filter_map(|&gone| eviction(gone, &entries, now))
+                    .collect(),
                 backend: self.0.backend.clone(),
             }
         })
     }
+}
+
+fn memory_status(memory: Memory) -> MemoryStatus {
+    let Memory { budget, weights, kv, prefix_cache, plugins, other } = memory;
+    MemoryStatus { budget, used: memory.used(), weights, kv, prefix_cache, plugins, other }
+}
+
+/// `None` for a model that has no name any more.
+fn eviction((key, reason, at): (Key, Reason, Time), entries: &[Arc<Entry>], now: Time) -> Option<Eviction> {
+    let name = |key| Some(entries.iter().find(|entry| entry.weights_key() == Some(key))?.name.clone());
+    let (reason, to_load) = match reason {
+        Reason::Memory(to_load) => (EvictionReason::Memory, to_load),
+        Reason::ModelLimit(to_load) => (EvictionReason::ModelLimit, Some(to_load)),
+        Reason::Squeezed => (EvictionReason::GpuMemoryTaken, None),
+        Reason::TimedOut => (EvictionReason::Idle, None),
+        Reason::Requested => return None,
+    };
+    let seconds_ago = now.saturating_sub(at).as_secs_f64();
+    Some(Eviction { model: name(key)?, reason, to_load: to_load.and_then(name), seconds_ago })
 }
 
 pub(crate) fn model_status(entry: &Entry, driver: &State) -> ModelStatus {

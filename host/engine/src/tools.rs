@@ -27,11 +27,6 @@ pub fn route_to(request: &mut Request, model: &str) {
     request.routed_to = Some(model.into());
 }
 
-/// Fails if a bug has stopped the engine.
-pub fn check_health(engine: &Engine) -> Result<(), Error> {
-    engine.0.driver.read(|_| ())
-}
-
 /// About what an update holds on the heap.
 pub fn update_bytes(update: &Update) -> usize {
     let tokens = update.prompt.iter().chain(&update.tokens);

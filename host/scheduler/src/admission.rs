@@ -25,6 +25,9 @@ impl Scheduler {
         // Each further round follows an eviction or a parking, so they are few.
         while self.review_at.is_some_and(|at| at <= now) {
             self.review_at = None;
+            if !self.squeeze(now) {
+                return;
+            }
             let head = self.admit_waiters(now);
             self.drain_for(head, now);
             self.expire(now);
@@ -109,12 +112,22 @@ impl Scheduler {
             self.kept(wanted).filter(|r| r.need.is_model() && !job.needs(r.need.key)).collect();
         busy.retain(|model| !model.pinned || model.closed_at.is_some());
         busy.sort_by_key(|r| (r.closed_at.is_none(), r.draining_since.is_none(), r.leases > 0, r.last_used));
-        let count = (0..=busy.len()).find(|&count| {
+        let fits_beside = |staying: &[&Resident]| {
             let mut settled = self.settled();
-            busy[count..].iter().for_each(|model| settled.add_resident(&model.need));
+            staying.iter().for_each(|model| settled.add_resident(&model.need));
             settled.admits(job, &self.config)
-        })?;
-        Some(busy[..count].iter().map(|model| model.need.key).collect())
+        };
+        let count = (0..=busy.len()).find(|&count| fits_beside(&busy[count..]))?;
+        // One whose going would not help, such as one in the other place, stays after all.
+        let mut staying = busy.split_off(count);
+        let mut victims = Vec::new();
+        for model in busy.into_iter().rev() {
+            staying.push(model);
+            if !fits_beside(&staying) {
+                victims.extend(staying.pop().map(|model| model.need.key));
+            }
+        }
+        Some(victims)
     }
 
     fn drain_for(&mut self, head: Option<Head>, now: Time) {
@@ -129,7 +142,11 @@ impl Scheduler {
             let Some(victim) = self.residents.get(&key) else { continue };
             let Some(start) = self.drain_start(victim, self.jobs[&head].since) else { continue };
             if victim.is_evictable() {
-                self.evict(key, Reason::Swapped);
+                let reason = match self.jobs[&head].model() {
+                    Some(model) if self.lacks_slot_for(model) => Reason::ModelLimit(model),
+                    model => Reason::Memory(model.filter(|model| !self.residents.contains_key(model))),
+                };
+                self.evict(key, reason);
             } else if now < start {
                 self.review_by(start);
             } else {

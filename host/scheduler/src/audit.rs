@@ -10,7 +10,7 @@ impl Scheduler {
     /// Panics unless the ledger, the leases and the page tables agree and every limit holds.
     pub fn audit(&self) {
         let config = &self.config;
-        let mut books = Ledger::new(config.budget_bytes, config.reserved_bytes);
+        let mut books = Ledger::new(config.budget, config.reserved_bytes);
         let mut leases = BTreeMap::new();
         let mut holders = BTreeMap::new();
         let mut instances = Vec::new();
@@ -24,8 +24,7 @@ impl Scheduler {
             );
             job.leases(job.stage).for_each(|need| *leases.entry(need.key).or_insert(0) += 1);
             if job.stage != Stage::Waiting {
-                books.charge(Account::Plugins, job.plugin_bytes);
-                books.charge(Account::Other, job.other_bytes);
+                job.charges().into_iter().for_each(|(account, bytes)| books.charge(account, bytes));
                 instances.extend(Some(job).filter(|job| job.plugin_bytes > 0));
             }
             if job.stage == Stage::Admitted && job.model().is_some() {
@@ -40,23 +39,22 @@ impl Scheduler {
             assert_eq!(resident.leases, leases.remove(&key).unwrap_or(0), "leases are miscounted");
             resident.need.charges().into_iter().for_each(|(account, bytes)| books.charge(account, bytes));
             let page_bytes = resident.need.page_bytes();
-            books.charge(Account::PrefixCache, resident.pool.cached_pages() as u64 * page_bytes);
+            books.charge(Account::PrefixCache, page_bytes * resident.pool.cached_pages());
             for (id, page) in resident.pool.pages.iter().enumerate() {
                 assert_eq!(
                     page.holders,
                     holders.remove(&(Some(key), id)).unwrap_or(0),
                     "holders are miscounted"
                 );
-                books.charge(Account::Kv, if page.holders > 0 { page_bytes } else { 0 });
+                books.charge(Account::Kv, page_bytes * page.holders.min(1));
             }
             assert!(self.sequences(Some(key)).0 <= config.max_batch_size, "a batch is too large");
         }
 
         assert!(leases.is_empty() && holders.is_empty(), "a job holds something that is gone");
-        assert_eq!(books.memory(), self.memory(), "the books do not balance");
-        assert!(lasting.is_safe(config), "the longest sequence could not finish");
-        let models = self.residents.values().filter(|resident| resident.need.is_model()).count();
-        assert!(models <= config.max_loaded_models, "too many models are loaded");
+        assert_eq!(books, self.ledger, "the books do not balance");
+        assert!(lasting.bytes_to_finish().fits(config.budget), "the longest sequence could not finish");
+        assert!(self.models().count() <= config.max_loaded_models, "too many models are loaded");
         // One errand may be beyond the plugins' budget.
         if let Some(errand) = instances.iter().position(|job| job.is_errand()) {
             instances.remove(errand);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::job::Job;
 use crate::pages::Sequence;
 use crate::{JobId, Key, Scheduler, Time, Token};
 
@@ -74,7 +75,6 @@ impl Scheduler {
         model.compute = floor + elapsed.unwrap_or_default();
         for chunk in &step.chunks {
             let job = self.jobs.get_mut(&chunk.job).expect("a job stays while it runs");
-            job.in_step = false;
             let Some(sequence) = &mut job.sequence else { continue };
             if elapsed.is_none() {
                 sequence.logits_from = None;
@@ -93,31 +93,43 @@ impl Scheduler {
         if model.draining_since.is_some_and(|since| since.saturating_add(self.config.drain_limit) <= now) {
             self.review_soon();
         }
+        self.leave_step(step, now);
+    }
+
+    /// Carries out what had to wait for a step to end.
+    pub(crate) fn leave_step(&mut self, step: &Step, now: Time) {
         for chunk in &step.chunks {
+            self.job_mut(chunk.job).in_step = false;
             if self.jobs[&chunk.job].finished {
                 self.finish(chunk.job, now);
             }
+        }
+        if self.next_gpu_budget_bytes.is_some() {
+            self.review_soon();
         }
     }
 
     /// Finds pages for the sequences that are owed logits, oldest first, and returns those that have them.
     fn provide_pages(&mut self) -> Vec<(JobId, Key)> {
         let mut ready = Vec::new();
-        let mut short = false;
+        let mut short_in = Vec::new();
         for rank in 0..self.admitted.len() {
             let id = self.admitted[rank];
             let job = &self.jobs[&id];
             let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
-            let starts = sequence.block_table.is_empty();
+            let (starts, place) = (sequence.block_table.is_empty(), job.place());
             // Room that comes free is kept for the older sequence that is short of it.
-            if sequence.logits_from.is_none() || !self.is_loaded(model) || (starts && short) {
+            if sequence.logits_from.is_none()
+                || !self.is_loaded(model)
+                || (starts && short_in.contains(&place))
+            {
                 continue;
             }
             self.adopt_pages(id, model);
             if self.take_pages_or_preempt(rank, model) {
                 ready.push((id, model));
             } else {
-                short = true;
+                short_in.push(place);
                 if starts {
                     self.release_pages(id);
                 }
@@ -127,12 +139,12 @@ impl Scheduler {
     }
 
     fn take_pages_or_preempt(&mut self, rank: usize, model: Key) -> bool {
-        while !self.take_pages(self.admitted[rank], model) {
-            let has_pages =
-                |id: &&JobId| self.jobs[id].sequence.as_ref().is_some_and(|s| !s.block_table.is_empty());
-            let Some(&newest) = self.admitted[rank + 1..].iter().rfind(has_pages) else { return false };
-            self.release_pages(newest);
-            self.counters.preemptions += 1;
+        let id = self.admitted[rank];
+        while !self.take_pages(id, model) {
+            let is_rival = |job: &Job| job.has_pages() && job.place() == self.jobs[&id].place();
+            let newest = self.admitted[rank + 1..].iter().rfind(|id| is_rival(&self.jobs[id]));
+            let Some(&newest) = newest else { return false };
+            self.preempt(newest);
         }
         true
     }

@@ -2,7 +2,7 @@
 
 use crate::ledger::Account;
 use crate::pages::Sequence;
-use crate::{Action, Key, Need, Scheduler, Time, Token};
+use crate::{Action, Bytes, Key, Need, Place, Reason, Scheduler, Time, Token};
 
 /// Names a job. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,7 +18,7 @@ pub struct JobSpec {
     /// The memory limits of its plugin instances, together.
     pub plugin_bytes: u64,
     /// Its other buffers.
-    pub other_bytes: u64,
+    pub other_bytes: Bytes,
     /// What it runs on its model, if anything.
     pub sequence: Option<SequenceSpec>,
 }
@@ -42,7 +42,7 @@ pub(crate) struct Job {
     pub since: Time,
     pub needs: Vec<Need>,
     pub plugin_bytes: u64,
-    pub other_bytes: u64,
+    pub other_bytes: Bytes,
     pub sequence: Option<Sequence>,
     pub granted: bool,
     /// Times that a drain has run out on it.
@@ -68,9 +68,23 @@ impl Job {
         self.needs.iter().find(|need| need.is_model()).map(|need| need.key)
     }
 
+    /// Where its model is.
+    pub fn place(&self) -> Option<Place> {
+        self.needs.iter().find(|need| need.is_model()).map(Need::place)
+    }
+
+    /// What it holds from its admission to its end.
+    pub fn charges(&self) -> [(Account, Bytes); 2] {
+        [(Account::Plugins, Place::Host.bytes(self.plugin_bytes)), (Account::Other, self.other_bytes)]
+    }
+
     /// Runs a plugin and no model, such as to render a prompt. It ends soon, whatever else runs.
     pub fn is_errand(&self) -> bool {
         self.model().is_none() && self.plugin_bytes > 0
+    }
+
+    pub fn has_pages(&self) -> bool {
+        self.sequence.as_ref().is_some_and(|sequence| !sequence.block_table.is_empty())
     }
 
     pub fn needs(&self, key: Key) -> bool {
@@ -129,10 +143,7 @@ impl Scheduler {
         let job = self.job_mut(id);
         let from = std::mem::replace(&mut job.stage, Stage::Admitted);
         let (since, mut needs) = (job.since, job.needs.clone());
-        let (plugin_bytes, other_bytes) = match from {
-            Stage::Waiting => (job.plugin_bytes, job.other_bytes),
-            _ => (0, 0),
-        };
+        let charges = if from == Stage::Waiting { job.charges().to_vec() } else { Vec::new() };
         needs.retain(|need| from == Stage::Waiting || need.is_model());
         self.waiting.remove(&(since, id));
         self.admitted.push(id);
@@ -141,13 +152,11 @@ impl Scheduler {
         let (present, absent): (Vec<&Need>, Vec<&Need>) =
             needs.iter().partition(|need| self.residents.contains_key(&need.key));
         present.iter().for_each(|need| self.lease(need.key, now));
-        if absent.iter().any(|need| need.is_model()) {
-            self.make_model_slot();
-        }
-        let bytes = plugin_bytes + other_bytes + absent.iter().map(|need| need.total_bytes()).sum::<u64>();
-        assert!(self.make_room(bytes), "a job was admitted without room");
-        self.ledger.charge(Account::Plugins, plugin_bytes);
-        self.ledger.charge(Account::Other, other_bytes);
+        let to_load = absent.iter().find(|need| need.is_model()).map(|need| need.key);
+        to_load.into_iter().for_each(|model| self.make_model_slot(model));
+        let bytes = absent.iter().map(|need| need.total_bytes()).chain(charges.iter().map(|charge| charge.1));
+        assert!(self.make_room(bytes.sum(), Reason::Memory(to_load)), "a job was admitted without room");
+        charges.into_iter().for_each(|(account, bytes)| self.ledger.charge(account, bytes));
         for need in absent {
             self.begin_load(*need, id, now);
             self.lease(need.key, now);
@@ -183,8 +192,7 @@ impl Scheduler {
             resident.last_used = now;
         }
         if from != Stage::Waiting && to == Stage::Waiting {
-            self.ledger.credit(Account::Plugins, job.plugin_bytes);
-            self.ledger.credit(Account::Other, job.other_bytes);
+            job.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
         }
         self.review_soon();
     }

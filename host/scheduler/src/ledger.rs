@@ -1,6 +1,8 @@
 //! The books: every byte is charged to an account before it is allocated.
 
-/// The budget and what is charged to it, in bytes.
+use crate::{Bytes, Place};
+
+/// One place's budget and what is charged to it, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Memory {
     /// All that may be charged.
@@ -33,43 +35,53 @@ pub(crate) enum Account {
     Other,
 }
 
-pub(crate) struct Ledger(Memory);
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Ledger([Memory; 2]);
 
 impl Ledger {
-    pub fn new(budget_bytes: u64, reserved_bytes: u64) -> Self {
-        Self(Memory { budget: budget_bytes, other: reserved_bytes.min(budget_bytes), ..Memory::default() })
+    pub fn new(budget: Bytes, reserved_bytes: u64) -> Self {
+        let host =
+            Memory { budget: budget.host, other: reserved_bytes.min(budget.host), ..Memory::default() };
+        Self([host, Memory { budget: budget.gpu, ..Memory::default() }])
     }
 
-    pub fn memory(&self) -> Memory {
-        self.0
+    pub fn memory(&self, place: Place) -> Memory {
+        self.0[place as usize]
     }
 
-    pub fn free_bytes(&self) -> u64 {
-        self.0.budget - self.0.used()
+    pub fn free(&self) -> Bytes {
+        Bytes::each(|place| self.memory(place).budget - self.memory(place).used())
     }
 
     /// Room must have been made first.
-    pub fn charge(&mut self, account: Account, bytes: u64) {
-        assert!(bytes <= self.free_bytes(), "{bytes} bytes charged without room in {:?}", self.0);
-        *self.balance(account) += bytes;
+    pub fn charge(&mut self, account: Account, bytes: Bytes) {
+        assert!(bytes.fits(self.free()), "{bytes:?} charged without room in {self:?}");
+        Place::BOTH.into_iter().for_each(|place| *self.balance(place, account) += bytes[place]);
     }
 
-    pub fn credit(&mut self, account: Account, bytes: u64) {
-        *self.balance(account) -= bytes;
+    pub fn credit(&mut self, account: Account, bytes: Bytes) {
+        Place::BOTH.into_iter().for_each(|place| *self.balance(place, account) -= bytes[place]);
     }
 
-    pub fn transfer(&mut self, from: Account, to: Account, bytes: u64) {
+    pub fn transfer(&mut self, from: Account, to: Account, bytes: Bytes) {
         self.credit(from, bytes);
         self.charge(to, bytes);
     }
 
-    fn balance(&mut self, account: Account) -> &mut u64 {
+    /// Room must have been made first.
+    pub fn resize(&mut self, place: Place, budget_bytes: u64) {
+        assert!(self.memory(place).used() <= budget_bytes, "{self:?} cut to {budget_bytes} without room");
+        self.0[place as usize].budget = budget_bytes;
+    }
+
+    fn balance(&mut self, place: Place, account: Account) -> &mut u64 {
+        let memory = &mut self.0[place as usize];
         match account {
-            Account::Weights => &mut self.0.weights,
-            Account::Kv => &mut self.0.kv,
-            Account::PrefixCache => &mut self.0.prefix_cache,
-            Account::Plugins => &mut self.0.plugins,
-            Account::Other => &mut self.0.other,
+            Account::Weights => &mut memory.weights,
+            Account::Kv => &mut memory.kv,
+            Account::PrefixCache => &mut memory.prefix_cache,
+            Account::Plugins => &mut memory.plugins,
+            Account::Other => &mut memory.other,
         }
     }
 }

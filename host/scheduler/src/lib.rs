@@ -8,6 +8,9 @@
 //! plugin image. A *job* leases some residents and holds some memory of its own, and one that
 //! generates also has a *sequence*, which takes KV pages as it grows.
 //!
+//! Memory is in one of two [`Place`]s, each with its own budget. A model's weights and pages are all
+//! in one of them, and everything else is on the host.
+//!
 //! This crate is internal to Bulkhead, and its API may change in any release.
 
 mod admission;
@@ -16,7 +19,10 @@ mod batch;
 mod job;
 mod ledger;
 mod pages;
+mod place;
 mod residency;
+mod room;
+mod squeeze;
 mod tally;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +31,7 @@ use std::time::Duration;
 pub use batch::{Chunk, Step};
 pub use job::{JobId, JobSpec, SequenceSpec};
 pub use ledger::Memory;
+pub use place::{Bytes, Place};
 pub use residency::{Key, Kind, Need, Policy, Reason, Residency};
 pub use tally::Refusal;
 
@@ -54,6 +61,8 @@ pub struct Scheduler {
     review_at: Option<Time>,
     /// The compute time of the model that ran last. No model starts behind it, so none saves up credit.
     compute_floor: Duration,
+    /// Waits for the running step to end.
+    next_gpu_budget_bytes: Option<u64>,
     next_job: u64,
     /// Orders cached pages across models.
     page_clock: u64,
@@ -64,8 +73,8 @@ pub struct Scheduler {
 #[derive(Clone, Debug)]
 pub struct Config {
     /// All that may be charged.
-    pub budget_bytes: u64,
-    /// Charged from the start, for memory that the caller bounds by itself.
+    pub budget: Bytes,
+    /// Charged to the host from the start, for memory that the caller bounds by itself.
     pub reserved_bytes: u64,
     /// Plugin instances together. A job that needs more runs alone, and one job with no model may
     /// always run beside them.
@@ -109,6 +118,8 @@ pub enum Action {
 pub struct Counters {
     /// Prompt tokens that went through a model, so not those from the prefix cache.
     pub prefilled_tokens: u64,
+    /// Prompt tokens that the prefix cache supplied.
+    pub cached_tokens: u64,
     /// Times that a sequence lost its KV pages.
     pub preemptions: u64,
 }
@@ -117,7 +128,7 @@ impl Scheduler {
     /// A scheduler with nothing loaded.
     pub fn new(config: Config) -> Self {
         Self {
-            ledger: Ledger::new(config.budget_bytes, config.reserved_bytes),
+            ledger: Ledger::new(config.budget, config.reserved_bytes),
             config,
             residents: BTreeMap::new(),
             policies: BTreeMap::new(),
@@ -127,6 +138,7 @@ impl Scheduler {
             actions: Vec::new(),
             review_at: None,
             compute_floor: Duration::ZERO,
+            next_gpu_budget_bytes: None,
             next_job: 0,
             page_clock: 0,
             counters: Counters::default(),
@@ -147,9 +159,9 @@ impl Scheduler {
         self.review_at
     }
 
-    /// The ledger.
-    pub fn memory(&self) -> Memory {
-        self.ledger.memory()
+    /// The ledger of one place.
+    pub fn memory(&self, place: Place) -> Memory {
+        self.ledger.memory(place)
     }
 
     /// Totals since the start.
@@ -170,6 +182,14 @@ impl Scheduler {
     /// How many jobs have begun and now wait for their model to come back.
     pub fn parked_jobs(&self) -> usize {
         self.parked().count()
+    }
+
+    /// Whether jobs wait although nothing runs, loads or is due, which should never last.
+    pub fn is_stuck(&self) -> bool {
+        !self.waiting.is_empty()
+            && self.admitted.is_empty()
+            && self.review_at.is_none()
+            && self.residents.values().all(|resident| resident.loaded_at.is_some())
     }
 
     fn review_by(&mut self, at: Time) {

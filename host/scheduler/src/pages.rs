@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use sha2::{Digest, Sha256};
 
 use crate::ledger::Account;
-use crate::{Action, JobId, Key, Scheduler, SequenceSpec, Token};
+use crate::{Action, Bytes, JobId, Key, Place, Reason, Scheduler, SequenceSpec, Token};
 
 /// Stands for a full page's tokens and all before them. A collision would show one caller
 /// another's prompt, so the hash is a cryptographic one.
@@ -27,11 +27,11 @@ pub(crate) struct Sequence {
     pub cached_tokens: usize,
     is_private: bool,
     page_tokens: usize,
-    page_bytes: u64,
+    page_bytes: Bytes,
 }
 
 impl Sequence {
-    pub fn new(spec: SequenceSpec, page_tokens: usize, page_bytes: u64) -> Self {
+    pub fn new(spec: SequenceSpec, page_tokens: usize, page_bytes: Bytes) -> Self {
         Self {
             prompt_tokens: spec.prompt.len(),
             tokens: spec.prompt,
@@ -60,12 +60,17 @@ impl Sequence {
         }
     }
 
-    pub fn kv_bytes(&self) -> u64 {
-        self.tokens.len().div_ceil(self.page_tokens) as u64 * self.page_bytes
+    pub fn kv_bytes(&self) -> Bytes {
+        self.page_bytes * self.tokens.len().div_ceil(self.page_tokens)
     }
 
-    pub fn full_kv_bytes(&self) -> u64 {
-        (self.max_tokens.div_ceil(self.page_tokens) as u64).saturating_mul(self.page_bytes)
+    pub fn full_kv_bytes(&self) -> Bytes {
+        self.page_bytes * self.max_tokens.div_ceil(self.page_tokens)
+    }
+
+    /// Of the pages that it holds, which are allocated only when they are first written.
+    pub fn unwritten_bytes(&self) -> Bytes {
+        self.page_bytes * (self.block_table.len() - self.computed.div_ceil(self.page_tokens))
     }
 
     pub fn missing_pages(&self) -> usize {
@@ -146,14 +151,15 @@ impl Scheduler {
             }
             let sequence = self.sequence_mut(id);
             let end = (index + 1) * sequence.page_tokens;
-            if sequence.logits_from < Some(sequence.prompt_tokens) {
-                sequence.cached_tokens += end - sequence.computed;
-            }
+            let is_prompt = sequence.logits_from < Some(sequence.prompt_tokens);
+            let saved_tokens = if is_prompt { end - sequence.computed } else { 0 };
+            sequence.cached_tokens += saved_tokens;
             sequence.computed = end;
             match sequence.block_table.get_mut(index).map(|own| std::mem::replace(own, page_id)) {
                 Some(own) => self.release_page(model, own),
                 None => sequence.block_table.push(page_id),
             }
+            self.counters.cached_tokens += saved_tokens as u64;
         }
     }
 
@@ -161,8 +167,8 @@ impl Scheduler {
     pub(crate) fn take_pages(&mut self, id: JobId, model: Key) -> bool {
         let sequence = self.sequence_mut(id);
         let count = sequence.missing_pages();
-        let bytes = count as u64 * sequence.page_bytes;
-        if !self.make_room(bytes) {
+        let bytes = sequence.page_bytes * count;
+        if !self.make_room(bytes, Reason::Memory(None)) {
             return false;
         }
         self.ledger.charge(Account::Kv, bytes);
@@ -171,6 +177,12 @@ impl Scheduler {
             self.sequence_mut(id).block_table.push(page);
         }
         true
+    }
+
+    /// Takes a sequence's pages away, to be computed again.
+    pub(crate) fn preempt(&mut self, id: JobId) {
+        self.counters.preemptions += u64::from(self.jobs[&id].has_pages());
+        self.release_pages(id);
     }
 
     pub(crate) fn release_pages(&mut self, id: JobId) {
@@ -204,8 +216,9 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn drop_oldest_cached_page(&mut self) -> bool {
-        let with_cache = self.residents.values_mut().filter(|resident| resident.pool.cached_pages() > 0);
+    pub(crate) fn drop_oldest_cached_page(&mut self, place: Place) -> bool {
+        let with_cache =
+            self.residents.values_mut().filter(|r| r.need.place() == place && r.pool.cached_pages() > 0);
         let Some(model) = with_cache.min_by_key(|r| r.pool.cached.keys().next().copied()) else {
             return false;
         };

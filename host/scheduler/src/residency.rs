@@ -1,11 +1,12 @@
-//! What stays in memory between requests, and the order in which it goes.
+//! What stays in memory between requests.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
 use std::time::Duration;
 
 use crate::ledger::Account;
 use crate::pages::Pool;
-use crate::{Action, JobId, Scheduler, Time};
+use crate::{Action, Bytes, JobId, Place, Scheduler, Time};
 
 /// Names a resident by its content, so that jobs with equal keys share one copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,8 +28,10 @@ pub struct Need {
 pub enum Kind {
     /// Weights that sequences run on.
     Model {
+        /// Where its weights and pages are.
+        place: Place,
         /// Held for as long as the weights.
-        workspace_bytes: u64,
+        workspace: Bytes,
         /// One KV page.
         page_bytes: u64,
     },
@@ -50,14 +53,28 @@ pub struct Policy {
 /// Why a resident left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// It was idle, and its room was wanted.
-    Evicted,
-    /// It was in demand, and was drained for a job that had waited.
-    Swapped,
+    /// Its room was wanted, perhaps to load this model.
+    Memory(Option<Key>),
+    /// Its place among `max_loaded_models` was wanted for this model.
+    ModelLimit(Key),
+    /// The GPU's budget shrank.
+    Squeezed,
     /// It was unused for its idle timeout.
     TimedOut,
     /// [`Scheduler::unload`] asked for it.
     Requested,
+}
+
+impl Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Memory(_) => "memory",
+            Self::ModelLimit(_) => "model_limit",
+            Self::Squeezed => "gpu_memory_taken",
+            Self::TimedOut => "idle",
+            Self::Requested => "requested",
+        })
+    }
 }
 
 /// Where a resident stands.
@@ -94,22 +111,26 @@ impl Need {
         matches!(self.kind, Kind::Model { .. })
     }
 
-    pub(crate) fn page_bytes(&self) -> u64 {
-        if let Kind::Model { page_bytes, .. } = self.kind { page_bytes } else { 0 }
+    /// Where most of it is.
+    pub fn place(&self) -> Place {
+        if let Kind::Model { place, .. } = self.kind { place } else { Place::Host }
     }
 
-    pub(crate) fn total_bytes(&self) -> u64 {
-        self.charges().iter().map(|(_, bytes)| bytes).sum()
+    pub(crate) fn page_bytes(&self) -> Bytes {
+        self.place().bytes(if let Kind::Model { page_bytes, .. } = self.kind { page_bytes } else { 0 })
     }
 
-    pub(crate) fn charges(&self) -> [(Account, u64); 2] {
-        match self.kind {
-            Kind::Model { workspace_bytes, .. } => {
-                [(Account::Weights, self.bytes), (Account::Other, workspace_bytes)]
-            }
-            Kind::Tokenizer => [(Account::Other, self.bytes), (Account::Other, 0)],
-            Kind::Image => [(Account::Plugins, self.bytes), (Account::Other, 0)],
-        }
+    pub(crate) fn total_bytes(&self) -> Bytes {
+        self.charges().into_iter().map(|(_, bytes)| bytes).sum()
+    }
+
+    pub(crate) fn charges(&self) -> [(Account, Bytes); 2] {
+        let (account, workspace) = match self.kind {
+            Kind::Model { workspace, .. } => (Account::Weights, workspace),
+            Kind::Tokenizer => (Account::Other, Bytes::default()),
+            Kind::Image => (Account::Plugins, Bytes::default()),
+        };
+        [(account, self.place().bytes(self.bytes)), (Account::Other, workspace)]
     }
 }
 
@@ -172,25 +193,6 @@ impl Scheduler {
         }
     }
 
-    /// The models that would have to go for this one to load now.
-    pub fn would_evict(&self, model: Need) -> Vec<Key> {
-        if self.residents.contains_key(&model.key) {
-            return Vec::new();
-        }
-        let mut room_bytes = self.ledger.free_bytes() + self.cheap_bytes();
-        let mut models: Vec<_> = self.residents.values().filter(|r| r.need.is_model()).collect();
-        let mut loaded = models.len();
-        models.retain(|resident| !resident.pinned);
-        models.sort_by_key(|resident| (resident.leases > 0, resident.last_used));
-        let victims = models.into_iter().take_while(|resident| {
-            let short = room_bytes < model.total_bytes() || loaded >= self.config.max_loaded_models;
-            room_bytes += resident.need.total_bytes();
-            loaded -= 1;
-            short
-        });
-        victims.map(|resident| resident.need.key).collect()
-    }
-
     pub(crate) fn is_loaded(&self, key: Key) -> bool {
         self.residents.get(&key).is_some_and(|resident| resident.loaded_at.is_some())
     }
@@ -246,60 +248,15 @@ impl Scheduler {
         }
     }
 
-    /// Frees `bytes` from what no job uses, or frees nothing and returns false.
-    pub(crate) fn make_room(&mut self, bytes: u64) -> bool {
-        if self.ledger.free_bytes() >= bytes {
-            return true;
-        }
-        let evictable = self.residents.values().filter(|resident| resident.is_evictable());
-        let evictable_bytes: u64 = evictable.map(|resident| resident.need.total_bytes()).sum();
-        if self.ledger.free_bytes() + self.memory().prefix_cache + evictable_bytes < bytes {
-            return false;
-        }
-        // What is dear goes only if the cheap things are not enough, but then it goes first,
-        // since it may leave room for them to stay.
-        while self.ledger.free_bytes() + self.cheap_bytes() < bytes {
-            self.evict_oldest(|kind| kind != Kind::Image);
-        }
-        while self.ledger.free_bytes() < bytes {
-            if !self.drop_oldest_cached_page() {
-                self.evict_oldest(|kind| kind == Kind::Image);
-            }
-        }
-        true
-    }
-
-    pub(crate) fn make_model_slot(&mut self) {
-        if self.residents.values().filter(|r| r.need.is_model()).count() >= self.config.max_loaded_models {
-            self.evict_oldest(|kind| matches!(kind, Kind::Model { .. }));
-        }
-    }
-
-    /// Cached pages and idle images.
-    fn cheap_bytes(&self) -> u64 {
-        let images = self.residents.values().filter(|r| r.is_evictable() && r.need.kind == Kind::Image);
-        self.memory().prefix_cache + images.map(|image| image.need.bytes).sum::<u64>()
-    }
-
-    fn evict_oldest(&mut self, of_kind: impl Fn(Kind) -> bool) {
-        let wanted = self.wanted();
-        let candidates = self.residents.values().filter(|r| r.is_evictable() && of_kind(r.need.kind));
-        // A model goes before the tokenizer that was last used with it.
-        let oldest =
-            candidates.min_by_key(|r| (wanted.contains(&r.need.key), r.last_used, !r.need.is_model()));
-        self.evict(oldest.expect("the caller counted what can be evicted").need.key, Reason::Evicted);
-    }
-
     pub(crate) fn evict(&mut self, key: Key, reason: Reason) {
         self.forget(key);
         self.actions.push(Action::Unload(key, reason));
     }
 
-    fn forget(&mut self, key: Key) {
+    pub(crate) fn forget(&mut self, key: Key) {
         let Some(resident) = self.residents.remove(&key) else { return };
         resident.need.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
-        let cached_bytes = resident.pool.cached_pages() as u64 * resident.need.page_bytes();
-        self.ledger.credit(Account::PrefixCache, cached_bytes);
+        self.ledger.credit(Account::PrefixCache, resident.need.page_bytes() * resident.pool.cached_pages());
         self.review_soon();
     }
 

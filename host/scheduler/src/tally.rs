@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use crate::job::{Job, Stage};
-use crate::{Config, JobSpec, Key, Need, Scheduler};
+use crate::{Bytes, Config, JobSpec, Key, Need, Place, Scheduler};
 
 /// Why a job can never run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// It would not fit even with everything else evicted.
     Memory {
+        /// Where it does not fit.
+        place: Place,
         /// What it needs, with its full-length KV and the reserved share.
         needed_bytes: u64,
         /// What other, pinned models hold.
@@ -26,12 +28,12 @@ pub(crate) struct Tally {
     residents: BTreeMap<Key, usize>,
     models: usize,
     /// What preemption cannot free.
-    firm_bytes: u64,
+    firm_bytes: Bytes,
     /// Pages for the tokens that sequences have now, as if none were shared.
-    kv_bytes: u64,
+    kv_bytes: Bytes,
     /// Pages for the longest sequence at its full length. With room for that, the oldest sequence
     /// can always finish by preempting the rest, so there is no deadlock.
-    longest_kv_bytes: u64,
+    longest_kv_bytes: Bytes,
     plugin_bytes: u64,
     jobs_with_plugins: usize,
     errands: usize,
@@ -42,9 +44,9 @@ impl Tally {
         Self {
             residents: BTreeMap::new(),
             models: 0,
-            firm_bytes: config.reserved_bytes,
-            kv_bytes: 0,
-            longest_kv_bytes: 0,
+            firm_bytes: Place::Host.bytes(config.reserved_bytes),
+            kv_bytes: Bytes::default(),
+            longest_kv_bytes: Bytes::default(),
             plugin_bytes: 0,
             jobs_with_plugins: 0,
             errands: 0,
@@ -54,7 +56,7 @@ impl Tally {
     pub fn add_resident(&mut self, need: &Need) {
         self.residents.entry(need.key).or_insert_with(|| {
             self.models += usize::from(need.is_model());
-            self.firm_bytes = self.firm_bytes.saturating_add(need.total_bytes());
+            self.firm_bytes += need.total_bytes();
             0
         });
     }
@@ -63,7 +65,7 @@ impl Tally {
     pub fn add_job(&mut self, job: &Job, from: Stage, to: Stage) {
         job.leases(to).for_each(|need| self.add_resident(need));
         if from == Stage::Waiting && to != Stage::Waiting {
-            self.firm_bytes = self.firm_bytes.saturating_add(job.plugin_bytes + job.other_bytes);
+            self.firm_bytes += Place::Host.bytes(job.plugin_bytes) + job.other_bytes;
             self.plugin_bytes += job.plugin_bytes;
             self.jobs_with_plugins += usize::from(job.plugin_bytes > 0);
             self.errands += usize::from(job.is_errand());
@@ -84,8 +86,10 @@ impl Tally {
     /// A job is held back only by the limits that it would add to.
     pub fn admits(&self, job: &Job, config: &Config) -> bool {
         let after = self.with(job);
-        let memory =
-            after.bytes() <= config.budget_bytes || (job.model().is_none() && after.bytes() == self.bytes());
+        let memory = Place::BOTH.into_iter().all(|place| {
+            after.bytes()[place] <= config.budget[place]
+                || (job.place() != Some(place) && after.bytes()[place] == self.bytes()[place])
+        });
         let plugins = after.plugin_bytes <= config.plugin_budget_bytes
             || after.plugin_bytes == self.plugin_bytes
             || after.jobs_with_plugins == 1;
@@ -99,36 +103,41 @@ impl Tally {
     /// One errand at a time needs only room that is there now. It gives the room back before long,
     /// so it may borrow what is kept for others and what the plugins' budget does not have.
     pub fn lends_to(&self, job: &Job, config: &Config) -> bool {
-        let fits = |after: Self| after.firm_bytes.saturating_add(after.kv_bytes) <= config.budget_bytes;
+        let fits = |after: Self| (after.firm_bytes + after.kv_bytes).host <= config.budget.host;
         job.is_errand() && self.errands == 0 && fits(self.with(job))
     }
 
-    fn bytes(&self) -> u64 {
-        self.firm_bytes.saturating_add(self.kv_bytes.max(self.longest_kv_bytes))
+    fn bytes(&self) -> Bytes {
+        self.firm_bytes + self.kv_bytes.max(self.longest_kv_bytes)
     }
 
-    /// Whether every admitted sequence can finish.
-    pub fn is_safe(&self, config: &Config) -> bool {
-        self.firm_bytes + self.longest_kv_bytes <= config.budget_bytes
+    /// With this much, every admitted sequence can finish.
+    pub fn bytes_to_finish(&self) -> Bytes {
+        self.firm_bytes + self.longest_kv_bytes
     }
 
     /// The room that is left with the pinned models added, or why there is none.
-    fn spare_beside(mut self, pinned: impl Iterator<Item = Need>, config: &Config) -> Result<u64, Refusal> {
-        let needed_bytes = self.bytes();
+    fn spare_beside(mut self, pinned: impl Iterator<Item = Need>, config: &Config) -> Result<Bytes, Refusal> {
+        let needed = self.bytes();
         pinned.for_each(|need| self.add_resident(&need));
-        let refusal = Refusal::Memory { needed_bytes, pinned_bytes: self.bytes() - needed_bytes };
-        let spare_bytes = config.budget_bytes.checked_sub(self.bytes()).ok_or(refusal)?;
-        if self.models > config.max_loaded_models { Err(Refusal::ModelSlots) } else { Ok(spare_bytes) }
+        if let Some(place) = self.bytes().exceeds(config.budget) {
+            let needed_bytes = needed[place];
+            Err(Refusal::Memory { place, needed_bytes, pinned_bytes: self.bytes()[place] - needed_bytes })
+        } else if self.models > config.max_loaded_models {
+            Err(Refusal::ModelSlots)
+        } else {
+            Ok(Bytes::each(|place| config.budget[place] - self.bytes()[place]))
+        }
     }
 }
 
 impl Scheduler {
-    /// The most room that such a job could ever have for KV pages, beside the pinned models that
+    /// The most room that such a job could ever have for its tokens, beside the pinned models that
     /// `stay`. Its sequence is not looked at.
-    pub fn kv_room_bytes(&self, spec: &JobSpec, stay: impl Fn(Key) -> bool) -> Result<u64, Refusal> {
+    pub fn room(&self, spec: &JobSpec, stay: impl Fn(Key) -> bool) -> Result<Bytes, Refusal> {
         let mut tally = Tally::new(&self.config);
         spec.needs.iter().for_each(|need| tally.add_resident(need));
-        tally.firm_bytes = tally.firm_bytes.saturating_add(spec.plugin_bytes + spec.other_bytes);
+        tally.firm_bytes += Place::Host.bytes(spec.plugin_bytes) + spec.other_bytes;
         tally.spare_beside(self.pinned().filter(|model| stay(model.key)), &self.config)
     }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bulkhead_models::Token;
 use bulkhead_sandbox::{Image, Prepared};
-use bulkhead_scheduler::{JobId, JobSpec, Key, Refusal, SequenceSpec, Time};
+use bulkhead_scheduler::{Bytes, JobId, JobSpec, Key, Place, Refusal, SequenceSpec, Time};
 use tokio::sync::oneshot;
 
-use super::compute::{Logits, Pass};
+use super::compute::{Pass, Prediction};
 use super::resident::Loaded;
 use super::{Driver, Lexicon, Recipe, State, stopped};
 use crate::units::size;
@@ -21,7 +21,7 @@ pub(crate) struct Demand {
     pub residents: Vec<Recipe>,
     /// One for each instance. Their images need not be listed in `residents`.
     pub plugins: Vec<Prepared>,
-    pub other_bytes: u64,
+    pub other_bytes: Bytes,
     pub sequence: Option<SequenceSpec>,
 }
 
@@ -59,47 +59,50 @@ impl Driver {
         Ok(claim)
     }
 
-    /// The most room that `demand` could ever have for KV pages.
-    pub fn kv_room_bytes(&self, demand: &Demand) -> Result<u64, Error> {
+    /// The most room that `demand` could have for its tokens.
+    pub fn room(&self, demand: &Demand) -> Result<Bytes, Error> {
         self.room_beside(demand, |_| true)
     }
 
     /// The same, counting only the pinned models that `stay`.
-    pub fn room_beside(&self, demand: &Demand, stay: impl Fn(Key) -> bool) -> Result<u64, Error> {
+    pub fn room_beside(&self, demand: &Demand, stay: impl Fn(Key) -> bool) -> Result<Bytes, Error> {
         let (recipes, spec) = demand.itemize();
-        self.read(|state| state.scheduler.kv_room_bytes(&spec, stay))?
-            .map_err(|refusal| self.explain(&recipes, refusal))
+        self.read(|state| {
+            state.scheduler.room(&spec, stay).map_err(|refusal| self.explain(state, &recipes, refusal))
+        })?
     }
 
-    pub(super) fn explain(&self, recipes: &[Recipe], refusal: Refusal) -> Error {
+    pub(super) fn explain(&self, state: &State, recipes: &[Recipe], refusal: Refusal) -> Error {
+        let Refusal::Memory { place, needed_bytes, pinned_bytes } = refusal else {
+            let most = self.config.max_loaded_models;
+            let message = format!(
+                "--max-loaded-models is {most}, and pinned models take every place; unpin one or raise it"
+            );
+            return Error::new(ErrorKind::DoesNotFit, message);
+        };
         let weights = recipes.iter().find_map(|recipe| match recipe {
-            Recipe::Model(weights) => {
+            Recipe::Model(weights) if weights.need.place() == place => {
                 Some(format!(" ({} of it for {})", size(weights.need.bytes), weights.source))
             }
             _ => None,
         });
-        let (weights, budget) = (weights.unwrap_or_default(), size(self.config.budget_bytes));
-        let message = match refusal {
-            Refusal::Memory { needed_bytes, pinned_bytes } => {
-                let needs = format!(
-                    "this needs {} of memory{weights}, and the budget is {budget}",
-                    size(needed_bytes)
-                );
-                if needed_bytes > self.config.budget_bytes {
-                    format!("{needs}; raise --memory")
-                } else {
-                    format!(
-                        "{needs}, of which pinned models hold {}; unpin one or raise --memory",
-                        size(pinned_bytes)
-                    )
-                }
-            }
-            Refusal::ModelSlots => format!(
-                "--max-loaded-models is {}, and pinned models take every place; unpin one or raise it",
-                self.config.max_loaded_models
-            ),
+        let (memory, flag, limit_bytes) = match (place, &self.gpu) {
+            (Place::Gpu, Some(gpu)) => ("GPU memory", "--gpu-memory", gpu.limit_bytes),
+            _ => ("memory", "--memory", self.config.budget.host),
         };
-        Error::new(ErrorKind::DoesNotFit, message)
+        let needs = format!("this needs {} of {memory}{}", size(needed_bytes), weights.unwrap_or_default());
+        if needed_bytes.saturating_add(pinned_bytes) <= limit_bytes {
+            let left = size(state.scheduler.memory(place).budget.saturating_sub(pinned_bytes));
+            let message =
+                format!("{needs}, and only {left} can be had now; is another process using the GPU?");
+            return Error::new(ErrorKind::Overloaded, message);
+        }
+        let remedy = if needed_bytes > limit_bytes {
+            format!("; raise {flag}")
+        } else {
+            format!(", of which pinned models hold {}; unpin one or raise {flag}", size(pinned_bytes))
+        };
+        Error::new(ErrorKind::DoesNotFit, format!("{needs}, and the budget is {}{remedy}", size(limit_bytes)))
     }
 }
 
@@ -136,16 +139,21 @@ impl Claim {
         }
     }
 
-    /// Appends `tokens` and runs the model to the end of the sequence. `logits` comes back holding
-    /// those of the last position, and scores for the tokens after positions `from` onwards.
-    pub async fn forward(&self, tokens: &[Token], from: usize, logits: Logits) -> Result<Logits, Error> {
+    /// Appends `tokens` and runs the model to the end of the sequence. `prediction` comes back
+    /// with the logits of the last position, and scores for the tokens after positions `from` onwards.
+    pub async fn forward(
+        &self,
+        tokens: &[Token],
+        from: usize,
+        prediction: Prediction,
+    ) -> Result<Prediction, Error> {
         let (reply, replied) = oneshot::channel();
         self.driver.update(|state, _| {
             let seat = state.seat(self.job);
             if let Some(failure) = &seat.failure {
                 return Err(failure.clone());
             }
-            seat.pass = Some(Pass { logits, reply });
+            seat.pass = Some(Pass { prediction, reply });
             state.scheduler.feed(self.job, tokens, from);
             state.expected.remove(&self.job);
             Ok(())

@@ -5,21 +5,21 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bulkhead_models::{Model, Score};
+use bulkhead_models::{Logits, Model, Row, Score};
 use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::{Step, Time};
 use tokio::sync::oneshot;
 
-use super::{Driver, State};
+use super::{Driver, Failure, State};
 use crate::Error;
 
 /// What a sequence gets from the model. It goes back and forth, so that a step allocates nothing.
 #[derive(Default)]
-pub(crate) struct Logits {
-    /// For the last position, cut to this length: an output layer may be wider than the vocabulary.
-    pub last: Vec<f32>,
+pub(crate) struct Prediction {
+    /// For the last position, cut to their length: an output layer may be wider than the vocabulary.
+    pub logits: Logits,
     /// For the tokens after the earlier positions.
     pub scores: Vec<Score>,
     /// How many alternatives each score lists.
@@ -30,8 +30,8 @@ pub(crate) struct Logits {
 
 /// A sequence's request for logits, which may take several steps.
 pub(super) struct Pass {
-    pub logits: Logits,
-    pub reply: oneshot::Sender<Result<Logits, Error>>,
+    pub prediction: Prediction,
+    pub reply: oneshot::Sender<Result<Prediction, Error>>,
 }
 
 struct Work {
@@ -45,9 +45,21 @@ impl Driver {
     pub(super) fn run(self: &Arc<Self>, sandbox: &Sandbox) {
         let mut patience = Duration::ZERO;
         while let Some(Work { step, model, mut passes }) = self.next_work(patience, sandbox) {
-            let started = Instant::now();
-            let result = forward(model, &step, &mut passes).map(|()| started.elapsed());
-            patience = (started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(20));
+            let started = self.now();
+            self.pulse.step.start(started);
+            let result = forward(model, &step, &mut passes);
+            self.pulse.step.stop();
+            let elapsed = self.now() - started;
+            patience = (elapsed / 4).clamp(Duration::from_millis(2), Duration::from_millis(20));
+            let result = match result {
+                Ok(()) => Ok(elapsed),
+                Err(Failure::Other(error)) => Err(error),
+                Err(Failure::GpuFull) => {
+                    let free_bytes = self.gpu_free_bytes();
+                    _ = self.update(|state, now| state.retry(&step, passes, free_bytes, now));
+                    continue;
+                }
+            };
             _ = self.update_locked(&mut self.lock(), |state, now| state.complete(&step, passes, result, now));
         }
     }
@@ -71,7 +83,7 @@ impl Driver {
 }
 
 /// Takes the model by value, so that the step has let go of it before it can be unloaded.
-fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Error> {
+fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Failure> {
     let chunks = step.chunks.iter().map(|chunk| bulkhead_models::Chunk {
         tokens: &chunk.tokens,
         position: chunk.position,
@@ -79,17 +91,22 @@ fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Er
         logits: chunk.logits,
         input: &chunk.input,
     });
-    let mut on_logits = |index: usize, position: usize, row: &[f32]| {
-        let (chunk, logits) = (&step.chunks[index], &mut passes[index].logits);
-        let row = &row[..logits.last.len()];
+    let scored: Vec<_> = passes.iter().map(|pass| pass.prediction.scores.len()).collect();
+    let mut on_row = |index: usize, position: usize, row: Row<'_>| {
+        let (chunk, Prediction { logits, scores, top, .. }) =
+            (&step.chunks[index], &mut passes[index].prediction);
         match chunk.tokens.get(position + 1 - chunk.position).copied().or(chunk.next) {
-            Some(next) => logits.scores.push(bulkhead_models::score(row, next, logits.top)),
-            None => logits.last.copy_from_slice(row),
+            Some(next) => row.score(logits.len(), next, *top).map(|score| scores.push(score)),
+            None => row.keep(logits),
         }
     };
-    let result =
-        catch_unwind(AssertUnwindSafe(|| model.forward(&chunks.collect::<Vec<_>>(), &mut on_logits)));
-    Ok(result.map_err(|_| Error::internal("the forward pass panicked"))??)
+    let result = catch_unwind(AssertUnwindSafe(|| model.step(&chunks.collect::<Vec<_>>(), &mut on_row)));
+    let result = result.map_err(|_| Error::internal("the forward pass panicked"))?;
+    // The step may be run again.
+    if result.is_err() {
+        passes.iter_mut().zip(scored).for_each(|(pass, count)| pass.prediction.scores.truncate(count));
+    }
+    Ok(result?)
 }
 
 impl State {
@@ -98,6 +115,14 @@ impl State {
         let passes =
             step.chunks.iter().map(|chunk| self.seat(chunk.job).pass.take().expect("it was fed")).collect();
         Some(Work { model: self.model(step.model).clone(), step, passes })
+    }
+
+    fn retry(&mut self, step: &Step, passes: Vec<Pass>, free_bytes: u64, now: Time) {
+        for (chunk, pass) in step.chunks.iter().zip(passes) {
+            self.seats.entry(chunk.job).and_modify(|seat| seat.pass = Some(pass));
+        }
+        let available_bytes = self.gpu_ran_out(free_bytes, now);
+        self.scheduler.retry_step(step, available_bytes, now);
     }
 
     fn complete(&mut self, step: &Step, passes: Vec<Pass>, result: Result<Duration, Error>, now: Time) {
@@ -112,8 +137,8 @@ impl State {
                 Err(error) => _ = pass.reply.send(Err(error.clone())),
                 Ok(_) if chunk.next.is_some() => seat.pass = Some(pass),
                 Ok(_) => {
-                    pass.logits.cached_tokens = chunk.cached_tokens;
-                    _ = pass.reply.send(Ok(pass.logits));
+                    pass.prediction.cached_tokens = chunk.cached_tokens;
+                    _ = pass.reply.send(Ok(pass.prediction));
                     self.expected.insert(chunk.job);
                 }
             }

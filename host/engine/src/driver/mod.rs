@@ -6,10 +6,13 @@
 
 mod claim;
 mod compute;
+mod gpu;
+mod pulse;
 mod resident;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -18,12 +21,16 @@ use bulkhead_scheduler::{Action, JobId, Key, Policy, Reason, Scheduler, Time};
 use tokio::sync::watch;
 
 pub(crate) use claim::{Claim, Demand};
-pub(crate) use compute::Logits;
+pub(crate) use compute::Prediction;
 pub(crate) use resident::{Lexicon, Recipe};
 
 use crate::Error;
+use crate::device::Gpu;
 use claim::Seat;
+use pulse::Pulse;
 use resident::Loaded;
+
+const MAX_DEPARTURES: usize = 64;
 
 pub(crate) struct Driver {
     state: Mutex<State>,
@@ -31,18 +38,29 @@ pub(crate) struct Driver {
     work: Condvar,
     started: Instant,
     config: bulkhead_scheduler::Config,
+    gpu: Option<Gpu>,
+    pulse: Pulse,
 }
 
 pub(crate) struct State {
     pub scheduler: Scheduler,
     /// For each model that has a name.
     pub history: HashMap<Key, History>,
+    /// The latest evictions of models, newest first.
+    pub departures: VecDeque<(Key, Reason, Time)>,
     residents: HashMap<Key, Resident>,
     seats: HashMap<JobId, Seat>,
     /// Sequences that have their logits and should be back soon with a token.
     expected: HashSet<JobId>,
-    /// The engine was dropped, or a bug left the books in doubt.
-    stopped: bool,
+    /// The earliest that a GPU budget which has shrunk may grow again.
+    gpu_recheck_at: Time,
+}
+
+/// Why a load or a step failed.
+enum Failure {
+    /// It is tried again with a smaller budget, and no request hears of it.
+    GpuFull,
+    Other(Error),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -60,20 +78,27 @@ struct Resident {
 }
 
 impl Driver {
-    pub fn start(config: bulkhead_scheduler::Config, sandbox: Sandbox) -> Result<Arc<Self>, Error> {
+    pub fn start(
+        config: bulkhead_scheduler::Config,
+        gpu: Option<Gpu>,
+        sandbox: Sandbox,
+    ) -> Result<Arc<Self>, Error> {
         let state = State {
             scheduler: Scheduler::new(config.clone()),
             history: HashMap::new(),
+            departures: VecDeque::new(),
             residents: HashMap::new(),
             seats: HashMap::new(),
             expected: HashSet::new(),
-            stopped: false,
+            gpu_recheck_at: Time::ZERO,
         };
         let driver = Arc::new(Self {
             state: Mutex::new(state),
             work: Condvar::new(),
             started: Instant::now(),
             config,
+            gpu,
+            pulse: Pulse::default(),
         });
         let compute = driver.clone();
         let thread = std::thread::Builder::new().name("compute".into());
@@ -83,7 +108,7 @@ impl Driver {
 
     /// Fails every request, frees all memory and ends the compute thread.
     pub fn stop(&self) {
-        self.lock().stop();
+        self.halt(&mut self.lock());
         self.work.notify_one();
     }
 
@@ -93,7 +118,7 @@ impl Driver {
 
     pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T, Error> {
         let state = self.lock();
-        if state.stopped { Err(stopped()) } else { Ok(read(&state)) }
+        if self.has_stopped() { Err(stopped()) } else { Ok(read(&state)) }
     }
 
     /// Unloads a model once its running requests have finished.
@@ -133,20 +158,27 @@ impl Driver {
         state: &mut State,
         event: impl FnOnce(&mut State, Time) -> T,
     ) -> Result<T, Error> {
-        if state.stopped {
+        if self.has_stopped() {
             return Err(stopped());
         }
+        let now = self.now();
+        self.pulse.lock.start(now);
         let result = catch_unwind(AssertUnwindSafe(|| {
-            let now = self.now();
             let result = event(state, now);
             while let actions @ [_, ..] = state.scheduler.poll(now).as_slice() {
                 actions.iter().for_each(|action| self.apply(state, action, now));
             }
+            if state.scheduler.is_stuck() {
+                self.pulse.queue.start(now)
+            } else {
+                self.pulse.queue.stop()
+            }
             result
         }));
+        self.pulse.lock.stop();
         result.map_err(|_| {
             tracing::error!("the engine has stopped because of a bug");
-            state.stop();
+            self.halt(state);
             stopped()
         })
     }
@@ -159,22 +191,50 @@ impl Driver {
                     Resident { recipe: recipe.clone(), loaded: None, presence: watch::Sender::new(()) };
                 state.residents.insert(key, resident);
                 let driver = self.clone();
-                let load = move || {
-                    let loaded = recipe.load();
-                    _ = driver.update(|state, now| state.finish_load(key, loaded, now));
-                };
-                if let Err(error) = std::thread::Builder::new().name("load".into()).spawn(load) {
-                    state.finish_load(key, Err(Error::internal(error)), now);
+                if let Err(error) =
+                    std::thread::Builder::new().name("load".into()).spawn(move || driver.load(&recipe))
+                {
+                    state.fail_load(key, &Error::internal(error), now);
                 }
             }
-            Action::Unload(key, reason) => state.unload(key, reason),
+            Action::Unload(key, reason) => state.unload(key, reason, now),
             Action::FreePage(key, page) => state.model(key).free_page(page),
             Action::Grant(job) => state.grant(job),
             Action::Refuse(job, refusal) => {
-                let seat = state.seat(job);
-                seat.fail(self.explain(&seat.recipes, refusal));
+                let error = self.explain(state, &state.seats[&job].recipes, refusal);
+                state.seat(job).fail(error);
             }
         }
+    }
+
+    fn load(self: &Arc<Self>, recipe: &Recipe) {
+        let key = recipe.need().key;
+        _ = match recipe.load() {
+            Ok(loaded) => self.update(|state, now| {
+                state.finish_load(key, loaded, now);
+                state.scheduler.shrink_gpu(self.gpu_limit_bytes(state));
+            }),
+            Err(Failure::Other(error)) => self.update(|state, now| state.fail_load(key, &error, now)),
+            Err(Failure::GpuFull) => {
+                let free_bytes = self.gpu_free_bytes();
+                self.update(|state, now| {
+                    let available_bytes = state.gpu_ran_out(free_bytes, now);
+                    state.residents.remove(&key);
+                    state.scheduler.retry_load(key, available_bytes, now);
+                })
+            }
+        };
+    }
+
+    /// The engine was dropped, or a bug left the books in doubt.
+    fn halt(&self, state: &mut State) {
+        self.pulse.stopped.store(true, Ordering::Relaxed);
+        state.seats.clear();
+        state.residents.clear();
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.pulse.stopped.load(Ordering::Relaxed)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -183,32 +243,31 @@ impl Driver {
 }
 
 impl State {
-    fn finish_load(&mut self, key: Key, result: Result<Loaded, Error>, now: Time) {
-        match result {
-            Ok(loaded) => {
-                self.residents.entry(key).and_modify(|resident| resident.loaded = Some(loaded));
-                self.history.entry(key).and_modify(|history| history.loads += 1);
-                self.scheduler.handle_loaded(key, now);
-                self.drain_nameless(now);
-            }
-            Err(error) => {
-                tracing::warn!("a load failed: {error}");
-                self.residents.remove(&key);
-                for job in self.scheduler.handle_load_failed(key, now) {
-                    self.seat(job).fail(error.clone());
-                }
-            }
+    fn finish_load(&mut self, key: Key, loaded: Loaded, now: Time) {
+        self.residents.entry(key).and_modify(|resident| resident.loaded = Some(loaded));
+        self.history.entry(key).and_modify(|history| history.loads += 1);
+        self.scheduler.handle_loaded(key, now);
+        self.drain_nameless(now);
+    }
+
+    fn fail_load(&mut self, key: Key, error: &Error, now: Time) {
+        tracing::warn!("a load failed: {error}");
+        self.residents.remove(&key);
+        for job in self.scheduler.handle_load_failed(key, now) {
+            self.seat(job).fail(error.clone());
         }
     }
 
-    fn unload(&mut self, key: Key, reason: Reason) {
+    fn unload(&mut self, key: Key, reason: Reason, now: Time) {
         let Some(Resident { recipe, loaded, presence }) = self.residents.remove(&key) else { return };
         drop(loaded);
         if let Recipe::Model(weights) = &recipe {
-            tracing::info!(model = weights.source, ?reason, "unloaded");
-            self.history
-                .entry(key)
-                .and_modify(|history| history.evictions += u64::from(reason != Reason::Requested));
+            tracing::info!(model = weights.source, %reason, "unloaded");
+            if reason != Reason::Requested {
+                self.history.entry(key).and_modify(|history| history.evictions += 1);
+                self.departures.truncate(MAX_DEPARTURES - 1);
+                self.departures.push_front((key, reason, now));
+            }
         }
         bulkhead_models::trim_heap();
         drop(presence);
@@ -232,11 +291,20 @@ impl State {
     fn seat(&mut self, job: JobId) -> &mut Seat {
         self.seats.get_mut(&job).expect("a job has a seat until its claim is dropped")
     }
+}
 
-    fn stop(&mut self) {
-        self.stopped = true;
-        self.seats.clear();
-        self.residents.clear();
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl From<bulkhead_models::Error> for Failure {
+    fn from(error: bulkhead_models::Error) -> Self {
+        match error {
+            bulkhead_models::Error::OutOfDeviceMemory => Self::GpuFull,
+            error => Self::Other(error.into()),
+        }
     }
 }
 

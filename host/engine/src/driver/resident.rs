@@ -8,6 +8,7 @@ use bulkhead_models::{Manifest, Model, Token, Tokenizer, Vocabulary};
 use bulkhead_sandbox::{Image, Prepared};
 use bulkhead_scheduler::{Key, Kind, Need};
 
+use super::Failure;
 use crate::Error;
 use crate::registry::{Inspected, Weights};
 
@@ -48,7 +49,7 @@ impl Recipe {
         }
     }
 
-    pub(super) fn load(&self) -> Result<Loaded, Error> {
+    pub(super) fn load(&self) -> Result<Loaded, Failure> {
         let load = || match self {
             Self::Model(weights) => {
                 let started = Instant::now();
@@ -57,14 +58,15 @@ impl Recipe {
                 Ok(Loaded::Model(Arc::new(model)))
             }
             Self::Tokenizer(model) => Ok(Loaded::Tokenizer(Lexicon::load(&model.manifest)?)),
-            Self::Image(plugin) => Ok(Loaded::Image(plugin.map()?)),
+            Self::Image(plugin) => Ok(Loaded::Image(plugin.map().map_err(Error::from)?)),
         };
-        catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|_| Err(Error::internal("a load panicked")))
+        catch_unwind(AssertUnwindSafe(load))
+            .unwrap_or_else(|_| Err(Error::internal("a load panicked").into()))
     }
 }
 
 impl Lexicon {
-    fn load(manifest: &Manifest) -> Result<Self, Error> {
+    fn load(manifest: &Manifest) -> Result<Self, Failure> {
         let tokenizer = Arc::new(manifest.load_tokenizer()?);
         let Vocabulary { bytes, offsets, special, .. } = &**tokenizer.vocabulary();
         let end = manifest.end_tokens.clone();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bulkhead_models::PAGE_TOKENS;
 use bulkhead_sandbox::{Init, Kind};
-use bulkhead_scheduler::SequenceSpec;
+use bulkhead_scheduler::{Bytes, Place, SequenceSpec};
 
 use super::filters::PlannedFilter;
 use super::{Attempt, PluginUsage};
@@ -43,8 +43,9 @@ impl Engine {
         let (request, weights) = (attempt.request, model.weights.clone()?);
         let residents = vec![Recipe::Model(weights.clone()), Recipe::Tokenizer(model.clone())];
         let mut demand = Demand { arrival: attempt.arrival, residents, ..Demand::default() };
+        self.0.driver.recheck_gpu();
         // Before even its tokenizer is loaded, so that a model that cannot fit evicts nothing.
-        self.0.driver.kv_room_bytes(&demand)?;
+        self.0.driver.room(&demand)?;
 
         let start_token = weights.checkpoint.start_token();
         let has_encoder = start_token.is_some();
@@ -71,11 +72,13 @@ impl Engine {
         let _reservation = self.0.intake.reserve(2 * size_of_val(&*prompt) + filter_bytes)?;
         let per_token_bytes = TOKEN_BYTES + request.logprobs.unwrap_or(0) * ALTERNATIVE_BYTES;
         let prompt_bytes = prompt.len() * if request.prompt_logprobs { per_token_bytes } else { 16 };
-        // The logits, and as much again for masks, biases and sampling.
-        demand.other_bytes = (8 * vocabulary_len + prompt_bytes + filter_bytes) as u64;
+        // The logits stay where the model is. Masks, biases and sampling take as much again.
+        let logits_bytes = size_of::<f32>() * vocabulary_len;
+        demand.other_bytes = weights.need.place().bytes(logits_bytes as u64)
+            + Place::Host.bytes((logits_bytes + prompt_bytes + filter_bytes) as u64);
         demand.plugins = filters.iter().map(|filter| filter.prepared.clone()).collect();
 
-        let room = Room { bytes: self.0.driver.kv_room_bytes(&demand)?, weights: &weights, per_token_bytes };
+        let room = Room { bytes: self.0.driver.room(&demand)?, weights: &weights, per_token_bytes };
         let sequence_prompt = [&prompt[..], start_token.as_slice()].concat();
         // With an encoder, the output has a context of its own.
         let input_tokens = if has_encoder { prompt.len() } else { 0 };
@@ -85,7 +88,7 @@ impl Engine {
         if let (None, Some(suggested)) = (request.max_new_tokens, model.manifest.defaults.max_new_tokens) {
             max_new_tokens = max_new_tokens.min(suggested);
         }
-        demand.other_bytes += (max_new_tokens * per_token_bytes) as u64;
+        demand.other_bytes += Place::Host.bytes((max_new_tokens * per_token_bytes) as u64);
         demand.sequence = Some(SequenceSpec {
             max_tokens: sequence_prompt.len() + max_new_tokens,
             prompt: sequence_prompt,
@@ -151,18 +154,23 @@ fn check_tokens(request: &Request, prompt: &[u32], vocabulary_len: usize) -> Res
 
 /// The most memory that a sequence's tokens could have.
 struct Room<'a> {
-    bytes: u64,
+    bytes: Bytes,
     weights: &'a Weights,
     per_token_bytes: usize,
 }
 
 impl Room<'_> {
-    /// The longest sequence that fits in `bytes`, where only the output needs `per_token_bytes`.
-    fn tokens_in(&self, bytes: u64, prompt_tokens: usize) -> usize {
-        let page_bytes = self.weights.page_bytes + (PAGE_TOKENS * self.per_token_bytes) as u64;
-        let pages = bytes.saturating_add((prompt_tokens * self.per_token_bytes) as u64) / page_bytes;
-        let places = pages.min(bytes / self.weights.page_bytes) as usize * PAGE_TOKENS;
-        places.saturating_sub(self.weights.checkpoint.start_token().iter().len())
+    /// The longest sequence that fits in `eighths` of the room, and the place that sets that limit.
+    /// Its pages are where the model is, and only its output needs `per_token_bytes`.
+    fn tokens_in(&self, eighths: u64, prompt_tokens: usize) -> (usize, Place) {
+        let (place, page_bytes) = (self.weights.need.place(), self.weights.page_bytes);
+        let bytes = |place| self.bytes[place] / 8 * eighths;
+        let host_page_bytes = place.bytes(page_bytes).host + (PAGE_TOKENS * self.per_token_bytes) as u64;
+        let host_bytes = bytes(Place::Host).saturating_add((prompt_tokens * self.per_token_bytes) as u64);
+        let limits = [(bytes(place) / page_bytes, place), (host_bytes / host_page_bytes, Place::Host)];
+        let (pages, place) = std::cmp::min_by_key(limits[0], limits[1], |&(pages, _)| pages);
+        let start_tokens = self.weights.checkpoint.start_token().iter().len();
+        ((pages as usize * PAGE_TOKENS).saturating_sub(start_tokens), place)
     }
 }
 
@@ -172,18 +180,18 @@ fn output_limit(
     context: usize,
     room: &Room<'_>,
 ) -> Result<usize, Error> {
-    let fits = room.tokens_in(room.bytes, prompt);
+    let (fits, place) = room.tokens_in(8, prompt);
     let total = prompt.saturating_add(asked.unwrap_or(1));
     let (limit, remedy) = if total > context {
         (format!("the context holds {context}"), "")
     } else if total > fits {
         (
-            format!("the {} that the budget has left for them hold {fits}", size(room.bytes)),
-            ", or raise --memory",
+            format!("the {} that the budget has left for them hold {fits}", size(room.bytes[place])),
+            if place == Place::Gpu { ", or raise --gpu-memory" } else { ", or raise --memory" },
         )
     } else {
         // An open-ended request leaves an eighth, or no other could be admitted beside it.
-        let share = room.tokens_in(room.bytes / 8 * 7, prompt).max(total);
+        let share = room.tokens_in(7, prompt).0.max(total);
         return Ok(asked.unwrap_or(share.min(context) - prompt));
     };
     let (field, tokens) = match asked {

@@ -79,7 +79,7 @@ impl Sequence {
                 None => self.sample(&constraint?).await?,
             };
             self.engine.0.generated_tokens.fetch_add(1, Ordering::Relaxed);
-            if let Some(reason) = self.transcript.append(token, self.claim.lexicon().vocabulary()) {
+            if let Some(reason) = self.transcript.append(token, self.claim.lexicon().vocabulary())? {
                 return self.finish(reason, None).await;
             }
         }
@@ -87,7 +87,7 @@ impl Sequence {
 
     async fn sample(&mut self, constraint: &Constraint) -> Result<u32, Error> {
         self.transcript.catch_up(&self.claim).await?;
-        self.transcript.sample(&self.sampling, constraint).ok_or_else(|| self.filters.allowed_nothing())
+        self.transcript.sample(&self.sampling, constraint)?.ok_or_else(|| self.filters.allowed_nothing())
     }
 
     async fn constraint(&mut self) -> Result<Constraint, Error> {

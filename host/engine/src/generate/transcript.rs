@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bulkhead_models::{Sampling, Score, Vocabulary};
+use bulkhead_models::{Logits, Sampling, Score, Vocabulary};
 use bulkhead_sandbox::Constraint;
 
 use super::plan::Plan;
 use super::text::Text;
 use super::{FinishReason, Token, Update};
-use crate::driver::{Claim, Logits};
+use crate::driver::{Claim, Prediction};
 use crate::{Error, Request};
 
 pub(super) struct Transcript {
@@ -29,7 +29,7 @@ pub(super) struct Transcript {
     fed: usize,
     /// The logits are those for the token at this position, if there are any.
     logits_for: Option<usize>,
-    logits: Logits,
+    prediction: Prediction,
     scores_output: bool,
     text: Text,
     /// The last of `tokens`, which wait for their scores.
@@ -48,10 +48,10 @@ impl Transcript {
             fed: plan.prompt.len(),
             tokens: Arc::new(plan.prompt),
             logits_for: None,
-            logits: Logits {
-                last: vec![0.0; plan.vocabulary_len],
+            prediction: Prediction {
+                logits: Logits::new(plan.vocabulary_len),
                 top: request.logprobs.unwrap_or(0),
-                ..Logits::default()
+                ..Prediction::default()
             },
             scores_output: request.logprobs.is_some() || request.prompt_logprobs,
             text: Text::new(plan.stop, request.include_stop),
@@ -74,7 +74,7 @@ impl Transcript {
 
     /// Of the prompt, of the prompt from the cache, and of the output.
     pub fn counts(&self) -> (usize, usize, usize) {
-        (self.prompt_tokens, self.logits.cached_tokens, self.tokens.len() - self.prompt_tokens)
+        (self.prompt_tokens, self.prediction.cached_tokens, self.tokens.len() - self.prompt_tokens)
     }
 
     pub fn is_full(&self) -> bool {
@@ -82,7 +82,7 @@ impl Transcript {
     }
 
     pub fn has_logit(&self, token: u32) -> bool {
-        (token as usize) < self.logits.last.len()
+        (token as usize) < self.prediction.logits.len()
     }
 
     pub fn owes_scores(&self) -> bool {
@@ -97,9 +97,10 @@ impl Transcript {
         }
         let first_unscored = length - self.unscored.len();
         let from = first_unscored - 1 + usize::from(self.has_encoder);
-        self.logits = claim.forward(&self.tokens[self.fed..], from, std::mem::take(&mut self.logits)).await?;
+        self.prediction =
+            claim.forward(&self.tokens[self.fed..], from, std::mem::take(&mut self.prediction)).await?;
         (self.fed, self.logits_for) = (length, Some(length));
-        let scored = self.unscored.drain(..).zip(self.logits.scores.drain(..));
+        let scored = self.unscored.drain(..).zip(self.prediction.scores.drain(..));
         for (position, (token, score)) in (first_unscored..).zip(scored) {
             let list =
                 if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
@@ -109,20 +110,20 @@ impl Transcript {
     }
 
     /// The model must have caught up.
-    pub fn sample(&self, sampling: &Sampling, constraint: &Constraint) -> Option<u32> {
+    pub fn sample(&self, sampling: &Sampling, constraint: &Constraint) -> Result<Option<u32>, Error> {
         // As in `transformers`, what an encoder read does not count as said.
         let unsaid = if self.has_encoder { self.prompt_tokens } else { 0 };
-        sampling.sample(
-            &self.logits.last,
+        Ok(self.prediction.logits.sample(
+            sampling,
             constraint.mask(),
             constraint.bias(),
             &self.tokens[unsaid..],
             self.prompt_tokens - unsaid,
-        )
+        )?)
     }
 
     /// Says why the sequence ends, if this token ends it.
-    pub fn append(&mut self, id: u32, vocabulary: &Vocabulary) -> Option<FinishReason> {
+    pub fn append(&mut self, id: u32, vocabulary: &Vocabulary) -> Result<Option<FinishReason>, Error> {
         let has_logits = self.logits_for == Some(self.tokens.len());
         Arc::make_mut(&mut self.tokens).push(id);
         let mut token = token(id, vocabulary);
@@ -145,12 +146,12 @@ impl Transcript {
         if !self.scores_output {
             self.unsent.tokens.push(token);
         } else if has_logits {
-            let score = bulkhead_models::score(&self.logits.last, id, self.logits.top);
+            let score = self.prediction.logits.score(id, self.prediction.top)?;
             self.unsent.tokens.push(with_score(token, score, vocabulary));
         } else {
             self.unscored.push_back(token);
         }
-        reason
+        Ok(reason)
     }
 
     /// Ends the reply at its last token, if `forced` is an end token and the reply is not empty.

@@ -5,16 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use bulkhead_models::{Checkpoint, Files, LoadOptions, Manifest, Model, Progress, Runtime};
 use bulkhead_sandbox::TemplateModel;
-use bulkhead_scheduler::{Key, Kind, Need};
+use bulkhead_scheduler::{Key, Kind, Need, Place};
 use sha2::{Digest, Sha256};
 
 use crate::config::{DownloadObserver, PREFILL_TOKENS};
+use crate::device::Devices;
 use crate::driver::Lexicon;
 use crate::{Download, Error, ModelOptions, Quantize};
 
 #[derive(Clone)]
 pub(crate) struct Inspector {
-    pub runtime: Runtime,
+    pub devices: Devices,
     pub load_options: LoadOptions,
     pub max_total_tokens: Option<usize>,
     pub on_download: Option<DownloadObserver>,
@@ -37,7 +38,7 @@ pub(crate) struct Inspected {
 
 pub(crate) struct Weights {
     pub source: String,
-    /// Its key is the same for names with the same files, dtype and quantization, so they share one copy.
+    /// Its key is the same for names with the same files, dtype, quantization and device, so they share one copy.
     pub need: Need,
     pub page_bytes: u64,
     pub checkpoint: Checkpoint,
@@ -88,6 +89,7 @@ impl Inspector {
         fingerprint: &[u8],
         model: &ModelOptions,
     ) -> Result<Weights, Error> {
+        let (runtime, place) = self.devices.choose(model.device)?;
         let checkpoint = Checkpoint::open(path)?;
         let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
         let q8 = model.quantize == Some(Quantize::Q8) || (self.load_options.q8 && model.dtype.is_none());
@@ -98,15 +100,15 @@ impl Inspector {
             return Err(Error::invalid("quantize", problem));
         }
         let options = LoadOptions { dtype: Some(dtype), q8, ..self.load_options };
-        let footprint = checkpoint.footprint(&self.runtime, options);
-        let kind =
-            Kind::Model { workspace_bytes: footprint.workspace_bytes, page_bytes: footprint.page_bytes };
+        let footprint = checkpoint.footprint(runtime, options);
+        let workspace = place.bytes(footprint.workspace_bytes) + Place::Host.bytes(footprint.host_bytes);
+        let kind = Kind::Model { place, workspace, page_bytes: footprint.page_bytes };
         Ok(Weights {
             source,
-            need: Need { key: key(fingerprint, options), kind, bytes: footprint.weights_bytes },
+            need: Need { key: key(fingerprint, (options, place)), kind, bytes: footprint.weights_bytes },
             page_bytes: footprint.page_bytes,
             checkpoint,
-            runtime: self.runtime.clone(),
+            runtime: runtime.clone(),
             options,
         })
     }
@@ -143,8 +145,8 @@ impl Inspected {
 }
 
 impl Weights {
-    pub fn load(&self) -> Result<Model, Error> {
-        Ok(self.checkpoint.load(&self.runtime, self.options)?)
+    pub fn load(&self) -> Result<Model, bulkhead_models::Error> {
+        self.checkpoint.load(&self.runtime, self.options)
     }
 
     pub fn bench(&self) -> Result<Vec<(String, f64)>, Error> {

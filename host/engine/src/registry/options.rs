@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::quoted;
 use crate::request::{at_most, check_calls};
 use crate::units::{nullable, read_timeout, write_duration};
-use crate::{Error, Limits, PluginCall};
+use crate::{Device, Error, Limits, PluginCall};
 
 const MAX_NAME_BYTES: usize = 200;
 const MAX_OPTIONS_BYTES: usize = 256 << 10;
@@ -26,9 +26,10 @@ pub struct ModelOptions {
     /// A branch, tag or commit on the Hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
-    /// `auto` or `cpu`.
+    /// `cpu`, or the server's own device, which is the default.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub device: Option<String>,
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, example = "cpu"))]
+    pub device: Option<Device>,
     /// How the weights are held. By default as the checkpoint has them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dtype: Option<DType>,
@@ -115,24 +116,20 @@ impl ModelOptions {
             ("idle_timeout", self.idle_timeout.is_some()),
         ];
         let bytes = serde_json::to_vec(self).map_err(Error::internal)?.len();
-        let (field, problem) = if let (Some(_), Some((field, _))) =
-            (&self.router, of_weights.iter().find(|set| set.1))
-        {
-            (*field, "does not apply to a name that has a `router`".into())
-        } else if self.router.is_none() && self.source.as_ref().is_none_or(String::is_empty) {
-            ("source", "is missing: give a Hub id or a checkpoint folder, or a `router`".into())
-        } else if let Some(device) = self.device.as_deref().filter(|device| !["auto", "cpu"].contains(device))
-        {
-            ("device", format!("must be auto or cpu, not {}: this build has no GPU support", quoted(device)))
-        } else if let Some(tokens @ ..2) = self.context_tokens {
-            ("context_tokens", format!("must be at least 2, not {tokens}"))
-        } else if self.pinned && self.idle_timeout.is_some() {
-            ("idle_timeout", "does not apply to a model that is `pinned`".into())
-        } else if bytes > MAX_OPTIONS_BYTES {
-            ("options", format!("may take {MAX_OPTIONS_BYTES} bytes as JSON, not {bytes}"))
-        } else {
-            return Ok(());
-        };
+        let (field, problem) =
+            if let (Some(_), Some((field, _))) = (&self.router, of_weights.iter().find(|set| set.1)) {
+                (*field, "does not apply to a name that has a `router`".into())
+            } else if self.router.is_none() && self.source.as_ref().is_none_or(String::is_empty) {
+                ("source", "is missing: give a Hub id or a checkpoint folder, or a `router`".into())
+            } else if let Some(tokens @ ..2) = self.context_tokens {
+                ("context_tokens", format!("must be at least 2, not {tokens}"))
+            } else if self.pinned && self.idle_timeout.is_some() {
+                ("idle_timeout", "does not apply to a model that is `pinned`".into())
+            } else if bytes > MAX_OPTIONS_BYTES {
+                ("options", format!("may take {MAX_OPTIONS_BYTES} bytes as JSON, not {bytes}"))
+            } else {
+                return Ok(());
+            };
         Err(Error::invalid(field, problem))
     }
 }

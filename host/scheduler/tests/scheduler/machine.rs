@@ -8,13 +8,16 @@ use bulkhead_scheduler::*;
 
 pub const PAGE_TOKENS: usize = 4;
 pub const PAGE_BYTES: u64 = 4;
+/// What a model on the GPU holds on the host.
+pub const STAGING_BYTES: u64 = 3;
+const WORKSPACE_BYTES: u64 = 10;
 pub const LOAD_TIME: Duration = Duration::from_millis(300);
 pub const TOKEN_TIME: Duration = Duration::from_millis(1);
 pub const STEP_TIME: Duration = Duration::from_millis(10);
 
 pub fn config(budget_bytes: u64) -> Config {
     Config {
-        budget_bytes,
+        budget: Place::Host.bytes(budget_bytes),
         reserved_bytes: 0,
         plugin_budget_bytes: budget_bytes / 4,
         max_batch_size: 8,
@@ -31,7 +34,16 @@ pub fn need(name: u8, kind: Kind, bytes: u64) -> Need {
 }
 
 pub fn model(name: u8, bytes: u64) -> Need {
-    need(name, Kind::Model { workspace_bytes: 10, page_bytes: PAGE_BYTES }, bytes - 10)
+    model_in(Place::Host, name, bytes, Bytes::default())
+}
+
+pub fn gpu_model(name: u8, bytes: u64) -> Need {
+    model_in(Place::Gpu, name, bytes, Place::Host.bytes(STAGING_BYTES))
+}
+
+fn model_in(place: Place, name: u8, bytes: u64, staging: Bytes) -> Need {
+    let workspace = place.bytes(WORKSPACE_BYTES) + staging;
+    need(name, Kind::Model { place, workspace, page_bytes: PAGE_BYTES }, bytes - WORKSPACE_BYTES)
 }
 
 pub fn generation(model: Need, prompt: &[Token], new_tokens: usize) -> JobSpec {
@@ -86,7 +98,13 @@ pub struct Machine {
     pub ended: BTreeMap<JobId, (End, Request)>,
     pub loads: Vec<Key>,
     pub unloads: Vec<(Key, Reason)>,
+    /// Evictions of models that requests still wanted.
+    pub swaps: usize,
     pub fail_next_load: bool,
+    /// What another process wants of the GPU. It gets whatever of that is free.
+    pub taken_gpu_bytes: u64,
+    pub gpu_failures: usize,
+    needs: BTreeMap<Key, Need>,
     config: Config,
     loading: BTreeMap<Key, Time>,
     /// Each slot of a page holds a hash of the tokens up to its own, as real KV depends on them.
@@ -103,7 +121,11 @@ impl Machine {
             ended: BTreeMap::new(),
             loads: Vec::new(),
             unloads: Vec::new(),
+            swaps: 0,
             fail_next_load: false,
+            taken_gpu_bytes: 0,
+            gpu_failures: 0,
+            needs: BTreeMap::new(),
             config,
             loading: BTreeMap::new(),
             loaded: BTreeMap::new(),
@@ -115,8 +137,15 @@ impl Machine {
         self.submit_with(spec, Habits::default())
     }
 
+    pub fn serve(&mut self, spec: JobSpec) -> JobId {
+        let id = self.submit(spec);
+        self.run_until_idle();
+        id
+    }
+
     pub fn submit_with(&mut self, mut spec: JobSpec, habits: Habits) -> JobId {
         spec.arrival = self.now;
+        self.needs.extend(spec.needs.iter().map(|&need| (need.key, need)));
         let id = self.scheduler.submit(spec.clone());
         let tokens = spec.sequence.as_ref().map(|sequence| sequence.prompt.clone()).unwrap_or_default();
         let fed = tokens.len();
@@ -142,6 +171,12 @@ impl Machine {
         self.scheduler.finish(id, self.now);
     }
 
+    pub fn free_the_gpu(&mut self) {
+        self.taken_gpu_bytes = 0;
+        self.scheduler.grow_gpu(self.config.budget.gpu);
+        self.settle();
+    }
+
     /// Handles the next event if it comes by `limit`, and otherwise moves the clock there.
     pub fn advance(&mut self, limit: Time) -> bool {
         self.start_step();
@@ -151,8 +186,12 @@ impl Machine {
         self.now = next.unwrap_or(limit).max(self.now);
 
         if let Some((step, _, elapsed)) = self.step.take_if(|(_, end, _)| *end <= self.now) {
-            step.chunks.iter().for_each(|chunk| self.deliver(chunk));
-            self.scheduler.complete(&step, Some(elapsed), self.now);
+            if let Some(available_bytes) = self.overflow(step.model) {
+                self.scheduler.retry_step(&step, available_bytes, self.now);
+            } else {
+                step.chunks.iter().for_each(|chunk| self.deliver(chunk));
+                self.scheduler.complete(&step, Some(elapsed), self.now);
+            }
         } else if let Some((&key, _)) = self.loading.iter().find(|(_, at)| **at <= self.now) {
             self.finish_load(key);
         }
@@ -187,10 +226,32 @@ impl Machine {
             }
             actions.into_iter().for_each(|action| self.apply(action));
         }
-        let memory = self.scheduler.memory();
-        let pages: usize = self.loaded.values().map(BTreeMap::len).sum();
-        assert!(pages as u64 * PAGE_BYTES <= memory.kv + memory.prefix_cache, "a page is not charged");
-        assert!(memory.used() <= self.config.budget_bytes);
+        for place in [Place::Host, Place::Gpu] {
+            let memory = self.scheduler.memory(place);
+            assert!(self.page_bytes(place) <= memory.kv + memory.prefix_cache, "a page is not charged");
+            assert!(memory.used() <= self.config.budget[place]);
+        }
+        assert!(self.scheduler.gpu_filled_bytes() <= self.gpu_bytes(), "unwritten memory counts as filled");
+        assert!(!self.scheduler.is_stuck());
+    }
+
+    fn page_bytes(&self, place: Place) -> u64 {
+        let here = self.loaded.iter().filter(|(key, _)| self.needs[key].place() == place);
+        here.map(|(_, pages)| pages.len() as u64 * PAGE_BYTES).sum()
+    }
+
+    /// What is really allocated there.
+    fn gpu_bytes(&self) -> u64 {
+        let models = self.loaded.keys().map(|key| self.needs[key]).filter(|need| need.place() == Place::Gpu);
+        models.map(|model| model.bytes + WORKSPACE_BYTES).sum::<u64>() + self.page_bytes(Place::Gpu)
+    }
+
+    /// If a resident has just allocated more than the GPU had, what it does have.
+    fn overflow(&mut self, key: Key) -> Option<u64> {
+        let available_bytes = self.config.budget.gpu.saturating_sub(self.taken_gpu_bytes);
+        let overflows = self.needs[&key].place() == Place::Gpu && self.gpu_bytes() > available_bytes;
+        self.gpu_failures += usize::from(overflows);
+        overflows.then_some(available_bytes)
     }
 
     fn apply(&mut self, action: Action) {
@@ -204,6 +265,9 @@ impl Machine {
             Action::Unload(key, reason) => {
                 assert!(running.is_none_or(|step| step.model != key), "unloaded during its step");
                 self.loaded.remove(&key).expect("only what is loaded is unloaded");
+                let wants = |request: &Request| request.spec.needs.iter().any(|need| need.key == key);
+                let made_way = matches!(reason, Reason::Memory(Some(_)) | Reason::ModelLimit(_));
+                self.swaps += usize::from(made_way && self.live.values().any(wants));
                 self.unloads.push((key, reason));
             }
             Action::FreePage(key, page) => {
@@ -230,8 +294,13 @@ impl Machine {
             for id in self.scheduler.handle_load_failed(key, self.now) {
                 self.end(id, End::LoadFailed);
             }
+            return;
+        }
+        self.loaded.insert(key, BTreeMap::new());
+        if let Some(available_bytes) = self.overflow(key) {
+            self.loaded.remove(&key);
+            self.scheduler.retry_load(key, available_bytes, self.now);
         } else {
-            self.loaded.insert(key, BTreeMap::new());
             self.scheduler.handle_loaded(key, self.now);
         }
     }
@@ -258,9 +327,13 @@ impl Machine {
 
         let pages = self.loaded.get_mut(&step.model).expect("only a loaded model runs");
         for chunk in &step.chunks {
-            let known = &self.live[&chunk.job].tokens[..chunk.position + chunk.tokens.len()];
+            let Request { tokens, spec, .. } = &self.live[&chunk.job];
+            let (known, spec) =
+                (&tokens[..chunk.position + chunk.tokens.len()], spec.sequence.as_ref().unwrap());
+            assert_eq!(chunk.input, tokens[..spec.input_tokens]);
             assert_eq!(known[chunk.position..], chunk.tokens);
             let mut hash = DefaultHasher::new();
+            spec.is_private.then_some(chunk.job).hash(&mut hash);
             for (position, token) in known.iter().enumerate() {
                 token.hash(&mut hash);
                 let page = pages.entry(chunk.block_table[position / PAGE_TOKENS]).or_default();

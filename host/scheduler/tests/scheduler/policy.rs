@@ -13,12 +13,6 @@ fn prompt(token: Token, count: usize) -> Vec<Token> {
     vec![token; count]
 }
 
-fn serve(machine: &mut Machine, spec: JobSpec) -> JobId {
-    let id = machine.submit(spec);
-    machine.run_until_idle();
-    id
-}
-
 fn granted_at(machine: &Machine, id: JobId) -> Time {
     machine.ended[&id].1.granted_at.unwrap()
 }
@@ -28,24 +22,46 @@ fn the_least_recently_used_model_goes() {
     let [a, b, c] = [1, 2, 3].map(|name| model(name, 400));
     let mut machine = Machine::new(config(1000));
     for model in [a, b, a] {
-        serve(&mut machine, generation(model, &[1], 2));
+        machine.serve(generation(model, &[1], 2));
     }
     assert_eq!(machine.scheduler.would_evict(c), [b.key]);
-    serve(&mut machine, generation(c, &[1], 2));
+    machine.serve(generation(c, &[1], 2));
     assert_eq!(machine.loads, [a.key, b.key, c.key]);
-    assert_eq!(machine.unloads, [(b.key, Reason::Evicted)]);
+    assert_eq!(machine.unloads, [(b.key, Reason::Memory(Some(c.key)))]);
+}
+
+#[test]
+fn the_limit_on_models_is_given_as_the_reason() {
+    let (a, b) = (model(1, 100), model(2, 100));
+    let mut machine = Machine::new(Config { max_loaded_models: 1, ..config(1000) });
+    for model in [a, b, a] {
+        machine.submit(generation(model, &[1], 2));
+        machine.run_for(LOAD_TIME);
+    }
+    machine.run_until_idle();
+    assert_eq!(machine.unloads[0], (a.key, Reason::ModelLimit(b.key)));
+}
+
+#[test]
+fn kv_usage_counts_what_could_be_freed_as_room() {
+    let mut machine = Machine::new(config(1000));
+    machine.serve(generation(model(1, 400), &prompt(1, 40), 1));
+    assert_eq!(machine.scheduler.kv_usage(Place::Host), 0.0);
+    machine.submit(generation(model(2, 200), &prompt(1, 200), 1));
+    machine.run_for(LOAD_TIME + STEP_TIME);
+    assert_eq!(machine.scheduler.kv_usage(Place::Host), 200.0 / 800.0);
 }
 
 #[test]
 fn cached_pages_go_before_images_and_images_before_models() {
     let (a, b, image) = (model(1, 400), model(2, 400), need(9, Kind::Image, 100));
     let mut machine = Machine::new(config(1000));
-    serve(&mut machine, JobSpec { needs: vec![image], ..JobSpec::default() });
-    serve(&mut machine, generation(a, &prompt(1, 80), 1));
-    serve(&mut machine, generation(b, &prompt(2, 90), 1));
+    machine.serve(JobSpec { needs: vec![image], ..JobSpec::default() });
+    machine.serve(generation(a, &prompt(1, 80), 1));
+    machine.serve(generation(b, &prompt(2, 90), 1));
     assert_eq!(machine.unloads, []);
-    serve(&mut machine, generation(b, &prompt(3, 190), 1));
-    assert_eq!(machine.unloads, [(image.key, Reason::Evicted)]);
+    machine.serve(generation(b, &prompt(3, 190), 1));
+    assert_eq!(machine.unloads, [(image.key, Reason::Memory(None))]);
 }
 
 #[test]
@@ -110,9 +126,9 @@ fn a_pinned_model_shuts_out_what_cannot_fit_beside_it() {
     machine
         .scheduler
         .set_policies(BTreeMap::from([(pinned.key, Policy { pinned: true, idle_timeout: None })]));
-    serve(&mut machine, generation(pinned, &[1], 1));
+    machine.serve(generation(pinned, &[1], 1));
     let refused = machine.submit(generation(other, &[1], 1));
-    let refusal = Refusal::Memory { needed_bytes: 600 + PAGE_BYTES, pinned_bytes: 600 };
+    let refusal = Refusal::Memory { place: Place::Host, needed_bytes: 600 + PAGE_BYTES, pinned_bytes: 600 };
     assert_eq!(machine.ended[&refused].0, End::Refused(refusal));
     assert_eq!(machine.unloads, []);
 }
@@ -124,7 +140,7 @@ fn an_idle_timeout_counts_from_the_last_use() {
     let policy = Policy { pinned: false, idle_timeout: Some(5 * SECOND) };
     machine.scheduler.set_policies(BTreeMap::from([(a.key, policy)]));
     for _ in 0..3 {
-        serve(&mut machine, generation(a, &[1], 1));
+        machine.serve(generation(a, &[1], 1));
         machine.run_for(4 * SECOND);
     }
     assert_eq!(machine.unloads, []);
@@ -140,6 +156,7 @@ fn prompts_that_arrive_together_share_their_prefill() {
     });
     machine.run_until_idle();
     assert_eq!(machine.scheduler.counters().prefilled_tokens, 204);
+    assert_eq!(machine.scheduler.counters().cached_tokens, 600);
     assert_eq!(ids.map(|id| machine.ended[&id].1.cached_tokens), [0, 200, 200, 200]);
 }
 

@@ -18,18 +18,19 @@ const CALM: Duration = Duration::from_secs(60);
 
 #[test]
 fn the_books_balance_and_nobody_starves() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..60".into());
+    let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
     let (from, to) = seeds.split_once("..").unwrap();
-    let (mut preemptions, mut swaps) = (0, 0);
+    let (mut preemptions, mut swaps, mut gpu_failures) = (0, 0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut world = World::new(seed);
         world.storm();
         world.calm();
         preemptions += world.machine.scheduler.counters().preemptions;
-        swaps += world.machine.unloads.iter().filter(|(_, reason)| *reason == Reason::Swapped).count();
+        swaps += world.machine.swaps;
+        gpu_failures += world.machine.gpu_failures;
     }
-    assert!(preemptions > 0 && swaps > 0, "the budgets were not tight");
+    assert!(preemptions > 0 && swaps > 0 && gpu_failures > 0, "the budgets were not tight");
 }
 
 struct World {
@@ -43,7 +44,9 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let budget_bytes = rng.random_range(500..1400);
+        let has_gpu = seed % 2 == 1;
         let config = Config {
+            budget: Bytes { host: budget_bytes, gpu: if has_gpu { rng.random_range(400..1200) } else { 0 } },
             reserved_bytes: 20,
             max_batch_size: rng.random_range(1..=8),
             max_loaded_models: rng.random_range(1..=4),
@@ -51,8 +54,11 @@ impl World {
             drain_limit: Duration::from_millis(*[150, 30_000].choose(&mut rng).unwrap()),
             ..config(budget_bytes)
         };
-        let models =
-            (0..rng.random_range(1..=4)).map(|name| model(name, rng.random_range(100..400))).collect();
+        let models = (0..rng.random_range(1..=4)).map(|name| {
+            let make = if has_gpu && rng.random_bool(0.7) { gpu_model } else { model };
+            make(name, rng.random_range(100..400))
+        });
+        let models = models.collect();
         Self { rng, machine: Machine::new(config.clone()), config, models }
     }
 
@@ -79,6 +85,8 @@ impl World {
                         .scheduler
                         .set_policies(BTreeMap::from([(key, Policy { pinned, idle_timeout })]));
                 }
+                63..66 => self.machine.taken_gpu_bytes = self.rng.random_range(0..=self.config.budget.gpu),
+                66..69 => self.machine.free_the_gpu(),
                 _ => {}
             }
             self.machine.settle();
@@ -90,7 +98,10 @@ impl World {
             self.machine.end(id, End::Cancelled);
         }
         self.machine.scheduler.set_policies(BTreeMap::new());
-        self.machine.settle();
+        self.machine.taken_gpu_bytes = 0;
+        // A shrinking may still be waiting for its step to end.
+        self.machine.run_for(LOAD_TIME);
+        self.machine.free_the_gpu();
     }
 
     /// Clients keep the queue full, so a request that can be passed over for ever will be.
@@ -116,15 +127,16 @@ impl World {
             let spec = &request.spec;
             let pages =
                 spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
-            let room = self.machine.scheduler.kv_room_bytes(spec, |_| true);
-            let fits = room.is_ok_and(|bytes| pages as u64 * PAGE_BYTES <= bytes);
+            let room = self.machine.scheduler.room(spec, |_| true);
+            let fits = room.is_ok_and(|room| pages as u64 * PAGE_BYTES <= room[spec.needs[0].place()]);
             assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
         }
         for key in self.machine.loads.clone() {
             self.machine.scheduler.unload(key, self.machine.now);
         }
         self.machine.settle();
-        assert_eq!(self.machine.scheduler.memory().used(), self.config.reserved_bytes);
+        let used = [Place::Host, Place::Gpu].map(|place| self.machine.scheduler.memory(place).used());
+        assert_eq!(used, [self.config.reserved_bytes, 0]);
     }
 
     /// For the oldest waiter: a victim's load and turn, all the requests that exist run one after
@@ -150,10 +162,18 @@ impl World {
             (0..length).map(|at| if at < fork { topic } else { rng.random_range(0..2) }).collect();
 
         let mut spec = generation(self.models[index], &prompt, rng.random_range(1..=MAX_NEW_TOKENS));
-        spec.other_bytes = 2;
+        spec.other_bytes = Place::Host.bytes(1) + self.models[index].place().bytes(rng.random_range(1..8));
         match rng.random_range(0..10) {
             0 => spec.sequence = None,
             1 | 2 => spec = JobSpec::default(),
+            // As for a model with an encoder.
+            3 => {
+                spec.sequence = spec.sequence.map(|spec| SequenceSpec {
+                    is_private: true,
+                    input_tokens: length - 1,
+                    ..spec
+                })
+            }
             _ => {}
         }
         spec.needs.push(need(10 + index as u8 / 2, Kind::Tokenizer, 30));

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use bulkhead_engine::{Status, tools};
+use bulkhead_engine::Status;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -30,7 +30,7 @@ pub struct Info {
 /// 200 while the engine is sound. Needs no key.
 #[utoipa::path(get, path = "/health", tag = "Server", security(()), responses((status = OK)))]
 pub async fn health(app: State) -> Result<(), ApiError> {
-    tools::check_health(&app.engine).map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
+    app.engine.health().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
 /// Memory, requests and models.
