@@ -9,33 +9,20 @@ use std::ops::Range;
 use crate::isa::with_simd;
 use crate::page::Slot;
 use crate::pool::Shared;
+use crate::sight::row_width;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
-use crate::tile::{Ahead, F16, F32, accumulate, row_tiles, with_height};
+use crate::tile::{Ahead, F16, F32, accumulate, row_tiles, tile_rows, with_height};
 use crate::{Attention, Bias, Block, Heads, Kernels, PAGE_TOKENS, Span};
 
 /// The keys between two updates of the running softmax.
-const BLOCK_TOKENS: usize = 8 * PAGE_TOKENS;
+const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
+const BLOCK_PAGES: usize = 8;
 
 /// The queries that share a block of keys while it is in the cache.
 const TASK_QUERIES: usize = 48;
 
 impl Kernels {
-    /// Writes to its page the keys and then the values that each row of `x` ends with.
-    pub fn store(&self, heads: Heads, layer: usize, spans: &[Span], x: &[f32], pages: &mut [Block]) {
-        let (width, kv_width) = (row_width(spans, x), heads.kv * heads.dim);
-        let mut rows = x.chunks_exact(width);
-        with_simd!(self.isa, s => for span in spans {
-            for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
-                let page = &mut pages[span.table[position / PAGE_TOKENS]];
-                let (keys, values) = row[width - 2 * kv_width..].split_at(kv_width);
-                for (head, (key, value)) in keys.chunks(heads.dim).zip(values.chunks(heads.dim)).enumerate() {
-                    Slot::new(heads, layer, head).write(s, page, position % PAGE_TOKENS, key, value);
-                }
-            }
-        });
-    }
-
     /// Attends with the queries that each row of `x` starts with.
     pub fn attend(
         &self,
@@ -61,6 +48,16 @@ impl Kernels {
         }
 
         let out = Shared::new(out);
+        let history = |task: usize| {
+            let (span, _, offsets) = &tasks[task % tasks.len()];
+            let [first, last] =
+                [offsets.start, offsets.end - 1].map(|at| how.sight.keys(span, span.position + at));
+            History {
+                table: &span.table[..last.end.div_ceil(PAGE_TOKENS)],
+                first_page: first.start / PAGE_TOKENS,
+                slot: Slot::new(heads, how.layer, task / tasks.len()),
+            }
+        };
         self.pool.run(heads.kv * tasks.len(), &|task| {
             let (kv_head, (span, first_row, offsets)) = (task / tasks.len(), &tasks[task % tasks.len()]);
             let mut queries = Vec::with_capacity(offsets.len() * group);
@@ -76,15 +73,10 @@ impl Kernels {
                     queries.push(Query { q, out, head, position, sees, max: f32::MIN, sum: 0.0 });
                 }
             }
-            let history =
-                History { pages, table: &span.table, slot: Slot::new(heads, how.layer, kv_head), heads, how };
-            with_simd!(self.isa, s => history.attend(s, &mut queries));
+            let (history, next) = (history(task), history((task + 1).min(heads.kv * tasks.len() - 1)));
+            with_simd!(self.isa, s => Task { pages, heads, how, history, next }.attend(s, &mut queries));
         });
     }
-}
-
-fn row_width(spans: &[Span], x: &[f32]) -> usize {
-    x.len() / spans.iter().map(|span| span.rows).sum::<usize>()
 }
 
 /// One head of one row, part of the way through its keys.
@@ -99,28 +91,37 @@ struct Query<'a> {
     sum: f32,
 }
 
-/// One KV head of one sequence.
+/// One KV head of one sequence, as far as a task sees it.
+#[derive(Clone, Copy)]
 struct History<'a> {
-    pages: &'a [Block],
     table: &'a [usize],
+    first_page: usize,
     slot: Slot,
-    heads: Heads,
-    how: Attention<'a>,
 }
 
-impl History<'_> {
+/// What some queries of one KV head attend to.
+struct Task<'a> {
+    pages: &'a [Block],
+    heads: Heads,
+    how: Attention<'a>,
+    history: History<'a>,
+    /// That of the task which this thread is likely to take next.
+    next: History<'a>,
+}
+
+impl Task<'_> {
     /// `queries` are in order of position.
     #[inline(always)]
     fn attend<S: Simd>(&self, s: S, queries: &mut [Query<'_>]) {
         let longest = queries.last().map_or(0, |query| query.sees.end);
         for start in (0..longest).step_by(BLOCK_TOKENS) {
-            for tile in row_tiles(queries.len()) {
+            for tile in row_tiles(queries.len(), tile_rows::<S, F16>()) {
                 let first = queries[tile.start].sees.start / PAGE_TOKENS * PAGE_TOKENS;
                 let tokens = first.max(start)..queries[tile.end - 1].sees.end.min(start + BLOCK_TOKENS);
                 if tokens.is_empty() {
                     continue;
                 }
-                with_height!(tile.len(), R => if const { S::WIDE || R <= 2 } {
+                with_height!(tile.len(), tile_rows::<S, F16>(), R => if const { S::WIDE || R <= 2 } {
                     self.block::<S, R, 2>(s, &mut queries[tile], tokens)
                 } else {
                     self.block::<S, R, 1>(s, &mut queries[tile], tokens)
@@ -188,7 +189,7 @@ impl History<'_> {
             for panel in (0..PAGE_TOKENS / LANES).step_by(P) {
                 let mut sums = [[s.splat(0.0); P]; R];
                 if self.heads.wide_keys {
-                    let keys = from_fn(|p| self.slot.wide_keys(page, panel + p));
+                    let keys = from_fn(|p| self.history.slot.wide_keys(page, panel + p));
                     accumulate::<S, F32, R, P>(
                         s,
                         &mut sums,
@@ -201,7 +202,7 @@ impl History<'_> {
                         s,
                         &mut sums,
                         q,
-                        from_fn(|p| self.slot.keys(page, panel + p)),
+                        from_fn(|p| self.history.slot.keys(page, panel + p)),
                         ahead,
                     );
                 }
@@ -233,7 +234,7 @@ impl History<'_> {
                     s,
                     &mut sums,
                     weights,
-                    from_fn(|p| self.slot.values(page, panel + p)),
+                    from_fn(|p| self.history.slot.values(page, panel + p)),
                     ahead,
                 );
             }
@@ -245,12 +246,19 @@ impl History<'_> {
         }
     }
 
-    /// A page, and the way to the same place in the next one, which no hardware prefetcher can guess.
+    /// A page, and the way to the same place a block later, which no hardware prefetcher can guess.
     #[inline(always)]
     fn page(&self, index: usize) -> (&Block, Ahead) {
-        let page = &self.pages[self.table[index]];
-        let next = self.table.get(index + 1).map_or(page, |&next| &self.pages[next]);
-        let offset_bytes = next.get::<u8>().as_ptr().addr().wrapping_sub(page.get::<u8>().as_ptr().addr());
+        let Self { history, next, .. } = self;
+        let (later, later_index) = if index + BLOCK_PAGES < history.table.len() {
+            (history, index + BLOCK_PAGES)
+        } else {
+            (next, next.first_page + (index - history.first_page) % BLOCK_PAGES)
+        };
+        let page = &self.pages[history.table[index]];
+        let offset_bytes = later.table.get(later_index).map_or(0, |&wanted| {
+            later.slot.address(&self.pages[wanted]).wrapping_sub(history.slot.address(page))
+        });
         (page, Ahead { offset_bytes, stride_bytes: size_of::<[u16; LANES]>() })
     }
 }

@@ -1,156 +1,149 @@
-//! Rows times a quantized matrix, in 8-bit integers.
+//! Quantized panels, as formats for [`crate::tile`] that multiply in 8-bit integers.
 //!
 //! The rows are rounded to bytes, a group at a time. A group's sum is exact, and the groups are
 //! scaled and added in order, so here too a row's result depends on that row alone.
 
-use std::array::from_fn;
+use bytemuck::{Pod, Zeroable, bytes_of, cast};
 
-use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
-
-use crate::linear::{LATENCY_BYTES, Product};
 use crate::quant::{GROUP_STEPS, round_to_bytes};
-use crate::simd::{LANES, Simd, prefetch};
-use crate::{GROUP_COLUMNS, Pool, Quant};
-
-/// The rows that share the work of unpacking a block.
-const TILE_ROWS: usize = 16;
-
-const TASK_PANELS: usize = 2;
-const LINE_BYTES: usize = 64;
+use crate::simd::{LANES, Simd};
+use crate::tile::{Format, Sums};
+use crate::{GROUP_COLUMNS, Quant};
 
 /// A group of a row of the input.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Rounded {
+pub(crate) struct Rounded {
     steps: [u32; GROUP_STEPS],
+    /// What the sum for each scale of the weights starts from. It cancels what their zero code adds.
+    starts: [i32; 2],
     scale: f32,
-    /// Of the codes in each half, for weights whose zero is not the code 0.
-    sums: [f32; 2],
-}
-
-impl Product<'_> {
-    #[inline(always)]
-    pub(crate) fn run_quantized<S: Simd>(
-        &self,
-        s: S,
-        quant: Quant,
-        pool: &Pool,
-        x: &[f32],
-        scratch: &mut [u32],
-    ) {
-        let groups = self.w.columns / GROUP_COLUMNS;
-        let rounded: &mut [Rounded] =
-            cast_slice_mut(&mut scratch[..self.rows * groups * size_of::<Rounded>() / size_of::<u32>()]);
-        for (x, rounded) in x.chunks(self.w.columns).zip(rounded.chunks_mut(groups)) {
-            for (group, rounded) in rounded.iter_mut().enumerate() {
-                let first = group * GROUP_COLUMNS;
-                *rounded = match self.w.column_order {
-                    Some(order) => Rounded::new(&from_fn(|i| x[order[first + i] as usize])),
-                    None => Rounded::new(&x.as_chunks().0[group]),
-                };
-            }
-        }
-
-        let (rounded, panels) = (&*rounded, self.w.rows.div_ceil(LANES));
-        pool.run(panels.div_ceil(TASK_PANELS), &|task| {
-            for panel in task * TASK_PANELS..panels.min((task + 1) * TASK_PANELS) {
-                // Each arm compiles to a loop of its own, with the shifts and masks as constants.
-                macro_rules! specialise {
-                    ($($quant:ident)*) => {
-                        match quant {
-                            $(Quant::$quant => s.enter(#[inline(always)] || self.panel(s, Quant::$quant, rounded, panel)),)*
-                        }
-                    };
-                }
-                specialise!(Q8 Q6 Q5 Q4 Q5Offset Q4Offset);
-            }
-        });
-    }
-
-    #[inline(always)]
-    fn panel<S: Simd>(&self, s: S, quant: Quant, x: &[Rounded], panel: usize) {
-        let groups = self.w.columns / GROUP_COLUMNS;
-        let blocks = &self.w.packed[panel * groups * quant.block_bytes()..][..groups * quant.block_bytes()];
-        for first_row in (0..self.rows).step_by(TILE_ROWS) {
-            let mut sums = [s.splat(0.0); TILE_ROWS];
-            let sums = &mut sums[..TILE_ROWS.min(self.rows - first_row)];
-            for (group, block) in blocks.chunks_exact(quant.block_bytes()).enumerate() {
-                for line in 0..quant.block_bytes().div_ceil(LINE_BYTES) {
-                    prefetch(block.as_ptr().wrapping_add(2 * LATENCY_BYTES + line * LINE_BYTES));
-                }
-                let block = Unpacked::new(s, quant, block);
-                for (row, sum) in (first_row..).zip(&mut *sums) {
-                    let x = &x[row * groups + group];
-                    *sum = s.mul_add(block.dot(s, quant, x), s.splat(x.scale), *sum);
-                }
-            }
-            for (row, sum) in (first_row..).zip(sums) {
-                // SAFETY: no other task has this panel.
-                unsafe { self.write(s, row, panel, &[*sum]) };
-            }
-        }
-    }
+    /// Of the rounded numbers, for weights that have an offset.
+    sum: f32,
 }
 
 impl Rounded {
     #[inline(always)]
-    fn new(numbers: &[f32; GROUP_COLUMNS]) -> Self {
+    pub(crate) fn new<S: Simd>(quant: Quant, numbers: &[f32; GROUP_COLUMNS]) -> Self {
         let (codes, scale) = round_to_bytes(numbers);
-        let sum = |half: &[u8]| half.iter().map(|code| i32::from(code.cast_signed())).sum::<i32>() as f32;
-        let (first, second) = codes.split_at(GROUP_COLUMNS / 2);
-        Self { steps: cast(codes), scale, sums: [sum(first), sum(second)] }
+        let mut halves = [0; 2];
+        for (sum, codes) in halves.iter_mut().zip(codes.as_chunks::<{ GROUP_COLUMNS / 2 }>().0) {
+            *sum = codes.iter().map(|code| i32::from(code.cast_signed())).sum();
+        }
+        let whole = halves[0] + halves[1];
+        let zero = if quant == Quant::Q8 { S::I8_EXCESS } else { quant.zero() as i32 };
+        let starts = if quant == Quant::Q6 { halves } else { [whole, 0] }.map(|sum| -zero * sum);
+        Self { steps: cast(codes), starts, scale, sum: whole as f32 * scale }
     }
 }
 
-/// A block with a byte for each code.
-struct Unpacked<S: Simd> {
-    steps: [S::W; GROUP_STEPS],
-    factors: [S::V; 2],
+/// A type for each [`Quant`], so that its shifts and masks are constants in a loop of its own.
+macro_rules! formats {
+    ($($quant:ident)*) => {$(
+        pub(crate) struct $quant;
+
+        impl Format for $quant {
+            type Input = Rounded;
+            type Step = [[u32; 8]; Quant::$quant.block_bytes() / size_of::<[u32; 8]>()];
+            const IS_INTEGER: bool = true;
+
+            #[inline(always)]
+            fn step<S: Simd, const R: usize, const P: usize>(
+                s: S,
+                sums: &mut Sums<S, R, P>,
+                x: [&Rounded; R],
+                w: [&Self::Step; P],
+            ) {
+                Blocks { s, quant: Quant::$quant, x, w: w.map(bytes_of) }.add_to(sums);
+            }
+        }
+    )*};
+}
+formats!(Q8 Q6 Q5 Q4 Q5Offset Q4Offset);
+
+/// One group of each row and of each panel of a tile.
+struct Blocks<'a, S, const R: usize, const P: usize> {
+    s: S,
+    quant: Quant,
+    x: [&'a Rounded; R],
+    w: [&'a [u8]; P],
 }
 
-impl<S: Simd> Unpacked<S> {
+impl<S: Simd, const R: usize, const P: usize> Blocks<'_, S, R, P> {
     #[inline(always)]
-    fn new(s: S, quant: Quant, block: &[u8]) -> Self {
-        let (factors, words) = quant.split(block);
-        let mut steps = [s.load_words(&[0; LANES]); GROUP_STEPS];
-        for (step, codes) in steps.iter_mut().enumerate() {
-            for field in quant.fields(step) {
-                let word = s.load_words(&words[field.word]);
-                *codes = s.or_bits(*codes, word, field.word_shift, field.mask, field.code_shift);
-            }
+    fn add_to(&self, sums: &mut Sums<S, R, P>) {
+        let (s, mut integers) = (self.s, self.start(0));
+        // The compiler would not unroll a loop this long, and the fields would then not be constants.
+        macro_rules! multiply {
+            ($($step:literal)*) => { $(self.multiply($step, &mut integers);)* };
         }
-        Self { steps, factors: [s.load_f16(&factors[0]), s.load_f16(&factors[factors.len() - 1])] }
-    }
+        multiply!(0 1 2 3);
+        if self.quant == Quant::Q6 {
+            self.scale(0, &integers, sums);
+            integers = self.start(1);
+        }
+        multiply!(4 5 6 7);
+        self.scale(usize::from(self.quant == Quant::Q6), &integers, sums);
 
-    /// The weights times the codes of `x`.
-    #[inline(always)]
-    fn dot(&self, s: S, quant: Quant, x: &Rounded) -> S::V {
-        const HALF: usize = GROUP_STEPS / 2;
-        let ([a, b], x_sum) = (self.factors, x.sums[0] + x.sums[1]);
-        let centre = |x_sum: f32| s.splat(quant.zero() * x_sum);
-        match quant {
-            Quant::Q8 => s.mul(a, self.sum::<GROUP_STEPS>(s, quant, x, 0)),
-            Quant::Q6 => {
-                let first = s.sub(self.sum::<HALF>(s, quant, x, 0), centre(x.sums[0]));
-                let second = s.sub(self.sum::<HALF>(s, quant, x, HALF), centre(x.sums[1]));
-                s.mul_add(a, first, s.mul(b, second))
-            }
-            Quant::Q5 | Quant::Q4 => s.mul(a, s.sub(self.sum::<GROUP_STEPS>(s, quant, x, 0), centre(x_sum))),
-            Quant::Q5Offset | Quant::Q4Offset => {
-                s.mul_add(a, self.sum::<GROUP_STEPS>(s, quant, x, 0), s.mul(b, s.splat(x_sum)))
+        if matches!(self.quant, Quant::Q5Offset | Quant::Q4Offset) {
+            for p in 0..P {
+                let offsets = self.factor(p, 1);
+                for (sums, x) in sums.iter_mut().zip(self.x) {
+                    sums[p] = s.mul_add(offsets, s.splat(x.sum), sums[p]);
+                }
             }
         }
     }
 
     #[inline(always)]
-    fn sum<const STEPS: usize>(&self, s: S, quant: Quant, x: &Rounded, first: usize) -> S::V {
-        let mut sum = s.load_words(&[0; LANES]);
-        for step in first..first + STEPS {
-            sum = match quant {
-                Quant::Q8 => s.dot_i8(sum, self.steps[step], x.steps[step]),
-                _ => s.dot_u7(sum, self.steps[step], x.steps[step]),
-            };
+    fn start(&self, factor: usize) -> [[S::W; P]; R] {
+        let mut integers = [[self.s.splat_word(0); P]; R];
+        for (integers, x) in integers.iter_mut().zip(self.x) {
+            *integers = [self.s.splat_word(x.starts[factor]); P];
         }
-        s.to_floats(sum)
+        integers
+    }
+
+    /// Unpacks four codes of each weight's row, once for all the rows of the tile.
+    #[inline(always)]
+    fn multiply(&self, step: usize, integers: &mut [[S::W; P]; R]) {
+        let (s, [low, high]) = (self.s, self.quant.fields(step));
+        let mut codes = [s.splat_word(0); P];
+        for (codes, block) in codes.iter_mut().zip(self.w) {
+            let words: &[[u32; LANES]] = self.quant.split(block).1;
+            *codes = s.or_bits(*codes, s.load_words(&words[low.word]), low.word_shift, low.mask, 0);
+            *codes = s.or_bits(
+                *codes,
+                s.load_words(&words[high.word]),
+                high.word_shift,
+                high.mask,
+                high.code_shift,
+            );
+        }
+        for (integers, x) in integers.iter_mut().zip(self.x) {
+            for (sum, &codes) in integers.iter_mut().zip(&codes) {
+                *sum = match self.quant {
+                    Quant::Q8 => s.dot_i8(*sum, codes, x.steps[step]),
+                    _ => s.dot_u7(*sum, codes, x.steps[step]),
+                };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn scale(&self, factor: usize, integers: &[[S::W; P]; R], sums: &mut Sums<S, R, P>) {
+        let s = self.s;
+        for p in 0..P {
+            let scales = self.factor(p, factor);
+            for r in 0..R {
+                let product = s.mul(s.to_floats(integers[r][p]), scales);
+                sums[r][p] = s.mul_add(product, s.splat(self.x[r].scale), sums[r][p]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn factor(&self, panel: usize, index: usize) -> S::V {
+        self.s.load_f16(&self.quant.split(self.w[panel]).0[index])
     }
 }

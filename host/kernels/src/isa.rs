@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::neon::Neon;
 use crate::simd::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
@@ -20,32 +22,27 @@ pub(crate) enum Choice {
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
-    Portable(Portable<false>),
-    Avx512Model(Portable<true>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(Neon<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>),
+    Portable(Portable),
 }
 
 /// Evaluates `$body`, compiled for `$isa`, with `$s` as its [`Simd`](crate::simd::Simd).
 macro_rules! with_simd {
     ($isa:expr, $s:ident => $body:expr) => {
+        with_simd!($isa, $s => $body,
+            #[cfg(target_arch = "x86_64")] Avx512
+            #[cfg(target_arch = "x86_64")] Avx2
+            #[cfg(target_arch = "aarch64")] NeonDot
+            #[cfg(target_arch = "aarch64")] Neon
+            Portable
+        )
+    };
+    ($isa:expr, $s:ident => $body:expr, $($(#[$target:meta])? $choice:ident)*) => {
         match $isa.0 {
-            #[cfg(target_arch = "x86_64")]
-            $crate::isa::Choice::Avx512($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            $crate::isa::Choice::Avx2($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            $crate::isa::Choice::Portable($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
-            $crate::isa::Choice::Avx512Model($s) => $s.enter(
-                #[inline(always)]
-                || $body,
-            ),
+            $($(#[$target])? $crate::isa::Choice::$choice($s) => $s.enter(#[inline(always)] || $body),)*
         }
     };
 }
@@ -70,15 +67,18 @@ impl Isa {
         CHOSEN.as_ref().copied().map_err(String::as_str)
     }
 
-    /// All that this CPU can run, fastest first. The last is a software model of AVX-512, for tests.
+    /// All that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Isa> {
         let choices = [
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Choice::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Choice::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Choice::NeonDot),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Choice::Neon),
             Some(Choice::Portable(Portable)),
-            Some(Choice::Avx512Model(Portable)),
         ];
         choices.into_iter().flatten().map(Isa)
     }
@@ -90,8 +90,11 @@ impl Isa {
             Choice::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Choice::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Choice::NeonDot(_) => "neon-dot",
+            #[cfg(target_arch = "aarch64")]
+            Choice::Neon(_) => "neon",
             Choice::Portable(_) => "portable",
-            Choice::Avx512Model(_) => "avx512-model",
         }
     }
 

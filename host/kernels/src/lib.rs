@@ -6,8 +6,10 @@
 //! Shapes are the caller's to get right. A wrong one panics, and is never undefined behaviour.
 
 #![allow(unsafe_code, reason = "intrinsics, and tasks that share one output; the interface is safe")]
+#![allow(unexpected_cfgs, reason = "scripts/check-neon sets `without_candle`")]
 
 mod attention;
+#[cfg(not(without_candle))]
 pub mod cuda;
 mod dtype;
 mod integer;
@@ -16,6 +18,7 @@ mod linear;
 mod matrix;
 mod memory;
 mod page;
+mod peak;
 mod pool;
 mod quant;
 mod rowwise;

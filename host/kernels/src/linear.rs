@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use crate::integer::{Q4, Q4Offset, Q5, Q5Offset, Q6, Q8, Rounded};
 use crate::isa::with_simd;
 use crate::pool::Shared;
-use crate::simd::{LANES, Simd};
-use crate::tile::{Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, row_tiles, with_height};
-use crate::{DType, Encoding, Kernels, Matrix, Pool};
+use crate::simd::{LANES, Simd, prefetch};
+use crate::tile::{Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, row_tiles, tile_rows, with_height};
+use crate::{DType, Encoding, GROUP_COLUMNS, Kernels, Matrix, Quant};
 
 /// About what a stream of weights covers while one request to memory is under way.
 pub(crate) const LATENCY_BYTES: usize = 1 << 10;
@@ -17,85 +18,144 @@ pub(crate) const LATENCY_BYTES: usize = 1 << 10;
 impl Kernels {
     /// `out = x wᵀ`. `scratch` has a word for every two numbers of `x`, at least.
     pub fn linear(&self, x: &[f32], w: Matrix<'_>, scratch: &mut [u32], out: &mut [f32]) {
-        with_simd!(self.isa, s => Product::new(x, w, out, false).run(s, &self.pool, x, scratch));
+        Product::new(self, x, w, out, false).run(x, scratch);
     }
 
     /// `out += x wᵀ`, for a residual connection.
     pub fn add_linear(&self, x: &[f32], w: Matrix<'_>, scratch: &mut [u32], out: &mut [f32]) {
-        with_simd!(self.isa, s => Product::new(x, w, out, true).run(s, &self.pool, x, scratch));
+        Product::new(self, x, w, out, true).run(x, scratch);
     }
 }
 
-pub(crate) struct Product<'a> {
-    pub rows: usize,
-    pub w: Matrix<'a>,
+struct Product<'a> {
+    kernels: &'a Kernels,
+    rows: usize,
+    w: Matrix<'a>,
     out: Shared<'a, f32>,
     out_width: usize,
     adds: bool,
 }
 
-/// How many panels fit in the registers beside `rows` rows.
-const fn tile_panels<S: Simd>(rows: usize) -> usize {
-    match rows {
-        _ if S::WIDE => 4,
-        1 => 4,
-        2 => 2,
-        _ => 1,
+/// How many panels fit in the registers beside `rows` rows. Memory gives more to four streams than to two.
+const fn tile_panels<S: Simd, F: Format>(rows: usize) -> usize {
+    match (S::WIDE, F::IS_INTEGER, rows) {
+        (true, false, ..=5) | (true, true, ..=2) | (false, false, 1) => 4,
+        (true, ..) | (false, false, 2) | (false, true, 1) => 2,
+        (false, ..) => 1,
     }
 }
 
 impl<'a> Product<'a> {
-    fn new(x: &[f32], w: Matrix<'a>, out: &'a mut [f32], adds: bool) -> Self {
+    fn new(kernels: &'a Kernels, x: &[f32], w: Matrix<'a>, out: &'a mut [f32], adds: bool) -> Self {
         let rows = x.len() / w.columns;
         let out_width = out.len() / rows;
         assert!(x.len() == rows * w.columns && out.len() == rows * out_width);
         assert!(w.first_output <= out_width && w.rows <= out_width - w.first_output);
-        Self { rows, w, out: Shared::new(out), out_width, adds }
+        Self { kernels, rows, w, out: Shared::new(out), out_width, adds }
     }
 
-    #[inline(always)]
-    fn run<S: Simd>(&self, s: S, pool: &Pool, x: &[f32], scratch: &mut [u32]) {
+    fn run(&self, x: &[f32], scratch: &mut [u32]) {
+        with_simd!(self.kernels.isa, s => self.run_on(s, x, scratch));
+    }
+
+    fn run_on<S: Simd>(&self, s: S, x: &[f32], scratch: &mut [u32]) {
         match self.w.encoding {
-            Encoding::Quantized(quant) => self.run_quantized(s, quant, pool, x, scratch),
-            Encoding::Float(DType::F32) => self.multiply::<S, F32>(s, pool, x),
-            Encoding::Float(DType::F16) => self.multiply::<S, F16>(s, pool, x),
-            Encoding::Float(DType::Bf16) if S::WIDE => {
-                let pairs = &mut scratch[..x.len() / 2];
-                for (x, rounded) in x.chunks(LANES).zip(cast_slice_mut::<_, u16>(pairs).chunks_mut(LANES)) {
-                    let lanes = s.to_bf16(s.load_or(x, 0.0));
-                    match rounded.first_chunk_mut() {
-                        Some(whole) => *whole = lanes,
-                        None => rounded.copy_from_slice(&lanes[..x.len()]),
-                    }
+            Encoding::Float(DType::F32) => self.multiply::<S, F32>(s, x),
+            Encoding::Float(DType::F16) => self.multiply::<S, F16>(s, x),
+            Encoding::Float(DType::Bf16) => {
+                if const { S::WIDE } {
+                    self.multiply::<S, Bf16Dot>(s, self.round_to_bf16(s, x, scratch));
+                } else {
+                    self.multiply::<S, Bf16>(s, x.as_chunks().0);
                 }
-                self.multiply::<S, Bf16Dot>(s, pool, pairs);
             }
-            Encoding::Float(DType::Bf16) => self.multiply::<S, Bf16>(s, pool, x.as_chunks().0),
+            Encoding::Quantized(quant) => {
+                let x = self.round_to_bytes(s, quant, x, scratch);
+                match quant {
+                    Quant::Q8 => self.multiply::<S, Q8>(s, x),
+                    Quant::Q6 => self.multiply::<S, Q6>(s, x),
+                    Quant::Q5 => self.multiply::<S, Q5>(s, x),
+                    Quant::Q4 => self.multiply::<S, Q4>(s, x),
+                    Quant::Q5Offset => self.multiply::<S, Q5Offset>(s, x),
+                    Quant::Q4Offset => self.multiply::<S, Q4Offset>(s, x),
+                }
+            }
         }
     }
 
+    fn round_to_bf16<'x, S: Simd>(&self, s: S, x: &[f32], scratch: &'x mut [u32]) -> &'x [u32] {
+        let (width, pairs) = (self.w.columns, &mut scratch[..x.len() / 2]);
+        self.kernels.each_row(cast_slice_mut::<_, u16>(pairs), width, |row, rounded| {
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (x, rounded) in x[row * width..][..width].chunks(LANES).zip(rounded.chunks_mut(LANES))
+                    {
+                        let lanes = s.to_bf16(s.load_or(x, 0.0));
+                        match rounded.first_chunk_mut() {
+                            Some(whole) => *whole = lanes,
+                            None => rounded.copy_from_slice(&lanes[..x.len()]),
+                        }
+                    }
+                },
+            );
+        });
+        pairs
+    }
+
+    fn round_to_bytes<'x, S: Simd>(
+        &self,
+        s: S,
+        quant: Quant,
+        x: &[f32],
+        scratch: &'x mut [u32],
+    ) -> &'x [Rounded] {
+        let (width, groups) = (self.w.columns, self.w.columns / GROUP_COLUMNS);
+        let rounded =
+            cast_slice_mut(&mut scratch[..self.rows * groups * size_of::<Rounded>() / size_of::<u32>()]);
+        self.kernels.each_row(rounded, groups, |row, rounded| {
+            let x = &x[row * width..][..width];
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (group, rounded) in rounded.iter_mut().enumerate() {
+                        let numbers = match self.w.column_order {
+                            Some(order) => &from_fn(|i| x[order[group * GROUP_COLUMNS + i] as usize]),
+                            None => &x.as_chunks().0[group],
+                        };
+                        *rounded = Rounded::new::<S>(quant, numbers);
+                    }
+                },
+            );
+        });
+        rounded
+    }
+
     /// A task takes its panels through every row, so each weight leaves memory once.
-    fn multiply<S: Simd, F: Format>(&self, s: S, pool: &Pool, x: &[F::Input]) {
-        let panels = tile_panels::<S>(self.rows);
-        pool.run(self.w.rows.div_ceil(panels * LANES), &|task| {
-            for (tile, rows) in row_tiles(self.rows).enumerate() {
-                let ahead = self.ahead::<F>(panels, tile);
-                let first = task * panels;
-                // `row_tiles` gives a tile under three rows only when it is alone, so all have `panels` panels.
-                with_height!(rows.len(), R => match const { tile_panels::<S>(R) } {
-                    1 => self.tile::<S, F, R, 1>(s, x, rows, first..first + panels, ahead),
-                    2 => self.tile::<S, F, R, 2>(s, x, rows, first..first + panels, ahead),
-                    _ => self.tile::<S, F, R, 4>(s, x, rows, first..first + panels, ahead),
+    fn multiply<S: Simd, F: Format>(&self, s: S, x: &[F::Input]) {
+        let panels = tile_panels::<S, F>(self.rows);
+        self.kernels.pool.run(self.w.rows.div_ceil(panels * LANES), &|task| {
+            let tiles = row_tiles(self.rows, tile_rows::<S, F>());
+            let (count, first) = (tiles.len(), task * panels);
+            for (tile, rows) in tiles.enumerate() {
+                let ahead = self.ahead::<F>(panels, tile, count);
+                // A tile that is not alone has at least half the most rows, so all have `panels` panels.
+                with_height!(rows.len(), tile_rows::<S, F>(), R => if const { tile_panels::<S, F>(R) == 1 } {
+                    self.tile::<S, F, R, 1>(s, x, rows, first..first + panels, ahead);
+                } else if const { tile_panels::<S, F>(R) == 2 } {
+                    self.tile::<S, F, R, 2>(s, x, rows, first..first + panels, ahead);
+                } else {
+                    self.tile::<S, F, R, 4>(s, x, rows, first..first + panels, ahead);
                 });
             }
         });
     }
 
-    /// With few rows, memory is the limit and only its latency needs hiding. With more, each tile
+    /// With one tile, memory is the limit and only its latency needs hiding. With more, each tile
     /// fetches its share of the next task's panels, so that memory and arithmetic overlap.
-    fn ahead<F: Format>(&self, panels: usize, tile: usize) -> Ahead {
-        let (step_bytes, tiles) = (size_of::<F::Step>(), row_tiles(self.rows).len());
-        if self.rows <= 3 {
+    fn ahead<F: Format>(&self, panels: usize, tile: usize, tiles: usize) -> Ahead {
+        let step_bytes = size_of::<F::Step>();
+        if tiles == 1 {
             return Ahead { offset_bytes: LATENCY_BYTES, stride_bytes: step_bytes };
         }
         let panel_bytes = self.w.encoding.panel_bytes(self.w.columns);
@@ -118,6 +178,10 @@ impl<'a> Product<'a> {
         let packed: &[F::Step] = cast_slice(self.w.packed);
         let x = from_fn(|r| &x[(rows.start + r) * steps..][..steps]);
         let w = from_fn(|p| &packed[(panels.start + p) * steps..][..steps]);
+        // Another core had these lines last.
+        for row in rows.clone() {
+            panels.clone().for_each(|panel| prefetch(self.out.address(self.output(row, panel))));
+        }
         let sums = s.enter(
             #[inline(always)]
             || {
@@ -126,30 +190,34 @@ impl<'a> Product<'a> {
                 sums
             },
         );
-        s.enter(
-            #[inline(always)]
-            || {
-                for (row, sums) in rows.zip(&sums) {
-                    // SAFETY: no other task has these panels.
-                    unsafe { self.write(s, row, panels.start, sums) };
-                }
-            },
-        );
+        // SAFETY: no other task has these panels.
+        unsafe { self.write(s, rows, panels, sums.as_flattened()) };
     }
 
-    /// Writes one row's sums for the panels from `first_panel` on.
+    /// Where a panel's first sum for a row goes.
+    #[inline(always)]
+    fn output(&self, row: usize, panel: usize) -> usize {
+        row * self.out_width + self.w.first_output + panel * LANES
+    }
+
+    /// Writes a tile's sums, which are in order of rows.
     ///
     /// # Safety
     ///
     /// No other thread may write these panels meanwhile.
-    #[inline(always)]
-    pub(crate) unsafe fn write<S: Simd>(&self, s: S, row: usize, first_panel: usize, sums: &[S::V]) {
-        let outputs = first_panel * LANES..((first_panel + sums.len()) * LANES).min(self.w.rows);
-        let first = row * self.out_width + self.w.first_output + outputs.start;
-        // SAFETY: the caller has these panels, and `new` checked that no panel's outputs reach into the next row.
-        let out = unsafe { self.out.slice(first, outputs.len()) };
-        for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
-            s.store(if self.adds { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
-        }
+    unsafe fn write<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>, sums: &[S::V]) {
+        let outputs = panels.start * LANES..(panels.end * LANES).min(self.w.rows);
+        s.enter(
+            #[inline(always)]
+            || {
+                for (row, sums) in rows.zip(sums.chunks(panels.len())) {
+                    // SAFETY: the caller has these panels, and `new` checked that no panel's outputs reach into the next row.
+                    let out = unsafe { self.out.slice(self.output(row, panels.start), outputs.len()) };
+                    for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
+                        s.store(if self.adds { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
+                    }
+                }
+            },
+        );
     }
 }

@@ -5,8 +5,13 @@
 
 use std::ops::Range;
 
-use crate::Block;
+use bytemuck::cast_slice_mut;
+
+use crate::isa::with_simd;
+use crate::pool::Shared;
+use crate::sight::row_width;
 use crate::simd::{LANES, Simd};
+use crate::{Block, Kernels, Span};
 
 /// The tokens in a page.
 pub const PAGE_TOKENS: usize = 32;
@@ -49,11 +54,34 @@ impl Heads {
     }
 }
 
+impl Kernels {
+    /// Writes to its page the keys and then the values that each row of `x` ends with.
+    pub fn store(&self, heads: Heads, layer: usize, spans: &[Span], x: &[f32], pages: &mut [Block]) {
+        let (width, kv_width) = (row_width(spans, x), heads.kv * heads.dim);
+        let pages: Vec<_> = pages.iter_mut().map(|page| Shared::new(page.get_mut())).collect();
+        // A token's key is scattered over lines that are seldom in a cache, so even one row is worth sharing out.
+        self.pool.run(heads.kv, &|head| {
+            let (slot, mut rows) = (Slot::new(heads, layer, head), x.chunks_exact(width));
+            with_simd!(self.isa, s => for span in spans {
+                for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
+                    let key = &row[width - 2 * kv_width + head * heads.dim..][..heads.dim];
+                    let value = &row[width - kv_width + head * heads.dim..][..heads.dim];
+                    let (page, steps) = (&pages[span.table[position / PAGE_TOKENS]], slot.steps());
+                    // SAFETY: no other task has this head, and no two heads share a step.
+                    let steps = unsafe { page.slice(steps.start, steps.len()) };
+                    slot.write(s, steps, position % PAGE_TOKENS, key, value);
+                }
+            });
+        });
+    }
+}
+
 /// Where one KV head of one layer lies in every page.
 #[derive(Clone, Copy)]
 pub(crate) struct Slot {
     keys: usize,
     values: usize,
+    end: usize,
     dim: usize,
     is_wide: bool,
 }
@@ -61,7 +89,8 @@ pub(crate) struct Slot {
 impl Slot {
     pub(crate) fn new(heads: Heads, layer: usize, head: usize) -> Self {
         let keys = (layer * heads.kv + head) * heads.head_steps();
-        Self { keys, values: keys + heads.key_steps(), dim: heads.dim, is_wide: heads.wide_keys }
+        let (values, end) = (keys + heads.key_steps(), keys + heads.head_steps());
+        Self { keys, values, end, dim: heads.dim, is_wide: heads.wide_keys }
     }
 
     /// The keys of sixteen tokens, a step for each dimension.
@@ -82,22 +111,34 @@ impl Slot {
         &page.get()[self.values + panel * PAGE_TOKENS..][..PAGE_TOKENS]
     }
 
+    /// Where it starts in a page, for a prefetch.
     #[inline(always)]
-    pub(crate) fn write<S: Simd>(self, s: S, page: &mut Block, token: usize, key: &[f32], value: &[f32]) {
-        let panel = self.key_panel(token / LANES);
+    pub(crate) fn address(self, page: &Block) -> usize {
+        page.get::<u8>().as_ptr().addr() + self.keys * size_of::<Step>()
+    }
+
+    /// All of it, keys first.
+    #[inline(always)]
+    fn steps(self) -> Range<usize> {
+        self.keys..self.end
+    }
+
+    /// Writes a token to a page's [`Slot::steps`].
+    #[inline(always)]
+    fn write<S: Simd>(self, s: S, steps: &mut [Step], token: usize, key: &[f32], value: &[f32]) {
+        let ((keys, values), first) = (steps.split_at_mut(self.values - self.keys), token / LANES * self.dim);
         if self.is_wide {
-            let steps: &mut [[f32; LANES]] = &mut page.get_mut()[panel];
+            let steps: &mut [[f32; LANES]] = &mut cast_slice_mut(keys)[first..];
             steps.iter_mut().zip(key).for_each(|(step, &number)| step[token % LANES] = number);
         } else {
-            for (key, steps) in key.chunks(LANES).zip(page.get_mut::<Step>()[panel].chunks_mut(LANES)) {
+            for (key, steps) in key.chunks(LANES).zip(keys[first..][..self.dim].chunks_mut(LANES)) {
                 for (step, number) in steps.iter_mut().zip(narrow(s, key)) {
                     step[token % LANES] = number;
                 }
             }
         }
-        let steps: &mut [Step] = page.get_mut();
         for (panel, value) in value.chunks(LANES).enumerate() {
-            steps[self.values + panel * PAGE_TOKENS + token] = narrow(s, value);
+            values[panel * PAGE_TOKENS + token] = narrow(s, value);
         }
     }
 

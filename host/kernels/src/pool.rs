@@ -185,7 +185,7 @@ impl Run {
             let (start, end) = Self::bounds(range);
             (start < end).then(|| if from_start { range + 1 } else { range - (1 << 32) })
         };
-        let (start, end) = Self::bounds(self.0.try_update(Acquire, Relaxed, shorten).ok()?);
+        let (start, end) = Self::bounds(self.0.fetch_update(Acquire, Relaxed, shorten).ok()?);
         Some(if from_start { start } else { end - 1 })
     }
 
@@ -207,6 +207,12 @@ unsafe impl<T: Send> Sync for Shared<'_, T> {}
 impl<'a, T> Shared<'a, T> {
     pub(crate) fn new(whole: &'a mut [T]) -> Self {
         Self { start: whole.as_mut_ptr(), len: whole.len(), borrow: PhantomData }
+    }
+
+    /// Where an element is, or would be, for a prefetch.
+    #[inline(always)]
+    pub(crate) fn address(&self, offset: usize) -> *const u8 {
+        self.start.wrapping_add(offset).cast()
     }
 
     /// # Safety

@@ -91,16 +91,20 @@ impl Kernels {
         let width = rotations.len() / (qkv.len() / heads.qkv_width());
         self.each_row(qkv, heads.qkv_width(), |row, qkv| {
             let (cosines, sines) = rotations[row * width..][..width].split_at(width / 2);
-            for head in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv) {
-                let (firsts, seconds) = head.split_at_mut(width / 2);
-                for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
-                    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            with_simd!(self.isa, s => for head in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv) {
+                let (firsts, seconds) = head[..width].split_at_mut(width / 2);
+                let angles = cosines.chunks(LANES).zip(sines.chunks(LANES));
+                for ((first, second), (cos, sin)) in firsts.chunks_mut(LANES).zip(seconds.chunks_mut(LANES)).zip(angles) {
+                    let (a, b) = (s.load_or(first, 0.0), s.load_or(second, 0.0));
+                    let (cos, sin) = (s.load_or(cos, 0.0), s.load_or(sin, 0.0));
+                    s.store(s.sub(s.mul(a, cos), s.mul(b, sin)), first);
+                    s.store(s.add(s.mul(a, sin), s.mul(b, cos)), second);
                 }
-            }
+            });
         });
     }
 
-    fn each_row(&self, out: &mut [f32], width: usize, f: impl Fn(usize, &mut [f32]) + Sync) {
+    pub(crate) fn each_row<T: Send>(&self, out: &mut [T], width: usize, f: impl Fn(usize, &mut [T]) + Sync) {
         assert!(out.len().is_multiple_of(width));
         let rows = out.len() / width;
         let out = Shared::new(out);

@@ -46,6 +46,11 @@ pub struct Bias<'a> {
     pub weights: &'a [f32],
 }
 
+/// The width of `x`, which has the rows of all the spans.
+pub(crate) fn row_width(spans: &[Span], x: &[f32]) -> usize {
+    x.len() / spans.iter().map(|span| span.rows).sum::<usize>()
+}
+
 impl Sight {
     /// The keys of the row at `position`. Neither end falls as that rises.
     pub fn keys(self, span: &Span, position: usize) -> Range<usize> {

@@ -10,10 +10,16 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::Pod;
 
-use crate::simd::{LANES, Simd, prefetch};
+use crate::simd::{LANES, LINE_BYTES, Simd, prefetch};
 
-/// The most rows in a tile: six rows of sums leave AVX2 just enough registers for the operands.
-pub(crate) const TILE_ROWS: usize = 6;
+/// The most rows in a tile: their sums leave just enough registers for the operands.
+pub(crate) const fn tile_rows<S: Simd, F: Format>() -> usize {
+    match (S::WIDE, F::IS_INTEGER) {
+        (true, false) => 12,
+        (true, true) | (false, false) => 6,
+        (false, true) => 4,
+    }
+}
 
 /// The sums of `R` rows and `P` panels.
 pub(crate) type Sums<S, const R: usize, const P: usize> = [[<S as Simd>::V; P]; R];
@@ -29,10 +35,13 @@ pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
 ) {
     let steps = w[0].len();
     assert!(x.iter().all(|row| row.len() >= steps) && w.iter().all(|panel| panel.len() == steps));
+    let lines = size_of::<F::Step>().div_ceil(LINE_BYTES);
     let mut wanted = ahead.offset_bytes;
     for i in 0..steps {
-        for panel in w {
-            prefetch(panel.as_ptr().cast::<u8>().wrapping_add(wanted));
+        for line in 0..lines {
+            for panel in w {
+                prefetch(panel.as_ptr().cast::<u8>().wrapping_add(wanted).wrapping_add(line * LINE_BYTES));
+            }
         }
         wanted = wanted.wrapping_add(ahead.stride_bytes);
         // SAFETY: `i < steps`, and the assertion above gives every slice at least `steps` elements.
@@ -49,21 +58,26 @@ pub(crate) struct Ahead {
     pub stride_bytes: usize,
 }
 
-/// Splits `rows` into the fewest tiles, of even height, since a short tile leaves the multipliers idle.
+/// Splits `rows` into the fewest tiles of at most `most`, of even height, since a short tile leaves the multipliers idle.
 #[inline(always)]
-pub(crate) fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let tiles = rows.div_ceil(TILE_ROWS);
+pub(crate) fn row_tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.div_ceil(most);
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
 }
 
-/// Evaluates `$body` with a tile's height as the constant `$R`.
+/// Evaluates `$body` with a tile's height, which is `$most` at most, as the constant `$R`.
 macro_rules! with_height {
-    ($rows:expr, $R:ident => $body:expr) => {
-        with_height!($rows, $R => $body, 1 2 3 4 5 6)
+    ($rows:expr, $most:expr, $R:ident => $body:expr) => {
+        with_height!($rows, $most, $R => $body, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
-    ($rows:expr, $R:ident => $body:expr, $($height:literal)*) => {
+    ($rows:expr, $most:expr, $R:ident => $body:expr, $($height:literal)*) => {
         match $rows {
-            $($height => { const $R: usize = $height; $body })*
+            $($height => if const { $height <= $most } {
+                const $R: usize = $height;
+                $body
+            } else {
+                unreachable!("a tile of {} rows", $height)
+            },)*
             rows => unreachable!("a tile of {rows} rows"),
         }
     };
@@ -76,6 +90,8 @@ pub(crate) trait Format {
     type Input: Pod + Sync;
     /// What a panel gives to one step.
     type Step: Pod + Sync;
+    /// Whether a step adds up integers first, in registers of their own.
+    const IS_INTEGER: bool = false;
 
     fn step<S: Simd, const R: usize, const P: usize>(
         s: S,

@@ -65,6 +65,7 @@ impl Simd for Avx2 {
         fn min(a: V, b: V) -> V = halves!(h => _mm256_min_ps(a[h], b[h]));
         fn shift_to_exponent(v: V) -> V =
             halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(v[h]))));
+        fn splat_word(x: i32) -> W = [_mm256_set1_epi32(x); 2];
         fn load_words(x: &[u32; LANES]) -> W = halves!(h => _mm256_loadu_si256(x[8 * h..].as_ptr().cast()));
         fn or_bits(into: W, from: W, down: u32, mask: u32, up: u32) -> W = halves!(h => {
             let [down, mask, up] = [_mm256_set1_epi32(down as i32), _mm256_set1_epi32(mask as i32), _mm256_set1_epi32(up as i32)];

@@ -1,4 +1,4 @@
-//! AVX-512 with BF16: Zen 4, Cooper Lake, Sapphire Rapids and later.
+//! AVX-512 with BF16 and VNNI: Zen 4, Cooper Lake, Sapphire Rapids and later.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -12,6 +12,8 @@ impl Avx512 {
     pub(crate) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni")
             && is_x86_feature_detected!("avx512bf16");
         present.then_some(Self(()))
     }
@@ -21,10 +23,11 @@ impl Simd for Avx512 {
     type V = __m512;
     type W = __m512i;
     const WIDE: bool = true;
+    const I8_EXCESS: i32 = 128;
 
     #[inline(always)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
         fn enabled<T>(f: impl FnOnce() -> T) -> T {
             f()
         }
@@ -57,19 +60,15 @@ impl Simd for Avx512 {
             transmute::<__m512i, __m512bh>(_mm512_loadu_si512(w.as_ptr().cast())),
             transmute::<__m512i, __m512bh>(_mm512_set1_epi32(x.cast_signed())),
         );
+        fn splat_word(x: i32) -> __m512i = _mm512_set1_epi32(x);
         fn load_words(x: &[u32; LANES]) -> __m512i = _mm512_loadu_si512(x.as_ptr().cast());
         fn or_bits(into: __m512i, from: __m512i, down: u32, mask: u32, up: u32) -> __m512i = {
             let [down, mask, up] = [_mm512_set1_epi32(down as i32), _mm512_set1_epi32(mask as i32), _mm512_set1_epi32(up as i32)];
             _mm512_or_si512(into, _mm512_sllv_epi32(_mm512_and_si512(_mm512_srlv_epi32(from, down), mask), up))
         };
-        // The instruction takes one side unsigned, so the signs of `w` move to `x`.
-        fn dot_i8(sum: __m512i, w: __m512i, x: u32) -> __m512i = {
-            let x = _mm512_set1_epi32(x as i32);
-            let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
-            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(w), x), _mm512_set1_epi16(1)))
-        };
-        fn dot_u7(sum: __m512i, w: __m512i, x: u32) -> __m512i =
-            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(w, _mm512_set1_epi32(x as i32)), _mm512_set1_epi16(1)));
+        fn dot_i8(sum: __m512i, w: __m512i, x: u32) -> __m512i =
+            _mm512_dpbusd_epi32(sum, _mm512_xor_si512(w, _mm512_set1_epi8(i8::MIN)), _mm512_set1_epi32(x.cast_signed()));
+        fn dot_u7(sum: __m512i, w: __m512i, x: u32) -> __m512i = _mm512_dpbusd_epi32(sum, w, _mm512_set1_epi32(x.cast_signed()));
         fn to_floats(integers: __m512i) -> __m512 = _mm512_cvtepi32_ps(integers);
     }
 }

@@ -1,17 +1,20 @@
 //! The vector that kernels are written for: sixteen `f32` lanes, on every instruction set.
 //!
 //! One width gives one memory layout and one order of summation. It is a register in AVX-512, two
-//! in AVX2 and an array elsewhere.
+//! in AVX2, four in NEON and an array elsewhere.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod portable;
 
 use std::f32::consts::LOG2_E;
 
 pub(crate) const LANES: usize = 16;
+pub(crate) const LINE_BYTES: usize = 64;
 
 /// An instruction set. Holding a value of the type proves that this CPU has it.
 ///
@@ -26,6 +29,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Whether there are 32 vector registers and an instruction for [`Simd::dot_bf16`].
     const WIDE: bool;
+    /// What [`Simd::dot_i8`] adds to each byte of `w` first, for an instruction that takes them unsigned.
+    const I8_EXCESS: i32 = 0;
 
     /// Calls `f`, compiled for this instruction set.
     fn enter<T>(self, f: impl FnOnce() -> T) -> T;
@@ -53,14 +58,19 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Moves the low bits of each lane into its exponent field.
     fn shift_to_exponent(self, v: Self::V) -> Self::V;
 
+    fn splat_word(self, x: i32) -> Self::W;
     fn load_words(self, x: &[u32; LANES]) -> Self::W;
     /// `into | (from >> down & mask) << up`.
     fn or_bits(self, into: Self::W, from: Self::W, down: u32, mask: u32, up: u32) -> Self::W;
     /// Adds to each lane the dot product of its signed bytes in `w` with those in `x`, which are above -128.
     fn dot_i8(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
-    /// Like [`Simd::dot_i8`], and faster, where no byte of `w` is negative.
-    fn dot_u7(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
     fn to_floats(self, integers: Self::W) -> Self::V;
+
+    /// Like [`Simd::dot_i8`] where no byte of `w` is negative, which can be faster, and with no excess.
+    #[inline(always)]
+    fn dot_u7(self, sum: Self::W, w: Self::W, x: u32) -> Self::W {
+        self.dot_i8(sum, w, x)
+    }
 
     #[inline(always)]
     fn to_bf16(self, v: Self::V) -> [u16; LANES] {
@@ -145,12 +155,17 @@ pub(crate) fn prefetch(address: *const u8) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty = $body:expr;)*) => {$(
         #[inline(always)]
@@ -161,5 +176,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

@@ -4,9 +4,8 @@ use half::f16;
 
 use super::{LANES, Simd};
 
-/// With `WIDE` it takes AVX-512's tiles and bf16 arithmetic, so that any machine can test those.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Portable<const WIDE: bool>;
+pub(crate) struct Portable;
 
 type V = [f32; LANES];
 type W = [u32; LANES];
@@ -21,10 +20,10 @@ macro_rules! lanewise {
     )*};
 }
 
-impl<const WIDE: bool> Simd for Portable<WIDE> {
+impl Simd for Portable {
     type V = V;
     type W = W;
-    const WIDE: bool = WIDE;
+    const WIDE: bool = false;
 
     #[inline(never)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {
@@ -34,6 +33,17 @@ impl<const WIDE: bool> Simd for Portable<WIDE> {
     #[inline(always)]
     fn splat(self, x: f32) -> V {
         [x; LANES]
+    }
+
+    #[inline(always)]
+    fn splat_word(self, x: i32) -> W {
+        [x.cast_unsigned(); LANES]
+    }
+
+    // Inlined into every tile, it would take longer to compile than the rest of the crate.
+    #[inline(never)]
+    fn dot_i8(self, sum: W, w: W, x: u32) -> W {
+        std::array::from_fn(|i| sum[i].wrapping_add_signed(dot_bytes(w[i], x)))
     }
 
     lanewise! { i:
@@ -47,16 +57,13 @@ impl<const WIDE: bool> Simd for Portable<WIDE> {
         fn sub(a: V, b: V) -> V = a[i] - b[i];
         fn mul(a: V, b: V) -> V = a[i] * b[i];
         fn div(a: V, b: V) -> V = a[i] / b[i];
-        // Where the target has no fused instruction, `mul_add` is a slow library call.
-        fn mul_add(a: V, b: V, c: V) -> V =
-            if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] };
+        // Where the target has no fused instruction, `f32::mul_add` is a slow library call.
+        fn mul_add(a: V, b: V, c: V) -> V = a[i] * b[i] + c[i];
         fn max(a: V, b: V) -> V = if a[i] > b[i] { a[i] } else { b[i] };
         fn min(a: V, b: V) -> V = if a[i] < b[i] { a[i] } else { b[i] };
         fn shift_to_exponent(v: V) -> V = f32::from_bits(v[i].to_bits() << 23);
         fn load_words(x: &W) -> W = x[i];
         fn or_bits(into: W, from: W, down: u32, mask: u32, up: u32) -> W = into[i] | (from[i] >> down & mask) << up;
-        fn dot_i8(sum: W, w: W, x: u32) -> W = sum[i].wrapping_add_signed(dot_bytes(w[i], x));
-        fn dot_u7(sum: W, w: W, x: u32) -> W = sum[i].wrapping_add_signed(dot_bytes(w[i], x));
         fn to_floats(integers: W) -> V = integers[i].cast_signed() as f32;
     }
 }

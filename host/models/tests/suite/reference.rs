@@ -34,8 +34,8 @@ fn prompts_tokenize_alike() {
 #[test]
 fn cpu_matches_on_every_instruction_set() {
     for isa in Isa::available() {
-        // The slow ones have met long prompts in the tests of the kernels and of small models.
-        let is_slow = ["portable", "avx512-model"].contains(&isa.name());
+        // The slow one has met long prompts in the tests of the kernels and of small models.
+        let is_slow = isa == Isa::PORTABLE;
         check(&Runtime::with_isa(isa, 2).unwrap(), if is_slow { 30 } else { usize::MAX });
     }
 }

@@ -1,0 +1,152 @@
+//! Every instruction set against `portable`, which `twin.rs` checks against candle.
+//!
+//! Nothing here needs candle, so `scripts/check-neon` can build it for another CPU in a minute.
+
+use std::array::from_fn;
+
+use bulkhead_kernels::{
+    Activation, Attention, Bias, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa, Kernels, Matrix,
+    Normalization, PAGE_TOKENS, Pool, Quant, Sight, Span,
+};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+#[test]
+fn the_chosen_one_exists_and_all_pass_the_start_up_check() {
+    assert!(Isa::available().any(|isa| Ok(isa) == Isa::chosen()), "{:?}", Isa::chosen());
+    assert!(Isa::available().all(Isa::is_sound));
+}
+
+#[test]
+fn float_products() {
+    for dtype in [DType::Bf16, DType::F16, DType::F32] {
+        let w = numbers(131 * 70);
+        let mut source = vec![0; w.len() * dtype.size_bytes()];
+        DType::F32.convert(bytemuck::cast_slice(&w), dtype, &mut source);
+        check_products(Encoding::Float(dtype), 70, &source, &numbers(27 * 70));
+    }
+}
+
+#[test]
+fn quantized_products() {
+    use Quant::*;
+    let mut random = StdRng::seed_from_u64(0);
+    for (quant, bits) in [(Q8, 8), (Q6, 6), (Q5, 5), (Q4, 4), (Q5Offset, 5), (Q4Offset, 4)] {
+        let (columns, most) = (3 * GROUP_COLUMNS, u8::MAX >> (8 - bits));
+        // The largest codes meet the largest inputs, where a sum of 16 bits would saturate.
+        let extremes = [0, most / 2, most / 2 + 1, most].map(|code| Group::new([code; _], [0.001, -0.002]));
+        let others = (0..67 * 3 - extremes.len()).map(|_| {
+            Group::new(
+                from_fn(|_| random.random_range(0..=most)),
+                from_fn(|_| random.random_range(-0.01..0.01)),
+            )
+        });
+        let groups: Vec<_> = extremes.into_iter().chain(others).collect();
+        let x = [vec![1.0; columns], vec![-1.0; columns], vec![0.0; columns], numbers(24 * columns)].concat();
+        check_products(Encoding::Quantized(quant), columns, bytemuck::cast_slice(&groups), &x);
+    }
+}
+
+#[test]
+fn attention() {
+    let bias = Bias { buckets: &[0, 1, 2, 3, 4], weights: &numbers(5 * 7) };
+    for (queries, kv, dim, tokens, window) in
+        [(6, 2, 64, 300, 300), (7, 1, 24, 70, 9), (1, 1, 80, 1100, 1050)]
+    {
+        let heads = Heads { queries, kv, dim, wide_keys: dim == 80 };
+        let how =
+            Attention { layer: 1, sight: Sight::Past(window), scale: 0.3, bias: (dim == 24).then_some(bias) };
+        let (qkv, table) =
+            (numbers(tokens * heads.qkv_width()), Vec::from_iter((0..tokens.div_ceil(PAGE_TOKENS)).rev()));
+        compare(2e-5, |kernels| {
+            let mut pages: Vec<_> = table.iter().map(|_| Block::new(heads.page_bytes(2)).unwrap()).collect();
+            let span = |position, rows| [Span { position, rows, input_tokens: 0, table: table.clone() }];
+            // What a reused page still holds must not matter.
+            kernels.store(heads, 1, &span(0, tokens), &vec![f32::NAN; qkv.len()], &mut pages);
+            let mut attend = |position: usize, rows: usize| {
+                let x = &qkv[position * heads.qkv_width()..][..rows * heads.qkv_width()];
+                let mut out = vec![f32::NAN; rows * queries * dim];
+                kernels.store(heads, 1, &span(position, rows), x, &mut pages);
+                kernels.attend(heads, how, &span(position, rows), &pages, x, &mut out);
+                out
+            };
+            let whole = attend(0, tokens - 1);
+            for rows in 1..=13 {
+                assert_eq!(attend(tokens - 1 - rows, rows), whole[whole.len() - rows * queries * dim..]);
+            }
+            whole
+        });
+    }
+}
+
+#[test]
+fn rowwise() {
+    let (rows, width) = (5, 54);
+    let (x, weight) = (Vec::from_iter(numbers(rows * 4 * width).iter().map(|x| 30.0 * x)), numbers(width));
+    for centres in [false, true] {
+        compare(1e-6, |kernels| {
+            let mut out = vec![f32::NAN; x.len()];
+            kernels.norm(Normalization { centres, epsilon: 1e-2 }, &x, &weight, &mut out);
+            out
+        });
+    }
+    for function in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu] {
+        compare(5e-6, |kernels| {
+            let mut out = vec![f32::NAN; x.len() / 2];
+            kernels.activate(function, &x, width, &mut out);
+            out
+        });
+    }
+    compare(0.0, |kernels| {
+        let (heads, mut qkv) = (Heads { queries: 2, kv: 1, dim: width, wide_keys: false }, x.clone());
+        kernels.rope(heads, &numbers(rows * 38), &mut qkv);
+        qkv
+    });
+    compare(1e-6, |kernels| {
+        let mut weights = [&[f32::NAN, f32::NEG_INFINITY], &x[..]].concat();
+        let max = kernels.isa.max(&weights);
+        let sum = kernels.isa.exp_and_sum(&mut weights, max, 0.5);
+        [weights, vec![max, sum]].concat()
+    });
+}
+
+/// With every number of the first rows of `x`, and so every shape of tile.
+fn check_products(encoding: Encoding, columns: usize, source: &[u8], x: &[f32]) {
+    let outputs = source.len() / encoding.row_bytes(columns);
+    let mut packed = Block::new(Matrix::size_bytes(encoding, outputs, columns)).unwrap();
+    Matrix::pack(encoding, columns, source, packed.get_mut());
+    let w = Matrix::new(encoding, outputs, columns, packed.get());
+    compare(2e-5, |kernels| {
+        let product = |x: &[f32]| {
+            let mut out = vec![f32::NAN; x.len() / columns * outputs];
+            kernels.linear(x, w, &mut vec![0; x.len() / 2], &mut out);
+            out
+        };
+        let whole = product(x);
+        for rows in 1..x.len() / columns {
+            assert_eq!(product(&x[..rows * columns]), whole[..rows * outputs], "{encoding:?}, {rows} rows");
+        }
+        whole
+    });
+}
+
+#[track_caller]
+fn compare(tolerance: f32, run: impl Fn(&Kernels) -> Vec<f32>) {
+    let expected = run(&Kernels { isa: Isa::PORTABLE, pool: Pool::new(1).unwrap() });
+    for isa in Isa::available() {
+        let actual = run(&Kernels { isa, pool: Pool::new(3).unwrap() });
+        for (i, (a, b)) in actual.iter().zip(&expected).enumerate() {
+            assert!(
+                (a - b).abs() <= tolerance * (1.0 + b.abs()),
+                "{}: number {i} is {a}, not {b}",
+                isa.name()
+            );
+        }
+    }
+}
+
+/// From -1 to 1, and exact in bf16, so that rounding the inputs changes nothing.
+fn numbers(len: usize) -> Vec<f32> {
+    let mut random = StdRng::seed_from_u64(len as u64);
+    (0..len).map(|_| f32::from(random.random_range(-255..=255i16)) / 256.0).collect()
+}
