@@ -1,6 +1,7 @@
 //! What the `bulkhead` binary needs beyond the public API. None of it is stable.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use bulkhead_models::Files;
 use bulkhead_sandbox::harness::{self, Subject};
@@ -9,6 +10,7 @@ use bulkhead_sandbox::{Init, Kind};
 pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walks};
 
 pub use crate::intake::Reservation;
+use crate::registry::Weights;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
 use crate::{Config, Engine, Error, ErrorKind, Generation, Request, Update};
 
@@ -38,11 +40,21 @@ pub fn prompt_ends_with(generation: &Generation, marker: &str) -> bool {
     generation.prompt_tail.trim_ascii_end().ends_with(marker.as_bytes())
 }
 
-/// Tokens per second of the default model's forward pass, by kind of work.
-pub fn bench_engine(config: &Config) -> Result<Vec<(String, f64)>, Error> {
+/// Tokens per second of the default model's forward pass, by kind of work. With `long_tokens` the
+/// work is one prompt of that length and the decoding that follows it.
+pub fn bench_engine(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
+    default_weights(config)?.bench(long_tokens)
+}
+
+/// What this machine can read and multiply, and the most that this allows for each figure of [`bench_engine`].
+pub fn bench_limits(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
+    default_weights(config)?.limits(long_tokens)
+}
+
+fn default_weights(config: &Config) -> Result<Arc<Weights>, Error> {
     config.validate()?;
     let (_, options) = config.models.first().ok_or_else(|| Error::invalid("model", "is missing"))?;
-    config.inspector()?.inspect(options, Files::All)?.weights?.bench()
+    config.inspector()?.inspect(options, Files::All)?.weights
 }
 
 /// What `bulkhead plugin test` is asked to do.

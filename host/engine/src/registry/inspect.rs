@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use bulkhead_models::{Checkpoint, Files, LoadOptions, Manifest, Model, Progress, Runtime};
+use bulkhead_models::{Checkpoint, Files, LoadOptions, Manifest, Model, Progress, Runtime, bench};
 use bulkhead_sandbox::TemplateModel;
 use bulkhead_scheduler::{Key, Kind, Need, Place};
 use sha2::{Digest, Sha256};
@@ -149,8 +149,16 @@ impl Weights {
         self.checkpoint.load(&self.runtime, self.options)
     }
 
-    pub fn bench(&self) -> Result<Vec<(String, f64)>, Error> {
-        Ok(bulkhead_models::bench::engine(&self.checkpoint, &self.runtime, self.options, PREFILL_TOKENS)?)
+    pub fn bench(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
+        let Self { checkpoint, runtime, options, .. } = self;
+        Ok(match long_tokens {
+            None => bench::engine(checkpoint, runtime, *options, PREFILL_TOKENS),
+            Some(tokens) => bench::long_context(checkpoint, runtime, *options, PREFILL_TOKENS, tokens),
+        }?)
+    }
+
+    pub fn limits(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
+        Ok(bench::limits(&self.checkpoint, &self.runtime, self.options, long_tokens)?)
     }
 }
 

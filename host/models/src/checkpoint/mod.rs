@@ -1,6 +1,7 @@
 //! A checkpoint on disk: checked first, then sized, and only then loaded.
 
 mod catalog;
+mod cost;
 pub(crate) mod foreign;
 mod gptq;
 mod reader;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use catalog::Catalog;
 pub(crate) use catalog::{Entry, Kind, MAX_TENSORS, Place, shard_names};
+pub(crate) use cost::Step;
 pub(crate) use gptq::GptqSettings;
 pub(crate) use reader::Reader;
 pub(crate) use tensors::Band;

@@ -25,7 +25,7 @@ pub enum Command {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Engine { json, local } => Ok(print(&tools::bench_engine(&local.engine()?)?, 1, json)?),
+        Command::Engine { json, local } => Ok(print(&tools::bench_engine(&local.engine()?, None)?, 1, json)?),
         Command::Swap(args) => super::block_on(swap::run(*args)),
     }
 }
