@@ -1,4 +1,4 @@
-//! The commands other than `serve`, and its settings.
+//! The commands other than `serve`.
 
 use std::fs;
 
@@ -92,26 +92,4 @@ fn benchmarks_print_their_figures() {
         ["swap_seconds"]
     );
     assert_fails(run(&["bench", "swap", "--rounds=1"]), "nothing swapped");
-}
-
-#[test]
-fn flags_override_variables_which_override_the_file() {
-    let folder = scratch();
-    let serve = |toml: &str, variable: Option<&str>, flags: &[&str]| {
-        fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
-        let mut command = bulkhead(folder.path());
-        command.args(["serve", "--port=0", "--config=bulkhead.toml", "--model", SMALL]).args(flags);
-        command.envs(variable.map(|size| ("BULKHEAD_MEMORY", size))).output().unwrap()
-    };
-    assert_fails(serve("memory = '101 MiB'", None, &[]), "the budget is 101.0 MiB");
-    assert_fails(serve("memory = '101 MiB'", Some("102mib"), &[]), "the budget is 102.0 MiB");
-    assert_fails(
-        serve("memory = '101 MiB'", Some("102mib"), &["--memory=103MiB"]),
-        "the budget is 103.0 MiB",
-    );
-
-    assert_fails(serve("port = 1\n\nmemroy = 1", None, &[]), "line 3: unknown field `memroy`");
-    assert_fails(serve("[limits]\nstall = 'soon'", None, &[]), "line 2: \"soon\" is not a duration");
-    assert_fails(serve("", None, &["--max-batch-size=0"]), "`max_batch_size` must be from 1");
-    assert_fails(serve("", None, &["--device=cuda"]), "no GPU support");
 }

@@ -12,7 +12,7 @@ pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walk
 pub use crate::intake::Reservation;
 use crate::registry::Weights;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
-use crate::{Config, Engine, Error, ErrorKind, Generation, Request, Update};
+use crate::{Config, Engine, Error, ErrorKind, Generation, Limits, ModelOptions, Request, Update};
 
 /// Charges a request's body to the share of the budget for intake.
 pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
@@ -27,6 +27,11 @@ pub fn transfer_bytes(engine: &Engine) -> usize {
 /// Sends a request that names a router to the model that it chose for an earlier one.
 pub fn route_to(request: &mut Request, model: &str) {
     request.routed_to = Some(model.into());
+}
+
+/// Checks a configured name as [`Engine::new`] will, so that a fault can be traced to its line.
+pub fn check_model(name: &str, options: &ModelOptions, limits: &Limits) -> Result<(), Error> {
+    options.validate(name, limits)
 }
 
 /// About what an update holds on the heap.

@@ -6,6 +6,9 @@ use bytesize::ByteSize;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serializer};
 
+/// Longer ones would overflow a clock that they are added to.
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
 /// Reads `8GiB`, `8 GB`, `512mb` or a number of bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<ByteSize>();
@@ -15,8 +18,12 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 /// Reads `90s`, `1.5s`, `5m`, `1h 30m` or a number of seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
-    duration.ok_or_else(|| format!("{text:?} is not a duration such as 500ms, 90s or 5m"))
+    // To humantime, `5M` is five months.
+    match seconds.or_else(|| humantime::parse_duration(&text.trim().to_lowercase()).ok()) {
+        Some(duration) if duration <= MAX_DURATION => Ok(duration),
+        Some(_) => Err(format!("{text:?} is longer than 100 years")),
+        None => Err(format!("{text:?} is not a duration such as 500ms, 90s or 5m")),
+    }
 }
 
 /// Writes a size for people.
@@ -36,7 +43,10 @@ pub fn read_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Durati
 
 /// For `deserialize_with` on a timeout, which may be `never`.
 pub(crate) fn read_timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
-    Ok(read(from, |text| if text == "never" { Ok(None) } else { parse_duration(text).map(Some) })?.flatten())
+    let parse = |text: &str| {
+        if text.trim().eq_ignore_ascii_case("never") { Ok(None) } else { parse_duration(text).map(Some) }
+    };
+    Ok(read(from, parse)?.flatten())
 }
 
 pub(crate) fn write_duration<S: Serializer>(duration: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
@@ -71,9 +81,15 @@ mod tests {
 
     #[test]
     fn sizes() {
-        for (text, bytes) in
-            [("8GiB", 8 << 30), ("8 gib", 8 << 30), ("8G", 8_000_000_000), ("512mb", 512_000_000), (" 7 ", 7)]
-        {
+        for (text, bytes) in [
+            ("8GiB", 8 << 30),
+            ("8 gib", 8 << 30),
+            ("8Gi", 8 << 30),
+            ("1.5\u{a0}GB", 1_500_000_000),
+            ("8G", 8_000_000_000),
+            ("512mb", 512_000_000),
+            (" 7 ", 7),
+        ] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
         for text in ["", "-1", "8 gigs", "1,5GiB"] {
@@ -83,12 +99,19 @@ mod tests {
 
     #[test]
     fn durations() {
-        for (text, ms) in
-            [("90s", 90_000), ("1.5s", 1500), ("5m", 300_000), ("0", 0), ("0.25", 250), ("1m 1s", 61_000)]
-        {
+        for (text, ms) in [
+            ("90s", 90_000),
+            ("1.5s", 1500),
+            ("5m", 300_000),
+            ("5M", 300_000),
+            ("2 Minutes", 120_000),
+            ("0", 0),
+            ("0.25", 250),
+            ("1m 1s", 61_000),
+        ] {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
         }
-        for text in ["", "-1", "soon", "inf", "1e400"] {
+        for text in ["", "-1", "soon", "inf", "1e400", "1e18", "101y"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }

@@ -1,12 +1,13 @@
 //! `bulkhead serve`.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow};
 use bulkhead_engine::tools::size;
 use bulkhead_engine::{Config, Engine};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::TcpSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
@@ -31,17 +32,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         None => args.settings,
     };
     // The port is taken first, so that a clash is reported before a download and not after it.
-    let socket = bind(settings.host.as_deref().unwrap_or("127.0.0.1"), settings.port.unwrap_or(8080)).await?;
+    let socket = bind(&settings).await?;
     let address = socket.local_addr()?;
     let (access, limits) = (settings.access(address.ip().is_loopback())?, settings.http_limits()?);
     _ = rlimit::increase_nofile_limit(u64::from(limits.connections) * 2);
     let config = settings.engine()?;
-    let engine = Engine::new(config.clone())?;
+    let engine = settings.start(config.clone())?;
     let mut signals = Signals::new()?;
     tokio::select! {
-        loaded = load_at_start(&engine, &config) => loaded?,
+        loaded = load_at_start(&engine, &config, &settings) => loaded?,
         () = signals.next() => return Ok(()),
     }
+    // Until now connections were refused, which sends a load balancer on to a replica that is ready.
+    let socket = socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
     let status = engine.status()?;
     tracing::info!(
         "listening on http://{address} with {} and a budget of {}",
@@ -66,21 +69,25 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn bind(host: &str, port: u16) -> anyhow::Result<TcpListener> {
+async fn bind(settings: &Settings) -> anyhow::Result<TcpSocket> {
+    let (host, port) = (settings.host.as_deref().unwrap_or("127.0.0.1"), settings.port.unwrap_or(8080));
     let bind = async {
         let address = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?.min();
-        let address = address.ok_or(std::io::ErrorKind::AddrNotAvailable)?;
+        let address = address.ok_or(ErrorKind::AddrNotAvailable)?;
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
+        socket.bind(address).map(|()| socket)
     };
-    bind.await.with_context(|| format!("cannot listen on {host}:{port}; try another --host or --port"))
+    bind.await.map_err(|error| {
+        let is_ports_fault = matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied);
+        let key = if is_ports_fault { "port" } else { "host" };
+        settings.blame(key, anyhow!("cannot listen on {host}:{port}: {error}; try another --{key}"))
+    })
 }
 
 /// Only the default model of the flags or the file is worth stopping for. A stored one can be
 /// mended or removed only while the server runs.
-async fn load_at_start(engine: &Engine, config: &Config) -> anyhow::Result<()> {
+async fn load_at_start(engine: &Engine, config: &Config, settings: &Settings) -> anyhow::Result<()> {
     for (index, model) in engine.status()?.models.into_iter().enumerate() {
         if model.options.router.is_some() || !(index == 0 || model.options.pinned) {
             continue;
@@ -88,7 +95,8 @@ async fn load_at_start(engine: &Engine, config: &Config) -> anyhow::Result<()> {
         match engine.load(&model.name).await {
             Ok(()) => {}
             Err(error) if index == 0 && model.options == config.models[0].1 => {
-                bail!("cannot load the default model {:?}: {error}", model.name)
+                let problem = anyhow!("cannot load the default model {:?}: {error}", model.name);
+                return Err(settings.blame_model(&model.name, error.field(), problem));
             }
             Err(error) => tracing::error!(model = model.name, "cannot load it: {error}"),
         }

@@ -1,0 +1,45 @@
+//! The few settings of a command that needs no server.
+
+use std::path::PathBuf;
+
+use bulkhead_engine::Config;
+
+use super::{Backend, DEFAULT_MODEL, Quantize, Settings};
+
+#[derive(clap::Args)]
+pub struct Local {
+    /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file
+    #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
+    model: String,
+    /// What computes the forward pass [default: auto]
+    #[arg(long, env = "BULKHEAD_BACKEND")]
+    backend: Option<Backend>,
+    /// Hold the weights in 8 bits
+    #[arg(long, env = "BULKHEAD_QUANTIZE")]
+    quantize: Option<Quantize>,
+    /// Compute threads [default: one for each core]
+    #[arg(long, env = "BULKHEAD_THREADS", value_name = "N")]
+    threads: Option<usize>,
+    /// Where uploaded plugins are kept [default: ~/.local/share/bulkhead]
+    #[arg(long, env = "BULKHEAD_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Where compiled plugins are kept [default: ~/.cache/bulkhead]
+    #[arg(long, env = "BULKHEAD_CACHE_DIR", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl Local {
+    pub fn engine(self) -> anyhow::Result<Config> {
+        let Self { model, backend, quantize, threads, data_dir, cache_dir } = self;
+        Settings {
+            model: vec![model],
+            backend,
+            quantize,
+            threads,
+            data_dir,
+            cache_dir,
+            ..Settings::default()
+        }
+        .engine()
+    }
+}

@@ -1,0 +1,180 @@
+//! The server's settings. Flags override `BULKHEAD_*` variables, which override the file.
+
+mod access;
+mod file;
+mod limits;
+mod local;
+mod models;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use bulkhead_engine::tools::{parse_duration, parse_size, read_duration, read_size};
+use bulkhead_engine::{Config, Engine, ModelOptions};
+use serde::Deserialize;
+
+pub use local::Local;
+
+use super::progress;
+use file::Places;
+use limits::Limits;
+
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+/// Each flag is also a key of the file, with underscores.
+#[derive(Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file to serve; the first is the default
+    #[arg(long, env = "BULKHEAD_MODEL", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
+    #[serde(deserialize_with = "file::one_or_many")]
+    pub model: Vec<String>,
+    /// The address to listen on [default: 127.0.0.1]
+    #[arg(long, env = "BULKHEAD_HOST")]
+    pub host: Option<String>,
+    /// [default: 8080]
+    #[arg(long, env = "BULKHEAD_PORT")]
+    pub port: Option<u16>,
+    /// Where added models and uploaded plugins are kept [default: ~/.local/share/bulkhead]
+    #[arg(long, env = "BULKHEAD_DATA_DIR", value_name = "DIR")]
+    #[serde(deserialize_with = "file::folder")]
+    pub data_dir: Option<PathBuf>,
+    /// Where compiled plugins are kept [default: ~/.cache/bulkhead]
+    #[arg(long, env = "BULKHEAD_CACHE_DIR", value_name = "DIR")]
+    #[serde(deserialize_with = "file::folder")]
+    pub cache_dir: Option<PathBuf>,
+    /// The memory budget, such as 8GiB [default: 80% of the machine's or its cgroup's]
+    #[arg(long, env = "BULKHEAD_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    #[serde(deserialize_with = "read_size")]
+    pub memory: Option<u64>,
+    /// The part of it that plugin instances may hold [default: a quarter]
+    #[arg(long, env = "BULKHEAD_PLUGIN_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    #[serde(deserialize_with = "read_size")]
+    pub plugin_memory: Option<u64>,
+    /// auto or cpu
+    #[arg(long, env = "BULKHEAD_DEVICE")]
+    pub device: Option<String>,
+    /// What computes the forward pass [default: auto]
+    #[arg(long, env = "BULKHEAD_BACKEND")]
+    pub backend: Option<Backend>,
+    /// Hold the weights of models that name no dtype in 8 bits
+    #[arg(long, env = "BULKHEAD_QUANTIZE")]
+    pub quantize: Option<Quantize>,
+    /// Compute threads [default: one for each core]
+    #[arg(long, env = "BULKHEAD_THREADS", value_name = "N")]
+    pub threads: Option<usize>,
+    /// The longest prompt [default: the model's context]
+    #[arg(long, env = "BULKHEAD_MAX_INPUT_TOKENS", value_name = "N", alias = "max-input-length")]
+    #[serde(alias = "max_input_length")]
+    pub max_input_tokens: Option<usize>,
+    /// The longest prompt and reply together [default: the model's context]
+    #[arg(long, env = "BULKHEAD_MAX_TOTAL_TOKENS", value_name = "N")]
+    pub max_total_tokens: Option<usize>,
+    /// Sequences that run on one model at once [default: 64]
+    #[arg(long, env = "BULKHEAD_MAX_BATCH_SIZE", value_name = "N")]
+    pub max_batch_size: Option<usize>,
+    /// Models in memory at once [default: as many as fit]
+    #[arg(long, env = "BULKHEAD_MAX_LOADED_MODELS", value_name = "N")]
+    pub max_loaded_models: Option<usize>,
+    /// How long a request waits before a busy model is drained for it [default: 2s]
+    #[arg(long, env = "BULKHEAD_SWAP_WAIT", value_name = "TIME", value_parser = parse_duration)]
+    #[serde(deserialize_with = "read_duration")]
+    pub swap_wait: Option<Duration>,
+    /// How long running requests get after SIGTERM or Ctrl-C [default: 30s]
+    #[arg(long, env = "BULKHEAD_SHUTDOWN_WAIT", value_name = "TIME", value_parser = parse_duration)]
+    #[serde(deserialize_with = "read_duration")]
+    pub shutdown_wait: Option<Duration>,
+    /// The key for generating
+    #[arg(long, env = "BULKHEAD_API_KEY", value_name = "KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// The key for everything
+    #[arg(long, env = "BULKHEAD_ADMIN_KEY", value_name = "KEY", hide_env_values = true)]
+    pub admin_key: Option<String>,
+    /// A key for generating and for managing the plugins named TEAM.*
+    #[arg(
+        long,
+        env = "BULKHEAD_PLUGIN_KEY",
+        value_name = "TEAM=KEY",
+        value_delimiter = ',',
+        hide_env_values = true
+    )]
+    #[serde(deserialize_with = "file::one_or_many")]
+    pub plugin_key: Vec<String>,
+    /// Let web pages on this origin call the server, such as http://localhost:3000
+    #[arg(long, env = "BULKHEAD_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
+    #[serde(deserialize_with = "file::one_or_many")]
+    pub allow_origin: Vec<String>,
+    /// Listen beyond this machine even with no admin key
+    #[arg(long, env = "BULKHEAD_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub insecure: Option<bool>,
+    #[arg(skip)]
+    models: BTreeMap<String, ModelOptions>,
+    #[arg(skip)]
+    limits: Limits,
+    #[arg(skip)]
+    #[serde(skip)]
+    places: Places,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Auto,
+    Cpu,
+    Candle,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    Q8,
+}
+
+impl Settings {
+    pub fn engine(&self) -> anyhow::Result<Config> {
+        if let Some(device) = self.device.as_deref().filter(|device| !["auto", "cpu"].contains(device)) {
+            bail!("--device must be auto or cpu, not {device:?}: this build has no GPU support");
+        }
+        let mut config = Config::default();
+        config.limits = self.engine_limits()?;
+        config.models = self.models(&config.limits)?;
+        config.memory_bytes = self.memory;
+        config.plugin_memory_bytes = self.plugin_memory;
+        config.backend = match self.backend.unwrap_or(Backend::Auto) {
+            Backend::Auto => bulkhead_engine::Backend::Auto,
+            Backend::Cpu => bulkhead_engine::Backend::Cpu,
+            Backend::Candle => bulkhead_engine::Backend::Candle,
+        };
+        config.quantize = self.quantize.map(|Quantize::Q8| bulkhead_engine::Quantize::Q8);
+        config.threads = self.threads;
+        config.max_input_tokens = self.max_input_tokens;
+        config.max_total_tokens = self.max_total_tokens;
+        config.max_loaded_models = self.max_loaded_models;
+        config.data_dir = self.data_dir.clone().or_else(|| Some(dirs::data_dir()?.join("bulkhead")));
+        config.cache_dir = self.cache_dir.clone();
+        config.on_download = Some(Arc::new(progress::show_download));
+        set(&mut config.max_batch_size, self.max_batch_size);
+        set(&mut config.swap_wait, self.swap_wait);
+        Ok(config)
+    }
+
+    /// Starts an engine on what [`engine`](Self::engine) gave.
+    pub fn start(&self, config: Config) -> anyhow::Result<Engine> {
+        for (key, folder) in [("data_dir", &config.data_dir), ("cache_dir", &config.cache_dir)] {
+            let Some(folder) = folder else { continue };
+            std::fs::create_dir_all(folder)
+                .map_err(|error| self.blame(key, anyhow!("cannot create `{key}` {folder:?}: {error}")))?;
+        }
+        Engine::new(config).map_err(|error| self.blame(error.field().unwrap_or_default(), error.clone()))
+    }
+}
+
+fn set<T>(setting: &mut T, given: Option<T>) {
+    if let Some(value) = given {
+        *setting = value;
+    }
+}

@@ -1,0 +1,69 @@
+//! The models that the flags and the file name.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+use bulkhead_engine::{Limits, ModelOptions, tools};
+
+use super::{DEFAULT_MODEL, Settings, file};
+
+impl Settings {
+    /// Those of `--model` and then the file's tables, in the order written. For a name that has a
+    /// table, `--model` changes only the source.
+    pub(super) fn models(&self, limits: &Limits) -> anyhow::Result<Vec<(String, ModelOptions)>> {
+        let mut tables: Vec<_> = self.models.clone().into_iter().collect();
+        tables.sort_by_key(|(name, _)| self.places.offset(&["models", name]));
+        for source in tables.iter_mut().filter_map(|(_, options)| options.source.as_mut()) {
+            *source = file::expand_home(source);
+        }
+        let mut models: Vec<(String, ModelOptions)> = Vec::new();
+        for (name, source) in self.model.iter().map(|flag| name_and_source(flag)) {
+            if models.iter().any(|(other, _)| *other == name) {
+                let advice = "tell them apart with NAME=SOURCE";
+                return Err(self.blame("model", anyhow!("the model name {name:?} is given twice; {advice}")));
+            }
+            let table = tables.extract_if(.., |(other, _)| *other == name).next();
+            let mut options = table.map(|(_, options)| options).unwrap_or_default();
+            options.source = Some(source);
+            models.push((name, options));
+        }
+        models.extend(tables);
+        if models.is_empty() {
+            models.push((DEFAULT_MODEL.into(), ModelOptions::new(DEFAULT_MODEL)));
+        }
+        for (name, options) in &models {
+            tools::check_model(name, options, limits)
+                .map_err(|error| self.blame_model(name, error.field(), anyhow!("model {name:?}: {error}")))?;
+        }
+        Ok(models)
+    }
+
+    /// Like [`blame`](Self::blame), for one of a model's options. By default that is its source.
+    pub fn blame_model(&self, name: &str, option: Option<&str>, error: anyhow::Error) -> anyhow::Error {
+        let option = option.unwrap_or("source");
+        let is_flags = self.model.iter().any(|flag| name_and_source(flag).0 == name);
+        if is_flags && ["name", "source"].contains(&option) {
+            return self.blame("model", error);
+        }
+        self.places.annotate(&[&["models", name, option], &["models", name]], error)
+    }
+}
+
+/// The name defaults to the Hub id, or a path's last component.
+fn name_and_source(flag: &str) -> (String, String) {
+    let flag = &file::expand_home(flag);
+    let path = Path::new(flag);
+    let name = match flag.split_once('=') {
+        Some((name, source)) if !path.exists() => return (name.into(), file::expand_home(source)),
+        _ if path.exists() || path.is_absolute() || flag.starts_with('.') => {
+            let named = if path.file_name().is_some() {
+                path.into()
+            } else {
+                path.canonicalize().unwrap_or_default()
+            };
+            named.file_name().map_or(flag.into(), |name| name.to_string_lossy().into_owned())
+        }
+        _ => flag.into(),
+    };
+    (name, flag.into())
+}
