@@ -9,7 +9,7 @@ use bulkhead_sandbox::Sandbox;
 
 use crate::driver::{Demand, Driver, Recipe};
 use crate::intake::Intake;
-use crate::registry::{Entry, Registry};
+use crate::registry::{Entry, Registry, Turn};
 use crate::status::Recent;
 use crate::{Config, Error, ModelOptions};
 
@@ -29,8 +29,6 @@ pub(crate) struct Parts {
     pub backend: String,
     pub generated_tokens: AtomicU64,
     pub recent: Recent,
-    /// Held while models or plugins are added or removed, since each checks the other.
-    pub managing: Arc<tokio::sync::Mutex<()>>,
     /// Held while a model's built-in plugins are prepared in the background.
     pub warming: Arc<tokio::sync::Mutex<()>>,
 }
@@ -55,7 +53,6 @@ impl Engine {
             backend,
             generated_tokens: AtomicU64::new(0),
             recent: Recent::default(),
-            managing: Arc::default(),
             warming: Arc::default(),
         })))
     }
@@ -81,9 +78,9 @@ impl Engine {
             self.0.driver.room_beside(&demand, |key| beside.contains(&key))?;
         }
         let added = entry.clone();
-        self.manage(move |engine| {
+        self.manage(move |engine, turn| {
             engine.check_plugins(&added.options)?;
-            engine.0.registry.insert(added)
+            engine.0.registry.insert(turn, added)
         })
         .await?;
         if entry.options.pinned { self.load(name).await } else { Ok(()) }
@@ -92,7 +89,7 @@ impl Engine {
     /// Removes a name. Its running requests finish, and then its memory is freed.
     pub async fn remove_model(&self, name: &str) -> Result<(), Error> {
         let name = name.to_owned();
-        self.manage(move |engine| engine.0.registry.remove(&name)).await
+        self.manage(move |engine, turn| engine.0.registry.remove(turn, &name)).await
     }
 
     /// Loads a model ahead of its requests, making room as a request would. There is never a need to.
@@ -133,14 +130,10 @@ impl Engine {
     /// Runs a change to the registry to its end, even if the caller leaves.
     async fn manage(
         &self,
-        change: impl FnOnce(&Self) -> Result<(), Error> + Send + 'static,
+        change: impl FnOnce(&Self, &Turn) -> Result<(), Error> + Send + 'static,
     ) -> Result<(), Error> {
-        let (turn, engine) = (self.0.managing.clone().lock_owned().await, self.clone());
-        let change = move || {
-            let _turn = turn;
-            change(&engine)
-        };
-        tokio::task::spawn_blocking(change).await?
+        let (turn, engine) = (self.0.registry.turn().await?, self.clone());
+        tokio::task::spawn_blocking(move || change(&engine, &turn)).await?
     }
 }
 

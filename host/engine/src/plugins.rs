@@ -80,7 +80,7 @@ impl Engine {
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
     pub async fn remove_plugin(&self, reference: &str) -> Result<(), Error> {
-        let _turn = self.0.managing.lock().await;
+        let _turn = self.0.registry.turn().await?;
         let names_it =
             |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
         let entries = self.0.registry.entries();

@@ -3,36 +3,32 @@
 //! ```text
 //! NAME.json       a `Record`: the name's kind, config and versions
 //! code/HEX.wasm   an uploaded file, named by its SHA-256
-//! .lock           held while writing
 //! ```
 //!
-//! Every file appears by rename, and code appears before the record that names it, so the folder
-//! is whole whenever the process dies. Readers take no lock and remember no record, so servers
-//! that share the folder see each other's changes at once.
+//! Code appears before the record that names it, so the folder is whole whenever the process dies.
+//! Readers remember no record, so servers that share the folder see each other's changes at once.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::digest::hex_part;
+use crate::digest::{digest_of_stream, hex_part};
 use crate::plugin::{Code, Source};
-use crate::{Error, Kind, Limits, Plugin, PluginLimits, lock};
+use crate::{Error, Folder, Kind, Limits, Plugin, PluginLimits, Writer, lock};
 
 /// Raised only for a change that an older reader would misread. Unknown fields are ignored.
 const FORMAT: u32 = 1;
 const MAX_NAME_BYTES: usize = 64;
 const MAX_NAMES: usize = 512;
 const MAX_VERSIONS: usize = 256;
-const TEMP_PREFIX: &str = ".tmp";
+const CODE: &str = "code";
 
 pub(crate) struct Store {
-    dir: PathBuf,
+    folder: Folder,
     limits: Limits,
     /// Lets all the requests for a version share one file descriptor.
     in_use: Mutex<HashMap<String, Weak<Code>>>,
@@ -65,8 +61,10 @@ impl Store {
                 (dir.path().to_owned(), Some(dir))
             }
         };
-        fs::create_dir_all(dir.join("code")).map_err(Error::io("create", &dir))?;
-        Ok(Store { dir, limits, in_use: Mutex::default(), _temporary })
+        Folder::open(dir.join(CODE))?;
+        let store = Store { folder: Folder::open(dir)?, limits, in_use: Mutex::default(), _temporary };
+        store.folder.writer_if_free().inspect(|writer| store.sweep(writer));
+        Ok(store)
     }
 
     pub(crate) fn get(&self, name: &str, digest: Option<&str>) -> Result<Option<Plugin>, Error> {
@@ -88,7 +86,7 @@ impl Store {
         code: &Code,
         limits: PluginLimits,
     ) -> Result<Plugin, Error> {
-        let _writing = self.lock_for_writing()?;
+        let writer = self.folder.writer()?;
         let mut record = match self.read(name)? {
             Some(record) => record,
             None if self.names()?.len() < MAX_NAMES => {
@@ -113,22 +111,27 @@ impl Store {
             )));
         }
         record.versions.push(Version { digest: code.digest.clone(), limits });
-        write_whole(&self.code_path(&code.digest), |file| code.write_to(file))?;
-        self.write(name, &record)?;
-        self.sweep();
+        // Over NFS, replacing a sound file would take it from the replicas that have it open.
+        let file = code_file(&code.digest);
+        if !self.folder.open_file(&file).and_then(digest_of_stream).is_ok_and(|digest| digest == code.digest)
+        {
+            writer.write(&file, |file| code.write_to(file))?;
+        }
+        record.write(&writer, name)?;
+        self.sweep(&writer);
         self.plugin(name, record, None)
     }
 
     pub(crate) fn configure(&self, name: &str, config_json: String) -> Result<Option<Plugin>, Error> {
-        let _writing = self.lock_for_writing()?;
+        let writer = self.folder.writer()?;
         let Some(record) = self.read(name)? else { return Ok(None) };
         let record = Record { config_json, ..record };
-        self.write(name, &record)?;
+        record.write(&writer, name)?;
         self.plugin(name, record, None).map(Some)
     }
 
     pub(crate) fn remove(&self, name: &str, digest: Option<&str>) -> Result<Option<()>, Error> {
-        let _writing = self.lock_for_writing()?;
+        let writer = self.folder.writer()?;
         if let Some(digest) = digest {
             let Some(mut record) = self.read(name)? else { return Ok(None) };
             let index = record.position(name, Some(digest))?;
@@ -138,15 +141,11 @@ impl Store {
                 )));
             }
             record.versions.remove(index);
-            self.write(name, &record)?;
-        } else {
-            let path = self.record_path(name);
-            match fs::remove_file(&path).and_then(|()| File::open(&self.dir)?.sync_all()) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-                outcome => outcome.map_err(Error::io("delete", &path))?,
-            }
+            record.write(&writer, name)?;
+        } else if !writer.remove(&record_file(name))? {
+            return Ok(None);
         }
-        self.sweep();
+        self.sweep(&writer);
         Ok(Some(()))
     }
 
@@ -164,11 +163,15 @@ impl Store {
 
     fn code(&self, digest: &str) -> Result<Arc<Code>, Error> {
         let mut in_use = lock(&self.in_use);
-        if let Some(code) = in_use.get(digest).and_then(Weak::upgrade) {
+        // Over NFS, one that was deleted and uploaded again can no longer be read.
+        if let Some(code) =
+            in_use.get(digest).and_then(Weak::upgrade).filter(|code| code.size_bytes().is_ok())
+        {
             return Ok(code);
         }
-        let path = self.code_path(digest);
-        let source = Source::File(File::open(&path).map_err(Error::io("open", &path))?);
+        let file = code_file(digest);
+        let source =
+            Source::File(self.folder.open_file(&file).map_err(Error::io("open", &self.folder.path(&file)))?);
         let code = Arc::new(Code { digest: digest.to_owned(), source });
         in_use.retain(|_, code| code.strong_count() > 0);
         in_use.insert(digest.to_owned(), Arc::downgrade(&code));
@@ -179,62 +182,45 @@ impl Store {
         if check_name(name).is_err() {
             return Ok(None);
         }
-        let path = self.record_path(name);
-        let json = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            json => json.map_err(Error::io("read", &path))?,
-        };
+        let file = record_file(name);
+        let path = self.folder.path(&file);
+        let Some(json) = self.folder.read(&file).map_err(Error::io("read", &path))? else { return Ok(None) };
         Record::parse(&json).map(Some).map_err(|cause| {
             Error::Internal(format!("cannot read {}: {cause}, or delete plugin `{name}`", path.display()))
         })
     }
 
-    fn write(&self, name: &str, record: &Record) -> Result<(), Error> {
-        let json = serde_json::to_vec_pretty(record).map_err(|error| Error::Internal(error.to_string()))?;
-        write_whole(&self.record_path(name), |file| io::Write::write_all(file, &json))
-    }
-
     fn names(&self) -> Result<Vec<String>, Error> {
-        let files = file_names(&self.dir).map_err(Error::io("list", &self.dir))?;
+        let files = self.folder.list("")?;
         let mut names: Vec<_> =
             files.iter().filter_map(|file| file.strip_suffix(".json")).map(str::to_owned).collect();
         names.sort();
         Ok(names)
     }
 
-    /// Deletes code that no record names, and what a killed writer left. Needs the write lock.
-    fn sweep(&self) {
+    /// Deletes code that no record names, and what a killed writer left.
+    fn sweep(&self, writer: &Writer) {
+        writer.sweep("");
+        writer.sweep(CODE);
         // A record that cannot be read may name any file, so then all stay.
         let records = self.names().and_then(|names| names.iter().map(|name| self.read(name)).collect());
         let Ok::<Vec<Option<Record>>, _>(records) = records else { return };
         let versions = records.iter().flatten().flat_map(|record| &record.versions);
-        let named: HashSet<_> = versions.map(|version| self.code_path(&version.digest)).collect();
-        for dir in [self.dir.clone(), self.dir.join("code")] {
-            for file in file_names(&dir).unwrap_or_default() {
-                let path = dir.join(&file);
-                let is_orphan = dir != self.dir && file.ends_with(".wasm") && !named.contains(&path);
-                if is_orphan || file.starts_with(TEMP_PREFIX) {
-                    _ = fs::remove_file(path);
-                }
+        let named: HashSet<_> = versions.map(|version| code_file(&version.digest)).collect();
+        for file in self.folder.list(CODE).unwrap_or_default().iter().map(|file| format!("{CODE}/{file}")) {
+            if file.ends_with(".wasm") && !named.contains(&file) {
+                _ = writer.remove(&file);
             }
         }
-    }
-
-    fn lock_for_writing(&self) -> Result<File, Error> {
-        let path = self.dir.join(".lock");
-        File::create(&path).and_then(|file| file.lock().map(|()| file)).map_err(Error::io("lock", &path))
-    }
-
-    fn record_path(&self, name: &str) -> PathBuf {
-        self.dir.join(format!("{name}.json"))
-    }
-
-    fn code_path(&self, digest: &str) -> PathBuf {
-        self.dir.join(format!("code/{}.wasm", hex_part(digest).unwrap_or_default()))
     }
 }
 
 impl Record {
+    fn write(&self, writer: &Writer, name: &str) -> Result<(), Error> {
+        let json = serde_json::to_vec_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
+        writer.write(&record_file(name), |file| file.write_all(&json))
+    }
+
     fn parse(json: &[u8]) -> Result<Record, String> {
         #[derive(Deserialize)]
         struct Header {
@@ -282,22 +268,10 @@ pub(crate) fn check_name(name: &str) -> Result<(), Error> {
     )))
 }
 
-/// Replaces a file in one step that also survives a power cut.
-fn write_whole(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Error> {
-    let write = || {
-        let dir = path.parent().ok_or(ErrorKind::InvalidInput)?;
-        // The umask decides who may read, as for any file, so that replicas can share a group.
-        let permissions = fs::Permissions::from_mode(0o666);
-        let mut file =
-            tempfile::Builder::new().prefix(TEMP_PREFIX).permissions(permissions).tempfile_in(dir)?;
-        fill(file.as_file_mut())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(dir)?.sync_all()
-    };
-    write().map_err(Error::io("write", path))
+fn record_file(name: &str) -> String {
+    format!("{name}.json")
 }
 
-fn file_names(dir: &Path) -> io::Result<Vec<String>> {
-    fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+fn code_file(digest: &str) -> String {
+    format!("{CODE}/{}.wasm", hex_part(digest).unwrap_or_default())
 }

@@ -1,7 +1,9 @@
 //! The names that requests may ask for.
 
+mod entry;
 mod inspect;
 mod options;
+mod sharing;
 mod store;
 
 use std::collections::BTreeMap;
@@ -10,15 +12,17 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 use bulkhead_models::Files;
 use bulkhead_scheduler::{Key, Policy, Residency};
 
+pub(crate) use entry::Entry;
 pub(crate) use inspect::{Inspected, Inspector, Weights};
 pub use options::{DType, ModelOptions, Quantize};
+pub(crate) use sharing::Turn;
 
 use crate::driver::Driver;
 use crate::error::quoted;
 use crate::{Config, Error, ErrorKind};
-use store::Store;
+use entry::Sight;
+use store::{Revision, Store};
 
-const MAX_MODELS: usize = 4096;
 const MAX_NAMES_IN_MESSAGE: usize = 50;
 
 pub(crate) struct Registry {
@@ -26,16 +30,11 @@ pub(crate) struct Registry {
     entries: RwLock<Vec<Arc<Entry>>>,
     configured: Vec<(String, ModelOptions)>,
     store: Option<Store>,
+    /// The store's revision that `entries` is known to match.
+    seen: Mutex<Option<Revision>>,
+    turns: Arc<tokio::sync::Mutex<()>>,
     inspector: Inspector,
     driver: Arc<Driver>,
-}
-
-/// A name with one set of options. A request keeps the entry that it started with.
-pub(crate) struct Entry {
-    pub name: String,
-    pub options: ModelOptions,
-    inspected: Mutex<Option<Arc<Inspected>>>,
-    inspecting: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Registry {
@@ -50,35 +49,34 @@ impl Registry {
             }
             entries.push(Entry::new(name, options.clone()));
         }
-        let store = config.data_dir.as_deref().map(Store::open).transpose()?;
-        for record in store.as_ref().map(Store::records).transpose()?.unwrap_or_default() {
-            let stored = Entry::new(&record.name, record.options);
-            match entries.iter_mut().find(|entry| entry.name == record.name) {
-                None => entries.push(stored),
-                Some(entry) if Some(&entry.options) == record.overrides.as_ref() => {
-                    tracing::info!(model = record.name, "a stored registration overrides the configuration");
-                    *entry = stored;
-                }
-                Some(_) => {
-                    tracing::warn!(model = record.name, "the configuration overrides a stored registration")
-                }
-            }
-        }
-        Ok(Self {
+        let names = config.models.iter().map(|(name, _)| name.as_str());
+        let registry = Self {
             entries: RwLock::new(entries),
             configured: config.models.clone(),
-            store,
+            store: config.data_dir.as_deref().map(|folder| Store::open(folder, names)).transpose()?,
+            seen: Mutex::default(),
+            turns: Arc::default(),
             inspector,
             driver,
-        })
+        };
+        registry.store.iter().try_for_each(|store| registry.begin(store))?;
+        Ok(registry)
     }
 
+    /// Reads the data folder and may call the driver, as [`get`](Self::get) does.
     pub fn entries(&self) -> Vec<Arc<Entry>> {
+        self.refresh();
+        self.known()
+    }
+
+    /// The entries as of the last lookup, for a caller that must not wait for a disk.
+    pub fn known(&self) -> Vec<Arc<Entry>> {
         self.read().clone()
     }
 
     /// The entry with this name, or the default one.
     pub fn get(&self, name: Option<&str>) -> Result<Arc<Entry>, Error> {
+        self.refresh();
         let entries = self.read();
         entries.iter().find(|entry| name.is_none_or(|name| entry.name == name)).cloned().ok_or_else(|| {
             let known: Vec<_> =
@@ -91,32 +89,6 @@ impl Registry {
             };
             Error::new(ErrorKind::NotFound, message).at("model")
         })
-    }
-
-    /// Stores an entry, then serves it. Blocks, and must not run beside another change.
-    pub fn insert(&self, entry: Arc<Entry>) -> Result<(), Error> {
-        let index = self.read().iter().position(|other| other.name == entry.name);
-        if index.is_none() && self.read().len() >= MAX_MODELS {
-            return Err(Error::new(
-                ErrorKind::TooLarge,
-                format!("there are {MAX_MODELS} models; remove one first"),
-            ));
-        }
-        if let Some(store) = &self.store {
-            let configured = self.configured.iter().find(|(name, _)| *name == entry.name);
-            store.write(&entry.name, &entry.options, configured.map(|(_, options)| options))?;
-        }
-        self.change(|entries| match index {
-            Some(index) => entries[index] = entry,
-            None => entries.push(entry),
-        })
-    }
-
-    /// Blocks, and must not run beside another change.
-    pub fn remove(&self, name: &str) -> Result<(), Error> {
-        self.get(Some(name))?;
-        self.store.iter().try_for_each(|store| store.remove(name))?;
-        self.change(|entries| entries.retain(|entry| entry.name != name))
     }
 
     /// What an entry's files hold. With [`Files::All`], its `weights` are there and sound.
@@ -140,7 +112,7 @@ impl Registry {
                 return Ok(inspected);
             }
             let inspected = Arc::new(registry.inspector.inspect(&entry.options, files)?);
-            *entry.inspected.lock().unwrap_or_else(PoisonError::into_inner) = Some(inspected.clone());
+            *entry.sight() = Sight::Own(inspected.clone());
             registry.change(|_| ())?;
             match &inspected.weights {
                 Err(error) if needs_weights => Err(error.clone()),
@@ -151,7 +123,10 @@ impl Registry {
     }
 
     fn current(&self, entry: &Entry, needs_weights: bool) -> Option<Arc<Inspected>> {
-        let inspected = entry.inspected().filter(|inspected| inspected.weights.is_ok() || !needs_weights)?;
+        let Sight::Own(inspected) = entry.sight().clone() else { return None };
+        if needs_weights && inspected.weights.is_err() {
+            return None;
+        }
         let is_resident =
             |key| self.driver.read(|state| state.scheduler.residency(key) != Residency::Unloaded);
         let resident = inspected.weights_key().is_some_and(|key| is_resident(key).unwrap_or(false));
@@ -176,20 +151,5 @@ impl Registry {
 
     fn read(&self) -> RwLockReadGuard<'_, Vec<Arc<Entry>>> {
         self.entries.read().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Entry {
-    pub fn new(name: &str, options: ModelOptions) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), options, inspected: Mutex::default(), inspecting: Arc::default() })
-    }
-
-    /// What was last seen of its files.
-    pub fn inspected(&self) -> Option<Arc<Inspected>> {
-        self.inspected.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    pub fn weights_key(&self) -> Option<Key> {
-        self.inspected()?.weights_key()
     }
 }

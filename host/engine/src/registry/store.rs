@@ -1,15 +1,25 @@
-//! Registrations on disk: one JSON file each in `models/`, written by rename.
+//! Registrations on disk, in a folder that replicas may share.
+//!
+//! ```text
+//! HEX.json      a `Record`, named by the digest of the model's name
+//! HEX.removed   empty: the configuration has this name, and it was removed since the last start
+//! .revision     random, and replaced before each change, so that one read shows whether to read more
+//! ```
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::collections::HashSet;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
 
+use bulkhead_sandbox::{Folder, Writer};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{Error, ModelOptions};
 
 const VERSION: u32 = 1;
+const REVISION: &str = ".revision";
+const RECORD: &str = ".json";
+const REMOVED: &str = ".removed";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
@@ -20,85 +30,135 @@ pub(super) struct Record {
     /// only until that is edited, so the later of the two changes wins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overrides: Option<ModelOptions>,
+    /// Gives every replica the order in which the names were added.
+    #[serde(default)]
+    pub rank: u64,
 }
 
 pub(super) struct Store {
-    folder: PathBuf,
+    folder: Folder,
+}
+
+/// Empty in a folder that has never been changed.
+pub(super) type Revision = Vec<u8>;
+
+pub(super) struct Contents {
+    /// In the order that they were added.
+    pub records: Vec<Record>,
+    files: HashSet<String>,
 }
 
 impl Store {
-    pub fn open(data_dir: &Path) -> Result<Self, Error> {
-        let folder = data_dir.join("models");
-        fs::create_dir_all(&folder).map_err(|error| failed("create", &folder, error))?;
-        Ok(Self { folder })
+    /// A start brings back those of the `configured` names that were removed.
+    pub fn open<'a>(data_dir: &Path, configured: impl Iterator<Item = &'a str>) -> Result<Self, Error> {
+        let store = Self { folder: Folder::open(data_dir.join("models"))? };
+        store.folder.writer_if_free().inspect(|writer| writer.sweep(""));
+        let files = store.folder.list("")?;
+        for mark in configured.map(|name| file(name, REMOVED)).filter(|mark| files.contains(mark)) {
+            let writer = store.writer()?;
+            announce(&writer)?;
+            writer.remove(&mark)?;
+        }
+        Ok(store)
     }
 
-    /// In order of name. A file that cannot be read is reported and left as it is.
-    pub fn records(&self) -> Result<Vec<Record>, Error> {
-        let files = fs::read_dir(&self.folder).map_err(|error| failed("read", &self.folder, error))?;
-        let paths = files.flatten().map(|file| file.path());
-        let mut records: Vec<_> = paths
-            .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
-            .filter_map(|path| {
-                read(&path).inspect_err(|error| tracing::error!(?path, "skipped: {error}")).ok()
-            })
-            .collect();
-        records.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(records)
+    pub fn writer(&self) -> Result<Writer, Error> {
+        Ok(self.folder.writer()?)
     }
 
-    pub fn write(
-        &self,
-        name: &str,
-        options: &ModelOptions,
-        overrides: Option<&ModelOptions>,
-    ) -> Result<(), Error> {
-        let record = Record {
-            version: VERSION,
-            name: name.into(),
-            options: options.clone(),
-            overrides: overrides.cloned(),
-        };
-        let path = self.path(name);
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-            file.write_all(&serde_json::to_vec_pretty(&record)?)?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            self.sync()
-        };
-        write().map_err(|error| failed("write", &path, error))
+    pub fn revision(&self) -> Result<Revision, Error> {
+        Ok(self.folder.read(REVISION).map_err(|error| self.unreadable(REVISION, error))?.unwrap_or_default())
     }
 
-    pub fn remove(&self, name: &str) -> Result<(), Error> {
-        let path = self.path(name);
-        match fs::remove_file(&path).and_then(|()| self.sync()) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(failed("remove", &path, error)),
-            _ => Ok(()),
+    /// If so, the change that the revision announces may not have been made yet.
+    pub fn is_being_written(&self) -> bool {
+        self.folder.is_being_written()
+    }
+
+    /// A file that is damaged or forbidden is reported and left as it is. Any other failure may
+    /// pass, so it must not look as if a name had been removed.
+    pub fn contents(&self) -> Result<Contents, Error> {
+        let (files, mut records) = (self.folder.list("")?, Vec::new());
+        for file in files.iter().filter(|file| file.ends_with(RECORD)) {
+            let record = match self.folder.read(file) {
+                Ok(None) => continue,
+                Ok(Some(json)) => Record::parse(&json),
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory) =>
+                {
+                    Err(error.into())
+                }
+                Err(error) => return Err(self.unreadable(file, error)),
+            };
+            match record {
+                Ok(record) => records.push(record),
+                Err(error) => tracing::error!(path = ?self.folder.path(file), "skipped: {error}"),
+            }
+        }
+        records.sort_by(|a, b| (a.rank, &a.name).cmp(&(b.rank, &b.name)));
+        Ok(Contents { records, files: files.into_iter().collect() })
+    }
+
+    fn unreadable(&self, file: &str, error: std::io::Error) -> Error {
+        Error::internal(format!("cannot read {}: {error}", self.folder.path(file).display()))
+    }
+}
+
+impl Contents {
+    pub fn is_removed(&self, name: &str) -> bool {
+        self.files.contains(&file(name, REMOVED))
+    }
+
+    /// The name's place if it has one, or else the last.
+    pub fn rank(&self, name: &str) -> u64 {
+        let own = self.records.iter().find(|record| record.name == name).map(|record| record.rank);
+        own.or(self.records.last().map(|last| last.rank.saturating_add(1))).unwrap_or(0)
+    }
+}
+
+impl Record {
+    pub fn new(name: &str, options: &ModelOptions, overrides: Option<&ModelOptions>, rank: u64) -> Self {
+        let (options, overrides) = (options.clone(), overrides.cloned());
+        Self { version: VERSION, name: name.into(), options, overrides, rank }
+    }
+
+    fn parse(json: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
+        let json: serde_json::Value = serde_json::from_slice(json)?;
+        match &json["version"] {
+            version if version == VERSION => Ok(serde_json::from_value(json)?),
+            version => {
+                Err(format!("its format version is {version}, and this release reads {VERSION}").into())
+            }
         }
     }
-
-    fn sync(&self) -> io::Result<()> {
-        fs::File::open(&self.folder)?.sync_all()
-    }
-
-    /// By digest, since a name may hold slashes, or differ from another only in case.
-    fn path(&self, name: &str) -> PathBuf {
-        let digest: String = Sha256::digest(name)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        self.folder.join(digest).with_extension("json")
-    }
 }
 
-fn read(path: &Path) -> Result<Record, Box<dyn std::error::Error>> {
-    let json: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
-    if json["version"] != VERSION {
-        return Err(
-            format!("its format version is {}, and this release reads {VERSION}", json["version"]).into()
-        );
-    }
-    Ok(serde_json::from_value(json)?)
+pub(super) fn write(writer: &Writer, record: &Record) -> Result<(), Error> {
+    let json = serde_json::to_vec_pretty(record).map_err(Error::internal)?;
+    announce(writer)?;
+    writer.write(&file(&record.name, RECORD), |file| file.write_all(&json))?;
+    writer.remove(&file(&record.name, REMOVED))?;
+    Ok(())
 }
 
-fn failed(verb: &str, path: &Path, error: io::Error) -> Error {
-    Error::internal(format!("cannot {verb} {}: {error}", path.display()))
+pub(super) fn remove(writer: &Writer, name: &str, is_configured: bool) -> Result<(), Error> {
+    announce(writer)?;
+    if is_configured {
+        writer.write(&file(name, REMOVED), |_| Ok(()))?;
+    }
+    writer.remove(&file(name, RECORD))?;
+    Ok(())
+}
+
+/// Comes before a change and not after it, or a writer that was killed between the two would
+/// leave a change that no running replica ever reads.
+fn announce(writer: &Writer) -> Result<(), Error> {
+    writer.sweep("");
+    Ok(writer.write(REVISION, |file| writeln!(file, "{:032x}", rand::random::<u128>()))?)
+}
+
+/// By digest, since a name may hold slashes, or differ from another only in case.
+fn file(name: &str, suffix: &str) -> String {
+    let digest: String = Sha256::digest(name)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    digest + suffix
 }

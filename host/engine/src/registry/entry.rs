@@ -1,0 +1,61 @@
+//! A name, and what is known of its files.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bulkhead_scheduler::Key;
+
+use super::{Inspected, ModelOptions};
+
+/// A name with one set of options. A request keeps the entry that it started with.
+pub(crate) struct Entry {
+    pub name: String,
+    pub options: ModelOptions,
+    sight: Mutex<Sight>,
+    pub(super) inspecting: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone)]
+pub(super) enum Sight {
+    Unseen,
+    /// Under the name's earlier options. It keeps a loaded copy from being drained as nameless,
+    /// but no request is served from it.
+    Inherited(Arc<Inspected>),
+    Own(Arc<Inspected>),
+}
+
+impl Entry {
+    pub fn new(name: &str, options: ModelOptions) -> Arc<Self> {
+        let sight = Mutex::new(Sight::Unseen);
+        Arc::new(Self { name: name.into(), options, sight, inspecting: Arc::default() })
+    }
+
+    /// The same name with options that another replica gave it.
+    pub(super) fn successor(&self, options: ModelOptions) -> Arc<Self> {
+        let weights = |of: &ModelOptions| {
+            (of.source.clone(), of.revision.clone(), of.device.clone(), of.dtype, of.quantize)
+        };
+        let successor = Self::new(&self.name, options);
+        if let Some(inspected) =
+            self.inspected().filter(|_| weights(&self.options) == weights(&successor.options))
+        {
+            *successor.sight() = Sight::Inherited(inspected);
+        }
+        successor
+    }
+
+    /// What was last seen of its files.
+    pub fn inspected(&self) -> Option<Arc<Inspected>> {
+        match &*self.sight() {
+            Sight::Unseen => None,
+            Sight::Inherited(inspected) | Sight::Own(inspected) => Some(inspected.clone()),
+        }
+    }
+
+    pub fn weights_key(&self) -> Option<Key> {
+        self.inspected()?.weights_key()
+    }
+
+    pub(super) fn sight(&self) -> MutexGuard<'_, Sight> {
+        self.sight.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
