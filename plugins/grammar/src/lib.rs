@@ -7,8 +7,10 @@ mod blame;
 mod formats;
 mod references;
 mod schema;
+mod spelling;
 mod tokens;
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use bulkhead_sdk::filter::{Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
@@ -63,9 +65,13 @@ impl Filter for Grammar {
                 ));
             }
         };
-        let mut parser = parser.map_err(|cause| Error::invalid(format!("`{name}`: {cause}")))?;
+        let refuse = |cause| Error::invalid(format!("`{name}`: {cause}"));
+        let mut parser = parser.map_err(refuse)?;
         parser.start_without_prompt();
-        Ok(Parse { parser, vocabulary: &self.tokens.vocabulary, is_complete: false })
+        if !self.tokens.has_bytes() {
+            spelling::check(&parser, &self.tokens).map_err(refuse)?;
+        }
+        Ok(Parse { name, parser, tokens: &self.tokens, is_complete: false })
     }
 }
 
@@ -91,8 +97,10 @@ impl Grammar {
 }
 
 struct Parse<'a> {
+    /// The parameter that gave the grammar.
+    name: &'static str,
     parser: TokenParser,
-    vocabulary: &'a Vocabulary,
+    tokens: &'a Tokens,
     /// Nothing but the end may follow.
     is_complete: bool,
 }
@@ -101,10 +109,10 @@ impl Sequence for Parse<'_> {
     fn step(&mut self, appended: &[Token]) -> Result<Constraint> {
         self.consume(appended)?;
         if self.is_complete {
-            return Ok(Constraint::only(self.vocabulary.end()));
+            return Ok(Constraint::only(self.tokens.vocabulary.end()));
         }
-        let mut mask = Vec::from(self.parser.compute_mask().map_err(Error::failed)?);
-        mask.resize(self.vocabulary.size().div_ceil(32) as usize, 0);
+        let mut mask = Vec::from(self.parser.compute_mask().map_err(|error| self.blame(error))?);
+        mask.resize(self.tokens.vocabulary.size().div_ceil(32) as usize, 0);
         Ok(Constraint::bits(mask))
     }
 
@@ -117,12 +125,19 @@ impl Sequence for Parse<'_> {
 impl Parse<'_> {
     fn consume(&mut self, tokens: &[Token]) -> Result<()> {
         for &token in tokens {
-            if !(self.is_complete && self.vocabulary.end().contains(&token)) {
-                self.parser.consume_token(token).map_err(Error::failed)?;
+            if !(self.is_complete && self.tokens.vocabulary.end().contains(&token)) {
+                self.parser.consume_token(token).map_err(|error| self.blame(error))?;
                 self.is_complete = self.parser.check_stop().map_err(Error::failed)?;
             }
         }
         Ok(())
+    }
+
+    fn blame(&self, error: impl Display) -> Error {
+        match spelling::explain(&self.parser, self.tokens) {
+            Some(cause) => Error::invalid(format!("`{}`: {cause}", self.name)),
+            None => Error::failed(error),
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! The model's tokenizer, in the form that llguidance wants.
 
+use std::collections::BTreeSet;
+
 use bulkhead_sdk::filter::{Token, Vocabulary};
 use bulkhead_sdk::{Error, Result};
 use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
@@ -9,6 +11,8 @@ const MAX_ENCODE_BYTES: usize = 64 << 10;
 pub struct Tokens {
     pub vocabulary: Vocabulary,
     trie: TokTrie,
+    /// Every character in its tokens, if it is made of characters and not of bytes.
+    alphabet: Option<BTreeSet<char>>,
 }
 
 impl Tokens {
@@ -25,7 +29,24 @@ impl Tokens {
         let words: Vec<_> = (0..vocabulary.size()).map(spell).collect();
         let trie =
             TokTrie::from(&TokRxInfo::new(vocabulary.size(), end), &words).with_eos_tokens(vocabulary.end());
-        Ok(Tokens { vocabulary, trie })
+        // Byte-level vocabularies may lack a control character, but none of these.
+        let has_bytes = (b' '..=b'~').chain(0x80..=0xbf).all(|byte| has_byte(&vocabulary, byte));
+        let characters = vocabulary.text_tokens().flat_map(|(_, text)| text.utf8_chunks());
+        let alphabet = (!has_bytes).then(|| characters.flat_map(|chunk| chunk.valid().chars()).collect());
+        Ok(Tokens { vocabulary, trie, alphabet })
+    }
+
+    /// Whether it can spell nearly any text.
+    pub fn has_bytes(&self) -> bool {
+        self.alphabet.is_none()
+    }
+
+    /// The first character that it cannot spell, before any control token or broken character.
+    pub fn first_missing(&self, text: &[u8]) -> Option<char> {
+        text.utf8_chunks().next()?.valid().chars().find(|character| {
+            !self.alphabet.as_ref().is_some_and(|alphabet| alphabet.contains(character))
+                && self.vocabulary.encode(character.to_string().as_bytes()).is_empty()
+        })
     }
 }
 
@@ -37,4 +58,14 @@ impl TokenizerEnv for Tokens {
     fn tokenize_bytes(&self, text: &[u8]) -> Vec<Token> {
         text.chunks(MAX_ENCODE_BYTES).flat_map(|chunk| self.vocabulary.encode(chunk)).collect()
     }
+
+    /// llguidance would tokenize forced text that ends inside a character, and get the mask wrong
+    /// if some bytes were left over.
+    fn tokenize_is_canonical(&self) -> bool {
+        self.has_bytes()
+    }
+}
+
+fn has_byte(vocabulary: &Vocabulary, byte: u8) -> bool {
+    vocabulary.prefixes_of(&[byte]).next().is_some()
 }

@@ -55,7 +55,17 @@ impl From<Architecture> for Design {
 /// such as whether their names have a prefix.
 pub(crate) fn describe(path: &Path, has_tensor: &dyn Fn(&str) -> bool) -> Result<Design, Error> {
     let json: Value = files::read_json(path)?;
-    design(&Config { json: &json, has_tensor }).map_err(|cause| Error::in_file(path, cause))
+    let mut design =
+        design(&Config { json: &json, has_tensor }).map_err(|cause| Error::in_file(path, cause))?;
+    let Architecture { encoder, shape, .. } = &mut design.architecture;
+    if let Some(encoder) = encoder {
+        let path = path.with_file_name(files::GENERATION_CONFIG);
+        let json = files::read_optional_json(&path)?;
+        let token = t5::start_token(&Config { json: &json, has_tensor }, shape.logits_len);
+        encoder.start_token =
+            token.map_err(|cause| Error::in_file(&path, cause))?.unwrap_or(encoder.start_token);
+    }
+    Ok(design)
 }
 
 fn design(config: &Config<'_>) -> Result<Design, String> {

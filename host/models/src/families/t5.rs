@@ -39,11 +39,10 @@ pub(super) fn t5(config: &Config<'_>) -> Result<Architecture, String> {
         },
         context_tokens: config.size("n_positions", Some(CONTEXT_TOKENS), MAX_WIDTH)?.max(CONTEXT_TOKENS),
     };
-    let start_token: Token =
-        config.get("decoder_start_token_id")?.or(config.get("pad_token_id")?).unwrap_or(0);
-    if start_token as usize >= shape.logits_len {
-        return Err(format!("decoder_start_token_id {start_token} is outside the vocabulary"));
-    }
+    let start_token = match start_token(config, shape.logits_len)? {
+        Some(token) => token,
+        None => token(config, "pad_token_id", shape.logits_len)?.unwrap_or(0),
+    };
     let projection = config.get("feed_forward_proj")?.unwrap_or_else(|| "relu".to_owned());
     let function =
         if projection == "gated-gelu" { "gelu_new" } else { projection.trim_start_matches("gated-") };
@@ -90,6 +89,20 @@ pub(super) fn t5(config: &Config<'_>) -> Result<Architecture, String> {
         output: Linear { matrix, bias: None },
         weights: b.weights,
     })
+}
+
+/// Read from `generation_config.json` too, which `transformers` prefers when it generates.
+pub(super) fn start_token(config: &Config<'_>, logits_len: usize) -> Result<Option<Token>, String> {
+    token(config, "decoder_start_token_id", logits_len)
+}
+
+fn token(config: &Config<'_>, name: &str, logits_len: usize) -> Result<Option<Token>, String> {
+    match config.get::<Token>(name)? {
+        Some(token) if token as usize >= logits_len => {
+            Err(format!("{name} {token} is outside the vocabulary"))
+        }
+        token => Ok(token),
+    }
 }
 
 impl Builder {
