@@ -75,21 +75,3 @@ fn plugin_test_reports_each_case() {
     assert_fails(output, "1 of the cases");
     assert_fails(test(&[], &[]), "has no cases");
 }
-
-#[test]
-fn benchmarks_print_their_figures() {
-    let figures = |args: &[&str]| {
-        let figures: serde_json::Map<_, _> = serde_json::from_str(&stdout_of(run(args))).unwrap();
-        assert!(figures.values().all(|figure| figure.as_f64() > Some(0.0)));
-        figures.keys().cloned().collect::<Vec<_>>()
-    };
-    assert_eq!(
-        figures(&["bench", "engine", "--json"]),
-        ["prefill_512", "decode_batch_1", "decode_batch_8", "decode_batch_32"]
-    );
-    assert_eq!(
-        figures(&["bench", "swap", "--json", "--rounds=1", "--other", Twin::new().path()]),
-        ["swap_seconds"]
-    );
-    assert_fails(run(&["bench", "swap", "--rounds=1"]), "nothing swapped");
-}

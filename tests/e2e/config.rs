@@ -63,6 +63,12 @@ fn the_example_serves_with_every_key_set() {
 }
 
 #[test]
+fn the_settings_for_kubernetes_serve() {
+    let toml = fs::read_to_string(repository().join("deploy/kubernetes/bulkhead.toml")).unwrap();
+    assert_eq!(Server::configured(&toml, &[]).status()["memory"]["budget"], 5632 * MIB);
+}
+
+#[test]
 fn flags_override_variables_which_override_the_file() {
     let (file, variable) =
         (format!("memory = '101 MiB'\nmodel = {SMALL:?}"), [("BULKHEAD_MEMORY", "102mib")]);

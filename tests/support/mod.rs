@@ -3,9 +3,12 @@
 #![allow(dead_code, reason = "the tests and the benchmarks each use a part")]
 
 mod files;
+mod nginx;
 mod server;
 
 pub use files::*;
+#[allow(unused_imports, reason = "the benchmarks run one server")]
+pub use nginx::Nginx;
 pub use serde_json::{Value, json};
 pub use server::*;
 

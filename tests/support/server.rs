@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use super::{Json, SMALL, scratch};
 
 /// Only so that a hang fails. No test depends on how long anything takes.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub(super) const PATIENCE: Duration = Duration::from_secs(600);
 
 pub struct Server {
     pub address: String,
@@ -68,6 +68,20 @@ pub fn assert_fails(output: Output, part: &str) {
     );
 }
 
+/// Returns once the first event has come. `[DONE]` comes as a string.
+#[track_caller]
+pub fn events(request: RequestBuilder) -> impl Iterator<Item = Value> {
+    let response = request.send().unwrap();
+    assert_eq!(response.status(), 200, "{}", response.text().unwrap());
+    assert_eq!(response.headers()["content-type"], "text/event-stream");
+    BufReader::new(response).lines().map(Result::unwrap).filter(|line| !line.is_empty()).map(
+        |line| match line.strip_prefix("data: ").unwrap() {
+            "[DONE]" => "[DONE]".into(),
+            data => serde_json::from_str(data).unwrap(),
+        },
+    )
+}
+
 impl Server {
     /// With [`SMALL`] as the default model `s`.
     pub fn start(flags: &[&str]) -> Self {
@@ -115,6 +129,10 @@ impl Server {
                 .unwrap()
                 .success()
         );
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
     }
 
     pub fn wait(&mut self) -> ExitStatus {
@@ -177,18 +195,9 @@ impl Server {
         self.post("/generate", body).ok()["generated_text"].text().into()
     }
 
-    /// Returns once the first event has come. `[DONE]` comes as a string.
     #[track_caller]
     pub fn stream(&self, path: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
-        let response = self.request("POST", path).body(body.to_string()).send().unwrap();
-        assert_eq!(response.status(), 200, "{}", response.text().unwrap());
-        assert_eq!(response.headers()["content-type"], "text/event-stream");
-        BufReader::new(response).lines().map(Result::unwrap).filter(|line| !line.is_empty()).map(|line| {
-            match line.strip_prefix("data: ").unwrap() {
-                "[DONE]" => "[DONE]".into(),
-                data => serde_json::from_str(data).unwrap(),
-            }
-        })
+        events(self.request("POST", path).body(body.to_string()))
     }
 
     /// Sends a request and reads nothing. Dropping the socket hangs up.
