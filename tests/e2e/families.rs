@@ -91,6 +91,50 @@ fn t5_takes_a_regex_and_has_a_limit_for_each_side() {
     );
 }
 
+#[test]
+fn a_grammar_that_the_vocabulary_cannot_spell_is_refused() {
+    let server = Server::exactly("", &["--model", T5, "--model", GPT2]);
+    let request =
+        |params| tgi("Answer:", 30).with(json!({ "filters": [{ "name": "grammar", "params": params }] }));
+    let objects = json!({ "type": "array", "items": { "type": "object" }, "minItems": 1 });
+    for (params, missing) in [
+        (json!({ "json_schema": { "type": "object" } }), r#"`json_schema`: it needs "{""#),
+        (json!({ "json_schema": objects }), "`json_schema`: it needs"),
+        (json!({ "regex": "(yes|no), since\n" }), r#"`regex`: it needs "\n""#),
+        (json!({ "choice": ["a < b", "b < a"] }), r#"`choice`: it needs "<""#),
+        (json!({ "choice": ["{", "<"] }), "`choice`: it needs text"),
+    ] {
+        let request = request(params);
+        server.post("/generate_stream", &request).fails(422, &[missing, "cannot spell"]);
+        server.generate(&request.with(json!({ "model": GPT2 })));
+    }
+    assert_eq!(server.generate(&request(json!({ "choice": ["<b>", "bold"] }))), "bold");
+    // All that is forced here is the first byte of a character.
+    assert!(["café", "cafè"].contains(&server.generate(&request(json!({ "regex": "caf[éè]" }))).as_str()));
+    // There are too many ways to the line break to know beforehand.
+    server.post("/generate", &request(json!({ "regex": "[a-z]{3}\n" }))).fails(422, &["cannot spell"]);
+}
+
+#[test]
+fn t5_and_the_long_tail_say_the_same_after_preemption() {
+    for (name, end_token) in [("t5", "1"), ("gemma2", "2")] {
+        let prompts = Vec::from_iter((0..16).map(|index| prose()[..40 + 5 * index].to_owned()));
+        let request = json!({ "prompt": prompts, "max_tokens": 200, "temperature": 0, "logit_bias": { end_token: -100 } });
+        let run = |budget_bytes: u64| {
+            let server =
+                Server::exactly("", &["--model", &tiny(name), "--memory", &budget_bytes.to_string()]);
+            let loaded_bytes = server.status()["memory"]["used"].number();
+            let choices = server.post("/v1/completions", &request).ok()["choices"].take();
+            (choices, server.idle()["preemptions"].number(), loaded_bytes)
+        };
+        let (roomy, preemptions, loaded_bytes) = run(500 * MIB);
+        assert_eq!(preemptions, 0);
+        let (tight, preemptions, _) = run(loaded_bytes + 4 * MIB);
+        assert!(preemptions > 0, "{name}");
+        assert_eq!(tight, roomy, "{name}");
+    }
+}
+
 /// The prompts share their start, which a prefix cache must not use where pages depend on what follows.
 #[test]
 fn every_kind_of_model_answers_the_same_alone_and_in_a_crowd() {

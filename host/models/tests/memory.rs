@@ -3,6 +3,9 @@
 
 #![cfg(target_os = "linux")]
 
+#[path = "support/gguf.rs"]
+mod gguf;
+
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,6 +14,10 @@ use bulkhead_models::{
     BackendKind, Checkpoint, Chunk, ENCODE_SCRATCH_BYTES, Files, LoadOptions, Manifest, Overflow,
     PAGE_TOKENS, Runtime, Segment, fetch, trim_heap,
 };
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+use tempfile::TempDir;
 
 const MIB: u64 = 1 << 20;
 
@@ -24,6 +31,47 @@ fn memory_stays_within_what_is_promised_and_comes_back() {
         check_model(&folder, BackendKind::Cpu, true);
         check_model(&folder, BackendKind::Candle, false);
     }
+
+    let gptq = enlarged("gptq-act-order");
+    let gguf = gptq.path().join("model.gguf");
+    gguf::write(&gguf, 1536, 16_384, &json!({}));
+    for path in [gptq.path(), &gguf] {
+        check_model(path, BackendKind::Cpu, false);
+        check_model(path, BackendKind::Candle, false);
+    }
+    for name in ["gemma2", "starcoder2"] {
+        check_model(enlarged(name).path(), BackendKind::Candle, false);
+    }
+}
+
+/// A tiny checkpoint with every dimension multiplied, so that its memory stands out from the noise.
+fn enlarged(name: &str) -> TempDir {
+    const TIMES: usize = 32;
+    let (tiny, folder) = (Path::new("../../tests/data/tiny").join(name), TempDir::new().unwrap());
+    let mut config: Value = serde_json::from_slice(&fs::read(tiny.join("config.json")).unwrap()).unwrap();
+    for key in
+        ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
+    {
+        config[key] = json!(config[key].as_u64().unwrap() * TIMES as u64);
+    }
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+
+    let file = fs::read(tiny.join("model.safetensors")).unwrap();
+    let enlarge = |(name, tensor): (String, TensorView<'_>)| -> (String, Dtype, Vec<usize>, Vec<u8>) {
+        let shape = Vec::from_iter(tensor.shape().iter().map(|len| len * TIMES));
+        let len: usize = shape.iter().product();
+        let bytes = match name.ends_with(".g_idx") {
+            true => (0..len).flat_map(|column| ((column % (len / 32)) as u32).to_le_bytes()).collect(),
+            false => vec![0x11; len * tensor.dtype().bitsize() / 8],
+        };
+        (name, tensor.dtype(), shape, bytes)
+    };
+    let tensors = Vec::from_iter(SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(enlarge));
+    let views = tensors
+        .iter()
+        .map(|(name, dtype, shape, bytes)| (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+    safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
+    folder
 }
 
 fn check_tokenizer(folder: &Path) {
@@ -42,6 +90,7 @@ fn check_tokenizer(folder: &Path) {
 
 fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
     const PAGES: u32 = 12;
+    println!("{}:", folder.display());
     let (checkpoint, runtime) = (Checkpoint::open(folder).unwrap(), Runtime::new(backend, 2).unwrap());
     let options = LoadOptions { dtype: None, q8, step_tokens: 6 * PAGE_TOKENS };
     let footprint = checkpoint.footprint(&runtime, options);

@@ -5,6 +5,8 @@ mod checkpoints;
 mod device;
 mod families;
 mod forward;
+mod generation;
+mod gguf;
 mod hub;
 mod reference;
 mod sampling;
