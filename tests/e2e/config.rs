@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Output;
 
+use crate::reference::tiny;
 use crate::support::*;
 
 /// For a server that does not start.
@@ -51,14 +52,15 @@ fn the_example_shows_every_key() {
 
 #[test]
 fn the_example_serves_with_every_key_set() {
-    let server = Server::exactly(&example(), &[&format!("--model={SMALL}")]);
+    let server = Server::exactly(&example(), &[&format!("--model={}", tiny("llama3")), "--device=simulated"]);
     let call = |method, path, body: Value| {
         let request = server.request(method, path).bearer_auth("replace-this-admin-key");
         Reply::to(request.body(body.to_string())).ok()
     };
     let status = call("GET", "/status", json!({}));
     assert_eq!(status["memory"]["budget"], 8 * 1024 * MIB);
-    assert_eq!(status["models"].each("name"), json!([SMALL, "small", "brief", "auto"]));
+    assert_eq!(status["gpu_memory"]["budget"], 20 * 1024 * MIB);
+    assert_eq!(status["models"].each("name"), json!(["llama3", "small", "brief", "auto"]));
     assert_eq!(call("POST", "/generate", tgi("Hi", 1).with(json!({ "model": "auto" })))["model"], "small");
 }
 
@@ -93,11 +95,14 @@ fn a_fault_is_reported_with_its_line() {
         ("[limits]\nstall = 'soon'", 2, "\"soon\" is not a duration"),
         ("[limits]\nmemory = 1", 2, "unknown field `memory`"),
         ("[models.m]\nsource = 'a/b'\ndtype = 'int3'", 3, "(in `models.m.dtype`)"),
+        ("\ndevice = 'tpu'", 2, "must be auto, cpu, cuda or cuda:N"),
         // What only the server or the engine can judge.
         ("\nhost = '0.0.0.0'", 2, "--admin-key"),
         ("\nallow_origin = 'app.example'", 2, "http://app.example"),
         ("\ndata_dir = 'bulkhead.toml/data'", 2, "cannot create `data_dir`"),
         ("\nmemory = 8", 2, "`memory` is 8 B"),
+        ("\ndevice = 'cuda:99'", 2, "cuda"),
+        ("device = 'cpu'\ngpu_memory = '1G'", 2, "no GPU is in use"),
         ("\nthreads = 0", 2, "`threads` must be from 1"),
         ("\nmax_input_length = 0", 2, "`max_input_tokens` must be from 1"),
         ("\nmodel = ['a/b', 'a/b']", 2, "given twice"),

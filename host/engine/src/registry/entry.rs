@@ -31,9 +31,8 @@ impl Entry {
 
     /// The same name with options that another replica gave it.
     pub(super) fn successor(&self, options: ModelOptions) -> Arc<Self> {
-        let weights = |of: &ModelOptions| {
-            (of.source.clone(), of.revision.clone(), of.device.clone(), of.dtype, of.quantize)
-        };
+        let weights =
+            |of: &ModelOptions| (of.source.clone(), of.revision.clone(), of.device, of.dtype, of.quantize);
         let successor = Self::new(&self.name, options);
         if let Some(inspected) =
             self.inspected().filter(|_| weights(&self.options) == weights(&successor.options))

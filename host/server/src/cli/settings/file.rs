@@ -32,8 +32,8 @@ impl Settings {
                 }
             )* };
         }
-        fill!(is_none: host port data_dir cache_dir memory plugin_memory device backend quantize threads);
-        fill!(is_none: max_input_tokens max_total_tokens max_batch_size max_loaded_models);
+        fill!(is_none: host port data_dir cache_dir memory plugin_memory device gpu_memory backend quantize);
+        fill!(is_none: threads max_input_tokens max_total_tokens max_batch_size max_loaded_models);
         fill!(is_none: swap_wait shutdown_wait api_key admin_key insecure);
         fill!(is_empty: model plugin_key allow_origin);
         Ok(Self { models: file.models, limits: file.limits, places: file.places, ..self })

@@ -27,6 +27,8 @@ pub(super) struct Limits {
     stop_strings: Option<usize>,
     #[serde(deserialize_with = "read_duration")]
     stall: Option<Duration>,
+    #[serde(deserialize_with = "read_duration")]
+    progress: Option<Duration>,
     #[serde(deserialize_with = "read_size")]
     plugin_upload: Option<u64>,
     #[serde(deserialize_with = "read_size")]
@@ -55,6 +57,7 @@ impl Settings {
         set(&mut limits.filters, given.filters);
         set(&mut limits.stop_strings, given.stop_strings);
         set(&mut limits.stall, given.stall);
+        set(&mut limits.progress, given.progress);
         set(&mut limits.plugin_upload_bytes, given.plugin_upload);
         set(&mut limits.plugin_instance_bytes, given.plugin_instance);
         set(&mut limits.plugin_start, given.plugin_start);
@@ -66,6 +69,7 @@ impl Settings {
         set(&mut limits.plugin_cache_bytes, given.plugin_cache);
         self.refuse_zeros(&[
             ("stall", limits.stall.is_zero()),
+            ("progress", limits.progress.is_zero()),
             ("plugin_start", limits.plugin_start.is_zero()),
             ("plugin_step", limits.plugin_step.is_zero()),
             ("plugin_instance", limits.plugin_instance_bytes == 0),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bulkhead_engine::Config;
+use bulkhead_engine::{Config, Device};
 
 use super::{Backend, DEFAULT_MODEL, Quantize, Settings};
 
@@ -11,6 +11,9 @@ pub struct Local {
     /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file
     #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
     model: String,
+    /// auto, cpu, cuda or cuda:N [default: auto, which is the first GPU if there is one]
+    #[arg(long, env = "BULKHEAD_DEVICE")]
+    device: Option<Device>,
     /// What computes the forward pass [default: auto]
     #[arg(long, env = "BULKHEAD_BACKEND")]
     backend: Option<Backend>,
@@ -30,9 +33,10 @@ pub struct Local {
 
 impl Local {
     pub fn engine(self) -> anyhow::Result<Config> {
-        let Self { model, backend, quantize, threads, data_dir, cache_dir } = self;
+        let Self { model, device, backend, quantize, threads, data_dir, cache_dir } = self;
         Settings {
             model: vec![model],
+            device,
             backend,
             quantize,
             threads,

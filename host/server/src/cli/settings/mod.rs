@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::anyhow;
 use bulkhead_engine::tools::{parse_duration, parse_size, read_duration, read_size};
-use bulkhead_engine::{Config, Engine, ModelOptions};
+use bulkhead_engine::{Config, Device, Engine, ModelOptions};
 use serde::Deserialize;
 
 pub use local::Local;
@@ -54,9 +54,13 @@ pub struct Settings {
     #[arg(long, env = "BULKHEAD_PLUGIN_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     #[serde(deserialize_with = "read_size")]
     pub plugin_memory: Option<u64>,
-    /// auto or cpu
+    /// auto, cpu, cuda or cuda:N [default: auto, which is the first GPU if there is one]
     #[arg(long, env = "BULKHEAD_DEVICE")]
-    pub device: Option<String>,
+    pub device: Option<Device>,
+    /// The GPU's memory budget [default: 90% of what is free there]
+    #[arg(long, env = "BULKHEAD_GPU_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    #[serde(deserialize_with = "read_size")]
+    pub gpu_memory: Option<u64>,
     /// What computes the forward pass [default: auto]
     #[arg(long, env = "BULKHEAD_BACKEND")]
     pub backend: Option<Backend>,
@@ -136,14 +140,13 @@ pub enum Quantize {
 
 impl Settings {
     pub fn engine(&self) -> anyhow::Result<Config> {
-        if let Some(device) = self.device.as_deref().filter(|device| !["auto", "cpu"].contains(device)) {
-            bail!("--device must be auto or cpu, not {device:?}: this build has no GPU support");
-        }
         let mut config = Config::default();
         config.limits = self.engine_limits()?;
         config.models = self.models(&config.limits)?;
         config.memory_bytes = self.memory;
         config.plugin_memory_bytes = self.plugin_memory;
+        config.device = self.device.unwrap_or_default();
+        config.gpu_memory_bytes = self.gpu_memory;
         config.backend = match self.backend.unwrap_or(Backend::Auto) {
             Backend::Auto => bulkhead_engine::Backend::Auto,
             Backend::Cpu => bulkhead_engine::Backend::Cpu,
