@@ -11,6 +11,7 @@
 mod attention;
 #[cfg(not(without_candle))]
 pub mod cuda;
+mod draw;
 mod dtype;
 mod integer;
 mod isa;
@@ -27,6 +28,7 @@ mod simd;
 mod softmax;
 mod tile;
 
+pub use draw::{Draw, Edit, LOGIT_LIMIT, bounded};
 pub use dtype::DType;
 pub use isa::Isa;
 pub use matrix::{Encoding, Matrix, PANEL_ROWS};

@@ -23,6 +23,7 @@ mod sampling;
 mod tokenizer;
 mod whole;
 
+pub use backend::candle::KernelCheck;
 pub use bulkhead_kernels::cuda::DeviceMemory;
 pub use bulkhead_kernels::{DType, Isa, PAGE_TOKENS, map_large_allocations, trim_heap};
 pub use checkpoint::{Checkpoint, Footprint, LoadOptions};

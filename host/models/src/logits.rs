@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use bulkhead_kernels::cuda::{Charge, Gpu};
+use bulkhead_kernels::cuda::{Charge, Gpu, Kernel};
 use candle_core::{DType, Tensor};
 
 use crate::backend::candle::{Device, failed};
+use crate::sampling::isa;
 use crate::{Error, Sampling, Score, Token, score};
 
 /// One sequence's copy of a [`Row`]. It can be filled again and again, and may outlive the model.
@@ -64,7 +65,13 @@ impl Logits {
         tokens: &[Token],
         prompt_len: usize,
     ) -> Result<Option<Token>, Error> {
-        Ok(sampling.sample(&self.numbers()?, mask, bias, tokens, prompt_len))
+        let draw = sampling.prepare(self.len, mask, bias, tokens, prompt_len);
+        if let Held::Device { numbers, device, .. } = &self.held
+            && let Some(gpu) = device.with_kernel(Kernel::Sampling).filter(|_| Gpu::can_draw(self.len, &draw))
+        {
+            return gpu.draw(numbers, &draw).map_err(failed);
+        }
+        Ok(isa().draw(&self.numbers()?, draw))
     }
 
     /// See [`score`].

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use bulkhead_kernels::cuda::Gpu;
+use bulkhead_kernels::cuda::{Gpu, Launcher};
 use bulkhead_kernels::{Kernels, Pool};
 
 use crate::backend::candle::{Device, failed};
-use crate::{DeviceMemory, Error, Isa};
+use crate::{DeviceMemory, Error, Isa, KernelCheck};
 
 const MAX_THREADS: usize = 1024;
 
@@ -46,7 +46,8 @@ impl Runtime {
         Ok(Self(Compute::Cpu(Arc::new(Kernels { isa, pool }))))
     }
 
-    /// The `candle` back end on a CUDA device. The threads read weights.
+    /// The `candle` back end on a CUDA device. The threads read weights. Each kernel is checked against
+    /// tensor operations first, and they stand in for one that fails.
     pub fn cuda(ordinal: usize, threads: usize) -> Result<Runtime, Error> {
         Self::on(Gpu::open(ordinal).map_err(Error::Input)?, threads)
     }
@@ -59,11 +60,28 @@ impl Runtime {
     /// The `candle` back end on the CPU, with a meter in the place of a driver. Weights, pages and
     /// kept logits draw on it, and so does a workspace while its pass lasts.
     pub fn simulated(capacity_bytes: u64, threads: usize) -> Result<Runtime, Error> {
-        Self::on(Gpu::simulated(capacity_bytes).map_err(failed)?, threads)
+        Self::on(Gpu::simulated(capacity_bytes, None).map_err(failed)?, threads)
+    }
+
+    /// A simulated device that has the CUDA kernels, which `launcher` runs.
+    pub fn simulated_with(
+        launcher: Arc<dyn Launcher>,
+        capacity_bytes: u64,
+        threads: usize,
+    ) -> Result<Runtime, Error> {
+        Self::on(Gpu::simulated(capacity_bytes, Some(launcher)).map_err(failed)?, threads)
     }
 
     fn on(gpu: Gpu, threads: usize) -> Result<Runtime, Error> {
         Ok(Self(Compute::Candle(Device::on(gpu, checked(threads)?)?)))
+    }
+
+    /// How each CUDA kernel did at start-up. It is empty where there are none.
+    pub fn kernel_checks(&self) -> &[KernelCheck] {
+        match &self.0 {
+            Compute::Cpu(_) => &[],
+            Compute::Candle(device) => device.checks(),
+        }
     }
 
     /// Sets how much of a simulated device another process holds. Other runtimes ignore it.
@@ -87,11 +105,16 @@ impl Runtime {
         }
     }
 
+    /// `cpu`, or the make of the GPU.
+    pub fn device_name(&self) -> &str {
+        self.gpu().map_or("cpu", Gpu::name)
+    }
+
     /// Such as `cpu (avx2, 2 threads)`.
     pub fn describe(&self) -> String {
         let (backend, unit) = match &self.0 {
             Compute::Cpu(kernels) => ("cpu", kernels.isa.name()),
-            Compute::Candle(_) => ("candle", self.gpu().map_or("cpu", Gpu::name)),
+            Compute::Candle(_) => ("candle", self.device_name()),
         };
         let threads = self.threads();
         format!("{backend} ({unit}, {threads} thread{})", if threads == 1 { "" } else { "s" })

@@ -2,11 +2,9 @@
 
 use std::cmp::Ordering;
 
-use crate::{Isa, Token};
+use bulkhead_kernels::{Draw, Edit, LOGIT_LIMIT, bounded};
 
-/// Logits are kept within this, so that no sum or difference of them overflows. `-inf` is left to
-/// mean "not allowed".
-const LOGIT_LIMIT: f32 = 1e30;
+use crate::{Isa, Token};
 
 /// How to choose a token. The steps are applied in the order of `transformers`: biases, penalties,
 /// temperature, `top_k`, `top_p`, `min_p`, `typical_p`.
@@ -67,92 +65,48 @@ impl Sampling {
         tokens: &[Token],
         prompt_len: usize,
     ) -> Option<Token> {
-        let mut scores: Vec<f32> = logits.iter().map(|&logit| bounded(logit)).collect();
-        for &(token, delta) in self.logit_bias.iter().chain(bias) {
-            if let Some(score) = scores.get_mut(token as usize) {
-                *score = bounded(*score + delta);
-            }
-        }
-        self.penalise(&mut scores, tokens, prompt_len);
-        if let Some(mask) = mask {
-            apply_mask(&mut scores, mask);
-        }
-
-        let max = isa().max(&scores);
-        if max == f32::NEG_INFINITY {
-            return None;
-        }
-        if self.temperature <= 0.0 {
-            return position(&scores, max);
-        }
-        let (weights, candidates) = self.shortlist(scores, max);
-        let mut left = uniform(self.seed, tokens.len()) * mass(&candidates, &weights);
-        let drawn = candidates.iter().find(|(token, _)| {
-            left -= f64::from(weights[*token as usize]);
-            left < 0.0
-        });
-        drawn.or(candidates.last()).map(|&(token, _)| token)
+        isa().draw(logits, self.prepare(logits.len(), mask, bias, tokens, prompt_len))
     }
 
-    fn penalise(&self, scores: &mut [f32], tokens: &[Token], prompt_len: usize) {
-        if (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) == (1.0, 0.0, 0.0) {
-            return;
-        }
-        // Going backwards meets a token in the output, if it is there, before it meets it in the prompt.
-        let mut seen = vec![false; scores.len()];
-        for (i, &token) in tokens.iter().enumerate().rev() {
-            let Some(score) = scores.get_mut(token as usize) else { continue };
-            let is_output = i >= prompt_len;
-            if !std::mem::replace(&mut seen[token as usize], true) {
-                let scaled = if *score > 0.0 {
-                    *score / self.repetition_penalty
-                } else {
-                    *score * self.repetition_penalty
-                };
-                *score = bounded(if is_output { scaled - self.presence_penalty } else { scaled });
+    /// All of a choice that does not depend on the `len` logits, in a form that a GPU can take too.
+    pub(crate) fn prepare<'a>(
+        &self,
+        len: usize,
+        mask: Option<&'a [u32]>,
+        bias: &[(Token, f32)],
+        tokens: &[Token],
+        prompt_len: usize,
+    ) -> Draw<'a> {
+        let penalties = (self.repetition_penalty, self.frequency_penalty, self.presence_penalty);
+        let penalised = if penalties == (1.0, 0.0, 0.0) { &[] } else { tokens };
+        let most = len.min(self.logit_bias.len() + bias.len() + penalised.len());
+        // For each token, 1 more than the index of its edit.
+        let (mut edits, mut slots) = (Vec::with_capacity(most), vec![0u32; if most > 0 { len } else { 0 }]);
+        let mut edit = |token: Token, change: &dyn Fn(&mut Edit, bool)| {
+            let Some(slot) = slots.get_mut(token as usize) else { return };
+            let is_new = *slot == 0;
+            if is_new {
+                edits.push(Edit::of(token));
+                *slot = edits.len() as u32;
             }
-            if is_output {
-                *score = bounded(*score - self.frequency_penalty);
-            }
-        }
-    }
-
-    /// Every token's weight, of which the greatest is 1, and the tokens that the cuts leave. There
-    /// is at least one of those, and none has a weight of 0.
-    fn shortlist(&self, mut scores: Vec<f32>, max: f32) -> (Vec<f32>, Vec<Candidate>) {
-        // Ranked before the temperature, which at an extreme makes weights equal.
-        let top = self.top_k.filter(|&k| k > 0 && k < scores.len()).map(|k| largest(&scores, k));
-        let sum =
-            isa().exp_and_sum(&mut scores, max, self.temperature.recip().clamp(f32::MIN_POSITIVE, f32::MAX));
-        let weights = scores;
-
-        // `top_p` is a share of what `top_k` left. `min_p` cuts the same ranking, so it can go first.
-        let total = top.as_ref().map_or(f64::from(sum), |top| mass(top, &weights));
-        // Tokens under this floor have less than `1 - top_p` even all together, so they need no ranking.
-        let floor = (1.0 - self.top_p.max(0.0)) * total as f32 / weights.len() as f32;
-        let floor = floor.max(self.min_p).clamp(f32::MIN_POSITIVE, 1.0);
-        let mut candidates = match top {
-            Some(mut top) => {
-                top.retain(|&(token, _)| weights[token as usize] >= floor);
-                top
-            }
-            None => at_least(&weights, floor),
+            change(&mut edits[*slot as usize - 1], is_new);
         };
-        if self.top_p < 1.0 {
-            keep_mass(&mut candidates, &weights, f64::from(self.top_p) * total);
+        // Going backwards meets a token in the output, if it is there, before it meets it in the prompt.
+        for (position, &token) in penalised.iter().enumerate().rev() {
+            edit(token, &|edit, is_new| {
+                edit.repeat();
+                if position >= prompt_len {
+                    edit.penalty += self.frequency_penalty + if is_new { self.presence_penalty } else { 0.0 };
+                }
+            });
+        }
+        for &(token, delta) in self.logit_bias.iter().chain(bias) {
+            edit(token, &|edit, _| edit.bias = bounded(edit.bias + delta));
         }
 
-        if self.typical_p < 1.0 {
-            let total = mass(&candidates, &weights);
-            let mut mean_log = 0.0;
-            for (token, key) in &mut candidates {
-                *key = weights[*token as usize].ln();
-                mean_log += f64::from(weights[*token as usize] * *key) / total;
-            }
-            candidates.iter_mut().for_each(|(_, key)| *key = -(*key - mean_log as f32).abs());
-            keep_mass(&mut candidates, &weights, f64::from(self.typical_p) * total);
-        }
-        (weights, candidates)
+        let Self { repetition_penalty, temperature, top_p, min_p, typical_p, .. } = *self;
+        let (top_k, random) = (self.top_k.unwrap_or(0), random(self.seed, tokens.len()));
+        Draw { edits, repetition_penalty, mask, temperature, top_k, top_p, min_p, typical_p, random }
     }
 }
 
@@ -179,30 +133,8 @@ pub fn score(logits: &[f32], token: Token, top_n: usize) -> Score {
 }
 
 /// A bad `BULKHEAD_ISA` is reported by [`crate::Runtime::new`].
-fn isa() -> Isa {
+pub(crate) fn isa() -> Isa {
     Isa::chosen().unwrap_or(Isa::PORTABLE)
-}
-
-/// NaN becomes the lowest logit. Unlike `clamp`, these comparisons are one vector instruction each.
-#[inline]
-fn bounded(logit: f32) -> f32 {
-    let logit = if logit > -LOGIT_LIMIT { logit } else { -LOGIT_LIMIT };
-    if logit < LOGIT_LIMIT { logit } else { LOGIT_LIMIT }
-}
-
-fn apply_mask(scores: &mut [f32], mask: &[u32]) {
-    for (i, scores) in scores.chunks_mut(32).enumerate() {
-        match mask.get(i).copied().unwrap_or(0) {
-            0 => scores.fill(f32::NEG_INFINITY),
-            word => {
-                let mut refused = !word;
-                while let Some(score) = scores.get_mut(refused.trailing_zeros() as usize) {
-                    *score = f32::NEG_INFINITY;
-                    refused &= refused - 1;
-                }
-            }
-        }
-    }
 }
 
 /// Calls `f` with each number that is at least the floor, which `f` may raise. Most runs of numbers
@@ -218,18 +150,6 @@ fn scan(numbers: &[f32], mut floor: f32, mut f: impl FnMut(Candidate, &mut f32))
             }
         }
     }
-}
-
-fn position(scores: &[f32], max: f32) -> Option<Token> {
-    let mut first = None;
-    scan(scores, max, |(token, _), floor| (first, *floor) = (Some(token), f32::INFINITY));
-    first
-}
-
-fn at_least(weights: &[f32], floor: f32) -> Vec<Candidate> {
-    let mut candidates = Vec::with_capacity(weights.len());
-    scan(weights, floor, |candidate, _| candidates.push(candidate));
-    candidates
 }
 
 /// The `k` highest scores that are allowed, in no order.
@@ -255,38 +175,18 @@ fn largest(scores: &[f32], k: usize) -> Vec<Candidate> {
     best
 }
 
-/// Keeps the fewest best-ranked candidates whose weights reach `wanted`, and at least one. It
-/// bisects by selection, which takes linear time where sorting would not.
-fn keep_mass(candidates: &mut Vec<Candidate>, weights: &[f32], mut wanted: f64) {
-    // All before `kept` stay, all from `end` go, and the last to stay is between them.
-    let (mut kept, mut end) = (0, candidates.len());
-    while end - kept > 1 {
-        let middle = kept.midpoint(end);
-        let (better, ..) = candidates[kept..end].select_nth_unstable_by(middle - kept, rank);
-        match mass(better, weights) {
-            enough if enough >= wanted => end = middle,
-            short => (kept, wanted) = (middle, wanted - short),
-        }
-    }
-    candidates.truncate(end);
-}
-
 /// The higher key first, and of equals the lower token.
 fn rank(a: &Candidate, b: &Candidate) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-fn mass(candidates: &[Candidate], weights: &[f32]) -> f64 {
-    candidates.iter().map(|&(token, _)| f64::from(weights[token as usize])).sum()
-}
-
-/// A number in `[0, 1)` from SplitMix64's mixer. A library's generator could change what a seed means.
-fn uniform(seed: u64, position: usize) -> f64 {
+/// From SplitMix64's mixer. A library's generator could change what a seed means.
+fn random(seed: u64, position: usize) -> u64 {
     let mix = |x: u64| {
         let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         x ^ x >> 31
     };
-    (mix(mix(seed) ^ position as u64) >> 11) as f64 / (1u64 << 53) as f64
+    mix(mix(seed) ^ position as u64)
 }

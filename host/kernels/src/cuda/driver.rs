@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
 
-use super::DeviceMemory;
+use super::{DeviceMemory, Launch, Launcher};
 
 /// A place in a device's memory.
 pub(super) type Address = u64;
@@ -13,14 +13,19 @@ pub(super) trait Driver: Send + Sync {
     fn name(&self) -> &str;
     /// Makes this the device of the calling thread.
     fn bind(&self) -> Result<()>;
+    fn launcher(&self) -> Option<&dyn Launcher>;
     fn stream(&self, is_urgent: bool) -> Result<Box<dyn Stream>>;
 
     fn usage(&self) -> Result<Usage>;
     fn reset_peak(&self) -> Result<()>;
     fn trim(&self) -> Result<()>;
-    fn charge(&self, bytes: u64) -> Result<()>;
-    fn release(&self, bytes: u64);
-    fn set_taken(&self, bytes: u64);
+
+    // Only a simulated device needs to be told.
+    fn charge(&self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+    fn release(&self, _bytes: u64) {}
+    fn set_taken(&self, _bytes: u64) {}
 }
 
 /// A queue of work, and a buffer in host memory that the device can reach by itself.
@@ -39,6 +44,10 @@ pub(super) trait Stream: Send {
     /// # Safety
     /// The source is that long, and lives until the next call of [`Stream::staging`] returns.
     unsafe fn fetch(&mut self, source: Address, len_bytes: usize) -> Result<()>;
+
+    /// # Safety
+    /// As for [`Launcher::launch`], until the next call of [`Stream::staging`] returns.
+    unsafe fn launch(&mut self, launch: &Launch<'_>) -> Result<()>;
 }
 
 pub(super) struct Usage {
@@ -65,6 +74,8 @@ pub(super) fn address(tensor: &Tensor) -> Result<Address> {
         Storage::Cpu(CpuStorage::BF16(numbers)) => numbers.as_ptr() as Address,
         Storage::Cpu(CpuStorage::F16(numbers)) => numbers.as_ptr() as Address,
         Storage::Cpu(CpuStorage::F32(numbers)) => numbers.as_ptr() as Address,
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(_) => super::nvidia::base_address(&storage)?,
         _ => bail!("no kernel takes {:?} on {:?}", tensor.dtype(), tensor.device()),
     };
     Ok(base + (layout.start_offset() * tensor.dtype().size_in_bytes()) as Address)

@@ -9,23 +9,46 @@
 
 mod driver;
 mod lanes;
+mod launch;
+#[cfg(feature = "cuda")]
+mod nvidia;
 mod packed;
+mod paged;
+mod product;
+mod sampling;
 mod simulated;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use candle_core::{Device, Error, Result};
+use candle_core::{DType, Device, Error, Result, Tensor};
 use driver::Driver;
 use lanes::Lanes;
 pub use lanes::STAGING_BYTES;
+pub use launch::{Gemm, Kernel, Launch, Launcher};
 pub use packed::Packed;
+pub use paged::{Attend, Paging, RelativeBias};
+pub use product::{Target, WIDENED_BYTES};
 use simulated::Simulated;
+
+#[cfg(not(feature = "cuda"))]
+mod nvidia {
+    pub(super) fn count() -> usize {
+        0
+    }
+
+    pub(super) fn open(_: usize) -> Result<super::Gpu, String> {
+        Err("this build has no CUDA support; build it with `--features cuda`, or use the device cpu"
+            .to_owned())
+    }
+}
 
 /// A device with memory of its own.
 pub struct Gpu {
     device: Device,
     loading: Lanes,
     sampling: Lanes,
+    /// That of the sampling lanes.
+    scratch: Tensor,
     turn: Mutex<()>,
     driver: Arc<dyn Driver>,
 }
@@ -47,24 +70,34 @@ pub struct Charge {
 
 impl Gpu {
     /// The CUDA device with this ordinal. The error says what is missing and what to do.
-    pub fn open(_ordinal: usize) -> std::result::Result<Self, String> {
-        Err("this build has no CUDA support; build it with `--features cuda`, or use the device cpu"
-            .to_owned())
+    pub fn open(ordinal: usize) -> std::result::Result<Self, String> {
+        nvidia::open(ordinal)
     }
 
     /// How many devices [`Gpu::open`] can choose from.
     pub fn count() -> usize {
-        0
+        nvidia::count()
     }
 
-    /// candle's CPU device, with a meter in the place of a driver.
-    pub fn simulated(capacity_bytes: u64) -> Result<Self> {
-        Self::new(Device::Cpu, Arc::new(Simulated::new(capacity_bytes)))
+    /// candle's CPU device, with a meter in the place of a driver. Its addresses are pointers.
+    pub fn simulated(capacity_bytes: u64, launcher: Option<Arc<dyn Launcher>>) -> Result<Self> {
+        Self::new(Device::Cpu, Arc::new(Simulated::new(capacity_bytes, launcher)))
     }
 
     fn new(device: Device, driver: Arc<dyn Driver>) -> Result<Self> {
         let (loading, sampling) = (Lanes::new(&*driver, false)?, Lanes::new(&*driver, true)?);
-        Ok(Self { device, loading, sampling, turn: Mutex::default(), driver })
+        let scratch = sampling::scratch(&device)?;
+        device.synchronize()?;
+        Ok(Self { device, loading, sampling, scratch, turn: Mutex::default(), driver })
+    }
+
+    /// For a kernel to fill. On the simulated device it is NaN, so that a gap shows.
+    pub fn unwritten(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor> {
+        if self.device.is_cpu() {
+            return Tensor::full(f32::NAN, shape, &self.device)?.to_dtype(dtype)?.contiguous();
+        }
+        // SAFETY: the host never refers to the device's memory, and any bits are a number.
+        unsafe { Tensor::empty(shape, dtype, &self.device) }
     }
 
     /// Where its tensors live.
@@ -72,7 +105,7 @@ impl Gpu {
         &self.device
     }
 
-    /// Such as `cuda:0, NVIDIA H100`.
+    /// Such as `NVIDIA H100`.
     pub fn name(&self) -> &str {
         self.driver.name()
     }

@@ -67,6 +67,11 @@ impl Packed {
         planes(encoding, columns).map(|(dtype, width)| width * dtype.size_in_bytes()).sum()
     }
 
+    /// How many bits of a [`Group`]'s codes count.
+    pub fn code_bits(quant: Quant) -> usize {
+        Format::of(quant).low_bits + Format::of(quant).high_bits
+    }
+
     /// Lays the planes of some rows end to end.
     pub fn pack(quant: Quant, groups: &[Group], out: &mut [u8]) {
         let format = Format::of(quant);

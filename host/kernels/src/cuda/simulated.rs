@@ -1,12 +1,12 @@
 //! A device that is host memory and a meter.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{Result, bail};
 
 use super::driver::{Address, Driver, Stream, Usage};
-use super::{DeviceMemory, STAGING_BYTES};
+use super::{DeviceMemory, Launch, Launcher, STAGING_BYTES};
 use crate::{Block, trim_heap};
 
 /// CUDA's name for it, so that both devices' errors take the same path.
@@ -15,6 +15,7 @@ pub(super) const OUT_OF_MEMORY: &str = "CUDA_ERROR_OUT_OF_MEMORY";
 pub(super) struct Simulated {
     capacity_bytes: u64,
     meter: Mutex<Meter>,
+    launcher: Option<Arc<dyn Launcher>>,
 }
 
 #[derive(Default)]
@@ -28,11 +29,12 @@ struct Meter {
 /// Does at once what a stream would queue.
 struct Immediate {
     staging: Block,
+    launcher: Option<Arc<dyn Launcher>>,
 }
 
 impl Simulated {
-    pub(super) fn new(capacity_bytes: u64) -> Self {
-        Self { capacity_bytes, meter: Mutex::default() }
+    pub(super) fn new(capacity_bytes: u64, launcher: Option<Arc<dyn Launcher>>) -> Self {
+        Self { capacity_bytes, meter: Mutex::default(), launcher }
     }
 
     fn meter(&self) -> MutexGuard<'_, Meter> {
@@ -53,8 +55,12 @@ impl Driver for Simulated {
         Ok(())
     }
 
+    fn launcher(&self) -> Option<&dyn Launcher> {
+        self.launcher.as_deref()
+    }
+
     fn stream(&self, _: bool) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(Immediate { staging: Block::new(STAGING_BYTES)? }))
+        Ok(Box::new(Immediate { staging: Block::new(STAGING_BYTES)?, launcher: self.launcher.clone() }))
     }
 
     fn usage(&self) -> Result<Usage> {
@@ -113,5 +119,11 @@ impl Stream for Immediate {
         // SAFETY: the caller vouches for the source, and this device's addresses are pointers.
         unsafe { target.as_mut_ptr().copy_from_nonoverlapping(source as *const u8, len_bytes) };
         Ok(())
+    }
+
+    unsafe fn launch(&mut self, launch: &Launch<'_>) -> Result<()> {
+        let Some(launcher) = &self.launcher else { bail!("this device runs no kernels") };
+        // SAFETY: the caller's.
+        unsafe { launcher.launch(launch) }
     }
 }

@@ -62,6 +62,10 @@ pub(crate) trait Backend: Send + Sync + 'static {
     /// Rotates the queries and keys. A row of `rotations` holds cosines and then sines.
     fn rope(&self, rotations: &Self::Rows, qkv: &mut Self::Rows) -> Result<(), Error>;
 
+    /// Announces the spans and pages of every store and attention until it is next called.
+    fn lay_out(&self, _spans: &[Span], _pages: &[Self::Page]) -> Result<(), Error> {
+        Ok(())
+    }
     /// Writes to the pages the keys and values that each row ends with.
     fn store(
         &self,
@@ -70,6 +74,18 @@ pub(crate) trait Backend: Send + Sync + 'static {
         spans: &[Span],
         pages: &mut [Self::Page],
     ) -> Result<(), Error>;
+    /// The two in one, for a back end that gains by that.
+    fn rope_and_store(
+        &self,
+        rotations: &Self::Rows,
+        qkv: &mut Self::Rows,
+        layer: usize,
+        spans: &[Span],
+        pages: &mut [Self::Page],
+    ) -> Result<(), Error> {
+        self.rope(rotations, qkv)?;
+        self.store(qkv, layer, spans, pages)
+    }
     /// Attends with the queries that each row starts with.
     fn attend(
         &self,

@@ -106,6 +106,12 @@ pub(crate) struct Norm {
 }
 
 impl Architecture {
+    /// Those of the decoder and of the encoder.
+    pub(crate) fn relative_biases(&self) -> impl Iterator<Item = &RelativeBias> {
+        let own = if let Positions::Relative(bias) = &self.positions { Some(bias) } else { None };
+        own.into_iter().chain(self.encoder.as_ref().map(|encoder| &encoder.bias))
+    }
+
     /// The numbers that a page keeps for each token beside its keys and values.
     pub(crate) fn saved_width(&self) -> usize {
         if self.encoder.is_some() { self.shape.hidden_width } else { 0 }

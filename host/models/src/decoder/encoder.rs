@@ -47,6 +47,7 @@ impl<B: Backend> Pass<'_, B> {
     fn sweep(&mut self, encoder: &Encoder, sweep: usize, span: &Span, tokens: &[Token]) -> Result<(), Error> {
         let Steps { b, model } = self.steps;
         let spans = slice::from_ref(span);
+        b.lay_out(spans, self.pages)?;
         if sweep == 0 {
             b.embed(model.embedding, tokens, &mut self.w.hidden)?;
             b.save(&self.w.hidden, span, self.pages)?;

@@ -24,6 +24,7 @@ impl<B: Backend> Pass<'_, B> {
     pub(super) fn decode(&mut self, batch: &Batch<'_>, on_logits: OnLogits<'_>) -> Result<(), Error> {
         let Steps { b, model } = self.steps;
         b.embed(model.embedding, &batch.tokens, &mut self.w.hidden)?;
+        b.lay_out(&batch.spans, self.pages)?;
         let mut bias = None;
         match &model.positions {
             Positions::Rotary(rope) => {
@@ -38,7 +39,11 @@ impl<B: Backend> Pass<'_, B> {
 
         for (index, layer) in model.layers.iter().enumerate() {
             self.project(layer)?;
-            b.store(&self.w.qkv, index, &batch.spans, self.pages)?;
+            if let Positions::Rotary(_) = model.positions {
+                b.rope_and_store(&self.w.rotations, &mut self.w.qkv, index, &batch.spans, self.pages)?;
+            } else {
+                b.store(&self.w.qkv, index, &batch.spans, self.pages)?;
+            }
             self.finish(layer, index, Sight::Past(layer.window_tokens), bias, &batch.spans)?;
         }
 
@@ -55,16 +60,13 @@ impl<B: Backend> Pass<'_, B> {
         Ok(())
     }
 
-    /// A layer as far as its queries, keys and values.
+    /// A layer as far as its queries, keys and values, before rope.
     pub(super) fn project(&mut self, layer: &Layer) -> Result<(), Error> {
         let (steps @ &Steps { b, model }, w) = (&self.steps, &mut *self.w);
         steps.norm(&w.hidden, layer.attention_norm, &mut w.normed)?;
         steps.linear(&w.normed, layer.qkv, &mut w.qkv)?;
         if let Some(weights) = layer.head_norms {
             b.norm_heads(model.normalization, weights, &mut w.qkv)?;
-        }
-        if let Positions::Rotary(_) = model.positions {
-            b.rope(&w.rotations, &mut w.qkv)?;
         }
         Ok(())
     }

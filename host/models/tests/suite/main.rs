@@ -8,6 +8,7 @@ mod forward;
 mod generation;
 mod gguf;
 mod hub;
+mod kernels;
 mod reference;
 mod sampling;
 mod tiny;

@@ -1,11 +1,12 @@
 //! A candle device, and the threads that go with it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use bulkhead_kernels::cuda::{Charge, Gpu, is_out_of_memory};
+use bulkhead_kernels::cuda::{Charge, Gpu, Kernel, is_out_of_memory};
 use bulkhead_kernels::{map_large_allocations, trim_heap};
 use candle_core::Tensor;
 
+use super::{KernelCheck, check};
 use crate::checkpoint::{Band, Reader};
 use crate::logits::Place;
 use crate::{Error, Row};
@@ -14,6 +15,7 @@ use crate::{Error, Row};
 pub(crate) struct Device {
     /// Without one, tensors are in host memory.
     gpu: Option<Gpu>,
+    checks: OnceLock<Vec<KernelCheck>>,
     pool: rayon::ThreadPool,
 }
 
@@ -26,11 +28,26 @@ impl Device {
             .build();
         let pool =
             pool.map_err(|cause| Error::Internal(format!("cannot start {threads} threads: {cause}")))?;
-        Ok(Self { gpu: None, pool })
+        Ok(Self { gpu: None, checks: OnceLock::new(), pool })
     }
 
     pub(crate) fn on(gpu: Gpu, threads: usize) -> Result<Arc<Self>, Error> {
-        Ok(Arc::new(Self { gpu: Some(gpu), ..Self::cpu(threads)? }))
+        let device = Arc::new(Self { gpu: Some(gpu), ..Self::cpu(threads)? });
+        if let Some(gpu) = device.gpu().filter(|gpu| gpu.has_kernels()) {
+            _ = device.checks.set(device.in_turn(|| check::run(&device, gpu))?);
+            device.trim();
+        }
+        Ok(device)
+    }
+
+    pub(crate) fn checks(&self) -> &[KernelCheck] {
+        self.checks.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// The GPU, if this kernel has passed its check there.
+    pub(crate) fn with_kernel(&self, kernel: Kernel) -> Option<&Gpu> {
+        self.gpu()
+            .filter(|_| self.checks().iter().any(|check| check.kernel == kernel && check.fault.is_none()))
     }
 
     pub(crate) fn gpu(&self) -> Option<&Gpu> {

@@ -1,7 +1,7 @@
 //! How much memory the back end takes. Its operations allocate as they go, so these are bounds.
 
 use bulkhead_kernels::Heads;
-use bulkhead_kernels::cuda::{Packed, STAGING_BYTES};
+use bulkhead_kernels::cuda::{Packed, Paging, STAGING_BYTES, WIDENED_BYTES};
 
 use super::matrix::{TILE_COPIES, TILE_WEIGHTS};
 use super::{BLOCK_PAGES, COMPUTE, Candle, kv_dtype};
@@ -45,10 +45,13 @@ impl Candle {
         threads: usize,
     ) -> Footprint {
         let largest = bands.iter().flatten().map(|band| band.stack.len()).max().unwrap_or(0);
-        let tile_bytes = TILE_COPIES * largest.min(TILE_WEIGHTS) * size_of::<f32>();
+        let tile_bytes = (TILE_COPIES * largest.min(TILE_WEIGHTS) * size_of::<f32>())
+            .max(WIDENED_BYTES.min(largest * size_of::<u16>()));
+        // The two are never needed at once.
+        let scratch_bytes = tile_bytes.max(Paging::scratch_bytes(model.shape.heads, step_tokens));
         Footprint {
             weights_bytes: gpu_weights_bytes(model, bands) as u64,
-            workspace_bytes: (GPU_LIVE_COPIES * results_bytes(model, step_tokens) + tile_bytes) as u64,
+            workspace_bytes: (GPU_LIVE_COPIES * results_bytes(model, step_tokens) + scratch_bytes) as u64,
             page_bytes: gpu_page_bytes(model) as u64,
             // Each thread of a load has quantized rows before they are packed, and a pass may score a row.
             host_bytes: (threads.min(8) * STAGING_BYTES + 4 * model.shape.logits_len * size_of::<f32>())

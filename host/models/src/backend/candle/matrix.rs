@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use bulkhead_kernels::cuda::{Gpu, Packed, STAGING_BYTES};
+use bulkhead_kernels::cuda::{Gpu, Packed, STAGING_BYTES, Target};
 use bulkhead_kernels::{Block, Encoding};
 use candle_core::Tensor;
 
@@ -73,6 +73,36 @@ impl Matrix {
             }
         }
         Tensor::cat(&parts, 1)
+    }
+
+    /// The GPU, if its kernels can multiply by this. They round the inputs to f16 only if that is allowed.
+    pub(super) fn kernels<'a>(&self, device: &'a Device, allows_f16: bool) -> Option<&'a Gpu> {
+        let is_ready = |Held { weights, .. }: &Held| {
+            (allows_f16 || weights.encoding() != Encoding::Float(DType::F16))
+                && weights.kernels().iter().all(|&kernel| device.with_kernel(kernel).is_some())
+        };
+        device.gpu().filter(|_| self.0.iter().all(is_ready))
+    }
+
+    /// `x wᵀ`, or `sum` with that added in place.
+    pub(super) fn product_by_kernels(
+        &self,
+        gpu: &Gpu,
+        x: &Tensor,
+        sum: Option<&Tensor>,
+    ) -> candle_core::Result<Tensor> {
+        let out = match sum {
+            Some(sum) => sum.contiguous()?,
+            None => {
+                gpu.unwritten((x.dim(0)?, self.0.iter().map(|held| held.weights.rows()).sum()), x.dtype())?
+            }
+        };
+        let mut target = Target { matrix: &out, first_output: 0, adds: sum.is_some() };
+        for held in &self.0 {
+            gpu.product(&held.inputs(x)?, &held.weights, target)?;
+            target.first_output += held.weights.rows();
+        }
+        Ok(out)
     }
 }
 

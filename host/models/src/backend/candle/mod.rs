@@ -1,25 +1,30 @@
-//! The back end on candle's tensor operations: the plain twin of `cpu`, and nothing in it is tied to a CPU.
+//! The back end on candle's tensors. Its tensor operations are the plain twin of `cpu`. On a GPU,
+//! [kernels](bulkhead_kernels::cuda) take over from those that would be slow there.
 
+mod check;
 mod device;
 mod footprint;
 mod matrix;
 mod pages;
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
+use bulkhead_kernels::cuda::{Attend, Kernel, Paging, RelativeBias};
 use bulkhead_kernels::{Activation, Heads, Normalization, Span};
 use candle_core::{D, Tensor};
 use candle_nn::ops::rms_norm;
 use candle_nn::rotary_emb::rope_thd;
+pub use check::KernelCheck;
 pub(crate) use device::{Device, Hold, failed};
 pub(crate) use footprint::f32_bytes;
 use matrix::Matrix;
-use pages::{Page, pieces};
+use pages::{Page, kv_dtype, pieces};
 
 use super::{Attending, Backend, OnRow};
 use crate::checkpoint::Reader;
-use crate::decoder::{Architecture, MatrixId, VectorId};
+use crate::decoder::{Architecture, MatrixId, VectorId, lock};
 use crate::{Error, PAGE_TOKENS, Token};
 
 /// Rows are in this type between products, whatever the weights are in.
@@ -34,8 +39,14 @@ pub(crate) struct Candle {
     layers: usize,
     saved_width: usize,
     page_bytes: usize,
+    /// T5's activations overflow f16.
+    allows_f16: bool,
     matrices: Vec<Matrix>,
     vectors: Vec<Tensor>,
+    /// For the attention kernel, by the index of their weights.
+    biases: HashMap<usize, RelativeBias>,
+    /// What was last laid out in this pass, if a kernel needs it.
+    paging: Mutex<Option<Paging>>,
     _hold: Hold,
 }
 
@@ -47,12 +58,20 @@ impl Candle {
     ) -> Result<Self, Error> {
         let _hold = device.hold(footprint::gpu_weights_bytes(model, reader.bands))?;
         let vectors = reader.vectors(&model.weights)?.into_iter().map(|numbers| device.vector(numbers));
+        let vectors: Vec<_> = device.in_turn(|| vectors.collect())?;
+        let biases = model.relative_biases().map(|bias| {
+            let weights = vectors[bias.weights.0].reshape(((), model.shape.heads.queries))?;
+            Ok((bias.weights.0, RelativeBias::new(&bias.buckets, weights)?))
+        });
         Ok(Self {
             heads: model.shape.heads,
             layers: model.layers.len(),
             saved_width: model.saved_width(),
             page_bytes: footprint::gpu_page_bytes(model),
-            vectors: device.in_turn(|| vectors.collect())?,
+            allows_f16: model.encoder.is_none(),
+            biases: device.in_turn(|| biases.collect::<Result<_, _>>().map_err(failed))?,
+            vectors,
+            paging: Mutex::default(),
             matrices: Matrix::load_all(&device, reader)?,
             device,
             _hold,
@@ -69,24 +88,18 @@ impl Candle {
     }
 }
 
-/// A page is one tensor, so values are as wide as keys.
-fn kv_dtype(heads: Heads) -> candle_core::DType {
-    if heads.wide_keys { COMPUTE } else { candle_core::DType::F16 }
+/// Lets go of a pass's pages when it ends.
+struct Passing<'a>(&'a Mutex<Option<Paging>>);
+
+impl Drop for Passing<'_> {
+    fn drop(&mut self) {
+        *lock(self.0) = None;
+    }
 }
 
 fn normalize(how: Normalization, x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
     let x = if how.centres { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.contiguous()? };
     rms_norm(&x, weight, how.epsilon)
-}
-
-/// Each span with its rows of `x`.
-fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> candle_core::Result<Vec<(&'a Span, Tensor)>> {
-    let mut end = 0;
-    let rows = spans.iter().map(|span| {
-        end += span.rows;
-        Ok((span, x.narrow(0, end - span.rows, span.rows)?))
-    });
-    rows.collect()
 }
 
 impl Backend for Candle {
@@ -112,7 +125,9 @@ impl Backend for Candle {
         })
     }
 
-    fn begin_pass(&self) -> impl Sized {}
+    fn begin_pass(&self) -> impl Sized {
+        Passing(&self.paging)
+    }
 
     fn write(&self, numbers: &[f32], width: usize, out: &mut Tensor) -> Result<(), Error> {
         self.set(out, |old| Tensor::from_slice(numbers, ((), width), old.device()))
@@ -159,11 +174,19 @@ impl Backend for Candle {
     }
 
     fn linear(&self, x: &Tensor, w: MatrixId, out: &mut Tensor) -> Result<(), Error> {
-        self.set(out, |_| self.matrices[w.0].product(x))
+        let w = &self.matrices[w.0];
+        self.set(out, |_| match w.kernels(&self.device, self.allows_f16) {
+            Some(gpu) => w.product_by_kernels(gpu, x, None),
+            None => w.product(x),
+        })
     }
 
     fn add_linear(&self, x: &Tensor, w: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
-        self.set(sum, |sum| sum + self.matrices[w.0].product(x)?)
+        let w = &self.matrices[w.0];
+        self.set(sum, |sum| match w.kernels(&self.device, self.allows_f16) {
+            Some(gpu) => w.product_by_kernels(gpu, x, Some(sum)),
+            None => sum + w.product(x)?,
+        })
     }
 
     fn activate(
@@ -200,21 +223,37 @@ impl Backend for Candle {
         })
     }
 
+    fn lay_out(&self, spans: &[Span], pages: &[Page]) -> Result<(), Error> {
+        if self.device.with_kernel(Kernel::Store).or(self.device.with_kernel(Kernel::Attention)).is_some() {
+            let pages = pages.iter().map(|page| page.keys_values.clone()).collect();
+            *lock(&self.paging) = Some(Paging::new(self.heads, spans, pages).map_err(failed)?);
+        }
+        Ok(())
+    }
+
     fn store(&self, x: &Tensor, layer: usize, spans: &[Span], pages: &mut [Page]) -> Result<(), Error> {
-        let (width, largest) = (2 * self.heads.kv * self.heads.dim, half::f16::MAX.to_f32());
-        self.device.run(|_| {
-            let keys_values = x
-                .narrow(1, x.dim(1)? - width, width)?
-                .clamp(-largest, largest)?
-                .to_dtype(kv_dtype(self.heads))?;
-            for (span, keys_values) in by_span(&keys_values, spans)? {
-                for (page, offset, rows) in pieces(span, pages) {
-                    let piece = keys_values.narrow(0, rows.start, rows.len())?;
-                    page.keys_values.slice_set(&piece, 0, layer * PAGE_TOKENS + offset)?;
-                }
-            }
-            Ok(())
-        })
+        match self.device.with_kernel(Kernel::Store).zip(lock(&self.paging).as_ref()) {
+            Some((gpu, paging)) => self.device.run(|_| gpu.store(paging, layer, None, &x.contiguous()?)),
+            None => self.device.run(|_| self.store_spans(x, layer, spans, pages)),
+        }
+    }
+
+    fn rope_and_store(
+        &self,
+        rotations: &Tensor,
+        qkv: &mut Tensor,
+        layer: usize,
+        spans: &[Span],
+        pages: &mut [Page],
+    ) -> Result<(), Error> {
+        if let Some((gpu, paging)) = self.device.with_kernel(Kernel::Store).zip(lock(&self.paging).as_ref()) {
+            return self.set(qkv, |qkv| {
+                let qkv = qkv.contiguous()?;
+                gpu.store(paging, layer, Some(rotations), &qkv).map(|()| qkv)
+            });
+        }
+        self.rope(rotations, qkv)?;
+        self.store(qkv, layer, spans, pages)
     }
 
     fn attend(
@@ -225,11 +264,15 @@ impl Backend for Candle {
         pages: &[Page],
         out: &mut Tensor,
     ) -> Result<(), Error> {
-        self.set(out, |_| {
-            let queries = by_span(&x.narrow(1, 0, self.heads.queries * self.heads.dim)?, spans)?;
-            let parts = queries.iter().map(|(span, q)| self.attend_span(how, q, span, pages));
-            Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)
-        })
+        let gpu = self.device.with_kernel(Kernel::Attention).filter(|_| Paging::can_attend(self.heads));
+        let Attending { layer, sight, scale, bias } = how;
+        match gpu.zip(lock(&self.paging).as_ref()) {
+            Some((gpu, paging)) => {
+                let bias = bias.map(|bias| &self.biases[&bias.weights.0]);
+                self.set(out, |_| gpu.attend(paging, Attend { layer, sight, scale, bias }, &x.contiguous()?))
+            }
+            None => self.set(out, |_| self.attend_spans(how, x, spans, pages)),
+        }
     }
 
     fn save(&self, hidden: &Tensor, span: &Span, pages: &mut [Page]) -> Result<(), Error> {

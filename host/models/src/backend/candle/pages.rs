@@ -1,9 +1,9 @@
-//! Pages as tensors, and attention over them.
+//! Pages as tensors, and the tensor operations that write them and attend over them.
 
 use std::ops::Range;
 
 use bulkhead_kernels::{Bias, Heads, Span};
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, DType, Result, Tensor};
 
 use super::{BLOCK_PAGES, COMPUTE, Candle, Hold};
 use crate::PAGE_TOKENS;
@@ -25,6 +25,21 @@ impl Page {
     }
 }
 
+/// A page is one tensor, so values are as wide as keys.
+pub(super) fn kv_dtype(heads: Heads) -> DType {
+    if heads.wide_keys { COMPUTE } else { DType::F16 }
+}
+
+/// Each span with its rows of `x`.
+fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> Result<Vec<(&'a Span, Tensor)>> {
+    let mut end = 0;
+    let rows = spans.iter().map(|span| {
+        end += span.rows;
+        Ok((span, x.narrow(0, end - span.rows, span.rows)?))
+    });
+    rows.collect()
+}
+
 /// A span, cut where its pages end: each piece's page, its place in that, and its rows in the span.
 pub(super) fn pieces<'a>(
     span: &'a Span,
@@ -39,14 +54,35 @@ pub(super) fn pieces<'a>(
 }
 
 impl Candle {
-    /// Attention for one span, with a running softmax over blocks of pages.
-    pub(super) fn attend_span(
+    pub(super) fn store_spans(&self, x: &Tensor, layer: usize, spans: &[Span], pages: &[Page]) -> Result<()> {
+        let (width, largest) = (2 * self.heads.kv * self.heads.dim, half::f16::MAX.to_f32());
+        let keys_values = x
+            .narrow(1, x.dim(1)? - width, width)?
+            .clamp(-largest, largest)?
+            .to_dtype(kv_dtype(self.heads))?;
+        for (span, keys_values) in by_span(&keys_values, spans)? {
+            for (page, offset, rows) in pieces(span, pages) {
+                let piece = keys_values.narrow(0, rows.start, rows.len())?;
+                page.keys_values.slice_set(&piece, 0, layer * PAGE_TOKENS + offset)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn attend_spans(
         &self,
         how: Attending<'_>,
-        q: &Tensor,
-        span: &Span,
+        x: &Tensor,
+        spans: &[Span],
         pages: &[Page],
     ) -> Result<Tensor> {
+        let queries = by_span(&x.narrow(1, 0, self.heads.queries * self.heads.dim)?, spans)?;
+        let parts = queries.iter().map(|(span, q)| self.attend_span(how, q, span, pages));
+        Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// Attention for one span, with a running softmax over blocks of pages.
+    fn attend_span(&self, how: Attending<'_>, q: &Tensor, span: &Span, pages: &[Page]) -> Result<Tensor> {
         let Heads { queries, kv, dim, .. } = self.heads;
         // The heads that share a KV head become more rows of its one product.
         let q = q.reshape((span.rows, queries, dim))?.transpose(0, 1)?.reshape((kv, (), dim))?;
