@@ -13,6 +13,7 @@ mod cli;
 mod completions;
 mod config;
 mod device;
+mod doctor;
 mod families;
 mod filters;
 mod limits;

@@ -26,6 +26,8 @@
 
 mod config;
 mod device;
+#[doc(hidden)]
+pub mod doctor;
 mod driver;
 mod engine;
 mod error;

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod bench;
+mod doctor;
 mod model;
 mod plugin;
 mod progress;
@@ -35,6 +36,8 @@ enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Check this machine's processor, memory and GPUs
+    Doctor,
 }
 
 impl Cli {
@@ -47,6 +50,7 @@ impl Cli {
             Command::Model(args) => model::run(args),
             Command::Plugin(args) => plugin::run(args),
             Command::Bench(command) => bench::run(command),
+            Command::Doctor => doctor::run(),
         }
     }
 }

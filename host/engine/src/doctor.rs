@@ -1,0 +1,71 @@
+//! What `bulkhead doctor` finds out about the machine. None of it is stable.
+
+use std::num::NonZeroUsize;
+
+use bulkhead_models::{Isa, Runtime};
+
+use crate::process::machine_memory_bytes;
+use crate::units::size;
+
+/// One line of the report.
+pub struct Finding {
+    /// Such as `memory` or `cuda:0`.
+    pub subject: String,
+    /// What was found.
+    pub detail: String,
+    /// Whether something that is there does not work.
+    pub is_fault: bool,
+}
+
+/// Looks at the processor, the memory and every GPU, and runs their start-up checks.
+pub fn examine() -> Vec<Finding> {
+    let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let mut findings = vec![
+        finding("cpu", Ok(format!("{}, {cores} threads", std::env::consts::ARCH))),
+        finding("memory", Ok(size(machine_memory_bytes()))),
+    ];
+
+    let chosen = Isa::chosen();
+    findings.extend(chosen.err().map(|cause| finding("kernels", Err(cause.to_owned()))));
+    // The models of instruction sets are only for tests.
+    findings.extend(Isa::available().filter(|isa| !isa.name().ends_with("-model")).map(|isa| {
+        let result = match isa.is_sound() {
+            true if chosen == Ok(isa) => Ok("passed, and is used".to_owned()),
+            true => Ok("passed".to_owned()),
+            false => Err("disagrees with the portable kernels".to_owned()),
+        };
+        finding(format!("kernels {}", isa.name()), result)
+    }));
+
+    match Runtime::cuda_devices() {
+        // Having no GPU is no fault, but the reason may be news.
+        0 => findings
+            .extend(Runtime::cuda(0, 1).err().map(|cause| finding("gpu", Ok(format!("none: {cause}"))))),
+        count => findings.extend((0..count).flat_map(gpu)),
+    }
+    findings
+}
+
+fn gpu(ordinal: usize) -> Vec<Finding> {
+    let device = format!("cuda:{ordinal}");
+    let runtime = match Runtime::cuda(ordinal, 1) {
+        Ok(runtime) => runtime,
+        Err(cause) => return vec![finding(device, Err(cause.to_string()))],
+    };
+    let mut findings = vec![finding(&device, Ok(runtime.device_name().to_owned()))];
+    findings.extend(runtime.device_memory().map(|memory| {
+        let detail = format!("{} free of {}", size(memory.free_bytes), size(memory.total_bytes));
+        finding(format!("{device} memory"), Ok(detail))
+    }));
+    findings.extend(runtime.kernel_checks().iter().map(|check| {
+        let result = check.fault.clone().map_or(Ok("passed, and is used".to_owned()), Err);
+        finding(format!("{device} {}", check.kernel), result)
+    }));
+    findings
+}
+
+fn finding(subject: impl Into<String>, result: Result<String, String>) -> Finding {
+    let is_fault = result.is_err();
+    let (Ok(detail) | Err(detail)) = result;
+    Finding { subject: subject.into(), detail, is_fault }
+}
