@@ -27,8 +27,7 @@ pub fn examine() -> Vec<Finding> {
 
     let chosen = Isa::chosen();
     findings.extend(chosen.err().map(|cause| finding("kernels", Err(cause.to_owned()))));
-    // The models of instruction sets are only for tests.
-    findings.extend(Isa::available().filter(|isa| !isa.name().ends_with("-model")).map(|isa| {
+    findings.extend(Isa::available().map(|isa| {
         let result = match isa.is_sound() {
             true if chosen == Ok(isa) => Ok("passed, and is used".to_owned()),
             true => Ok("passed".to_owned()),

@@ -90,6 +90,14 @@ impl Logits {
     }
 }
 
+impl Drop for Logits {
+    fn drop(&mut self) {
+        if let Held::Device { device, .. } = &self.held {
+            _ = gpu(device).bind();
+        }
+    }
+}
+
 impl Row<'_> {
     /// Copies it to `logits`.
     pub fn keep(&self, logits: &mut Logits) -> Result<(), Error> {

@@ -46,6 +46,11 @@ pub(crate) type OnLogits<'a> = &'a mut dyn FnMut(usize, usize, Row<'_>) -> Resul
 pub(crate) trait Forward: Send + Sync {
     fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error>;
     fn free_page(&self, page: u32);
+
+    /// The rows of logits that exist at once.
+    fn logits_rows(&self) -> usize {
+        LOGITS_ROWS
+    }
 }
 
 impl Model {
@@ -66,7 +71,7 @@ impl Model {
 
         let tokens = vec![0; step_tokens.min(model.shape.context_tokens)];
         let input = &tokens[..if model.encoder.is_some() { (tokens.len() - 1).max(1) } else { 0 }];
-        let logits = (tokens.len() - input.len()).min(LOGITS_ROWS);
+        let logits = (tokens.len() - input.len()).min(loaded.forward.logits_rows());
         let chunk = Chunk { tokens: &tokens, position: 0, pages: &pages, logits, input };
         if let Some(tenancy) = &mut loaded.tenancy {
             tenancy.pass_bytes = footprint.workspace_bytes - pages.len() as u64 * footprint.page_bytes;
@@ -118,7 +123,20 @@ impl Model {
 
     /// Returns a page's memory, if it has any. It does not wait for a pass, which must not be using the page.
     pub fn free_page(&self, page: u32) {
+        self.bind();
         self.forward.free_page(page);
+    }
+
+    fn bind(&self) {
+        if let Some(tenancy) = &self.tenancy {
+            _ = tenancy.gpu().bind();
+        }
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        self.bind();
     }
 }
 

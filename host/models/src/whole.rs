@@ -79,7 +79,7 @@ impl Whole {
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let _hold = device.hold(f32_bytes(model))?;
+        let _hold = device.allocating(|| device.hold(f32_bytes(model)))?;
         let mut tensors = HashMap::new();
         for band in reader.bands.iter().flatten() {
             for band in band.stack.apart().map(|stack| Band { stack, ..*band }) {
@@ -88,10 +88,7 @@ impl Whole {
             }
         }
         for stack in model.weights.vectors.iter().flat_map(|vector| vector.stack.apart()) {
-            tensors.insert(
-                stack.parts[0].name.clone(),
-                device.in_turn(|| device.vector(reader.numbers(&stack)?))?,
-            );
+            tensors.insert(stack.parts[0].name.clone(), device.vector(reader.numbers(&stack)?)?);
         }
         let build = |device: &_| {
             let tensors = VarBuilder::from_tensors(tensors, DType::F32, device);
@@ -161,6 +158,10 @@ impl Forward for Whole {
         }
         lock(&self.sequences).extend(extended);
         Ok(())
+    }
+
+    fn logits_rows(&self) -> usize {
+        1
     }
 
     fn free_page(&self, page: u32) {

@@ -18,7 +18,7 @@ mod product;
 mod sampling;
 mod simulated;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 use driver::Driver;
@@ -50,6 +50,9 @@ pub struct Gpu {
     /// That of the sampling lanes.
     scratch: Tensor,
     turn: Mutex<()>,
+    /// Whoever is next holds this, so that a busy model cannot take one turn after another.
+    queue: Mutex<()>,
+    measuring: RwLock<()>,
     driver: Arc<dyn Driver>,
 }
 
@@ -88,7 +91,8 @@ impl Gpu {
         let (loading, sampling) = (Lanes::new(&*driver, false)?, Lanes::new(&*driver, true)?);
         let scratch = sampling::scratch(&device)?;
         device.synchronize()?;
-        Ok(Self { device, loading, sampling, scratch, turn: Mutex::default(), driver })
+        let (turn, queue, measuring) = Default::default();
+        Ok(Self { device, loading, sampling, scratch, turn, queue, measuring, driver })
     }
 
     /// For a kernel to fill. On the simulated device it is NaN, so that a gap shows.
@@ -110,11 +114,21 @@ impl Gpu {
         self.driver.name()
     }
 
-    /// Waits until no other thread computes or allocates. cuBLAS has one workspace for the stream,
-    /// and [`Gpu::measure`] could not tell whose memory it saw.
+    /// Makes this the device of the calling thread. Freeing a tensor does not see to that itself.
+    pub fn bind(&self) -> Result<()> {
+        self.driver.bind()
+    }
+
+    /// Waits until no other thread computes, because cuBLAS has one workspace for the stream.
     pub fn take_turn(&self) -> Result<MutexGuard<'_, ()>> {
+        let _next = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         let turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        self.driver.bind().map(|()| turn)
+        self.bind().map(|()| turn)
+    }
+
+    /// To be held while allocating out of turn, or [`Gpu::measure`] would count that too.
+    pub fn unmeasured(&self) -> impl Sized {
+        self.measuring.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Waits for the operations and kernels that have been called so far.
@@ -131,11 +145,13 @@ impl Gpu {
     pub fn trim(&self) -> Result<()> {
         // Frees are queued on the stream like everything else.
         self.synchronize()?;
+        let _unmeasured = self.unmeasured();
         self.driver.trim()
     }
 
     /// The most memory that `work` took at once, by the driver's figures. The caller has the turn.
     pub fn measure(&self, work: impl FnOnce()) -> Result<u64> {
+        let _alone = self.measuring.write().unwrap_or_else(PoisonError::into_inner);
         self.synchronize()?;
         self.driver.reset_peak()?;
         let before = self.driver.usage()?;

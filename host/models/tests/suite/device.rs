@@ -1,5 +1,8 @@
 //! Models in a device's memory, on the simulated one: the results, the meter, and running out.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use bulkhead_models::{
     BackendKind, Checkpoint, Chunk, Error, LoadOptions, Logits, Model, Runtime, Sampling, Token, score,
 };
@@ -187,6 +190,29 @@ fn kept_logits_outlive_the_model_and_are_charged() {
     assert_eq!(used_bytes(&device), 4 * VOCABULARY as u64);
     drop(kept);
     assert_eq!(used_bytes(&device), 0);
+}
+
+#[test]
+fn a_load_allocates_while_another_model_is_in_a_pass() {
+    let (checkpoint, device) = (Checkpoint::open(&fixture("mistral")).unwrap(), simulated());
+    let first = checkpoint.load(&device, OPTIONS).unwrap();
+    let chunks = [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 1, input: &[] }];
+    let weights_bytes = checkpoint.footprint(&device, OPTIONS).weights_bytes;
+    let second = thread::scope(|scope| {
+        let mut loading = None;
+        let result = first.step(&chunks, &mut |_, _, _| {
+            let (before_bytes, deadline) = (used_bytes(&device), Instant::now() + Duration::from_secs(60));
+            loading = Some(scope.spawn(|| checkpoint.load(&device, OPTIONS)));
+            while used_bytes(&device) < before_bytes + weights_bytes {
+                assert!(Instant::now() < deadline, "the load waits for the pass");
+                thread::sleep(Duration::from_millis(1));
+            }
+            Ok(())
+        });
+        result.and_then(|()| loading.unwrap().join().unwrap()).unwrap()
+    });
+    assert_eq!(second.excess_bytes(), 0);
+    assert!(logits_of(&second, &chunks).unwrap() == logits_of(&first, &chunks).unwrap());
 }
 
 #[cfg(not(feature = "cuda"))]

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::{env, fs, slice};
 
-use bulkhead_kernels::cuda::{Gemm, Kernel, Launch, Launcher};
+use bulkhead_kernels::cuda::{Gemm, Gpu, Kernel, Launch, Launcher};
 use bulkhead_kernels::{Draw, Edit};
 use bulkhead_models::{
     BackendKind, Checkpoint, Chunk, DType, Error, Isa, LoadOptions, Logits, Runtime, Sampling,
@@ -255,9 +255,8 @@ fn kept_logits_are_sampled_by_the_kernel_as_on_the_host() {
     assert_eq!(draws.load(Ordering::Relaxed), 10);
 }
 
-static GPU: LazyLock<bulkhead_kernels::cuda::Gpu> = LazyLock::new(|| {
-    bulkhead_kernels::cuda::Gpu::simulated(CAPACITY_BYTES, Some(Arc::new(Shim(|_: &str| Ok(true))))).unwrap()
-});
+pub static GPU: LazyLock<Gpu> =
+    LazyLock::new(|| Gpu::simulated(CAPACITY_BYTES, Some(Arc::new(Shim(|_: &str| Ok(true))))).unwrap());
 
 proptest! {
     #![proptest_config(seeded(100))]

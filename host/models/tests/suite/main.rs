@@ -9,6 +9,7 @@ mod generation;
 mod gguf;
 mod hub;
 mod kernels;
+mod packed;
 mod reference;
 mod sampling;
 mod tiny;

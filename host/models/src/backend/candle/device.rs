@@ -77,7 +77,7 @@ impl Device {
         }
     }
 
-    /// Runs `f` while no other thread computes or allocates on a GPU.
+    /// Runs `f` while no other thread computes on a GPU.
     pub(crate) fn in_turn<T>(&self, f: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
         let _turn = self.gpu().map(Gpu::take_turn).transpose().map_err(failed)?;
         f()
@@ -85,6 +85,12 @@ impl Device {
 
     pub(crate) fn threads(&self) -> usize {
         self.pool.current_num_threads()
+    }
+
+    /// Runs `f`, which allocates and copies, beside any pass but a warm-up.
+    pub(crate) fn allocating<T>(&self, f: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+        let _unmeasured = self.gpu().map(Gpu::unmeasured);
+        f()
     }
 
     /// A matrix in `f32`, whatever its bands are encoded in.
@@ -104,11 +110,11 @@ impl Device {
                 order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
             }
         }
-        self.in_turn(|| self.run(|device| Tensor::from_vec(numbers, ((), bands[0].stack.columns), device)))
+        self.allocating(|| self.run(|device| Tensor::from_vec(numbers, ((), bands[0].stack.columns), device)))
     }
 
     pub(crate) fn vector(&self, numbers: Vec<f32>) -> Result<Tensor, Error> {
-        self.run(|device| Tensor::new(numbers, device))
+        self.allocating(|| self.run(|device| Tensor::new(numbers, device)))
     }
 
     pub(crate) fn run<T: Send>(

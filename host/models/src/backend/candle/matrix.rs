@@ -36,7 +36,7 @@ impl Matrix {
 
         let allocate = |band: &Band| {
             let order = reader.column_order(band)?;
-            device.in_turn(|| {
+            device.allocating(|| {
                 device.run(|device| {
                     let weights =
                         Packed::zeros(band.encoding, band.stack.rows(), band.stack.columns, device)?;

@@ -56,9 +56,9 @@ impl Candle {
         model: &Architecture,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let _hold = device.hold(footprint::gpu_weights_bytes(model, reader.bands))?;
+        let _hold = device.allocating(|| device.hold(footprint::gpu_weights_bytes(model, reader.bands)))?;
         let vectors = reader.vectors(&model.weights)?.into_iter().map(|numbers| device.vector(numbers));
-        let vectors: Vec<_> = device.in_turn(|| vectors.collect())?;
+        let vectors = vectors.collect::<Result<Vec<_>, _>>()?;
         let biases = model.relative_biases().map(|bias| {
             let weights = vectors[bias.weights.0].reshape(((), model.shape.heads.queries))?;
             Ok((bias.weights.0, RelativeBias::new(&bias.buckets, weights)?))
@@ -69,7 +69,7 @@ impl Candle {
             saved_width: model.saved_width(),
             page_bytes: footprint::gpu_page_bytes(model),
             allows_f16: model.encoder.is_none(),
-            biases: device.in_turn(|| biases.collect::<Result<_, _>>().map_err(failed))?,
+            biases: device.allocating(|| biases.collect::<Result<_, _>>().map_err(failed))?,
             vectors,
             paging: Mutex::default(),
             matrices: Matrix::load_all(&device, reader)?,
