@@ -202,7 +202,7 @@ impl Engine {
         let entries = self.0.registry.entries();
         self.0.driver.read(|state| {
             let (counters, now) = (state.scheduler.counters(), self.0.driver.now());
-            let has_gpu = self.0.driver.has_gpu();
+            let has_gpu = self.0.driver.gpu.is_some();
             let (running, _) = state.scheduler.sequences(None);
             Status {
                 memory: memory_status(state.scheduler.memory(Place::Host)),

@@ -3,9 +3,6 @@
 //! Nothing tells a process that another has taken the GPU's memory or given it back. The first shows
 //! as a failed allocation. The second is looked for when a request arrives, so an idle server sleeps.
 
-#[cfg(test)]
-mod tests;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,10 +15,6 @@ use crate::units::size;
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Driver {
-    pub fn has_gpu(&self) -> bool {
-        self.gpu.is_some()
-    }
-
     /// Asks the GPU's driver, so call it without the lock.
     pub(super) fn gpu_free_bytes(&self) -> u64 {
         self.gpu.as_ref().map_or(0, |gpu| gpu.free_bytes())
@@ -29,7 +22,7 @@ impl Driver {
 
     /// Grows a budget that has shrunk, as far as there is room again.
     pub fn recheck_gpu(self: &Arc<Self>) {
-        if !self.has_gpu() || !self.update(|state, now| self.begin_recheck(state, now)).unwrap_or(false) {
+        if self.gpu.is_none() || !self.update(|state, now| self.begin_recheck(state, now)).unwrap_or(false) {
             return;
         }
         let free_bytes = self.gpu_free_bytes();

@@ -38,7 +38,7 @@ pub(crate) struct Driver {
     work: Condvar,
     started: Instant,
     config: bulkhead_scheduler::Config,
-    gpu: Option<Gpu>,
+    pub gpu: Option<Gpu>,
     pulse: Pulse,
 }
 

@@ -1,16 +1,34 @@
 //! The candle back end on a simulated device, whose memory the tests take away as another process would.
 
-use futures::future::join_all;
+use std::time::Duration;
 
-use crate::{
-    Backend, Config, Device, Engine, Error, ErrorKind, EvictionReason, MemoryStatus, ModelOptions, Request,
-};
+use bulkhead_engine::*;
+use futures::future::join_all;
+use libtest_mimic::{Arguments, Trial};
 
 const LIMIT_BYTES: u64 = 1 << 30;
 
+fn main() {
+    init();
+    macro_rules! trials {
+        ($($test:ident,)*) => {
+            vec![$(Trial::test(stringify!($test), || {
+                tokio::runtime::Runtime::new()?.block_on($test());
+                Ok(())
+            })),*]
+        };
+    }
+    let trials = trials![
+        unloading_gives_everything_back_to_the_driver,
+        a_load_that_finds_the_gpu_full_evicts_and_tries_again,
+        steps_that_find_the_gpu_full_are_run_again_with_the_same_result,
+        a_gpu_with_no_room_says_so_and_recovers,
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
 struct Rig {
     engine: Engine,
-    _cache: tempfile::TempDir,
 }
 
 impl Rig {
@@ -21,17 +39,13 @@ impl Rig {
                 ModelOptions::new(format!("{}/../../tests/data/tiny/{name}", env!("CARGO_MANIFEST_DIR"))),
             )
         };
-        let cache = tempfile::tempdir().unwrap();
-        let config = Config {
-            models: ["llama3", "qwen2", "t5"].map(tiny).into(),
-            device: Device::Simulated,
-            backend: Backend::Candle,
-            gpu_memory_bytes: Some(LIMIT_BYTES),
-            cache_dir: Some(cache.path().into()),
-            threads: Some(1),
-            ..Config::default()
-        };
-        Self { engine: Engine::new(config).unwrap(), _cache: cache }
+        let mut config = Config::default();
+        config.models = ["llama3", "qwen2", "t5"].map(tiny).into();
+        config.device = Device::Simulated;
+        config.gpu_memory_bytes = Some(LIMIT_BYTES);
+        config.cache_dir = Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into());
+        config.threads = Some(1);
+        Self { engine: Engine::new(config).unwrap() }
     }
 
     fn memory(&self) -> MemoryStatus {
@@ -40,18 +54,18 @@ impl Rig {
 
     /// Takes all of the device but `bytes`.
     fn leave(&self, bytes: u64) {
-        let runtime = &self.engine.0.driver.gpu.as_ref().unwrap().runtime;
+        let runtime = tools::gpu_runtime(&self.engine).unwrap();
         runtime.take_from_simulated(runtime.device_memory().unwrap().total_bytes.saturating_sub(bytes));
     }
 
     fn allocated_bytes(&self) -> u64 {
-        let gpu = self.engine.0.driver.gpu.as_ref().unwrap();
-        gpu.runtime.device_memory().unwrap().total_bytes - gpu.free_bytes()
+        let memory = tools::gpu_runtime(&self.engine).unwrap().device_memory().unwrap();
+        memory.total_bytes - memory.free_bytes
     }
 
     /// The ids of the reply, and how many of the prompt's tokens have a score.
     async fn ask(&self, model: &str, first: u32) -> Result<(Vec<u32>, usize), Error> {
-        let mut request = Request::new(crate::Input::Tokens((first..first + 40).collect()));
+        let mut request = Request::new(Input::Tokens((first..first + 40).collect()));
         request.model = Some(model.into());
         request.max_new_tokens = Some(60);
         request.prompt_logprobs = model != "t5";
@@ -61,7 +75,6 @@ impl Rig {
     }
 }
 
-#[tokio::test]
 async fn unloading_gives_everything_back_to_the_driver() {
     let rig = Rig::new();
     for model in ["llama3", "t5"] {
@@ -73,7 +86,6 @@ async fn unloading_gives_everything_back_to_the_driver() {
     }
 }
 
-#[tokio::test]
 async fn a_load_that_finds_the_gpu_full_evicts_and_tries_again() {
     let rig = Rig::new();
     let expected = rig.ask("qwen2", 10).await.unwrap();
@@ -89,7 +101,6 @@ async fn a_load_that_finds_the_gpu_full_evicts_and_tries_again() {
     assert!(rig.memory().budget < 2 * alone_bytes);
 }
 
-#[tokio::test]
 async fn steps_that_find_the_gpu_full_are_run_again_with_the_same_result() {
     let ask_all = async |rig: &Rig| {
         let replies = join_all((0..48).map(|client| rig.ask("llama3", 10 + client))).await;
@@ -106,7 +117,6 @@ async fn steps_that_find_the_gpu_full_are_run_again_with_the_same_result() {
     assert!(rig.engine.status().unwrap().preemptions > 0);
 }
 
-#[tokio::test]
 async fn a_gpu_with_no_room_says_so_and_recovers() {
     let rig = Rig::new();
     rig.leave(1 << 10);
@@ -115,7 +125,8 @@ async fn a_gpu_with_no_room_says_so_and_recovers() {
     assert!(error.to_string().contains("another process"), "{error}");
 
     rig.leave(u64::MAX);
-    tokio::time::sleep(super::RECHECK_INTERVAL).await;
+    // The driver is asked at most once a second.
+    tokio::time::sleep(Duration::from_secs(1)).await;
     rig.ask("llama3", 10).await.unwrap();
     assert_eq!(rig.memory().budget, LIMIT_BYTES);
 }
