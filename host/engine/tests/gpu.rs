@@ -6,7 +6,7 @@ use bulkhead_engine::*;
 use futures::future::join_all;
 use libtest_mimic::{Arguments, Trial};
 
-const LIMIT_BYTES: u64 = 1 << 30;
+const LIMIT_BYTES: u64 = 4 << 30;
 
 fn main() {
     init();
@@ -40,7 +40,7 @@ impl Rig {
             )
         };
         let mut config = Config::default();
-        config.models = ["llama3", "qwen2", "t5"].map(tiny).into();
+        config.models = ["llama3", "t5"].map(tiny).into();
         config.device = Device::Simulated;
         config.gpu_memory_bytes = Some(LIMIT_BYTES);
         config.cache_dir = Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into());
@@ -86,19 +86,24 @@ async fn unloading_gives_everything_back_to_the_driver() {
     }
 }
 
+/// With a real model, since a tiny one is nearly all workspace.
 async fn a_load_that_finds_the_gpu_full_evicts_and_tries_again() {
     let rig = Rig::new();
-    let expected = rig.ask("qwen2", 10).await.unwrap();
-    let alone_bytes = rig.memory().used;
-    rig.engine.unload("qwen2").await.unwrap();
-    rig.ask("llama3", 10).await.unwrap();
-    rig.leave(alone_bytes.max(rig.memory().used) / 4 * 5);
+    for (name, dtype) in [("a", DType::Bf16), ("b", DType::F16)] {
+        let mut options = ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct");
+        options.dtype = Some(dtype);
+        rig.engine.add_model(name, options).await.unwrap();
+    }
+    rig.engine.load("a").await.unwrap();
+    let alone = rig.memory();
+    let left_bytes = alone.used + alone.weights / 2;
+    rig.leave(left_bytes);
 
-    assert_eq!(rig.ask("qwen2", 10).await.unwrap(), expected);
+    rig.engine.load("b").await.unwrap();
     let evictions = rig.engine.status().unwrap().evictions;
-    assert_eq!(evictions.iter().map(|eviction| &eviction.model).collect::<Vec<_>>(), ["llama3"]);
-    assert!([EvictionReason::GpuMemoryTaken, EvictionReason::Memory].contains(&evictions[0].reason));
-    assert!(rig.memory().budget < 2 * alone_bytes);
+    let evicted: Vec<_> = evictions.iter().map(|eviction| (&*eviction.model, eviction.reason)).collect();
+    assert_eq!(evicted, [("a", EvictionReason::Memory)]);
+    assert!((alone.used..left_bytes).contains(&rig.memory().budget));
 }
 
 async fn steps_that_find_the_gpu_full_are_run_again_with_the_same_result() {
