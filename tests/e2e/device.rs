@@ -3,9 +3,9 @@
 use crate::reference::tiny;
 use crate::support::*;
 
-fn serving(toml: &str, flags: &[&str]) -> Server {
+fn serving(flags: &[&str]) -> Server {
     let models = ["llama3", "qwen2"].map(|name| format!("--model={name}={}", tiny(name)));
-    Server::exactly(toml, &[&[&models[0], &models[1], "--device=simulated"], flags].concat())
+    Server::exactly("", &[&[&models[0], &models[1], "--device=simulated"], flags].concat())
 }
 
 fn ask(model: &str) -> Value {
@@ -14,7 +14,7 @@ fn ask(model: &str) -> Value {
 
 /// What `llama3` takes on the device.
 fn model_bytes() -> u64 {
-    let server = serving("", &[]);
+    let server = serving(&[]);
     server.generate(&ask("llama3"));
     server.idle()["gpu_memory"]["used"].number()
 }
@@ -22,7 +22,7 @@ fn model_bytes() -> u64 {
 #[test]
 fn models_swap_within_the_gpu_budget_and_one_on_the_cpu_stays() {
     let budget = model_bytes() / 2 * 3;
-    let server = serving("", &[&format!("--gpu-memory={budget}")]);
+    let server = serving(&[&format!("--gpu-memory={budget}")]);
     server.put("/models/cpu", &json!({ "source": tiny("llama3"), "device": "cpu" })).ok();
     let expected = server.generate(&ask("cpu"));
     for _ in 0..3 {
@@ -40,8 +40,11 @@ fn models_swap_within_the_gpu_budget_and_one_on_the_cpu_stays() {
 
 #[test]
 fn what_cannot_fit_the_gpu_is_refused_with_its_flag() {
-    let server = serving("", &[&format!("--gpu-memory={}", model_bytes() / 2)]);
-    server.post("/generate", &ask("llama3")).fails(422, &["of GPU memory", "raise --gpu-memory"]);
+    let toml = format!("[models.cpu]\nsource = '{}'\ndevice = 'cpu'", tiny("llama3"));
+    let server =
+        Server::exactly(&toml, &["--device=simulated", &format!("--gpu-memory={}", model_bytes() / 2)]);
+    let added = server.put("/models/m", &json!({ "source": tiny("llama3") }));
+    added.fails(422, &["of GPU memory", "raise --gpu-memory"]);
 }
 
 #[test]
