@@ -12,7 +12,7 @@ use crate::pool::Shared;
 use crate::sight::row_width;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
-use crate::tile::{Ahead, F16, F32, accumulate, row_tiles, tile_rows, with_height};
+use crate::tile::{Ahead, F16, F32, accumulate, pair_rows, row_tiles, tile_rows, with_height};
 use crate::{Attention, Bias, Block, Heads, Kernels, PAGE_TOKENS, Span};
 
 /// The keys between two updates of the running softmax.
@@ -121,7 +121,7 @@ impl Task<'_> {
                 if tokens.is_empty() {
                     continue;
                 }
-                with_height!(tile.len(), tile_rows::<S, F16>(), R => if const { S::WIDE || R <= 2 } {
+                with_height!(tile.len(), tile_rows::<S, F16>(), R => if const { R <= pair_rows::<S, F16>() } {
                     self.block::<S, R, 2>(s, &mut queries[tile], tokens)
                 } else {
                     self.block::<S, R, 1>(s, &mut queries[tile], tokens)
@@ -185,25 +185,19 @@ impl Task<'_> {
         scores: &mut [[f32; BLOCK_TOKENS]; R],
     ) {
         for (i, index) in pages.enumerate() {
-            let (page, ahead) = self.page(index);
+            let (page, later_bytes) = self.page(index);
             for panel in (0..PAGE_TOKENS / LANES).step_by(P) {
                 let mut sums = [[s.splat(0.0); P]; R];
                 if self.heads.wide_keys {
                     let keys = from_fn(|p| self.history.slot.wide_keys(page, panel + p));
-                    accumulate::<S, F32, R, P>(
-                        s,
-                        &mut sums,
-                        q,
-                        keys,
-                        Ahead { stride_bytes: size_of::<[f32; LANES]>(), ..ahead },
-                    );
+                    accumulate::<S, F32, R, P>(s, &mut sums, q, keys, Ahead::in_step::<F32, P>(later_bytes));
                 } else {
                     accumulate::<S, F16, R, P>(
                         s,
                         &mut sums,
                         q,
                         from_fn(|p| self.history.slot.keys(page, panel + p)),
-                        ahead,
+                        Ahead::in_step::<F16, P>(later_bytes),
                     );
                 }
                 for r in 0..R {
@@ -228,14 +222,14 @@ impl Task<'_> {
         for panel in (0..self.heads.dim.div_ceil(LANES)).step_by(P) {
             let mut sums = [[s.splat(0.0); P]; R];
             for (i, index) in pages.clone().enumerate() {
-                let (page, ahead) = self.page(index);
+                let (page, later_bytes) = self.page(index);
                 let weights = from_fn(|r| &weights[r][i * PAGE_TOKENS..][..PAGE_TOKENS]);
                 accumulate::<S, F16, R, P>(
                     s,
                     &mut sums,
                     weights,
                     from_fn(|p| self.history.slot.values(page, panel + p)),
-                    ahead,
+                    Ahead::in_step::<F16, P>(later_bytes),
                 );
             }
             for (r, sums) in sums.into_iter().enumerate() {
@@ -246,9 +240,9 @@ impl Task<'_> {
         }
     }
 
-    /// A page, and the way to the same place a block later, which no hardware prefetcher can guess.
+    /// A page, and the offset of the same place a block later, which no hardware prefetcher can guess.
     #[inline(always)]
-    fn page(&self, index: usize) -> (&Block, Ahead) {
+    fn page(&self, index: usize) -> (&Block, usize) {
         let Self { history, next, .. } = self;
         let (later, later_index) = if index + BLOCK_PAGES < history.table.len() {
             (history, index + BLOCK_PAGES)
@@ -259,6 +253,6 @@ impl Task<'_> {
         let offset_bytes = later.table.get(later_index).map_or(0, |&wanted| {
             later.slot.address(&self.pages[wanted]).wrapping_sub(history.slot.address(page))
         });
-        (page, Ahead { offset_bytes, stride_bytes: size_of::<[u16; LANES]>() })
+        (page, offset_bytes)
     }
 }

@@ -9,11 +9,13 @@ use crate::integer::{Q4, Q4Offset, Q5, Q5Offset, Q6, Q8, Rounded};
 use crate::isa::with_simd;
 use crate::pool::Shared;
 use crate::simd::{LANES, Simd, prefetch};
-use crate::tile::{Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, row_tiles, tile_rows, with_height};
+use crate::tile::{
+    Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, pair_rows, row_tiles, tile_rows, with_height,
+};
 use crate::{DType, Encoding, GROUP_COLUMNS, Kernels, Matrix, Quant};
 
-/// About what a stream of weights covers while one request to memory is under way.
-pub(crate) const LATENCY_BYTES: usize = 1 << 10;
+/// What a stream of weights covers while the slowest requests to memory are under way.
+pub(crate) const LATENCY_BYTES: usize = 4 << 10;
 
 impl Kernels {
     /// `out = x wᵀ`. `scratch` has a word for every two numbers of `x`, at least.
@@ -34,15 +36,6 @@ struct Product<'a> {
     out: Shared<'a, f32>,
     out_width: usize,
     adds: bool,
-}
-
-/// How many panels fit in the registers beside `rows` rows. Memory gives more to four streams than to two.
-const fn tile_panels<S: Simd, F: Format>(rows: usize) -> usize {
-    match (S::WIDE, F::IS_INTEGER, rows) {
-        (true, false, ..=5) | (true, true, ..=2) | (false, false, 1) => 4,
-        (true, ..) | (false, false, 2) | (false, true, 1) => 2,
-        (false, ..) => 1,
-    }
 }
 
 impl<'a> Product<'a> {
@@ -131,37 +124,40 @@ impl<'a> Product<'a> {
         rounded
     }
 
-    /// A task takes its panels through every row, so each weight leaves memory once.
     fn multiply<S: Simd, F: Format>(&self, s: S, x: &[F::Input]) {
-        let panels = tile_panels::<S, F>(self.rows);
-        self.kernels.pool.run(self.w.rows.div_ceil(panels * LANES), &|task| {
+        // With a single tile memory is the limit, and it is fastest when read from start to end.
+        let is_one_stream = F::KEEPS_UP && self.rows <= tile_rows::<S, F>();
+        if is_one_stream || self.rows.min(tile_rows::<S, F>()) > pair_rows::<S, F>() {
+            self.run_tasks::<S, F, 1>(s, x);
+        } else {
+            self.run_tasks::<S, F, 2>(s, x);
+        }
+    }
+
+    /// A task takes its `P` panels through every row, so each weight leaves memory once.
+    fn run_tasks<S: Simd, F: Format, const P: usize>(&self, s: S, x: &[F::Input]) {
+        self.kernels.pool.run(self.w.rows.div_ceil(P * LANES), &|task| {
             let tiles = row_tiles(self.rows, tile_rows::<S, F>());
-            let (count, first) = (tiles.len(), task * panels);
+            let count = tiles.len();
             for (tile, rows) in tiles.enumerate() {
-                let ahead = self.ahead::<F>(panels, tile, count);
-                // A tile that is not alone has at least half the most rows, so all have `panels` panels.
-                with_height!(rows.len(), tile_rows::<S, F>(), R => if const { tile_panels::<S, F>(R) == 1 } {
-                    self.tile::<S, F, R, 1>(s, x, rows, first..first + panels, ahead);
-                } else if const { tile_panels::<S, F>(R) == 2 } {
-                    self.tile::<S, F, R, 2>(s, x, rows, first..first + panels, ahead);
-                } else {
-                    self.tile::<S, F, R, 4>(s, x, rows, first..first + panels, ahead);
+                let ahead = self.ahead::<F, P>(tile, count);
+                with_height!(rows.len(), if P == 1 { tile_rows::<S, F>() } else { pair_rows::<S, F>() }, R => {
+                    self.tile::<S, F, R, P>(s, x, rows, task * P..(task + 1) * P, ahead);
                 });
             }
         });
     }
 
-    /// With one tile, memory is the limit and only its latency needs hiding. With more, each tile
-    /// fetches its share of the next task's panels, so that memory and arithmetic overlap.
-    fn ahead<F: Format>(&self, panels: usize, tile: usize, tiles: usize) -> Ahead {
-        let step_bytes = size_of::<F::Step>();
-        if tiles == 1 {
-            return Ahead { offset_bytes: LATENCY_BYTES, stride_bytes: step_bytes };
+    /// A lone panel that is read once needs only the latency hidden. Otherwise each tile fetches
+    /// its share of the next task's panels, so that memory and arithmetic overlap.
+    fn ahead<F: Format, const P: usize>(&self, tile: usize, tiles: usize) -> Ahead {
+        if P == 1 && tiles == 1 {
+            return Ahead::in_step::<F, P>(LATENCY_BYTES);
         }
-        let panel_bytes = self.w.encoding.panel_bytes(self.w.columns);
+        let task_bytes = P * self.w.encoding.panel_bytes(self.w.columns);
         Ahead {
-            offset_bytes: panels * panel_bytes + tile * panel_bytes / tiles,
-            stride_bytes: step_bytes.div_ceil(tiles),
+            offset_bytes: task_bytes + tile * task_bytes / tiles,
+            stride_bytes: size_of::<[F::Step; P]>().div_ceil(tiles),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::{DType, GROUP_COLUMNS, Group, Quant};
 pub const PANEL_ROWS: usize = LANES;
 
 /// Rows are padded with zeros to a multiple of the widest tile, so that no tile is cut short.
-const PADDED_ROWS: usize = 4 * PANEL_ROWS;
+const PADDED_ROWS: usize = 2 * PANEL_ROWS;
 
 /// A packed matrix with a row for each output and a column for each input.
 #[derive(Clone, Copy)]

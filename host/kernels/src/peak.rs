@@ -19,7 +19,7 @@ const THREAD_TASKS: usize = 64;
 const TASK_STEPS: usize = 1 << 14;
 
 /// The best of these counts, since whatever else the machine does can only slow a round.
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 10;
 
 impl Kernels {
     /// Measures how fast memory is read, with the number of streams to a thread that suits it best.
@@ -62,7 +62,7 @@ fn read<S: Simd, const STREAMS: usize>(s: S, bytes: &[u8]) {
     for step in 0..steps {
         for (stream, largest) in largest.iter_mut().enumerate() {
             let line = &lines[stream * steps + step];
-            prefetch(line.as_ptr().cast::<u8>().wrapping_add(4 * LATENCY_BYTES / STREAMS));
+            prefetch(line.as_ptr().cast::<u8>().wrapping_add(LATENCY_BYTES / STREAMS));
             *largest = s.max(s.load(line), *largest);
         }
     }

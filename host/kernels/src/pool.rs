@@ -17,7 +17,10 @@ use std::time::{Duration, Instant};
 use std::{hint, io};
 
 /// Longer than the gaps within a pass, and far shorter than a time slice.
-const SPIN: Duration = Duration::from_micros(300);
+const WORKER_SPIN: Duration = Duration::from_micros(300);
+
+/// Longer than most tasks. A worker that takes longer may have lost its core.
+const CALLER_SPIN: Duration = Duration::from_micros(100);
 
 /// How often a caller that has spun in vain looks for the end of its job.
 const NAP: Duration = Duration::from_micros(50);
@@ -91,7 +94,7 @@ impl Pool {
 
         state.drain(0);
         let finished = || state.unfinished.load(Acquire) == 0;
-        if !spin_until(finished) {
+        if !spin_until(CALLER_SPIN, hint::spin_loop, finished) {
             // Leave the core, so that the worker we are waiting for can have it.
             while !finished() {
                 thread::sleep(NAP);
@@ -127,7 +130,8 @@ impl State {
             self.drain(home);
             // If others empty this run before we see it, they did not need us.
             let has_work = || !self.runs[home].is_empty();
-            spin_until(|| has_work() || self.passes.load(Relaxed) == 0);
+            // Beside a busy process it may share a core with the caller, whose time it must not take.
+            spin_until(WORKER_SPIN, thread::yield_now, || has_work() || self.passes.load(Relaxed) == 0);
             if !has_work() {
                 thread::park();
             }
@@ -153,14 +157,14 @@ impl State {
     }
 }
 
-/// Returns false if `condition` did not come true within [`SPIN`].
-fn spin_until(condition: impl Fn() -> bool) -> bool {
+/// Returns false if `condition` did not come true within `limit`.
+fn spin_until(limit: Duration, pause: impl Fn(), condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {
-        if start.elapsed() > SPIN {
+        if start.elapsed() > limit {
             return false;
         }
-        hint::spin_loop();
+        pause();
     }
     true
 }

@@ -21,6 +21,15 @@ pub(crate) const fn tile_rows<S: Simd, F: Format>() -> usize {
     }
 }
 
+/// The most rows in a tile of two panels.
+pub(crate) const fn pair_rows<S: Simd, F: Format>() -> usize {
+    match (S::WIDE, F::IS_INTEGER) {
+        (true, _) => tile_rows::<S, F>(),
+        (false, false) => 2,
+        (false, true) => 0,
+    }
+}
+
 /// The sums of `R` rows and `P` panels.
 pub(crate) type Sums<S, const R: usize, const P: usize> = [[<S as Simd>::V; P]; R];
 
@@ -35,13 +44,10 @@ pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
 ) {
     let steps = w[0].len();
     assert!(x.iter().all(|row| row.len() >= steps) && w.iter().all(|panel| panel.len() == steps));
-    let lines = size_of::<F::Step>().div_ceil(LINE_BYTES);
-    let mut wanted = ahead.offset_bytes;
+    let mut wanted = w[0].as_ptr().cast::<u8>().wrapping_add(ahead.offset_bytes);
     for i in 0..steps {
-        for line in 0..lines {
-            for panel in w {
-                prefetch(panel.as_ptr().cast::<u8>().wrapping_add(wanted).wrapping_add(line * LINE_BYTES));
-            }
+        for line in 0..size_of::<[F::Step; P]>().div_ceil(LINE_BYTES) {
+            prefetch(wanted.wrapping_add(line * LINE_BYTES));
         }
         wanted = wanted.wrapping_add(ahead.stride_bytes);
         // SAFETY: `i < steps`, and the assertion above gives every slice at least `steps` elements.
@@ -50,12 +56,20 @@ pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
     }
 }
 
-/// What to prefetch while a panel is read: step `i` asks for the panel's own address plus
-/// `offset_bytes + i * stride_bytes`, wrapping.
+/// What to prefetch while panels are read: step `i` asks for the first one's address plus
+/// `offset_bytes + i * stride_bytes`, wrapping. It is one stream, to which memory gives more than to several.
 #[derive(Clone, Copy)]
 pub(crate) struct Ahead {
     pub offset_bytes: usize,
     pub stride_bytes: usize,
+}
+
+impl Ahead {
+    /// Asks for as much as `P` panels take.
+    #[inline(always)]
+    pub(crate) fn in_step<F: Format, const P: usize>(offset_bytes: usize) -> Self {
+        Self { offset_bytes, stride_bytes: size_of::<[F::Step; P]>() }
+    }
 }
 
 /// Splits `rows` into the fewest tiles of at most `most`, of even height, since a short tile leaves the multipliers idle.
@@ -92,6 +106,8 @@ pub(crate) trait Format {
     type Step: Pod + Sync;
     /// Whether a step adds up integers first, in registers of their own.
     const IS_INTEGER: bool = false;
+    /// Whether one panel keeps up with memory, although each of its steps waits for the one before.
+    const KEEPS_UP: bool = Self::IS_INTEGER;
 
     fn step<S: Simd, const R: usize, const P: usize>(
         s: S,
@@ -178,6 +194,7 @@ pub(crate) struct Bf16Dot;
 impl Format for Bf16Dot {
     type Input = u32;
     type Step = [u32; LANES];
+    const KEEPS_UP: bool = true;
 
     #[inline(always)]
     fn step<S: Simd, const R: usize, const P: usize>(
