@@ -46,3 +46,34 @@ fn a_panic_reaches_the_caller_and_spares_the_pool() {
     assert!(run(7).is_err());
     assert!(run(9).is_ok());
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_idle_worker_sleeps_and_never_wakes() {
+    use std::sync::{Barrier, OnceLock};
+    use std::time::Duration;
+    use std::{fs, thread};
+
+    let (pool, both, worker) = (Pool::new(2).unwrap(), Barrier::new(2), OnceLock::new());
+    let (caller, pass) = (thread::current().id(), pool.begin_pass());
+    pool.run(2, &|_| {
+        both.wait();
+        if thread::current().id() != caller {
+            worker.set(fs::canonicalize("/proc/thread-self").unwrap()).unwrap();
+        }
+    });
+    drop(pass);
+
+    let activity = || {
+        let status = fs::read_to_string(worker.get().unwrap().join("status")).unwrap();
+        String::from_iter(
+            status.lines().filter(|line| line.starts_with("State") || line.contains("ctxt_switches")),
+        )
+    };
+    let rests = || {
+        let before = activity();
+        thread::sleep(Duration::from_millis(200));
+        before.contains("sleeping") && activity() == before
+    };
+    assert!((0..50).any(|_| rests()), "{}", activity());
+}
