@@ -47,7 +47,7 @@ pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind};
 pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
-pub use plugins::{PluginInfo, PluginKind, PluginLimits};
+pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::init;
 pub use registry::{DType, ModelOptions, Quantize};
 pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};

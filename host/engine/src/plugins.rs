@@ -1,8 +1,9 @@
 //! Uploading, configuring and removing plugins, and getting them ready for a model.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulkhead_sandbox::{Init, Kind, Plugin};
+use bulkhead_sandbox::{Cause, Init, Kind, Plugin, Totals};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -30,6 +31,27 @@ pub struct PluginInfo {
     pub config: Value,
     /// The limits in force.
     pub limits: PluginLimits,
+    /// What it has cost.
+    pub totals: PluginTotals,
+}
+
+/// What all versions of a plugin have cost since the start, in failed and cancelled requests too.
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct PluginTotals {
+    /// Instances that were made for it.
+    pub instances: u64,
+    /// Their CPU time.
+    pub cpu_ms: f64,
+    /// The most memory that one of them had.
+    pub peak_bytes: u64,
+    /// By cause: `init`, `time`, `memory`, `trap`, `error` or `output`.
+    #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, u64>))]
+    pub failures: BTreeMap<&'static str, u64>,
+    /// Whether the plugin ships with Bulkhead.
+    #[serde(skip)]
+    pub builtin: bool,
 }
 
 /// What a plugin does.
@@ -70,12 +92,12 @@ impl Engine {
     ) -> Result<PluginInfo, Error> {
         let PluginLimits { memory_bytes, start_ms, step_ms } = limits;
         let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
-        Ok(describe(&self.0.sandbox.upload(name, file, limits).await?))
+        Ok(self.describe(&self.0.sandbox.upload(name, file, limits).await?))
     }
 
     /// Sets what a plugin's `init` is given.
     pub async fn configure_plugin(&self, name: &str, config: &Value) -> Result<PluginInfo, Error> {
-        Ok(describe(&self.0.sandbox.configure(name, &config.to_string()).await?))
+        Ok(self.describe(&self.0.sandbox.configure(name, &config.to_string()).await?))
     }
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
@@ -96,12 +118,27 @@ impl Engine {
 
     /// The plugin called `NAME` or `NAME@sha256:DIGEST`.
     pub fn plugin(&self, reference: &str) -> Result<PluginInfo, Error> {
-        Ok(describe(&self.0.sandbox.resolve(reference)?))
+        Ok(self.describe(&self.0.sandbox.resolve(reference)?))
     }
 
     /// Every plugin, the built-in ones too.
     pub fn plugins(&self) -> Result<Vec<PluginInfo>, Error> {
-        Ok(self.0.sandbox.list()?.iter().map(describe).collect())
+        let (plugins, totals) = (self.0.sandbox.list()?, self.0.sandbox.totals());
+        Ok(plugins.iter().map(|plugin| describe(plugin, &totals)).collect())
+    }
+
+    /// The totals of the plugins that requests have wanted, by name. Unlike
+    /// [`plugins`](Self::plugins), this reads no file.
+    pub fn plugin_totals(&self) -> BTreeMap<String, PluginTotals> {
+        let entry = |(name, totals): (String, _)| {
+            let totals = summarise(totals, self.0.sandbox.builtin(&name).is_some());
+            (name, totals)
+        };
+        self.0.sandbox.totals().into_iter().map(entry).collect()
+    }
+
+    fn describe(&self, plugin: &Plugin) -> PluginInfo {
+        describe(plugin, &self.0.sandbox.totals())
     }
 
     pub(crate) fn resolve(&self, call: &PluginCall, kind: Kind) -> Result<Plugin, Error> {
@@ -144,7 +181,7 @@ impl Engine {
     }
 }
 
-fn describe(plugin: &Plugin) -> PluginInfo {
+fn describe(plugin: &Plugin, totals: &BTreeMap<String, Totals>) -> PluginInfo {
     let bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms } = plugin.limits();
     PluginInfo {
         name: plugin.name().into(),
@@ -158,5 +195,16 @@ fn describe(plugin: &Plugin) -> PluginInfo {
         versions: plugin.versions(),
         config: serde_json::from_str(plugin.config_json()).unwrap_or_default(),
         limits: PluginLimits { memory_bytes, start_ms, step_ms },
+        totals: summarise(totals.get(plugin.name()).copied().unwrap_or_default(), plugin.is_builtin()),
+    }
+}
+
+fn summarise(totals: Totals, builtin: bool) -> PluginTotals {
+    PluginTotals {
+        instances: totals.instances,
+        cpu_ms: totals.cpu.as_micros() as f64 / 1000.0,
+        peak_bytes: totals.peak_bytes,
+        failures: Cause::ALL.map(|cause| (cause.name(), totals.failures(cause))).into(),
+        builtin,
     }
 }

@@ -29,6 +29,7 @@ mod records;
 mod runtime;
 mod sandbox;
 mod store;
+mod totals;
 
 pub use compile::run_helper_if_asked;
 pub use constraint::Constraint;
@@ -44,6 +45,7 @@ pub use records::{
     Usage,
 };
 pub use sandbox::{Config, Sandbox};
+pub use totals::{Cause, Totals};
 
 /// An index into a model's vocabulary.
 pub type Token = u32;

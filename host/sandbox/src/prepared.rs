@@ -8,6 +8,7 @@ use crate::digest::Key;
 use crate::error::Fault;
 use crate::init::Argument;
 use crate::runtime::{Allowance, Instance, Linked, Meter, OVERHEAD_BYTES, Runtime};
+use crate::totals::Account;
 use crate::{
     Constraint, Decision, Encoder, Ending, Error, FilterRequest, Init, Plugin, Prompt, RouterModel,
     RouterRequest, TemplateRequest, Token, Tokenizer, Usage,
@@ -21,6 +22,7 @@ struct Parts {
     runtime: Arc<Runtime>,
     plugin: Plugin,
     artifact: Arc<Artifact>,
+    account: Account,
     init_key: Key,
     /// What a template or router that has no snapshot gives to `init` in each instance.
     argument: Option<Argument>,
@@ -38,11 +40,12 @@ impl Prepared {
         runtime: Arc<Runtime>,
         plugin: Plugin,
         artifact: Arc<Artifact>,
+        account: Account,
         init: &Init,
     ) -> Prepared {
         let keeps_argument = !artifact.facts.is_snapshot && !matches!(init, Init::Filter(_));
         let argument = keeps_argument.then(|| init.argument());
-        Prepared(Arc::new(Parts { runtime, plugin, artifact, init_key: init.key(), argument }))
+        Prepared(Arc::new(Parts { runtime, plugin, artifact, account, init_key: init.key(), argument }))
     }
 
     /// Those with equal keys can share an [`Image`].
@@ -167,7 +170,7 @@ impl Filter {
         let (mut instance, appended) = (self.take_instance()?, appended.to_vec());
         let finish = async move { instance.finish(&appended, ending).await };
         let answer = self.session.call("finish", self.session.plugin().limits.step, finish).await?;
-        Ok(answer.map_err(|fault| fault.blame(&self.session.plugin().name)))
+        Ok(answer.map_err(|fault| self.session.blame(fault)))
     }
 
     /// What the instance has used so far. It can be asked after a failure too.
@@ -192,7 +195,7 @@ impl Session {
     fn new(prepared: &Prepared) -> Session {
         Session {
             prepared: prepared.clone(),
-            meter: Arc::new(Meter::new(prepared.0.plugin.limits.log_bytes)),
+            meter: Arc::new(Meter::new(prepared.0.plugin.limits.log_bytes, prepared.0.account.clone())),
         }
     }
 
@@ -229,7 +232,14 @@ impl Session {
         work: impl Future<Output = Result<T, Fault>> + Send + 'static,
     ) -> Result<T, Error> {
         let outcome = self.prepared.0.runtime.executor.run(name, limit, self.meter.clone(), work).await;
-        outcome.map_err(|fault| fault.blame(&self.plugin().name))
+        outcome.map_err(|fault| self.blame(fault))
+    }
+
+    fn blame(&self, fault: Fault) -> Error {
+        if matches!(fault, Fault::Failed(_)) {
+            self.meter.count_failure();
+        }
+        fault.blame(&self.plugin().name)
     }
 
     fn plugin(&self) -> &Plugin {

@@ -1,5 +1,6 @@
 //! The entry point, which joins the store, the compiler and the runtime.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
@@ -11,7 +12,10 @@ use crate::error::Fault;
 use crate::plugin::{Code, Source, checked_config};
 use crate::runtime::Runtime;
 use crate::store::{self, Store};
-use crate::{Error, Init, Kind, Limits, Plugin, PluginLimits, Prepared, blocking, builtins};
+use crate::totals::Accounts;
+use crate::{
+    Cause, Error, Init, Kind, Limits, Plugin, PluginLimits, Prepared, Totals, blocking, builtins, lock,
+};
 
 /// Where a [`Sandbox`] keeps its files, and what it allows.
 #[derive(Clone, Debug)]
@@ -34,6 +38,7 @@ struct Parts {
     store: Store,
     compiler: Compiler,
     runtime: Arc<Runtime>,
+    accounts: Accounts,
 }
 
 impl Sandbox {
@@ -48,6 +53,7 @@ impl Sandbox {
             compiler: Compiler::new(&cache_dir.join("plugins"), limits.cache_bytes, runtime.clone())?,
             store: Store::open(data_dir.map(|dir| dir.join("plugins")), limits.clone())?,
             runtime,
+            accounts: Accounts::default(),
             limits,
         })))
     }
@@ -60,6 +66,11 @@ impl Sandbox {
     /// How many instances are alive.
     pub fn instances(&self) -> usize {
         self.0.runtime.instances()
+    }
+
+    /// What each plugin that has been wanted has cost. This reads no file and waits for no call.
+    pub fn totals(&self) -> BTreeMap<String, Totals> {
+        self.0.accounts.totals()
     }
 
     /// Finds `NAME` or `NAME@sha256:DIGEST`.
@@ -76,7 +87,11 @@ impl Sandbox {
 
     /// The built-ins, then the current version of each upload by name.
     pub fn list(&self) -> Result<Vec<Plugin>, Error> {
-        Ok([self.0.builtins.clone(), self.0.store.list()?].concat())
+        let plugins = [self.0.builtins.clone(), self.0.store.list()?].concat();
+        // Another server that shares the folder may have deleted some.
+        let names: HashSet<_> = plugins.iter().map(Plugin::name).collect();
+        self.0.accounts.retain(|name| names.contains(name));
+        Ok(plugins)
     }
 
     /// Checks a file and makes it the current version of `name`. The name keeps its config.
@@ -109,8 +124,12 @@ impl Sandbox {
         let (name, digest) = split(reference)?;
         self.check_writable(name)?;
         let (this, name, digest) = (self.clone(), name.to_owned(), digest.map(str::to_owned));
-        blocking(move || this.0.store.remove(&name, digest.as_deref())?.ok_or_else(|| this.unknown(&name)))
-            .await
+        blocking(move || {
+            this.0.store.remove(&name, digest.as_deref())?.ok_or_else(|| this.unknown(&name))?;
+            this.0.accounts.retain(|other| other != name || digest.is_some());
+            Ok(())
+        })
+        .await
     }
 
     /// Finds or makes the snapshot of a plugin after `init`.
@@ -133,8 +152,14 @@ impl Sandbox {
             return Err(Error::Invalid(format!("plugin `{name}` is a {kind}; name a {wanted} here")));
         }
         let job = Job::snapshot(plugin, init.clone());
-        let artifact = self.0.compiler.run(job, priority).await.map_err(|fault| fault.blame(name))?;
-        Ok(Prepared::new(self.0.runtime.clone(), plugin.clone(), artifact, &init))
+        let account = self.0.accounts.open(name);
+        let artifact = self.0.compiler.run(job, priority).await.map_err(|fault| {
+            if matches!(fault, Fault::Failed(_)) {
+                lock(&account).count_failure(Cause::Init);
+            }
+            fault.blame(name)
+        })?;
+        Ok(Prepared::new(self.0.runtime.clone(), plugin.clone(), artifact, account, &init))
     }
 
     async fn check(&self, name: &str, file: &Path) -> Result<(Arc<Code>, Kind), Error> {
@@ -148,7 +173,8 @@ impl Sandbox {
         }
     }
 
-    fn builtin(&self, name: &str) -> Option<&Plugin> {
+    /// The built-in plugin with this name.
+    pub fn builtin(&self, name: &str) -> Option<&Plugin> {
         self.0.builtins.iter().find(|plugin| plugin.name == name)
     }
 

@@ -67,7 +67,7 @@ async fn initialise(
     let limits = &order.limits;
     let allowance =
         Allowance { base_bytes: 0, growth_bytes: limits.snapshot_bytes(), value_bytes: limits.value_bytes };
-    let meter = Arc::new(Meter::new(limits.log_bytes));
+    let meter = Arc::new(Meter::new(limits.log_bytes, Arc::default()));
     let (init, guest_meter) = (order.init.clone(), meter.clone());
     let work = async move {
         let mut instance = Instance::new(&linked, allowance, guest_meter, Some(encoder)).await?;

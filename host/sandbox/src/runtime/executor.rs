@@ -14,7 +14,7 @@ use wasmtime::Engine;
 use super::Meter;
 use super::fairness::{Call, EPOCH, End, Queue};
 use crate::error::Fault;
-use crate::lock;
+use crate::{Cause, lock};
 
 pub(crate) struct Executor(Arc<Shared>);
 
@@ -72,13 +72,14 @@ impl Executor {
             _ = give.send(outcome);
             end
         });
-        lock(&self.0.state).queue.push(Call::new(work, limit, meter, done));
+        lock(&self.0.state).queue.push(Call::new(work, limit, meter.clone(), done));
         self.0.work.notify_one();
 
         let mut waiter = Waiter { ended, shared: &self.0 };
         match ((&mut waiter.ended).await, returned.try_recv()) {
             (Ok(End::Returned | End::Failed), Ok(outcome)) => outcome,
             (Ok(End::OutOfTime), _) => {
+                meter.note_cause(Cause::Time);
                 Err(Fault::Failed(format!("`{name}` passed its CPU time limit of {limit:?}")))
             }
             _ => Err(Fault::Internal(format!("the host panicked during `{name}`"))),

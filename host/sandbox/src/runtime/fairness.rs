@@ -173,7 +173,12 @@ mod tests {
 
     fn enqueue(queue: &mut Queue, used: Duration) -> oneshot::Receiver<End> {
         let (done, ended) = oneshot::channel();
-        let call = Call::new(Box::pin(std::future::pending()), Duration::MAX, Arc::new(Meter::new(0)), done);
+        let call = Call::new(
+            Box::pin(std::future::pending()),
+            Duration::MAX,
+            Arc::new(Meter::new(0, Arc::default())),
+            done,
+        );
         queue.push(Call { used, ..call });
         ended
     }

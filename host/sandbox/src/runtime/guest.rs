@@ -6,7 +6,7 @@ use wasmtime::{ResourceLimiter, Result, bail, ensure};
 
 use super::wasi::Wasi;
 use super::{Meter, wit};
-use crate::{Encoder, Token};
+use crate::{Cause, Encoder, Token};
 
 /// Epochs do not interrupt a host call, so its input is bounded instead.
 const MAX_ENCODE_BYTES: usize = 64 << 10;
@@ -46,10 +46,10 @@ impl Guest {
         let added_bytes = desired.saturating_sub(current).saturating_mul(unit_bytes) as u64;
         let total_bytes = self.meter.memory_bytes().saturating_add(added_bytes);
         let asked_bytes = total_bytes.saturating_sub(base_bytes);
-        ensure!(
-            asked_bytes <= growth_bytes,
-            "it wanted {asked_bytes} bytes, over its memory limit of {growth_bytes}"
-        );
+        if asked_bytes > growth_bytes {
+            self.meter.note_cause(Cause::Memory);
+            bail!("it wanted {asked_bytes} bytes, over its memory limit of {growth_bytes}");
+        }
         self.meter.set_memory_bytes(total_bytes);
         Ok(true)
     }

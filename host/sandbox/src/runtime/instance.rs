@@ -11,7 +11,8 @@ use super::{Allowance, ExportIndices, Linked, Meter, wasi, wit};
 use crate::error::Fault;
 use crate::init::Argument;
 use crate::{
-    Decision, Encoder, Ending, FilterRequest, Prompt, RouterModel, RouterRequest, TemplateRequest, Token,
+    Cause, Decision, Encoder, Ending, FilterRequest, Prompt, RouterModel, RouterRequest, TemplateRequest,
+    Token,
 };
 
 /// Each takes about eight of the 65,530 mappings that Linux gives a process.
@@ -57,6 +58,7 @@ impl Instance {
         match instantiated.await {
             Ok((component, exports)) => Ok(Instance { store, component, exports, _place }),
             Err(error) => {
+                store.data().meter.note_cause(Cause::Trap);
                 Err(Fault::Failed(format!("it cannot be instantiated: {}", cause(&error, store.data()))))
             }
         }
@@ -75,6 +77,9 @@ impl Instance {
             (Exports::Router(router), Argument::Router) => router.call_init(store, config_json).await,
             _ => return Err(lacks("an `init` for this argument")),
         };
+        if !matches!(returned, Ok(Ok(()))) {
+            self.store.data().meter.note_cause(Cause::Init);
+        }
         self.outcome(returned).map_err(|fault| match fault {
             Fault::Invalid(cause) | Fault::Failed(cause) => Fault::Failed(format!("in `init`: {cause}")),
             fault => fault,
@@ -144,11 +149,15 @@ impl Instance {
     }
 
     fn outcome<T>(&self, returned: wasmtime::Result<Result<T, wit::types::Error>>) -> Result<T, Fault> {
+        let failed = |cause, message| {
+            self.store.data().meter.note_cause(cause);
+            Err(Fault::Failed(message))
+        };
         match returned {
             Ok(Ok(value)) => Ok(value),
             Ok(Err(wit::types::Error::InvalidParams(message))) => Err(Fault::Invalid(message)),
-            Ok(Err(wit::types::Error::Failed(message))) => Err(Fault::Failed(message)),
-            Err(error) => Err(Fault::Failed(cause(&error, self.store.data()))),
+            Ok(Err(wit::types::Error::Failed(message))) => failed(Cause::Error, message),
+            Err(error) => failed(Cause::Trap, cause(&error, self.store.data())),
         }
     }
 }

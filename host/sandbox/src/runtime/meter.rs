@@ -4,12 +4,17 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::error::clip;
-use crate::lock;
+use crate::totals::Account;
+use crate::{Cause, lock};
 
 /// What a line costs besides its text, so that empty lines fill the log too.
 const LINE_OVERHEAD_BYTES: usize = size_of::<String>();
 
-pub(crate) struct Meter(Mutex<Readings>);
+pub(crate) struct Meter {
+    readings: Mutex<Readings>,
+    /// Added to at once, so that it also counts a call that is abandoned.
+    account: Account,
+}
 
 #[derive(Default)]
 struct Readings {
@@ -19,40 +24,59 @@ struct Readings {
     log_room_bytes: usize,
     /// Kept apart, so that a full log does not hide why a plugin trapped.
     panic: Option<String>,
+    cause: Option<Cause>,
 }
 
 impl Meter {
-    pub(crate) fn new(log_bytes: u64) -> Meter {
-        Meter(Mutex::new(Readings { log_room_bytes: log_bytes as usize, ..Readings::default() }))
+    pub(crate) fn new(log_bytes: u64, account: Account) -> Meter {
+        lock(&account).instances += 1;
+        Meter {
+            readings: Mutex::new(Readings { log_room_bytes: log_bytes as usize, ..Readings::default() }),
+            account,
+        }
     }
 
     pub(crate) fn cpu(&self) -> Duration {
-        lock(&self.0).cpu
+        lock(&self.readings).cpu
     }
 
     /// Wasm memory never shrinks, so this is the peak too.
     pub(crate) fn memory_bytes(&self) -> u64 {
-        lock(&self.0).memory_bytes
+        lock(&self.readings).memory_bytes
     }
 
     pub(crate) fn log(&self) -> Vec<String> {
-        lock(&self.0).log.clone()
+        lock(&self.readings).log.clone()
     }
 
     pub(super) fn panic(&self) -> Option<String> {
-        lock(&self.0).panic.clone()
+        lock(&self.readings).panic.clone()
     }
 
     pub(super) fn add_cpu(&self, cpu: Duration) {
-        lock(&self.0).cpu += cpu;
+        lock(&self.readings).cpu += cpu;
+        lock(&self.account).cpu += cpu;
     }
 
     pub(super) fn set_memory_bytes(&self, bytes: u64) {
-        lock(&self.0).memory_bytes = bytes;
+        lock(&self.readings).memory_bytes = bytes;
+        let mut totals = lock(&self.account);
+        totals.peak_bytes = totals.peak_bytes.max(bytes);
+    }
+
+    /// The first cause stands, since passing the memory limit ends in a trap too.
+    pub(super) fn note_cause(&self, cause: Cause) {
+        lock(&self.readings).cause.get_or_insert(cause);
+    }
+
+    /// A call that failed with no cause noted did return, so its value was at fault.
+    pub(crate) fn count_failure(&self) {
+        let cause = lock(&self.readings).cause.unwrap_or(Cause::Output);
+        lock(&self.account).count_failure(cause);
     }
 
     pub(super) fn write_log(&self, line: String) {
-        let mut readings = lock(&self.0);
+        let mut readings = lock(&self.readings);
         if let Some(room_bytes) = readings.log_room_bytes.checked_sub(LINE_OVERHEAD_BYTES) {
             let kept = &line[..line.floor_char_boundary(room_bytes)];
             tracing::debug!(line = ?kept, "plugin log");
