@@ -9,20 +9,35 @@ from pathlib import Path
 import pytest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="session")
-def start_server(tmp_path_factory):
+def processes():
+    """The servers that were started, by URL."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def start_server(tmp_path_factory, processes):
     """Gives a function that starts a server with the model `s` and returns its URL."""
     binary = Path(os.environ["BULKHEAD_BIN"]).resolve()
     servers = []
 
-    def start(*flags, env=None):
+    def start(*flags, env=None, port=0):
         folder = tmp_path_factory.mktemp("server")
         log = folder / "log"
         # The snapshots of the Rust tests.
         cache = binary.parent.parent / "tmp" / "cache"
-        command = [binary, "serve", "--port=0", f"--model=s={MODEL}", "--data-dir=data", f"--cache-dir={cache}", *flags]
+        command = [
+            binary,
+            "serve",
+            f"--port={port}",
+            f"--model=s={MODEL}",
+            "--data-dir=data",
+            f"--cache-dir={cache}",
+            *flags,
+        ]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("BULKHEAD_")}
         with log.open("w") as stderr:
             process = subprocess.Popen(command, cwd=folder, env=inherited | (env or {}), stderr=stderr)
@@ -30,6 +45,7 @@ def start_server(tmp_path_factory):
         while not (address := re.search(r"listening on (\S+) ", log.read_text())):
             assert process.poll() is None, log.read_text()
             time.sleep(0.05)
+        processes[address[1]] = process
         return address[1]
 
     yield start
@@ -43,3 +59,13 @@ def start_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def url(start_server):
     return start_server("--api-key=key")
+
+
+@pytest.fixture(scope="session")
+def wasm():
+    """The folder of `digits.wasm` and `rogue_filter.wasm`, built where and as the Rust tests build them."""
+    target = Path(os.environ["BULKHEAD_BIN"]).resolve().parent.parent / "tmp" / "wasm"
+    packages = ["-pdigits", "-progue-filter", "-progue-template", "-progue-router"]
+    command = [ROOT / "scripts/wasm-cargo", "build", "--quiet", "--release", "--target-dir", target, *packages]
+    subprocess.run(command, cwd=ROOT / "plugins", check=True)
+    return target / "wasm32-unknown-unknown" / "release"

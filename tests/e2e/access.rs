@@ -17,6 +17,7 @@ fn each_key_has_its_role() {
         ("POST", "/generate", body(tgi("a", 1)), [401, 401, 200, 200, 200]),
         ("GET", "/v1/models", Vec::new(), [401, 401, 200, 200, 200]),
         ("GET", "/status", Vec::new(), [401, 401, 403, 403, 200]),
+        ("GET", "/status/history", Vec::new(), [401, 401, 403, 403, 200]),
         ("POST", "/models/load", body(json!({ "model": "s" })), [401, 401, 403, 403, 200]),
         ("PUT", "/models/t", body(json!({ "source": SMALL })), [401, 401, 403, 403, 200]),
         ("PUT", "/plugins/red.a", plugin("rogue-filter"), [401, 401, 403, 200, 200]),

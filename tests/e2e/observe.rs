@@ -1,1 +1,208 @@
-//! Metrics, health and logs.
+//! The log, health, history and stopping. `tests/clients` reads `/metrics` with Prometheus's own parser.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Stdio;
+
+use crate::filters::filtered;
+use crate::support::*;
+
+/// The one line of the request with this id, once it has been written.
+fn line_of(server: &Server, id: &str) -> String {
+    let mark = format!(" id=\"{id}\" ");
+    wait_for("a line in the log", || server.log().contains(&mark));
+    let lines: Vec<_> = server.log().lines().filter(|line| line.contains(&mark)).map(String::from).collect();
+    assert_eq!(lines.len(), 1, "{lines:?}");
+    format!("{} ", lines[0])
+}
+
+#[track_caller]
+fn assert_has(line: &str, fields: &str) {
+    assert!(
+        fields.split(' ').all(|field| line.contains(&format!(" {field} "))),
+        "{line} lacks one of {fields}"
+    );
+}
+
+#[test]
+fn a_request_gets_one_line_without_its_prompt_or_key() {
+    let server = Server::start(&["--admin-key=hush-key"]);
+    call(&server, "upload", "PUT", "/plugins/rogue", plugin("rogue-filter"));
+    assert_has(
+        &line_of(&server, "upload"),
+        r#"route="/plugins/{name}" name="rogue" status=200 role="admin""#,
+    );
+
+    let late = json!([{ "name": "rogue", "params": { "do": "panic", "after": 2 } }]);
+    let choices = json!({ "prompt": hellos(3), "n": 2, "max_tokens": 4, "temperature": 0, "stream": true });
+    let long = json!({ "inputs": hellos(3000) });
+    for (id, path, body, fields) in [
+        (
+            "whole",
+            "/generate",
+            tgi(&hellos(5), 3),
+            r#"status=200 model="s" prompt_tokens=5 generated_tokens=3 finish="length""#,
+        ),
+        ("choices", "/v1/completions", choices, r#"prompt_tokens=6 generated_tokens=8 finish="length""#),
+        (
+            "late",
+            "/generate_stream",
+            filtered(late),
+            r#"status=200 generated_tokens=2 finish="error" error="plugin""#,
+        ),
+        (
+            "wrong",
+            "/v1/completions",
+            json!({ "prompt": "a", "n": "hush" }),
+            r#"status=400 error="validation""#,
+        ),
+        ("unknown", "/generate", tgi("hush", 1).with(json!({ "model": "hush\nINFO" })), "status=404"),
+        ("nowhere", "/hush?key=hush", json!({}), r#"route="other" status=404"#),
+        ("large", "/tokenize", long, "status=200"),
+    ] {
+        assert_eq!(call(&server, id, "POST", path, body.to_string().into()), id);
+        assert_has(&line_of(&server, id), fields);
+    }
+    assert!(!line_of(&server, "large").contains("cancelled"));
+
+    for unsound in ["", "hush hush", "hush\"", &"hush".repeat(33)] {
+        let id = call(&server, unsound, "POST", "/generate", tgi("hush", 1).to_string().into());
+        assert_has(&line_of(&server, &id), "status=200");
+    }
+    for path in ["/", "/dashboard/main.js", "/health", "/metrics", "/status", "/status/history", "/plugins"] {
+        call(&server, "routine", "GET", path, Vec::new());
+    }
+    Reply::to(server.request("GET", "/status").header("x-request-id", "refused").bearer_auth("hush"));
+    assert_has(&line_of(&server, "refused"), "status=401");
+    assert!(["hush", "hello", "routine"].iter().all(|word| !server.log().contains(word)));
+}
+
+/// Reads the whole reply, and gives its id.
+fn call(server: &Server, id: &str, method: &str, path: &str, body: Vec<u8>) -> String {
+    let request = server.request(method, path).header("x-request-id", id).bearer_auth("hush-key");
+    let response = request.body(body).send().unwrap();
+    let id = response.headers()["x-request-id"].to_str().unwrap().into();
+    response.bytes().unwrap();
+    id
+}
+
+#[test]
+fn a_client_that_leaves_is_logged_as_cancelled() {
+    let server = Server::start(&["--max-batch-size=1"]);
+    let send = |id: &str, path: &str| {
+        let body = tgi("1, 2, 3,", 4000).to_string();
+        let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nx-request-id: {id}");
+        server.send_raw(&format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()))
+    };
+    let mut streaming = send("streaming", "/generate_stream");
+    streaming.read_exact(&mut [0]).unwrap();
+    let waiting = send("waiting", "/generate");
+    server.until(|status| status["requests"]["waiting"] == 1);
+    drop(waiting);
+    assert_has(&line_of(&server, "waiting"), r#"status=499 model="s" finish="cancelled""#);
+    drop(streaming);
+    assert_has(&line_of(&server, "streaming"), r#"status=200 model="s" finish="cancelled""#);
+}
+
+#[test]
+fn a_log_that_no_one_reads_costs_lines_and_not_requests() {
+    struct Running(std::process::Child);
+    impl Drop for Running {
+        fn drop(&mut self) {
+            _ = self.0.kill().and_then(|()| self.0.wait());
+        }
+    }
+    let folder = scratch();
+    let mut command = bulkhead(folder.path());
+    command.args(["serve", "--port=0", &format!("--model={SMALL}")]).stderr(Stdio::piped());
+    assert_fails(command.env("BULKHEAD_LOG_FORMAT", "xml").output().unwrap(), "`text` or `json`");
+    let mut server = Running(command.env("BULKHEAD_LOG_FORMAT", "json").spawn().unwrap());
+    let lines = BufReader::new(server.0.stderr.take().unwrap()).lines();
+    let mut log = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+    let address = log
+        .find_map(|line| Some(line["message"].text().split_once("http://")?.1.split(' ').next()?.to_owned()));
+
+    let socket = TcpStream::connect(address.unwrap()).unwrap();
+    socket.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    let requests = 6000;
+    for _ in 0..requests {
+        assert!(exchange(&socket, "DELETE /health/none").starts_with("HTTP/1.1 404"));
+    }
+    let mut written = 0;
+    let lost = log.find_map(|line| {
+        written += u64::from(line["status"] == 404);
+        line["lines"].as_u64()
+    });
+    assert!((1..=requests - written).contains(&lost.unwrap()));
+}
+
+/// Sends a request with no body on a connection that is kept alive, and gives the reply's head.
+fn exchange(mut socket: &TcpStream, request: &str) -> String {
+    socket.write_all(format!("{request} HTTP/1.1\r\nhost: localhost\r\n\r\n").as_bytes()).unwrap();
+    let (mut reader, mut head) = (BufReader::new(socket), String::new());
+    while !head.ends_with("\r\n\r\n") {
+        assert!(reader.read_line(&mut head).unwrap() > 0, "the connection was closed");
+    }
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
+    reader.read_exact(&mut vec![0; length.parse().unwrap()]).unwrap();
+    head
+}
+
+#[test]
+fn health_fails_while_the_engine_makes_no_progress() {
+    let server = Server::configured("[limits]\nprogress = '1ms'", &[]);
+    let long = server.open("/generate", &tgi(&hellos(6000), 1));
+    wait_for("a failure", || server.get("/health").body["error_type"] == "unavailable");
+    assert_eq!(server.request("GET", "/metrics").send().unwrap().status(), 200);
+    drop(long);
+    wait_for("health", || server.get("/health").status == 200);
+    wait_for("the log", || server.log().contains("unhealthy: ") && server.log().contains("healthy again"));
+}
+
+#[test]
+fn a_stopping_server_answers_a_reused_connection_and_is_unhealthy() {
+    let mut server = Server::start(&[]);
+    let stream = server.open("/generate_stream", &tgi("1, 2, 3,", 100));
+    let mut lines = BufReader::new(&stream).lines().map(Result::unwrap);
+    assert!(lines.by_ref().take_while(|line| !line.is_empty()).all(|line| line != "connection: close"));
+    server.signal("TERM");
+    wait_for("the port to close", || TcpStream::connect(&server.address).is_err());
+
+    // After the last chunk, a proxy would use the connection again, since it was not told otherwise.
+    assert!(lines.any(|line| line == "0") && lines.next().unwrap().is_empty());
+    let head = exchange(&stream, "GET /health");
+    assert!(head.starts_with("HTTP/1.1 503") && head.contains("connection: close"), "{head}");
+    drop(stream);
+    assert!(server.wait().success());
+}
+
+#[test]
+fn a_stopping_server_answers_the_connections_that_it_had_not_accepted() {
+    let mut server = Server::configured("[limits]\nconnections = 1", &[]);
+    let holder = server.send_raw("");
+    exchange(&holder, "GET /health");
+    let mut waiting = server.open("/generate", &tgi("The capital of France is", 1));
+    server.signal("TERM");
+    let mut reply = String::new();
+    waiting.read_to_string(&mut reply).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 200") && reply.contains(" Paris"), "{reply}");
+    drop(waiting);
+    assert!(server.wait().success());
+}
+
+#[test]
+fn history_follows_requests_and_an_idle_eviction() {
+    let server = Server::exactly(&format!("[models.s]\nsource = '{SMALL}'\nidle_timeout = '2s'"), &[]);
+    let history = || server.get("/status/history").ok().list().to_vec();
+    let any = |holds: &dyn Fn(&Value) -> bool| history().iter().any(holds);
+    let stream = server.stream("/generate_stream", &tgi("1, 2, 3,", 4000));
+    wait_for("a busy sample", || {
+        any(&|sample| sample["requests"]["running"] == 1 && sample["memory"]["kv"] != 0)
+    });
+    drop(stream);
+    wait_for("the eviction", || history().last().unwrap()["memory"]["weights"] == 0);
+
+    // With nothing left to change, the newest sample only grows older.
+    wait_for("rest", || history().last().unwrap()["seconds_ago"].as_f64().unwrap() > 2.0);
+    assert_eq!(history().last().unwrap()["tokens"], server.status()["tokens"]);
+}

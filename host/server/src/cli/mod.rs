@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod log;
 mod model;
 mod plugin;
 mod progress;
@@ -42,7 +43,7 @@ enum Command {
 
 impl Cli {
     pub fn run(self) -> anyhow::Result<()> {
-        progress::log_to_stderr(if matches!(self.command, Command::Serve(_)) { "info" } else { "warn" });
+        let _log = log::start(if matches!(self.command, Command::Serve(_)) { "info" } else { "warn" })?;
         match self.command {
             Command::Serve(args) => block_on(serve::run(*args)),
             Command::Run(args) => block_on(run::run(args)),

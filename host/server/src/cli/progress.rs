@@ -1,13 +1,11 @@
-//! What goes to standard error: the log, and progress bars that it does not garble.
+//! Progress bars on standard error, which the log does not garble.
 
 use std::collections::HashMap;
-use std::io::{self, IsTerminal, Write};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use bulkhead_engine::Download;
 use bulkhead_engine::tools::size;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use tracing_subscriber::EnvFilter;
 
 const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 /// Smaller files are done before a bar could be read.
@@ -16,12 +14,10 @@ const SHOWN_BYTES: u64 = 1 << 20;
 static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static DOWNLOADS: LazyLock<Mutex<HashMap<String, ProgressBar>>> = LazyLock::new(Mutex::default);
 
-/// `BULKHEAD_LOG` overrides `level`, in the syntax of `RUST_LOG`.
-pub fn log_to_stderr(level: &str) {
-    let filter =
-        EnvFilter::try_from_env("BULKHEAD_LOG").unwrap_or_else(|_| format!("warn,bulkhead={level}").into());
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    log.with_ansi(io::stderr().is_terminal()).with_writer(|| BelowBars).init();
+/// Takes the bars off the screen while `write` runs.
+pub fn below_bars<T>(write: impl FnOnce() -> T) -> T {
+    // The bars' lock is not for holding while a pipe is full.
+    if SCREEN.is_hidden() { write() } else { SCREEN.suspend(write) }
 }
 
 /// A bar on a terminal, and otherwise a log line for each tenth.
@@ -48,17 +44,5 @@ pub fn show_download(download: Download<'_>) {
     if done_bytes >= total_bytes {
         bar.finish();
         downloads.remove(&name);
-    }
-}
-
-struct BelowBars;
-
-impl Write for BelowBars {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        SCREEN.suspend(|| io::stderr().write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        io::stderr().flush()
     }
 }

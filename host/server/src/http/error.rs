@@ -82,7 +82,16 @@ impl ApiError {
     }
 
     pub fn body(&self) -> ErrorBody {
-        ErrorBody { error: self.message.clone(), error_type: self.labels().0 }
+        ErrorBody { error: self.message.clone(), error_type: self.error_type() }
+    }
+
+    pub fn error_type(&self) -> &'static str {
+        self.labels().0
+    }
+
+    /// The message, if the failure is the server's own.
+    pub fn own_fault(&self) -> Option<&str> {
+        (self.status == StatusCode::INTERNAL_SERVER_ERROR).then_some(&self.message)
     }
 
     pub fn openai_body(&self) -> OpenAiErrorBody {
@@ -109,6 +118,7 @@ impl ApiError {
             424 => ("plugin", "plugin_error"),
             429 => ("overloaded", "rate_limit_error"),
             502 => ("download", "server_error"),
+            503 => ("unavailable", "server_error"),
             _ => ("internal", "server_error"),
         }
     }
@@ -125,10 +135,7 @@ impl From<bulkhead_engine::Error> for ApiError {
             ErrorKind::Plugin => StatusCode::FAILED_DEPENDENCY,
             ErrorKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Download => StatusCode::BAD_GATEWAY,
-            _ => {
-                tracing::error!(error = ?error.to_string(), "a request failed");
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self { field: error.field().map(Into::into), ..Self::new(status, error) }
     }
@@ -164,7 +171,7 @@ impl IntoResponse for ApiError {
 pub async fn in_dialect(request: Request, next: Next) -> Response {
     let is_openai = request.uri().path().starts_with("/v1/");
     let mut response = next.run(request).await;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_openai) {
+    if let Some(error) = response.extensions().get::<ApiError>().filter(|_| is_openai).cloned() {
         if error.status == StatusCode::UNPROCESSABLE_ENTITY {
             *response.status_mut() = StatusCode::BAD_REQUEST;
         }

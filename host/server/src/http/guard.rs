@@ -1,5 +1,6 @@
 //! Who may call: keys and roles, and which web pages.
 
+use std::fmt;
 use std::net::IpAddr;
 
 use axum::Extension;
@@ -11,7 +12,8 @@ use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::{ApiError, State};
+use super::observe::REQUEST_ID;
+use super::{ApiError, State, Trace};
 
 pub struct Access {
     /// Digests, so that comparing takes the same time whatever a key's length.
@@ -40,6 +42,19 @@ impl Access {
         let is_new = self.role_of(key.as_bytes()).is_none_or(|other| other == role);
         self.keys.push((Sha256::digest(key).into(), role));
         is_new
+    }
+
+    /// `None` if no key was sent. With no keys set, everyone is an admin.
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Option<Role>, ApiError> {
+        let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the key is not one of this server's");
+        let credentials = headers.get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+        match credentials.and_then(|value| value.split_at_checked("bearer ".len())) {
+            _ if self.keys.is_empty() => Ok(Some(Role::Admin)),
+            Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => {
+                self.role_of(key.trim_ascii()).map(Some).ok_or_else(unknown)
+            }
+            _ => Ok(None),
+        }
     }
 
     fn role_of(&self, key: &[u8]) -> Option<Role> {
@@ -96,18 +111,30 @@ impl Role {
     }
 }
 
-/// Gives the request a [`Role`]. With no keys set, everyone is an admin.
-pub async fn authenticate(app: State, mut request: Request, next: Next) -> Result<Response, ApiError> {
-    let unauthorized = |message| ApiError::new(StatusCode::UNAUTHORIZED, message);
-    let credentials = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
-    let role = match credentials.and_then(|value| value.split_at_checked("bearer ".len())) {
-        _ if app.access.keys.is_empty() => Role::Admin,
-        Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => app
-            .access
-            .role_of(key.trim_ascii())
-            .ok_or_else(|| unauthorized("the key is not one of this server's"))?,
-        _ => return Err(unauthorized("this server needs a key, sent as `Authorization: Bearer KEY`")),
-    };
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User => f.write_str("user"),
+            Self::Team(team) => write!(f, "team:{team}"),
+            Self::Admin => f.write_str("admin"),
+        }
+    }
+}
+
+/// Gives the request a [`Role`].
+pub async fn authenticate(
+    app: State,
+    Extension(trace): Extension<Trace>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let role = app.access.identify(request.headers())?.ok_or_else(|| {
+        ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            "this server needs a key, sent as `Authorization: Bearer KEY`",
+        )
+    })?;
+    trace.set_role(&role);
     request.extensions_mut().insert(role);
     Ok(next.run(request).await)
 }
@@ -146,6 +173,7 @@ pub async fn check_origin(app: State, request: Request, next: Next) -> Response 
         next.run(request).await
     };
     response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, REQUEST_ID.into());
     response.headers_mut().insert(header::VARY, HeaderValue::from_static("Origin"));
     response
 }

@@ -2,6 +2,8 @@
 
 mod body;
 mod common;
+mod dashboard;
+mod ending;
 mod error;
 mod guard;
 mod listen;
@@ -14,18 +16,20 @@ mod tgi;
 mod transfers;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post, put};
 use bulkhead_engine::{Config, Engine, tools};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 pub use guard::{Access, Role};
 pub use listen::serve;
 
 use error::ApiError;
+use observe::{History, Trace, Traffic};
 use transfers::Transfers;
 
 /// What every handler can reach.
@@ -36,6 +40,11 @@ pub struct App {
     access: Access,
     transfers: Transfers,
     uploads: Semaphore,
+    traffic: Traffic,
+    history: History,
+    was_healthy: AtomicBool,
+    /// Each connection holds a receiver.
+    stopping: watch::Sender<bool>,
 }
 
 /// Each takes up to the `plugin_upload` limit on disk while it waits for the compiler.
@@ -44,7 +53,18 @@ const UPLOADS_AT_ONCE: usize = 16;
 impl App {
     pub fn new(engine: Engine, config: Config, limits: Limits, access: Access) -> Self {
         let transfers = Transfers::new(tools::transfer_bytes(&engine));
-        Self { engine, config, limits, access, transfers, uploads: Semaphore::new(UPLOADS_AT_ONCE) }
+        Self {
+            engine,
+            config,
+            limits,
+            access,
+            transfers,
+            uploads: Semaphore::new(UPLOADS_AT_ONCE),
+            traffic: Traffic::default(),
+            history: History::default(),
+            was_healthy: AtomicBool::new(true),
+            stopping: watch::Sender::new(false),
+        }
     }
 }
 
@@ -85,6 +105,7 @@ fn router(app: Arc<App>) -> Router {
         .route("/plugins/{name}/config", put(plugins::configure));
     let admin_key = Router::new()
         .route("/status", get(observe::status))
+        .route("/status/history", get(observe::status_history))
         .route("/models", get(models::list))
         .route("/models/load", post(models::load).put(models::reserved))
         .route("/models/unload", post(models::unload).put(models::reserved))
@@ -96,6 +117,9 @@ fn router(app: Arc<App>) -> Router {
         .merge(admin_key)
         .route_layer(from_fn_with_state(app.clone(), guard::authenticate))
         .route("/health", get(observe::health))
+        .route("/metrics", get(observe::metrics::scrape))
+        .route("/", get(dashboard::page))
+        .route("/dashboard/{name}", get(dashboard::file))
         .fallback(async |uri: Uri| {
             ApiError::new(
                 StatusCode::NOT_FOUND,
@@ -108,5 +132,6 @@ fn router(app: Arc<App>) -> Router {
         .layer(from_fn_with_state(app.clone(), guard::check_origin))
         .layer(from_fn(error::in_dialect))
         .layer(from_fn_with_state(app.clone(), transfers::meter_reply))
+        .layer(from_fn_with_state(app.clone(), observe::follow))
         .with_state(app)
 }

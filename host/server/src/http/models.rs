@@ -1,14 +1,14 @@
 //! Managing models.
 
-use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
+use axum::{Extension, Json};
 use bulkhead_engine::{ModelOptions, ModelStatus};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::body::JsonBody;
-use super::{ApiError, State};
+use super::{ApiError, State, Trace};
 
 type Name = Result<Path<String>, PathRejection>;
 
@@ -67,8 +67,13 @@ pub async fn remove(app: State, name: Name) -> Result<Json<Deleted>, ApiError> {
 /// Load a model ahead of its requests.
 #[utoipa::path(post, path = "/models/load", tag = "Models", request_body = Which,
     responses((status = OK, body = Model)))]
-pub async fn load(app: State, body: JsonBody) -> Result<Json<Model>, ApiError> {
+pub async fn load(
+    app: State,
+    Extension(trace): Extension<Trace>,
+    body: JsonBody,
+) -> Result<Json<Model>, ApiError> {
     let Which { model } = body.parse()?;
+    trace.set_model(&app.engine.model(&model)?.name);
     app.engine.load(&model).await?;
     describe(&app, &model)
 }
@@ -76,8 +81,13 @@ pub async fn load(app: State, body: JsonBody) -> Result<Json<Model>, ApiError> {
 /// Let a model's running requests finish, then free its memory.
 #[utoipa::path(post, path = "/models/unload", tag = "Models", request_body = Which,
     responses((status = OK, body = Model)))]
-pub async fn unload(app: State, body: JsonBody) -> Result<Json<Model>, ApiError> {
+pub async fn unload(
+    app: State,
+    Extension(trace): Extension<Trace>,
+    body: JsonBody,
+) -> Result<Json<Model>, ApiError> {
     let Which { model } = body.parse()?;
+    trace.set_model(&app.engine.model(&model)?.name);
     app.engine.unload(&model).await?;
     describe(&app, &model)
 }

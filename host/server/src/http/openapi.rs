@@ -1,11 +1,13 @@
 //! `/openapi.json`, from the handlers' annotations and the types that they read and write.
 
+use std::sync::LazyLock;
+
 use axum::Json;
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
 use super::error::{ErrorBody, OpenAiErrorBody};
-use super::{models, observe, openai, plugins, tgi};
+use super::{dashboard, models, observe, openai, plugins, tgi};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -16,15 +18,30 @@ use super::{models, observe, openai, plugins, tgi};
         openai::models::list, openai::models::show,
         models::list, models::show, models::add, models::remove, models::load, models::unload,
         plugins::list, plugins::show, plugins::upload, plugins::configure, plugins::remove,
-        observe::health, observe::status, observe::info,
+        observe::health, observe::status, observe::status_history, observe::info, observe::metrics::scrape,
+        dashboard::page, dashboard::file, document,
     ),
     components(schemas(ErrorBody, OpenAiErrorBody)),
     security((), ("key" = [])),
 )]
 struct Api;
 
-/// Adds what is the same for every route.
+/// The documented route that a path belongs to, and what stands for its `{name}`.
+pub fn route_of(path: &str) -> Option<(&'static str, Option<&str>)> {
+    static ROUTES: LazyLock<Vec<String>> = LazyLock::new(|| Api::openapi().paths.paths.into_keys().collect());
+    let matches = ROUTES.iter().filter_map(|route| match route.split_once("{name}") {
+        Some((before, after)) => {
+            Some((route.as_str(), Some(path.strip_prefix(before)?.strip_suffix(after)?)))
+        }
+        None => (route == path).then_some((route, None)),
+    });
+    matches.min_by_key(|(_, name)| name.map(str::len))
+}
+
+/// This document.
+#[utoipa::path(get, path = "/openapi.json", tag = "Server", responses((status = OK, body = Value)))]
 pub async fn document() -> Json<Value> {
+    // What is the same for every route is added here.
     let mut api = json!(Api::openapi());
     api["components"]["securitySchemes"] = json!({ "key": { "type": "http", "scheme": "bearer" } });
     for (path, item) in api["paths"].as_object_mut().into_iter().flatten() {

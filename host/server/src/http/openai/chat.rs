@@ -13,7 +13,7 @@ use super::options::{ForeignOptions, Options};
 use super::tools::{self, ToolChoice};
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, PluginReport, refuse_unsupported, reports};
-use crate::http::{ApiError, Role, State};
+use crate::http::{ApiError, Role, State, Trace};
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "documents a body that is parsed in parts")]
@@ -80,6 +80,7 @@ struct UnsupportedFields {
 pub async fn complete(
     app: State,
     Extension(role): Extension<Role>,
+    Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
     let mut fields: ChatFields = body.parse()?;
@@ -103,7 +104,7 @@ pub async fn complete(
     };
     let writers = std::iter::repeat_with(writer).take(shape.choices).collect();
     let (inputs, reservation) = (vec![fields.into_input()], body.into_reservation());
-    Choices { request, inputs, shape, writers, reservation }.respond(&app, role).await
+    Choices { request, inputs, shape, writers, reservation }.respond(&app, role, trace).await
 }
 
 #[derive(Serialize, ToSchema)]

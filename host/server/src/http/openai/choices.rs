@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use bulkhead_engine::tools::{self, Reservation};
-use bulkhead_engine::{Engine, Error, Finish, FinishReason, Generation, Input, Request, Update};
+use bulkhead_engine::{Error, Finish, FinishReason, Input, Request, Update};
 use futures::TryFutureExt;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
@@ -16,7 +16,8 @@ use super::options::Shape;
 use super::reply_parser::THINK;
 use crate::http::common::{PluginReport, event, event_stream, reports};
 use crate::http::error::FieldNames;
-use crate::http::{ApiError, App, Role};
+use crate::http::observe::Traced;
+use crate::http::{ApiError, App, Role, Trace};
 
 /// The rest wait their turn, so that one request cannot fill the queue.
 const CHOICES_AT_ONCE: usize = 16;
@@ -92,7 +93,7 @@ struct Envelope<W> {
 }
 
 impl<W: Writer> Choices<W> {
-    pub async fn respond(self, app: &App, role: Role) -> Result<Response, ApiError> {
+    pub async fn respond(self, app: &App, role: Role, trace: Trace) -> Result<Response, ApiError> {
         let Self { request, inputs, shape, writers, mut reservation } = self;
         if writers.len() > 1 {
             // Each choice that is under way has a copy of the request and of its own input.
@@ -103,8 +104,7 @@ impl<W: Writer> Choices<W> {
         let explain = move |error| {
             ApiError::from(error).renamed(W::FIELD_NAMES).renamed(&[("max_new_tokens", limit_field)])
         };
-        let updates =
-            run(app.engine.clone(), request, inputs, shape.choices, reservation).await.map_err(explain)?;
+        let updates = run(trace, request, inputs, shape.choices, reservation).await.map_err(explain)?;
         let updates = updates.map(move |(index, progress)| (index, progress.map_err(explain))).boxed();
         let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let id = format!("{}-{:032x}", W::LABELS.0, rand::random::<u128>());
@@ -119,7 +119,7 @@ impl<W: Writer> Choices<W> {
 
 /// Returns once the first choice has begun, since that decides the model for the rest.
 async fn run(
-    engine: Engine,
+    trace: Trace,
     request: Request,
     inputs: Vec<Input>,
     each: usize,
@@ -134,15 +134,15 @@ async fn run(
         (request, reservation)
     });
     let (request, _reservation) = choices.next().expect("there is a prompt, and `n` is at least 1");
-    let first = engine.generate(request).await?;
+    let first = trace.generate(request).await?;
 
     let model = first.model().to_owned();
     let rest = choices.map(move |(mut request, reservation)| {
         tools::route_to(&mut request, &model);
-        let engine = engine.clone();
+        let trace = trace.clone();
         let started = async move {
             let _reservation = reservation;
-            engine.generate(request).await.map(follow)
+            trace.generate(request).await.map(follow)
         };
         started.try_flatten_stream().boxed()
     });
@@ -151,7 +151,7 @@ async fn run(
     Ok(stream::iter(choices).flatten_unordered(CHOICES_AT_ONCE))
 }
 
-fn follow(generation: Generation) -> impl Stream<Item = Result<Progress, Error>> {
+fn follow(generation: Traced) -> impl Stream<Item = Result<Progress, Error>> {
     let began = Progress::Began {
         model: generation.model().into(),
         thinking: tools::prompt_ends_with(&generation, THINK),

@@ -14,7 +14,7 @@ use super::options::{ForeignOptions, Options};
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, refuse_unsupported};
 use crate::http::error::FieldNames;
-use crate::http::{ApiError, Role, State};
+use crate::http::{ApiError, Role, State, Trace};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -92,6 +92,7 @@ struct CompletionLogprobs {
 pub async fn complete(
     app: State,
     Extension(role): Extension<Role>,
+    Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
     let CompletionFields { prompt: inputs, echo, logprobs, suffix } = body.parse()?;
@@ -121,7 +122,7 @@ pub async fn complete(
         reservation.grow(echoed.len())?;
         writers.push(CompletionWriter { echoed: echoed.into(), logprobs: logprobs.is_some(), chars: 0 });
     }
-    Choices { request, inputs, shape, writers, reservation }.respond(&app, role).await
+    Choices { request, inputs, shape, writers, reservation }.respond(&app, role, trace).await
 }
 
 struct CompletionWriter {

@@ -5,7 +5,6 @@ mod request;
 
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use bulkhead_engine::Generation;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -15,7 +14,8 @@ pub use request::Grammar;
 use super::body::JsonBody;
 use super::common::{Common, event, event_stream};
 use super::error::FieldNames;
-use super::{ApiError, App, Role, State};
+use super::observe::Traced;
+use super::{ApiError, App, Role, State, Trace};
 use reply::{GenerateReply, StreamEvent, Writer};
 use request::GenerateFields;
 
@@ -36,9 +36,10 @@ struct GenerateRequest {
 pub async fn generate(
     app: State,
     Extension(role): Extension<Role>,
+    Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    respond(&app, role, body, Some(false)).await
+    respond(&app, role, trace, body, Some(false)).await
 }
 
 /// Generate a reply, with an event for each token.
@@ -47,9 +48,10 @@ pub async fn generate(
 pub async fn generate_stream(
     app: State,
     Extension(role): Extension<Role>,
+    Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    respond(&app, role, body, Some(true)).await
+    respond(&app, role, trace, body, Some(true)).await
 }
 
 /// Generate a reply as a list of one, or as events if `stream` is set.
@@ -58,16 +60,23 @@ pub async fn generate_stream(
 pub async fn generate_or_stream(
     app: State,
     Extension(role): Extension<Role>,
+    Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    respond(&app, role, body, None).await
+    respond(&app, role, trace, body, None).await
 }
 
-async fn respond(app: &App, role: Role, body: JsonBody, stream: Option<bool>) -> Result<Response, ApiError> {
+async fn respond(
+    app: &App,
+    role: Role,
+    trace: Trace,
+    body: JsonBody,
+    stream: Option<bool>,
+) -> Result<Response, ApiError> {
     let (request, shape) = request::parse(&body, stream, app)?;
     let reservation = body.into_reservation();
     let generation =
-        app.engine.generate(request).await.map_err(|error| ApiError::from(error).renamed(FIELD_NAMES))?;
+        trace.generate(request).await.map_err(|error| ApiError::from(error).renamed(FIELD_NAMES))?;
     // An echoed prompt stays in memory, so it stays charged.
     let reservation = (!shape.prefix.is_empty()).then_some(reservation);
 
@@ -81,7 +90,7 @@ async fn respond(app: &App, role: Role, body: JsonBody, stream: Option<bool>) ->
 
 /// The status waits for the first token, so that whatever fails before it gets one.
 async fn stream_events(
-    mut generation: Generation,
+    mut generation: Traced,
     mut writer: Writer,
     held: impl Send + 'static,
 ) -> Result<Response, ApiError> {

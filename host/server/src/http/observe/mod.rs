@@ -1,4 +1,12 @@
-//! Routes that say how the server is.
+//! How the server is: the routes that say so, and what is recorded for them.
+
+mod history;
+pub mod metrics;
+mod trace;
+mod traffic;
+
+use std::sync::atomic::Ordering;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -6,8 +14,13 @@ use bulkhead_engine::Status;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+pub use history::History;
+pub use trace::{REQUEST_ID, Trace, Traced, follow};
+pub use traffic::Traffic;
+
 use super::openai::MAX_PROMPTS;
-use super::{ApiError, State};
+use super::{ApiError, App, State};
+use history::Sample;
 
 /// TGI's description of a server, here of the default model.
 #[derive(Serialize, ToSchema)]
@@ -27,16 +40,36 @@ pub struct Info {
     version: &'static str,
 }
 
-/// 200 while the engine is sound. Needs no key.
+/// 200 while the engine makes progress and the server is not stopping. Needs no key.
 #[utoipa::path(get, path = "/health", tag = "Server", security(()), responses((status = OK)))]
 pub async fn health(app: State) -> Result<(), ApiError> {
-    app.engine.health().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
+    check_health(&app)
+}
+
+fn check_health(app: &App) -> Result<(), ApiError> {
+    if *app.stopping.borrow() {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"));
+    }
+    let health = app.engine.health();
+    // Probes are not logged, so a change is.
+    match (&health, app.was_healthy.swap(health.is_ok(), Ordering::Relaxed)) {
+        (Err(error), true) => tracing::error!("unhealthy: {error}"),
+        (Ok(()), false) => tracing::info!("healthy again"),
+        _ => {}
+    }
+    health.map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
 /// Memory, requests and models.
 #[utoipa::path(get, path = "/status", tag = "Server", responses((status = OK, body = Status)))]
 pub async fn status(app: State) -> Result<Json<Status>, ApiError> {
     Ok(Json(app.engine.status()?))
+}
+
+/// The last 900 samples of the status, oldest first: one a second, and none while nothing changes.
+#[utoipa::path(get, path = "/status/history", tag = "Server", responses((status = OK, body = [Sample])))]
+pub async fn status_history(app: State) -> Json<Vec<Sample>> {
+    Json(app.history.samples())
 }
 
 /// The default model and the limits, in TGI's shape.
@@ -60,4 +93,9 @@ pub async fn info(app: State) -> Result<Json<Info>, ApiError> {
         router: "bulkhead",
         version: env!("CARGO_PKG_VERSION"),
     }))
+}
+
+/// A count is still worth having after a panic elsewhere.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

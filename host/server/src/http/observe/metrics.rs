@@ -1,0 +1,235 @@
+//! `/metrics`, in version 0.0.4 of Prometheus's text format, which is all that Kubernetes' endpoint
+//! picker reads.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bulkhead_engine::{ModelState, PluginTotals, Status};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric, prometheus_text};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+
+use super::traffic::{Counts, Latencies, Timer};
+use crate::http::{ApiError, State};
+
+const NO_LABELS: [(&str, &str); 0] = [];
+
+/// For Prometheus. Without a key, only the three `vllm:` series that a router balances by.
+#[utoipa::path(get, path = "/metrics", tag = "Server",
+    responses((status = OK, body = String, content_type = "text/plain")))]
+pub async fn scrape(app: State, headers: HeaderMap) -> Result<Response, ApiError> {
+    let status = app.engine.recent_status().await;
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(Load(status.clone())));
+    if let Some(role) = app.access.identify(&headers)? {
+        let mut plugins = app.engine.plugin_totals();
+        plugins.retain(|name, totals| role.manages_plugin(name) || totals.builtin);
+        let (counts, is_healthy) = (app.traffic.counts(&status), super::check_health(&app).is_ok());
+        registry.register_collector(Box::new(Details { status, counts, plugins, is_healthy }));
+    }
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry)
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+    Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response())
+}
+
+#[derive(Debug)]
+struct Load(Arc<Status>);
+
+impl Collector for Load {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (mut page, requests) = (Page(encoder), self.0.requests);
+        page.one(
+            "vllm:num_requests_waiting",
+            "Requests that wait for room or for their model.",
+            ConstGauge::new(requests.waiting),
+        )?;
+        page.one(
+            "vllm:num_requests_running",
+            "Requests that are generating.",
+            ConstGauge::new(requests.running),
+        )?;
+        page.one(
+            "vllm:kv_cache_usage_perc",
+            "The part of the room for KV pages that is in use, from 0 to 1.",
+            ConstGauge::new(self.0.kv_usage),
+        )
+    }
+}
+
+#[derive(Debug)]
+struct Details {
+    status: Arc<Status>,
+    counts: Counts,
+    plugins: BTreeMap<String, PluginTotals>,
+    is_healthy: bool,
+}
+
+impl Collector for Details {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let page = &mut Page(encoder);
+        let build = [("version", env!("CARGO_PKG_VERSION")), ("backend", &self.status.backend)];
+        page.many("bulkhead_build_info", "Always 1.", [(build, ConstGauge::new(1))])?;
+        page.one(
+            "bulkhead_healthy",
+            "1 while /health answers 200.",
+            ConstGauge::new(u32::from(self.is_healthy)),
+        )?;
+        self.memory(page)?;
+        self.requests(page)?;
+        self.latencies(page)?;
+        self.models(page)?;
+        self.plugins(page)
+    }
+}
+
+impl Details {
+    fn memory(&self, page: &mut Page) -> fmt::Result {
+        let ledgers = [("host", Some(self.status.memory)), ("gpu", self.status.gpu_memory)];
+        let ledgers = ledgers.into_iter().filter_map(|(device, ledger)| Some((device, ledger?)));
+        let budgets =
+            ledgers.clone().map(|(device, ledger)| ([("device", device)], ConstGauge::new(ledger.budget)));
+        page.many("bulkhead_memory_budget_bytes", "The most that may be charged.", budgets)?;
+        let charges = ledgers.flat_map(|(device, ledger)| {
+            let kinds = [
+                ("weights", ledger.weights),
+                ("kv", ledger.kv),
+                ("prefix_cache", ledger.prefix_cache),
+                ("plugins", ledger.plugins),
+                ("other", ledger.other),
+            ];
+            kinds.map(|(kind, bytes)| ([("device", device), ("kind", kind)], ConstGauge::new(bytes)))
+        });
+        page.many("bulkhead_memory_bytes", "What is charged to the budget.", charges)?;
+        let resident = resident_bytes().map(|bytes| (NO_LABELS, ConstGauge::new(bytes)));
+        page.many("process_resident_memory_bytes", "What the kernel counts.", resident)
+    }
+
+    fn requests(&self, page: &mut Page) -> fmt::Result {
+        let requests = self.counts.requests.iter().map(|(&(method, route, status), &count)| {
+            (([("method", method), ("route", route)], [("status", status)]), ConstCounter::new(count))
+        });
+        page.many("bulkhead_http_requests", "Requests that have ended.", requests)?;
+        page.one(
+            "bulkhead_cancellations",
+            "Requests whose client left first.",
+            ConstCounter::new(self.counts.cancellations),
+        )?;
+        let generations = self.counts.models.iter().flat_map(|(model, counts)| {
+            let row = |(&finish, &count)| {
+                ([("model", model.as_str()), ("finish", finish)], ConstCounter::<u64>::new(count))
+            };
+            counts.generations.iter().map(row)
+        });
+        page.many("bulkhead_generations", "Requests to generate, by how they ended.", generations)?;
+        let tokens = self.status.tokens;
+        let tokens =
+            [("prefilled", tokens.prefilled), ("cached", tokens.cached), ("generated", tokens.generated)];
+        let tokens = tokens.map(|(kind, count)| ([("kind", kind)], ConstCounter::new(count)));
+        page.many("bulkhead_tokens", "Tokens of prompts, computed or cached, and of replies.", tokens)?;
+        page.one(
+            "bulkhead_preemptions",
+            "Sequences that gave up their KV pages.",
+            ConstCounter::new(self.status.preemptions),
+        )
+    }
+
+    fn latencies(&self, page: &mut Page) -> fmt::Result {
+        let mut histogram = |name, help, timer: fn(&Latencies) -> &Timer| {
+            let models = self.counts.models.iter();
+            page.many(
+                name,
+                help,
+                models.map(|(model, counts)| ([("model", model)], timer(&counts.latencies).0.clone())),
+            )
+        };
+        histogram("bulkhead_queue_seconds", "From arrival to having room and a loaded model.", |all| {
+            &all.queue
+        })?;
+        histogram("bulkhead_time_to_first_token_seconds", "From arrival to the first token.", |all| {
+            &all.first_token
+        })?;
+        histogram("bulkhead_time_between_tokens_seconds", "From one token to the next.", |all| {
+            &all.between_tokens
+        })?;
+        histogram(
+            "bulkhead_request_duration_seconds",
+            "From arrival to the end of a complete reply.",
+            |all| &all.whole,
+        )
+    }
+
+    fn models(&self, page: &mut Page) -> fmt::Result {
+        let models = self.status.models.iter().filter(|model| model.options.router.is_none());
+        let models = || models.clone().map(|model| ([("model", model.name.as_str())], model));
+        let loaded = models()
+            .map(|(name, model)| (name, ConstGauge::new(u32::from(model.state == ModelState::Loaded))));
+        page.many("bulkhead_model_loaded", "1 while its state is loaded.", loaded)?;
+        let bytes = models().map(|(name, model)| (name, ConstGauge::new(model.bytes)));
+        page.many("bulkhead_model_bytes", "What its weights hold.", bytes)?;
+        let requests = models().flat_map(|(name, model)| {
+            let states = [("running", model.requests.running), ("waiting", model.requests.waiting)];
+            states.map(|(state, count)| ((name, [("state", state)]), ConstGauge::new(count)))
+        });
+        page.many("bulkhead_model_requests", "Its requests now.", requests)?;
+        let loads = models().map(|(name, model)| (name, ConstCounter::new(model.loads)));
+        page.many("bulkhead_model_loads", "Times that it was loaded.", loads)?;
+        let evictions = models().map(|(name, model)| (name, ConstCounter::new(model.evictions)));
+        page.many("bulkhead_model_evictions", "Times that it was unloaded without being asked to.", evictions)
+    }
+
+    fn plugins(&self, page: &mut Page) -> fmt::Result {
+        page.one(
+            "bulkhead_live_plugin_instances",
+            "Instances now.",
+            ConstGauge::new(self.status.plugin_instances),
+        )?;
+        let plugins = || self.plugins.iter().map(|(name, totals)| ([("plugin", name.as_str())], totals));
+        let instances = plugins().map(|(name, totals)| (name, ConstCounter::new(totals.instances)));
+        page.many("bulkhead_plugin_instances", "Instances that were made.", instances)?;
+        let cpu = plugins().map(|(name, totals)| (name, ConstCounter::new(totals.cpu_ms / 1000.0)));
+        page.many("bulkhead_plugin_cpu_seconds", "CPU time of its instances.", cpu)?;
+        let peaks = plugins().map(|(name, totals)| (name, ConstGauge::new(totals.peak_bytes)));
+        page.many("bulkhead_plugin_peak_bytes", "The most memory that one instance had.", peaks)?;
+        let failures = plugins().flat_map(|(name, totals)| {
+            totals
+                .failures
+                .iter()
+                .map(move |(&cause, &count)| ((name, [("cause", cause)]), ConstCounter::new(count)))
+        });
+        page.many("bulkhead_plugin_failures", "Requests that it failed.", failures)
+    }
+}
+
+/// Escapes labels, and adds `_total` to a counter's name.
+struct Page<'a>(DescriptorEncoder<'a>);
+
+impl Page<'_> {
+    fn one(&mut self, name: &str, help: &str, metric: impl EncodeMetric) -> fmt::Result {
+        self.many(name, help, [(NO_LABELS, metric)])
+    }
+
+    fn many<L: EncodeLabelSet, M: EncodeMetric>(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (L, M)>,
+    ) -> fmt::Result {
+        let mut series = series.into_iter().peekable();
+        let Some((_, first)) = series.peek() else { return Ok(()) };
+        let mut family = self.0.encode_descriptor(name, help, None, first.metric_type())?;
+        series.try_for_each(|(labels, metric)| metric.encode(family.encode_family(&labels)?))
+    }
+}
+
+/// Only on Linux.
+fn resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))?;
+    Some(kib.trim().parse::<u64>().ok()? << 10)
+}

@@ -1,0 +1,220 @@
+"""The dashboard, in headless Chromium against the real server."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from conftest import MODEL, ROOT
+from plain import HOSTILE, KEYS, call, ok, prompt, wait_for
+from playwright.sync_api import expect, sync_playwright
+
+# Only so that a hang fails.
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = subprocess.run([ROOT / "scripts/find-chromium"], stdout=subprocess.PIPE, text=True, check=True).stdout
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path.strip(), args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture(scope="module")
+def url(start_server):
+    url = start_server(*KEYS, "--max-loaded-models=1", "--memory=2GiB")
+    ok(url, "PUT", f"/models/{HOSTILE}", {"source": MODEL, "dtype": "f16"})
+    return url
+
+
+@pytest.fixture
+def visit(browser):
+    """Gives a function that opens the page. No page may throw, break its policy or call elsewhere."""
+    faults, context = [], browser.new_context()
+    context.set_default_timeout(PATIENCE_MS)
+
+    def visit(url, key=None):
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog.dismiss() or dialog.message))
+        page.on("request", lambda request: request.url.startswith(f"{url}/") or faults.append(request.url))
+        page.on("console", lambda line: line.text.startswith("Failed to load resource") or faults.append(line.text))
+        page.goto(url)
+        if key:
+            enter_key(page, key)
+        return page
+
+    yield visit
+    context.close()
+    assert not faults
+
+
+def enter_key(page, key):
+    expect(page.get_by_label("Key")).to_be_focused()
+    page.keyboard.type(key)
+    page.keyboard.press("Enter")
+
+
+def run(page, constraint="None", detail=None):
+    """Submits the playground, and gives its reply and its note."""
+    page.get_by_label("Constraint").select_option(label=constraint)
+    if detail is not None:
+        page.locator("#detail textarea").fill(detail)
+    page.get_by_role("button", name="Run").click()
+    return page.get_by_label("Reply"), page.locator("#playground .note")
+
+
+def row(page, section, name):
+    return page.locator(f"#{section} tbody tr").filter(has_text=name)
+
+
+def test_each_key_sees_what_it_may(visit, url):
+    page = visit(url, key="wrong é ✓")
+    expect(page.locator("#key-error")).to_contain_text("not one of this server's")
+    expect(page.locator("main")).to_be_hidden()
+    for key, sections, limits in [
+        ("user", ["Playground"], "may only generate"),
+        ("red", ["Plugins", "Playground"], "its team's plugins"),
+        ("admin", ["Memory", "Requests", "Tokens a second", "Models", "Evictions", "Plugins", "Playground"], None),
+    ]:
+        enter_key(page, key)
+        expect(page.get_by_role("heading", level=2)).to_have_text(sections)
+        expect(page.locator("#role:visible")).to_have_text([re.compile(limits)] if limits else [])
+        expect(run(page, "Regular expression", "yes|no")[0]).to_have_text(re.compile("^(yes|no)$"))
+        page.reload()
+        assert page.url == f"{url}/" and page.evaluate("localStorage.length + document.cookie.length") == 0
+        page.get_by_role("button", name="Change key").click()
+
+
+def test_models_load_and_unload_and_evictions_are_explained(visit, url):
+    page = visit(url, key="admin")
+    other = row(page, "models", HOSTILE)
+    other.get_by_role("button", name="Load").press("Enter")
+    expect(other.locator(".state")).to_have_text("loaded")
+    expect(page.locator("#evictions li").first).to_contain_text(f"Loading {HOSTILE} would have passed")
+    expect(page.locator("#evictions li bdi").first).to_have_text("s")
+
+    # The button has kept the focus through the refreshes.
+    expect(page.locator("#models .note")).to_have_text(f"{HOSTILE} is loaded.")
+    page.keyboard.press("Enter")
+    expect(other.locator(".state")).to_have_text("unloaded")
+    assert [model["state"] for model in ok(url, "GET", "/models")] == ["unloaded", "unloaded"]
+    expect(page.locator("#memory .legend")).to_contain_text("Weights 0 B")
+    assert page.locator("main img").count() == 0
+
+
+def test_the_chart_opens_with_what_happened_before(visit, url):
+    ok(url, "POST", "/generate", prompt())
+    wait_for(lambda: ok(url, "GET", "/status/history")[-1]["memory"]["weights"] > 0)
+    ok(url, "POST", "/models/unload", {"model": "s"})
+    page = visit(url, key="admin")
+    expect(page.locator("#memory .legend")).to_contain_text("Weights 0 B")
+    expect(page.locator("#memory svg")).to_contain_text("2 GiB")
+    # The weights are drawn on top of what is always there, and once stood far above it.
+    other, weights = (page.locator(f"#memory polygon.{color}") for color in ["gray", "blue"])
+    tops = [min(float(point.split(",")[1]) for point in a.get_attribute("points").split()) for a in [other, weights]]
+    assert tops[0] - tops[1] > 10
+
+
+def test_the_playground_streams_constrains_and_stops(visit, url):
+    page = visit(url, key="user")
+    reply, note = run(page, "JSON schema")
+    expect(note).to_contain_text(re.compile(r"tokens from s .*grammar"))
+    assert list(json.loads(reply.text_content())) == ["city", "country"]
+
+    markup = "<img src=x onerror=alert[1]><b>hi</b>"
+    run(page, "Regular expression", re.escape(markup))
+    expect(reply).to_have_text(markup)
+    expect(note).to_contain_text("tokens from s")
+    assert reply.locator("*").count() == 0
+
+    run(page, "JSON schema", "{")
+    expect(note).to_contain_text("Cannot read the schema as JSON")
+    run(page, "Regular expression", "(")
+    expect(note).to_contain_text("plugin `grammar`")
+
+    page.get_by_label("Send as").select_option("text")
+    page.get_by_label("Prompt").fill("1, 2, 3,")
+    page.get_by_label("Max tokens").fill("8000")
+    run(page)
+    expect(reply).to_contain_text("4, 5, 6")
+    page.get_by_role("button", name="Stop").click()
+    expect(note).to_have_text("Stopped.")
+    wait_for(lambda: 'finish="cancelled"} 1' in call(url, "GET", "/metrics")[1])
+
+
+def test_a_plugin_is_uploaded_used_and_blamed(visit, url, wasm):
+    page = visit(url, key="red")
+    note = page.locator("#plugins .note")
+    rogue = wasm / "rogue_filter.wasm"
+    for file, name, outcome in [
+        (rogue, "blue.rogue", "only the plugins named `red.*`"),
+        (ROOT / "README.md", "red.readme", "Cannot upload red.readme"),
+        (rogue, "red.rogue", "Uploaded the filter red.rogue"),
+    ]:
+        page.get_by_label("Wasm file").set_input_files(file)
+        page.get_by_label("Name", exact=True).fill(name)
+        page.get_by_role("button", name="Upload").click()
+        expect(note).to_contain_text(outcome)
+
+    page.get_by_label("Constraint").select_option("filter")
+    page.get_by_label("Filter name").fill("red.rogue")
+    page.get_by_label("Max tokens").fill("4")
+    reply, note = run(page, "Filter", "{}")
+    expect(note).to_contain_text("red.rogue: started")
+    run(page, "Filter", json.dumps({"do": "<img src=x>"}))
+    expect(note).to_contain_text('no act "<img src=x>"')
+    # A failure after the first token comes as an event.
+    run(page, "Filter", json.dumps({"do": "panic", "after": 2}))
+    expect(note).to_contain_text("on purpose")
+    expect(reply).not_to_be_empty()
+    cells = row(page, "plugins", "red.rogue").locator("td")
+    expect(cells).to_have_text(["3", re.compile("s$"), re.compile("iB$"), "11 trapped"])
+    assert page.locator("main img").count() == 0
+
+
+def test_markup_cannot_be_made_from_a_string(browser, url):
+    page = browser.new_page()
+    page.goto(url)
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>'")
+    page.close()
+
+
+def test_it_fits_a_phone_and_follows_the_color_scheme(visit, url):
+    page = visit(url, key="admin")
+    page.set_viewport_size({"width": 360, "height": 700})
+    expect(row(page, "models", HOSTILE)).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    for scheme, background in [("light", "rgb(244, 245, 247)"), ("dark", "rgb(14, 17, 22)")]:
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", background)
+
+
+def test_a_gpu_gets_a_chart_of_its_own(visit, url):
+    """There is no GPU here, so the host's ledger is passed off as one."""
+    page = visit(url)
+
+    def add_gpu(route):
+        status = route.fetch().json()
+        route.fulfill(json=status | {"gpu_memory": status["memory"] | {"budget": 80 << 30, "kv": 3 << 30}})
+
+    expect(page.get_by_label("Key")).to_be_focused()
+    page.route("**/status", add_gpu)
+    enter_key(page, "admin")
+    expect(page.locator("#gpu-memory")).to_contain_text(re.compile("KV 3 GiB.*80 GiB"))
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_it_says_when_the_server_has_gone_and_recovers(visit, start_server, processes):
+    url = start_server()
+    page = visit(url)
+    expect(page.locator("#connection")).to_have_text("Live")
+    processes[url].kill()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    expect(run(page)[1]).to_contain_text("does not answer")
+
+    start_server("--memory=1GiB", port=url.rsplit(":", 1)[1])
+    expect(page.locator("#tiles")).to_contain_text("of 1 GiB")
+    expect(page.locator("#trouble")).to_be_hidden()
