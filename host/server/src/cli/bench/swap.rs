@@ -2,12 +2,14 @@
 
 use std::time::Instant;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use bulkhead_engine::{Engine, ModelOptions};
-use reqwest::{Client, Url};
+use reqwest::Url;
 use serde_json::json;
 use tokio::net::TcpListener;
 
+use super::api::Api;
+use super::percentile;
 use crate::cli::remote::parse_url;
 use crate::cli::settings::Local;
 use crate::http::{self, Access, App};
@@ -37,7 +39,7 @@ pub struct Args {
 }
 
 struct Contender {
-    url: Url,
+    api: Api,
     model: String,
     other: String,
     seconds: Vec<f64>,
@@ -51,21 +53,20 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     config.models.push(("other".into(), ModelOptions::new(args.other)));
     let engine = Engine::new(config.clone())?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let url = format!("http://{}", listener.local_addr()?).parse()?;
+    let api = Api::new(format!("http://{}", listener.local_addr()?).parse()?, None)?;
     let app = App::new(engine.clone(), config, http::Limits::default(), Access::new(Vec::new(), true));
     tokio::spawn(http::serve(listener, app, std::future::pending()));
 
     let mut contenders =
-        vec![Contender { url, model: "model".into(), other: "other".into(), seconds: Vec::new() }];
+        vec![Contender { api, model: "model".into(), other: "other".into(), seconds: Vec::new() }];
     if let (Some(url), Some(model), Some(other)) = (args.peer, args.peer_model, args.peer_other) {
-        contenders.push(Contender { url, model, other, seconds: Vec::new() });
+        contenders.push(Contender { api: Api::new(url, None)?, model, other, seconds: Vec::new() });
     }
-    let client = Client::new();
     for _ in 0..=args.rounds {
         for contender in &mut contenders {
-            ask(&client, &contender.url, &contender.other).await?;
+            ask(&contender.api, &contender.other).await?;
             let started = Instant::now();
-            ask(&client, &contender.url, &contender.model).await?;
+            ask(&contender.api, &contender.model).await?;
             contender.seconds.push(started.elapsed().as_secs_f64());
         }
     }
@@ -75,7 +76,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
 
     let medians: Vec<_> =
-        contenders.iter_mut().map(|contender| median(&mut contender.seconds[1..])).collect();
+        contenders.iter_mut().filter_map(|contender| percentile(&mut contender.seconds[1..], 50)).collect();
     let mut figures = vec![("swap_seconds", medians[0])];
     figures.extend(
         medians.get(1).into_iter().flat_map(|&peer| [("peer_seconds", peer), ("ratio", medians[0] / peer)]),
@@ -83,16 +84,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(super::print(&figures, 3, args.json)?)
 }
 
-async fn ask(client: &Client, url: &Url, model: &str) -> anyhow::Result<()> {
+async fn ask(api: &Api, model: &str) -> anyhow::Result<()> {
     let request =
         json!({ "model": model, "prompt": "The capital of France is", "max_tokens": 1, "temperature": 0 });
-    let response = client.post(url.join("v1/completions")?).json(&request).send().await?;
-    let (status, body) = (response.status(), response.text().await?);
-    ensure!(status.is_success(), "{url} answered {status}: {body}");
+    api.post("v1/completions", &request).await.with_context(|| format!("cannot ask {model:?}"))?;
     Ok(())
-}
-
-fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }

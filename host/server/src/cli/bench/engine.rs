@@ -1,0 +1,50 @@
+//! `bulkhead bench engine`: the forward pass alone, beside what the hardware allows.
+
+use std::io::{Write, stdout};
+
+use bulkhead_engine::tools;
+use serde_json::json;
+
+use crate::cli::settings::Local;
+use crate::cli::table::{self, text};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    local: Local,
+    /// Measure one sequence of this many tokens instead
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
+    context: Option<u32>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let (config, context) = (args.local.engine()?, args.context.map(|tokens| tokens as usize));
+    let speeds = tools::bench_engine(&config, context)?;
+    // Only the `cpu` back end knows its hardware.
+    let limits = tools::bench_limits(&config, context).unwrap_or_default();
+    let (limits, hardware): (Vec<_>, Vec<_>) =
+        limits.into_iter().partition(|(name, _)| speeds.iter().any(|(work, _)| work == name));
+
+    if args.json {
+        let limits = limits.into_iter().map(|(work, limit)| (format!("{work}_limit"), limit));
+        return Ok(super::print(&[speeds, limits.collect(), hardware].concat(), 1, true)?);
+    }
+    let rows = speeds.iter().map(|(work, speed)| {
+        let limit = limits.iter().find(|(name, _)| name == work);
+        let share = limit.map(|(_, limit)| format!("{:.0}% of {limit:.0}", 100.0 * speed / limit));
+        json!([work, format!("{speed:.1}"), share])
+    });
+    table::print(
+        &rows.collect(),
+        &[
+            ("WORK", |row| text(&row[0])),
+            ("TOKENS/S", |row| text(&row[1])),
+            ("HARDWARE'S LIMIT", |row| text(&row[2])),
+        ],
+    )?;
+    writeln!(stdout())?;
+    Ok(super::print(&hardware, 1, false)?)
+}

@@ -1,0 +1,116 @@
+//! The server's memory over a soak, and its plot.
+
+use std::time::{Duration, Instant};
+
+use plotters::prelude::*;
+
+use super::verdict::PROGRAM_BYTES;
+
+/// However long the soak is. Each is the highest sample of its stretch of time.
+const POINTS: u32 = 400;
+
+const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
+const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xed);
+const CHARGED: RGBColor = RGBColor(0xc9, 0xde, 0xf5);
+const RESIDENT: RGBColor = RGBColor(0x0b, 0x5c, 0xad);
+const BUDGET: RGBColor = RGBColor(0xc6, 0x28, 0x28);
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    /// In the server's own ledger.
+    pub charged_bytes: u64,
+    pub resident_bytes: u64,
+    /// The most that was ever resident.
+    pub peak_bytes: u64,
+}
+
+pub struct History {
+    pub peak_bytes: u64,
+    budget_bytes: u64,
+    started: Instant,
+    stretch: Duration,
+    points: Vec<(Duration, Sample)>,
+}
+
+impl History {
+    pub fn new(budget_bytes: u64, duration: Duration) -> Self {
+        let stretch = duration / POINTS;
+        Self { peak_bytes: 0, budget_bytes, started: Instant::now(), stretch, points: Vec::new() }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn add(&mut self, sample: Sample) {
+        self.peak_bytes = self.peak_bytes.max(sample.peak_bytes);
+        let now = self.elapsed();
+        match self.points.last_mut() {
+            Some((since, highest)) if now - *since < self.stretch => {
+                highest.charged_bytes = highest.charged_bytes.max(sample.charged_bytes);
+                highest.resident_bytes = highest.resident_bytes.max(sample.resident_bytes);
+            }
+            _ => self.points.push((now, sample)),
+        }
+    }
+
+    /// As SVG.
+    pub fn plot(&self) -> anyhow::Result<String> {
+        let mib = |bytes: u64| bytes as f64 / f64::from(1 << 20);
+        let (unit, seconds) =
+            if self.elapsed().as_secs() < 300 { ("seconds", 1.0) } else { ("minutes", 60.0) };
+        let x = |time: Duration| time.as_secs_f64() / seconds;
+        let series = |bytes: fn(&Sample) -> u64| {
+            self.points.iter().map(move |(time, sample)| (x(*time), mib(bytes(sample))))
+        };
+        let (end, budget, peak) = (x(self.elapsed()), mib(self.budget_bytes), mib(self.peak_bytes));
+        let top = peak.max(budget + mib(PROGRAM_BYTES));
+        let font = ("sans-serif", 16).into_font().color(&INK);
+
+        let mut svg = String::new();
+        let page = SVGBackend::with_string(&mut svg, (880, 360)).into_drawing_area();
+        page.fill(&WHITE)?;
+        let mut chart = ChartBuilder::on(&page)
+            .margin(16)
+            .x_label_area_size(44)
+            .y_label_area_size(60)
+            .build_cartesian_2d(0.0..end, 0.0..top)?;
+        chart
+            .configure_mesh()
+            .disable_x_mesh()
+            .max_light_lines(0)
+            .bold_line_style(GRID)
+            .label_style(font.clone())
+            .x_desc(unit)
+            .y_desc("MiB")
+            .x_label_formatter(&|time| format!("{}", (time * 100.0).round() / 100.0))
+            .y_label_formatter(&|mib| format!("{mib:.0}"))
+            .draw()?;
+
+        let key = |color: RGBColor, half_height: i32| {
+            move |(x, y)| Rectangle::new([(x, y - half_height), (x + 18, y + half_height)], color.filled())
+        };
+        chart
+            .draw_series(AreaSeries::new(series(|sample| sample.charged_bytes), 0.0, CHARGED))?
+            .label("Charged to the budget")
+            .legend(key(CHARGED, 5));
+        chart
+            .draw_series(LineSeries::new(series(|sample| sample.resident_bytes), RESIDENT))?
+            .label(format!("Resident: {peak:.0} MiB at the peak"))
+            .legend(key(RESIDENT, 1));
+        chart
+            .draw_series(LineSeries::new([(0.0, budget), (end, budget)], BUDGET.stroke_width(2)))?
+            .label(format!("Budget: {budget:.0} MiB"))
+            .legend(key(BUDGET, 1));
+        chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::LowerRight)
+            .background_style(WHITE)
+            .label_font(font)
+            .draw()?;
+        page.present()?;
+        drop(chart);
+        drop(page);
+        Ok(svg)
+    }
+}

@@ -1,0 +1,172 @@
+//! What a soak found, and whether that is a pass.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use bulkhead_engine::tools::size;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::clients::Act;
+use crate::cli::bench::api::Refusal;
+use crate::cli::table::{self, text};
+
+/// The program's code, stacks and connections, which are outside the budget.
+pub const PROGRAM_BYTES: u64 = 96 << 20;
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub seconds: u64,
+    pub budget_bytes: u64,
+    pub peak_resident_bytes: u64,
+    pub generated_tokens: u64,
+    pub loads: u64,
+    pub evictions: u64,
+    pub preemptions: u64,
+    pub clients: BTreeMap<Act, Tally>,
+    /// Unknown if the server no longer answered.
+    pub leftovers: Option<Leftovers>,
+    pub server_error: Option<String>,
+    pub panic: Option<String>,
+}
+
+/// One client's rounds, each counted once.
+#[derive(Default, Serialize)]
+pub struct Tally {
+    passed: u64,
+    failed: u64,
+    server_errors: u64,
+    hung: u64,
+    slowest_ms: u64,
+    first_fault: Option<String>,
+}
+
+/// What the server still holds for requests when there are none.
+#[derive(Default, PartialEq, Serialize)]
+pub struct Leftovers {
+    requests: u64,
+    kv_bytes: u64,
+    plugin_instances: u64,
+}
+
+impl Tally {
+    /// A round that hung has no outcome.
+    pub fn add(&mut self, outcome: Option<anyhow::Result<()>>, time: Duration) {
+        self.slowest_ms = self.slowest_ms.max(time.as_millis() as u64);
+        let is_5xx = |error| Refusal::status_of(error).is_some_and(|status| status.is_server_error());
+        let (count, fault) = match &outcome {
+            Some(Ok(())) => (&mut self.passed, None),
+            Some(Err(error)) if is_5xx(error) => (&mut self.server_errors, Some(format!("{error:#}"))),
+            Some(Err(error)) => (&mut self.failed, Some(format!("{error:#}"))),
+            None => (&mut self.hung, Some("a request hung".into())),
+        };
+        *count += 1;
+        self.first_fault = self.first_fault.take().or(fault);
+    }
+}
+
+impl Leftovers {
+    pub fn of(status: &Value) -> Option<Self> {
+        let requests = &status["requests"];
+        Some(Self {
+            requests: requests["running"].as_u64()? + requests["waiting"].as_u64()?,
+            kv_bytes: status["memory"]["kv"].as_u64()?,
+            plugin_instances: status["plugin_instances"].as_u64()?,
+        })
+    }
+}
+
+impl Report {
+    pub fn note_last(&mut self, status: &Value) {
+        let models = status["models"].as_array().into_iter().flatten();
+        let total = |key: &str| models.clone().filter_map(|model| model[key].as_u64()).sum();
+        (self.loads, self.evictions) = (total("loads"), total("evictions"));
+        self.generated_tokens = status["tokens"]["generated"].as_u64().unwrap_or_default();
+        self.preemptions = status["preemptions"].as_u64().unwrap_or_default();
+        self.leftovers = Leftovers::of(status);
+    }
+
+    /// Empty for a pass.
+    pub fn faults(&self) -> Vec<String> {
+        let mut faults = Vec::new();
+        faults.extend(self.server_error.iter().map(|error| format!("the server stopped answering: {error}")));
+        faults.extend(self.panic.clone());
+        for (act, tally) in &self.clients {
+            faults.extend(tally.first_fault.iter().map(|fault| format!("{}: {fault}", text(&json!(act)))));
+        }
+        if self.peak_resident_bytes > self.budget_bytes.saturating_add(PROGRAM_BYTES) {
+            faults.push(format!("resident memory passed the budget by more than {}", size(PROGRAM_BYTES)));
+        }
+        if self.server_error.is_none() && self.leftovers != Some(Leftovers::default()) {
+            faults.push(format!("the idle server still holds {}", json!(self.leftovers)));
+        }
+        faults
+    }
+
+    pub fn print(&self, as_json: bool) -> io::Result<()> {
+        let (mut report, has_passed) = (json!(self), self.faults().is_empty());
+        if as_json {
+            report["passed"] = has_passed.into();
+            return table::print_json(&report);
+        }
+        let rows = self.clients.iter().map(|(act, tally)| json!({ "act": act, "tally": tally })).collect();
+        table::print(
+            &rows,
+            &[
+                ("CLIENT", |row| text(&row["act"])),
+                ("PASSED", |row| text(&row["tally"]["passed"])),
+                ("FAILED", |row| text(&row["tally"]["failed"])),
+                ("5XX", |row| text(&row["tally"]["server_errors"])),
+                ("HUNG", |row| text(&row["tally"]["hung"])),
+                ("SLOWEST", |row| format!("{} ms", row["tally"]["slowest_ms"])),
+            ],
+        )?;
+        let Self { seconds, generated_tokens, loads, evictions, preemptions, .. } = self;
+        let (peak, budget) = (self.peak_resident_bytes, self.budget_bytes);
+        let mut out = io::stdout();
+        writeln!(
+            out,
+            "\n{seconds} s, {generated_tokens} tokens, {loads} loads, {evictions} evictions, {preemptions} preemptions"
+        )?;
+        let side = if peak > budget { "over" } else { "under" };
+        let margin = size(peak.abs_diff(budget));
+        writeln!(
+            out,
+            "resident at the peak: {}, {margin} {side} the budget of {}",
+            size(peak),
+            size(budget)
+        )?;
+        if let Some(Leftovers { requests, kv_bytes, plugin_instances }) = self.leftovers {
+            writeln!(
+                out,
+                "left: {requests} requests, {} of KV, {plugin_instances} instances",
+                size(kv_bytes)
+            )?;
+        }
+        writeln!(out, "{}", if has_passed { "passed" } else { "failed" })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A sound server cannot be brought to show these, so the end-to-end tests do not.
+    #[test]
+    fn memory_over_the_limit_and_anything_left_over_fail() {
+        let faults = |over_bytes: u64, [waiting, kv, instances]: [u64; 3]| {
+            let (budget_bytes, peak_resident_bytes) = (1 << 30, (1 << 30) + over_bytes);
+            let mut report = Report { budget_bytes, peak_resident_bytes, ..Report::default() };
+            report.note_last(&json!({
+                "requests": { "running": 0, "waiting": waiting }, "memory": { "kv": kv }, "plugin_instances": instances,
+            }));
+            report.faults().concat()
+        };
+        assert_eq!(faults(PROGRAM_BYTES, [0; 3]), "");
+        assert!(faults(PROGRAM_BYTES + 1, [0; 3]).contains("passed the budget"));
+        assert!(faults(0, [1, 0, 0]).contains(r#""requests":1"#));
+        assert!(faults(0, [0, 1, 0]).contains(r#""kv_bytes":1"#));
+        assert!(faults(0, [0, 0, 1]).contains(r#""plugin_instances":1"#));
+    }
+}
