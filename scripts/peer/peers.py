@@ -1,0 +1,119 @@
+"""Installs and runs the programs that Bulkhead is compared with."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+WORK = Path(os.environ.get("PEER_DIR", CACHE / "bulkhead" / "peer")).resolve()
+THREADS = len(os.sched_getaffinity(0))
+
+
+def hub_id(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def run(*command: object, env: dict[str, str] | None = None) -> str:
+    """Return what a command prints. Its log is shown only if it fails."""
+    words = [str(word) for word in command]
+    print("+", *words, file=sys.stderr)
+    done = subprocess.run(words, check=False, env=os.environ | (env or {}), capture_output=True, errors="replace")
+    if done.returncode != 0:
+        sys.exit(f"{done.stderr[-4000:]}\n{words[0]} failed")
+    return done.stdout
+
+
+def python(*packages: str) -> Path:
+    """An interpreter that has `packages`."""
+    if not (WORK / "bin" / "pip").exists():
+        run(sys.executable, "-m", "venv", WORK)
+    # llama.cpp is compiled for this CPU, without the parts that its engine does not use.
+    cmake_args = f"-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE={HERE / 'library-only.cmake'}"
+    run(WORK / "bin" / "pip", "install", "--no-binary=llama-cpp-python", *packages, env={"CMAKE_ARGS": cmake_args})
+    return WORK / "bin" / "python"
+
+
+def gguf(size: str, kind: str = "BF16") -> Path:
+    path = WORK / (f"{size}.gguf" if kind == "BF16" else f"{size}-{kind}.gguf")
+    if not path.exists():
+        partial = WORK / f"{path.name}.partial"
+        if kind == "BF16":
+            run(python("gguf", "huggingface_hub", "numpy"), HERE / "make_gguf.py", hub_id(size), partial)
+        else:
+            run(python("llama-cpp-python"), HERE / "quantize.py", gguf(size), partial, kind)
+        partial.rename(path)
+    return path
+
+
+class LlamaCpp:
+    def __init__(self) -> None:
+        self.python = python("llama-cpp-python")
+        version = run(self.python, "-c", "import llama_cpp; print(llama_cpp.__version__)").strip()
+        self.name = f"llama.cpp from llama-cpp-python {version}"
+
+    def measure(self, model: Path, *flags: object) -> dict[str, float]:
+        return json.loads(run(self.python, HERE / "llama_cpp_bench.py", model, *flags))
+
+
+@contextmanager
+def serving(name: str, command: list[object], env: dict[str, str], ready_url: str) -> Iterator[Any]:
+    """Run a server, and yield its first answer at `ready_url`."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    log_path, direct = WORK / f"{name}.log", urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with log_path.open("w") as log:
+        process = subprocess.Popen([str(word) for word in command], env=os.environ | env, stdout=log, stderr=log)
+    try:
+        answer = None
+        while answer is None:
+            if process.poll() is not None:
+                sys.exit(f"{name} ended; see {log_path}")
+            try:
+                answer = json.load(direct.open(ready_url, timeout=5))
+            except OSError:
+                time.sleep(0.2)
+        yield answer
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def ollama_program() -> Path:
+    if found := shutil.which("ollama"):
+        return Path(found)
+    prefix = WORK / "conda"
+    if not (prefix / "bin" / "ollama").exists():
+        if not shutil.which("micromamba"):
+            sys.exit("put ollama on PATH, or micromamba to install it with")
+        run("micromamba", "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", "ollama=*=cpu*")
+    return prefix / "bin" / "ollama"
+
+
+@contextmanager
+def ollama(sizes: list[str], parallel: int) -> Iterator[tuple[str, str]]:
+    """Yield the URL and the name of an Ollama that holds one model at a time. A model is named by its size."""
+    program, models = ollama_program(), {size: gguf(size) for size in sizes}
+    url = f"http://127.0.0.1:{free_port()}"
+    env = {"HOME": str(WORK), "OLLAMA_HOST": url, "OLLAMA_MODELS": str(WORK / "ollama"), "OLLAMA_NO_CLOUD": "1"}
+    env |= {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NUM_PARALLEL": str(parallel)}
+    with serving("ollama", [program, "serve"], env, f"{url}/api/version") as answer:
+        for size, path in models.items():
+            # Left alone, it would make a chat of each prompt and count only physical cores.
+            lines = [f"FROM {path}", "TEMPLATE {{ .Prompt }}", f"PARAMETER num_thread {THREADS}"]
+            (WORK / "Modelfile").write_text("\n".join(lines))
+            run(program, "create", size, "--file", WORK / "Modelfile", env=env)
+        yield url, f"Ollama {answer['version']}"
