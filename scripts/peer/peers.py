@@ -9,7 +9,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +81,22 @@ def serving(name: str, command: list[object], env: dict[str, str], ready_url: st
                 answer = json.load(direct.open(ready_url, timeout=5))
             except OSError:
                 time.sleep(0.2)
+        wait_until_childless(process.pid)
         yield answer
     finally:
         process.terminate()
         process.wait()
+
+
+def wait_until_childless(pid: int) -> None:
+    """A server may go on setting itself up in a child process, as Bulkhead does to compile its plugins."""
+    seen_at = time.monotonic()
+    while time.monotonic() < seen_at + 1:
+        # A thread may end while it is looked at.
+        with suppress(OSError):
+            if any(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")):
+                seen_at = time.monotonic()
+        time.sleep(0.05)
 
 
 def free_port() -> int:

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use crate::support::*;
-use crate::{Finding, compare};
+use crate::{Finding, compare, start};
 
 /// Resident memory after many requests through a leaking filter, and many schemas.
 pub fn leak() -> Vec<Finding> {
@@ -52,7 +52,7 @@ fn speed(server: &Server, clients: usize, constrained: bool) -> (f64, Vec<Value>
 }
 
 pub fn schema() -> Vec<Finding> {
-    let server = Server::exactly("", &["--model", LARGE]);
+    let server = start();
     let (free, constrained) = compare(|constrained| speed(&server, 8, constrained).0);
     let work = "Eight clients with a JSON schema that forces almost nothing";
     vec![Finding::share(work, constrained, free, "without").at_least(0.95)]
@@ -60,7 +60,7 @@ pub fn schema() -> Vec<Finding> {
 
 /// An honest constrained reply beside four clients whose plugins misbehave without pause.
 pub fn neighbours() -> Vec<Finding> {
-    let server = Server::exactly("", &["--model", LARGE]);
+    let server = start();
     server.upload("filter", "rogue-filter");
     server.upload("template", "rogue-template");
     let expected = speed(&server, 1, true).1;

@@ -1,6 +1,5 @@
 //! Serving keeps the engine's speed, shares it fairly and wastes none.
 
-use std::fs;
 use std::process::{Child, Command};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,11 +7,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::support::*;
-use crate::{Finding, ROUNDS, compare, median};
-
-fn start() -> Server {
-    Server::exactly("", &["--model", LARGE])
-}
+use crate::{Finding, ROUNDS, compare, median, of_threads, start};
 
 /// A sampled completion that never draws the end token. No two clients share a KV page.
 fn completion(client: usize, prompt_tokens: usize, max_tokens: usize) -> Value {
@@ -138,12 +133,8 @@ pub fn forced() -> Vec<Finding> {
 pub fn idle() -> Vec<Finding> {
     let server = start();
     // Each thread's `schedstat` begins with the nanoseconds that it has run.
-    let cpu_ms = || {
-        let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap();
-        let stats =
-            threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum::<f64>()
-    };
+    let nanoseconds = |stat: String| stat.split(' ').next().unwrap().parse::<f64>().unwrap();
+    let cpu_ms = || of_threads(&server, "schedstat").map(nanoseconds).sum::<f64>() / 1e6;
     let length = json!({ "filters": [{ "name": "length" }] });
     server.post("/v1/completions", &completion(0, 32, 8).with(length)).ok();
     // Long enough for spare threads to end, whose time would leave the sum.
