@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "SOURCE", default_values = MODELS)]
     model: Vec<String>,
     /// The budget. It should hold the largest model, and not all of them
-    #[arg(long, value_name = "SIZE", default_value = "900MiB", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "960MiB", value_parser = parse_size)]
     memory: u64,
     /// A request that takes longer has hung
     #[arg(long, value_name = "TIME", default_value = "3m", value_parser = parse_duration)]
