@@ -25,6 +25,7 @@ T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_heads": 2, "num_layers": 2, "d
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE = {"rope_theta": 500.0, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 8.0]}
+# Low enough to bite on such small scores.
 SOFT_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
 TIED = {"tie_word_embeddings": True}
 

@@ -118,7 +118,7 @@ fn a_grammar_that_the_vocabulary_cannot_spell_is_refused() {
 #[test]
 fn t5_and_the_long_tail_say_the_same_after_preemption() {
     for (name, end_token) in [("t5", "1"), ("gemma2", "2")] {
-        let prompts = Vec::from_iter((0..16).map(|index| prose()[..40 + 5 * index].to_owned()));
+        let prompts = Vec::from_iter((0..6).map(|index| prose()[..40 + 5 * index].to_owned()));
         let request = json!({ "prompt": prompts, "max_tokens": 200, "temperature": 0, "logit_bias": { end_token: -100 } });
         let run = |budget_bytes: u64| {
             let server =
@@ -129,7 +129,7 @@ fn t5_and_the_long_tail_say_the_same_after_preemption() {
         };
         let (roomy, preemptions, loaded_bytes) = run(500 * MIB);
         assert_eq!(preemptions, 0);
-        let (tight, preemptions, _) = run(loaded_bytes + 4 * MIB);
+        let (tight, preemptions, _) = run(loaded_bytes + MIB / 2);
         assert!(preemptions > 0, "{name}");
         assert_eq!(tight, roomy, "{name}");
     }
