@@ -19,6 +19,8 @@ use crate::http::{ApiError, App, Role, State, openapi};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
+/// More than any model's name has.
+const MAX_ASKED_BYTES: usize = 256;
 /// As nginx logs a client that left before it had a status.
 const CLIENT_LEFT: u16 = 499;
 /// Any other is counted as `other`, since a caller can make methods up.
@@ -102,7 +104,9 @@ impl Trace {
     /// Starts one of the request's sequences.
     pub async fn generate(&self, request: bulkhead_engine::Request) -> Result<Traced, Error> {
         let Record { app, began, .. } = &*self.0;
-        self.note(|facts| facts.asked = Some(request.model.clone()));
+        let asked =
+            request.model.as_ref().map(|name| name[..name.floor_char_boundary(MAX_ASKED_BYTES)].into());
+        self.note(|facts| facts.asked = Some(asked));
         let generation = app.engine.generate(request).await.inspect_err(|error| self.fail(error))?;
         let latencies = app.traffic.latencies(generation.model(), &app.engine);
         self.note(|facts| {
