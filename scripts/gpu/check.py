@@ -1,6 +1,6 @@
 """Checks and measures a built Bulkhead on a GPU, with a random checkpoint of a billion parameters.
 
-It needs 2.5 GB in the temporary folder, and a GPU that no other process is using.
+It needs 2.5 GB in the temporary folder, 8 GB of memory, and a GPU that no other process is using.
 """
 
 import argparse
@@ -59,14 +59,14 @@ class Check:
         require(subprocess.call([self.binary, "doctor"]) == 0, "`bulkhead doctor` found a fault")
 
     def agreement(self) -> None:
-        """Prompts of unequal lengths, all at once, against the same on the CPU."""
+        """Prompts of unequal lengths, all at once, against the CPU in f32. Its own back end would round too."""
         prompts = [prompt(letters, letters) for letters in (3, 40, 75, 300)]
         cases = {
             "bf16": {"source": str(self.llama)},
             "q8": {"source": str(self.llama), "quantize": "q8"},
             "t5": {"source": str(ROOT / "tests/data/tiny/t5"), "dtype": "bf16"},
         }
-        with self.serve() as server, ThreadPoolExecutor(len(prompts)) as pool:
+        with self.serve("--backend=candle") as server, ThreadPoolExecutor(len(prompts)) as pool:
             for name, options in cases.items():
                 replies = []
                 for device in (self.device, "cpu"):
@@ -97,11 +97,11 @@ class Check:
             server.generate("llama", "a", 1)
             budget_bytes = server.status()["gpu_memory"]["used"] * 3 // 2
         with self.serve(f"--model=other={other}", f"--gpu-memory={budget_bytes}") as server:
-            expected, seconds = server.generate("llama", "abc", 4), []
+            expected, seconds = server.tokens("llama"), []
             with self.watch(server):
                 for name in ["llama", "other"] * self.rounds:
                     started = time.monotonic()
-                    require(server.generate(name, "abc", 4) == expected, "a reply changed after a swap")
+                    require(server.tokens(name) == expected, "a reply changed after a swap")
                     seconds.append(time.monotonic() - started)
             require(server.model("other")["loads"] >= self.rounds, "the models were not swapped")
         median = statistics.median(seconds)
@@ -120,15 +120,14 @@ class Check:
                 require(response.status == 200 and not any(b'"error"' in line for line in lines), f"it failed: {lines}")
 
         with self.serve() as server, ThreadPoolExecutor(32) as pool:
-            expected = server.generate("llama", "abc", 4)
+            expected = server.tokens("llama")
             with self.watch(server):
                 list(pool.map(hang_up, range(self.storm)))
                 deadline = time.monotonic() + 30
-                while any((status := server.status())["requests"][state] for state in ("running", "waiting")):
-                    require(time.monotonic() < deadline, f"cancelled requests go on: {status['requests']}")
+                while (status := server.status())["gpu_memory"]["kv"] or any(status["requests"].values()):
+                    require(time.monotonic() < deadline, f"cancelled requests go on, or hold pages: {status}")
                     time.sleep(0.05)
-                require(server.status()["gpu_memory"]["kv"] == 0, "cancelled requests still hold pages")
-                require(server.generate("llama", "abc", 4) == expected, "a reply changed after the cancellations")
+                require(server.tokens("llama") == expected, "a reply changed after the cancellations")
         print(f"{self.storm} requests were cancelled")
 
     @contextmanager

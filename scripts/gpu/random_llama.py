@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 from dataclasses import dataclass
 from itertools import islice, product
@@ -25,7 +26,7 @@ SMALL = Size(vocabulary=1024, hidden=128, mlp=384, layers=2, heads=4, kv_heads=2
 
 
 def write(folder: Path, size: Size) -> int:
-    """Returns the bytes of the weights, all of which a step reads. The model has no end token."""
+    """Returns the bytes of the weights, all of which a step reads."""
     folder.mkdir()
     config = {
         "model_type": "llama",
@@ -39,7 +40,7 @@ def write(folder: Path, size: Size) -> int:
         "max_position_embeddings": 4096,
         "tie_word_embeddings": True,
         "bos_token_id": None,
-        "eos_token_id": None,
+        "eos_token_id": size.vocabulary - 1,
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer(size.vocabulary)))
@@ -53,12 +54,16 @@ def write(folder: Path, size: Size) -> int:
     source = random.Random(0)
     with open(folder / "model.safetensors", "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for shape in shapes(size).values():
+        for name, shape in shapes(size).items():
             count = math.prod(shape)
             # A matrix keeps the size of its input. The norms' weights are from 0.5 to 2, with either sign.
             largest = 2.0 if len(shape) == 1 else 2 / math.sqrt(shape[1])
             for start in range(0, count, CHUNK_WEIGHTS):
                 file.write(numbers(source, min(CHUNK_WEIGHTS, count - start), largest))
+            if "embed_tokens" in name:
+                # With a logit of 0, the end token is never the likeliest.
+                file.seek(-2 * size.hidden, os.SEEK_CUR)
+                file.write(bytes(2 * size.hidden))
     return end
 
 

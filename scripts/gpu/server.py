@@ -40,6 +40,10 @@ class Server:
         body = {"model": model, "inputs": prompt, "parameters": {"max_new_tokens": tokens, **parameters}}
         return self.call("POST", "/generate", body)
 
+    def tokens(self, model: str) -> list[int]:
+        """The greedy reply to one short prompt."""
+        return [token["id"] for token in self.generate(model, "abc", 4, details=True)["details"]["tokens"]]
+
     def status(self) -> Any:
         return self.call("GET", "/status")
 

@@ -65,8 +65,12 @@ pub(super) fn open(ordinal: usize) -> std::result::Result<Gpu, String> {
         Ok(count) if ordinal >= count as usize => {
             Err(format!("there is no cuda:{ordinal}; choose from cuda:0 to cuda:{}", count - 1))
         }
-        Ok(_) => start(ordinal)
-            .map_err(|cause| format!("cannot use cuda:{ordinal}: {cause}; choose another GPU, {OTHERWISE}")),
+        Ok(_) => start(ordinal).map_err(|cause| {
+            // With RUST_BACKTRACE set, candle's errors go on with a backtrace.
+            let cause = cause.to_string();
+            let cause = cause.lines().next().unwrap_or_default();
+            format!("cannot use cuda:{ordinal}: {cause}; choose another GPU, {OTHERWISE}")
+        }),
     }
 }
 

@@ -1,8 +1,8 @@
 // Enough of CUDA to run the kernels' own source on a CPU.
 //
 // Blocks run one after another. Each thread of a block is a fiber, which runs until it meets a barrier or
-// a shuffle. So a thread is as far ahead of the others as CUDA allows, and a missing barrier shows.
-// Fibers take their turns upwards in one block and downwards in the next.
+// a shuffle, and a warp goes on until all its threads wait for other warps. So each is as far ahead of the
+// others as CUDA allows, and a missing barrier shows. Turns go upwards in one block and downwards in the next.
 
 #include <cmath>
 #include <csetjmp>
@@ -75,6 +75,20 @@ static void meet(Barrier &barrier, unsigned threads) {
     while (barrier.round == round);
 }
 
+// Returns whether it got anywhere. `left` counts the block's threads that have not ended.
+static bool run_warp(unsigned first_turn, unsigned &left) {
+    for (bool any_moved = false;; any_moved = true) {
+        has_moved = false;
+        for (unsigned turn = first_turn; turn < first_turn + WARP; turn++) {
+            threadIdx.x = goes_down ? blockDim.x - 1 - turn : turn;
+            if (fibers[threadIdx.x].is_done) continue;
+            jump(scheduler, fibers[threadIdx.x].context);
+            left -= fibers[threadIdx.x].is_done;
+        }
+        if (!has_moved) return any_moved;
+    }
+}
+
 // Returns why the launch is wrong, if it is.
 static const char *run(unsigned blocks, unsigned threads) {
     if (blocks == 0 || threads == 0 || threads > MAX_THREADS || threads % WARP) return "the grid is not valid";
@@ -86,15 +100,10 @@ static const char *run(unsigned blocks, unsigned threads) {
             if (!own.is_made) make_fiber();
             own.is_made = true, own.is_done = false, own.shuffles = 0;
         }
-        for (bool is_running = true; is_running;) {
-            is_running = has_moved = false;
-            for (unsigned turn = 0; turn < threads; turn++) {
-                threadIdx.x = goes_down ? threads - 1 - turn : turn;
-                if (fibers[threadIdx.x].is_done) continue;
-                is_running = true;
-                jump(scheduler, fibers[threadIdx.x].context);
-            }
-            if (is_running && !has_moved) {
+        for (unsigned left = threads; left > 0;) {
+            bool any_moved = false;
+            for (unsigned first = 0; first < threads; first += WARP) any_moved |= run_warp(first, left);
+            if (!any_moved) {
                 for (auto &own : fibers) own.is_made = false;
                 for (auto &barrier : of_warps) barrier = of_block = {};
                 return "threads wait at a barrier that others never reach";
