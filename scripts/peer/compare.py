@@ -12,6 +12,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ FORMATS: list[tuple[str, str, list[float]]] = [
     ("8-bit", "Q8_0", [1.3, 2, 2, 2]),
     ("Q4_K_M", "Q4_K_M", [1, 1, 1, 1]),
 ]
+Figures = dict[str, float]
 CLIENTS = 8
 USUAL_PARTS = ["engine", "context", "http", "swap", "serving"]
 SLOW_PARTS = ["plugins", "soak"]
@@ -50,7 +53,7 @@ class Comparison:
         for weights, kind, targets in FORMATS[-1:] if self.is_quick else FORMATS:
             file = peers.gguf(self.size, kind)
             flags = {"BF16": [self.model], "Q8_0": [self.model, "--quantize=q8"]}.get(kind, [str(file)])
-            ours, theirs = self.bench("engine", "--model", *flags), llama.measure(file)
+            ours, theirs = self.around(partial(llama.measure, file), "--model", *flags)
             for (key, work), target in zip(WORKS.items(), targets, strict=True):
                 races.append(Race(weights, work, ours[key], theirs[key], ours[f"{key}_limit"], target))
         (self.docs / "engine.svg").write_text(report.chart(races))
@@ -63,14 +66,14 @@ class Comparison:
 
     def context(self) -> str:
         llama, tokens = peers.LlamaCpp(), 512 if self.is_quick else 4096
-        ours = self.bench("engine", "--model", self.model, "--context", tokens)
-        theirs = llama.measure(peers.gguf(self.size), "--context", tokens)
+        peer = partial(llama.measure, peers.gguf(self.size), "--context", tokens)
+        ours, theirs = self.around(peer, "--model", self.model, "--context", tokens)
         works = {f"decode_at_{tokens}": f"decode ×1 at {tokens:,}", f"prefill_{tokens}": f"prefill {tokens:,}"}
         races = [Race("bf16", work, ours[key], theirs[key], ours[f"{key}_limit"], 1) for key, work in works.items()]
         return f"{report.race_table(races)}\n\n{measured(llama.name)}"
 
     def http(self) -> str:
-        def load(url: str) -> dict[str, float]:
+        def load(url: str) -> Figures:
             size = ["--requests", CLIENTS, "--output-tokens=16"] if self.is_quick else ["--requests", 3 * CLIENTS]
             return self.bench("serve", "--url", url, "--model", self.size, "--clients", CLIENTS, *size)
 
@@ -113,7 +116,12 @@ class Comparison:
         verdict = output_of([self.binary, "bench", "soak", "--plot", self.docs / "soak.svg", *duration])
         return f"![Resident memory during the soak](soak.svg)\n\n```text\n{verdict}\n```\n\n{measured()}"
 
-    def bench(self, *args: object) -> dict[str, float]:
+    def around(self, peer: Callable[[], Figures], *flags: object) -> tuple[Figures, Figures]:
+        """Our mean from before and after the peer's turn, since the machine drifts, and the peer's figures."""
+        before, theirs, after = self.bench("engine", *flags), peer(), self.bench("engine", *flags)
+        return {key: (before[key] + after[key]) / 2 for key in before}, theirs
+
+    def bench(self, *args: object) -> Figures:
         return json.loads(peers.run(self.binary, "bench", *args, "--json"))
 
 
@@ -148,6 +156,7 @@ def main() -> None:
     # They would change what is measured.
     for name in [name for name in os.environ if name.startswith("BULKHEAD_")]:
         del os.environ[name]
+    os.environ |= {"BULKHEAD_THREADS": str(peers.THREADS), "BULKHEAD_DEVICE": "cpu"}
     if not args.binary:
         subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
     binary = args.binary or ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "bulkhead"

@@ -125,7 +125,7 @@ def ollama(sizes: list[str], parallel: int) -> Iterator[tuple[str, str]]:
     with serving("ollama", [program, "serve"], env, f"{url}/api/version") as answer:
         for size, path in models.items():
             # Left alone, it would make a chat of each prompt and count only physical cores.
-            lines = [f"FROM {path}", "TEMPLATE {{ .Prompt }}", f"PARAMETER num_thread {THREADS}"]
+            lines = [f"FROM {path}", "TEMPLATE {{ .Prompt }}", f"PARAMETER num_thread {THREADS}", "PARAMETER num_gpu 0"]
             (WORK / "Modelfile").write_text("\n".join(lines))
             run(program, "create", size, "--file", WORK / "Modelfile", env=env)
         yield url, f"Ollama {answer['version']}"

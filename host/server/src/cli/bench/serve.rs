@@ -21,7 +21,8 @@ pub struct Args {
     #[arg(long, env = "BULKHEAD_URL", default_value = "http://127.0.0.1:8080", value_parser = parse_url)]
     url: Url,
     /// Its API key
-    #[arg(long, env = "BULKHEAD_API_KEY", hide_env_values = true)]
+    // Not from the environment, since the server may be someone else's.
+    #[arg(long)]
     key: Option<String>,
     /// [default: the first that the server lists]
     #[arg(long, value_name = "NAME")]
