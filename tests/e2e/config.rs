@@ -107,6 +107,8 @@ fn a_fault_is_reported_with_its_line() {
         ("\nmax_input_length = 0", 2, "`max_input_tokens` must be from 1"),
         ("\nmodel = ['a/b', 'a/b']", 2, "given twice"),
         ("[limits]\nintake = '1MiB'", 2, "`intake` must be more than"),
+        ("[limits]\nintake = '900TB'", 2, "leaves nothing of the budget"),
+        ("\nmax_total_tokens = 1", 2, "`max_total_tokens` must be from 2"),
         ("[limits]\nwaiting_requests = 0", 2, "`waiting_requests` must be from 1"),
         ("[limits]\nbody = 1\nstall = 0", 3, "`stall` must be more than 0"),
         ("\nlimits.json_depth = 129", 2, "from 1 to 128, not 129"),

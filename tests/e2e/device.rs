@@ -23,7 +23,7 @@ fn model_bytes() -> u64 {
 fn models_swap_within_the_gpu_budget_and_one_on_the_cpu_stays() {
     let budget = model_bytes() / 2 * 3;
     let server = serving(&[&format!("--gpu-memory={budget}")]);
-    server.put("/models/cpu", &json!({ "source": tiny("llama3"), "device": "cpu" })).ok();
+    stdout_of(server.command(&["model", "add", "cpu", &tiny("llama3"), "--device=cpu"]));
     let expected = server.generate(&ask("cpu"));
     for _ in 0..3 {
         assert_eq!(server.generate(&ask("llama3")), expected);
@@ -34,6 +34,7 @@ fn models_swap_within_the_gpu_budget_and_one_on_the_cpu_stays() {
     assert_eq!(status["gpu_memory"]["budget"], budget);
     assert_eq!(status["gpu_memory"]["weights"], status["models"][1]["bytes"]);
     assert_eq!(status["memory"]["weights"], status["models"][2]["bytes"]);
+    assert!(stdout_of(server.command(&["ps"])).contains("\nGPU  "));
     let last = &status["evictions"][0];
     assert_eq!([&last["model"], &last["reason"], &last["to_load"]], ["llama3", "memory", "qwen2"]);
 }

@@ -1,6 +1,8 @@
 //! Servers that share a data folder, alone and behind nginx.
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::reference::tiny;
@@ -59,6 +61,38 @@ fn a_configured_name_is_removed_from_all_until_one_starts() {
 }
 
 #[test]
+fn a_command_on_the_same_data_folder_changes_no_name() {
+    let server = Server::exactly("", &["--model", &tiny("gpt2")]);
+    server.call("DELETE", "/models/gpt2", "").ok();
+    let run = ["run", "--model", &tiny("gpt2"), "--max-new-tokens=2", "The"];
+    stdout_of(bulkhead(&server.path("")).args(run).output().unwrap());
+    assert_eq!(names(&server), json!([]));
+}
+
+#[test]
+fn a_pin_must_fit_beside_one_that_another_replica_made() {
+    let flags = ["--model", &tiny("gpt2"), "--max-loaded-models=1"];
+    let one = Server::exactly("", &flags);
+    let data_dir = format!("--data-dir={}", one.path("data").display());
+    let other = Server::exactly("", &[&flags[..], &[&data_dir]].concat());
+    let pinned = |name| json!({ "source": tiny(name), "pinned": true });
+    one.put("/models/first", &pinned("phi")).ok();
+    other.put("/models/second", &pinned("qwen3")).fails(422, &["pinned"]);
+}
+
+/// Opening a pipe that has no writer blocks, as a stalled network volume does.
+#[test]
+fn a_stalled_data_folder_holds_up_neither_health_nor_metrics() {
+    let server = Server::exactly("", &["--model", &tiny("gpt2")]);
+    assert!(Command::new("mkfifo").arg(server.path("data/models/.revision")).status().unwrap().success());
+    let workers = std::thread::available_parallelism().unwrap().get();
+    let _stuck: Vec<_> = (0..2 * workers).map(|_| server.open("/generate", &tgi("The", 1))).collect();
+    for path in ["/health", "/metrics"].repeat(10) {
+        assert_eq!(server.request("GET", path).send().unwrap().status(), 200);
+    }
+}
+
+#[test]
 fn a_change_to_a_plugin_is_seen_by_the_next_request() {
     let [one, other] = replicas(&tiny("gpt2"));
     let request = with_filter("mine", json!({}));
@@ -67,6 +101,8 @@ fn a_change_to_a_plugin_is_seen_by_the_next_request() {
     other.generate(&request);
     one.put("/plugins/mine/config", &json!({ "do": "fail" })).ok();
     other.post("/generate", &request).fails(424, &["on purpose"]);
+    let mode = one.path("data/plugins/mine.json").metadata().unwrap().permissions().mode();
+    assert_eq!(mode & 0o007, 0, "anyone can read a config");
 
     one.put("/models/m", &json!({ "source": tiny("gpt2"), "filters": [{ "name": "mine" }] })).ok();
     other.call("DELETE", "/plugins/mine", "").fails(409, &["model \"m\""]);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_models::{LoadOptions, PAGE_TOKENS};
+use bulkhead_models::{LoadOptions, MAX_THREADS, PAGE_TOKENS};
 use bulkhead_scheduler::Bytes;
 
 use crate::device::Devices;
@@ -17,7 +17,6 @@ use crate::{Device, Error, ModelOptions, Quantize, process};
 pub(crate) const PREFILL_TOKENS: usize = 64;
 const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 const MAX_BATCH_SIZE: usize = 4096;
-const MAX_THREADS: usize = 1024;
 
 /// How an [`Engine`](crate::Engine) is set up.
 #[derive(Clone)]
@@ -177,16 +176,16 @@ impl Default for Limits {
 
 impl Config {
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        for (field, value, most) in [
-            ("threads", self.threads, MAX_THREADS),
-            ("max_batch_size", Some(self.max_batch_size), MAX_BATCH_SIZE),
-            ("max_input_tokens", self.max_input_tokens, u32::MAX as usize),
-            ("max_total_tokens", self.max_total_tokens, u32::MAX as usize),
-            ("max_loaded_models", self.max_loaded_models, u32::MAX as usize),
-            ("waiting_requests", Some(self.limits.waiting_requests), u32::MAX as usize),
+        for (field, value, least, most) in [
+            ("threads", self.threads, 1, MAX_THREADS),
+            ("max_batch_size", Some(self.max_batch_size), 1, MAX_BATCH_SIZE),
+            ("max_input_tokens", self.max_input_tokens, 1, u32::MAX as usize),
+            ("max_total_tokens", self.max_total_tokens, 2, u32::MAX as usize),
+            ("max_loaded_models", self.max_loaded_models, 1, u32::MAX as usize),
+            ("waiting_requests", Some(self.limits.waiting_requests), 1, u32::MAX as usize),
         ] {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(Error::invalid(field, format!("must be from 1 to {most}, not {value}")));
+            if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
+                return Err(Error::invalid(field, format!("must be from {least} to {most}, not {value}")));
             }
         }
         Ok(())
@@ -210,12 +209,18 @@ impl Config {
         let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(56 << 20, 1 << 30));
         if budget_bytes <= reserved_bytes {
             let (budget, reserved) = (size(budget_bytes), size(reserved_bytes));
-            return Err(Error::invalid(
-                "memory",
-                format!("is {budget}, but taking in requests alone needs {reserved}"),
-            ));
+            return Err(match self.limits.intake_bytes {
+                Some(_) => Error::invalid(
+                    "intake",
+                    format!("is {reserved}, which leaves nothing of the budget of {budget}"),
+                ),
+                None => Error::invalid(
+                    "memory",
+                    format!("is {budget}, but taking in requests alone needs {reserved}"),
+                ),
+            });
         }
-        let gpu_bytes = devices.gpu.as_ref().map_or(0, |gpu| gpu.limit_bytes.min(gpu.free_bytes()));
+        let gpu_bytes = devices.gpu.as_ref().map_or(0, |gpu| gpu.limit_bytes.min(gpu.memory().free_bytes));
         Ok(bulkhead_scheduler::Config {
             budget: Bytes { host: budget_bytes, gpu: gpu_bytes },
             reserved_bytes,

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::num::NonZeroUsize;
 use std::str::FromStr;
 
-use bulkhead_models::{BackendKind, Runtime};
+use bulkhead_models::{BackendKind, DeviceMemory, Runtime};
 use bulkhead_scheduler::Place;
 use serde::{Deserialize, Serialize};
 
@@ -114,10 +114,10 @@ impl Gpu {
         Ok(Some(Self { runtime, limit_bytes, device }))
     }
 
-    /// What the driver has left, once it has been given back all that is not in use.
-    pub fn free_bytes(&self) -> u64 {
+    /// What the driver says, once it has been given back all that is not in use.
+    pub fn memory(&self) -> DeviceMemory {
         self.runtime.trim();
-        self.runtime.device_memory().map_or(0, |memory| memory.free_bytes)
+        self.runtime.device_memory().unwrap_or_default()
     }
 }
 

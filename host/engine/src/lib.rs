@@ -54,3 +54,8 @@ pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
 pub use status::{
     Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status, TokenCounts,
 };
+
+/// What these locks guard stays sound if a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

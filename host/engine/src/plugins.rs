@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::driver::Lexicon;
 use crate::error::quoted;
+use crate::process::may_stall;
 use crate::registry::Entry;
 use crate::{Engine, Error, ErrorKind, ModelOptions, PluginCall};
 
@@ -102,7 +103,7 @@ impl Engine {
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
     pub async fn remove_plugin(&self, reference: &str) -> Result<(), Error> {
-        let _turn = self.0.registry.turn().await?;
+        let turn = self.0.registry.turn().await?;
         let names_it =
             |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
         let entries = self.0.registry.entries();
@@ -113,17 +114,23 @@ impl Engine {
             let message = format!("plugin {plugin} is in the options of model {model}; change those first");
             return Err(Error::new(ErrorKind::Conflict, message));
         }
-        Ok(self.0.sandbox.remove(reference).await?)
+        // The task keeps the turn, since the removal goes on if the caller leaves.
+        let (sandbox, reference) = (self.0.sandbox.clone(), reference.to_owned());
+        let remove = async move {
+            let _turn = turn;
+            sandbox.remove(&reference).await
+        };
+        Ok(tokio::spawn(remove).await??)
     }
 
     /// The plugin called `NAME` or `NAME@sha256:DIGEST`.
     pub fn plugin(&self, reference: &str) -> Result<PluginInfo, Error> {
-        Ok(self.describe(&self.0.sandbox.resolve(reference)?))
+        Ok(self.describe(&may_stall(|| self.0.sandbox.resolve(reference))?))
     }
 
     /// Every plugin, the built-in ones too.
     pub fn plugins(&self) -> Result<Vec<PluginInfo>, Error> {
-        let (plugins, totals) = (self.0.sandbox.list()?, self.0.sandbox.totals());
+        let (plugins, totals) = (may_stall(|| self.0.sandbox.list())?, self.0.sandbox.totals());
         Ok(plugins.iter().map(|plugin| describe(plugin, &totals)).collect())
     }
 
@@ -142,7 +149,7 @@ impl Engine {
     }
 
     pub(crate) fn resolve(&self, call: &PluginCall, kind: Kind) -> Result<Plugin, Error> {
-        let plugin = self.0.sandbox.resolve(&call.name)?;
+        let plugin = may_stall(|| self.0.sandbox.resolve(&call.name))?;
         if plugin.kind() != kind {
             let message = format!("plugin {} is a {}, not a {kind}", quoted(&call.name), plugin.kind());
             return Err(Error::new(ErrorKind::Invalid, message));
@@ -166,7 +173,7 @@ impl Engine {
         tokio::spawn(async move {
             let _turn = turn;
             let mut builtins: Vec<_> =
-                sandbox.list().into_iter().flatten().filter(Plugin::is_builtin).collect();
+                may_stall(|| sandbox.list()).into_iter().flatten().filter(Plugin::is_builtin).collect();
             // Every chat needs the template.
             builtins.sort_by_key(|plugin| plugin.kind() != Kind::Template);
             for plugin in builtins {

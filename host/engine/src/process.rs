@@ -1,4 +1,6 @@
-//! What concerns the whole process: its start, its allocator and the machine under it.
+//! What concerns the whole process: its start, its runtime, its allocator and the machine under it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -9,6 +11,26 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 pub fn init() {
     bulkhead_sandbox::run_helper_if_asked();
     bulkhead_models::map_large_allocations();
+}
+
+/// More than there are connections, each of which may have a thread stuck on a stalled volume.
+const MAX_BLOCKING_THREADS: usize = 1 << 14;
+
+/// Not every runtime lets a task block, and an embedder's may be any.
+static OWNS_RUNTIME: AtomicBool = AtomicBool::new(false);
+
+/// A runtime on which a stalled data folder holds up only the requests that read it. It must be the only one.
+pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    OWNS_RUNTIME.store(true, Ordering::Relaxed);
+    tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+}
+
+/// For a read of the data folder, which is quick unless it is on a network.
+pub(crate) fn may_stall<T>(read: impl FnOnce() -> T) -> T {
+    if OWNS_RUNTIME.load(Ordering::Relaxed) { tokio::task::block_in_place(read) } else { read() }
 }
 
 /// The memory of the machine, or of this process's cgroup if that is less.

@@ -1,7 +1,7 @@
 //! What an engine is doing, as of one moment.
 
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_scheduler::{Key, Memory, Place, Reason, Residency, Time};
@@ -183,12 +183,12 @@ impl Engine {
             let refresh = move || {
                 let _turn = turn;
                 let Ok(status) = engine.status() else { return };
-                *engine.0.recent.status.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(status);
+                *crate::lock(&engine.0.recent.status) = Arc::new(status);
             };
             tokio::task::spawn_blocking(refresh).await
         };
         _ = tokio::time::timeout(REFRESH_WAIT, refresh).await;
-        self.0.recent.status.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        crate::lock(&self.0.recent.status).clone()
     }
 
     /// One name's part of the [`status`](Self::status).

@@ -10,6 +10,7 @@ use bulkhead_sandbox::{Init, Kind};
 pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walks};
 
 pub use crate::intake::Reservation;
+pub use crate::process::runtime;
 use crate::registry::Weights;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
 use crate::{Config, Engine, Error, ErrorKind, Generation, Limits, ModelOptions, Request, Update};

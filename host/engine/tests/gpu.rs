@@ -23,6 +23,7 @@ fn main() {
         a_load_that_finds_the_gpu_full_evicts_and_tries_again,
         steps_that_find_the_gpu_full_are_run_again_with_the_same_result,
         a_gpu_with_no_room_says_so_and_recovers,
+        a_reply_that_lacks_room_only_for_now_may_be_asked_for_again,
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
@@ -48,6 +49,18 @@ impl Rig {
         Self { engine: Engine::new(config).unwrap() }
     }
 
+    /// `a`, which is loaded, and `b`. A tiny model is nearly all workspace, so two always fit.
+    async fn with_real_models() -> Self {
+        let rig = Self::new();
+        for (name, dtype) in [("a", DType::Bf16), ("b", DType::F16)] {
+            let mut options = ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct");
+            options.dtype = Some(dtype);
+            rig.engine.add_model(name, options).await.unwrap();
+        }
+        rig.engine.load("a").await.unwrap();
+        rig
+    }
+
     fn memory(&self) -> MemoryStatus {
         self.engine.status().unwrap().gpu_memory.unwrap()
     }
@@ -59,8 +72,7 @@ impl Rig {
     }
 
     fn allocated_bytes(&self) -> u64 {
-        let memory = tools::gpu_runtime(&self.engine).unwrap().device_memory().unwrap();
-        memory.total_bytes - memory.free_bytes
+        tools::gpu_runtime(&self.engine).unwrap().device_memory().unwrap().held_bytes
     }
 
     /// The ids of the reply, and how many of the prompt's tokens have a score.
@@ -86,15 +98,8 @@ async fn unloading_gives_everything_back_to_the_driver() {
     }
 }
 
-/// With a real model, since a tiny one is nearly all workspace.
 async fn a_load_that_finds_the_gpu_full_evicts_and_tries_again() {
-    let rig = Rig::new();
-    for (name, dtype) in [("a", DType::Bf16), ("b", DType::F16)] {
-        let mut options = ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct");
-        options.dtype = Some(dtype);
-        rig.engine.add_model(name, options).await.unwrap();
-    }
-    rig.engine.load("a").await.unwrap();
+    let rig = Rig::with_real_models().await;
     let alone = rig.memory();
     let left_bytes = alone.used + alone.weights / 2;
     rig.leave(left_bytes);
@@ -120,6 +125,18 @@ async fn steps_that_find_the_gpu_full_are_run_again_with_the_same_result() {
     assert_eq!(ask_all(&rig).await, expected);
     assert!(rig.memory().budget < memory.used);
     assert!(rig.engine.status().unwrap().preemptions > 0);
+}
+
+async fn a_reply_that_lacks_room_only_for_now_may_be_asked_for_again() {
+    let rig = Rig::with_real_models().await;
+    rig.leave(rig.memory().used + (64 << 20));
+    rig.engine.load("b").await.unwrap();
+
+    let mut request = Request::new("Once");
+    (request.model, request.max_new_tokens) = (Some("b".into()), Some(8000));
+    let error = rig.engine.generate(request).await.err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Overloaded);
+    assert!(error.to_string().contains("room for 8001 tokens"), "{error}");
 }
 
 async fn a_gpu_with_no_room_says_so_and_recovers() {

@@ -33,7 +33,7 @@ pub use hub::{Files, Hub, Progress, fetch};
 pub use logits::{Logits, Row};
 pub use manifest::Manifest;
 pub use model::{Chunk, Model};
-pub use runtime::{BackendKind, Runtime};
+pub use runtime::{BackendKind, MAX_THREADS, Runtime};
 pub use sampling::{Sampling, Score, score};
 pub use tokenizer::{ENCODE_SCRATCH_BYTES, Encoded, Overflow, Segment, Tokenizer, Vocabulary};
 

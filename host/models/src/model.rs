@@ -127,6 +127,13 @@ impl Model {
         self.forward.free_page(page);
     }
 
+    /// Frees it without waiting for the device. If that leaves memory to hand back to a driver, which
+    /// does wait, it happens when the result is dropped.
+    pub fn retire(mut self) -> Option<impl Send + 'static> {
+        self.bind();
+        self.tenancy.take()
+    }
+
     fn bind(&self) {
         if let Some(tenancy) = &self.tenancy {
             _ = tenancy.gpu().bind();

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use bulkhead_kernels::cuda::{Gpu, Launcher};
+use bulkhead_kernels::cuda::{Charge, Gpu, Launcher};
 use bulkhead_kernels::{Kernels, Pool};
 
 use crate::backend::candle::{Device, failed};
 use crate::{DeviceMemory, Error, Isa, KernelCheck};
 
-const MAX_THREADS: usize = 1024;
+/// The most that a [`Runtime`] takes.
+pub const MAX_THREADS: usize = 1024;
 
 /// Which implementation of the forward pass to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,12 +90,22 @@ impl Runtime {
         self.gpu().inspect(|gpu| gpu.take_from_simulated(bytes));
     }
 
+    /// Holds `bytes` of a simulated device, as a tensor that nobody planned for would.
+    pub fn hold_on_simulated(&self, bytes: usize) -> Option<Charge> {
+        self.gpu()?.charge(bytes).ok()
+    }
+
+    /// Fails after a fault such as a bad address, from which CUDA recovers only in a new process.
+    pub fn check_device(&self) -> Result<(), Error> {
+        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize().map_err(failed))
+    }
+
     /// The driver's figures, or `None` if models are in host memory. What was freed counts as free
     /// only after [`Runtime::trim`]. A device that has stopped answering has no memory.
     pub fn device_memory(&self) -> Option<DeviceMemory> {
         let memory =
             self.gpu()?.memory().inspect_err(|cause| tracing::error!("the GPU does not answer: {cause}"));
-        Some(memory.unwrap_or(DeviceMemory { free_bytes: 0, total_bytes: 0 }))
+        Some(memory.unwrap_or_default())
     }
 
     /// Hands freed device memory back to the driver, as dropping a model does. It waits for what a

@@ -93,8 +93,8 @@ impl Writer {
     pub fn write(&self, file: &str, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Error> {
         let path = self.folder.path(file);
         let write = || {
-            // The umask decides who may read, as for any file, so that replicas can share a group.
-            let permissions = fs::Permissions::from_mode(0o666);
+            // A plugin's config may hold a secret. Replicas can share a group.
+            let permissions = fs::Permissions::from_mode(0o660);
             let mut file = tempfile::Builder::new()
                 .prefix(TEMP_PREFIX)
                 .permissions(permissions)

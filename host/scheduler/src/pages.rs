@@ -68,11 +68,6 @@ impl Sequence {
         self.page_bytes * self.max_tokens.div_ceil(self.page_tokens)
     }
 
-    /// Of the pages that it holds, which are allocated only when they are first written.
-    pub fn unwritten_bytes(&self) -> Bytes {
-        self.page_bytes * (self.block_table.len() - self.computed.div_ceil(self.page_tokens))
-    }
-
     pub fn missing_pages(&self) -> usize {
         self.tokens.len().div_ceil(self.page_tokens) - self.block_table.len()
     }

@@ -22,17 +22,6 @@ impl Scheduler {
         self.review_soon();
     }
 
-    /// The part of the GPU's ledger that has certainly been allocated: loaded weights and written pages.
-    pub fn gpu_filled_bytes(&self) -> u64 {
-        let memory = self.memory(Place::Gpu);
-        let loading =
-            self.models().filter(|model| model.loaded_at.is_none() && model.need.place() == Place::Gpu);
-        let sequences = self.jobs.values().filter_map(|job| job.sequence.as_ref());
-        memory.weights + memory.kv + memory.prefix_cache
-            - loading.map(|model| model.need.bytes).sum::<u64>()
-            - sequences.map(|sequence| sequence.unwritten_bytes().gpu).sum::<u64>()
-    }
-
     /// In place of [`complete`](Self::complete), for a step that found the GPU full. Its work is
     /// planned again within a budget that is smaller, and at most `available_bytes`.
     pub fn retry_step(&mut self, step: &Step, available_bytes: u64, now: Time) {

@@ -53,10 +53,13 @@ impl Driver {
             patience = (elapsed / 4).clamp(Duration::from_millis(2), Duration::from_millis(20));
             let result = match result {
                 Ok(()) => Ok(elapsed),
-                Err(Failure::Other(error)) => Err(error),
+                Err(Failure::Other(error)) => {
+                    self.stop_if_gpu_is_lost();
+                    Err(error)
+                }
                 Err(Failure::GpuFull) => {
-                    let free_bytes = self.gpu_free_bytes();
-                    _ = self.update(|state, now| state.retry(&step, passes, free_bytes, now));
+                    let available_bytes = self.gpu_available_bytes();
+                    _ = self.update(|state, now| state.retry(&step, passes, available_bytes, now));
                     continue;
                 }
             };
@@ -117,11 +120,11 @@ impl State {
         Some(Work { model: self.model(step.model).clone(), step, passes })
     }
 
-    fn retry(&mut self, step: &Step, passes: Vec<Pass>, free_bytes: u64, now: Time) {
+    fn retry(&mut self, step: &Step, passes: Vec<Pass>, available_bytes: u64, now: Time) {
         for (chunk, pass) in step.chunks.iter().zip(passes) {
             self.seats.entry(chunk.job).and_modify(|seat| seat.pass = Some(pass));
         }
-        let available_bytes = self.gpu_ran_out(free_bytes, now);
+        self.note_gpu_full(available_bytes, now);
         self.scheduler.retry_step(step, available_bytes, now);
     }
 

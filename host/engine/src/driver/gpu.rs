@@ -10,14 +10,31 @@ use bulkhead_scheduler::{Place, Time};
 
 use super::resident::Loaded;
 use super::{Driver, State};
+use crate::device::Gpu;
 use crate::units::size;
 
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Driver {
-    /// Asks the GPU's driver, so call it without the lock.
-    pub(super) fn gpu_free_bytes(&self) -> u64 {
-        self.gpu.as_ref().map_or(0, |gpu| gpu.free_bytes())
+    /// The most that the budget can be now, with a twentieth left for the allocator's rounding. It
+    /// waits for the GPU, so call it without the lock.
+    pub(super) fn gpu_available_bytes(&self) -> u64 {
+        let memory = self.gpu.as_ref().map(Gpu::memory).unwrap_or_default();
+        (memory.free_bytes + memory.held_bytes) / 20 * 19
+    }
+
+    /// By how much the budget is now below the operator's limit.
+    pub fn gpu_taken_bytes(&self) -> u64 {
+        let Some(gpu) = &self.gpu else { return 0 };
+        self.read(|state| gpu.limit_bytes - state.scheduler.memory(Place::Gpu).budget).unwrap_or(0)
+    }
+
+    /// A GPU that has failed for good would fail every request while the server looked healthy.
+    pub(super) fn stop_if_gpu_is_lost(&self) {
+        if let Some(Err(error)) = self.gpu.as_ref().map(|gpu| gpu.runtime.check_device()) {
+            tracing::error!("the engine has stopped, because the GPU needs a new process: {error}");
+            self.stop();
+        }
     }
 
     /// Grows a budget that has shrunk, as far as there is room again.
@@ -25,9 +42,9 @@ impl Driver {
         if self.gpu.is_none() || !self.update(|state, now| self.begin_recheck(state, now)).unwrap_or(false) {
             return;
         }
-        let free_bytes = self.gpu_free_bytes();
+        let available_bytes = self.gpu_available_bytes();
         _ = self.update(|state, _| {
-            let budget_bytes = state.gpu_available_bytes(free_bytes).min(self.gpu_limit_bytes(state));
+            let budget_bytes = available_bytes.min(self.gpu_limit_bytes(state));
             if budget_bytes > state.scheduler.memory(Place::Gpu).budget {
                 tracing::info!("the GPU has room again, and its budget is {}", size(budget_bytes));
                 state.scheduler.grow_gpu(budget_bytes);
@@ -55,16 +72,8 @@ impl Driver {
 }
 
 impl State {
-    /// Notes a failed allocation, and returns the most that the budget can be now.
-    pub(super) fn gpu_ran_out(&mut self, free_bytes: u64, now: Time) -> u64 {
-        let available_bytes = self.gpu_available_bytes(free_bytes);
+    pub(super) fn note_gpu_full(&mut self, available_bytes: u64, now: Time) {
         tracing::warn!("the GPU ran out of memory; trying again within {}", size(available_bytes));
         self.gpu_recheck_at = now + RECHECK_INTERVAL;
-        available_bytes
-    }
-
-    /// A twentieth is left for the allocator's rounding.
-    fn gpu_available_bytes(&self, free_bytes: u64) -> u64 {
-        (free_bytes + self.scheduler.gpu_filled_bytes()) / 20 * 19
     }
 }

@@ -13,7 +13,7 @@ mod resident;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Instant;
 
 use bulkhead_sandbox::Sandbox;
@@ -214,11 +214,14 @@ impl Driver {
                 state.finish_load(key, loaded, now);
                 state.scheduler.shrink_gpu(self.gpu_limit_bytes(state));
             }),
-            Err(Failure::Other(error)) => self.update(|state, now| state.fail_load(key, &error, now)),
+            Err(Failure::Other(error)) => {
+                self.stop_if_gpu_is_lost();
+                self.update(|state, now| state.fail_load(key, &error, now))
+            }
             Err(Failure::GpuFull) => {
-                let free_bytes = self.gpu_free_bytes();
+                let available_bytes = self.gpu_available_bytes();
                 self.update(|state, now| {
-                    let available_bytes = state.gpu_ran_out(free_bytes, now);
+                    state.note_gpu_full(available_bytes, now);
                     state.residents.remove(&key);
                     state.scheduler.retry_load(key, available_bytes, now);
                 })
@@ -238,7 +241,7 @@ impl Driver {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 }
 
@@ -260,7 +263,7 @@ impl State {
 
     fn unload(&mut self, key: Key, reason: Reason, now: Time) {
         let Some(Resident { recipe, loaded, presence }) = self.residents.remove(&key) else { return };
-        drop(loaded);
+        let unreturned = loaded.and_then(Loaded::retire);
         if let Recipe::Model(weights) = &recipe {
             tracing::info!(model = weights.source, %reason, "unloaded");
             if reason != Reason::Requested {
@@ -270,7 +273,10 @@ impl State {
             }
         }
         bulkhead_models::trim_heap();
-        drop(presence);
+        // Handing memory back to a GPU's driver waits for other models' passes.
+        if let Some(unreturned) = unreturned {
+            _ = std::thread::Builder::new().name("trim".into()).spawn(move || drop((unreturned, presence)));
+        }
     }
 
     fn drain_nameless(&mut self, now: Time) {

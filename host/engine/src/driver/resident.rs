@@ -65,6 +65,14 @@ impl Recipe {
     }
 }
 
+impl Loaded {
+    /// See [`Model::retire`].
+    pub fn retire(self) -> Option<impl Send + 'static> {
+        let Self::Model(model) = self else { return None };
+        Arc::into_inner(model)?.retire()
+    }
+}
+
 impl Lexicon {
     fn load(manifest: &Manifest) -> Result<Self, Failure> {
         let tokenizer = Arc::new(manifest.load_tokenizer()?);

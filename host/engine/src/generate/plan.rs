@@ -78,7 +78,8 @@ impl Engine {
             + Place::Host.bytes((logits_bytes + prompt_bytes + filter_bytes) as u64);
         demand.plugins = filters.iter().map(|filter| filter.prepared.clone()).collect();
 
-        let room = Room { bytes: self.0.driver.room(&demand)?, weights: &weights, per_token_bytes };
+        let (bytes, taken_bytes) = (self.0.driver.room(&demand)?, self.0.driver.gpu_taken_bytes());
+        let room = Room { bytes, taken_bytes, weights: &weights, per_token_bytes };
         let sequence_prompt = [&prompt[..], start_token.as_slice()].concat();
         // With an encoder, the output has a context of its own.
         let input_tokens = if has_encoder { prompt.len() } else { 0 };
@@ -155,6 +156,8 @@ fn check_tokens(request: &Request, prompt: &[u32], vocabulary_len: usize) -> Res
 /// The most memory that a sequence's tokens could have.
 struct Room<'a> {
     bytes: Bytes,
+    /// What the GPU's budget lacks for now.
+    taken_bytes: u64,
     weights: &'a Weights,
     per_token_bytes: usize,
 }
@@ -185,6 +188,13 @@ fn output_limit(
     let (limit, remedy) = if total > context {
         (format!("the context holds {context}"), "")
     } else if total > fits {
+        let whole = Room { bytes: room.bytes + Place::Gpu.bytes(room.taken_bytes), ..*room };
+        if total <= whole.tokens_in(8, prompt).0 {
+            let message = format!(
+                "this needs room for {total} tokens, and only {fits} fit now; is another process using the GPU?"
+            );
+            return Err(Error::new(ErrorKind::Overloaded, message));
+        }
         (
             format!("the {} that the budget has left for them hold {fits}", size(room.bytes[place])),
             if place == Place::Gpu { ", or raise --gpu-memory" } else { ", or raise --memory" },

@@ -9,7 +9,6 @@ use bulkhead_scheduler::Time;
 
 use super::PluginUsage;
 use crate::driver::Demand;
-use crate::error::quoted;
 use crate::registry::Entry;
 use crate::status::model_status;
 use crate::{Chat, Engine, Error, ErrorKind, Input, Message, ModelState, Request};
@@ -47,21 +46,15 @@ impl Engine {
         let decided = router.route(claim.image(&router), question, self.router_models(&entries)?).await;
         let (decision, usage) = decided.map_err(|error| Error::from(error).in_options_of(&asked.name))?;
 
-        let failed = |cause| Error::new(ErrorKind::Plugin, format!("plugin {} {cause}", quoted(&call.name)));
         let names = match decision {
             Decision::Reject(reason) => return Err(Error::new(ErrorKind::Rejected, reason)),
-            Decision::Serve(names) if names.is_empty() => return Err(failed("chose no model".into())),
             Decision::Serve(names) => names,
         };
-        let mut chosen: Vec<Arc<Entry>> = Vec::new();
-        for name in names {
-            let entry = entries.iter().find(|entry| entry.name == name);
-            let entry =
-                entry.ok_or_else(|| failed(format!("chose {}, which it was not offered", quoted(&name))))?;
-            if !chosen.iter().any(|earlier| earlier.name == name) {
-                chosen.push(entry.clone());
-            }
-        }
+        // The sandbox has checked that they were offered.
+        let chosen = names
+            .iter()
+            .filter_map(|name| entries.iter().find(|entry| entry.name == *name).cloned())
+            .collect();
         Ok((chosen, Some(usage.into())))
     }
 

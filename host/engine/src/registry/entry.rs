@@ -1,6 +1,6 @@
 //! A name, and what is known of its files.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bulkhead_scheduler::Key;
 
@@ -55,6 +55,6 @@ impl Entry {
     }
 
     pub(super) fn sight(&self) -> MutexGuard<'_, Sight> {
-        self.sight.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.sight)
     }
 }

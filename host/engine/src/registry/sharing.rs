@@ -3,13 +3,14 @@
 //! Nothing watches the folder. Each lookup reads its revision, and the records if that is new.
 
 use std::collections::HashMap;
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use bulkhead_sandbox::Writer;
 use tokio::sync::OwnedMutexGuard;
 
 use super::store::{self, Contents, Record, Revision, Store};
 use super::{Entry, Registry};
+use crate::process::may_stall;
 use crate::{Error, ErrorKind, ModelOptions};
 
 const MAX_MODELS: usize = 4096;
@@ -68,7 +69,7 @@ impl Registry {
 
     /// A folder that cannot be read leaves the names as they were, so that serving goes on.
     pub(super) fn refresh(&self) {
-        if let Err(error) = self.catch_up(Store::is_being_written) {
+        if let Err(error) = may_stall(|| self.catch_up(Store::is_being_written)) {
             tracing::warn!("other replicas' changes are not seen: {error}");
         }
     }
@@ -132,6 +133,6 @@ impl Registry {
 
     /// Also keeps a slow reader from putting back names that a later change has replaced.
     fn seen(&self) -> MutexGuard<'_, Option<Revision>> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.seen)
     }
 }

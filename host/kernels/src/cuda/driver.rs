@@ -52,16 +52,8 @@ pub(super) trait Stream: Send {
 
 pub(super) struct Usage {
     pub memory: DeviceMemory,
-    /// What the pool that tensors come from has taken from the driver.
-    pub pool_bytes: u64,
-    pub pool_used_bytes: u64,
-    pub pool_peak_bytes: u64,
-}
-
-impl Usage {
-    pub(super) fn outside_pool_bytes(&self) -> u64 {
-        self.memory.total_bytes.saturating_sub(self.memory.free_bytes + self.pool_bytes)
-    }
+    /// The most that `held_bytes` has been since [`Driver::reset_peak`].
+    pub peak_bytes: u64,
 }
 
 /// Where a contiguous tensor starts.

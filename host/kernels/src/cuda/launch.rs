@@ -8,6 +8,9 @@ use candle_core::{Result, bail};
 use super::Gpu;
 use crate::DType;
 
+/// Threads that run in step.
+pub(super) const WARP: usize = 32;
+
 /// What does a job better than tensor operations do. Each can be done without.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kernel {

@@ -57,10 +57,12 @@ pub struct Gpu {
 }
 
 /// A device's memory as its driver counts it, with what other processes hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeviceMemory {
     /// What no process holds.
     pub free_bytes: u64,
+    /// What this process's tensors hold.
+    pub held_bytes: u64,
     /// All there is.
     pub total_bytes: u64,
 }
@@ -157,10 +159,8 @@ impl Gpu {
         let before = self.driver.usage()?;
         work();
         self.synchronize()?;
-        let after = self.driver.usage()?;
-        // Code that is loaded on first use, and cuBLAS's workspace, lie outside the pool.
-        Ok(after.pool_peak_bytes.saturating_sub(before.pool_used_bytes)
-            + after.outside_pool_bytes().saturating_sub(before.outside_pool_bytes()))
+        // Only the pool's figures are this process's alone. Free memory moves with every neighbour.
+        Ok(self.driver.usage()?.peak_bytes.saturating_sub(before.memory.held_bytes))
     }
 
     /// A simulated device runs out of memory here. A real one does when the tensors are allocated.

@@ -206,11 +206,14 @@ impl Driver for Nvidia {
 
     fn usage(&self) -> Result<Usage> {
         let (free_bytes, total_bytes) = self.stream.context().mem_get_info().w()?;
+        let held_bytes = self.get(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
         Ok(Usage {
-            memory: DeviceMemory { free_bytes: free_bytes as u64, total_bytes: total_bytes as u64 },
-            pool_bytes: self.get(CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?,
-            pool_used_bytes: self.get(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?,
-            pool_peak_bytes: self.get(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
+            memory: DeviceMemory {
+                free_bytes: free_bytes as u64,
+                held_bytes,
+                total_bytes: total_bytes as u64,
+            },
+            peak_bytes: self.get(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
         })
     }
 

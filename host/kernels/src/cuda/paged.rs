@@ -4,12 +4,11 @@ use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor};
 
 use super::driver::{Address, address};
-use super::launch::narrow;
+use super::launch::{WARP, narrow};
 use super::{Gpu, Kernel};
 use crate::{Heads, PAGE_TOKENS, Sight, Span};
 
 // As in attention.cu.
-const WARP: usize = 32;
 const WARPS: usize = 4;
 const WARP_HEADS: usize = 4;
 const MAX_DIM: usize = 256;

@@ -4,13 +4,12 @@ use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor};
 
 use super::driver::{Address, address};
-use super::launch::narrow;
+use super::launch::{WARP, narrow};
 use super::packed::Format;
 use super::{Gemm, Gpu, Kernel, Packed};
 use crate::{Encoding, Quant};
 
 // As in quantized.cu.
-const WARP: usize = 32;
 const RUN: usize = 8;
 const MAX_ROWS: usize = 8;
 

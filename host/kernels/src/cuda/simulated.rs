@@ -65,11 +65,10 @@ impl Driver for Simulated {
 
     fn usage(&self) -> Result<Usage> {
         let meter = self.meter();
+        let (free_bytes, held_bytes) = (self.free_bytes(&meter), meter.used_bytes);
         Ok(Usage {
-            memory: DeviceMemory { free_bytes: self.free_bytes(&meter), total_bytes: self.capacity_bytes },
-            pool_bytes: meter.used_bytes,
-            pool_used_bytes: meter.used_bytes,
-            pool_peak_bytes: meter.peak_bytes,
+            memory: DeviceMemory { free_bytes, held_bytes, total_bytes: self.capacity_bytes },
+            peak_bytes: meter.peak_bytes,
         })
     }
 

@@ -212,15 +212,19 @@ fn an_encoder_goes_on_after_running_out_of_memory_anywhere() {
 
 #[test]
 fn a_warm_up_that_takes_more_than_the_footprint_is_reported() {
-    let on_launch = Arc::new(Mutex::new(None::<(Runtime, u64)>));
+    let (on_launch, unplanned) = (Arc::new(Mutex::new(None::<Runtime>)), Mutex::new(None));
     let runtime = emulated({
         let on_launch = on_launch.clone();
         move |_| {
-            on_launch.lock().unwrap().take().inspect(|(runtime, bytes)| runtime.take_from_simulated(*bytes));
+            if let Some(runtime) = on_launch.lock().unwrap().take() {
+                *unplanned.lock().unwrap() = runtime.hold_on_simulated(1 << 20);
+                // What another process takes meanwhile is not the model's.
+                runtime.take_from_simulated(4 << 20);
+            }
             Ok(true)
         }
     });
-    *on_launch.lock().unwrap() = Some((runtime.clone(), 1 << 20));
+    *on_launch.lock().unwrap() = Some(runtime.clone());
     let model = Checkpoint::open(&fixture("mistral")).unwrap().load(&runtime, SHORT).unwrap();
     assert_eq!(model.excess_bytes(), 1 << 20);
 }

@@ -231,7 +231,6 @@ impl Machine {
             assert!(self.page_bytes(place) <= memory.kv + memory.prefix_cache, "a page is not charged");
             assert!(memory.used() <= self.config.budget[place]);
         }
-        assert!(self.scheduler.gpu_filled_bytes() <= self.gpu_bytes(), "unwritten memory counts as filled");
         assert!(!self.scheduler.is_stuck());
     }
 

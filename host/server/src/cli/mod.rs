@@ -58,7 +58,7 @@ impl Cli {
 
 /// Does not wait for what is left running afterwards, such as a download.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = bulkhead_engine::tools::runtime()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result

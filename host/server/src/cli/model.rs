@@ -56,6 +56,9 @@ struct AddArgs {
     /// A branch, tag or commit on the Hub
     #[arg(long)]
     revision: Option<String>,
+    /// cpu, to keep it off the server's GPU
+    #[arg(long)]
+    device: Option<String>,
     /// bf16, f16 or f32 [default: the checkpoint's]
     #[arg(long)]
     dtype: Option<String>,
@@ -103,12 +106,18 @@ pub fn ps(args: &PsArgs) -> anyhow::Result<()> {
         ("EVICTIONS", |model| text(&model["evictions"])),
     ];
     table::print(&status["models"], &columns)?;
-    let [used, budget, weights, kv, cache, plugins, other] =
-        ["used", "budget", "weights", "kv", "prefix_cache", "plugins", "other"]
-            .map(|key| size(&status["memory"][key]));
-    let accounts =
-        format!("weights {weights}, KV {kv}, prefix cache {cache}, plugins {plugins}, other {other}");
-    writeln!(stdout(), "\nmemory    {used} of {budget} ({accounts})")?;
+    writeln!(stdout())?;
+    for (label, memory) in [("memory", &status["memory"]), ("GPU", &status["gpu_memory"])] {
+        if memory.is_null() {
+            continue;
+        }
+        let [used, budget, weights, kv, cache, plugins, other] =
+            ["used", "budget", "weights", "kv", "prefix_cache", "plugins", "other"]
+                .map(|key| size(&memory[key]));
+        let accounts =
+            format!("weights {weights}, KV {kv}, prefix cache {cache}, plugins {plugins}, other {other}");
+        writeln!(stdout(), "{label:<9} {used} of {budget} ({accounts})")?;
+    }
     let (requests, instances) = (&status["requests"], &status["plugin_instances"]);
     let (running, waiting) = (&requests["running"], &requests["waiting"]);
     Ok(writeln!(stdout(), "requests  {running} running, {waiting} waiting, {instances} plugin instances")?)
@@ -153,6 +162,7 @@ impl AddArgs {
         Ok(json!({
             "source": source,
             "revision": self.revision,
+            "device": self.device,
             "dtype": self.dtype,
             "quantize": self.quantize,
             "context_tokens": self.context_tokens,

@@ -56,8 +56,8 @@ pub(super) fn run(device: &Arc<Device>, gpu: &Gpu) -> Result<Vec<KernelCheck>, E
     // Without these, every kernel would take the blame for candle's.
     checker.numbers(1, 2).and_then(|x| device.run(|_| x.exp()?.sum_all()?.to_scalar::<f32>())).map_err(|cause| {
         Error::Input(format!(
-            "candle's kernels do not run on {} ({cause}); build with CUDA_COMPUTE_CAP at most this GPU's, and \
-             a toolkit no newer than the driver",
+            "candle's kernels do not run on {} ({cause}); build with CUDA_COMPUTE_CAP set to this GPU's or to 80, \
+             and a toolkit no newer than the driver",
             gpu.name()
         ))
     })?;

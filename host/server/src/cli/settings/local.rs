@@ -34,7 +34,7 @@ pub struct Local {
 impl Local {
     pub fn engine(self) -> anyhow::Result<Config> {
         let Self { model, device, backend, quantize, threads, data_dir, cache_dir } = self;
-        Settings {
+        let mut config = Settings {
             model: vec![model],
             device,
             backend,
@@ -44,6 +44,9 @@ impl Local {
             cache_dir,
             ..Settings::default()
         }
-        .engine()
+        .engine()?;
+        // A server on the same data folder may have stored, or removed, a model of the usual name.
+        config.models[0].0 = "(local)".into();
+        Ok(config)
     }
 }
