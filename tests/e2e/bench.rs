@@ -82,6 +82,7 @@ fn serve_counts_what_the_server_counts() {
     assert_fails(serve(&[]), "give --key");
     assert_fails(serve(&["--key=user", "--model=absent"]), "404 Not Found");
     assert_fails(serve(&["--key=user", r#"--extra-body={"top_p": 7}"#]), "top_p");
+    assert_fails(serve(&[r#"--extra-body={"n": 4}"#]), "--clients");
     assert_fails(serve(&["--extra-body=[]"]), "not a JSON object");
 }
 

@@ -77,6 +77,7 @@ fn a_pin_must_fit_beside_one_that_another_replica_made() {
     let other = Server::exactly("", &[&flags[..], &[&data_dir]].concat());
     let pinned = |name| json!({ "source": tiny(name), "pinned": true });
     one.put("/models/first", &pinned("phi")).ok();
+    other.post("/tokenize", &json!({ "model": "first", "inputs": "The" })).ok();
     other.put("/models/second", &pinned("qwen3")).fails(422, &["pinned"]);
 }
 

@@ -75,7 +75,7 @@ impl Engine {
             let mut beside = self.0.registry.entries();
             beside.retain(|other| entry.options.pinned && other.options.pinned && other.name != name);
             // One that was pinned through another replica holds no room here until it is loaded.
-            for other in beside.iter().filter(|other| other.weights_key().is_none()) {
+            for other in &beside {
                 _ = self.load(&other.name).await;
             }
             let beside: Vec<_> = beside.iter().filter_map(|other| other.weights_key()).collect();

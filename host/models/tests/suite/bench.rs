@@ -22,6 +22,8 @@ fn a_long_context_must_leave_room_to_decode() {
         let error = run(tokens).unwrap_err();
         assert!(error.is_callers() && error.to_string().contains("from 1 to 300 tokens"), "{error}");
     }
+    let error = bench::engine(&checkpoint, &runtime, OPTIONS, 64).unwrap_err();
+    assert!(error.to_string().contains("a context of at most 300"), "{error}");
 }
 
 #[test]

@@ -149,7 +149,12 @@ fn summarize(replies: &[Streamed], elapsed: Duration) -> anyhow::Result<Vec<(&'s
 }
 
 fn parse_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("it is not a JSON object: {error}"))
+    let fields: Map<_, _> =
+        serde_json::from_str(text).map_err(|error| format!("it is not a JSON object: {error}"))?;
+    if fields.get("n").is_some_and(|n| n != 1) {
+        return Err("`n` would mix the times of several replies; raise --clients instead".into());
+    }
+    Ok(fields)
 }
 
 #[cfg(test)]
