@@ -75,7 +75,9 @@ class Comparison:
     def http(self) -> str:
         def load(url: str) -> Figures:
             size = ["--requests", CLIENTS, "--output-tokens=16"] if self.is_quick else ["--requests", 3 * CLIENTS]
-            return self.bench("serve", "--url", url, "--model", self.size, "--clients", CLIENTS, *size)
+            # Ollama breaks off a reply that keeps repeating one token.
+            body = '--extra-body={"frequency_penalty": 0.3}'
+            return self.bench("serve", "--url", url, "--model", self.size, "--clients", CLIENTS, body, *size)
 
         port = peers.free_port()
         url, data = f"http://127.0.0.1:{port}", peers.WORK / "data"

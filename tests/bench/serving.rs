@@ -49,11 +49,10 @@ pub fn http() -> Vec<Finding> {
         let figures: Value = serde_json::from_str(&stdout_of(output.unwrap())).unwrap();
         figures["decode_batch_8"].as_f64().unwrap()
     };
-    let server = start();
-    let before = engine_speed();
-    let served = median((0..ROUNDS).map(|_| decoding_speed(&server, 8, 64)).collect());
+    // The same work differs by a third from one process to the next, so each side gets several, in turns.
+    let (engine, served) = (0..ROUNDS).map(|_| (engine_speed(), decoding_speed(&start(), 8, 64))).unzip();
     let work = "Eight clients that sample and stream, timed while all of them decode";
-    vec![Finding::share(work, served, before.midpoint(engine_speed()), "of `bench engine`").at_least(0.9)]
+    vec![Finding::share(work, median(served), median(engine), "of `bench engine`").at_least(0.9)]
 }
 
 pub fn stall() -> Vec<Finding> {

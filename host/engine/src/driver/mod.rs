@@ -148,8 +148,14 @@ impl Driver {
     /// A panic here is a bug in the books. It stops the engine, so that requests and health checks
     /// fail and nothing hangs.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, Time) -> T) -> Result<T, Error> {
-        let result = self.update_locked(&mut self.lock(), event);
-        self.work.notify_one();
+        let mut state = self.lock();
+        let result = self.update_locked(&mut state, event);
+        let is_gathering = !state.expected.is_empty();
+        drop(state);
+        // While a batch gathers, the compute thread would only take a core from those still sampling.
+        if !is_gathering {
+            self.work.notify_one();
+        }
         result
     }
 
