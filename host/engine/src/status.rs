@@ -110,7 +110,7 @@ pub struct ModelStatus {
     pub context_tokens: Option<usize>,
     /// How it was registered.
     #[serde(skip)]
-    pub options: ModelOptions,
+    pub options: Arc<ModelOptions>,
 }
 
 /// Where a model's weights are.

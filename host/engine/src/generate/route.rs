@@ -69,7 +69,7 @@ impl Engine {
                     |other: &&Arc<Entry>| other.weights_key().is_some_and(|key| victims.contains(&key));
                 RouterModel {
                     name: status.name,
-                    labels: status.options.labels.into_iter().collect(),
+                    labels: status.options.labels.clone().into_iter().collect(),
                     residency: match status.state {
                         ModelState::Loaded => Residency::Loaded,
                         ModelState::Loading => Residency::Loading,

@@ -9,7 +9,8 @@ use super::{Inspected, ModelOptions};
 /// A name with one set of options. A request keeps the entry that it started with.
 pub(crate) struct Entry {
     pub name: String,
-    pub options: ModelOptions,
+    /// Shared, since they may be large and every status lists them.
+    pub options: Arc<ModelOptions>,
     sight: Mutex<Sight>,
     pub(super) inspecting: Arc<tokio::sync::Mutex<()>>,
 }
@@ -26,7 +27,7 @@ pub(super) enum Sight {
 impl Entry {
     pub fn new(name: &str, options: ModelOptions) -> Arc<Self> {
         let sight = Mutex::new(Sight::Unseen);
-        Arc::new(Self { name: name.into(), options, sight, inspecting: Arc::default() })
+        Arc::new(Self { name: name.into(), options: Arc::new(options), sight, inspecting: Arc::default() })
     }
 
     /// The same name with options that another replica gave it.

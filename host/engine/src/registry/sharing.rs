@@ -120,7 +120,7 @@ impl Registry {
         self.change(|entries| {
             let old: HashMap<_, _> = entries.drain(..).map(|entry| (entry.name.clone(), entry)).collect();
             entries.extend(names.into_iter().map(|(name, options)| match old.get(&name) {
-                Some(entry) if entry.options == options => entry.clone(),
+                Some(entry) if *entry.options == options => entry.clone(),
                 Some(entry) => entry.successor(options),
                 None => Entry::new(&name, options),
             }));

@@ -96,7 +96,7 @@ async fn load_at_start(engine: &Engine, config: &Config, settings: &Settings) ->
         }
         match engine.load(&model.name).await {
             Ok(()) => {}
-            Err(error) if index == 0 && model.options == config.models[0].1 => {
+            Err(error) if index == 0 && *model.options == config.models[0].1 => {
                 let problem = anyhow!("cannot load the default model {:?}: {error}", model.name);
                 return Err(settings.blame_model(&model.name, error.field(), problem));
             }

@@ -1,5 +1,7 @@
 //! Managing models.
 
+use std::sync::Arc;
+
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::{Extension, Json};
@@ -18,7 +20,8 @@ pub struct Model {
     #[serde(flatten)]
     status: ModelStatus,
     /// As `PUT` takes them.
-    options: ModelOptions,
+    #[schema(value_type = ModelOptions)]
+    options: Arc<ModelOptions>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -101,7 +104,7 @@ fn describe(app: &State, name: &str) -> Result<Json<Model>, ApiError> {
 }
 
 impl From<ModelStatus> for Model {
-    fn from(mut status: ModelStatus) -> Self {
-        Self { options: std::mem::take(&mut status.options), status }
+    fn from(status: ModelStatus) -> Self {
+        Self { options: status.options.clone(), status }
     }
 }
