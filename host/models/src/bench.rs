@@ -24,7 +24,12 @@ pub fn engine(
     options: LoadOptions,
     prefill_chunk_tokens: usize,
 ) -> Result<Vec<(String, f64)>, Error> {
-    check(checkpoint, None)?;
+    if checkpoint.context_tokens() < PREFILL_TOKENS {
+        let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
+        return Err(Error::Input(format!(
+            "the benchmark's prompt has {PREFILL_TOKENS} tokens; give this model a context of at most {most_tokens}"
+        )));
+    }
     let mut bench = Bench::new(checkpoint, runtime, options, prefill_chunk_tokens)?;
     let prompt = bench.sequence(0, PREFILL_TOKENS);
     // The first round warms the workspace up.
@@ -104,9 +109,6 @@ fn check(checkpoint: &Checkpoint, long_tokens: Option<usize>) -> Result<(), Erro
         )),
         Some(tokens) if !(1..=most_tokens).contains(&tokens) => Err(Error::Input(format!(
             "the context must be from 1 to {most_tokens} tokens for this model, and is {tokens}"
-        ))),
-        None if checkpoint.context_tokens() < PREFILL_TOKENS => Err(Error::Input(format!(
-            "the benchmark's prompt has {PREFILL_TOKENS} tokens; give this model a context of at most {most_tokens}"
         ))),
         _ => Ok(()),
     }

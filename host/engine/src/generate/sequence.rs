@@ -15,7 +15,7 @@ use crate::driver::Claim;
 use crate::{Engine, Error, ErrorKind, Request};
 
 /// Filters are asked before the model, because if they leave no choice it need not be asked at all.
-/// One that takes longer than this runs beside the forward pass.
+/// After a sampled token, one that takes longer than this runs beside the forward pass.
 const FILTER_HEAD_START: Duration = Duration::from_millis(1);
 const UNREAD_UPDATES: usize = 64;
 const PROMPT_TAIL_TOKENS: usize = 16;
@@ -67,14 +67,17 @@ impl Sequence {
         if self.transcript.is_full() {
             return self.finish(FinishReason::Length, None).await;
         }
+        let mut was_sampled = false;
         loop {
-            let constraint = self.constraint().await;
+            let constraint = self.constraint(was_sampled).await;
             let forced = constraint.as_ref().ok().and_then(Constraint::only_token);
             if forced.is_some_and(|token| self.transcript.end_before(token)) {
                 return self.finish(FinishReason::EndToken, forced).await;
             }
             self.send().await?;
-            let token = match forced.filter(|&token| self.transcript.has_logit(token)) {
+            let forced = forced.filter(|&token| self.transcript.has_logit(token));
+            was_sampled = forced.is_none();
+            let token = match forced {
                 Some(token) => token,
                 None => self.sample(&constraint?).await?,
             };
@@ -90,9 +93,13 @@ impl Sequence {
         self.transcript.sample(&self.sampling, constraint)?.ok_or_else(|| self.filters.allowed_nothing())
     }
 
-    async fn constraint(&mut self) -> Result<Constraint, Error> {
+    async fn constraint(&mut self, was_sampled: bool) -> Result<Constraint, Error> {
         let tokens = self.transcript.tokens();
         let mut step = std::pin::pin!(self.filters.step(&self.claim, &tokens));
+        // A forced run is likely to go on, and a busy machine must not break it into passes.
+        if !was_sampled {
+            return step.await;
+        }
         match tokio::time::timeout(FILTER_HEAD_START, &mut step).await {
             Ok(constraint) => constraint,
             Err(_late) => Ok(tokio::try_join!(step, self.transcript.catch_up(&self.claim))?.0),
