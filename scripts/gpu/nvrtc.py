@@ -1,40 +1,54 @@
-"""Compiles every kernel with NVRTC to machine code. A warning fails it too.
+"""Compiles the kernels to PTX with NVRTC. A warning fails it too.
 
-python3 scripts/gpu/nvrtc.py LIBNVRTC ARCHITECTURE...
+python3 scripts/gpu/nvrtc.py LIBNVRTC OUTPUT_FOLDER
 """
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SOURCES = Path(__file__).parents[2] / "host/kernels/src/cuda"
+SOURCES = Path(__file__).parents[2] / "host/cuda/kernels"
+FORMATS = ["bf16", "f16", "f32", "q8", "q6", "q5", "q4", "q5_offset", "q4_offset"]
+# The name of each module, its source file, and its own options.
+MODULES = [(name, f"{name}.cu", []) for name in ["attention", "rows", "sampling"]] + [
+    (f"matrix_{name}", "matrix.cu", [f"-DFORMAT={name}"]) for name in FORMATS
+]
 
 
-def compile_source(nvrtc: ctypes.CDLL, source: bytes, architecture: str) -> tuple[int, str]:
-    """The size of the machine code, which is 0 if there is none, and the compiler's log."""
+def compile_to_ptx(nvrtc: ctypes.CDLL, source: Path, options: list[str]) -> str:
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, None, 0, None, None):
-        return 0, "NVRTC cannot create a program"
-    options = [f"--gpu-architecture={architecture}".encode(), b"--ptxas-options=--warn-on-spills"]
-    failed = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
-    failed = failed or nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return 0 if failed else size.value, log.value.decode().strip()
+    if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None):
+        sys.exit("NVRTC cannot create a program")
+    options = ["--gpu-architecture=compute_80", "--std=c++17", "-default-device", f"--include-path={SOURCES}", *options]
+    arguments = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    failed = nvrtc.nvrtcCompileProgram(program, len(options), arguments)
+
+    def fetch(what: str) -> str:
+        nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value)
+        nvrtc[f"nvrtcGet{what}"](program, text)
+        return text.value.decode()
+
+    log = fetch("ProgramLog").strip()
+    if failed or log:
+        sys.exit(f"{source.name} with {' '.join(options[4:])}:\n{log}")
+    return fetch("PTX")
 
 
-def main(library: str, architectures: list[str]) -> bool:
-    nvrtc, common, passed = ctypes.CDLL(library), (SOURCES / "common.cuh").read_bytes(), []
-    for path in sorted(SOURCES.glob("*.cu")):
-        for architecture in architectures:
-            source = common + f'#line 1 "{path.name}"\n'.encode() + path.read_bytes()
-            size, log = compile_source(nvrtc, source, architecture)
-            print(f"{path.name} for {architecture}: {size} bytes", log)
-            passed.append(size > 0 and not log)
-    return bool(passed) and all(passed)
+def without_noise(ptx: str) -> str:
+    """Drops comments and blank lines, which are a third of the text that the binary embeds."""
+    lines = (" ".join(line.partition("//")[0].split()) for line in ptx.splitlines())
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+def main(library: str, folder: Path) -> None:
+    nvrtc = ctypes.CDLL(library)
+    with ThreadPoolExecutor() as pool:
+        texts = pool.map(lambda module: compile_to_ptx(nvrtc, SOURCES / module[1], module[2]), MODULES)
+        for (name, _, _), text in zip(MODULES, texts, strict=True):
+            (folder / f"{name}.ptx").write_text(without_noise(text))
 
 
 if __name__ == "__main__":
-    sys.exit(not main(sys.argv[1], sys.argv[2:]))
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,6 +1,6 @@
 //! From logits to a token.
 //!
-//! `cuda/sampling.cu` takes the same steps. So that every device and instruction set draws the same
+//! The GPU's `sampling.cu` takes the same steps. So that every device and instruction set draws the same
 //! token, floats are never fused, probabilities are integers, and cuts are defined by a total order.
 
 use std::cmp::Reverse;
@@ -69,7 +69,7 @@ impl Edit {
         self.token |= Self::IS_REPEATED;
     }
 
-    pub(crate) fn token(self) -> usize {
+    fn token(self) -> usize {
         (self.token & !Self::IS_REPEATED) as usize
     }
 
@@ -105,7 +105,7 @@ impl Isa {
 
 impl Draw<'_> {
     /// Halvings of probability for each unit of score, or 0 if it is greedy.
-    pub(crate) fn scale(&self) -> f32 {
+    pub fn scale(&self) -> f32 {
         if self.temperature > 0.0 {
             (LOG2_E / self.temperature).clamp(f32::MIN_POSITIVE, f32::MAX)
         } else {
@@ -113,7 +113,8 @@ impl Draw<'_> {
         }
     }
 
-    pub(crate) fn min_weight(&self) -> u32 {
+    /// The least weight that `min_p` keeps.
+    pub fn min_weight(&self) -> u32 {
         (self.min_p.min(1.0) * (1 << WEIGHT_BITS) as f32) as u32
     }
 

@@ -6,11 +6,8 @@
 //! Shapes are the caller's to get right. A wrong one panics, and is never undefined behaviour.
 
 #![allow(unsafe_code, reason = "intrinsics, and tasks that share one output; the interface is safe")]
-#![allow(unexpected_cfgs, reason = "scripts/check-neon sets `without_candle`")]
 
 mod attention;
-#[cfg(not(without_candle))]
-pub mod cuda;
 mod draw;
 mod dtype;
 mod integer;

@@ -192,7 +192,7 @@ impl Bench {
 
     fn seconds(&self, chunks: &[Chunk<'_>]) -> Result<f64, Error> {
         let start = Instant::now();
-        self.model.step(chunks, &mut |_, _, _| Ok(()))?;
+        self.model.step(chunks, &mut |_| Ok(()))?;
         Ok(start.elapsed().as_secs_f64())
     }
 }

@@ -33,6 +33,17 @@ pub enum Error {
     Internal(String),
 }
 
+impl From<bulkhead_cuda::Error> for Error {
+    fn from(error: bulkhead_cuda::Error) -> Self {
+        use bulkhead_cuda::Error::{Driver, NoDriver, OutOfMemory, TooLarge, Unsupported};
+        match error {
+            NoDriver | Unsupported(_) => Self::Input(error.to_string()),
+            OutOfMemory => Self::OutOfDeviceMemory,
+            TooLarge(_) | Driver { .. } => Self::Internal(error.to_string()),
+        }
+    }
+}
+
 impl Error {
     /// Whether the remedy is a different request or checkpoint.
     pub fn is_callers(&self) -> bool {

@@ -23,18 +23,17 @@ mod sampling;
 mod tokenizer;
 mod whole;
 
-pub use backend::candle::KernelCheck;
-pub use bulkhead_kernels::cuda::DeviceMemory;
+pub use bulkhead_cuda::{DeviceMemory, Kernel, KernelCheck};
 pub use bulkhead_kernels::{DType, Isa, PAGE_TOKENS, map_large_allocations, trim_heap};
 pub use checkpoint::{Checkpoint, Footprint, LoadOptions};
 pub use error::Error;
 pub use generation::Defaults;
 pub use hub::{Files, Hub, Progress, fetch};
-pub use logits::{Logits, Row};
+pub use logits::{Logits, LogitsBatch, LogitsRow};
 pub use manifest::Manifest;
 pub use model::{Chunk, Model};
 pub use runtime::{BackendKind, MAX_THREADS, Runtime};
-pub use sampling::{Sampling, Score, score};
+pub use sampling::{Choice, SampleRequest, Sampled, Sampling, Score, score};
 pub use tokenizer::{ENCODE_SCRATCH_BYTES, Encoded, Overflow, Segment, Tokenizer, Vocabulary};
 
 /// An index into a model's vocabulary.

@@ -1,40 +1,140 @@
-//! Logits, which stay in the memory that they were computed in.
+//! Logits, which are sampled in the memory that they were computed in.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use bulkhead_kernels::cuda::{Charge, Gpu, Kernel};
-use candle_core::{DType, Tensor};
+use bulkhead_cuda::{self as cuda, Address, Buffer, Gpu, Lane};
+use bulkhead_kernels::Pool;
 
-use crate::backend::candle::{Device, failed};
-use crate::sampling::isa;
-use crate::{Error, Sampling, Score, Token, score};
+use crate::{Choice, Error, SampleRequest, Sampled, Score};
 
-/// One sequence's copy of a [`Row`]. It can be filled again and again, and may outlive the model.
+/// Names a row of logits: those of what follows one token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogitsRow {
+    /// The index of the token's chunk.
+    pub chunk: usize,
+    /// The token's position in its sequence.
+    pub position: usize,
+}
+
+/// Rows of logits in a model's workspace, for as long as a step's callback runs.
+pub struct LogitsBatch<'a> {
+    rows: &'a [LogitsRow],
+    width: usize,
+    memory: BatchMemory<'a>,
+}
+
+enum BatchMemory<'a> {
+    Host { numbers: Cow<'a, [f32]>, pool: Option<&'a Pool> },
+    Gpu { gpu: &'a Arc<Gpu>, lane: &'a mut Lane, numbers: Address, scratch: &'a Buffer },
+}
+
+/// One sequence's copy of a row, for when it cannot be sampled during the step. It can be filled again
+/// and again, and may outlive the model.
 #[derive(Default)]
 pub struct Logits {
     len: usize,
-    held: Held,
+    memory: Option<RowMemory>,
 }
 
-enum Held {
+enum RowMemory {
     Host(Vec<f32>),
-    Device { _charge: Charge, numbers: Tensor, device: Arc<Device> },
+    Gpu(Arc<Gpu>, Buffer),
 }
 
-/// The logits after one token, for as long as a step's callback runs.
-#[derive(Clone, Copy)]
-pub struct Row<'a>(pub(crate) Place<'a>);
+impl<'a> LogitsBatch<'a> {
+    pub(crate) fn on_host(rows: &'a [LogitsRow], numbers: Cow<'a, [f32]>, pool: Option<&'a Pool>) -> Self {
+        Self { rows, width: numbers.len() / rows.len(), memory: BatchMemory::Host { numbers, pool } }
+    }
 
-#[derive(Clone, Copy)]
-pub(crate) enum Place<'a> {
-    Host(&'a [f32]),
-    Device(&'a Arc<Device>, &'a Tensor),
-}
+    /// The lane may still be computing them. The scratch memory is for the sampling kernel.
+    pub(crate) fn on_gpu(
+        rows: &'a [LogitsRow],
+        (numbers, width): (Address, usize),
+        (gpu, lane): (&'a Arc<Gpu>, &'a mut Lane),
+        scratch: &'a Buffer,
+    ) -> Self {
+        Self { rows, width, memory: BatchMemory::Gpu { gpu, lane, numbers, scratch } }
+    }
 
-impl Default for Held {
-    fn default() -> Self {
-        Self::Host(Vec::new())
+    /// Which they are. The other methods take indices into this.
+    pub fn rows(&self) -> &'a [LogitsRow] {
+        self.rows
+    }
+
+    /// Returns when the device has computed them. The other methods wait by themselves.
+    pub fn wait(&mut self) -> Result<(), Error> {
+        match &mut self.memory {
+            BatchMemory::Host { .. } => Ok(()),
+            BatchMemory::Gpu { lane, .. } => Ok(lane.wait()?),
+        }
+    }
+
+    /// Answers requests about rows, all at once: on every thread of the CPU, or with one launch on a GPU.
+    pub fn sample(&mut self, requests: &[(usize, SampleRequest<'_>)]) -> Result<Vec<Sampled>, Error> {
+        requests.iter().try_for_each(|(row, request)| self.check(*row, request.vocabulary_len))?;
+        let width = self.width;
+        match &mut self.memory {
+            BatchMemory::Host { numbers, pool: Some(pool) } => {
+                let answers: Vec<_> = requests.iter().map(|_| OnceLock::new()).collect();
+                pool.run(requests.len(), &|index| {
+                    let (row, request) = &requests[index];
+                    answers[index].get_or_init(|| request.answer(&numbers[row * width..]));
+                });
+                return Ok(answers.into_iter().filter_map(OnceLock::into_inner).collect());
+            }
+            BatchMemory::Gpu { gpu, lane, numbers, scratch } if let Some(sampler) = gpu.sampler() => {
+                let requests =
+                    requests.iter().map(|(row, request)| for_gpu(request, numbers.at::<f32>(row * width)));
+                let outcomes = sampler.sample(lane, scratch, &Vec::from_iter(requests))?;
+                return Ok(outcomes.into_iter().map(from_gpu).collect());
+            }
+            _ => {}
+        }
+        requests.iter().map(|(row, request)| Ok(request.answer(&self.numbers(*row)?))).collect()
+    }
+
+    /// Copies a row to `logits`, which any thread may then sample. On a GPU the copy stays there.
+    pub fn keep(&mut self, row: usize, logits: &mut Logits) -> Result<(), Error> {
+        self.check(row, logits.len)?;
+        let (start, len_bytes) = (row * self.width, logits.len * size_of::<f32>());
+        logits.memory = Some(match (&mut self.memory, logits.memory.take()) {
+            (BatchMemory::Host { numbers, .. }, old) => {
+                let mut kept = if let Some(RowMemory::Host(kept)) = old { kept } else { Vec::new() };
+                numbers[start..][..logits.len].clone_into(&mut kept);
+                RowMemory::Host(kept)
+            }
+            (BatchMemory::Gpu { gpu, lane, numbers, .. }, old) => {
+                let kept = match old {
+                    Some(RowMemory::Gpu(owner, kept)) if Arc::ptr_eq(&owner, gpu) => kept,
+                    _ => gpu.zeros(len_bytes)?,
+                };
+                lane.copy(numbers.at::<f32>(start), kept.address(), len_bytes)?;
+                lane.wait()?;
+                RowMemory::Gpu(gpu.clone(), kept)
+            }
+        });
+        Ok(())
+    }
+
+    pub(crate) fn numbers(&mut self, row: usize) -> Result<Cow<'_, [f32]>, Error> {
+        let (start, width) = (row * self.width, self.width);
+        Ok(match &mut self.memory {
+            BatchMemory::Host { numbers, .. } => Cow::Borrowed(&numbers[start..][..width]),
+            BatchMemory::Gpu { lane, numbers, .. } => {
+                Cow::Owned(lane.download(numbers.at::<f32>(start), width)?)
+            }
+        })
+    }
+
+    fn check(&self, row: usize, len: usize) -> Result<(), Error> {
+        if row >= self.rows.len() {
+            Err(Error::Internal(format!("row {row} of {} is wanted", self.rows.len())))
+        } else if !(1..=self.width).contains(&len) {
+            Err(Error::Input(format!("{len} logits are wanted, and the model gives {}", self.width)))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -42,7 +142,7 @@ impl Logits {
     /// Takes only the first `vocabulary_len` of a row, since an output layer may be wider than the
     /// vocabulary. It allocates 4 bytes for each when it is first filled.
     pub fn new(vocabulary_len: usize) -> Self {
-        Self { len: vocabulary_len, held: Held::default() }
+        Self { len: vocabulary_len, memory: None }
     }
 
     /// How many it takes.
@@ -55,97 +155,37 @@ impl Logits {
         self.len == 0
     }
 
-    /// See [`Sampling::sample`]. On a device it does not wait for a pass, but the step that filled
-    /// this must have returned.
-    pub fn sample(
-        &self,
-        sampling: &Sampling,
-        mask: Option<&[u32]>,
-        bias: &[(Token, f32)],
-        tokens: &[Token],
-        prompt_len: usize,
-    ) -> Result<Option<Token>, Error> {
-        let draw = sampling.prepare(self.len, mask, bias, tokens, prompt_len);
-        if let Held::Device { numbers, device, .. } = &self.held
-            && let Some(gpu) = device.with_kernel(Kernel::Sampling).filter(|_| Gpu::can_draw(self.len, &draw))
-        {
-            return gpu.draw(numbers, &draw).map_err(failed);
-        }
-        Ok(isa().draw(&self.numbers()?, draw))
-    }
-
-    /// See [`score`].
-    pub fn score(&self, token: Token, top: usize) -> Result<Score, Error> {
-        Ok(score(&self.numbers()?, token, top))
-    }
-
-    fn numbers(&self) -> Result<Cow<'_, [f32]>, Error> {
-        match &self.held {
-            Held::Host(numbers) if numbers.len() == self.len => Ok(Cow::Borrowed(numbers)),
-            Held::Host(_) => Err(Error::Internal("logits were read before a step had given any".to_owned())),
-            Held::Device { numbers, device, .. } => {
-                gpu(device).download(numbers).map(Cow::Owned).map_err(failed)
-            }
+    /// Gives what [`LogitsBatch::sample`] would have given. On a GPU it does not wait for a pass.
+    pub fn sample(&self, choice: Choice<'_>, top_logprobs: Option<usize>) -> Result<Sampled, Error> {
+        let request = SampleRequest { vocabulary_len: self.len, choice, top_logprobs };
+        match &self.memory {
+            None => Err(Error::Internal("logits were read before a step had given any".to_owned())),
+            Some(RowMemory::Host(numbers)) => Ok(request.answer(numbers)),
+            Some(RowMemory::Gpu(gpu, numbers)) => Ok(match gpu.sampler() {
+                Some(sampler) => {
+                    from_gpu(gpu.sample_urgently(sampler, for_gpu(&request, numbers.address()))?)
+                }
+                None => {
+                    let numbers = gpu.urgent_lane().download(numbers.address(), self.len)?;
+                    request.answer(&numbers)
+                }
+            }),
         }
     }
 }
 
-impl Drop for Logits {
-    fn drop(&mut self) {
-        if let Held::Device { device, .. } = &self.held {
-            _ = gpu(device).bind();
+fn for_gpu<'a>(request: &SampleRequest<'a>, logits: Address) -> cuda::Request<'a> {
+    let len = request.vocabulary_len;
+    let choice = match request.choice {
+        Choice::Given(token) => cuda::Choice::Given(token),
+        Choice::Draw { sampling, mask, bias, tokens, prompt_len } => {
+            cuda::Choice::Draw(sampling.prepare(len, mask, bias, tokens, prompt_len))
         }
-    }
+    };
+    cuda::Request { logits, len, choice, alternatives: request.top_logprobs }
 }
 
-impl Row<'_> {
-    /// Copies it to `logits`.
-    pub fn keep(&self, logits: &mut Logits) -> Result<(), Error> {
-        let len = self.checked(logits.len)?;
-        match (self.0, &mut logits.held) {
-            (Place::Host(row), Held::Host(numbers)) => row[..len].clone_into(numbers),
-            (Place::Host(row), held) => *held = Held::Host(row[..len].to_vec()),
-            (Place::Device(from, row), Held::Device { numbers, device, .. }) if Arc::ptr_eq(from, device) => {
-                device.run(|_| numbers.slice_set(&row.narrow(0, 0, len)?, 0, 0))?;
-            }
-            (Place::Device(device, _), held) => {
-                let _charge = gpu(device).charge(len * size_of::<f32>()).map_err(failed)?;
-                let numbers = device.run(|device| Tensor::zeros(len, DType::F32, device))?;
-                *held = Held::Device { _charge, numbers, device: device.clone() };
-                return self.keep(logits);
-            }
-        }
-        Ok(())
-    }
-
-    /// See [`score`], which gets the first `vocabulary_len`.
-    pub fn score(&self, vocabulary_len: usize, token: Token, top: usize) -> Result<Score, Error> {
-        Ok(score(&self.numbers()?[..self.checked(vocabulary_len)?], token, top))
-    }
-
-    pub(crate) fn numbers(&self) -> Result<Cow<'_, [f32]>, Error> {
-        match self.0 {
-            Place::Host(row) => Ok(Cow::Borrowed(row)),
-            Place::Device(device, row) => {
-                let gpu = gpu(device);
-                gpu.synchronize().and_then(|()| gpu.download(row)).map(Cow::Owned).map_err(failed)
-            }
-        }
-    }
-
-    fn checked(&self, len: usize) -> Result<usize, Error> {
-        let most = match self.0 {
-            Place::Host(row) => row.len(),
-            Place::Device(_, row) => row.elem_count(),
-        };
-        if (1..=most).contains(&len) {
-            Ok(len)
-        } else {
-            Err(Error::Input(format!("{len} logits are wanted, and the model gives {most}")))
-        }
-    }
-}
-
-fn gpu(device: &Device) -> &Gpu {
-    device.gpu().expect("rows stay on a device only if it has memory of its own")
+fn from_gpu(outcome: cuda::Outcome) -> Sampled {
+    let score = outcome.logprob.map(|logprob| Score { logprob, top: outcome.alternatives });
+    Sampled { token: outcome.token, score }
 }

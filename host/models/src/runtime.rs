@@ -2,16 +2,23 @@
 
 use std::sync::Arc;
 
-use bulkhead_kernels::cuda::{Charge, Gpu, Launcher};
+use bulkhead_cuda::Gpu;
 use bulkhead_kernels::{Kernels, Pool};
 
-use crate::backend::candle::{Device, failed};
+use crate::backend::candle::Device;
+use crate::model::TrimOnDrop;
 use crate::{DeviceMemory, Error, Isa, KernelCheck};
 
 /// The most that a [`Runtime`] takes.
 pub const MAX_THREADS: usize = 1024;
 
-/// Which implementation of the forward pass to use.
+/// More threads than this do not get more out of a disk or the page cache.
+const LOAD_THREADS: usize = 8;
+
+/// A load to a GPU has no memory to fault in, and the bus takes more than eight threads can read.
+const GPU_LOAD_THREADS: usize = 16;
+
+/// Which implementation of the forward pass to use on the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BackendKind {
     /// Bulkhead's own kernels.
@@ -28,6 +35,7 @@ pub struct Runtime(pub(crate) Compute);
 pub(crate) enum Compute {
     Cpu(Arc<Kernels>),
     Candle(Arc<Device>),
+    Cuda { gpu: Arc<Gpu>, threads: usize },
 }
 
 impl Runtime {
@@ -36,7 +44,7 @@ impl Runtime {
         let isa = Isa::chosen().map_err(|cause| Error::Input(cause.to_owned()))?;
         match backend {
             BackendKind::Cpu => Self::with_isa(isa, threads),
-            BackendKind::Candle => Ok(Self(Compute::Candle(Arc::new(Device::cpu(checked(threads)?)?)))),
+            BackendKind::Candle => Ok(Self(Compute::Candle(Arc::new(Device::new(checked(threads)?)?)))),
         }
     }
 
@@ -47,57 +55,35 @@ impl Runtime {
         Ok(Self(Compute::Cpu(Arc::new(Kernels { isa, pool }))))
     }
 
-    /// The `candle` back end on a CUDA device. The threads read weights. Each kernel is checked against
-    /// tensor operations first, and they stand in for one that fails.
+    /// The `cuda` back end on a GPU. The threads read weights. Each fast kernel is checked first, and its
+    /// plain twin takes the place of one that fails.
     pub fn cuda(ordinal: usize, threads: usize) -> Result<Runtime, Error> {
-        Self::on(Gpu::open(ordinal).map_err(Error::Input)?, threads)
+        let threads = checked(threads)?.min(GPU_LOAD_THREADS);
+        let gpu = Gpu::open(ordinal, threads)?;
+        for KernelCheck { kernel, fault } in gpu.checks() {
+            if let Some(fault) = fault {
+                tracing::warn!(
+                    "the {kernel} kernel is not used on {}, which will be slower: {fault}",
+                    gpu.name()
+                );
+            }
+        }
+        Ok(Self(Compute::Cuda { gpu: Arc::new(gpu), threads }))
     }
 
-    /// How many CUDA devices there are. It is 0 without the `cuda` feature or a driver.
-    pub fn cuda_devices() -> usize {
-        Gpu::count()
-    }
-
-    /// The `candle` back end on the CPU, with a meter in the place of a driver. Weights, pages and
-    /// kept logits draw on it, and so does a workspace while its pass lasts.
-    pub fn simulated(capacity_bytes: u64, threads: usize) -> Result<Runtime, Error> {
-        Self::on(Gpu::simulated(capacity_bytes, None).map_err(failed)?, threads)
-    }
-
-    /// A simulated device that has the CUDA kernels, which `launcher` runs.
-    pub fn simulated_with(
-        launcher: Arc<dyn Launcher>,
-        capacity_bytes: u64,
-        threads: usize,
-    ) -> Result<Runtime, Error> {
-        Self::on(Gpu::simulated(capacity_bytes, Some(launcher)).map_err(failed)?, threads)
-    }
-
-    fn on(gpu: Gpu, threads: usize) -> Result<Runtime, Error> {
-        Ok(Self(Compute::Candle(Device::on(gpu, checked(threads)?)?)))
+    /// How many GPUs there are. It fails if the driver is missing or too old.
+    pub fn cuda_devices() -> Result<usize, Error> {
+        Ok(Gpu::count()?)
     }
 
     /// How each CUDA kernel did at start-up. It is empty where there are none.
     pub fn kernel_checks(&self) -> &[KernelCheck] {
-        match &self.0 {
-            Compute::Cpu(_) => &[],
-            Compute::Candle(device) => device.checks(),
-        }
-    }
-
-    /// Sets how much of a simulated device another process holds. Other runtimes ignore it.
-    pub fn take_from_simulated(&self, bytes: u64) {
-        self.gpu().inspect(|gpu| gpu.take_from_simulated(bytes));
-    }
-
-    /// Holds `bytes` of a simulated device, as a tensor that nobody planned for would.
-    pub fn hold_on_simulated(&self, bytes: usize) -> Option<Charge> {
-        self.gpu()?.charge(bytes).ok()
+        self.gpu().map_or(&[], |gpu| gpu.checks())
     }
 
     /// Fails after a fault such as a bad address, from which CUDA recovers only in a new process.
     pub fn check_device(&self) -> Result<(), Error> {
-        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize().map_err(failed))
+        Ok(self.gpu().map_or(Ok(()), |gpu| gpu.check_alive())?)
     }
 
     /// The driver's figures, or `None` if models are in host memory. What was freed counts as free
@@ -108,41 +94,45 @@ impl Runtime {
         Some(memory.unwrap_or_default())
     }
 
-    /// Hands freed device memory back to the driver, as dropping a model does. It waits for what a
-    /// pass has queued on the device.
+    /// Hands freed device memory back to the driver, as dropping a model does.
     pub fn trim(&self) {
-        if let Compute::Candle(device) = &self.0 {
-            device.trim();
-        }
+        drop(self.trim_on_drop());
     }
 
     /// `cpu`, or the make of the GPU.
     pub fn device_name(&self) -> &str {
-        self.gpu().map_or("cpu", Gpu::name)
+        self.gpu().map_or("cpu", |gpu| gpu.name())
     }
 
     /// Such as `cpu (avx2, 2 threads)`.
     pub fn describe(&self) -> String {
         let (backend, unit) = match &self.0 {
             Compute::Cpu(kernels) => ("cpu", kernels.isa.name()),
-            Compute::Candle(_) => ("candle", self.device_name()),
+            Compute::Candle(_) => ("candle", "cpu"),
+            Compute::Cuda { gpu, .. } => return format!("cuda ({})", gpu.name()),
         };
         let threads = self.threads();
         format!("{backend} ({unit}, {threads} thread{})", if threads == 1 { "" } else { "s" })
     }
 
-    pub(crate) fn gpu(&self) -> Option<&Gpu> {
-        match &self.0 {
-            Compute::Cpu(_) => None,
-            Compute::Candle(device) => device.gpu(),
-        }
+    pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
+        if let Compute::Cuda { gpu, .. } = &self.0 { Some(gpu) } else { None }
+    }
+
+    pub(crate) fn trim_on_drop(&self) -> Option<TrimOnDrop> {
+        self.gpu().cloned().map(TrimOnDrop)
     }
 
     pub(crate) fn threads(&self) -> usize {
         match &self.0 {
             Compute::Cpu(kernels) => kernels.pool.threads(),
             Compute::Candle(device) => device.threads(),
+            Compute::Cuda { threads, .. } => *threads,
         }
+    }
+
+    pub(crate) fn load_threads(&self) -> usize {
+        if self.gpu().is_some() { self.threads() } else { self.threads().min(LOAD_THREADS) }
     }
 }
 

@@ -49,6 +49,60 @@ impl Default for Sampling {
     }
 }
 
+/// Where the token after a row of logits comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Choice<'a> {
+    /// It is known, as the next token of a prompt is.
+    Given(Token),
+    /// It is drawn. The fields are the arguments of [`Sampling::sample`].
+    Draw {
+        /// How.
+        sampling: &'a Sampling,
+        /// The tokens that are allowed.
+        mask: Option<&'a [u32]>,
+        /// Added to the logits.
+        bias: &'a [(Token, f32)],
+        /// The sequence so far.
+        tokens: &'a [Token],
+        /// How many of those are the prompt.
+        prompt_len: usize,
+    },
+}
+
+/// What is wanted of one row of logits.
+#[derive(Clone, Copy, Debug)]
+pub struct SampleRequest<'a> {
+    /// Only so many logits count, since an output layer may be wider than the vocabulary.
+    pub vocabulary_len: usize,
+    /// Where the token comes from.
+    pub choice: Choice<'a>,
+    /// With this, the token is [scored](score), and so many of the likeliest are too.
+    pub top_logprobs: Option<usize>,
+}
+
+/// The answer to a [`SampleRequest`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampled {
+    /// It is `None` if the mask allows nothing.
+    pub token: Option<Token>,
+    /// It is there if it was asked for and there is a token.
+    pub score: Option<Score>,
+}
+
+impl SampleRequest<'_> {
+    /// The row has at least `vocabulary_len` logits.
+    pub(crate) fn answer(&self, row: &[f32]) -> Sampled {
+        let logits = &row[..self.vocabulary_len];
+        let token = match self.choice {
+            Choice::Given(token) => Some(token),
+            Choice::Draw { sampling, mask, bias, tokens, prompt_len } => {
+                sampling.sample(logits, mask, bias, tokens, prompt_len)
+            }
+        };
+        Sampled { token, score: token.zip(self.top_logprobs).map(|(token, top)| score(logits, token, top)) }
+    }
+}
+
 /// A token, and the key that it is ranked by.
 type Candidate = (Token, f32);
 

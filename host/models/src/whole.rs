@@ -3,8 +3,7 @@
 //! Such a model keeps one sequence's keys and values inside itself. So each sequence gets a clone,
 //! which shares the weights, and a pass runs them one at a time. Pages hold nothing: they are how
 //! the clone's memory is charged, and the first one's id is its name.
-//!
-//! They run in `f32` on a GPU too, because candle would round the positions to the weights' type.
+//! They run only on the CPU.
 
 use std::collections::HashMap;
 use std::slice;
@@ -14,11 +13,11 @@ use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{gemma2, starcoder2};
 
-use crate::backend::candle::{Candle, Device, Hold, f32_bytes};
+use crate::backend::candle::{Candle, Device, TrimHeap};
 use crate::checkpoint::{Band, Reader};
 use crate::decoder::{self, Architecture, lock};
 use crate::model::{Forward, OnLogits};
-use crate::{Chunk, Error, Footprint, PAGE_TOKENS, Token};
+use crate::{Chunk, Error, Footprint, LogitsBatch, LogitsRow, PAGE_TOKENS, Token};
 
 /// How many copies of one layer's scores, and of its keys and values, can be resident at once.
 const LIVE_COPIES: usize = 4;
@@ -41,34 +40,23 @@ pub(crate) struct Whole {
     device: Arc<Device>,
     fresh: Network,
     sequences: Mutex<HashMap<u32, Sequence>>,
-    kv_token_bytes: usize,
-    _hold: Hold,
+    _trim: TrimHeap,
 }
 
 struct Sequence {
     network: Network,
     len: usize,
-    _hold: Hold,
+    _trim: TrimHeap,
 }
 
 impl Whole {
-    pub(crate) fn footprint(
-        model: &Architecture,
-        step_tokens: usize,
-        threads: usize,
-        on_gpu: bool,
-    ) -> Footprint {
+    pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
         let (heads, mut footprint) = (model.shape.heads, Candle::footprint(model, step_tokens, threads));
         // Attention is not tiled, and each query head gets a copy of its keys and values.
         let per_key_bytes = LIVE_COPIES * heads.queries * (step_tokens + 2 * heads.dim) * size_of::<f32>();
         footprint.workspace_bytes += (model.shape.context_tokens * per_key_bytes) as u64;
         // Each step replaces the keys with a longer copy, and the heap keeps some of the old ones.
         footprint.page_bytes += (3 * PAGE_TOKENS * kv_token_bytes(model) / 2) as u64;
-        if on_gpu {
-            // A matrix goes by way of host memory.
-            let largest = model.weights.matrices.iter().map(|stack| stack.len()).max().unwrap_or(0);
-            footprint.host_bytes = (largest * size_of::<f32>()) as u64;
-        }
         footprint
     }
 
@@ -79,7 +67,7 @@ impl Whole {
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let _hold = device.allocating(|| device.hold(f32_bytes(model)))?;
+        let _trim = TrimHeap;
         let mut tensors = HashMap::new();
         for band in reader.bands.iter().flatten() {
             for band in band.stack.apart().map(|stack| Band { stack, ..*band }) {
@@ -99,20 +87,19 @@ impl Whole {
                 }
             }
         };
-        let fresh = device.in_turn(|| device.run(build))?;
+        let fresh = device.run(build)?;
         Ok(Self {
             architecture: model.clone(),
             step_tokens,
             device,
             fresh,
             sequences: Mutex::default(),
-            kv_token_bytes: kv_token_bytes(model),
-            _hold,
+            _trim,
         })
     }
 
     /// The logits after the last of `tokens`, which are the only ones that these models give.
-    fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Tensor, Error> {
+    fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Vec<f32>, Error> {
         sequence.len += tokens.len();
         self.device.run(|device| {
             let (position, tokens) =
@@ -121,7 +108,7 @@ impl Whole {
                 Network::Gemma2(model) => model.forward(&tokens, position),
                 Network::StarCoder2(model) => model.forward(&tokens, position),
             };
-            logits?.flatten_all()?.contiguous()
+            logits?.flatten_all()?.to_vec1()
         })
     }
 }
@@ -133,8 +120,6 @@ fn kv_token_bytes(model: &Architecture) -> usize {
 impl Forward for Whole {
     fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
         decoder::check(chunks, &self.architecture, self.step_tokens)?;
-        // A pass on a GPU may fail and be run again, so it works on copies until it is through.
-        let (keeps_originals, mut extended) = (self.device.gpu().is_some(), Vec::new());
         for (index, chunk) in chunks.iter().enumerate().filter(|(_, chunk)| !chunk.tokens.is_empty()) {
             let mut sequences = lock(&self.sequences);
             let network = match sequences.get(&chunk.pages[0]).filter(|held| held.len == chunk.position) {
@@ -142,26 +127,21 @@ impl Forward for Whole {
                 None if chunk.position == 0 => self.fresh.clone(),
                 None => return Err(Error::Input(format!("chunk {index} does not continue its sequence"))),
             };
-            let original = if keeps_originals { None } else { sequences.remove(&chunk.pages[0]) };
+            let original = sequences.remove(&chunk.pages[0]);
             drop((sequences, original));
-            let _hold = self.device.hold((chunk.position + chunk.tokens.len()) * self.kv_token_bytes)?;
-            let mut sequence = Sequence { network, len: chunk.position, _hold };
+            let mut sequence = Sequence { network, len: chunk.position, _trim: TrimHeap };
             let (together, singly) =
                 chunk.tokens.split_at(chunk.tokens.len() - chunk.logits.saturating_sub(1));
             for tokens in [together].into_iter().chain(singly.chunks(1)) {
                 let logits = self.extend(&mut sequence, tokens)?;
                 if chunk.logits > 0 {
-                    self.device.with_row(&logits, |row| on_logits(index, sequence.len - 1, row))?;
+                    let rows = [LogitsRow { chunk: index, position: sequence.len - 1 }];
+                    on_logits(&mut LogitsBatch::on_host(&rows, logits.into(), None))?;
                 }
             }
-            extended.push((chunk.pages[0], sequence));
+            lock(&self.sequences).insert(chunk.pages[0], sequence);
         }
-        lock(&self.sequences).extend(extended);
         Ok(())
-    }
-
-    fn logits_rows(&self) -> usize {
-        1
     }
 
     fn free_page(&self, page: u32) {

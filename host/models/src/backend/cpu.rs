@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use bulkhead_kernels::{
-    Activation, Attention, Bias, Block, Encoding, Heads, Kernels, Matrix, Normalization, Span,
+    Activation, Attention, Bias, Block, Encoding, Heads, Kernels, Matrix, Normalization, Pool, Span,
 };
 
-use super::{Attending, Backend};
+use super::Attending;
+use super::unfused::{self, Operations};
 use crate::checkpoint::{Band, Reader};
-use crate::decoder::{self, Architecture, MatrixId, VectorId, lock};
+use crate::decoder::{Architecture, MatrixId, VectorId, lock};
 use crate::{DType, Error, Footprint, PAGE_TOKENS, Token};
 
 /// Allows for what lives on the heap and on stacks: tables, names, task lists and the like.
@@ -56,7 +57,7 @@ impl Cpu {
             weights_bytes: (Block::resident_bytes(packed_bytes(bands))
                 + orders_bytes
                 + model.weights.vectors_bytes()) as u64,
-            workspace_bytes: (decoder::workspace_bytes(model.shape, step_tokens)
+            workspace_bytes: (unfused::workspace_bytes(model.shape, step_tokens)
                 + scratch_bytes
                 + BOOKKEEPING_BYTES) as u64,
             page_bytes: (Block::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
@@ -154,7 +155,7 @@ impl Rows {
     }
 }
 
-impl Backend for Cpu {
+impl Operations for Cpu {
     type Rows = Rows;
     type Page = Block;
 
@@ -170,8 +171,8 @@ impl Backend for Cpu {
         Block::populated(self.page_bytes).map_err(Error::no_memory)
     }
 
-    fn begin_pass(&self) -> impl Sized {
-        self.kernels.pool.begin_pass()
+    fn pool(&self) -> Option<&Pool> {
+        Some(&self.kernels.pool)
     }
 
     fn write(&self, numbers: &[f32], width: usize, out: &mut Rows) -> Result<(), Error> {

@@ -20,11 +20,13 @@ use tensors::Tensors;
 
 use crate::backend::candle::{Candle, Device};
 use crate::backend::cpu::Cpu;
+use crate::backend::cuda::Cuda;
+use crate::backend::unfused::Unfused;
 use crate::decoder::Decoder;
 use crate::families::{self, Design};
 use crate::files::{CONFIG, Stamp};
 use crate::gguf::Header;
-use crate::model::{Forward, Tenancy, warm_up_pages};
+use crate::model::Forward;
 use crate::runtime::Compute;
 use crate::whole::Whole;
 use crate::{DType, Error, Model, Runtime, Token};
@@ -49,6 +51,8 @@ pub struct LoadOptions {
     pub q8: bool,
     /// The most tokens in one pass.
     pub step_tokens: usize,
+    /// The most sequences in one pass. A GPU keeps room for so many rows of logits, and takes more in turns.
+    pub step_sequences: usize,
 }
 
 /// Upper bounds on a model's resident memory, while it loads and afterwards. On a GPU all but
@@ -104,6 +108,11 @@ impl Checkpoint {
         self.design.whole.is_none()
     }
 
+    /// Whether it can be loaded there. The CPU runs every model, and a GPU those that the paged decoder describes.
+    pub fn runs_on(&self, runtime: &Runtime) -> bool {
+        runtime.gpu().is_none() || self.design.whole.is_none() && Cuda::can_run(&self.design.architecture)
+    }
+
     /// How many logits the model gives for a token. That may be more than its tokenizer has tokens.
     pub fn logits_len(&self) -> usize {
         self.design.architecture.shape.logits_len
@@ -117,19 +126,16 @@ impl Checkpoint {
     /// What [`Checkpoint::load`] will take.
     pub fn footprint(&self, runtime: &Runtime, options: LoadOptions) -> Footprint {
         let (model, bands) = (&self.design.architecture, self.bands(options));
-        let (step_tokens, threads) = (options.step_tokens.min(MAX_STEP_TOKENS), runtime.threads());
-        let on_gpu = runtime.gpu().is_some();
+        let options = LoadOptions { step_tokens: options.step_tokens.min(MAX_STEP_TOKENS), ..options };
+        let (step_tokens, threads) = (options.step_tokens, runtime.threads());
         let mut footprint = match (&self.design.whole, &runtime.0) {
-            (Some(_), _) => Whole::footprint(model, step_tokens, threads, on_gpu),
+            (Some(_), _) => Whole::footprint(model, step_tokens, threads),
             (None, Compute::Cpu(_)) => Cpu::footprint(model, &bands, step_tokens),
-            (None, Compute::Candle(_)) if on_gpu => {
-                Candle::gpu_footprint(model, &bands, step_tokens, threads)
-            }
             (None, Compute::Candle(_)) => Candle::footprint(model, step_tokens, threads),
+            (None, Compute::Cuda { .. }) => Cuda::footprint(model, &bands, options),
         };
-        let reader_bytes = Reader::scratch_bytes(&bands, threads);
-        if on_gpu {
-            footprint.workspace_bytes += warm_up_pages(step_tokens) as u64 * footprint.page_bytes;
+        let reader_bytes = Reader::scratch_bytes(&bands, runtime.load_threads());
+        if runtime.gpu().is_some() {
             footprint.host_bytes += reader_bytes;
         } else {
             // The reader is gone before the workspace is touched.
@@ -149,39 +155,37 @@ impl Checkpoint {
         if options.q8 && !self.can_quantize() {
             return Err(Error::Input("this family of models cannot be quantized".to_owned()));
         }
+        if !self.runs_on(runtime) {
+            return Err(Error::Input("this model runs only on the CPU; set its device to cpu".to_owned()));
+        }
         self.check_unchanged()?;
         let bands = self.bands(options);
-        let reader = Reader::open(&self.tensors, &bands, runtime.threads())?;
-        // It begins first and so ends last, which gives back what a failed load had allocated.
-        let tenancy = match &runtime.0 {
-            Compute::Candle(device) => Tenancy::begin(device),
-            Compute::Cpu(_) => None,
-        };
+        let reader = Reader::open(&self.tensors, &bands, runtime.load_threads())?;
+        // It is made first and so dropped last, which gives back what a failed load had allocated.
+        let trim = runtime.trim_on_drop();
         let loaded: Box<dyn Forward> = match (&self.design.whole, runtime.0.clone()) {
             (Some(config), compute) => {
                 let device = match compute {
                     Compute::Candle(device) => device,
-                    Compute::Cpu(_) => Arc::new(Device::cpu(runtime.threads())?),
+                    _ => Arc::new(Device::new(runtime.threads())?),
                 };
                 Box::new(Whole::load(device, config, model, step_tokens, &reader)?)
             }
-            (None, Compute::Cpu(kernels)) => Box::new(Decoder::new(
-                Cpu::load(kernels, model, step_tokens, &reader)?,
-                model.clone(),
-                step_tokens,
-            )?),
+            (None, Compute::Cpu(kernels)) => {
+                let operations = Cpu::load(kernels, model, step_tokens, &reader)?;
+                Box::new(Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens))
+            }
             (None, Compute::Candle(device)) => {
-                Box::new(Decoder::new(Candle::load(device, model, &reader)?, model.clone(), step_tokens)?)
+                let operations = Candle::load(device, model, &reader)?;
+                Box::new(Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens))
+            }
+            (None, Compute::Cuda { gpu, .. }) => {
+                Box::new(Decoder::new(Cuda::load(gpu, model, options, &reader)?, model, step_tokens))
             }
         };
         // A file that was written to meanwhile may have given half of one model and half of another.
         self.check_unchanged()?;
-        match tenancy {
-            Some(tenancy) => {
-                Model::warm_up(loaded, tenancy, model, step_tokens, self.footprint(runtime, options))
-            }
-            None => Ok(Model::on_host(loaded)),
-        }
+        Ok(Model::new(loaded, trim))
     }
 
     fn bands(&self, options: LoadOptions) -> Vec<Vec<Band>> {

@@ -16,9 +16,6 @@ use super::tensors::{Band, Source, Tensors};
 use crate::decoder::{Layout, Part, Stack, Weights, lock};
 use crate::{DType, Error, files};
 
-/// More threads than this do not get more out of a disk or the page cache.
-const MAX_THREADS: usize = 8;
-
 /// The weights in one read. They are still in the nearest caches when they are repacked.
 const READ_WEIGHTS: usize = 64 << 10;
 
@@ -49,18 +46,13 @@ struct Job<'a> {
 impl<'a> Reader<'a> {
     pub(super) fn open(tensors: &'a Tensors, bands: &'a [Vec<Band>], threads: usize) -> Result<Self, Error> {
         let files = tensors.files.iter().map(|file| Ok(files::open_within(&file.path, u64::MAX)?.0));
-        Ok(Self {
-            tensors,
-            files: files.collect::<Result<_, Error>>()?,
-            bands,
-            threads: threads.min(MAX_THREADS),
-        })
+        Ok(Self { tensors, files: files.collect::<Result<_, Error>>()?, bands, threads })
     }
 
     /// The most memory that a reader uses beside its targets.
     pub(super) fn scratch_bytes(bands: &[Vec<Band>], threads: usize) -> u64 {
         let buffer_bytes = Block::resident_bytes(buffer_bytes(bands.iter().flatten()));
-        (threads.min(MAX_THREADS) * (2 * buffer_bytes + THREAD_OVERHEAD_BYTES)) as u64
+        (threads * (2 * buffer_bytes + THREAD_OVERHEAD_BYTES)) as u64
     }
 
     /// Reads each band into its target, in which a row takes `row_bytes`. `place` gets runs of rows

@@ -107,6 +107,11 @@ pub(crate) struct Norm {
 
 impl Architecture {
     /// Those of the decoder and of the encoder.
+    pub(crate) fn all_layers(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().chain(self.encoder.iter().flat_map(|encoder| &encoder.layers))
+    }
+
+    /// Those of the decoder and of the encoder.
     pub(crate) fn relative_biases(&self) -> impl Iterator<Item = &RelativeBias> {
         let own = if let Positions::Relative(bias) = &self.positions { Some(bias) } else { None };
         own.into_iter().chain(self.encoder.as_ref().map(|encoder| &encoder.bias))

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use bulkhead_kernels::Span;
 
-use super::{Architecture, Positions, Rope};
-use crate::{Chunk, Error, PAGE_TOKENS, Token};
+use super::{Architecture, Positions};
+use crate::{Chunk, Error, LogitsRow, PAGE_TOKENS, Token};
 
 #[derive(Default)]
 pub(super) struct Batch<'a> {
@@ -16,7 +16,9 @@ pub(super) struct Batch<'a> {
     pub spans: Vec<Span>,
     /// Each page of the pass, once. The tables index this.
     pub pages: Vec<PageUse>,
-    pub outputs: Vec<Output>,
+    /// The tokens whose logits are wanted, and the row of each.
+    pub outputs: Vec<LogitsRow>,
+    pub output_rows: Vec<u32>,
 }
 
 /// The part of a chunk that lies in an encoder's input.
@@ -31,13 +33,6 @@ pub(super) struct Share<'a> {
 pub(super) struct PageUse {
     pub id: u32,
     pub is_written: bool,
-}
-
-/// A row whose logits are wanted.
-pub(super) struct Output {
-    pub row: u32,
-    pub chunk: usize,
-    pub position: usize,
 }
 
 impl<'a> Batch<'a> {
@@ -72,28 +67,17 @@ impl<'a> Batch<'a> {
                 batch.spans.push(Span { position, rows: end - position, input_tokens, table });
                 batch.tokens.extend(&chunk.tokens[position - chunk.position..]);
             }
-            batch.outputs.extend((1..=chunk.logits).rev().map(|back| Output {
-                row: (batch.tokens.len() - back) as u32,
-                chunk: index,
-                position: end - back,
-            }));
+            for back in (1..=chunk.logits).rev() {
+                batch.outputs.push(LogitsRow { chunk: index, position: end - back });
+                batch.output_rows.push((batch.tokens.len() - back) as u32);
+            }
         }
         batch
     }
 
-    pub(super) fn positions(&self) -> impl Iterator<Item = u32> {
-        self.spans.iter().flat_map(|span| span.position as u32..(span.position + span.rows) as u32)
-    }
-
-    /// For each row, the cosines and then the sines of its position times each frequency.
-    pub(super) fn rotations(&self, rope: &Rope) -> Vec<f32> {
-        let mut rotations = Vec::with_capacity(self.tokens.len() * 2 * rope.frequencies.len());
-        for position in self.positions() {
-            let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
-            rotations
-                .extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * rope.amplitude));
-        }
-        rotations
+    /// Whether each sequence has one row, and wants its logits.
+    pub(super) fn only_decodes(&self) -> bool {
+        self.spans.len() == self.tokens.len() && self.outputs.len() == self.tokens.len()
     }
 }
 

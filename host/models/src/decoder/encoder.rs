@@ -13,62 +13,60 @@ use std::slice;
 
 use bulkhead_kernels::{Sight, Span};
 
-use super::Encoder;
 use super::batch::Share;
-use super::pass::{Pass, Steps};
-use crate::backend::Backend;
-use crate::{Error, Token};
+use super::pass::finish_layer;
+use super::{Architecture, Encoder};
+use crate::Error;
+use crate::backend::Pass;
 
 /// Until the last sweep, an encoder's layer borrows the place of the decoder's first.
 const BORROWED_LAYER: usize = 0;
 
-impl<B: Backend> Pass<'_, B> {
-    /// `done` counts the rows of all sweeps that the sequence has behind it.
-    pub(super) fn encode(
-        &mut self,
-        encoder: &Encoder,
-        share: &Share<'_>,
-        step_tokens: usize,
-        done: &mut usize,
-    ) -> Result<(), Error> {
-        let (sweeps, input_tokens) = (2 * encoder.layers.len() + 1, share.input.len());
-        let (start, end) = (share.positions.start * sweeps, share.positions.end * sweeps);
-        *done = if start == 0 { 0 } else { start.max(*done) };
-        let mut span = Span { position: 0, rows: 0, input_tokens, table: share.table.clone() };
-        while *done < end {
-            span.position = *done % input_tokens;
-            span.rows = (input_tokens - span.position).min(end - *done).min(step_tokens);
-            self.sweep(encoder, *done / input_tokens, &span, &share.input[span.position..][..span.rows])?;
-            *done += span.rows;
-        }
-        Ok(())
+/// `done` counts the rows of all sweeps that the sequence has behind it.
+pub(super) fn encode(
+    pass: &mut impl Pass,
+    model: &Architecture,
+    encoder: &Encoder,
+    share: &Share<'_>,
+    step_tokens: usize,
+    done: &mut usize,
+) -> Result<(), Error> {
+    let (sweeps, input_tokens) = (2 * encoder.layers.len() + 1, share.input.len());
+    let (start, end) = (share.positions.start * sweeps, share.positions.end * sweeps);
+    *done = if start == 0 { 0 } else { start.max(*done) };
+    let mut span = Span { position: 0, rows: 0, input_tokens, table: share.table.clone() };
+    while *done < end {
+        span.position = *done % input_tokens;
+        span.rows = (input_tokens - span.position).min(end - *done).min(step_tokens);
+        pass.lay_out(slice::from_ref(&span), &share.input[span.position..][..span.rows])?;
+        sweep(pass, model, encoder, *done / input_tokens)?;
+        *done += span.rows;
+    }
+    Ok(())
+}
+
+fn sweep(pass: &mut impl Pass, model: &Architecture, encoder: &Encoder, sweep: usize) -> Result<(), Error> {
+    if sweep == 0 {
+        pass.embed()?;
+        pass.save()?;
+    } else {
+        pass.restore()?;
     }
 
-    fn sweep(&mut self, encoder: &Encoder, sweep: usize, span: &Span, tokens: &[Token]) -> Result<(), Error> {
-        let Steps { b, model } = self.steps;
-        let spans = slice::from_ref(span);
-        b.lay_out(spans, self.pages)?;
-        if sweep == 0 {
-            b.embed(model.embedding, tokens, &mut self.w.hidden)?;
-            b.save(&self.w.hidden, span, self.pages)?;
-        } else {
-            b.restore(span, self.pages, &mut self.w.hidden)?;
+    let Some(layer) = encoder.layers.get(sweep / 2) else {
+        pass.norm(encoder.final_norm)?;
+        for (index, cross) in model.layers.iter().filter_map(|layer| layer.cross).enumerate() {
+            pass.project(cross.keys_values)?;
+            pass.rope_and_store(index, None)?;
         }
-
-        let Some(layer) = encoder.layers.get(sweep / 2) else {
-            self.steps.norm(&self.w.hidden, encoder.final_norm, &mut self.w.normed)?;
-            for (index, cross) in model.layers.iter().filter_map(|layer| layer.cross).enumerate() {
-                self.steps.linear(&self.w.normed, cross.keys_values, &mut self.w.qkv)?;
-                b.store(&self.w.qkv, index, spans, self.pages)?;
-            }
-            return Ok(());
-        };
-        // Both sweeps project, which costs less than pages wide enough to keep the queries would.
-        self.project(layer)?;
-        if sweep.is_multiple_of(2) {
-            return b.store(&self.w.qkv, BORROWED_LAYER, spans, self.pages);
-        }
-        self.finish(layer, BORROWED_LAYER, Sight::Input, Some(&encoder.bias), spans)?;
-        b.save(&self.w.hidden, span, self.pages)
+        return Ok(());
+    };
+    // Both sweeps project, which costs less than pages wide enough to keep the queries would.
+    pass.norm(layer.attention_norm)?;
+    pass.project(layer.qkv)?;
+    if sweep.is_multiple_of(2) {
+        return pass.rope_and_store(BORROWED_LAYER, None);
     }
+    finish_layer(pass, model, layer, BORROWED_LAYER, Sight::Input, Some(&encoder.bias))?;
+    pass.save()
 }

@@ -14,20 +14,16 @@ pub(crate) use architecture::{
 };
 use batch::Batch;
 pub(crate) use batch::check;
-use pass::{Pass, Steps};
 pub(crate) use weights::{Layout, MatrixId, Part, Stack, VectorId, Weights};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Pass};
 use crate::model::{Forward, OnLogits};
 use crate::{Chunk, Error};
-
-/// The rows of logits that exist at once. Each such tile reads the output matrix again.
-pub(crate) const LOGITS_ROWS: usize = 32;
 
 pub(crate) struct Decoder<B: Backend> {
     architecture: Architecture,
     step_tokens: usize,
-    workspace: Mutex<Workspace<B::Rows>>,
+    turn: Mutex<()>,
     /// A pass takes out the pages that it uses, so this is never locked for long.
     pages: Mutex<HashMap<u32, B::Page>>,
     /// How far the encoder is with each sequence, by the id of its first page.
@@ -35,31 +31,16 @@ pub(crate) struct Decoder<B: Backend> {
     backend: B,
 }
 
-/// Everything that a pass writes, apart from pages.
-pub(crate) struct Workspace<Rows> {
-    hidden: Rows,
-    normed: Rows,
-    qkv: Rows,
-    attended: Rows,
-    up: Rows,
-    activated: Rows,
-    rotations: Rows,
-    wanted: Rows,
-    logits: Rows,
-}
-
 impl<B: Backend> Decoder<B> {
-    pub(crate) fn new(backend: B, architecture: Architecture, step_tokens: usize) -> Result<Self, Error> {
-        let workspace =
-            Workspace::new(architecture.shape, step_tokens, |rows, width| backend.rows(rows, width))?;
-        Ok(Self {
-            architecture,
+    pub(crate) fn new(backend: B, architecture: &Architecture, step_tokens: usize) -> Self {
+        Self {
+            architecture: architecture.clone(),
             step_tokens,
-            workspace: Mutex::new(workspace),
+            turn: Mutex::default(),
             pages: Mutex::default(),
             encoded: Mutex::default(),
             backend,
-        })
+        }
     }
 }
 
@@ -71,7 +52,7 @@ impl<B: Backend> Forward for Decoder<B> {
         if batch.pages.is_empty() {
             return Ok(());
         }
-        let mut workspace = lock(&self.workspace);
+        let _turn = lock(&self.turn);
         let mut lease = Lease { home: &self.pages, ids: Vec::new(), pages: Vec::new() };
         for used in &batch.pages {
             let held = lock(&self.pages).remove(&used.id);
@@ -83,18 +64,19 @@ impl<B: Backend> Forward for Decoder<B> {
             lease.ids.push(used.id);
         }
 
-        let _awake = self.backend.begin_pass();
-        let mut pass =
-            Pass { steps: Steps { b: &self.backend, model }, w: &mut workspace, pages: &mut lease.pages };
+        let mut pass = self.backend.begin_pass(model, &mut lease.pages);
         if let Some(encoder) = &model.encoder {
             for share in &batch.shares {
                 let mut done = lock(&self.encoded).remove(&share.first_page).unwrap_or(0);
-                let result = pass.encode(encoder, share, self.step_tokens, &mut done);
+                let result = encoder::encode(&mut pass, model, encoder, share, self.step_tokens, &mut done);
                 lock(&self.encoded).insert(share.first_page, done);
                 result?;
             }
         }
-        if batch.tokens.is_empty() { Ok(()) } else { pass.decode(&batch, on_logits) }
+        if !batch.tokens.is_empty() {
+            pass::decode(&mut pass, model, &batch, on_logits)?;
+        }
+        pass.finish()
     }
 
     fn free_page(&self, page: u32) {
@@ -115,36 +97,6 @@ impl<Page> Drop for Lease<'_, Page> {
     fn drop(&mut self) {
         lock(self.home).extend(self.ids.drain(..).zip(self.pages.drain(..)));
     }
-}
-
-impl<Rows> Workspace<Rows> {
-    fn new<E>(
-        model: Shape,
-        tokens: usize,
-        mut rows: impl FnMut(usize, usize) -> Result<Rows, E>,
-    ) -> Result<Self, E> {
-        Ok(Self {
-            hidden: rows(tokens, model.hidden_width)?,
-            normed: rows(tokens, model.hidden_width)?,
-            qkv: rows(tokens, model.heads.qkv_width())?,
-            attended: rows(tokens, model.heads.queries * model.heads.dim)?,
-            up: rows(tokens, 2 * model.mlp_width)?,
-            activated: rows(tokens, model.mlp_width)?,
-            rotations: rows(tokens, model.heads.dim)?,
-            wanted: rows(tokens.min(LOGITS_ROWS), model.hidden_width)?,
-            logits: rows(tokens.min(LOGITS_ROWS), model.logits_len)?,
-        })
-    }
-}
-
-/// The size of a workspace in `f32`. It is added up by the code that allocates one, so the two agree.
-pub(crate) fn workspace_bytes(model: Shape, step_tokens: usize) -> usize {
-    let mut total_bytes = 0;
-    let Ok(_) = Workspace::new(model, step_tokens, |rows, width| {
-        total_bytes += bulkhead_kernels::Block::resident_bytes(rows * width * size_of::<f32>());
-        Ok::<(), std::convert::Infallible>(())
-    });
-    total_bytes
 }
 
 /// A pass that panicked leaves nothing behind that the next one relies on.

@@ -1,30 +1,23 @@
-//! The back end on candle's tensors. Its tensor operations are the plain twin of `cpu`. On a GPU,
-//! [kernels](bulkhead_kernels::cuda) take over from those that would be slow there.
+//! The back end on candle's tensors, in `f32` on the CPU. It is the plain twin of the other two.
 
-mod check;
 mod device;
 mod footprint;
-mod matrix;
 mod pages;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use bulkhead_kernels::cuda::{Attend, Kernel, Paging, RelativeBias};
 use bulkhead_kernels::{Activation, Heads, Normalization, Span};
 use candle_core::{D, Tensor};
 use candle_nn::ops::rms_norm;
 use candle_nn::rotary_emb::rope_thd;
-pub use check::KernelCheck;
-pub(crate) use device::{Device, Hold, failed};
-pub(crate) use footprint::f32_bytes;
-use matrix::Matrix;
+pub(crate) use device::{Device, TrimHeap};
 use pages::{Page, kv_dtype, pieces};
 
-use super::{Attending, Backend, OnRow};
+use super::Attending;
+use super::unfused::Operations;
 use crate::checkpoint::Reader;
-use crate::decoder::{Architecture, MatrixId, VectorId, lock};
+use crate::decoder::{Architecture, MatrixId, VectorId};
 use crate::{Error, PAGE_TOKENS, Token};
 
 /// Rows are in this type between products, whatever the weights are in.
@@ -38,16 +31,9 @@ pub(crate) struct Candle {
     heads: Heads,
     layers: usize,
     saved_width: usize,
-    page_bytes: usize,
-    /// T5's activations overflow f16.
-    allows_f16: bool,
-    matrices: Vec<Matrix>,
+    matrices: Vec<Tensor>,
     vectors: Vec<Tensor>,
-    /// For the attention kernel, by the index of their weights.
-    biases: HashMap<usize, RelativeBias>,
-    /// What was last laid out in this pass, if a kernel needs it.
-    paging: Mutex<Option<Paging>>,
-    _hold: Hold,
+    _trim: TrimHeap,
 }
 
 impl Candle {
@@ -56,25 +42,17 @@ impl Candle {
         model: &Architecture,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let _hold = device.allocating(|| device.hold(footprint::gpu_weights_bytes(model, reader.bands)))?;
+        let _trim = TrimHeap;
         let vectors = reader.vectors(&model.weights)?.into_iter().map(|numbers| device.vector(numbers));
-        let vectors = vectors.collect::<Result<Vec<_>, _>>()?;
-        let biases = model.relative_biases().map(|bias| {
-            let weights = vectors[bias.weights.0].reshape(((), model.shape.heads.queries))?;
-            Ok((bias.weights.0, RelativeBias::new(&bias.buckets, weights)?))
-        });
+        let matrices = reader.bands.iter().map(|bands| device.matrix(bands, reader));
         Ok(Self {
             heads: model.shape.heads,
             layers: model.layers.len(),
             saved_width: model.saved_width(),
-            page_bytes: footprint::gpu_page_bytes(model),
-            allows_f16: model.encoder.is_none(),
-            biases: device.allocating(|| biases.collect::<Result<_, _>>().map_err(failed))?,
-            vectors,
-            paging: Mutex::default(),
-            matrices: Matrix::load_all(&device, reader)?,
+            vectors: vectors.collect::<Result<_, _>>()?,
+            matrices: matrices.collect::<Result<_, _>>()?,
             device,
-            _hold,
+            _trim,
         })
     }
 
@@ -88,45 +66,31 @@ impl Candle {
     }
 }
 
-/// Lets go of a pass's pages when it ends.
-struct Passing<'a>(&'a Mutex<Option<Paging>>);
-
-impl Drop for Passing<'_> {
-    fn drop(&mut self) {
-        *lock(self.0) = None;
-    }
-}
-
 fn normalize(how: Normalization, x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
     let x = if how.centres { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.contiguous()? };
     rms_norm(&x, weight, how.epsilon)
 }
 
-impl Backend for Candle {
+impl Operations for Candle {
     type Rows = Tensor;
     type Page = Page;
 
-    /// Each operation allocates its result, so this is a placeholder. CUDA has no empty allocations.
+    /// Each operation allocates its result, so this is a placeholder.
     fn rows(&self, _: usize, _: usize) -> Result<Tensor, Error> {
         self.device.run(|device| Tensor::zeros(1, COMPUTE, device))
     }
 
     fn page(&self) -> Result<Page, Error> {
         let shape = (self.layers * PAGE_TOKENS, 2 * self.heads.kv * self.heads.dim);
-        let _hold = self.device.hold(self.page_bytes)?;
         self.device.run(|device| {
             let saved = (self.saved_width > 0)
                 .then(|| Tensor::zeros((PAGE_TOKENS, self.saved_width), COMPUTE, device));
             Ok(Page {
                 keys_values: Tensor::zeros(shape, kv_dtype(self.heads), device)?,
                 saved: saved.transpose()?,
-                _hold,
+                _trim: TrimHeap,
             })
         })
-    }
-
-    fn begin_pass(&self) -> impl Sized {
-        Passing(&self.paging)
     }
 
     fn write(&self, numbers: &[f32], width: usize, out: &mut Tensor) -> Result<(), Error> {
@@ -137,18 +101,12 @@ impl Backend for Candle {
         self.device.run(|_| x.flatten_all()?.to_vec1()).map(Cow::Owned)
     }
 
-    fn hand_out(&self, logits: &Tensor, _: usize, f: OnRow<'_>) -> Result<(), Error> {
-        (0..logits.dims()[0]).try_for_each(|index| {
-            self.device.with_row(&logits.get(index).map_err(failed)?, |row| f(index, row))
-        })
-    }
-
     fn select(&self, x: &Tensor, rows: &[u32], out: &mut Tensor) -> Result<(), Error> {
         self.set(out, |_| x.index_select(&Tensor::new(rows, x.device())?, 0))
     }
 
     fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Tensor) -> Result<(), Error> {
-        self.set(out, |old| self.matrices[table.0].select(&Tensor::new(tokens, old.device())?))
+        self.set(out, |old| self.matrices[table.0].index_select(&Tensor::new(tokens, old.device())?, 0))
     }
 
     fn add(&self, x: &Tensor, sum: &mut Tensor) -> Result<(), Error> {
@@ -174,19 +132,11 @@ impl Backend for Candle {
     }
 
     fn linear(&self, x: &Tensor, w: MatrixId, out: &mut Tensor) -> Result<(), Error> {
-        let w = &self.matrices[w.0];
-        self.set(out, |_| match w.kernels(&self.device, self.allows_f16) {
-            Some(gpu) => w.product_by_kernels(gpu, x, None),
-            None => w.product(x),
-        })
+        self.set(out, |_| x.contiguous()?.matmul(&self.matrices[w.0].t()?))
     }
 
     fn add_linear(&self, x: &Tensor, w: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
-        let w = &self.matrices[w.0];
-        self.set(sum, |sum| match w.kernels(&self.device, self.allows_f16) {
-            Some(gpu) => w.product_by_kernels(gpu, x, Some(sum)),
-            None => sum + w.product(x)?,
-        })
+        self.set(sum, |sum| sum + x.contiguous()?.matmul(&self.matrices[w.0].t()?)?)
     }
 
     fn activate(
@@ -223,37 +173,8 @@ impl Backend for Candle {
         })
     }
 
-    fn lay_out(&self, spans: &[Span], pages: &[Page]) -> Result<(), Error> {
-        if self.device.with_kernel(Kernel::Store).or(self.device.with_kernel(Kernel::Attention)).is_some() {
-            let pages = pages.iter().map(|page| page.keys_values.clone()).collect();
-            *lock(&self.paging) = Some(Paging::new(self.heads, spans, pages).map_err(failed)?);
-        }
-        Ok(())
-    }
-
     fn store(&self, x: &Tensor, layer: usize, spans: &[Span], pages: &mut [Page]) -> Result<(), Error> {
-        match self.device.with_kernel(Kernel::Store).zip(lock(&self.paging).as_ref()) {
-            Some((gpu, paging)) => self.device.run(|_| gpu.store(paging, layer, None, &x.contiguous()?)),
-            None => self.device.run(|_| self.store_spans(x, layer, spans, pages)),
-        }
-    }
-
-    fn rope_and_store(
-        &self,
-        rotations: &Tensor,
-        qkv: &mut Tensor,
-        layer: usize,
-        spans: &[Span],
-        pages: &mut [Page],
-    ) -> Result<(), Error> {
-        if let Some((gpu, paging)) = self.device.with_kernel(Kernel::Store).zip(lock(&self.paging).as_ref()) {
-            return self.set(qkv, |qkv| {
-                let qkv = qkv.contiguous()?;
-                gpu.store(paging, layer, Some(rotations), &qkv).map(|()| qkv)
-            });
-        }
-        self.rope(rotations, qkv)?;
-        self.store(qkv, layer, spans, pages)
+        self.device.run(|_| self.store_spans(x, layer, spans, pages))
     }
 
     fn attend(
@@ -264,15 +185,7 @@ impl Backend for Candle {
         pages: &[Page],
         out: &mut Tensor,
     ) -> Result<(), Error> {
-        let gpu = self.device.with_kernel(Kernel::Attention).filter(|_| Paging::can_attend(self.heads));
-        let Attending { layer, sight, scale, bias } = how;
-        match gpu.zip(lock(&self.paging).as_ref()) {
-            Some((gpu, paging)) => {
-                let bias = bias.map(|bias| &self.biases[&bias.weights.0]);
-                self.set(out, |_| gpu.attend(paging, Attend { layer, sight, scale, bias }, &x.contiguous()?))
-            }
-            None => self.set(out, |_| self.attend_spans(how, x, spans, pages)),
-        }
+        self.set(out, |_| self.attend_spans(how, x, spans, pages))
     }
 
     fn save(&self, hidden: &Tensor, span: &Span, pages: &mut [Page]) -> Result<(), Error> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bulkhead_kernels::{Bias, Heads, Span};
 use candle_core::{D, DType, Result, Tensor};
 
-use super::{BLOCK_PAGES, COMPUTE, Candle, Hold};
+use super::{BLOCK_PAGES, COMPUTE, Candle, TrimHeap};
 use crate::PAGE_TOKENS;
 use crate::backend::Attending;
 
@@ -16,7 +16,7 @@ pub(crate) struct Page {
     pub(super) keys_values: Tensor,
     /// A row for each token, if the model has an encoder.
     pub(super) saved: Option<Tensor>,
-    pub(super) _hold: Hold,
+    pub(super) _trim: TrimHeap,
 }
 
 impl Page {

@@ -1,0 +1,171 @@
+//! Launching the kernels of `attention.cu`.
+
+use std::f32::consts::LOG2_E;
+use std::sync::Arc;
+
+use bulkhead_kernels::{PAGE_TOKENS, Sight};
+use bytemuck::{Pod, Zeroable};
+
+use crate::batch::{Batch, PageLayout};
+use crate::driver::{Address, Context, Function, Module};
+use crate::error::Error;
+use crate::lane::Lane;
+use crate::operand::Operand;
+
+const THREADS: usize = 128;
+const WARP: usize = 32;
+
+/// The dimensions of the values that one block sums.
+const BLOCK_VALUES: usize = 128;
+
+/// The kernels on tensor cores, with the smallest first.
+pub(crate) const VARIANTS: [Variant; 5] = [
+    Variant { name: "attention_64", dim: 64, key_planes: 1, stages: 4 },
+    Variant { name: "attention_128", dim: 128, key_planes: 1, stages: 4 },
+    Variant { name: "attention_256", dim: 256, key_planes: 1, stages: 2 },
+    Variant { name: "attention_64_wide", dim: 64, key_planes: 2, stages: 4 },
+    Variant { name: "attention_128_wide", dim: 128, key_planes: 2, stages: 2 },
+];
+
+/// The template arguments of `Flash`.
+#[derive(Clone, Copy)]
+pub(crate) struct Variant {
+    pub name: &'static str,
+    /// The most dimensions in a head.
+    pub dim: usize,
+    pub key_planes: usize,
+    stages: usize,
+}
+
+/// The kernels of paged attention.
+pub struct Attention {
+    /// It is empty if they have failed their check.
+    pub(crate) flash: Vec<(Variant, Function<Parameter>)>,
+    merge: Function<Parameter>,
+    plain: Function<Parameter>,
+    multiprocessors: usize,
+}
+
+/// One layer's attention for all the rows of a batch.
+#[derive(Clone, Copy)]
+pub struct Attend {
+    /// How the pages are laid out.
+    pub layout: PageLayout,
+    /// Whose keys and values in each page.
+    pub layer: usize,
+    /// Which of them.
+    pub sight: Sight,
+    /// Multiplies a score, with its bias.
+    pub scale: f32,
+    /// Added to each score.
+    pub bias: Option<RelativeBias>,
+    /// Rows of `f32` that start with the queries.
+    pub queries: Address,
+    /// How many numbers apart those rows are.
+    pub query_stride: usize,
+    /// Where the results go.
+    pub output: Operand,
+}
+
+/// [`bulkhead_kernels::Bias`], on a device.
+#[derive(Clone, Copy, Default)]
+pub struct RelativeBias {
+    /// A `u32` for each distance.
+    pub buckets: Address,
+    /// How many distances there are.
+    pub distances: usize,
+    /// An `f32` for each bucket and head.
+    pub weights: Address,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Parameter {
+    rows: Address,
+    tasks: Address,
+    task_count: Address,
+    queries: Address,
+    partials: Address,
+    buckets: Address,
+    bucket_weights: Address,
+    output: Operand,
+    heads: PageLayout,
+    query_stride: u32,
+    layer: u32,
+    window: u32,
+    distances: u32,
+    scale: f32,
+    unused: u32,
+}
+
+impl Variant {
+    fn shared_bytes(self) -> usize {
+        let row_bytes = |dim: usize| 2 * dim + 16;
+        let key_bytes = self.key_planes * row_bytes(self.dim);
+        64 * key_bytes + self.stages * PAGE_TOKENS * (key_bytes + row_bytes(self.dim.min(BLOCK_VALUES)))
+    }
+}
+
+impl Attention {
+    pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
+        let module = Module::load(context, include_str!("../ptx/attention.ptx"))?;
+        let flash = VARIANTS.into_iter().filter(|variant| variant.shared_bytes() <= context.shared_bytes);
+        let flash = flash
+            .map(|variant| Ok((variant, module.function(variant.name, THREADS, variant.shared_bytes())?)));
+        Ok(Self {
+            flash: flash.collect::<Result<_, Error>>()?,
+            merge: module.function("attention_merge", THREADS, 0)?,
+            plain: module.function("attention_plain", WARP, 0)?,
+            multiprocessors: context.multiprocessors,
+        })
+    }
+
+    /// Heads that are too large for the kernels on tensor cores go to the plain one.
+    pub fn attend(&self, lane: &mut Lane, batch: &Batch, attend: Attend) -> Result<(), Error> {
+        let PageLayout { queries, kv, dim, key_planes } = attend.layout;
+        let fits =
+            |variant: &Variant| dim as usize <= variant.dim && key_planes as usize == variant.key_planes;
+        let Some((variant, flash)) = self.flash.iter().find(|(variant, _)| fits(variant)) else {
+            return self.attend_plainly(lane, batch, attend);
+        };
+        // Blocks loop over the tasks, so a graph can have as many as fit on the GPU at once.
+        let blocks = batch.known_tasks.map_or(2 * self.multiprocessors, |tasks| tasks * kv as usize);
+        let parameter = attend.parameter(batch);
+        lane.launch(flash, [blocks, variant.dim.div_ceil(BLOCK_VALUES), 1], parameter)?;
+        if batch.may_be_split {
+            lane.launch(&self.merge, [batch.len(), queries as usize, 1], parameter)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn attend_plainly(&self, lane: &mut Lane, batch: &Batch, attend: Attend) -> Result<(), Error> {
+        let grid = [batch.len(), attend.layout.queries as usize, (attend.layout.dim as usize).div_ceil(WARP)];
+        lane.launch(&self.plain, grid, attend.parameter(batch))
+    }
+}
+
+impl Attend {
+    fn parameter(self, batch: &Batch) -> Parameter {
+        let bias = self.bias.unwrap_or_default();
+        Parameter {
+            rows: batch.rows,
+            tasks: batch.tasks,
+            task_count: batch.task_count,
+            queries: self.queries,
+            partials: batch.partials,
+            buckets: bias.buckets,
+            bucket_weights: bias.weights,
+            output: self.output,
+            heads: self.layout,
+            query_stride: self.query_stride as u32,
+            layer: self.layer as u32,
+            window: match self.sight {
+                Sight::Past(keys) => u32::try_from(keys).unwrap_or(u32::MAX),
+                Sight::Input => 0,
+            },
+            distances: bias.distances as u32,
+            scale: self.scale * LOG2_E,
+            unused: 0,
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! What the kernels are told about the rows of a pass. `batch.cuh` and `attention.cu` read it.
+
+use bulkhead_kernels::{Heads, PAGE_TOKENS, Span};
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::{Address, Buffer};
+use crate::error::Error;
+use crate::lane::Lane;
+
+const NONE: u32 = u32::MAX;
+
+/// The queries that one block of attention takes.
+const TASK_QUERIES: usize = 64;
+
+/// The keys of a decoding sequence are split into segments, so that many blocks can read them. These
+/// start at `SEGMENT_PAGES` pages, and double after every `SEGMENTS_OF_A_SIZE`.
+const SEGMENT_PAGES: usize = 4;
+const SEGMENTS_OF_A_SIZE: usize = 16;
+
+/// With this many segments in a step, a GPU is busy without splitting more sequences.
+const MAX_PARTIALS: usize = 1024;
+
+/// How a model's keys and values lie in a page.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct PageLayout {
+    pub(crate) queries: u32,
+    pub(crate) kv: u32,
+    pub(crate) dim: u32,
+    pub(crate) key_planes: u32,
+}
+
+/// Room for the results of attention over single segments, until they are merged.
+#[derive(Clone, Copy, Default)]
+pub struct Partials {
+    address: Address,
+    len: usize,
+}
+
+/// The rows of a pass, as they were sent to a device. It lasts until more is staged in its lane.
+#[derive(Clone, Copy, Default)]
+pub struct Batch {
+    pub(crate) rows: Address,
+    pub(crate) tasks: Address,
+    pub(crate) task_count: Address,
+    pub(crate) partials: Address,
+    len: usize,
+    /// It is `None` in a padded batch, whose launches must suit any batch of its length.
+    pub(crate) known_tasks: Option<usize>,
+    pub(crate) may_be_split: bool,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Row {
+    pages: Address,
+    token: u32,
+    position: u32,
+    input_tokens: u32,
+    first_partial: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Task {
+    row: Row,
+    row_index: u32,
+    first_head: u32,
+    queries: u32,
+    segment: u32,
+}
+
+impl PageLayout {
+    /// The layout for heads of this shape.
+    pub fn new(heads: Heads) -> Self {
+        let Heads { queries, kv, dim, wide_keys } = heads;
+        Self { queries: queries as u32, kv: kv as u32, dim: dim as u32, key_planes: 1 + u32::from(wide_keys) }
+    }
+
+    /// The size of the keys and values in a page.
+    pub fn page_bytes(self, layers: usize) -> usize {
+        let token_len = self.kv * (self.key_planes + 1) * self.dim.next_multiple_of(8);
+        layers * PAGE_TOKENS * token_len as usize * size_of::<u16>()
+    }
+
+    fn partial_bytes(self) -> usize {
+        (self.queries * (2 + self.dim)) as usize * size_of::<f32>()
+    }
+}
+
+impl Partials {
+    /// The length of a buffer that is worth having for so many sequences of such a length.
+    pub fn len_bytes(layout: PageLayout, sequences: usize, context_tokens: usize) -> usize {
+        MAX_PARTIALS.min(sequences * segments(context_tokens)) * layout.partial_bytes()
+    }
+
+    /// Any length will do. A sequence that finds no room is not split, which gives the same result.
+    pub fn new(layout: PageLayout, buffer: &Buffer) -> Self {
+        Self { address: buffer.address(), len: buffer.len_bytes() / layout.partial_bytes() }
+    }
+}
+
+impl Batch {
+    /// Sends a row for each of `tokens`, in one copy. The spans' tables index `pages`.
+    ///
+    /// With `padded_len`, rows that belong to no sequence fill the batch up to that length. All batches
+    /// of one such length have the same addresses and launches, so one graph serves them all.
+    pub fn send(
+        lane: &mut Lane,
+        layout: PageLayout,
+        partials: Partials,
+        (spans, tokens): (&[Span], &[u32]),
+        pages: &[Address],
+        padded_len: Option<usize>,
+    ) -> Result<Self, Error> {
+        let len = padded_len.unwrap_or(tokens.len());
+        let (mut rows, mut tasks) = plan(layout, partials.len, spans, tokens);
+        let is_split = rows.iter().any(|row| row.first_partial != NONE);
+
+        // Starting from an empty lane puts these three at addresses that depend only on `len`.
+        lane.wait()?;
+        let task_count = lane.push(&[tasks.len() as u32])?;
+        let (rows_slot, tasks_slot) = (lane.reserve(len)?, lane.reserve(tasks.len())?);
+
+        let mut unaddressed = rows.iter_mut();
+        for span in spans {
+            let table = lane.reserve(span.table.len())?;
+            for (address, &page) in lane.contents(&table).iter_mut().zip(&span.table) {
+                *address = pages[page];
+            }
+            unaddressed.by_ref().take(span.rows).for_each(|row| row.pages = table.address);
+        }
+        tasks.iter_mut().for_each(|task| task.row = rows[task.row_index as usize]);
+        rows.resize(len, Row { first_partial: NONE, ..Row::zeroed() });
+        lane.contents(&rows_slot).copy_from_slice(&rows);
+        lane.contents(&tasks_slot).copy_from_slice(&tasks);
+        lane.send()?;
+
+        Ok(Self {
+            rows: rows_slot.address,
+            tasks: tasks_slot.address,
+            task_count,
+            partials: partials.address,
+            len,
+            known_tasks: padded_len.is_none().then_some(tasks.len()),
+            may_be_split: is_split || padded_len.is_some(),
+        })
+    }
+
+    /// The number of rows, with those that pad it.
+    #[allow(clippy::len_without_is_empty, reason = "a pass always has rows")]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+}
+
+/// The rows and the tasks of attention, which do not know the addresses of their pages yet.
+fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> (Vec<Row>, Vec<Task>) {
+    let group = (layout.queries / layout.kv) as usize;
+    let (mut rows, mut tasks, mut used_partials) = (Vec::with_capacity(tokens.len()), Vec::new(), 0);
+    for span in spans {
+        let (first_row, queries, segments) = (rows.len(), span.rows * group, segments(span.position + 1));
+        // An encoder's row also sees keys after its own position, so it is never split.
+        let decodes = span.rows == 1 && span.position >= span.input_tokens;
+        let is_split = decodes && segments > 1 && used_partials + segments <= partials;
+        let first_partial = if is_split { used_partials as u32 } else { NONE };
+        used_partials += if is_split { segments } else { 0 };
+
+        rows.extend(tokens[first_row..][..span.rows].iter().zip(span.position..).map(
+            |(&token, position)| Row {
+                pages: Address::default(),
+                token,
+                position: position as u32,
+                input_tokens: span.input_tokens as u32,
+                first_partial,
+            },
+        ));
+        // The last queries of a prompt have the most keys, so they start first.
+        for first_query in (0..queries).step_by(TASK_QUERIES).rev() {
+            let task = Task {
+                row: Row::zeroed(),
+                row_index: (first_row + first_query / group) as u32,
+                first_head: (first_query % group) as u32,
+                queries: TASK_QUERIES.min(queries - first_query) as u32,
+                segment: NONE,
+            };
+            if is_split {
+                tasks.extend((0..segments as u32).map(|segment| Task { segment, ..task }));
+            } else {
+                tasks.push(task);
+            }
+        }
+    }
+    (rows, tasks)
+}
+
+/// How many segments hold this many keys.
+fn segments(keys: usize) -> usize {
+    let shifted = keys.saturating_sub(1) / PAGE_TOKENS / SEGMENT_PAGES + SEGMENTS_OF_A_SIZE;
+    let doublings = (shifted / SEGMENTS_OF_A_SIZE).ilog2() as usize;
+    doublings * SEGMENTS_OF_A_SIZE + (shifted >> doublings) - SEGMENTS_OF_A_SIZE + 1
+}

@@ -1,0 +1,83 @@
+//! Attention on tensor cores against the plain kernel, and rope and the store against the host.
+
+use bulkhead_kernels::{DType, Heads, Normalization, PAGE_TOKENS, Sight, Span};
+use half::f16;
+
+use super::trial::{Fault, Trial, compare};
+use crate::attention::{Attend, Attention};
+use crate::batch::{Batch, PageLayout, Partials};
+use crate::driver::Address;
+use crate::operand::Operand;
+use crate::rows::{Rope, Rows, Store};
+
+/// Each variant gets heads of its own size. A prompt's queries fill more than a warp and cross from one
+/// segment into the next, and a decoding sequence is split.
+pub(super) fn check(trial: &mut Trial<'_>, attention: &Attention) -> Result<(), Fault> {
+    const PAGES: usize = 5;
+    const TOKENS: usize = 7;
+    let spans = [
+        Span { position: 125, rows: TOKENS - 1, input_tokens: 0, table: (0..PAGES).collect() },
+        Span { position: 140, rows: 1, input_tokens: 0, table: (0..PAGES).rev().collect() },
+    ];
+    for (variant, _) in &attention.flash {
+        let heads = Heads { queries: 3, kv: 1, dim: variant.dim, wide_keys: variant.key_planes == 2 };
+        let (layout, width) = (PageLayout::new(heads), heads.queries * heads.dim);
+        let mut pages = Vec::new();
+        for _ in 0..PAGES {
+            let numbers = trial.numbers(layout.page_bytes(1) / size_of::<f16>());
+            let bits: Vec<_> = numbers.into_iter().map(|number| f16::from_f32(number).to_bits()).collect();
+            pages.push(trial.array(&bits)?.address());
+        }
+        let (queries, scale) = (trial.numbers(TOKENS * width), (heads.dim as f32).sqrt().recip());
+        let queries = trial.array(&queries)?.address();
+        let partials =
+            Partials::new(layout, &*trial.zeros(Partials::len_bytes(layout, 1, PAGES * PAGE_TOKENS))?);
+
+        let mut run = |kernel: fn(&Attention, &mut _, &Batch, Attend) -> _| {
+            let results = trial.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
+            let batch = Batch::send(trial.lane, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
+            let output = Operand::new(results.address(), DType::F32, width);
+            let sight = Sight::Past(100);
+            let attend =
+                Attend { layout, layer: 0, sight, scale, bias: None, queries, query_stride: width, output };
+            kernel(attention, trial.lane, &batch, attend)?;
+            trial.read(&results)
+        };
+        compare(variant.name, &run(Attention::attend)?, &run(Attention::attend_plainly)?, 3e-3)?;
+    }
+    Ok(())
+}
+
+/// One token, far enough into its sequence for the angles to need reducing.
+pub(super) fn check_store(trial: &mut Trial<'_>, rows: &Rows) -> Result<(), Fault> {
+    const DIM: usize = 128;
+    const POSITION: usize = 30_005;
+    let layout = PageLayout::new(Heads { queries: 1, kv: 1, dim: DIM, wide_keys: false });
+    let frequencies: Vec<_> = (0..DIM / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / DIM as f32)).collect();
+    let mut expected = trial.numbers(3 * DIM);
+    let (qkv, page) = (trial.array(&expected)?, trial.zeros(layout.page_bytes(1))?);
+    let rope = Rope { frequencies: trial.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
+
+    let span =
+        Span { position: POSITION, rows: 1, input_tokens: 0, table: vec![0; POSITION / PAGE_TOKENS + 1] };
+    let batch =
+        Batch::send(trial.lane, layout, Partials::default(), (&[span], &[0]), &[page.address()], None)?;
+    let (head_norms, how) = (Address::default(), Normalization { centres: false, epsilon: 0.0 });
+    let store = Store { layout, layer: 0, qkv: qkv.address(), has_queries: true, head_norms, how, rope };
+    rows.rope_and_store(trial.lane, &batch, store)?;
+
+    for head in expected.chunks_mut(DIM).take(2) {
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let (sine, cosine) = (POSITION as f32 * frequency).sin_cos();
+            let (a, b) = (head[pair], head[pair + DIM / 2]);
+            (head[pair], head[pair + DIM / 2]) = (a * cosine - b * sine, a * sine + b * cosine);
+        }
+    }
+    let mut ours: Vec<f32> = trial.read(&qkv)?[..DIM].to_vec();
+    for plane in trial.read::<u16>(&page)?.chunks(PAGE_TOKENS * DIM) {
+        ours.extend(
+            plane[POSITION % PAGE_TOKENS * DIM..][..DIM].iter().map(|&bits| f16::from_bits(bits).to_f32()),
+        );
+    }
+    compare("rope_and_store", &ours, &expected, 1e-3)
+}

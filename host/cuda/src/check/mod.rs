@@ -1,0 +1,113 @@
+//! The check at start-up. Each fast kernel must agree with its plain twin, or the twin takes its place.
+//!
+//! It guards against a driver or a GPU on which the kernels have never run.
+
+mod attention;
+mod product;
+mod sampling;
+mod trial;
+
+use std::fmt;
+use std::sync::Arc;
+
+use trial::{Fault, Trial};
+
+use crate::attention::Attention;
+use crate::driver::Pool;
+use crate::error::Error;
+use crate::lane::Lane;
+use crate::product::Matrices;
+use crate::rows::Rows;
+use crate::sampling::Sampler;
+
+/// Names kernels to do without, with commas between them.
+const SKIP_VARIABLE: &str = "BULKHEAD_SKIP_KERNELS";
+
+/// A family of kernels that pass or fail together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// Rope, and the write of keys and values to their pages. Nothing can take its place.
+    Store,
+    /// Paged attention on tensor cores.
+    Attention,
+    /// Products with weights in floats.
+    Product,
+    /// Products with quantized weights.
+    Quantized,
+    /// Biases, penalties, the mask, the cuts and the draw. Its twin runs on the host.
+    Sampling,
+}
+
+/// How a family of kernels did.
+#[derive(Clone, Debug)]
+pub struct KernelCheck {
+    /// Which.
+    pub kernel: Kernel,
+    /// Why it is not used, if it is not.
+    pub fault: Option<String>,
+}
+
+impl Kernel {
+    /// In the order in which they are checked.
+    pub const ALL: [Self; 5] = [Self::Store, Self::Attention, Self::Product, Self::Quantized, Self::Sampling];
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Checks every family, and removes the fast kernels of those that fail.
+pub(crate) fn run(
+    pool: &Arc<Pool>,
+    lane: &mut Lane,
+    (matrices, attention, rows, sampler): (&mut Matrices, &mut Attention, &Rows, &Sampler),
+) -> Result<Vec<KernelCheck>, Error> {
+    let (skipped, mut trial, mut checks) = (skipped()?, Trial::new(pool, lane), Vec::new());
+    for kernel in Kernel::ALL {
+        let is_quantized = kernel == Kernel::Quantized;
+        let result = match kernel {
+            Kernel::Store => attention::check_store(&mut trial, rows),
+            _ if skipped.contains(&kernel) => Err(Fault(format!("{SKIP_VARIABLE} names it"))),
+            Kernel::Attention => attention::check(&mut trial, attention),
+            Kernel::Product | Kernel::Quantized => product::check(&mut trial, matrices, rows, is_quantized),
+            Kernel::Sampling => sampling::check(&mut trial, sampler),
+        };
+        // After a bad address, CUDA fails everything until the process ends.
+        trial.end().map_err(|cause| {
+            Error::Unsupported(format!(
+                "the GPU stopped in the {kernel} kernel ({cause}); add {kernel} to {SKIP_VARIABLE}"
+            ))
+        })?;
+        let fault = result.err().map(|Fault(fault)| fault);
+        match (kernel, &fault) {
+            (_, None) | (Kernel::Sampling, _) => {}
+            (Kernel::Store, Some(fault)) => {
+                return Err(Error::Unsupported(format!(
+                    "the store kernel does not work on this GPU: {fault}"
+                )));
+            }
+            (Kernel::Attention, _) => attention.flash.clear(),
+            (Kernel::Product | Kernel::Quantized, _) => {
+                let family = matrices.by_encoding.iter_mut();
+                family
+                    .filter(|&(&encoding, _)| product::is_quantized(encoding) == is_quantized)
+                    .for_each(|(_, functions)| functions.tiled.clear());
+            }
+        }
+        checks.push(KernelCheck { kernel, fault });
+    }
+    Ok(checks)
+}
+
+fn skipped() -> Result<Vec<Kernel>, Error> {
+    let names = std::env::var(SKIP_VARIABLE).unwrap_or_default();
+    let kernels = names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(|name| {
+        Kernel::ALL.into_iter().find(|kernel| kernel.to_string() == name).ok_or_else(|| {
+            let known = Kernel::ALL.map(|kernel| kernel.to_string()).join(", ");
+            Error::Unsupported(format!("{SKIP_VARIABLE} has {name:?}, but the kernels are {known}"))
+        })
+    });
+    kernels.collect()
+}

@@ -1,0 +1,50 @@
+//! The sampling kernel against the host's draw.
+
+use bulkhead_kernels::{Draw, Edit, Isa};
+use rand::Rng;
+
+use super::trial::{Fault, Trial};
+use crate::sampling::{Choice, Request, Sampler};
+
+/// The vocabulary of Llama 2.
+const LEN: usize = 32_000;
+
+pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Fault> {
+    let logits: Vec<_> = trial.numbers(LEN).into_iter().map(|number| 8.0 * number).collect();
+    let mask: Vec<u32> = (0..LEN / 32).map(|_| trial.random.random()).collect();
+    let mut edit = Edit::of(7);
+    edit.bias = 12.0;
+    edit.repeat();
+    let greedy = Draw {
+        edits: Vec::new(),
+        repetition_penalty: 1.2,
+        mask: None,
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        typical_p: 1.0,
+        random: trial.random.random(),
+    };
+    let draws = [
+        Draw { temperature: 0.8, top_k: 50, top_p: 0.9, mask: Some(&mask), ..greedy.clone() },
+        Draw { temperature: 1.5, min_p: 0.01, typical_p: 0.5, edits: vec![edit], ..greedy.clone() },
+        greedy,
+    ];
+
+    let (row, scratch) =
+        (trial.array(&logits)?.address(), trial.zeros(draws.len() * Sampler::scratch_bytes(LEN))?);
+    let requests = draws.clone().map(|draw| Request {
+        logits: row,
+        len: LEN,
+        choice: Choice::Draw(draw),
+        alternatives: None,
+    });
+    for (outcome, draw) in sampler.sample(trial.lane, &scratch, &requests)?.into_iter().zip(draws) {
+        let expected = Isa::PORTABLE.draw(&logits, draw);
+        if outcome.token != expected {
+            return Err(Fault(format!("it draws {:?} where {expected:?} is right", outcome.token)));
+        }
+    }
+    Ok(())
+}

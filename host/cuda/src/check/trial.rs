@@ -1,0 +1,70 @@
+//! Random inputs for a kernel, and the comparison of its results.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::driver::{Buffer, Pool};
+use crate::error::Error;
+use crate::lane::Lane;
+
+/// Why a kernel cannot be used.
+pub(super) struct Fault(pub String);
+
+pub(super) struct Trial<'a> {
+    pub lane: &'a mut Lane,
+    pub random: StdRng,
+    pub pool: &'a Arc<Pool>,
+    /// A check may fail with work still queued, so its buffers live until the trial ends.
+    buffers: Vec<Arc<Buffer>>,
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(pool: &'a Arc<Pool>, lane: &'a mut Lane) -> Self {
+        Self { lane, random: StdRng::seed_from_u64(0), pool, buffers: Vec::new() }
+    }
+
+    pub fn numbers(&mut self, len: usize) -> Vec<f32> {
+        (0..len).map(|_| self.random.random_range(-1.0..1.0)).collect()
+    }
+
+    pub fn zeros(&mut self, len_bytes: usize) -> Result<Arc<Buffer>, Error> {
+        let buffer = Arc::new(self.pool.zeros(len_bytes)?);
+        self.buffers.push(buffer.clone());
+        Ok(buffer)
+    }
+
+    pub fn array<T: Pod>(&mut self, array: &[T]) -> Result<Arc<Buffer>, Error> {
+        let buffer = self.zeros(size_of_val(array))?;
+        self.lane.upload(array, buffer.address()).map(|()| buffer)
+    }
+
+    pub fn read<T: Pod>(&mut self, buffer: &Buffer) -> Result<Vec<T>, Error> {
+        self.lane.download(buffer.address(), buffer.len_bytes() / size_of::<T>())
+    }
+
+    /// Waits for one check's work, and frees its buffers.
+    pub fn end(&mut self) -> Result<(), Error> {
+        let result = self.lane.wait();
+        self.buffers.clear();
+        result
+    }
+}
+
+/// The tolerance is a share of the largest expected number. NaN fails, and so do expected numbers that are all zero.
+pub(super) fn compare(what: &str, ours: &[f32], expected: &[f32], tolerance: f32) -> Result<(), Fault> {
+    let limit = tolerance * expected.iter().fold(0.0, |largest: f32, number| largest.max(number.abs()));
+    let agrees = |(ours, expected): &(&f32, &f32)| (*ours - *expected).abs() < limit;
+    match ours.iter().zip(expected).find(|pair| !agrees(pair)) {
+        Some((ours, expected)) => Err(Fault(format!("{what} gives {ours} where {expected} is right"))),
+        None => Ok(()),
+    }
+}

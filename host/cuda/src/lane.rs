@@ -1,0 +1,190 @@
+//! A stream, with the memory that carries data to it.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use crate::driver::{Address, Buffer, Function, Graph, Pinned, Pool, Priority, Stream};
+use crate::error::Error;
+
+/// Every slot starts at a multiple of this.
+pub(crate) const SLOT_ALIGNMENT: usize = 16;
+
+/// A stream, a pinned buffer, and a mirror of that buffer on the device.
+///
+/// Arrays for the kernels are laid end to end in the pinned buffer, and cross the bus in one copy.
+/// Waiting for the stream frees the buffer for the next arrays. So a step allocates nothing.
+pub struct Lane {
+    stream: Stream,
+    pinned: Pinned,
+    mirror: Buffer,
+    /// The pinned bytes before this may be in flight, and must not be written.
+    sent_bytes: usize,
+    used_bytes: usize,
+}
+
+/// The place of an array in a lane. It lasts until the lane is waited for.
+pub(crate) struct Slot<T> {
+    pub address: Address,
+    at_bytes: usize,
+    len_bytes: usize,
+    _element: PhantomData<T>,
+}
+
+/// The sole use of a lane. Dropping it waits for the lane's work, so nothing is in use afterwards.
+pub struct LaneGuard<'a>(pub(crate) MutexGuard<'a, Lane>);
+
+impl Lane {
+    pub(crate) fn new(pool: &Arc<Pool>, priority: Priority, len_bytes: usize) -> Result<Self, Error> {
+        Ok(Self {
+            stream: Stream::new(pool.context(), priority)?,
+            pinned: Pinned::new(pool.context(), len_bytes)?,
+            mirror: pool.zeros(len_bytes)?,
+            sent_bytes: 0,
+            used_bytes: 0,
+        })
+    }
+
+    /// Returns when all the work that was queued is done.
+    pub fn wait(&mut self) -> Result<(), Error> {
+        let result = self.stream.synchronize();
+        (self.sent_bytes, self.used_bytes) = (0, 0);
+        result
+    }
+
+    /// Sends an array for the next launch to read.
+    pub fn stage<T: Pod>(&mut self, array: &[T]) -> Result<Address, Error> {
+        self.make_room(size_of_val(array))?;
+        let address = self.push(array)?;
+        self.send().map(|()| address)
+    }
+
+    /// Queues a copy of an array of any length to the device.
+    pub fn upload<T: Pod>(&mut self, array: &[T], target: Address) -> Result<(), Error> {
+        let piece_bytes = self.capacity_bytes();
+        for (index, piece) in cast_slice::<T, u8>(array).chunks(piece_bytes).enumerate() {
+            let staged = self.stage(piece)?;
+            self.copy(staged, target.at::<u8>(index * piece_bytes), piece.len())?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the lane's work, and reads an array from the device.
+    pub fn download<T: Pod>(&mut self, source: Address, len: usize) -> Result<Vec<T>, Error> {
+        let mut array = vec![T::zeroed(); len];
+        self.stream.copy_to_host(source, cast_slice_mut(&mut array))?;
+        Ok(array)
+    }
+
+    /// Queues a copy within the device.
+    pub fn copy(&mut self, source: Address, target: Address, len_bytes: usize) -> Result<(), Error> {
+        self.stream.copy(source, target, len_bytes)
+    }
+
+    /// Starts to record launches instead of running them. Nothing may be staged or waited for meanwhile.
+    pub fn begin_capture(&mut self) -> Result<(), Error> {
+        self.stream.begin_capture()
+    }
+
+    /// It must be called even if a launch has failed, or the lane goes on recording.
+    pub fn end_capture(&mut self) -> Result<Graph, Error> {
+        self.stream.end_capture()
+    }
+
+    /// Queues the launches of a recording.
+    pub fn replay(&mut self, graph: &Graph) -> Result<(), Error> {
+        self.stream.replay(graph)
+    }
+
+    pub(crate) fn launch<P: Pod>(
+        &mut self,
+        function: &Function<P>,
+        grid: [usize; 3],
+        parameter: P,
+    ) -> Result<(), Error> {
+        self.stream.launch(function, grid, parameter)
+    }
+
+    pub(crate) fn capacity_bytes(&self) -> usize {
+        self.pinned.len_bytes()
+    }
+
+    /// Waits for the lane if that is the only way to have this much room.
+    pub(crate) fn make_room(&mut self, len_bytes: usize) -> Result<(), Error> {
+        if self.used_bytes + len_bytes > self.capacity_bytes() { self.wait() } else { Ok(()) }
+    }
+
+    pub(crate) fn reserve<T>(&mut self, len: usize) -> Result<Slot<T>, Error> {
+        let (at_bytes, len_bytes) = (self.used_bytes, len * size_of::<T>());
+        if at_bytes + len_bytes > self.capacity_bytes() {
+            return Err(Error::TooLarge(self.capacity_bytes()));
+        }
+        self.used_bytes += len_bytes.next_multiple_of(SLOT_ALIGNMENT);
+        Ok(Slot {
+            address: self.mirror.address().at::<u8>(at_bytes),
+            at_bytes,
+            len_bytes,
+            _element: PhantomData,
+        })
+    }
+
+    /// The host's side of a slot that has not been sent.
+    pub(crate) fn contents<T: Pod>(&mut self, slot: &Slot<T>) -> &mut [T] {
+        assert!(slot.at_bytes >= self.sent_bytes, "the slot may be in flight");
+        cast_slice_mut(self.pinned.part(slot.at_bytes, slot.len_bytes))
+    }
+
+    /// Puts an array into a new slot.
+    pub(crate) fn push<T: Pod>(&mut self, array: &[T]) -> Result<Address, Error> {
+        let slot = self.reserve(array.len())?;
+        self.contents(&slot).copy_from_slice(array);
+        Ok(slot.address)
+    }
+
+    /// Queues one copy of all the new slots.
+    #[allow(unsafe_code, reason = "the copy outlives the call")]
+    pub(crate) fn send(&mut self) -> Result<(), Error> {
+        let start = std::mem::replace(&mut self.sent_bytes, self.used_bytes);
+        let source = self.pinned.part(start, self.used_bytes - start);
+        // SAFETY: `contents` refuses these bytes until `wait` has synchronized the stream, and a guard
+        // waits before the lane can be dropped.
+        unsafe { self.stream.copy_to_device(source, self.mirror.address().at::<u8>(start)) }
+    }
+
+    /// Waits for the lane's work, and returns what that has written to a slot.
+    pub(crate) fn receive<T: Pod>(&mut self, slot: &Slot<T>) -> Result<&[T], Error> {
+        let target = self.pinned.part(slot.at_bytes, slot.len_bytes);
+        self.stream.copy_to_host(slot.address, target)?;
+        (self.sent_bytes, self.used_bytes) = (0, 0);
+        Ok(cast_slice(target))
+    }
+}
+
+impl<'a> LaneGuard<'a> {
+    /// A guard has waited for the lane even if its thread panicked, so poison means nothing here.
+    pub(crate) fn lock(lane: &'a Mutex<Lane>) -> Self {
+        Self(lane.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Deref for LaneGuard<'_> {
+    type Target = Lane;
+
+    fn deref(&self) -> &Lane {
+        &self.0
+    }
+}
+
+impl DerefMut for LaneGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Lane {
+        &mut self.0
+    }
+}
+
+impl Drop for LaneGuard<'_> {
+    fn drop(&mut self) {
+        _ = self.wait();
+    }
+}

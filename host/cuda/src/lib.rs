@@ -1,0 +1,37 @@
+//! The arithmetic of a forward pass on an NVIDIA GPU, and the memory and streams that it runs on.
+//!
+//! The driver is opened at run time, and the kernels are embedded as PTX, so neither a build nor a
+//! machine that runs it needs the CUDA toolkit. The kernels' source is in `kernels/`, and
+//! `scripts/build-kernels` compiles it.
+//!
+//! The rule of the CPU's kernels holds here too: a row's result depends on that row alone.
+//!
+//! Shapes and addresses are the caller's to get right. A wrong one is a fault on the GPU, after which
+//! every call on that GPU fails until the process ends.
+
+mod attention;
+mod batch;
+mod check;
+mod driver;
+mod error;
+mod gpu;
+mod lane;
+mod matrix;
+mod operand;
+mod product;
+mod rows;
+mod sampling;
+mod tile;
+
+pub use attention::{Attend, Attention, RelativeBias};
+pub use batch::{Batch, PageLayout, Partials};
+pub use check::{Kernel, KernelCheck};
+pub use driver::{Address, Buffer, Graph};
+pub use error::Error;
+pub use gpu::{DeviceMemory, Gpu, LOAD_BYTES, MAX_LOGITS};
+pub use lane::{Lane, LaneGuard};
+pub use matrix::{Matrix, MatrixShape};
+pub use operand::Operand;
+pub use product::{Matrices, Output, Product};
+pub use rows::{Norm, Rope, Rows, Store};
+pub use sampling::{Choice, Outcome, Request, Sampler};

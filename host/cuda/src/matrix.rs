@@ -1,0 +1,94 @@
+//! Weights on a device. `weights.cuh` describes their layout.
+
+use bulkhead_kernels::{DType, Encoding, Quant};
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::{Address, Buffer};
+use crate::operand::{SLICE_BYTES, slices};
+
+/// Rows are stored in panels of this many.
+pub(crate) const PANEL_ROWS: usize = 16;
+
+/// All that decides how a matrix is laid out.
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixShape {
+    /// How a weight is held.
+    pub encoding: Encoding,
+    /// One for each output, or two if it is gated.
+    pub rows: usize,
+    /// One for each input.
+    pub columns: usize,
+    /// Whether the first half of the rows are gates, and the second half what those multiply.
+    /// Such a matrix is only ever multiplied into [`Output::Activate`](crate::Output::Activate).
+    pub is_gated: bool,
+}
+
+/// A matrix on a device. It starts as zeros, and is then [packed](crate::Matrices::pack).
+pub struct Matrix {
+    pub(crate) shape: MatrixShape,
+    pub(crate) buffer: Buffer,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct MatrixParameter {
+    bytes: Address,
+    rows: u32,
+    columns: u32,
+    is_gated: u32,
+    panels: u32,
+}
+
+impl MatrixShape {
+    /// The type of the inputs that it multiplies. Quantized weights are widened to f16.
+    pub fn input_dtype(self) -> DType {
+        match self.encoding {
+            Encoding::Float(dtype) => dtype,
+            Encoding::Quantized(_) => DType::F16,
+        }
+    }
+
+    /// The length of its buffer.
+    pub fn len_bytes(self) -> usize {
+        self.panels() * slices(self.input_dtype(), self.columns) * tile_bytes(self.encoding)
+    }
+
+    pub(crate) fn panels(self) -> usize {
+        self.rows.div_ceil(PANEL_ROWS)
+    }
+
+    pub(crate) fn outputs(self) -> usize {
+        if self.is_gated { self.rows / 2 } else { self.rows }
+    }
+}
+
+impl Matrix {
+    /// How it is laid out.
+    pub fn shape(&self) -> MatrixShape {
+        self.shape
+    }
+
+    pub(crate) fn parameter(&self) -> MatrixParameter {
+        MatrixParameter {
+            bytes: self.buffer.address(),
+            rows: self.shape.rows as u32,
+            columns: self.shape.columns as u32,
+            is_gated: self.shape.is_gated.into(),
+            panels: self.shape.panels() as u32,
+        }
+    }
+}
+
+/// The size of the weights of a panel that meet one slice of the input.
+pub(crate) fn tile_bytes(encoding: Encoding) -> usize {
+    let Encoding::Quantized(quant) = encoding else { return PANEL_ROWS * SLICE_BYTES };
+    let (bits, factors) = match quant {
+        Quant::Q8 => (8, 1),
+        Quant::Q6 => (6, 2),
+        Quant::Q5 => (5, 1),
+        Quant::Q4 => (4, 1),
+        Quant::Q5Offset => (5, 2),
+        Quant::Q4Offset => (4, 2),
+    };
+    PANEL_ROWS * (bits * bulkhead_kernels::GROUP_COLUMNS / 8 + factors * size_of::<u16>())
+}

@@ -1,0 +1,252 @@
+//! Launching the kernels of `matrix.cu`: packing a matrix, looking up its rows, and multiplying by it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bulkhead_kernels::{Activation, DType, Encoding, Quant};
+use bytemuck::{Pod, Zeroable};
+
+use crate::batch::Batch;
+use crate::driver::{Address, Context, Function, Module};
+use crate::error::Error;
+use crate::lane::Lane;
+use crate::matrix::{Matrix, MatrixParameter};
+use crate::operand::{Operand, dtype_code};
+use crate::rows::activation_code;
+use crate::tile::Tile;
+
+/// Each encoding has a module of its own, compiled from the same source.
+pub(crate) const MODULES: [(Encoding, &str); 9] = [
+    (Encoding::Float(DType::Bf16), include_str!("../ptx/matrix_bf16.ptx")),
+    (Encoding::Float(DType::F16), include_str!("../ptx/matrix_f16.ptx")),
+    (Encoding::Float(DType::F32), include_str!("../ptx/matrix_f32.ptx")),
+    (Encoding::Quantized(Quant::Q8), include_str!("../ptx/matrix_q8.ptx")),
+    (Encoding::Quantized(Quant::Q6), include_str!("../ptx/matrix_q6.ptx")),
+    (Encoding::Quantized(Quant::Q5), include_str!("../ptx/matrix_q5.ptx")),
+    (Encoding::Quantized(Quant::Q4), include_str!("../ptx/matrix_q4.ptx")),
+    (Encoding::Quantized(Quant::Q5Offset), include_str!("../ptx/matrix_q5_offset.ptx")),
+    (Encoding::Quantized(Quant::Q4Offset), include_str!("../ptx/matrix_q4_offset.ptx")),
+];
+
+const THREADS: usize = 256;
+const WARP: usize = 32;
+
+/// The kernels that touch a matrix.
+pub struct Matrices {
+    pub(crate) by_encoding: HashMap<Encoding, Functions>,
+    multiprocessors: usize,
+}
+
+pub(crate) struct Functions {
+    pack: Function<PackParameter>,
+    embed: Function<EmbedParameter>,
+    pub plain: Function<ProductParameter>,
+    /// Those that fit this GPU. It is empty if they have failed their check.
+    pub tiled: Vec<(Tile, Function<ProductParameter>)>,
+}
+
+/// The product of each token's row with a matrix.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    /// It has a row for each output.
+    pub matrix: &'a Matrix,
+    /// It has the matrix's [input type](crate::MatrixShape::input_dtype).
+    pub input: Operand,
+    /// The rows of the input.
+    pub tokens: usize,
+    /// An `f32` for each row of the matrix, or null.
+    pub bias: Address,
+    /// Multiplies an activated result, or else the sum before its bias.
+    pub scale: f32,
+    /// What becomes of the results.
+    pub output: Output,
+}
+
+/// What becomes of a product's results.
+#[derive(Clone, Copy)]
+pub enum Output {
+    /// They replace the start of rows of `f32`, which are this many numbers apart.
+    Write(Address, usize),
+    /// They are added to such rows.
+    Add(Address, usize),
+    /// They go through the function, are gated if the matrix is, and become the next product's input.
+    Activate(Activation, Operand),
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct PackParameter {
+    matrix: MatrixParameter,
+    source: Address,
+    first_row: u32,
+    source_dtype: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct EmbedParameter {
+    table: MatrixParameter,
+    rows: Address,
+    hidden: Address,
+    adds_positions: u32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct ProductParameter {
+    matrix: MatrixParameter,
+    input: Operand,
+    bias: Address,
+    output: Address,
+    activated: Operand,
+    output_stride: u32,
+    tokens: u32,
+    epilogue: u32,
+    activation: u32,
+    scale: f32,
+    unused: u32,
+}
+
+impl Functions {
+    pub fn load(context: &Arc<Context>, encoding: Encoding, ptx: &'static str) -> Result<Self, Error> {
+        let (module, mut tiled) = (Module::load(context, ptx)?, Vec::new());
+        for (name, tile) in module.kernel_names().filter_map(|name| Some((name, Tile::named(name)?))) {
+            if tile.shared_bytes(encoding) <= context.shared_bytes {
+                tiled.push((tile, module.function(name, tile.threads(), tile.shared_bytes(encoding))?));
+            }
+        }
+        Ok(Self {
+            pack: module.function("pack", THREADS, 0)?,
+            embed: module.function("embed", THREADS, 0)?,
+            plain: module.function("product_plain", WARP, 0)?,
+            tiled,
+        })
+    }
+}
+
+impl Matrices {
+    pub(crate) fn new(context: &Context, by_encoding: HashMap<Encoding, Functions>) -> Self {
+        Self { by_encoding, multiprocessors: context.multiprocessors }
+    }
+
+    /// Moves some rows into a matrix. `read` fills a pinned buffer with them, in the encoding `source`.
+    /// That is the matrix's own encoding, unless both are floats.
+    pub fn pack<E: From<Error>>(
+        &self,
+        lane: &mut Lane,
+        matrix: &Matrix,
+        rows: std::ops::Range<usize>,
+        source: Encoding,
+        read: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let len_bytes = rows.len() * source.row_bytes(matrix.shape.columns);
+        lane.make_room(len_bytes)?;
+        let slot = lane.reserve(len_bytes)?;
+        read(lane.contents(&slot))?;
+        lane.send()?;
+        let parameter = PackParameter {
+            matrix: matrix.parameter(),
+            source: slot.address,
+            first_row: rows.start as u32,
+            source_dtype: if let Encoding::Float(dtype) = source { dtype_code(dtype) } else { 0 },
+        };
+        Ok(lane.launch(&self.of(matrix).pack, [rows.len(), 1, 1], parameter)?)
+    }
+
+    /// Sets each row of `hidden` to the table's row for its token.
+    pub fn embed(
+        &self,
+        lane: &mut Lane,
+        table: &Matrix,
+        batch: &Batch,
+        hidden: Address,
+    ) -> Result<(), Error> {
+        self.look_up(lane, table, batch, hidden, false)
+    }
+
+    /// Adds to each row of `hidden` the table's row for its position.
+    pub fn add_positions(
+        &self,
+        lane: &mut Lane,
+        table: &Matrix,
+        batch: &Batch,
+        hidden: Address,
+    ) -> Result<(), Error> {
+        self.look_up(lane, table, batch, hidden, true)
+    }
+
+    /// Every tile gives the same bits, so the one that should be fastest is taken.
+    pub fn multiply(&self, lane: &mut Lane, product: Product<'_>) -> Result<(), Error> {
+        let (functions, shape) = (self.of(product.matrix), product.matrix.shape);
+        let cost = |tile: &Tile| tile.cost(shape, product.tokens, self.multiprocessors);
+        match functions.tiled.iter().min_by(|a, b| cost(&a.0).total_cmp(&cost(&b.0))) {
+            Some((tile, function)) => product.launch_tiled(lane, *tile, function),
+            None => product.launch_plain(lane, &functions.plain),
+        }
+    }
+
+    fn look_up(
+        &self,
+        lane: &mut Lane,
+        table: &Matrix,
+        batch: &Batch,
+        hidden: Address,
+        adds_positions: bool,
+    ) -> Result<(), Error> {
+        let parameter = EmbedParameter {
+            table: table.parameter(),
+            rows: batch.rows,
+            hidden,
+            adds_positions: adds_positions.into(),
+            unused: 0,
+        };
+        lane.launch(&self.of(table).embed, [batch.len(), table.shape.columns.div_ceil(THREADS), 1], parameter)
+    }
+
+    fn of(&self, matrix: &Matrix) -> &Functions {
+        &self.by_encoding[&matrix.shape.encoding]
+    }
+}
+
+impl Product<'_> {
+    pub(crate) fn launch_tiled(
+        self,
+        lane: &mut Lane,
+        tile: Tile,
+        function: &Function<ProductParameter>,
+    ) -> Result<(), Error> {
+        lane.launch(function, [tile.blocks(self.matrix.shape, self.tokens), 1, 1], self.parameter())
+    }
+
+    pub(crate) fn launch_plain(
+        self,
+        lane: &mut Lane,
+        function: &Function<ProductParameter>,
+    ) -> Result<(), Error> {
+        lane.launch(function, [self.matrix.shape.outputs(), self.tokens, 1], self.parameter())
+    }
+
+    fn parameter(self) -> ProductParameter {
+        let Self { matrix, input, tokens, bias, scale, output } = self;
+        let common = ProductParameter {
+            matrix: matrix.parameter(),
+            input,
+            bias,
+            tokens: tokens as u32,
+            scale,
+            ..Zeroable::zeroed()
+        };
+        match output {
+            Output::Write(output, stride) => {
+                ProductParameter { epilogue: 0, output, output_stride: stride as u32, ..common }
+            }
+            Output::Add(output, stride) => {
+                ProductParameter { epilogue: 1, output, output_stride: stride as u32, ..common }
+            }
+            Output::Activate(function, activated) => {
+                ProductParameter { epilogue: 2, activated, activation: activation_code(function), ..common }
+            }
+        }
+    }
+}

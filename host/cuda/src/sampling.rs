@@ -1,0 +1,199 @@
+//! Launching the kernel of `sampling.cu`, which turns a batch of logits into tokens.
+
+use std::sync::Arc;
+
+use bulkhead_kernels::Draw;
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::{Address, Buffer, Context, Function, Module};
+use crate::error::Error;
+use crate::lane::{Lane, SLOT_ALIGNMENT};
+
+const THREADS: usize = 1024;
+const NONE: u32 = u32::MAX;
+
+/// The kernel that draws and scores tokens. Only those results come back to the host.
+pub struct Sampler(Function<Address>);
+
+/// What is wanted of one row of logits.
+pub struct Request<'a> {
+    /// The row, in `f32`.
+    pub logits: Address,
+    /// How many of them count.
+    pub len: usize,
+    /// Where the token comes from.
+    pub choice: Choice<'a>,
+    /// With this, the token is scored, and so many of the likeliest are too.
+    pub alternatives: Option<usize>,
+}
+
+/// Where a request's token comes from.
+pub enum Choice<'a> {
+    /// The caller knows it.
+    Given(u32),
+    /// It is the one that [`bulkhead_kernels::Isa::draw`] gives.
+    Draw(Draw<'a>),
+}
+
+/// The answer to a [`Request`].
+#[derive(Debug)]
+pub struct Outcome {
+    /// It is `None` if the mask allows nothing.
+    pub token: Option<u32>,
+    /// The token's log-probability, if there is a token and it was to be scored.
+    pub logprob: Option<f32>,
+    /// The likeliest tokens with their log-probabilities, in that case.
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Job {
+    logits: Address,
+    mask: Address,
+    edits: Address,
+    keys: Address,
+    weights: Address,
+    result: Address,
+    random: u64,
+    len: u32,
+    mask_words: u32,
+    edits_len: u32,
+    repetition_penalty: f32,
+    scale: f32,
+    top_k: u32,
+    top_p: f32,
+    min_weight: u32,
+    typical_p: f32,
+    given: u32,
+    alternatives: u32,
+    unused: u32,
+}
+
+impl Sampler {
+    pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
+        Module::load(context, include_str!("../ptx/sampling.ptx"))?.function("sample", THREADS, 0).map(Self)
+    }
+
+    /// The scratch memory that one request over this many logits needs.
+    pub const fn scratch_bytes(len: usize) -> usize {
+        2 * len * size_of::<f32>()
+    }
+
+    /// Waits for the lane's work and answers the requests, with one launch for as many as the lane and
+    /// the scratch memory have room for.
+    pub fn sample(
+        &self,
+        lane: &mut Lane,
+        scratch: &Buffer,
+        requests: &[Request<'_>],
+    ) -> Result<Vec<Outcome>, Error> {
+        let (mut outcomes, mut rest) = (Vec::with_capacity(requests.len()), requests);
+        while !rest.is_empty() {
+            let (mut staged_bytes, mut scratch_bytes) = (0, 0);
+            let fitting = rest.iter().take_while(|request| {
+                staged_bytes += request.staged_bytes();
+                scratch_bytes += Self::scratch_bytes(request.len);
+                staged_bytes <= lane.capacity_bytes() && scratch_bytes <= scratch.len_bytes()
+            });
+            let group;
+            (group, rest) = match fitting.count() {
+                0 => return Err(Error::TooLarge(lane.capacity_bytes().min(scratch.len_bytes()))),
+                count => rest.split_at(count),
+            };
+            self.launch(lane, scratch.address(), group, &mut outcomes)?;
+        }
+        Ok(outcomes)
+    }
+
+    fn launch(
+        &self,
+        lane: &mut Lane,
+        mut scratch: Address,
+        requests: &[Request<'_>],
+        outcomes: &mut Vec<Outcome>,
+    ) -> Result<(), Error> {
+        lane.make_room(requests.iter().map(Request::staged_bytes).sum())?;
+        let results = lane.reserve::<u32>(requests.iter().map(Request::result_words).sum())?;
+        let (jobs, mut result) = (lane.reserve(requests.len())?, results.address);
+        for (index, request) in requests.iter().enumerate() {
+            let job = request.job(lane, scratch, result)?;
+            lane.contents(&jobs)[index] = job;
+            scratch = scratch.at::<u8>(Self::scratch_bytes(request.len));
+            result = result.at::<u32>(request.result_words());
+        }
+        lane.send()?;
+        lane.launch(&self.0, [requests.len(), 1, 1], jobs.address)?;
+
+        let mut words = lane.receive(&results)?;
+        for request in requests {
+            let own;
+            (own, words) = words.split_at(request.result_words());
+            outcomes.push(Outcome::read(own));
+        }
+        Ok(())
+    }
+}
+
+impl Request<'_> {
+    fn listed(&self) -> Option<usize> {
+        self.alternatives.map(|count| count.min(self.len))
+    }
+
+    fn result_words(&self) -> usize {
+        self.listed().map_or(1, |count| 2 + 2 * count)
+    }
+
+    /// An upper bound on its share of a lane, in which it has a part in four slots.
+    fn staged_bytes(&self) -> usize {
+        let arrays_bytes = match &self.choice {
+            Choice::Given(_) => 0,
+            Choice::Draw(draw) => size_of_val(&draw.edits[..]) + draw.mask.map_or(0, size_of_val),
+        };
+        size_of::<Job>() + self.result_words() * size_of::<u32>() + arrays_bytes + 4 * SLOT_ALIGNMENT
+    }
+
+    fn job(&self, lane: &mut Lane, scratch: Address, result: Address) -> Result<Job, Error> {
+        let job = Job {
+            logits: self.logits,
+            keys: scratch,
+            weights: scratch.at::<f32>(self.len),
+            result,
+            len: self.len as u32,
+            alternatives: self.listed().map_or(NONE, |count| count as u32),
+            ..Job::zeroed()
+        };
+        Ok(match &self.choice {
+            // Any token outside the row scores the same, and this keeps it apart from NONE.
+            &Choice::Given(token) => Job { given: token.min(NONE - 1), ..job },
+            Choice::Draw(draw) => Job {
+                given: NONE,
+                mask: draw.mask.map(|mask| lane.push(mask)).transpose()?.unwrap_or_default(),
+                mask_words: draw.mask.map_or(0, <[u32]>::len) as u32,
+                edits: lane.push(&draw.edits)?,
+                edits_len: draw.edits.len() as u32,
+                repetition_penalty: draw.repetition_penalty,
+                scale: draw.scale(),
+                top_k: draw.top_k.min(self.len) as u32,
+                top_p: draw.top_p,
+                min_weight: draw.min_weight(),
+                typical_p: draw.typical_p,
+                random: draw.random,
+                ..job
+            },
+        })
+    }
+}
+
+impl Outcome {
+    fn read(words: &[u32]) -> Self {
+        let token = Some(words[0]).filter(|&token| token != NONE);
+        let score = if token.is_some() { &words[1..] } else { &[] };
+        let pairs = score.get(1..).unwrap_or_default().chunks(2);
+        Self {
+            token,
+            logprob: score.first().copied().map(f32::from_bits),
+            alternatives: pairs.map(|pair| (pair[0], f32::from_bits(pair[1]))).collect(),
+        }
+    }
+}

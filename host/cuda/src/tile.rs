@@ -1,0 +1,58 @@
+//! The part of a product that one block computes, and which size of part suits which product.
+
+use bulkhead_kernels::Encoding;
+
+use crate::matrix::{MatrixShape, PANEL_ROWS, tile_bytes};
+use crate::operand::{PANEL_TOKENS, SLICE_BYTES};
+
+/// The template arguments of `Tile` in `product.cuh`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tile {
+    row_warps: usize,
+    token_warps: usize,
+    row_panels: usize,
+    token_panels: usize,
+    slices: usize,
+    stages: usize,
+}
+
+impl Tile {
+    /// A kernel's name lists its arguments, so `matrix.cu` alone says which tiles there are.
+    pub fn named(kernel: &str) -> Option<Self> {
+        let numbers = kernel.strip_prefix("product_")?.split('_').map(|number| number.parse().ok());
+        let [row_warps, token_warps, row_panels, token_panels, slices, stages] =
+            numbers.collect::<Option<Vec<usize>>>()?.try_into().ok()?;
+        Some(Self { row_warps, token_warps, row_panels, token_panels, slices, stages })
+    }
+
+    pub fn threads(self) -> usize {
+        32 * self.row_warps * self.token_warps
+    }
+
+    /// Shared memory holds the ring of stages, and afterwards the sums.
+    pub fn shared_bytes(self, encoding: Encoding) -> usize {
+        let sums_bytes = self.tokens() * (self.rows() + 4) * size_of::<f32>();
+        sums_bytes.max(self.stages * self.slices * self.slice_bytes(encoding))
+    }
+
+    pub fn blocks(self, matrix: MatrixShape, tokens: usize) -> usize {
+        matrix.rows.div_ceil(self.rows()) * tokens.div_ceil(self.tokens())
+    }
+
+    pub fn cost(self, matrix: MatrixShape, tokens: usize, multiprocessors: usize) -> f32 {
+        (self.blocks(matrix, tokens).div_ceil(multiprocessors) * self.slice_bytes(matrix.encoding)) as f32
+    }
+
+    fn rows(self) -> usize {
+        self.row_warps * self.row_panels * PANEL_ROWS
+    }
+
+    fn tokens(self) -> usize {
+        self.token_warps * self.token_panels * PANEL_TOKENS
+    }
+
+    /// What a block reads for one slice of its rows and its tokens.
+    fn slice_bytes(self, encoding: Encoding) -> usize {
+        self.rows() / PANEL_ROWS * tile_bytes(encoding) + self.tokens() * SLICE_BYTES
+    }
+}

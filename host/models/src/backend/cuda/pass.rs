@@ -1,0 +1,248 @@
+//! The steps of a pass, as launches on a GPU.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, Mutex};
+
+use bulkhead_cuda::{
+    self as cuda, Address, Attend, Batch, Buffer, Gpu, Graph, LaneGuard, Operand, Output, Partials, Product,
+    Store,
+};
+use bulkhead_kernels::Span;
+
+use super::plan::{Plan, Workspace};
+use super::weights::{PackedBand, Weights};
+use crate::backend::{Attending, Pass};
+use crate::decoder::{Architecture, Linear, Norm, Positions, VectorId, lock};
+use crate::{Error, LogitsBatch, LogitsRow, Token};
+
+pub(super) struct CudaPass<'a> {
+    pub lane: LaneGuard<'a>,
+    pub gpu: &'a Arc<Gpu>,
+    pub model: &'a Architecture,
+    pub plan: &'a Plan,
+    pub graphs: &'a Mutex<HashMap<usize, Graph>>,
+    pub weights: &'a Weights,
+    pub w: &'a Workspace<Buffer>,
+    pub pages: Vec<Address>,
+    /// What was last laid out.
+    pub batch: Batch,
+    /// The width of the rows that were last projected.
+    pub projected_width: usize,
+}
+
+impl Pass for CudaPass<'_> {
+    fn logits_rows(&self) -> usize {
+        self.plan.logits_rows
+    }
+
+    fn lay_out(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
+        self.send(spans, tokens, None)
+    }
+
+    fn decode(
+        &mut self,
+        spans: &[Span],
+        tokens: &[Token],
+        steps: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let rows = self.plan.graph_rows(tokens.len());
+        self.send(spans, tokens, Some(rows))?;
+        let mut graphs = lock(self.graphs);
+        let graph = match graphs.entry(rows) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                self.lane.begin_capture()?;
+                let (recorded, graph) = (steps(self), self.lane.end_capture());
+                recorded?;
+                entry.insert(graph?)
+            }
+        };
+        Ok(self.lane.replay(graph)?)
+    }
+
+    fn embed(&mut self) -> Result<(), Error> {
+        let (matrices, hidden) = (&self.gpu.matrices, self.w.hidden.address());
+        matrices.embed(
+            &mut self.lane,
+            &self.weights.matrices[self.model.embedding.0][0].matrix,
+            &self.batch,
+            hidden,
+        )?;
+        if let Positions::Learned(table) = self.model.positions {
+            matrices.add_positions(
+                &mut self.lane,
+                &self.weights.matrices[table.0][0].matrix,
+                &self.batch,
+                hidden,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn norm(&mut self, norm: Norm) -> Result<(), Error> {
+        self.norm_rows(norm, self.batch.len(), Address::default())
+    }
+
+    fn project(&mut self, linear: Linear) -> Result<(), Error> {
+        self.projected_width = self.model.weights.matrices[linear.matrix.0].rows();
+        let output = Output::Write(self.w.projected.address(), self.projected_width);
+        self.multiply(linear, self.normed(), self.batch.len(), 1.0, output)
+    }
+
+    fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error> {
+        let store = Store {
+            layout: self.plan.layout,
+            layer,
+            qkv: self.w.projected.address(),
+            has_queries: self.projected_width == self.model.shape.heads.qkv_width(),
+            head_norms: self.weights.vector(head_norms),
+            how: self.model.normalization,
+            rope: self.weights.rope(self.model),
+        };
+        Ok(self.gpu.rows.rope_and_store(&mut self.lane, &self.batch, store)?)
+    }
+
+    fn attend(&mut self, how: Attending<'_>) -> Result<(), Error> {
+        let attend = Attend {
+            layout: self.plan.layout,
+            layer: how.layer,
+            sight: how.sight,
+            scale: how.scale,
+            bias: how.bias.map(|bias| self.weights.relative_bias(bias)),
+            queries: self.w.projected.address(),
+            query_stride: self.projected_width,
+            output: self.attended(),
+        };
+        Ok(self.gpu.attention.attend(&mut self.lane, &self.batch, attend)?)
+    }
+
+    fn add_attended(&mut self, linear: Linear) -> Result<(), Error> {
+        self.multiply(linear, self.attended(), self.batch.len(), 1.0, self.add_to_hidden())
+    }
+
+    fn feed_forward(&mut self, up: Linear, down: Linear) -> Result<(), Error> {
+        let (function, scale, width) =
+            (self.model.activation, self.plan.activation_scale, self.model.shape.mlp_width);
+        let activated = self.operand(&self.w.activated, width);
+        if self.weights.matrices[up.matrix.0].len() == 1 {
+            self.multiply(up, self.normed(), self.batch.len(), scale, Output::Activate(function, activated))?;
+        } else {
+            self.project(up)?;
+            let input = (self.w.projected.address(), self.projected_width);
+            self.gpu.rows.activate(
+                &mut self.lane,
+                &self.batch,
+                (function, scale),
+                input,
+                (activated, width),
+            )?;
+        }
+        self.multiply(down, activated, self.batch.len(), scale.recip(), self.add_to_hidden())
+    }
+
+    fn save(&mut self) -> Result<(), Error> {
+        self.exchange(true)
+    }
+
+    fn restore(&mut self) -> Result<(), Error> {
+        self.exchange(false)
+    }
+
+    fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
+        let rows = selected.map_or(self.batch.len(), <[u32]>::len);
+        let selected = selected.map(|rows| self.lane.stage(rows)).transpose()?.unwrap_or_default();
+        self.norm_rows(self.model.final_norm, rows, selected)?;
+        let output = Output::Write(self.w.logits.address(), self.model.shape.logits_len);
+        self.multiply(self.model.output, self.normed(), rows, 1.0, output)
+    }
+
+    fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
+        let numbers = (self.w.logits.address(), self.model.shape.logits_len);
+        Ok(LogitsBatch::on_gpu(rows, numbers, (self.gpu, &mut self.lane), &self.w.sampling))
+    }
+
+    fn finish(mut self) -> Result<(), Error> {
+        Ok(self.lane.wait()?)
+    }
+}
+
+impl CudaPass<'_> {
+    fn send(&mut self, spans: &[Span], tokens: &[Token], padded_len: Option<usize>) -> Result<(), Error> {
+        let (layout, partials) = (self.plan.layout, Partials::new(self.plan.layout, &self.w.partials));
+        self.batch = Batch::send(&mut self.lane, layout, partials, (spans, tokens), &self.pages, padded_len)?;
+        Ok(())
+    }
+
+    fn operand(&self, buffer: &Buffer, width: usize) -> Operand {
+        Operand::new(buffer.address(), self.plan.dtype, width)
+    }
+
+    fn normed(&self) -> Operand {
+        self.operand(&self.w.normed, self.model.shape.hidden_width)
+    }
+
+    fn attended(&self) -> Operand {
+        self.operand(&self.w.attended, self.model.shape.heads.queries * self.model.shape.heads.dim)
+    }
+
+    fn add_to_hidden(&self) -> Output {
+        Output::Add(self.w.hidden.address(), self.model.shape.hidden_width)
+    }
+
+    fn norm_rows(&mut self, norm: Norm, rows: usize, selected: Address) -> Result<(), Error> {
+        let norm = cuda::Norm {
+            how: self.model.normalization,
+            hidden: self.w.hidden.address(),
+            width: self.model.shape.hidden_width,
+            selected,
+            weight: self.weights.vector(norm.weight),
+            bias: self.weights.vector(norm.bias),
+            output: self.normed(),
+        };
+        Ok(self.gpu.rows.norm(&mut self.lane, rows, norm)?)
+    }
+
+    /// Launches a product for each band, into that band's columns of the output.
+    fn multiply(
+        &mut self,
+        linear: Linear,
+        input: Operand,
+        tokens: usize,
+        scale: f32,
+        output: Output,
+    ) -> Result<(), Error> {
+        let mut first = 0;
+        for PackedBand { matrix, column_order } in &self.weights.matrices[linear.matrix.0] {
+            let (shape, mut band_input) = (matrix.shape(), input);
+            if let Some(order) = column_order {
+                band_input = self.operand(&self.w.reordered, shape.columns);
+                self.gpu.rows.reorder(
+                    &mut self.lane,
+                    [tokens, shape.columns],
+                    order.address(),
+                    input,
+                    band_input,
+                )?;
+            }
+            let bias =
+                linear.bias.map_or(Address::default(), |bias| self.weights.vector(bias).at::<f32>(first));
+            let output = match output {
+                Output::Write(rows, stride) => Output::Write(rows.at::<f32>(first), stride),
+                Output::Add(rows, stride) => Output::Add(rows.at::<f32>(first), stride),
+                Output::Activate(..) => output,
+            };
+            self.gpu.matrices.multiply(
+                &mut self.lane,
+                Product { matrix, input: band_input, tokens, bias, scale, output },
+            )?;
+            first += shape.rows;
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, saves: bool) -> Result<(), Error> {
+        let hidden = (self.w.hidden.address(), self.model.shape.hidden_width);
+        Ok(self.gpu.rows.exchange(&mut self.lane, &self.batch, hidden, self.plan.saved_at_bytes, saves)?)
+    }
+}
