@@ -30,6 +30,8 @@
 //! - Fresh device, shared and local memory is all ones, which is a NaN in every float format.
 //! - Device addresses are made up, with wide gaps between allocations. An access that is misaligned,
 //!   out of bounds, to freed memory or to another device is a fault, and a fault is sticky.
+//! - Each shared variable has bounds of its own, and no more alignment than it declares.
+//! - Freeing memory never waits for the work that is queued on it.
 //!
 //! Each broken rule is printed to stderr and kept in [`StandIn::violations`]. Running out of memory
 //! and [`Gpu::lose`] are not violations, since a correct program meets them too.
@@ -41,8 +43,18 @@
 //! instructions are more exact than a GPU's, and `mma` rounds after each product where tensor cores
 //! do not, so results agree with a GPU's only within rounding. It checks only as much of the PTX as
 //! it needs to run it: `ptxas` is the judge of whether a module is valid.
+//!
+//! An instruction that it does not know is a violation that names the instruction. Among those are
+//! `call`, arithmetic with a carry, and all that needs compute capability 9. Lanes that wait for each
+//! other must do so at the same instruction, and a warp that spins on another warp never ends. The
+//! default stream is an ordinary stream, which waits for no other.
 
+mod address_space;
 mod control;
+mod driver;
+mod error;
+mod exports;
 mod harness;
+mod ptx;
 
 pub use harness::{Counts, Device, Gpu, StandIn};

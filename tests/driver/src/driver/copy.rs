@@ -1,0 +1,170 @@
+//! Copies and fills.
+
+#![allow(unsafe_code, reason = "device memory is reached through raw pointers")]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::stream::Work;
+use super::{Driver, Handle};
+use crate::address_space::{AddressSpace, Kind};
+use crate::control::Counters;
+use crate::error::{Error, Result, Status, require};
+
+/// Its addresses are looked up again when it runs, since they may have been freed by then.
+#[derive(Clone)]
+pub struct Transfer {
+    source: Source,
+    target: u64,
+    bytes: u64,
+    direction: Direction,
+}
+
+#[derive(Clone)]
+enum Source {
+    Address(u64),
+    /// Pageable memory is read during the call.
+    Staged(Arc<[u8]>),
+    Fill(u8),
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToDevice,
+    ToHost,
+    OnDevice,
+}
+
+impl Transfer {
+    pub fn count(&self, counters: &Counters) {
+        self.direction.count(counters, self.bytes);
+    }
+
+    pub fn run(&self, addresses: &AddressSpace, device: usize) -> Result {
+        let allocation = addresses.access(device, self.target, self.bytes)?;
+        let (target, bytes) = (allocation.host(self.target), self.bytes as usize);
+        // SAFETY: Both ranges are checked, and their allocations are held until the copy is done.
+        unsafe {
+            match &self.source {
+                &Source::Address(source) => {
+                    target.copy_from(addresses.access(device, source, self.bytes)?.host(source), bytes)
+                }
+                Source::Staged(staged) => target.copy_from(staged.as_ptr(), bytes),
+                &Source::Fill(byte) => target.write_bytes(byte, bytes),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Direction {
+    fn count(self, counters: &Counters, bytes: u64) {
+        let (copies, total_bytes) = match self {
+            Self::ToDevice => (&counters.copies_to_device, &counters.bytes_to_device),
+            Self::ToHost => (&counters.copies_to_host, &counters.bytes_to_host),
+            Self::OnDevice => return,
+        };
+        copies.fetch_add(1, SeqCst);
+        total_bytes.fetch_add(bytes, SeqCst);
+    }
+}
+
+impl Driver {
+    /// A range that is wrong when it is queued is a bad argument, and not yet a fault.
+    fn check_range(&self, address: u64, bytes: u64) -> Result {
+        let found = self.addresses.find(self.current()?.device, address, bytes);
+        found.map(drop).map_err(|error| Box::new(Error { status: Status::InvalidValue, ..*error }))
+    }
+
+    fn is_pinned(&self, host: *const u8) -> Result<bool> {
+        require!(!host.is_null(), InvalidValue, "the host pointer is null");
+        let kind = self.addresses.containing(host as u64).map(|allocation| allocation.kind);
+        require!(
+            matches!(kind, None | Some(Kind::Pinned)),
+            InvalidValue,
+            "the host pointer is a device address"
+        );
+        Ok(kind.is_some())
+    }
+
+    fn transfer(&self, transfer: Transfer, stream: Handle) -> Result {
+        let (context, stream) = self.stream(stream)?;
+        if transfer.bytes == 0 {
+            return Ok(());
+        }
+        self.check_range(transfer.target, transfer.bytes)?;
+        match transfer.source {
+            Source::Address(source) => {
+                self.check_range(source, transfer.bytes)?;
+                require!(
+                    source.abs_diff(transfer.target) >= transfer.bytes,
+                    InvalidValue,
+                    "the two ranges overlap"
+                );
+            }
+            Source::Staged(_) => {
+                self.forbid_if_captured(&stream).map_err(|error| error.within("pageable memory"))?
+            }
+            Source::Fill(_) => {}
+        }
+        self.submit(context, &stream, Work::Transfer(transfer))
+    }
+
+    pub fn fill(&self, target: u64, byte: u8, bytes: u64, stream: Handle) -> Result {
+        self.transfer(
+            Transfer { source: Source::Fill(byte), target, bytes, direction: Direction::OnDevice },
+            stream,
+        )
+    }
+
+    pub fn copy_on_device(&self, target: u64, source: u64, bytes: u64, stream: Handle) -> Result {
+        self.transfer(
+            Transfer { source: Source::Address(source), target, bytes, direction: Direction::OnDevice },
+            stream,
+        )
+    }
+
+    /// # Safety
+    ///
+    /// A pageable `source` must be valid for reading `bytes` bytes.
+    pub unsafe fn copy_to_device(
+        &self,
+        target: u64,
+        source: *const u8,
+        bytes: u64,
+        stream: Handle,
+    ) -> Result {
+        let source = if bytes == 0 || self.is_pinned(source)? {
+            Source::Address(source as u64)
+        } else {
+            self.check_range(target, bytes)?;
+            // SAFETY: The caller vouches for it.
+            Source::Staged(unsafe { std::slice::from_raw_parts(source, bytes as usize) }.into())
+        };
+        self.transfer(Transfer { source, target, bytes, direction: Direction::ToDevice }, stream)
+    }
+
+    /// A copy to pageable memory waits for the stream, and is done when the call returns.
+    ///
+    /// # Safety
+    ///
+    /// A pageable `target` must be valid for writing `bytes` bytes.
+    pub unsafe fn copy_to_host(&self, target: *mut u8, source: u64, bytes: u64, stream: Handle) -> Result {
+        let direction = Direction::ToHost;
+        if bytes == 0 || self.is_pinned(target)? {
+            return self.transfer(
+                Transfer { source: Source::Address(source), target: target as u64, bytes, direction },
+                stream,
+            );
+        }
+        let (context, stream) = self.stream(stream)?;
+        self.check_range(source, bytes)?;
+        self.forbid_if_captured(&stream).map_err(|error| error.within("pageable memory"))?;
+        direction.count(&context.state.counters, bytes);
+        self.drain(context, &stream)?;
+        let allocation = self.addresses.access(context.device, source, bytes)?;
+        // SAFETY: The source was just checked, and the caller vouches for the target.
+        unsafe { target.copy_from(allocation.host(source), bytes as usize) };
+        Ok(())
+    }
+}

@@ -1,0 +1,183 @@
+//! `cp.async`, whose copies land as late as the PTX manual allows.
+
+#![allow(unsafe_code, reason = "device memory is reached through raw pointers")]
+
+use std::collections::VecDeque;
+
+use super::unknown;
+use crate::address_space::POISON;
+use crate::error::{Result, require};
+use crate::ptx::decode::Decoder;
+use crate::ptx::memory::{Address, Memory};
+use crate::ptx::opcode::{Opcode, Space, Type, U32};
+use crate::ptx::registers::{LANES, Lanes, Word, each_lane, lanes_of};
+use crate::ptx::syntax::{Literal, Operand};
+use crate::ptx::warp::{Action, Op, Warp, vectorised};
+
+/// One `cp.async` that has yet to land in some lanes.
+struct Pending {
+    lanes: u32,
+    /// The group that it belongs to in each lane.
+    groups: Lanes,
+    bytes: usize,
+    targets: [*mut u8; LANES],
+    data: [[u8; 16]; LANES],
+}
+
+// SAFETY: The pointers are used only during the block that made them, which one thread runs.
+unsafe impl Send for Pending {}
+
+/// A warp's copies in flight. Groups are counted for each lane, because lanes may commit apart.
+#[derive(Default)]
+pub struct AsyncCopies {
+    committed: Lanes,
+    pending: VecDeque<Pending>,
+}
+
+impl AsyncCopies {
+    pub fn clear(&mut self) {
+        self.committed = [0; LANES];
+        self.pending.clear();
+    }
+
+    fn commit(&mut self, lanes: u32) {
+        lanes_of(lanes).for_each(|lane| self.committed[lane] += 1);
+    }
+
+    /// Lands the copies of all but the latest `spared` groups.
+    #[inline(always)]
+    fn wait(&mut self, lanes: u32, spared: u32) {
+        for copy in &mut self.pending {
+            let is_due = |lane: usize| u32::from(self.committed[lane] - copy.groups[lane] > spared);
+            let landing = (0..LANES).fold(0, |mask, lane| mask | is_due(lane) << lane) & copy.lanes & lanes;
+            for lane in lanes_of(landing) {
+                // SAFETY: The target was checked when the copy began, and shared memory outlives the block.
+                unsafe { move_bytes(copy.data[lane].as_ptr(), copy.targets[lane], copy.bytes) };
+            }
+            copy.lanes &= !landing;
+        }
+        while self.pending.pop_front_if(|copy| copy.lanes == 0).is_some() {}
+    }
+}
+
+/// # Safety
+///
+/// It is that of `copy_nonoverlapping`. The usual size gets a branch so that it needs no call.
+#[inline(always)]
+unsafe fn move_bytes(source: *const u8, target: *mut u8, bytes: usize) {
+    // SAFETY: The caller vouches for both pointers.
+    unsafe {
+        if bytes == 16 {
+            target.cast::<u128>().write_unaligned(source.cast::<u128>().read_unaligned());
+        } else {
+            target.copy_from_nonoverlapping(source, bytes);
+        }
+    }
+}
+
+/// How much of the source is read. Zeros take the place of the rest.
+#[derive(Clone, Copy)]
+enum SourceSize {
+    Bytes(Word),
+    NothingIf(Word),
+}
+
+pub fn decode<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Result {
+    if !opcode.take("async") {
+        return Err(unknown(opcode));
+    }
+    let op: Op = match (opcode.take_any(&["commit_group", "wait_group", "wait_all", "ca", "cg"]), operands) {
+        (Some("commit_group"), []) => Box::new(|warp, _| {
+            warp.copies.commit(warp.registers.active);
+            Ok(())
+        }),
+        (Some("wait_group"), &[Operand::Literal(Literal::Integer(spared))]) => vectorised(
+            #[inline(always)]
+            move |warp, _| {
+                warp.copies.wait(warp.registers.active, spared as u32);
+                Ok(())
+            },
+        ),
+        (Some("wait_all"), []) => Box::new(|warp, _| {
+            warp.copies.commit(warp.registers.active);
+            warp.copies.wait(warp.registers.active, 0);
+            Ok(())
+        }),
+        (
+            Some(cache @ ("ca" | "cg")),
+            [target, source, Operand::Literal(Literal::Integer(bytes)), rest @ ..],
+        ) => {
+            let bytes = *bytes as usize;
+            require!(
+                bytes == 16 || cache == "ca" && matches!(bytes, 4 | 8),
+                InvalidPtx,
+                "it cannot copy {bytes} bytes"
+            );
+            let has_policy = opcode.take("L2::cache_hint");
+            opcode.drop_memory_hints();
+            if (opcode.take_space(), opcode.take_space()) != (Space::Shared, Space::Global) {
+                return Err(unknown(opcode));
+            }
+            let size = match rest.first().filter(|_| rest.len() > usize::from(has_policy)) {
+                Some(skip) if decoder.is_predicate(skip) => {
+                    SourceSize::NothingIf(decoder.source(skip, Type::Predicate)?.low)
+                }
+                Some(size) => SourceSize::Bytes(decoder.source(size, U32)?.low),
+                None => SourceSize::Bytes(decoder.constant(bytes as u64).low),
+            };
+            let (target, source) =
+                (decoder.address(target, Space::Shared)?, decoder.address(source, Space::Global)?);
+            vectorised(
+                #[inline(always)]
+                move |warp, memory| begin(warp, memory, target, source, bytes, size),
+            )
+        }
+        _ => return Err(unknown(opcode)),
+    };
+    decoder.emit(Action::Run(op));
+    Ok(())
+}
+
+#[inline(always)]
+fn begin(
+    warp: &mut Warp,
+    memory: &mut Memory,
+    target: Address,
+    source: Address,
+    bytes: usize,
+    size: SourceSize,
+) -> Result {
+    let lanes = warp.registers.active;
+    let sizes = match size {
+        SourceSize::Bytes(word) => *warp.registers.read(word),
+        SourceSize::NothingIf(word) => {
+            each_lane(|lane| (1 - (warp.registers.read(word)[lane] & 1)) * bytes as u32)
+        }
+    };
+    let lanes_reading =
+        |size: u32| (0..LANES).fold(0, |mask, lane| mask | u32::from(sizes[lane] == size) << lane);
+    let whole = lanes & lanes_reading(bytes as u32);
+    let partial = lanes & !whole & !lanes_reading(0);
+
+    let mut data = [[0; 16]; LANES];
+    let sources = memory.locate(warp, source, whole, bytes as u64)?;
+    for lane in lanes_of(whole) {
+        // SAFETY: The source was just checked, and at most 16 bytes are copied.
+        unsafe { move_bytes(sources[lane], data[lane].as_mut_ptr(), bytes) };
+    }
+    for lane in lanes_of(partial) {
+        let (size, address) = (sizes[lane] as usize, source.in_lanes(warp)[lane]);
+        require!(size < bytes, IllegalInstruction, "lane {lane} reads {size} bytes in a copy of {bytes}");
+        let pointer =
+            memory.locate_one(Space::Global, address, size as u64, bytes as u64, warp.first_thread + lane)?;
+        // SAFETY: As above.
+        unsafe { move_bytes(pointer, data[lane].as_mut_ptr(), size) };
+    }
+    let targets = memory.locate(warp, target, lanes, bytes as u64)?;
+    for pointer in targets {
+        // SAFETY: The target was just checked.
+        unsafe { move_bytes([POISON; 16].as_ptr(), pointer, bytes) };
+    }
+    warp.copies.pending.push_back(Pending { lanes, groups: warp.copies.committed, bytes, targets, data });
+    Ok(())
+}

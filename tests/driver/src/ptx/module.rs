@@ -1,0 +1,131 @@
+//! A module's text, and where its kernels and variables are in it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::decode::{Kernel, decode};
+use super::opcode::Space;
+use super::syntax::{Tokens, Variable, quote_line};
+use crate::address_space::{AddressSpace, Kind};
+use crate::error::{Result, require, violation};
+
+/// The newest PTX that a driver for CUDA 12.0 reads.
+const NEWEST_VERSION: (u32, u32) = (8, 0);
+
+pub struct Module {
+    pub device: usize,
+    /// The compute capability that it was compiled for.
+    pub target: (u32, u32),
+    pub entries: Vec<Entry>,
+    pub(super) text: String,
+    pub(super) variables: HashMap<String, Variable>,
+    /// The global and constant variables that a kernel has needed so far.
+    allocated: Mutex<HashMap<String, u64>>,
+}
+
+pub struct Entry {
+    pub name: String,
+    /// Where its parameters start in the text.
+    position: usize,
+    kernel: OnceLock<Result<Arc<Kernel>>>,
+}
+
+impl Module {
+    /// Reads the declarations, and skips the body of each kernel.
+    pub fn parse(text: &str, device: usize) -> Result<Self> {
+        let mut module = Self {
+            device,
+            target: (0, 0),
+            entries: Vec::new(),
+            text: text.to_owned(),
+            variables: HashMap::new(),
+            allocated: Mutex::default(),
+        };
+        let mut tokens = Tokens::new(text, 0);
+        require!(
+            tokens.peek() == ".version",
+            InvalidPtx,
+            "the image is not PTX, which starts with `.version`"
+        );
+        while !tokens.peek().is_empty() {
+            module
+                .declaration(&mut tokens)
+                .map_err(|error| error.within(quote_line(text, tokens.position)))?;
+        }
+        require!(module.target != (0, 0), InvalidPtx, "the module has no `.target`");
+        Ok(module)
+    }
+
+    fn declaration(&mut self, tokens: &mut Tokens) -> Result {
+        match tokens.next() {
+            ".version" => {
+                let version =
+                    tokens.next().split_once('.').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+                let is_known = version.is_some_and(|version| version <= NEWEST_VERSION);
+                require!(is_known, UnsupportedPtxVersion, "the PTX is newer than the driver");
+            }
+            ".target" => {
+                let number = tokens.next().strip_prefix("sm_").and_then(|number| number.parse::<u32>().ok());
+                let number = number.ok_or_else(|| violation!(InvalidPtx, "unknown target"))?;
+                self.target = (number / 10, number % 10);
+            }
+            ".address_size" => require!(tokens.integer()? == 64, InvalidPtx, "addresses must have 64 bits"),
+            ".file" => tokens.skip_past("\n"),
+            ".pragma" => tokens.skip_past(";"),
+            ".visible" | ".extern" | ".weak" => {}
+            ".section" => tokens.skip_body()?,
+            // A kernel that calls the function is refused when it is decoded.
+            ".func" => {
+                while !matches!(tokens.peek(), "{" | ";" | "") {
+                    tokens.next();
+                }
+                if !tokens.eat(';') {
+                    tokens.skip_body()?;
+                }
+            }
+            ".entry" => {
+                let name = tokens.next().to_owned();
+                self.entries.push(Entry { name, position: tokens.position, kernel: OnceLock::new() });
+                tokens.skip_body()?;
+            }
+            word => {
+                let space = word.strip_prefix('.').and_then(Space::parse);
+                let variable =
+                    tokens.variable(space.ok_or_else(|| violation!(InvalidPtx, "unexpected `{word}`"))?)?;
+                self.variables.insert(variable.name.clone(), variable);
+                tokens.expect(';')?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Decodes a kernel the first time that it is asked for.
+    pub fn kernel(&self, entry: &Entry, addresses: &AddressSpace) -> Result<Arc<Kernel>> {
+        let kernel =
+            entry.kernel.get_or_init(|| decode(self, &entry.name, entry.position, addresses).map(Arc::new));
+        kernel.clone().map_err(|error| error.within(format!("kernel {}", entry.name)))
+    }
+
+    /// The address of a global or constant variable, which is allocated on first use.
+    #[allow(unsafe_code, reason = "device memory is reached through raw pointers")]
+    pub(super) fn address_of(&self, variable: &Variable, addresses: &AddressSpace) -> Result<u64> {
+        let mut allocated = self.allocated.lock().unwrap();
+        if let Some(&address) = allocated.get(&variable.name) {
+            return Ok(address);
+        }
+        let mut bytes = match variable.initializer {
+            Some(position) => Tokens::new(&self.text, position).initial_bytes(variable.element)?,
+            None => Vec::new(),
+        };
+        bytes.resize(bytes.len().max(variable.bytes as usize), 0);
+        let allocation = addresses.allocate(self.device, Kind::Variable, bytes.len() as u64)?;
+        // SAFETY: The allocation is as long as `bytes`, and nothing else knows of it yet.
+        unsafe { allocation.host(allocation.address).copy_from(bytes.as_ptr(), bytes.len()) };
+        allocated.insert(variable.name.clone(), allocation.address);
+        Ok(allocation.address)
+    }
+
+    pub fn free_variables(&self, addresses: &AddressSpace) {
+        self.allocated.lock().unwrap().drain().for_each(|(_, address)| addresses.free(address));
+    }
+}
