@@ -1,241 +1,148 @@
-"""Checks and measures a built Bulkhead on a GPU, with a random checkpoint of a billion parameters.
+"""Checks and measures a built Bulkhead on a GPU, with random weights in the shape of Llama 3 8B.
 
-It needs 2.5 GB in the temporary folder, 8 GB of memory, and a GPU that no other process is using.
+It needs 25 GB for checkpoints, 32 GB of memory, and a GPU of 40 GB that no other process is using. It uses torch
+and transformers if they are installed. It exits with 1 if a check of correctness fails or a step does not finish.
+A speed that falls short of its target is only shown as missed.
 """
 
 import argparse
-import importlib.util
+import asyncio
 import os
-import random
 import re
-import statistics
-import subprocess
+import shutil
+import signal
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import random_llama
-from driver import Driver
-from server import Failure, Server, serve
+import step_batch
+import step_doctor
+import step_drift
+import step_reference
+import step_speed
+import step_swap
+import step_transformers
+from fixture import Fixture
+from peer_process import PeerProcess
+from results import STARTED, Failure, progress
 
 ROOT = Path(__file__).resolve().parents[2]
-MIB = 1 << 20
-BATCHES = [1, 8, 32]
+CHECKPOINTS_BYTES = 25 * 10**9
 
-# Tokens must be equal up to a margin this small, and log-probabilities this close, each and on average.
-MARGIN, EACH, MEAN = 0.15, 0.15, 0.03
-
-# Allows for the driver's rounding, and for code that it loads on first use.
-SLACK_BYTES = 128 * MIB
+# However slow the earlier steps are, each later one gets this long.
+RESERVED_S = 25
 
 
-def prompt(seed: int, letters: int) -> str:
-    return "".join(random.Random(seed).choices("abcdefgh ", k=letters))
+@dataclass(frozen=True)
+class Step:
+    run: Callable[[Fixture], Awaitable[None]]
+    deadline_s: float
+    # The forms in which it needs the two-layer model and the full one, so that they can be written ahead of time.
+    two_layer_forms: tuple[str, ...] = ()
+    full_forms: tuple[str, ...] = ()
+    peer_task: str | None = None
 
 
-def require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise Failure(otherwise)
+# The most informative come first.
+STEPS = {
+    "doctor": Step(step_doctor.run, 90),
+    "reference": Step(step_reference.run, 150, two_layer_forms=("bf16", "q4")),
+    "batch": Step(step_batch.run, 90, full_forms=("bf16", "q4")),
+    "speed": Step(step_speed.run, 150, full_forms=("bf16", "q4"), peer_task="peak"),
+    "transformers": Step(step_transformers.run, 120, full_forms=("bf16",), peer_task="transformers"),
+    "swap": Step(step_swap.run, 60, full_forms=("bf16",)),
+    "drift": Step(step_drift.run, 120, two_layer_forms=("bf16",)),
+}
 
 
-class Check:
-    def __init__(self, args: argparse.Namespace, folder: Path):
-        self.binary, self.device, self.folder = args.binary.resolve(), args.device, folder
-        self.rounds, self.storm, self.tokens = (6, 40, 16) if args.small else (100, 1000, 128)
-        self.llama = folder / "llama"
-        self.weights_bytes = random_llama.write(self.llama, random_llama.SMALL if args.small else random_llama.BILLION)
-        self.driver = None if self.device == "simulated" else Driver(int(self.device.partition(":")[2] or 0))
-
-    def serve(self, *flags: str) -> AbstractContextManager[Server]:
-        return serve(self.binary, self.folder, f"--device={self.device}", f"--model=llama={self.llama}", *flags)
-
-    def doctor(self) -> None:
-        require(subprocess.call([self.binary, "doctor"]) == 0, "`bulkhead doctor` found a fault")
-
-    def agreement(self) -> None:
-        """Prompts of unequal lengths, all at once, against the CPU in f32. Its own back end would round too."""
-        prompts = [prompt(letters, letters) for letters in (3, 40, 75, 300)]
-        cases = {
-            "bf16": {"source": str(self.llama)},
-            "q8": {"source": str(self.llama), "quantize": "q8"},
-            "t5": {"source": str(ROOT / "tests/data/tiny/t5"), "dtype": "bf16"},
-        }
-        with self.serve("--backend=candle") as server, ThreadPoolExecutor(len(prompts)) as pool:
-            for name, options in cases.items():
-                replies = []
-                for device in (self.device, "cpu"):
-                    server.call("PUT", "/models/subject", {**options, "device": device})
-                    details = {"details": True, "decoder_input_details": name != "t5", "top_n_tokens": 2}
-                    asked = [pool.submit(server.generate, "subject", text, 24, **details) for text in prompts]
-                    replies.append([reply.result()["details"] for reply in asked])
-                errors = [error for ours, cpu in zip(*replies, strict=True) for error in differences(ours, cpu)]
-                worst, mean = max(errors), statistics.mean(errors)
-                print(f"{name}: {len(errors)} log-probabilities differ by {worst:.4f} at most, {mean:.4f} on average")
-                require(worst <= EACH and mean <= MEAN, f"{name} is too far from the CPU")
-
-            grammar = {"type": "regex", "value": "[a-f]{20}"}
-            texts = [
-                server.generate("llama", "a", 20, grammar=grammar, top_p=0.9, seed=seed)["generated_text"]
-                for seed in (1, 1, 2)
-            ]
-            require(all(re.fullmatch(grammar["value"], text) for text in texts), f"the mask was not kept: {texts}")
-            require(texts[0] == texts[1] != texts[2], f"the seeds 1, 1 and 2 gave {texts}")
-
-    def swaps(self) -> None:
-        """Two models in a budget that holds one."""
-        other = self.folder / "other"
-        other.mkdir()
-        for file in self.llama.iterdir():
-            os.link(file, other / file.name)
-        with self.serve() as server:
-            server.generate("llama", "a", 1)
-            budget_bytes = server.status()["gpu_memory"]["used"] * 3 // 2
-        with self.serve(f"--model=other={other}", f"--gpu-memory={budget_bytes}") as server:
-            expected, seconds = server.tokens("llama"), []
-            with self.watch(server):
-                for name in ["llama", "other"] * self.rounds:
-                    started = time.monotonic()
-                    require(server.tokens(name) == expected, "a reply changed after a swap")
-                    seconds.append(time.monotonic() - started)
-            require(server.model("other")["loads"] >= self.rounds, "the models were not swapped")
-        median = statistics.median(seconds)
-        print(f"{len(seconds)} swaps: {median:.3f} s to the reply, {self.weights_bytes / median / 1e9:.2f} GB/s")
-
-    def cancellations(self) -> None:
-        def hang_up(seed: int) -> None:
-            source = random.Random(seed)
-            parameters = {"max_new_tokens": 500, "temperature": 1.0}
-            body = {"model": "llama", "inputs": prompt(seed, source.randint(1, 400)), "parameters": parameters}
-            with closing(server.send("POST", "/generate_stream", body)) as connection:
-                if seed % 3 == 0:
-                    return time.sleep(source.uniform(0, 0.02))
-                with connection.getresponse() as response:
-                    lines = [response.readline() for _ in range(source.randint(1, 20))]
-                require(response.status == 200 and not any(b'"error"' in line for line in lines), f"it failed: {lines}")
-
-        with self.serve() as server, ThreadPoolExecutor(32) as pool:
-            expected = server.tokens("llama")
-            with self.watch(server):
-                list(pool.map(hang_up, range(self.storm)))
-                deadline = time.monotonic() + 30
-                while (status := server.status())["gpu_memory"]["kv"] or any(status["requests"].values()):
-                    require(time.monotonic() < deadline, f"cancelled requests go on, or hold pages: {status}")
-                    time.sleep(0.05)
-                require(server.tokens("llama") == expected, "a reply changed after the cancellations")
-        print(f"{self.storm} requests were cancelled")
-
-    @contextmanager
-    def watch(self, server: Server) -> Iterator[None]:
-        """Memory must stay within the budget meanwhile, and come back once the models are unloaded."""
-        source, slack_bytes = ("the driver", SLACK_BYTES) if self.driver else ("the ledger", 0)
-        used_bytes = self.driver.used_bytes if self.driver else lambda: server.status()["gpu_memory"]["used"]
-        server.unload()
-        samples, done = [used_bytes()], threading.Event()
-
-        def sample() -> None:
-            while not done.wait(0.01):
-                samples.append(used_bytes())
-
-        with ThreadPoolExecutor(1) as pool:
-            sampling = pool.submit(sample)
-            try:
-                yield
-            finally:
-                done.set()
-            sampling.result()
-        budget_bytes = server.status()["gpu_memory"]["budget"]
-        server.unload()
-        peak_bytes, left_bytes = max(samples) - samples[0], used_bytes() - samples[0]
-        print(f"by {source}: a peak of {peak_bytes / MIB:.0f} of {budget_bytes / MIB:.0f} MiB, {left_bytes} bytes left")
-        require(peak_bytes >= self.weights_bytes, "the weights were never seen in the device's memory")
-        require(peak_bytes <= budget_bytes + slack_bytes, "the budget was exceeded")
-        require(left_bytes <= slack_bytes, "memory did not come back")
-
-    def speed(self) -> None:
-        """Greedy tokens a second, from short prompts to whole replies."""
-
-        def run(batch: int) -> None:
-            list(pool.map(lambda seed: server.generate("llama", prompt(seed, 16), self.tokens), range(batch)))
-
-        with self.serve() as server, ThreadPoolExecutor(max(BATCHES)) as pool:
-            self.report("Bulkhead over HTTP", run)
-        if self.driver:
-            steps = self.driver.bytes_per_second() / self.weights_bytes
-            print_rates("the bandwidth limit", [steps * batch for batch in BATCHES])
-        if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
-            return print("transformers is skipped: it or torch is not installed")
-
-        import torch
-        import transformers
-
-        device = self.device if self.driver else "cpu"
-        if self.driver and not torch.cuda.is_available():
-            return print("transformers is skipped: this torch has no CUDA")
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.llama).to(device, torch.bfloat16)
-
-        def run_peer(batch: int) -> None:
-            ids = torch.randint(256, (batch, 12), device=device)
-            model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=self.tokens, do_sample=False).cpu()
-
-        self.report(f"transformers {transformers.__version__}", run_peer)
-
-    def report(self, name: str, run: Callable[[int], None]) -> None:
-        def rate(batch: int) -> float:
-            started = time.monotonic()
-            run(batch)
-            return batch * self.tokens / (time.monotonic() - started)
-
-        # The median of three, after one that warms up.
-        print_rates(name, [statistics.median([rate(batch) for _ in range(4)][1:]) for batch in BATCHES])
+def prepare(fixture: Fixture, step: Step) -> None:
+    """Starts in the background what would otherwise keep the step waiting."""
+    for model in [*map(fixture.two_layers, step.two_layer_forms), *map(fixture.full, step.full_forms)]:
+        fixture.checkpoint(model)
+    if step.peer_task:
+        fixture.peers[step.peer_task] = PeerProcess(step.peer_task, fixture.device, fixture.work_dir)
 
 
-def print_rates(name: str, rates: list[float]) -> None:
-    print(f"{name}: tokens/s", ", ".join(f"{rate:.0f} for {batch}" for batch, rate in zip(BATCHES, rates, strict=True)))
+async def run_step(fixture: Fixture, name: str, deadline_s: float) -> None:
+    progress(f"== {name}, within {deadline_s:.0f} s")
+    try:
+        async with asyncio.timeout(deadline_s):
+            await STEPS[name].run(fixture)
+            await fixture.stop_broken_servers()
+    except Exception as error:  # noqa: BLE001
+        is_late = isinstance(error, TimeoutError)
+        fixture.report.failure(name, Failure(f"it did not finish in {deadline_s:.0f} s") if is_late else error)
+        # The shared server may be stuck, so the next step gets a new one.
+        fixture.stop_servers()
+    else:
+        fixture.stop_servers(keep=fixture.shared)
 
 
-def differences(ours: Any, cpu: Any) -> Iterator[float]:
-    """In the log-probabilities of the prompt, and of the output up to a near tie that went the other way."""
-    for token, expected in zip(ours["prefill"][1:], cpu["prefill"][1:], strict=True):
-        yield abs(token["logprob"] - expected["logprob"])
-    for token, expected, (first, second) in zip(ours["tokens"], cpu["tokens"], cpu["top_tokens"], strict=False):
-        if token["id"] != expected["id"]:
-            return require(first["logprob"] - second["logprob"] < MARGIN, f"{token} came in the place of {expected}")
-        yield abs(token["logprob"] - expected["logprob"])
+async def run_steps(fixture: Fixture, names: list[str], limit_s: float) -> None:
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        for name in names:
+            prepare(fixture, STEPS[name])
+        for index, name in enumerate(names):
+            left_s, steps_left = STARTED + limit_s - time.monotonic(), len(names) - index
+            share_s = max(left_s - RESERVED_S * (steps_left - 1), left_s / steps_left, 0)
+            await run_step(fixture, name, min(STEPS[name].deadline_s, share_s))
+    except asyncio.CancelledError:
+        fixture.report.failure("the run", Failure("it was interrupted"))
+    finally:
+        fixture.close()
 
 
-def main() -> bool:
+def temporary_parent() -> str | None:
+    """Shared memory, if the checkpoints fit there with room to spare, since a disk may take minutes to fill."""
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    has_room = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > CHECKPOINTS_BYTES
+    return "/dev/shm" if has_room and memory_bytes > 3 * CHECKPOINTS_BYTES else None
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
-    parser.add_argument(
-        "--binary", type=Path, default=ROOT / "target/release/bulkhead", help="built with the cuda feature"
-    )
-    parser.add_argument("--device", default="cuda", help="cuda[:N], or simulated to try this script without a GPU")
-    parser.add_argument("--small", action="store_true", help="a tiny checkpoint and few rounds")
-    args = parser.parse_args()
-    if not args.binary.is_file():
-        parser.error(f"there is no {args.binary}; run `cargo build --release --features cuda`, or give --binary")
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}; all by default")
+    parser.add_argument("--binary", type=Path, default=ROOT / "target/release/bulkhead")
+    parser.add_argument("--device", default="cuda:0", help="cuda:N, or cpu to try this script without a GPU")
+    parser.add_argument("--small", action="store_true", help="a very small model and few rounds")
+    parser.add_argument("--work-dir", type=Path, help="keeps the logs, and the checkpoints for the next run")
+    parser.add_argument("--time-limit", type=float, default=470, metavar="SECONDS", help="for all steps together")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.steps if name not in STEPS]:
+        parser.error(f"there is no step {unknown[0]}; the steps are {', '.join(STEPS)}")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", arguments.device):
+        parser.error(f"--device must be cuda:N or cpu, not {arguments.device}")
+    if not (arguments.binary.is_file() and os.access(arguments.binary, os.X_OK)):
+        parser.error(f"{arguments.binary} is not a program; run `cargo build --release`, or give --binary")
+    return arguments
 
-    failed = []
-    with tempfile.TemporaryDirectory(prefix="bulkhead-gpu-") as folder:
-        try:
-            check = Check(args, Path(folder))
-        except (Failure, OSError) as error:
-            sys.exit(f"cannot start on {args.device}: {error}")
-        for step in (check.doctor, check.agreement, check.swaps, check.cancellations, check.speed):
-            print(f"== {step.__name__}", flush=True)
-            try:
-                step()
-            except Failure as failure:
-                print(f"FAILED: {failure}")
-                failed.append(step.__name__)
-    print(f"Failed: {', '.join(failed)}" if failed else f"All checks passed on {args.device}")
-    return not failed
+
+def main() -> int:
+    arguments = parse_arguments()
+    names = [name for name in STEPS if name in (arguments.steps or STEPS)]
+    device = "cuda:0" if arguments.device == "cuda" else arguments.device
+    with ExitStack() as cleanup:
+        work_dir = arguments.work_dir or Path(
+            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bulkhead-gpu-", dir=temporary_parent()))
+        )
+        work_dir.mkdir(parents=True, exist_ok=True)
+        progress(f"working in {work_dir}, which has {shutil.disk_usage(work_dir).free / 1e9:.0f} GB free")
+        fixture = Fixture(arguments.binary.resolve(), device, arguments.small, work_dir.resolve())
+        # The table is printed before the runner closes, since that waits for checkpoints that are being written.
+        cleanup.enter_context(runner := asyncio.Runner())
+        runner.run(run_steps(fixture, names, arguments.time_limit))
+        fixture.report.figure("time in all", f"{time.monotonic() - STARTED:.0f} s")
+        print(f"\n{fixture.report.table()}", flush=True)
+    return int(fixture.report.has_failure())
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(main())

@@ -1,18 +1,41 @@
-"""A Llama checkpoint of random weights in bf16, written with the standard library alone."""
+"""The shape, the tokenizer and the tensors of a Llama whose weights are random."""
 
-import json
 import math
-import os
 import random
+import string
 from dataclasses import dataclass
-from itertools import islice, product
-from pathlib import Path
+from functools import cache
+from itertools import chain, islice, product
 
-CHUNK_WEIGHTS = 1 << 24
+CONTEXT_TOKENS = 8192
+ROPE_THETA = 500_000.0
+NORM_EPSILON = 1e-5
+END_TOKEN = "<|end_of_text|>"
+
+BYTE_TOKENS = 256
+SPACE = "\u0120"
 
 
 @dataclass(frozen=True)
-class Size:
+class Tensor:
+    name: str
+    gguf_name: str
+    shape: tuple[int, ...]
+    deviation: float
+    mean: float = 0.0
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def role(self) -> str:
+        """Its name without the layer, such as `attn_q`."""
+        return self.gguf_name.split(".")[-2]
+
+
+@dataclass(frozen=True)
+class Shape:
     vocabulary: int
     hidden: int
     mlp: int
@@ -20,85 +43,72 @@ class Size:
     heads: int
     kv_heads: int
 
+    def tensors(self) -> list[Tensor]:
+        hidden, kv = self.hidden, self.hidden // self.heads * self.kv_heads
 
-BILLION = Size(vocabulary=49152, hidden=2048, mlp=8192, layers=16, heads=32, kv_heads=8)
-SMALL = Size(vocabulary=1024, hidden=128, mlp=384, layers=2, heads=4, kv_heads=2)
+        def matrix(rows: int, columns: int, gain: float = 1.0) -> tuple[tuple[int, ...], float, float]:
+            return (rows, columns), gain / math.sqrt(columns), 0.0
 
+        norm = (hidden,), 0.1, 1.0
+        # All layers together add about as much as the embedding holds. With more, a deep random model is chaotic,
+        # and would magnify rounding beyond any tolerance.
+        residual_gain = 1 / math.sqrt(self.layers)
+        layer = {
+            ("input_layernorm", "attn_norm"): norm,
+            # Larger queries make attention pick out a few keys, so that a wrong key shows in the logits.
+            ("self_attn.q_proj", "attn_q"): matrix(hidden, hidden, 2.0),
+            ("self_attn.k_proj", "attn_k"): matrix(kv, hidden),
+            ("self_attn.v_proj", "attn_v"): matrix(kv, hidden),
+            ("self_attn.o_proj", "attn_output"): matrix(hidden, hidden, 2 * residual_gain),
+            ("post_attention_layernorm", "ffn_norm"): norm,
+            ("mlp.gate_proj", "ffn_gate"): matrix(self.mlp, hidden),
+            ("mlp.up_proj", "ffn_up"): matrix(self.mlp, hidden),
+            ("mlp.down_proj", "ffn_down"): matrix(hidden, self.mlp, residual_gain),
+        }
+        modules = {
+            ("model.embed_tokens", "token_embd"): ((self.vocabulary, hidden), 1.0, 0.0),
+            **{
+                (f"model.layers.{index}.{name}", f"blk.{index}.{gguf_name}"): values
+                for index in range(self.layers)
+                for (name, gguf_name), values in layer.items()
+            },
+            ("model.norm", "output_norm"): norm,
+            # Logits get a standard deviation of 2, near that of a trained model.
+            ("lm_head", "output"): matrix(self.vocabulary, hidden, 2.0),
+        }
+        return [Tensor(f"{name}.weight", f"{gguf}.weight", *values) for (name, gguf), values in modules.items()]
 
-def write(folder: Path, size: Size) -> int:
-    """Returns the bytes of the weights, all of which a step reads."""
-    folder.mkdir()
-    config = {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
-        "vocab_size": size.vocabulary,
-        "hidden_size": size.hidden,
-        "intermediate_size": size.mlp,
-        "num_hidden_layers": size.layers,
-        "num_attention_heads": size.heads,
-        "num_key_value_heads": size.kv_heads,
-        "max_position_embeddings": 4096,
-        "tie_word_embeddings": True,
-        "bos_token_id": None,
-        "eos_token_id": size.vocabulary - 1,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer(size.vocabulary)))
+    def step_tensors(self) -> list[Tensor]:
+        """Those that a decode step reads in full, which leaves out the embedding table."""
+        return [tensor for tensor in self.tensors() if tensor.role != "token_embd"]
 
-    header, end = {}, 0
-    for name, shape in shapes(size).items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-    text += b" " * (-len(text) % 8)
-    source = random.Random(0)
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name, shape in shapes(size).items():
-            count = math.prod(shape)
-            # A matrix keeps the size of its input. The norms' weights are from 0.5 to 2, with either sign.
-            largest = 2.0 if len(shape) == 1 else 2 / math.sqrt(shape[1])
-            for start in range(0, count, CHUNK_WEIGHTS):
-                file.write(numbers(source, min(CHUNK_WEIGHTS, count - start), largest))
-            if "embed_tokens" in name:
-                # With a logit of 0, the end token is never the likeliest.
-                file.seek(-2 * size.hidden, os.SEEK_CUR)
-                file.write(bytes(2 * size.hidden))
-    return end
+    def prefill_flops(self, tokens: int) -> int:
+        """Only the last token needs logits, and causal attention needs half of each of its two products."""
+        matrices = [tensor for tensor in self.step_tensors() if len(tensor.shape) == 2]
+        products = sum(2 * matrix.weights * (1 if matrix.role == "output" else tokens) for matrix in matrices)
+        return products + 2 * tokens * tokens * self.hidden * self.layers
 
+    def prompt_ids(self, source: random.Random, tokens: int) -> list[int]:
+        return source.choices(range(BYTE_TOKENS, self.vocabulary - 1), k=tokens)
 
-def shapes(size: Size) -> dict[str, list[int]]:
-    hidden, kv = size.hidden, size.hidden // size.heads * size.kv_heads
-    layer = {
-        "input_layernorm": [hidden],
-        "self_attn.q_proj": [hidden, hidden],
-        "self_attn.k_proj": [kv, hidden],
-        "self_attn.v_proj": [kv, hidden],
-        "self_attn.o_proj": [hidden, hidden],
-        "post_attention_layernorm": [hidden],
-        "mlp.gate_proj": [size.mlp, hidden],
-        "mlp.up_proj": [size.mlp, hidden],
-        "mlp.down_proj": [hidden, size.mlp],
-    }
-    modules = {"embed_tokens": [size.vocabulary, hidden], "norm": [hidden]}
-    modules |= {f"layers.{index}.{name}": shape for index in range(size.layers) for name, shape in layer.items()}
-    return {f"model.{name}.weight": shape for name, shape in modules.items()}
+    def prompt_text(self, source: random.Random, tokens: int) -> str:
+        spellings = vocabulary(self.vocabulary)
+        return "".join(spellings[token] for token in self.prompt_ids(source, tokens)).replace(SPACE, " ")
 
 
-def numbers(source: random.Random, count: int, largest: float) -> bytearray:
-    """Random bits, but for the upper seven of each exponent. So magnitudes span a factor of 4, up to about `largest`."""
-    exponent = round((math.log2(largest) + 125) / 2)
-    data = bytearray(source.randbytes(2 * count))
-    data[1::2] = data[1::2].translate(bytes(byte & 0x80 | exponent for byte in range(256)))
-    return data
+LLAMA_3_8B = Shape(vocabulary=128256, hidden=4096, mlp=14336, layers=32, heads=32, kv_heads=8)
+SMALL = Shape(vocabulary=512, hidden=256, mlp=256, layers=2, heads=2, kv_heads=1)
 
 
-def tokenizer(vocabulary: int) -> dict[str, object]:
-    """Byte-level BPE, whose tokens are the bytes and then pairs of them."""
+@cache
+def vocabulary(size: int) -> list[str]:
+    """Byte-level BPE: the bytes, then words that start with a space, and last the end token."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     alphabet = [chr(code) for code in printable + list(range(256, 512 - len(printable)))]
-    merges = list(islice(product(alphabet, repeat=2), vocabulary - len(alphabet)))
-    tokens = alphabet + ["".join(pair) for pair in merges]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    model = {"type": "BPE", "vocab": {token: index for index, token in enumerate(tokens)}, "merges": merges}
-    return {"version": "1.0", "added_tokens": [], "pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
+    words = chain.from_iterable(product(string.ascii_lowercase, repeat=length) for length in range(1, 5))
+    return [*alphabet, *(SPACE + "".join(word) for word in islice(words, size - BYTE_TOKENS - 1)), END_TOKEN]
+
+
+def merges(size: int) -> list[str]:
+    """Each word grows a letter at a time, so a text of N words has exactly N tokens."""
+    return [f"{word[:-1]} {word[-1]}" for word in vocabulary(size)[BYTE_TOKENS:-1]]

@@ -1,83 +1,60 @@
-"""A Bulkhead server of the check's own, and a client for it."""
+"""A Bulkhead server of the check's own."""
 
-import http.client
-import json
+import asyncio
 import socket
 import subprocess
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
-TIMEOUT_S = 600
+from client import Client
+from results import Failure, progress, require
 
-
-class Failure(Exception):
-    """A check did not hold."""
-
-
-class Server:
-    def __init__(self, port: int):
-        self.port = port
-
-    def send(self, method: str, path: str, body: object = None) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
-        connection.request(
-            method, path, None if body is None else json.dumps(body), {"Content-Type": "application/json"}
-        )
-        return connection
-
-    def call(self, method: str, path: str, body: object = None) -> Any:
-        with closing(self.send(method, path, body)) as connection:
-            response = connection.getresponse()
-            text = response.read().decode()
-        if response.status >= 300:
-            raise Failure(f"{method} {path} answered {response.status}: {text}")
-        return json.loads(text or "null")
-
-    def generate(self, model: str, prompt: str, tokens: int, **parameters: object) -> Any:
-        body = {"model": model, "inputs": prompt, "parameters": {"max_new_tokens": tokens, **parameters}}
-        return self.call("POST", "/generate", body)
-
-    def tokens(self, model: str) -> list[int]:
-        """The greedy reply to one short prompt."""
-        return [token["id"] for token in self.generate(model, "abc", 4, details=True)["details"]["tokens"]]
-
-    def status(self) -> Any:
-        return self.call("GET", "/status")
-
-    def model(self, name: str) -> Any:
-        return next(model for model in self.status()["models"] if model["name"] == name)
-
-    def unload(self) -> None:
-        for model in self.status()["models"]:
-            self.call("POST", "/models/unload", {"model": model["name"]})
+TINY = Path(__file__).resolve().parents[2] / "tests/data/tiny"
+TAIL_LINES = 10
 
 
-@contextmanager
-def serve(binary: Path, folder: Path, *flags: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        server = Server(unused.getsockname()[1])
-    data, log = folder / f"data-{server.port}", folder / f"server-{server.port}.log"
-    command = [str(binary), "serve", f"--port={server.port}", f"--data-dir={data}", f"--cache-dir={folder / 'cache'}"]
-    with open(log, "w") as output, subprocess.Popen([*command, *flags], stderr=output, cwd=folder) as process:
+class Server(Client):
+    def __init__(self, name: str, binary: Path, work_dir: Path, flags: list[str]):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            super().__init__(unused.getsockname()[1])
+        self.name, self.log = name, work_dir / f"{name}.log"
+        # The work folder may be in shared memory, where compiled plugins are often not allowed to run.
+        self.folder = tempfile.TemporaryDirectory(prefix="bulkhead-server-")
+        folders = [f"--data-dir={self.folder.name}/data", f"--cache-dir={self.folder.name}/cache"]
+        # Without a model of ours, the server would download its default one.
+        command = [str(binary), "serve", f"--port={self.port}", f"--model=default={TINY / 'llama3'}", *folders, *flags]
+        with open(self.log, "w") as output:
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    async def wait_until_up(self) -> None:
+        started = time.monotonic()
+        while not await self.is_healthy():
+            require(self.process.poll() is None, f"the {self.name} server exited with {self.process.returncode}")
+            await asyncio.sleep(0.02)
+        progress(f"the {self.name} server started in {time.monotonic() - started:.1f} s")
+
+    async def is_healthy(self) -> bool:
         try:
-            deadline = time.monotonic() + TIMEOUT_S
-            while not is_up(server):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise Failure("the server did not start")
-                time.sleep(0.1)
-            yield server
-        except (Failure, OSError, http.client.HTTPException) as error:
-            raise Failure(f"{error}\nThe server's log ends:\n{log.read_text()[-2000:]}") from error
-        finally:
-            process.kill()
+            await self.call("GET", "/health")
+        except (OSError, Failure):
+            return False
+        return True
 
+    def log_lines(self) -> list[str]:
+        return [line for line in self.log.read_text(errors="replace").splitlines() if line.strip()]
 
-def is_up(server: Server) -> bool:
-    try:
-        server.call("GET", "/health")
-    except (OSError, Failure):
-        return False
-    return True
+    def log_tail(self) -> list[str]:
+        """Ordinary requests are left out, since hundreds of them may follow the cause of a failure."""
+        lines = [line for line in self.log_lines() if " INFO request " not in line or " cause=" in line]
+        ending = [] if self.process.poll() is None else [f"(exit status {self.process.returncode})"]
+        return [f"{self.name}.log: {line}" for line in lines[-TAIL_LINES:] + ending]
+
+    def warnings(self) -> list[str]:
+        """A kernel that falls back to a slower one says so only here. Times are cut off, so that repeats are equal."""
+        return list(dict.fromkeys(line.partition(" WARN ")[2] for line in self.log_lines() if " WARN " in line))
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.folder.cleanup()

@@ -1,0 +1,69 @@
+"""Greedy replies on the device, against what transformers and the CPU compute in f32."""
+
+import json
+from typing import Any
+
+from agreement import Agreement, token_ids
+from fixture import Fixture, Model, together
+from results import require
+from server import TINY, Server
+
+FORMS = ["bf16", "q4", "q8"]
+CPU_FAMILIES = {"gemma2", "starcoder2"}
+
+
+async def run(fixture: Fixture) -> None:
+    await tiny_checkpoints(fixture)
+    # The `cpu` back end rounds the inputs of quantized products to 8 bits, while candle computes in f32.
+    cpu = await fixture.start_server("cpu", "--device=cpu", "--backend=candle", "--max-loaded-models=1")
+    for form in FORMS:
+        async with fixture.attempt(check := f"reference: two layers in {form}"):
+            (await against_cpu(fixture, cpu, fixture.two_layers(form))).record(fixture.report, check)
+    await (await fixture.shared_server()).unload_all()
+
+
+async def against_cpu(fixture: Fixture, cpu: Server, model: Model) -> Agreement:
+    """The CPU scores the device's own reply, which is faster than decoding and lets every position be compared."""
+    text = model.shape.prompt_text(fixture.random, fixture.sizes.reference_prompt_tokens)
+    details = await (await fixture.serving(model)).generate_scored(model.name, text, fixture.sizes.checked_tokens)
+    await fixture.register(cpu, model)
+    scores = (await cpu.complete(model.name, token_ids(details), 0, echo=True, logprobs=1))["choices"][0]["logprobs"]
+    logprobs, likeliest = scores["token_logprobs"][1:], scores["top_logprobs"][1:]
+    gaps = [max(top.values()) - logprob for top, logprob in zip(likeliest, logprobs, strict=True)]
+    return Agreement.of_scored(details, logprobs, gaps)
+
+
+async def tiny_checkpoints(fixture: Fixture) -> None:
+    """Each checkpoint is judged alone. Those that pass share a row, which shows the worst of them."""
+    cases = [json.loads(line) for line in (TINY / "greedy.jsonl").read_text().splitlines()]
+    names = list(dict.fromkeys(case["model"] for case in cases))
+    passed = {}
+    for name in names:
+        # A server that cannot start ends the step, instead of failing again for each checkpoint.
+        server, check = await fixture.shared_server(), f"reference: tiny {name}"
+        async with fixture.attempt(check):
+            agreement = await tiny_checkpoint(fixture, server, name, [case for case in cases if case["model"] == name])
+            if agreement.holds():
+                passed[name] = agreement
+            else:
+                agreement.record(fixture.report, check)
+    if passed:
+        worst = max(passed, key=lambda name: passed[name].largest)
+        passed[worst].record(fixture.report, f"reference: {len(passed)} of {len(names)} tiny, at worst {worst}")
+
+
+async def tiny_checkpoint(fixture: Fixture, server: Server, name: str, cases: list[Any]) -> Agreement:
+    await server.call("PUT", f"/models/{name}", {"source": str(TINY / name)})
+    agreement = Agreement()
+
+    async def follow(case: Any) -> None:
+        pieces = await server.call("POST", "/tokenize", {"model": name, "inputs": case["prompt"]})
+        require([piece["id"] for piece in pieces] == case["prompt_ids"], "the prompt was tokenized differently")
+        ids = case["ids"][: fixture.sizes.checked_tokens]
+        reply = await server.generate(name, case["prompt"], len(ids))
+        agreement.add_reply(reply["tokens"], ids, case["logprobs"], case["margins"])
+
+    await together(map(follow, cases))
+    await fixture.require_device(server, name, "cpu" if name in CPU_FAMILIES else fixture.device)
+    await server.unload(name)
+    return agreement
