@@ -21,6 +21,8 @@ mod operand;
 mod product;
 mod rows;
 mod sampling;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 pub use attention::{Attend, Attention, RelativeBias};

@@ -92,7 +92,7 @@ fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
     const PAGES: u32 = 12;
     println!("{}:", folder.display());
     let (checkpoint, runtime) = (Checkpoint::open(folder).unwrap(), Runtime::new(backend, 2).unwrap());
-    let options = LoadOptions { dtype: None, q8, step_tokens: 6 * PAGE_TOKENS };
+    let options = LoadOptions { dtype: None, q8, step_tokens: 6 * PAGE_TOKENS, step_sequences: 6 };
     let footprint = checkpoint.footprint(&runtime, options);
     let (fixed_bytes, pages_bytes) =
         (footprint.weights_bytes + footprint.workspace_bytes, u64::from(PAGES) * footprint.page_bytes);

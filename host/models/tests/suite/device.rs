@@ -1,223 +1,233 @@
-//! Models in a device's memory, on the simulated one: the results, the meter, and running out.
+//! What a model asks of a GPU's driver, and what happens when the GPU is full, faulty or lost.
+//! Each test has a GPU of its own, from the stand-in driver.
 
 use std::thread;
-use std::time::{Duration, Instant};
 
-use bulkhead_models::{
-    BackendKind, Checkpoint, Chunk, Error, LoadOptions, Logits, Model, Runtime, Sampling, Token, score,
-};
+use bulkhead_models::{BackendKind, Checkpoint, Chunk, Error, Kernel, LoadOptions, Logits, Runtime};
+use stand_in_driver::{Device, Gpu, StandIn};
 
 use crate::OPTIONS;
+use crate::cuda::{VARIANTS, error_of};
 use crate::families::fixture;
-use crate::tiny::{VOCABULARY, random_tokens};
+use crate::pair::{PAGES, Pair, logits_of};
+use crate::tiny::VOCABULARY;
 
-pub const CAPACITY_BYTES: u64 = 1 << 30;
+const CAPACITY_BYTES: u64 = 1 << 30;
+const ORDINARY_GPUS: usize = 16;
+const TURING: usize = ORDINARY_GPUS;
+const ADA: usize = ORDINARY_GPUS + 1;
 
-/// Each way of holding weights and of attending, and whether to quantize.
-pub const VARIANTS: [(&str, bool); 11] = [
-    ("mistral", false),
-    ("qwen3", true),
-    ("phi", false),
-    ("gpt2", true),
-    ("gpt_neox", false),
-    ("t5", false),
-    ("t5", true),
-    ("gptq-act-order", false),
-    ("llama.gguf", false),
-    ("qwen2.gguf", false),
-    ("gemma2", false),
-];
-
-const PAGES: [[u32; 4]; 2] = [[7, 2, 5, 0], [1, 6, 3, 4]];
-
-/// Two sequences that run side by side, in chunks of different lengths.
-pub struct Pair {
-    tokens: [Vec<Token>; 2],
-    input_tokens: usize,
+fn stand_in() -> &'static StandIn {
+    let ordinary = Device::with_memory(CAPACITY_BYTES);
+    let mut devices = vec![ordinary; ORDINARY_GPUS];
+    devices.push(Device { compute_capability: (7, 5), ..ordinary });
+    devices.push(Device {
+        compute_capability: (8, 9),
+        shared_bytes: 99 << 10,
+        multiprocessors: 58,
+        ..ordinary
+    });
+    StandIn::in_process(&devices)
 }
 
-impl Pair {
-    const STEPS: [usize; 6] = [30, 25, 18, 1, 2, 1];
-
-    pub fn of(checkpoint: &Checkpoint) -> Self {
-        let tokens = [0, 1].map(|seed| random_tokens(seed, 80));
-        Self { tokens, input_tokens: if checkpoint.start_token().is_some() { 60 } else { 0 } }
-    }
-
-    /// All the logits. `attempt` gets each step, and runs it as often as it likes.
-    pub fn run_with(&self, mut attempt: impl FnMut(&[Chunk<'_>]) -> Vec<f32>) -> Vec<f32> {
-        let (mut all, mut positions) = (Vec::new(), [0, 0]);
-        for len in Self::STEPS {
-            let chunks = [0, 1].map(|i| {
-                let (position, end) = (positions[i], positions[i] + len + 3 * i * usize::from(len == 30));
-                positions[i] = end;
-                Chunk {
-                    tokens: &self.tokens[i][position..end],
-                    position,
-                    pages: &PAGES[i],
-                    logits: end.saturating_sub(self.input_tokens.max(position)).min(4),
-                    input: &self.tokens[i][..self.input_tokens],
-                }
-            });
-            all.extend(attempt(&chunks));
-        }
-        all
-    }
-
-    pub fn run(&self, model: &Model) -> Vec<f32> {
-        self.run_with(|chunks| logits_of(model, chunks).unwrap())
-    }
+pub fn open() -> (Runtime, Gpu) {
+    let gpu = stand_in().unused_gpu();
+    (Runtime::cuda(gpu.ordinal(), 2).unwrap(), gpu)
 }
 
-pub fn logits_of(model: &Model, chunks: &[Chunk<'_>]) -> Result<Vec<f32>, Error> {
-    let mut all = Vec::new();
-    model.forward(chunks, &mut |_, _, logits| all.extend(logits)).map(|()| all)
+/// Runs a test, and then checks that it has freed everything and broken none of the driver's rules.
+fn on_own_gpu(test: impl FnOnce(&Runtime, &Gpu)) {
+    let (runtime, gpu) = open();
+    test(&runtime, &gpu);
+    assert_eq!(held_bytes(&runtime), 0);
+    drop(runtime);
+    assert_eq!((gpu.held_bytes(), gpu.violations()), (0, Vec::new()));
 }
 
-/// The largest difference, as a share of the largest number.
-pub fn distance(ours: &[f32], expected: &[f32]) -> f32 {
-    assert!(ours.len() == expected.len() && ours.iter().all(|x| x.is_finite()));
-    let largest = |numbers: &mut dyn Iterator<Item = f32>| numbers.map(f32::abs).reduce(f32::max).unwrap();
-    largest(&mut ours.iter().zip(expected).map(|(a, b)| a - b)) / largest(&mut expected.iter().copied())
+fn held_bytes(runtime: &Runtime) -> u64 {
+    runtime.device_memory().unwrap().held_bytes
 }
 
-fn simulated() -> Runtime {
-    Runtime::simulated(CAPACITY_BYTES, 2).unwrap()
-}
-
-fn used_bytes(runtime: &Runtime) -> u64 {
-    CAPACITY_BYTES - runtime.device_memory().unwrap().free_bytes
+/// Lets another program take all but this much.
+fn leave_free(runtime: &Runtime, gpu: &Gpu, free_bytes: u64) {
+    gpu.take_memory(0);
+    runtime.trim();
+    gpu.take_memory(gpu.free_bytes() - free_bytes);
 }
 
 #[test]
-fn weights_on_a_device_give_what_widened_ones_do_and_stay_within_the_footprint() {
-    let (device, host) = (simulated(), Runtime::new(BackendKind::Candle, 2).unwrap());
-    assert_eq!(host.device_memory(), None);
-    for (name, q8) in VARIANTS {
-        let (checkpoint, options) =
-            (Checkpoint::open(&fixture(name)).unwrap(), LoadOptions { q8, ..OPTIONS });
-        let (pair, footprint) = (Pair::of(&checkpoint), checkpoint.footprint(&device, options));
-        let model = checkpoint.load(&device, options).unwrap();
-        assert_eq!((used_bytes(&device), model.excess_bytes()), (footprint.weights_bytes, 0), "{name}");
+fn a_model_stays_within_its_footprint_and_gives_it_all_back() {
+    assert_eq!(Runtime::new(BackendKind::Candle, 1).unwrap().device_memory(), None);
+    on_own_gpu(|runtime, gpu| {
+        for (name, q8) in VARIANTS {
+            let (checkpoint, options) =
+                (Checkpoint::open(&fixture(name)).unwrap(), LoadOptions { q8, ..OPTIONS });
+            let footprint = checkpoint.footprint(runtime, options);
+            // Only the footprint is left, with three pages for each sequence.
+            let needed_bytes = footprint.weights_bytes + footprint.workspace_bytes + 6 * footprint.page_bytes;
+            leave_free(runtime, gpu, needed_bytes);
+            let model = checkpoint.load(runtime, options).unwrap();
+            let loaded_bytes = held_bytes(runtime);
 
-        // Only the footprint is left, with three pages for each sequence.
-        let needed_bytes = footprint.weights_bytes + footprint.workspace_bytes + 6 * footprint.page_bytes;
-        device.take_from_simulated(CAPACITY_BYTES - needed_bytes);
-        let distance = distance(&pair.run(&model), &pair.run(&checkpoint.load(&host, options).unwrap()));
-        assert!(distance < 1e-3, "{name} is off by {distance}");
-        device.take_from_simulated(0);
-
-        assert!(used_bytes(&device) > footprint.weights_bytes);
-        PAGES.concat().into_iter().for_each(|page| model.free_page(page));
-        assert_eq!(used_bytes(&device), footprint.weights_bytes, "{name}");
-        drop(model);
-        assert_eq!(used_bytes(&device), 0, "{name}");
-    }
+            Pair::of(&checkpoint).run(&model);
+            assert_eq!(held_bytes(runtime), loaded_bytes + 6 * footprint.page_bytes, "{name}");
+            assert!(gpu.free_bytes() < needed_bytes / 20, "{name} takes much less than it says");
+            PAGES.concat().into_iter().for_each(|page| model.free_page(page));
+            assert_eq!(held_bytes(runtime), loaded_bytes, "{name}");
+            drop(model);
+            assert_eq!(gpu.free_bytes(), needed_bytes, "{name}");
+        }
+    });
 }
 
 #[test]
 fn quantized_weights_stay_quantized() {
-    let (device, host) = (simulated(), Runtime::new(BackendKind::Cpu, 1).unwrap());
-    let checkpoint = Checkpoint::open(&crate::smollm2()).unwrap();
-    for q8 in [false, true] {
-        let [device, host] =
-            [&device, &host].map(|runtime| checkpoint.footprint(runtime, LoadOptions { q8, ..OPTIONS }));
-        assert!(device.weights_bytes.abs_diff(host.weights_bytes) < host.weights_bytes / 50);
-        assert!(device.host_bytes > 0 && host.host_bytes == 0);
-    }
+    let (checkpoint, host) =
+        (Checkpoint::open(&crate::smollm2()).unwrap(), Runtime::new(BackendKind::Cpu, 1).unwrap());
+    on_own_gpu(|runtime, _| {
+        for q8 in [false, true] {
+            let [device, host] =
+                [runtime, &host].map(|runtime| checkpoint.footprint(runtime, LoadOptions { q8, ..OPTIONS }));
+            assert!(device.weights_bytes.abs_diff(host.weights_bytes) < host.weights_bytes / 50);
+            assert!(device.host_bytes > 0 && host.host_bytes == 0);
+        }
+    });
 }
 
 #[test]
 fn a_load_without_room_leaves_nothing() {
-    let device = simulated();
-    for name in ["mistral", "gemma2"] {
-        let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
-        // Too little for the weights, and then for the warm-up.
-        for free_bytes in [100, checkpoint.footprint(&device, OPTIONS).weights_bytes + 100] {
-            device.take_from_simulated(CAPACITY_BYTES - free_bytes);
-            assert!(matches!(checkpoint.load(&device, OPTIONS), Err(Error::OutOfDeviceMemory)));
-            assert_eq!(device.device_memory().unwrap().free_bytes, free_bytes);
+    let checkpoint = Checkpoint::open(&fixture("mistral")).unwrap();
+    on_own_gpu(|runtime, gpu| {
+        let footprint = checkpoint.footprint(runtime, OPTIONS);
+        // There is too little for the workspace, and then for the weights.
+        for free_bytes in [100, footprint.workspace_bytes + footprint.weights_bytes / 2] {
+            leave_free(runtime, gpu, free_bytes);
+            assert!(matches!(checkpoint.load(runtime, OPTIONS), Err(Error::OutOfDeviceMemory)));
+            assert_eq!(gpu.free_bytes(), free_bytes);
         }
-    }
+    });
 }
 
 #[test]
 fn a_pass_that_ran_out_of_memory_can_be_run_again() {
-    let device = simulated();
-    for name in ["mistral", "t5", "gemma2"] {
-        let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
-        let (pair, model) = (Pair::of(&checkpoint), checkpoint.load(&device, OPTIONS).unwrap());
-        let retried = pair.run_with(|chunks| {
-            device.take_from_simulated(CAPACITY_BYTES);
-            assert!(matches!(logits_of(&model, chunks), Err(Error::OutOfDeviceMemory)));
-            device.take_from_simulated(0);
-            // This one fails as late as it can.
-            let late = model.step(chunks, &mut |chunk, _, _| match chunk {
-                0 => Ok(()),
-                _ => Err(Error::OutOfDeviceMemory),
+    on_own_gpu(|runtime, gpu| {
+        for name in ["mistral", "t5"] {
+            let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
+            gpu.take_memory(0);
+            let (pair, model) = (Pair::of(&checkpoint), checkpoint.load(runtime, OPTIONS).unwrap());
+            let (page_bytes, mut failures) = (checkpoint.footprint(runtime, OPTIONS).page_bytes, 0);
+            let retried = pair.run_with(|chunks| {
+                // Each attempt gets one page further. The last has none to allocate, and no room to keep logits.
+                let mut is_late = false;
+                for free_bytes in [0].into_iter().chain([page_bytes; 6]) {
+                    leave_free(runtime, gpu, free_bytes);
+                    let result = model.step(chunks, &mut |batch| {
+                        is_late = true;
+                        leave_free(runtime, gpu, 0);
+                        batch.keep(0, &mut Logits::new(VOCABULARY))
+                    });
+                    match result {
+                        Ok(()) => return Vec::new(),
+                        Err(error) => assert!(matches!(error, Error::OutOfDeviceMemory), "{error}"),
+                    }
+                    failures += 1;
+                    if is_late {
+                        break;
+                    }
+                }
+                logits_of(&model, chunks).unwrap()
             });
-            assert_eq!(late.is_err(), chunks[1].logits > 0);
-            if late.is_ok() { Vec::new() } else { logits_of(&model, chunks).unwrap() }
-        });
-        assert!(retried == pair.run(&model), "{name}");
-    }
-}
-
-#[test]
-fn kept_logits_outlive_the_model_and_are_charged() {
-    let (checkpoint, device) = (Checkpoint::open(&fixture("mistral")).unwrap(), simulated());
-    let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::default() };
-    let mut kept = Logits::new(VOCABULARY);
-    assert!(kept.sample(&sampling, None, &[], &[], 0).is_err());
-    for runtime in [&Runtime::new(BackendKind::Cpu, 1).unwrap(), &device, &device] {
-        let model = checkpoint.load(runtime, OPTIONS).unwrap();
-        let chunks = [Chunk { tokens: &[1, 2, 3], position: 0, pages: &[0], logits: 1, input: &[] }];
-        let row = &logits_of(&model, &chunks).unwrap()[..VOCABULARY];
-        let expected = score(row, 5, 3);
-        let result = model.step(&chunks, &mut |_, _, row| {
-            assert_eq!(row.score(VOCABULARY, 5, 3)?, expected);
-            assert!(row.keep(&mut Logits::new(1 << 20)).unwrap_err().is_callers());
-            row.keep(&mut kept)
-        });
-        result.unwrap();
-        drop(model);
-        assert_eq!(kept.score(5, 3).unwrap(), expected);
-        assert_eq!(
-            kept.sample(&sampling, None, &[], &[], 0).unwrap(),
-            sampling.sample(row, None, &[], &[], 0)
-        );
-    }
-    assert_eq!(used_bytes(&device), 4 * VOCABULARY as u64);
-    drop(kept);
-    assert_eq!(used_bytes(&device), 0);
-}
-
-#[test]
-fn a_load_allocates_while_another_model_is_in_a_pass() {
-    let (checkpoint, device) = (Checkpoint::open(&fixture("mistral")).unwrap(), simulated());
-    let first = checkpoint.load(&device, OPTIONS).unwrap();
-    let chunks = [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 1, input: &[] }];
-    let weights_bytes = checkpoint.footprint(&device, OPTIONS).weights_bytes;
-    let second = thread::scope(|scope| {
-        let mut loading = None;
-        let result = first.step(&chunks, &mut |_, _, _| {
-            let (before_bytes, deadline) = (used_bytes(&device), Instant::now() + Duration::from_secs(60));
-            loading = Some(scope.spawn(|| checkpoint.load(&device, OPTIONS)));
-            while used_bytes(&device) < before_bytes + weights_bytes {
-                assert!(Instant::now() < deadline, "the load waits for the pass");
-                thread::sleep(Duration::from_millis(1));
-            }
-            Ok(())
-        });
-        result.and_then(|()| loading.unwrap().join().unwrap()).unwrap()
+            assert!(failures > 6 && retried == pair.run(&model), "{name}");
+        }
     });
-    assert_eq!(second.excess_bytes(), 0);
-    assert!(logits_of(&second, &chunks).unwrap() == logits_of(&first, &chunks).unwrap());
 }
 
-#[cfg(not(feature = "cuda"))]
 #[test]
-fn a_build_without_cuda_says_so() {
-    let Err(Error::Input(message)) = Runtime::cuda(0, 1) else { panic!("it should be refused") };
-    assert!(message.contains("--features cuda") && Runtime::cuda_devices() == 0, "{message}");
+fn kept_logits_take_four_bytes_each() {
+    on_own_gpu(|runtime, _| {
+        let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
+        let chunks = [Chunk { tokens: &[1, 2, 3], position: 0, pages: &[0], logits: 1, input: &[] }];
+        let mut kept = Logits::new(VOCABULARY);
+        model.step(&chunks, &mut |batch| batch.keep(0, &mut kept)).unwrap();
+        drop(model);
+        assert_eq!(held_bytes(runtime), 4 * VOCABULARY as u64);
+    });
+}
+
+#[test]
+fn a_model_loads_while_another_is_in_a_pass() {
+    let checkpoint = Checkpoint::open(&fixture("mistral")).unwrap();
+    let chunks = [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 1, input: &[] }];
+    on_own_gpu(|runtime, gpu| {
+        let first = checkpoint.load(runtime, OPTIONS).unwrap();
+        gpu.pause_at("attention");
+        thread::scope(|scope| {
+            let passing = scope.spawn(|| logits_of(&first, &chunks).unwrap());
+            gpu.wait_until_paused();
+            let second = checkpoint.load(runtime, OPTIONS);
+            assert!(!passing.is_finished());
+            gpu.resume();
+            assert!(logits_of(&second.unwrap(), &chunks).unwrap() == passing.join().unwrap());
+        });
+    });
+}
+
+#[test]
+fn a_pass_launches_as_much_for_many_sequences_as_for_one() {
+    on_own_gpu(|runtime, gpu| {
+        let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
+        let pages = Vec::from_iter((0..20).map(|page| [page]));
+        let chunk = |pages| Chunk { tokens: &[1, 2], position: 0, pages, logits: 1, input: &[] };
+        let chunks: Vec<_> = pages.iter().map(|pages| chunk(&pages[..])).collect();
+        let [one, many] = [1, 20].map(|count| {
+            let before = gpu.counts();
+            model.step(&chunks[..count], &mut |_| Ok(())).unwrap();
+            (gpu.counts() - before).kernel_launches
+        });
+        assert!(one > 0 && one == many, "{one} and {many}");
+    });
+}
+
+#[test]
+fn kernels_that_are_wrong_are_done_without() {
+    let gpu = stand_in().unused_gpu();
+    gpu.break_tensor_cores();
+    let runtime = Runtime::cuda(gpu.ordinal(), 1).unwrap();
+    let refused =
+        runtime.kernel_checks().iter().filter(|check| check.fault.is_some()).map(|check| check.kernel);
+    assert_eq!(Vec::from_iter(refused), [Kernel::Attention, Kernel::Product, Kernel::Quantized]);
+    for name in ["llama.gguf", "t5"] {
+        let error = error_of(&runtime, name, OPTIONS);
+        assert!(error < 4e-2, "{name} is off by {error}");
+    }
+    assert_eq!(gpu.violations(), [""; 0]);
+}
+
+#[test]
+fn a_gpu_with_little_shared_memory_runs_the_tiles_that_fit() {
+    let (gpu, runtime) = (stand_in().gpu(ADA), Runtime::cuda(ADA, 1).unwrap());
+    assert!(runtime.kernel_checks().iter().all(|check| check.fault.is_none()));
+    assert!(error_of(&runtime, "mistral", OPTIONS) < 4e-2);
+    assert_eq!(gpu.violations(), [""; 0]);
+}
+
+#[test]
+fn a_gpu_that_is_too_old_or_not_there_is_refused_with_the_reason() {
+    stand_in();
+    for (ordinal, cause) in [(TURING, "compute capability 7.5, and 8.0"), (99, "there is no cuda:99")] {
+        let Err(Error::Input(message)) = Runtime::cuda(ordinal, 1) else { panic!("it should be refused") };
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_lost_gpu_fails_passes_and_loads() {
+    let ((runtime, gpu), checkpoint) = (open(), Checkpoint::open(&fixture("mistral")).unwrap());
+    let model = checkpoint.load(&runtime, OPTIONS).unwrap();
+    let chunks = [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 0, input: &[] }];
+    logits_of(&model, &chunks).and_then(|_| runtime.check_device()).unwrap();
+    gpu.lose();
+    assert!(matches!(logits_of(&model, &chunks), Err(Error::Internal(_))));
+    assert!(matches!(checkpoint.load(&runtime, OPTIONS), Err(Error::Internal(_))));
+    assert!(runtime.check_device().is_err());
 }

@@ -191,7 +191,7 @@ fn with(name: &str, settings: Value) -> TempDir {
 }
 
 /// Each sequence's logits past its input, from passes that take `chunk_tokens` of each.
-fn run(
+pub fn run(
     model: &Model,
     sequences: &[Vec<Token>],
     input_tokens: usize,

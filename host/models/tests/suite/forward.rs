@@ -126,7 +126,7 @@ fn the_benchmark_has_the_peers_keys() {
 }
 
 /// All the logits of all the sequences, from passes that take a random few tokens of each.
-fn ragged(model: &Model, sequences: &[Vec<Token>], seed: u64) -> Vec<Vec<Vec<f32>>> {
+pub fn ragged(model: &Model, sequences: &[Vec<Token>], seed: u64) -> Vec<Vec<Vec<f32>>> {
     let mut random = StdRng::seed_from_u64(seed);
     let count = sequences.len();
     let pages: Vec<Vec<u32>> =

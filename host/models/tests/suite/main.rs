@@ -2,14 +2,14 @@
 
 mod bench;
 mod checkpoints;
+mod cuda;
 mod device;
 mod families;
 mod forward;
 mod generation;
 mod gguf;
 mod hub;
-mod kernels;
-mod packed;
+mod pair;
 mod reference;
 mod sampling;
 mod tiny;
@@ -23,7 +23,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-const OPTIONS: LoadOptions = LoadOptions { dtype: None, q8: false, step_tokens: 192 };
+const OPTIONS: LoadOptions = LoadOptions { dtype: None, q8: false, step_tokens: 192, step_sequences: 40 };
 
 fn smollm2() -> PathBuf {
     fetch(SMOLLM2, None, Files::All, Arc::new(|_| {})).unwrap()

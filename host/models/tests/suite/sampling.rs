@@ -10,7 +10,7 @@ use crate::seeded;
 
 const DRAWS: usize = 3000;
 
-pub fn finite() -> impl Strategy<Value = f32> {
+fn finite() -> impl Strategy<Value = f32> {
     use proptest::num::f32::{NEGATIVE, NORMAL, POSITIVE, SUBNORMAL, ZERO};
     prop_oneof![
         POSITIVE | NEGATIVE | NORMAL | SUBNORMAL | ZERO,

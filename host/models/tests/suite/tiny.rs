@@ -24,10 +24,16 @@ pub struct Tiny {
 
 impl Default for Tiny {
     fn default() -> Self {
+        Self::with_heads(6, 2, 20)
+    }
+}
+
+impl Tiny {
+    pub fn with_heads(queries: usize, kv: usize, dim: usize) -> Self {
         let config = json!({
             "model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": 38,
-            "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2,
-            "head_dim": 20, "rope_theta": 500.0, "rope_scaling": null, "tie_word_embeddings": true,
+            "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": queries, "num_key_value_heads": kv,
+            "head_dim": dim, "rope_theta": 500.0, "rope_scaling": null, "tie_word_embeddings": true,
         });
         let mut shapes = BTreeMap::from([
             ("model.embed_tokens.weight".to_owned(), vec![VOCABULARY, 38]),
@@ -36,10 +42,10 @@ impl Default for Tiny {
         for layer in 0..2 {
             for (name, shape) in [
                 ("input_layernorm", vec![38]),
-                ("self_attn.q_proj", vec![120, 38]),
-                ("self_attn.k_proj", vec![40, 38]),
-                ("self_attn.v_proj", vec![40, 38]),
-                ("self_attn.o_proj", vec![38, 120]),
+                ("self_attn.q_proj", vec![queries * dim, 38]),
+                ("self_attn.k_proj", vec![kv * dim, 38]),
+                ("self_attn.v_proj", vec![kv * dim, 38]),
+                ("self_attn.o_proj", vec![38, queries * dim]),
                 ("post_attention_layernorm", vec![38]),
                 ("mlp.gate_proj", vec![70, 38]),
                 ("mlp.up_proj", vec![70, 38]),
@@ -50,9 +56,7 @@ impl Default for Tiny {
         }
         Self { config, shapes, dtype: DType::Bf16, shards: 1 }
     }
-}
 
-impl Tiny {
     /// The default with these settings added or replaced.
     pub fn with(settings: Value) -> Self {
         let mut tiny = Self::default();

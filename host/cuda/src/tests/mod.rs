@@ -1,0 +1,27 @@
+//! The kernels against the host's arithmetic. They run on the stand-in driver, or with `BULKHEAD_TEST_GPU`
+//! set on the machine's first GPU. Attention and the row kernels are tested through whole models.
+
+mod product;
+mod ptx;
+mod sampling;
+
+use std::sync::LazyLock;
+
+use stand_in_driver::{Device, StandIn};
+
+use crate::Gpu;
+
+static GPU: LazyLock<Gpu> = LazyLock::new(|| {
+    if std::env::var_os("BULKHEAD_TEST_GPU").is_none() {
+        // An H100 has room for every tile.
+        StandIn::in_process(&[Device { shared_bytes: 227 << 10, ..Device::default() }]);
+    }
+    Gpu::open(0, 1).unwrap()
+});
+
+#[test]
+fn an_array_may_be_longer_than_a_lane() {
+    let numbers = Vec::from_iter(0..crate::LOAD_BYTES as u32 / 2 + 9);
+    let buffer = GPU.array(&numbers).unwrap();
+    assert!(GPU.urgent_lane().download::<u32>(buffer.address(), numbers.len()).unwrap() == numbers);
+}
