@@ -76,9 +76,8 @@ impl Region {
     }
 
     #[inline(always)]
-    fn pointer(&self, address: u64, thread: usize) -> *mut u8 {
-        let copy = u64::from(self.thread_stride as u32) * u64::from(thread as u32);
-        self.host.wrapping_add(address.wrapping_sub(self.start).wrapping_add(copy) as usize)
+    fn pointer(&self, address: u64) -> *mut u8 {
+        self.host.wrapping_add(address.wrapping_sub(self.start) as usize)
     }
 }
 
@@ -191,7 +190,7 @@ impl<'a> Memory<'a> {
         );
         let region =
             self.region(space, address, bytes).map_err(|error| error.within(format!("thread {thread}")))?;
-        Ok(region.pointer(address, thread))
+        Ok(region.pointer(address + region.thread_stride * thread as u64))
     }
 
     /// A host pointer to `bytes` bytes for every lane. The size is a power of two, and at most 16.
@@ -208,6 +207,7 @@ impl<'a> Memory<'a> {
         // The lanes nearly always stay within one region, and can then be checked all at once.
         if let Some(&first) = addresses.get(lanes.trailing_zeros() as usize)
             && let Ok(region) = self.region(address.space, first, bytes)
+            && region.thread_stride == 0
         {
             let is_active = |lane: usize| lanes & 1 << lane != 0;
             let mut wrong = 0;
@@ -217,7 +217,7 @@ impl<'a> Memory<'a> {
                 let outside = (offset | (region.bytes - bytes).wrapping_sub(offset)) >> 63;
                 wrong |= if is_active(lane) { outside | address & (bytes - 1) } else { 0 };
             }
-            let pointer = |lane: usize| region.pointer(addresses[lane], warp.first_thread + lane);
+            let pointer = |lane: usize| region.pointer(addresses[lane]);
             match (wrong, lanes) {
                 (0, ALL_LANES) => return Ok(each_lane(pointer)),
                 (0, _) => return Ok(each_lane(|lane| if is_active(lane) { pointer(lane) } else { spare })),

@@ -57,7 +57,8 @@ impl Registers {
     /// A bit for each lane in which a predicate is true.
     #[inline(always)]
     pub fn ballot(&self, predicate: Word) -> u32 {
-        self.read(predicate).iter().zip(0..).fold(0, |mask, (value, lane)| mask | (value & 1) << lane)
+        let values = self.read(predicate);
+        (0..LANES).fold(0, |mask, lane| mask | values[lane].wrapping_neg() & 1 << lane)
     }
 
     #[inline(always)]

@@ -65,8 +65,8 @@ fn gather<T>(address: Address, words: Vec<Word>, extend: impl Fn(T) -> u32 + Sen
             let pointers =
                 memory.locate(warp, address, warp.registers.active, (words.len() * size_of::<T>()) as u64)?;
             for (index, &word) in words.iter().enumerate() {
-                // SAFETY: Each pointer has room for all the words, and `T` is an integer.
                 let values = each_lane(|lane| {
+                    // SAFETY: Each pointer has room for all the words, and `T` is an integer.
                     extend(unsafe { pointers[lane].cast::<T>().add(index).read_unaligned() })
                 });
                 warp.registers.write(word, &values);

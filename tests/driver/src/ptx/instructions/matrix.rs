@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code, reason = "shared memory is reached through raw pointers")]
 
+use std::hint::black_box;
+
 use super::{elements, sources, targets, unknown};
 use crate::error::Result;
 use crate::ptx::decode::Decoder;
@@ -108,29 +110,33 @@ impl Fragments {
             #[inline(always)]
             move |warp, memory| {
                 let registers = &mut warp.registers;
-                let mut sums = [[0.0; LANES]; 4];
-                for (sum, c) in sums.iter_mut().zip(&self.c) {
-                    *sum = registers.read(c.low).map(f32::from_bits);
+                // The rows of C, in an upper and a lower tile. Each has its even columns and then its odd ones.
+                let mut sums = [[[0.0; 8]; 8]; 2];
+                for (index, c) in self.c.iter().enumerate() {
+                    for (row, words) in
+                        sums[index / 2].iter_mut().zip(registers.read(c.low).as_chunks::<4>().0)
+                    {
+                        row.as_chunks_mut().0[index % 2] = words.map(f32::from_bits);
+                    }
                 }
                 for (a, b) in self.a.chunks_exact(2).zip(&self.b) {
-                    let words = [registers.read(a[0].low), registers.read(a[1].low), registers.read(b.low)];
-                    let mut numbers = [[[0.0; LANES]; 3]; PARTS];
-                    for (part, tiles) in numbers.iter_mut().enumerate() {
-                        for (tile, words) in tiles.iter_mut().zip(words) {
-                            *tile = each_lane(|lane| widen(words[lane], part));
-                        }
+                    let b = registers.read(b.low);
+                    let mut b = each_lane(|index| b[COLUMN_ORDER[index % 8] * 4 + index / 8]);
+                    if memory.has_broken_tensor_cores {
+                        b[LANES * 3 / 4..].fill(0);
                     }
-                    for [upper, lower, columns] in &numbers {
-                        add_products::<0>(&mut sums, upper, lower, columns);
-                        add_products::<1>(&mut sums, upper, lower, columns);
-                        add_products::<2>(&mut sums, upper, lower, columns);
-                        if !memory.has_broken_tensor_cores {
-                            add_products::<3>(&mut sums, upper, lower, columns);
+                    for part in 0..PARTS {
+                        let b = each_lane(|index| widen(b[index], part));
+                        for (sums, a) in sums.iter_mut().zip(a) {
+                            let a = registers.read(a.low);
+                            add_products(sums, &each_lane(|lane| widen(a[lane], part)), &b);
                         }
                     }
                 }
-                for (sum, d) in sums.iter().zip(&self.d) {
-                    registers.write(d.low, &sum.map(f32::to_bits));
+                for (index, d) in self.d.iter().enumerate() {
+                    let words =
+                        each_lane(|lane| sums[index / 2][lane / 4][index % 2 * 4 + lane % 4].to_bits());
+                    registers.write(d.low, &words);
                 }
                 Ok(())
             },
@@ -138,19 +144,20 @@ impl Fragments {
     }
 }
 
-type Tile = [f32; LANES];
+const COLUMN_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 
-/// Adds to every sum the one product whose factors are in word `WORD` of their lines.
+/// Adds the product of an 8 x 4 matrix and a 4 x 8 matrix.
 #[inline(always)]
-fn add_products<const WORD: usize>(sums: &mut [Tile; 4], upper: &Tile, lower: &Tile, columns: &Tile) {
-    let even = each_lane(|lane| columns[lane % 4 * 8 + WORD]);
-    let odd = each_lane(|lane| columns[lane % 4 * 8 + 4 + WORD]);
-    let (upper, lower) =
-        (each_lane(|lane| upper[lane / 4 * 4 + WORD]), each_lane(|lane| lower[lane / 4 * 4 + WORD]));
-    for lane in 0..LANES {
-        sums[0][lane] += upper[lane] * even[lane];
-        sums[1][lane] += upper[lane] * odd[lane];
-        sums[2][lane] += lower[lane] * even[lane];
-        sums[3][lane] += lower[lane] * odd[lane];
+fn add_products(sums: &mut [[f32; 8]; 8], a: &[f32; LANES], b: &[f32; LANES]) {
+    for (row, a) in sums.iter_mut().zip(a.as_chunks::<4>().0) {
+        let mut sums = *row;
+        for (a, b) in a.iter().zip(b.as_chunks::<8>().0) {
+            for (sum, b) in sums.iter_mut().zip(b) {
+                *sum += a * b;
+            }
+        }
+        *row = sums;
+        // Otherwise the compiler vectorises across the rows, and spends most of its time transposing.
+        black_box(row);
     }
 }
