@@ -171,3 +171,76 @@ fn fma_f16(a: u32, b: u32, c: u32) -> u32 {
     let truncated = sum.to_bits().wrapping_sub((sum.to_bits() ^ residual.to_bits()) >> 31);
     f32_to_f16(if residual.abs() > 0.0 { f32::from_bits(truncated | 1) } else { sum })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address_space::AddressSpace;
+    use crate::ptx::memory::Memory;
+    use crate::ptx::opcode::{Opcode, Type};
+    use crate::ptx::scalar::Scalar;
+    use crate::ptx::warp::Warp;
+
+    /// Zeros, shift counts, infinities, NaNs, subnormal numbers, ties and the ends of each range.
+    const EDGES: [u32; 20] = [
+        0,
+        1,
+        31,
+        32,
+        64,
+        256,
+        0x8000_0000,
+        0xffff_ffff,
+        0x7fff_ffff,
+        0x7f80_0000,
+        0xff80_0000,
+        0x3f80_1000,
+        0x3f81_8000,
+        0x477f_f000,
+        0x3300_0000,
+        0x387f_e000,
+        0xc2fc_0000,
+        0x7c00_fbff,
+        0x3c01_0001,
+        0x1000_3e00,
+    ];
+
+    #[test]
+    fn every_twin_agrees_with_the_plain_definition() {
+        let mut state = 1u64;
+        let mut random_word = || {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let (choice, word) = (state >> 62, (state >> 28) as u32);
+            [EDGES[word as usize % EDGES.len()], word % 70, word, word & 0x87ff_ffff | 0x3800_0000]
+                [choice as usize]
+        };
+        let (addresses, mut warp) = (AddressSpace::default(), Warp::default());
+        let mut memory = Memory::new(&addresses, 0);
+        let registers = [2, 4, 6, 8, 10, 12].map(|low| Register { low, high: low + 1 });
+        let [of_twin, of_plain, sources @ ..] = registers;
+        warp.registers.reserve(14);
+        warp.registers.active = u32::MAX;
+
+        for &opcode in OPCODES {
+            let scalar = Scalar::decode(&mut Opcode::new(opcode)).unwrap();
+            let (output, sources) = (scalar.output, &sources[..scalar.inputs.len()]);
+            let ops =
+                [bind(opcode, of_twin, sources).unwrap(), scalar.bind_plain(of_plain, sources.to_vec())];
+            for _ in 0..500 {
+                for word in sources.iter().flat_map(|source| [source.low, source.high]) {
+                    warp.registers.write(word, &std::array::from_fn(|_| random_word()));
+                }
+                ops.iter().for_each(|op| op(&mut warp, &mut memory).unwrap());
+                for lane in 0..LANES {
+                    let read = |register| warp.registers.read_lane(register, lane);
+                    let result = |register| match output {
+                        Type::Float(format) if format.decode(read(register)).is_nan() => None,
+                        _ => Some(output.integer(read(register))),
+                    };
+                    let inputs = || sources.iter().map(|&source| read(source)).collect::<Vec<_>>();
+                    assert_eq!(result(of_twin), result(of_plain), "{opcode} of {:x?}", inputs());
+                }
+            }
+        }
+    }
+}
