@@ -25,7 +25,7 @@ impl Scheduler {
         // Each further round follows an eviction or a parking, so they are few.
         while self.review_at.is_some_and(|at| at <= now) {
             self.review_at = None;
-            if !self.squeeze(now) {
+            if !self.shrink_budgets(now) {
                 return;
             }
             let head = self.admit_waiters(now);
@@ -118,7 +118,7 @@ impl Scheduler {
             settled.admits(job, &self.config)
         };
         let count = (0..=busy.len()).find(|&count| fits_beside(&busy[count..]))?;
-        // One whose going would not help, such as one in the other place, stays after all.
+        // One whose going would not help, such as one on another device, stays after all.
         let mut staying = busy.split_off(count);
         let mut victims = Vec::new();
         for model in busy.into_iter().rev() {

@@ -10,7 +10,7 @@ impl Scheduler {
     /// Panics unless the ledger, the leases and the page tables agree and every limit holds.
     pub fn audit(&self) {
         let config = &self.config;
-        let mut books = Ledger::new(config.budget, config.reserved_bytes);
+        let mut books = Ledger::new(config);
         let mut leases = BTreeMap::new();
         let mut holders = BTreeMap::new();
         let mut instances = Vec::new();
@@ -53,7 +53,7 @@ impl Scheduler {
 
         assert!(leases.is_empty() && holders.is_empty(), "a job holds something that is gone");
         assert_eq!(books, self.ledger, "the books do not balance");
-        assert!(lasting.bytes_to_finish().fits(config.budget), "the longest sequence could not finish");
+        assert!(lasting.bytes_to_finish().fits(config.budget()), "the longest sequence could not finish");
         assert!(self.models().count() <= config.max_loaded_models, "too many models are loaded");
         // One errand may be beyond the plugins' budget.
         if let Some(errand) = instances.iter().position(|job| job.is_errand()) {

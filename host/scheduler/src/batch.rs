@@ -1,17 +1,18 @@
-//! Plans one forward pass at a time: pages for those who need them, then one model's ragged batch.
+//! Plans one forward pass at a time for each device: pages for those who need them, then one model's ragged batch.
 
 use std::time::Duration;
 
 use crate::job::Job;
 use crate::pages::Sequence;
-use crate::{JobId, Key, Scheduler, Time, Token};
+use crate::{DeviceId, JobId, Key, Scheduler, Time, Token};
 
 /// One forward pass of one model.
 #[derive(Debug)]
 pub struct Step {
     /// The model to run.
     pub model: Key,
-    /// At most one for each sequence, and `max_batch_size + prefill_tokens` tokens in all.
+    /// At most one for each sequence, and `max_batch_size` tokens more than the device's
+    /// `prefill_tokens` allow in all.
     pub chunks: Vec<Chunk>,
 }
 
@@ -47,18 +48,19 @@ impl Scheduler {
         sequence.logits_from = Some(logits_from);
     }
 
-    /// The next pass, for the model that has had the least compute. Carry out what
+    /// A device's next pass, for the model that has had the least compute. Carry out what
     /// [`poll`](Self::poll) returns before running it, and [`complete`](Self::complete) it before
-    /// planning another.
-    pub fn plan(&mut self) -> Option<Step> {
-        let ready = self.provide_pages();
+    /// planning another for the same device.
+    pub fn plan(&mut self, device: DeviceId) -> Option<Step> {
+        let ready = self.provide_pages(device);
         let models = ready.iter().map(|&(_, model)| model);
         let model = models.min_by_key(|model| self.residents[model].compute)?;
-        self.compute_floor = self.compute_floor.max(self.residents[&model].compute);
+        let compute_floor = self.devices[&device].compute_floor.max(self.residents[&model].compute);
+        self.device_mut(device).compute_floor = compute_floor;
 
         let ids = ready.iter().filter(|&&(_, key)| key == model).map(|&(id, _)| id);
         let sequences: Vec<_> = ids.filter_map(|id| Some((id, self.jobs[&id].sequence.as_ref()?))).collect();
-        let shares = share_tokens(&sequences, self.config.prefill_tokens);
+        let shares = share_tokens(&sequences, self.residents[&model].token_budget.tokens());
         let chunks: Vec<_> = std::iter::zip(sequences, shares)
             .filter(|&(_, count)| count > 0)
             .map(|((job, sequence), count)| chunk(job, sequence, count))
@@ -70,9 +72,13 @@ impl Scheduler {
     /// Records a pass that took `elapsed`. `None` means that it failed: its pages are not to be
     /// trusted, and its jobs do not run again.
     pub fn complete(&mut self, step: &Step, elapsed: Option<Duration>, now: Time) {
-        let (floor, page_tokens) = (self.compute_floor, self.config.page_tokens);
+        let page_tokens = self.config.page_tokens;
         let model = self.residents.get_mut(&step.model).expect("a model stays while it runs");
-        model.compute = floor + elapsed.unwrap_or_default();
+        model.compute = self.devices[&model.need.device()].compute_floor + elapsed.unwrap_or_default();
+        if let Some(elapsed) = elapsed {
+            let tokens = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+            model.token_budget.observe(tokens, elapsed, self.config.target_step_time);
+        }
         for chunk in &step.chunks {
             let job = self.jobs.get_mut(&chunk.job).expect("a job stays while it runs");
             let Some(sequence) = &mut job.sequence else { continue };
@@ -104,32 +110,33 @@ impl Scheduler {
                 self.finish(chunk.job, now);
             }
         }
-        if self.next_gpu_budget_bytes.is_some() {
+        if self.devices.values().any(|device| device.next_budget_bytes.is_some()) {
             self.review_soon();
         }
     }
 
-    /// Finds pages for the sequences that are owed logits, oldest first, and returns those that have them.
-    fn provide_pages(&mut self) -> Vec<(JobId, Key)> {
+    /// Finds pages for a device's sequences that are owed logits, oldest first, and returns those that
+    /// have them.
+    fn provide_pages(&mut self, device: DeviceId) -> Vec<(JobId, Key)> {
         let mut ready = Vec::new();
-        let mut short_in = Vec::new();
+        let mut is_short = false;
         for rank in 0..self.admitted.len() {
             let id = self.admitted[rank];
             let job = &self.jobs[&id];
             let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
-            let (starts, place) = (sequence.block_table.is_empty(), job.place());
+            if job.device() != Some(device) || sequence.logits_from.is_none() || !self.is_loaded(model) {
+                continue;
+            }
             // Room that comes free is kept for the older sequence that is short of it.
-            if sequence.logits_from.is_none()
-                || !self.is_loaded(model)
-                || (starts && short_in.contains(&place))
-            {
+            let starts = sequence.block_table.is_empty();
+            if starts && is_short {
                 continue;
             }
             self.adopt_pages(id, model);
             if self.take_pages_or_preempt(rank, model) {
                 ready.push((id, model));
             } else {
-                short_in.push(place);
+                is_short = true;
                 if starts {
                     self.release_pages(id);
                 }
@@ -141,7 +148,7 @@ impl Scheduler {
     fn take_pages_or_preempt(&mut self, rank: usize, model: Key) -> bool {
         let id = self.admitted[rank];
         while !self.take_pages(id, model) {
-            let is_rival = |job: &Job| job.has_pages() && job.place() == self.jobs[&id].place();
+            let is_rival = |job: &Job| job.has_pages() && job.device() == self.jobs[&id].device();
             let newest = self.admitted[rank + 1..].iter().rfind(|id| is_rival(&self.jobs[id]));
             let Some(&newest) = newest else { return false };
             self.preempt(newest);

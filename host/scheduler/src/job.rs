@@ -2,7 +2,7 @@
 
 use crate::ledger::Account;
 use crate::pages::Sequence;
-use crate::{Action, Bytes, Key, Need, Place, Reason, Scheduler, Time, Token};
+use crate::{Action, Bytes, DeviceId, Key, Need, Reason, Scheduler, Time, Token};
 
 /// Names a job. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -69,13 +69,13 @@ impl Job {
     }
 
     /// Where its model is.
-    pub fn place(&self) -> Option<Place> {
-        self.needs.iter().find(|need| need.is_model()).map(Need::place)
+    pub fn device(&self) -> Option<DeviceId> {
+        self.needs.iter().find(|need| need.is_model()).map(Need::device)
     }
 
     /// What it holds from its admission to its end.
     pub fn charges(&self) -> [(Account, Bytes); 2] {
-        [(Account::Plugins, Place::Host.bytes(self.plugin_bytes)), (Account::Other, self.other_bytes)]
+        [(Account::Plugins, DeviceId::HOST.bytes(self.plugin_bytes)), (Account::Other, self.other_bytes)]
     }
 
     /// Runs a plugin and no model, such as to render a prompt. It ends soon, whatever else runs.

@@ -1,8 +1,10 @@
 //! The books: every byte is charged to an account before it is allocated.
 
-use crate::{Bytes, Place};
+use std::collections::BTreeMap;
 
-/// One place's budget and what is charged to it, in bytes.
+use crate::{Bytes, Config, DeviceId};
+
+/// One device's budget and what is charged to it, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Memory {
     /// All that may be charged.
@@ -24,6 +26,16 @@ impl Memory {
     pub fn used(&self) -> u64 {
         self.weights + self.kv + self.prefix_cache + self.plugins + self.other
     }
+
+    fn balance(&mut self, account: Account) -> &mut u64 {
+        match account {
+            Account::Weights => &mut self.weights,
+            Account::Kv => &mut self.kv,
+            Account::PrefixCache => &mut self.prefix_cache,
+            Account::Plugins => &mut self.plugins,
+            Account::Other => &mut self.other,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -36,31 +48,39 @@ pub(crate) enum Account {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Ledger([Memory; 2]);
+pub(crate) struct Ledger(BTreeMap<DeviceId, Memory>);
 
 impl Ledger {
-    pub fn new(budget: Bytes, reserved_bytes: u64) -> Self {
-        let host =
-            Memory { budget: budget.host, other: reserved_bytes.min(budget.host), ..Memory::default() };
-        Self([host, Memory { budget: budget.gpu, ..Memory::default() }])
+    pub fn new(config: &Config) -> Self {
+        let books = config.devices.iter().map(|(&id, device)| {
+            let budget = device.budget_bytes;
+            let other = if id == DeviceId::HOST { config.reserved_bytes.min(budget) } else { 0 };
+            (id, Memory { budget, other, ..Memory::default() })
+        });
+        Self(books.collect())
     }
 
-    pub fn memory(&self, place: Place) -> Memory {
-        self.0[place as usize]
+    pub fn memory(&self, device: DeviceId) -> Memory {
+        self.0[&device]
     }
 
     pub fn free(&self) -> Bytes {
-        Bytes::each(|place| self.memory(place).budget - self.memory(place).used())
+        self.each(|memory| memory.budget - memory.used())
+    }
+
+    /// One figure from each device's books.
+    pub fn each(&self, figure: impl Fn(&Memory) -> u64) -> Bytes {
+        self.0.iter().map(|(&device, memory)| (device, figure(memory))).collect()
     }
 
     /// Room must have been made first.
     pub fn charge(&mut self, account: Account, bytes: Bytes) {
         assert!(bytes.fits(self.free()), "{bytes:?} charged without room in {self:?}");
-        Place::BOTH.into_iter().for_each(|place| *self.balance(place, account) += bytes[place]);
+        self.0.iter_mut().for_each(|(&device, memory)| *memory.balance(account) += bytes[device]);
     }
 
     pub fn credit(&mut self, account: Account, bytes: Bytes) {
-        Place::BOTH.into_iter().for_each(|place| *self.balance(place, account) -= bytes[place]);
+        self.0.iter_mut().for_each(|(&device, memory)| *memory.balance(account) -= bytes[device]);
     }
 
     pub fn transfer(&mut self, from: Account, to: Account, bytes: Bytes) {
@@ -69,19 +89,8 @@ impl Ledger {
     }
 
     /// Room must have been made first.
-    pub fn resize(&mut self, place: Place, budget_bytes: u64) {
-        assert!(self.memory(place).used() <= budget_bytes, "{self:?} cut to {budget_bytes} without room");
-        self.0[place as usize].budget = budget_bytes;
-    }
-
-    fn balance(&mut self, place: Place, account: Account) -> &mut u64 {
-        let memory = &mut self.0[place as usize];
-        match account {
-            Account::Weights => &mut memory.weights,
-            Account::Kv => &mut memory.kv,
-            Account::PrefixCache => &mut memory.prefix_cache,
-            Account::Plugins => &mut memory.plugins,
-            Account::Other => &mut memory.other,
-        }
+    pub fn resize(&mut self, device: DeviceId, budget_bytes: u64) {
+        assert!(self.memory(device).used() <= budget_bytes, "{self:?} cut to {budget_bytes} without room");
+        self.0.entry(device).and_modify(|memory| memory.budget = budget_bytes);
     }
 }

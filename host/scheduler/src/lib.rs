@@ -8,33 +8,36 @@
 //! plugin image. A *job* leases some residents and holds some memory of its own, and one that
 //! generates also has a *sequence*, which takes KV pages as it grows.
 //!
-//! Memory is in one of two [`Place`]s, each with its own budget. A model's weights and pages are all
-//! in one of them, and everything else is on the host.
+//! Each device, which is the host or a GPU, has its own ledger and runs its own steps. A model's
+//! weights and pages are all on one device, and everything else is on the host.
 //!
 //! This crate is internal to Bulkhead, and its API may change in any release.
 
 mod admission;
 mod audit;
 mod batch;
+mod device;
 mod job;
 mod ledger;
 mod pages;
-mod place;
+mod placement;
 mod residency;
 mod room;
-mod squeeze;
+mod shrink;
 mod tally;
+mod token_budget;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use batch::{Chunk, Step};
+pub use device::{Bytes, DeviceConfig, DeviceId, MAX_GPUS};
 pub use job::{JobId, JobSpec, SequenceSpec};
 pub use ledger::Memory;
-pub use place::{Bytes, Place};
 pub use residency::{Key, Kind, Need, Policy, Reason, Residency};
 pub use tally::Refusal;
 
+use device::DeviceState;
 use job::{Job, Stage};
 use ledger::Ledger;
 use residency::Resident;
@@ -49,6 +52,7 @@ pub type Time = Duration;
 pub struct Scheduler {
     config: Config,
     ledger: Ledger,
+    devices: BTreeMap<DeviceId, DeviceState>,
     residents: BTreeMap<Key, Resident>,
     policies: BTreeMap<Key, Policy>,
     jobs: BTreeMap<JobId, Job>,
@@ -59,10 +63,6 @@ pub struct Scheduler {
     actions: Vec<Action>,
     /// When the queue must be looked at again. An event that may let a job in makes it zero.
     review_at: Option<Time>,
-    /// The compute time of the model that ran last. No model starts behind it, so none saves up credit.
-    compute_floor: Duration,
-    /// Waits for the running step to end.
-    next_gpu_budget_bytes: Option<u64>,
     next_job: u64,
     /// Orders cached pages across models.
     page_clock: u64,
@@ -72,8 +72,8 @@ pub struct Scheduler {
 /// The limits that a [`Scheduler`] keeps to.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// All that may be charged.
-    pub budget: Bytes,
+    /// The host, and any GPUs.
+    pub devices: BTreeMap<DeviceId, DeviceConfig>,
     /// Charged to the host from the start, for memory that the caller bounds by itself.
     pub reserved_bytes: u64,
     /// Plugin instances together. A job that needs more runs alone, and one job with no model may
@@ -89,8 +89,16 @@ pub struct Config {
     pub drain_limit: Duration,
     /// Tokens in a KV page.
     pub page_tokens: usize,
-    /// Prompt tokens in one step. Half as many share a step with sequences that are decoding.
-    pub prefill_tokens: usize,
+    /// How long a step of prompt tokens should take. Half as many tokens share a step with
+    /// sequences that are decoding.
+    pub target_step_time: Duration,
+}
+
+impl Config {
+    /// All that may be charged to each device.
+    pub fn budget(&self) -> Bytes {
+        self.devices.iter().map(|(&id, device)| (id, device.budget_bytes)).collect()
+    }
 }
 
 /// Something that the caller must do before it acts on anything later.
@@ -128,7 +136,8 @@ impl Scheduler {
     /// A scheduler with nothing loaded.
     pub fn new(config: Config) -> Self {
         Self {
-            ledger: Ledger::new(config.budget, config.reserved_bytes),
+            ledger: Ledger::new(&config),
+            devices: config.devices.keys().map(|&id| (id, DeviceState::default())).collect(),
             config,
             residents: BTreeMap::new(),
             policies: BTreeMap::new(),
@@ -137,8 +146,6 @@ impl Scheduler {
             admitted: Vec::new(),
             actions: Vec::new(),
             review_at: None,
-            compute_floor: Duration::ZERO,
-            next_gpu_budget_bytes: None,
             next_job: 0,
             page_clock: 0,
             counters: Counters::default(),
@@ -159,9 +166,9 @@ impl Scheduler {
         self.review_at
     }
 
-    /// The ledger of one place.
-    pub fn memory(&self, place: Place) -> Memory {
-        self.ledger.memory(place)
+    /// The ledger of one device.
+    pub fn memory(&self, device: DeviceId) -> Memory {
+        self.ledger.memory(device)
     }
 
     /// Totals since the start.
@@ -190,6 +197,10 @@ impl Scheduler {
             && self.admitted.is_empty()
             && self.review_at.is_none()
             && self.residents.values().all(|resident| resident.loaded_at.is_some())
+    }
+
+    fn device_mut(&mut self, id: DeviceId) -> &mut DeviceState {
+        self.devices.get_mut(&id).expect("only configured devices are named")
     }
 
     fn review_by(&mut self, at: Time) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use sha2::{Digest, Sha256};
 
 use crate::ledger::Account;
-use crate::{Action, Bytes, JobId, Key, Place, Reason, Scheduler, SequenceSpec, Token};
+use crate::{Action, Bytes, DeviceId, JobId, Key, Reason, Scheduler, SequenceSpec, Token};
 
 /// Stands for a full page's tokens and all before them. A collision would show one caller
 /// another's prompt, so the hash is a cryptographic one.
@@ -162,6 +162,9 @@ impl Scheduler {
     pub(crate) fn take_pages(&mut self, id: JobId, model: Key) -> bool {
         let sequence = self.sequence_mut(id);
         let count = sequence.missing_pages();
+        if count == 0 {
+            return true;
+        }
         let bytes = sequence.page_bytes * count;
         if !self.make_room(bytes, Reason::Memory(None)) {
             return false;
@@ -211,9 +214,9 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn drop_oldest_cached_page(&mut self, place: Place) -> bool {
+    pub(crate) fn drop_oldest_cached_page(&mut self, device: DeviceId) -> bool {
         let with_cache =
-            self.residents.values_mut().filter(|r| r.need.place() == place && r.pool.cached_pages() > 0);
+            self.residents.values_mut().filter(|r| r.need.device() == device && r.pool.cached_pages() > 0);
         let Some(model) = with_cache.min_by_key(|r| r.pool.cached.keys().next().copied()) else {
             return false;
         };

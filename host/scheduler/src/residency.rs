@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use crate::ledger::Account;
 use crate::pages::Pool;
-use crate::{Action, Bytes, JobId, Place, Scheduler, Time};
+use crate::token_budget::TokenBudget;
+use crate::{Action, Bytes, DeviceId, JobId, Scheduler, Time};
 
 /// Names a resident by its content, so that jobs with equal keys share one copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,7 +16,7 @@ pub struct Key(pub [u8; 32]);
 /// A resident that a job needs, and what it costs.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
-    /// Which one.
+    /// Which one. While it is resident or any job needs it, every need with this key must be the same.
     pub key: Key,
     /// What it is.
     pub kind: Kind,
@@ -29,9 +30,11 @@ pub enum Kind {
     /// Weights that sequences run on.
     Model {
         /// Where its weights and pages are.
-        place: Place,
-        /// Held for as long as the weights.
-        workspace: Bytes,
+        device: DeviceId,
+        /// Held on that device for as long as the weights.
+        workspace_bytes: u64,
+        /// Held on the host for as long as the weights.
+        host_bytes: u64,
         /// One KV page.
         page_bytes: u64,
     },
@@ -57,8 +60,8 @@ pub enum Reason {
     Memory(Option<Key>),
     /// Its place among `max_loaded_models` was wanted for this model.
     ModelLimit(Key),
-    /// The GPU's budget shrank.
-    Squeezed,
+    /// Its GPU's budget shrank.
+    BudgetShrank,
     /// It was unused for its idle timeout.
     TimedOut,
     /// [`Scheduler::unload`] asked for it.
@@ -70,7 +73,7 @@ impl Display for Reason {
         f.write_str(match self {
             Self::Memory(_) => "memory",
             Self::ModelLimit(_) => "model_limit",
-            Self::Squeezed => "gpu_memory_taken",
+            Self::BudgetShrank => "gpu_memory_taken",
             Self::TimedOut => "idle",
             Self::Requested => "requested",
         })
@@ -104,6 +107,7 @@ pub(crate) struct Resident {
     pub pool: Pool,
     /// Time spent in its steps, for sharing the compute fairly.
     pub compute: Duration,
+    pub token_budget: TokenBudget,
 }
 
 impl Need {
@@ -112,12 +116,12 @@ impl Need {
     }
 
     /// Where most of it is.
-    pub fn place(&self) -> Place {
-        if let Kind::Model { place, .. } = self.kind { place } else { Place::Host }
+    pub fn device(&self) -> DeviceId {
+        if let Kind::Model { device, .. } = self.kind { device } else { DeviceId::HOST }
     }
 
     pub(crate) fn page_bytes(&self) -> Bytes {
-        self.place().bytes(if let Kind::Model { page_bytes, .. } = self.kind { page_bytes } else { 0 })
+        self.device().bytes(if let Kind::Model { page_bytes, .. } = self.kind { page_bytes } else { 0 })
     }
 
     pub(crate) fn total_bytes(&self) -> Bytes {
@@ -126,11 +130,13 @@ impl Need {
 
     pub(crate) fn charges(&self) -> [(Account, Bytes); 2] {
         let (account, workspace) = match self.kind {
-            Kind::Model { workspace, .. } => (Account::Weights, workspace),
+            Kind::Model { device, workspace_bytes, host_bytes, .. } => {
+                (Account::Weights, device.bytes(workspace_bytes) + DeviceId::HOST.bytes(host_bytes))
+            }
             Kind::Tokenizer => (Account::Other, Bytes::default()),
             Kind::Image => (Account::Plugins, Bytes::default()),
         };
-        [(account, self.place().bytes(self.bytes)), (Account::Other, workspace)]
+        [(account, self.device().bytes(self.bytes)), (Account::Other, workspace)]
     }
 }
 
@@ -218,6 +224,7 @@ impl Scheduler {
             closed_at: None,
             pool: Pool::default(),
             compute: Duration::ZERO,
+            token_budget: TokenBudget::new(self.config.devices[&need.device()].prefill_tokens.clone()),
         };
         self.residents.insert(need.key, resident);
         self.actions.push(Action::Load { key: need.key, job });

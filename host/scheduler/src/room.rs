@@ -1,7 +1,7 @@
 //! Makes room from what no job is using: cached pages and idle residents.
 
 use crate::residency::Resident;
-use crate::{Bytes, Key, Kind, Need, Place, Reason, Scheduler};
+use crate::{Bytes, DeviceId, Key, Kind, Need, Reason, Scheduler};
 
 impl Scheduler {
     /// The models that would have to go for this one to load now.
@@ -11,10 +11,9 @@ impl Scheduler {
         }
         let mut room = self.ledger.free() + self.cheap_bytes();
         let mut loaded = self.models().count();
-        let mut candidates: Vec<_> = self.models().filter(|resident| !resident.pinned).collect();
-        candidates.sort_by_key(|resident| (resident.leases > 0, resident.last_used));
+        let mut candidates = self.eviction_order();
         candidates.retain(|resident| {
-            let goes = model.total_bytes().exceeds(room) == Some(resident.need.place())
+            let goes = model.total_bytes().exceeds(room) == Some(resident.need.device())
                 || loaded >= self.config.max_loaded_models;
             if goes {
                 room += resident.need.total_bytes();
@@ -25,10 +24,17 @@ impl Scheduler {
         candidates.into_iter().map(|resident| resident.need.key).collect()
     }
 
-    /// The share that sequences hold, from 0 to 1, of all the room in a place that they could have.
-    pub fn kv_usage(&self, place: Place) -> f64 {
-        let held_bytes = self.memory(place).kv;
-        held_bytes as f64 / (held_bytes + self.reclaimable()[place]).max(1) as f64
+    /// The models that could make way for another: the idle ones first, and the least recently used of those.
+    pub(crate) fn eviction_order(&self) -> Vec<&Resident> {
+        let mut models: Vec<_> = self.models().filter(|resident| !resident.pinned).collect();
+        models.sort_by_key(|resident| (resident.leases > 0, resident.last_used));
+        models
+    }
+
+    /// The share that sequences hold, from 0 to 1, of all the room on a device that they could have.
+    pub fn kv_usage(&self, device: DeviceId) -> f64 {
+        let held_bytes = self.memory(device).kv;
+        held_bytes as f64 / (held_bytes + self.reclaimable()[device]).max(1) as f64
     }
 
     /// Frees `bytes`, or frees nothing and returns false.
@@ -41,15 +47,15 @@ impl Scheduler {
         }
         // What is dear goes only if the cheap things are not enough, but then it goes first,
         // since it may leave room for them to stay.
-        while let Some(place) = bytes.exceeds(self.ledger.free() + self.cheap_bytes()) {
+        while let Some(device) = bytes.exceeds(self.ledger.free() + self.cheap_bytes()) {
             self.evict_oldest(reason, |need| match need.kind {
                 Kind::Image => None,
-                // A model on the GPU holds a little of the host's memory too.
-                _ => (need.total_bytes()[place] > 0).then_some(need.place() != place),
+                // A model on a GPU holds a little of the host's memory too.
+                _ => (need.total_bytes()[device] > 0).then_some(need.device() != device),
             });
         }
-        while let Some(place) = bytes.exceeds(self.ledger.free()) {
-            if !self.drop_oldest_cached_page(place) {
+        while let Some(device) = bytes.exceeds(self.ledger.free()) {
+            if !self.drop_oldest_cached_page(device) {
                 self.evict_oldest(reason, |need| (need.kind == Kind::Image).then_some(false));
             }
         }
@@ -78,7 +84,7 @@ impl Scheduler {
     }
 
     fn cached_bytes(&self) -> Bytes {
-        Bytes::each(|place| self.memory(place).prefix_cache)
+        self.ledger.each(|memory| memory.prefix_cache)
     }
 
     /// `candidate` says whether a resident may go, and if so whether only as a last resort.

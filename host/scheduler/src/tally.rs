@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::job::{Job, Stage};
-use crate::{Bytes, Config, JobSpec, Key, Need, Place, Scheduler};
+use crate::{Bytes, Config, DeviceId, JobSpec, Key, Need, Scheduler};
 
 /// Why a job can never run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +11,7 @@ pub enum Refusal {
     /// It would not fit even with everything else evicted.
     Memory {
         /// Where it does not fit.
-        place: Place,
+        device: DeviceId,
         /// What it needs, with its full-length KV and the reserved share.
         needed_bytes: u64,
         /// What other, pinned models hold.
@@ -44,7 +44,7 @@ impl Tally {
         Self {
             residents: BTreeMap::new(),
             models: 0,
-            firm_bytes: Place::Host.bytes(config.reserved_bytes),
+            firm_bytes: DeviceId::HOST.bytes(config.reserved_bytes),
             kv_bytes: Bytes::default(),
             longest_kv_bytes: Bytes::default(),
             plugin_bytes: 0,
@@ -65,7 +65,7 @@ impl Tally {
     pub fn add_job(&mut self, job: &Job, from: Stage, to: Stage) {
         job.leases(to).for_each(|need| self.add_resident(need));
         if from == Stage::Waiting && to != Stage::Waiting {
-            self.firm_bytes += Place::Host.bytes(job.plugin_bytes) + job.other_bytes;
+            self.firm_bytes += DeviceId::HOST.bytes(job.plugin_bytes) + job.other_bytes;
             self.plugin_bytes += job.plugin_bytes;
             self.jobs_with_plugins += usize::from(job.plugin_bytes > 0);
             self.errands += usize::from(job.is_errand());
@@ -86,9 +86,10 @@ impl Tally {
     /// A job is held back only by the limits that it would add to.
     pub fn admits(&self, job: &Job, config: &Config) -> bool {
         let after = self.with(job);
-        let memory = Place::BOTH.into_iter().all(|place| {
-            after.bytes()[place] <= config.budget[place]
-                || (job.place() != Some(place) && after.bytes()[place] == self.bytes()[place])
+        let (bytes_before, bytes_after) = (self.bytes(), after.bytes());
+        let memory = config.devices.iter().all(|(&id, device)| {
+            bytes_after[id] <= device.budget_bytes
+                || (job.device() != Some(id) && bytes_after[id] == bytes_before[id])
         });
         let plugins = after.plugin_bytes <= config.plugin_budget_bytes
             || after.plugin_bytes == self.plugin_bytes
@@ -103,7 +104,9 @@ impl Tally {
     /// One errand at a time needs only room that is there now. It gives the room back before long,
     /// so it may borrow what is kept for others and what the plugins' budget does not have.
     pub fn lends_to(&self, job: &Job, config: &Config) -> bool {
-        let fits = |after: Self| (after.firm_bytes + after.kv_bytes).host <= config.budget.host;
+        let fits = |after: Self| {
+            (after.firm_bytes + after.kv_bytes)[DeviceId::HOST] <= config.budget()[DeviceId::HOST]
+        };
         job.is_errand() && self.errands == 0 && fits(self.with(job))
     }
 
@@ -120,13 +123,14 @@ impl Tally {
     fn spare_beside(mut self, pinned: impl Iterator<Item = Need>, config: &Config) -> Result<Bytes, Refusal> {
         let needed = self.bytes();
         pinned.for_each(|need| self.add_resident(&need));
-        if let Some(place) = self.bytes().exceeds(config.budget) {
-            let needed_bytes = needed[place];
-            Err(Refusal::Memory { place, needed_bytes, pinned_bytes: self.bytes()[place] - needed_bytes })
+        let (bytes, budget) = (self.bytes(), config.budget());
+        if let Some(device) = bytes.exceeds(budget) {
+            let needed_bytes = needed[device];
+            Err(Refusal::Memory { device, needed_bytes, pinned_bytes: bytes[device] - needed_bytes })
         } else if self.models > config.max_loaded_models {
             Err(Refusal::ModelSlots)
         } else {
-            Ok(Bytes::each(|place| config.budget[place] - self.bytes()[place]))
+            Ok(Bytes::each(|device| budget[device] - bytes[device]))
         }
     }
 }
@@ -137,7 +141,7 @@ impl Scheduler {
     pub fn room(&self, spec: &JobSpec, stay: impl Fn(Key) -> bool) -> Result<Bytes, Refusal> {
         let mut tally = Tally::new(&self.config);
         spec.needs.iter().for_each(|need| tally.add_resident(need));
-        tally.firm_bytes += Place::Host.bytes(spec.plugin_bytes) + spec.other_bytes;
+        tally.firm_bytes += DeviceId::HOST.bytes(spec.plugin_bytes) + spec.other_bytes;
         tally.spare_beside(self.pinned().filter(|model| stay(model.key)), &self.config)
     }
 

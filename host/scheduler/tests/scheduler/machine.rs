@@ -8,16 +8,28 @@ use bulkhead_scheduler::*;
 
 pub const PAGE_TOKENS: usize = 4;
 pub const PAGE_BYTES: u64 = 4;
-/// What a model on the GPU holds on the host.
+/// What a model on a GPU holds on the host.
 pub const STAGING_BYTES: u64 = 3;
 const WORKSPACE_BYTES: u64 = 10;
 pub const LOAD_TIME: Duration = Duration::from_millis(300);
 pub const TOKEN_TIME: Duration = Duration::from_millis(1);
 pub const STEP_TIME: Duration = Duration::from_millis(10);
 
+pub const GPU: DeviceId = DeviceId::gpu(0);
+pub const PREFILL_TOKENS: usize = 16;
+pub const MAX_GPU_PREFILL_TOKENS: usize = 256;
+pub const TARGET_STEP_TIME: Duration = Duration::from_millis(50);
+
 pub fn config(budget_bytes: u64) -> Config {
+    config_with_gpus(budget_bytes, &[])
+}
+
+pub fn config_with_gpus(budget_bytes: u64, gpu_budgets: &[u64]) -> Config {
+    let device = |budget_bytes, most| DeviceConfig { budget_bytes, prefill_tokens: PREFILL_TOKENS..=most };
+    let gpus = gpu_budgets.iter().enumerate();
+    let gpus = gpus.map(|(index, &bytes)| (DeviceId::gpu(index), device(bytes, MAX_GPU_PREFILL_TOKENS)));
     Config {
-        budget: Place::Host.bytes(budget_bytes),
+        devices: gpus.chain([(DeviceId::HOST, device(budget_bytes, PREFILL_TOKENS))]).collect(),
         reserved_bytes: 0,
         plugin_budget_bytes: budget_bytes / 4,
         max_batch_size: 8,
@@ -25,7 +37,7 @@ pub fn config(budget_bytes: u64) -> Config {
         swap_wait: Duration::from_secs(2),
         drain_limit: Duration::from_secs(30),
         page_tokens: PAGE_TOKENS,
-        prefill_tokens: 16,
+        target_step_time: TARGET_STEP_TIME,
     }
 }
 
@@ -34,16 +46,17 @@ pub fn need(name: u8, kind: Kind, bytes: u64) -> Need {
 }
 
 pub fn model(name: u8, bytes: u64) -> Need {
-    model_in(Place::Host, name, bytes, Bytes::default())
+    model_on(DeviceId::HOST, name, bytes)
 }
 
 pub fn gpu_model(name: u8, bytes: u64) -> Need {
-    model_in(Place::Gpu, name, bytes, Place::Host.bytes(STAGING_BYTES))
+    model_on(GPU, name, bytes)
 }
 
-fn model_in(place: Place, name: u8, bytes: u64, staging: Bytes) -> Need {
-    let workspace = place.bytes(WORKSPACE_BYTES) + staging;
-    need(name, Kind::Model { place, workspace, page_bytes: PAGE_BYTES }, bytes - WORKSPACE_BYTES)
+pub fn model_on(device: DeviceId, name: u8, bytes: u64) -> Need {
+    let host_bytes = if device == DeviceId::HOST { 0 } else { STAGING_BYTES };
+    let kind = Kind::Model { device, workspace_bytes: WORKSPACE_BYTES, host_bytes, page_bytes: PAGE_BYTES };
+    need(name, kind, bytes - WORKSPACE_BYTES)
 }
 
 pub fn generation(model: Need, prompt: &[Token], new_tokens: usize) -> JobSpec {
@@ -101,15 +114,22 @@ pub struct Machine {
     /// Evictions of models that requests still wanted.
     pub swaps: usize,
     pub fail_next_load: bool,
-    /// What another process wants of the GPU. It gets whatever of that is free.
-    pub taken_gpu_bytes: u64,
+    /// What another process wants of each GPU. It gets whatever of that is free.
+    pub taken_bytes: Bytes,
+    /// What each token adds to a step.
+    pub token_time: Duration,
+    /// The tokens of the latest step.
+    pub step_tokens: usize,
+    /// The most devices that were in a step at once.
+    pub most_steps_at_once: usize,
     pub gpu_failures: usize,
     needs: BTreeMap<Key, Need>,
     config: Config,
     loading: BTreeMap<Key, Time>,
     /// Each slot of a page holds a hash of the tokens up to its own, as real KV depends on them.
     loaded: BTreeMap<Key, BTreeMap<u32, [u64; PAGE_TOKENS]>>,
-    step: Option<(Step, Time, Duration)>,
+    /// Each device's running step, with its end and its length.
+    steps: BTreeMap<DeviceId, (Step, Time, Duration)>,
 }
 
 impl Machine {
@@ -123,13 +143,16 @@ impl Machine {
             unloads: Vec::new(),
             swaps: 0,
             fail_next_load: false,
-            taken_gpu_bytes: 0,
+            taken_bytes: Bytes::default(),
+            token_time: TOKEN_TIME,
+            step_tokens: 0,
+            most_steps_at_once: 0,
             gpu_failures: 0,
             needs: BTreeMap::new(),
             config,
             loading: BTreeMap::new(),
             loaded: BTreeMap::new(),
-            step: None,
+            steps: BTreeMap::new(),
         }
     }
 
@@ -171,21 +194,24 @@ impl Machine {
         self.scheduler.finish(id, self.now);
     }
 
-    pub fn free_the_gpu(&mut self) {
-        self.taken_gpu_bytes = 0;
-        self.scheduler.grow_gpu(self.config.budget.gpu);
+    pub fn free_the_gpus(&mut self) {
+        self.taken_bytes = Bytes::default();
+        for (&id, device) in &self.config.devices {
+            self.scheduler.grow_budget(id, device.budget_bytes);
+        }
         self.settle();
     }
 
     /// Handles the next event if it comes by `limit`, and otherwise moves the clock there.
     pub fn advance(&mut self, limit: Time) -> bool {
-        self.start_step();
+        self.devices().into_iter().for_each(|device| self.start_step(device));
         let times = self.live.values().filter_map(|request| request.wakes_at);
         let times = times.chain(self.loading.values().copied()).chain(self.scheduler.deadline());
-        let next = times.chain(self.step.as_ref().map(|(_, end, _)| *end)).min().filter(|&at| at <= limit);
+        let next = times.chain(self.steps.values().map(|(_, end, _)| *end)).min().filter(|&at| at <= limit);
         self.now = next.unwrap_or(limit).max(self.now);
 
-        if let Some((step, _, elapsed)) = self.step.take_if(|(_, end, _)| *end <= self.now) {
+        let ended = self.steps.extract_if(.., |_, (_, end, _)| *end <= self.now).next();
+        if let Some((_, (step, _, elapsed))) = ended {
             if let Some(available_bytes) = self.overflow(step.model) {
                 self.scheduler.retry_step(&step, available_bytes, self.now);
             } else {
@@ -211,7 +237,7 @@ impl Machine {
 
     pub fn run_until_idle(&mut self) {
         let limit = self.now + Duration::from_secs(3600);
-        while !self.live.is_empty() || self.step.is_some() || !self.loading.is_empty() {
+        while !self.live.is_empty() || !self.steps.is_empty() || !self.loading.is_empty() {
             assert!(self.advance(limit), "stuck with {:?}", self.live.keys());
         }
     }
@@ -226,35 +252,40 @@ impl Machine {
             }
             actions.into_iter().for_each(|action| self.apply(action));
         }
-        for place in [Place::Host, Place::Gpu] {
-            let memory = self.scheduler.memory(place);
-            assert!(self.page_bytes(place) <= memory.kv + memory.prefix_cache, "a page is not charged");
-            assert!(memory.used() <= self.config.budget[place]);
+        for device in self.devices() {
+            let memory = self.scheduler.memory(device);
+            assert!(self.page_bytes(device) <= memory.kv + memory.prefix_cache, "a page is not charged");
+            assert!(memory.used() <= self.config.budget()[device]);
         }
         assert!(!self.scheduler.is_stuck());
     }
 
-    fn page_bytes(&self, place: Place) -> u64 {
-        let here = self.loaded.iter().filter(|(key, _)| self.needs[key].place() == place);
+    pub fn devices(&self) -> Vec<DeviceId> {
+        self.config.devices.keys().copied().collect()
+    }
+
+    fn page_bytes(&self, device: DeviceId) -> u64 {
+        let here = self.loaded.iter().filter(|(key, _)| self.needs[key].device() == device);
         here.map(|(_, pages)| pages.len() as u64 * PAGE_BYTES).sum()
     }
 
     /// What is really allocated there.
-    fn gpu_bytes(&self) -> u64 {
-        let models = self.loaded.keys().map(|key| self.needs[key]).filter(|need| need.place() == Place::Gpu);
-        models.map(|model| model.bytes + WORKSPACE_BYTES).sum::<u64>() + self.page_bytes(Place::Gpu)
+    fn allocated_bytes(&self, device: DeviceId) -> u64 {
+        let models = self.loaded.keys().map(|key| self.needs[key]).filter(|need| need.device() == device);
+        models.map(|model| model.bytes + WORKSPACE_BYTES).sum::<u64>() + self.page_bytes(device)
     }
 
-    /// If a resident has just allocated more than the GPU had, what it does have.
+    /// If a resident has just allocated more than its GPU had, what it does have.
     fn overflow(&mut self, key: Key) -> Option<u64> {
-        let available_bytes = self.config.budget.gpu.saturating_sub(self.taken_gpu_bytes);
-        let overflows = self.needs[&key].place() == Place::Gpu && self.gpu_bytes() > available_bytes;
+        let device = self.needs[&key].device();
+        let available_bytes = self.config.budget()[device].saturating_sub(self.taken_bytes[device]);
+        let overflows = device != DeviceId::HOST && self.allocated_bytes(device) > available_bytes;
         self.gpu_failures += usize::from(overflows);
         overflows.then_some(available_bytes)
     }
 
     fn apply(&mut self, action: Action) {
-        let running = self.step.as_ref().map(|(step, ..)| step);
+        let mut running = self.steps.values().map(|(step, ..)| step);
         match action {
             Action::Load { key, .. } => {
                 assert!(!self.loaded.contains_key(&key), "loaded twice");
@@ -262,7 +293,7 @@ impl Machine {
                 self.loads.push(key);
             }
             Action::Unload(key, reason) => {
-                assert!(running.is_none_or(|step| step.model != key), "unloaded during its step");
+                assert!(running.all(|step| step.model != key), "unloaded during its step");
                 self.loaded.remove(&key).expect("only what is loaded is unloaded");
                 let wants = |request: &Request| request.spec.needs.iter().any(|need| need.key == key);
                 let made_way = matches!(reason, Reason::Memory(Some(_)) | Reason::ModelLimit(_));
@@ -271,10 +302,7 @@ impl Machine {
             }
             Action::FreePage(key, page) => {
                 let in_use = |step: &Step| step.chunks.iter().any(|chunk| chunk.block_table.contains(&page));
-                assert!(
-                    !running.is_some_and(|step| step.model == key && in_use(step)),
-                    "freed during its step"
-                );
+                assert!(!running.any(|step| step.model == key && in_use(step)), "freed during its step");
                 self.loaded.get_mut(&key).unwrap().remove(&page);
             }
             Action::Grant(id) => {
@@ -314,15 +342,17 @@ impl Machine {
         request.fed = request.tokens.len();
     }
 
-    fn start_step(&mut self) {
-        if self.step.is_some() {
+    fn start_step(&mut self, device: DeviceId) {
+        if self.steps.contains_key(&device) {
             return;
         }
-        let step = self.scheduler.plan();
+        let step = self.scheduler.plan(device);
         self.settle();
         let Some(step) = step else { return };
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-        assert!((1..=self.config.max_batch_size + self.config.prefill_tokens).contains(&tokens));
+        let prefill_tokens = self.config.devices[&device].prefill_tokens.end();
+        assert!((1..=self.config.max_batch_size + prefill_tokens).contains(&tokens));
+        assert_eq!(self.needs[&step.model].device(), device, "a model ran on another device");
 
         let pages = self.loaded.get_mut(&step.model).expect("only a loaded model runs");
         for chunk in &step.chunks {
@@ -342,8 +372,10 @@ impl Machine {
                 assert_eq!(page[position % PAGE_TOKENS], hash.finish(), "read another sequence's KV");
             }
         }
-        let elapsed = STEP_TIME + TOKEN_TIME * tokens as u32;
-        self.step = Some((step, self.now + elapsed, elapsed));
+        let elapsed = STEP_TIME + self.token_time * tokens as u32;
+        self.steps.insert(device, (step, self.now + elapsed, elapsed));
+        self.step_tokens = tokens;
+        self.most_steps_at_once = self.most_steps_at_once.max(self.steps.len());
     }
 
     fn deliver(&mut self, chunk: &Chunk) {

@@ -46,10 +46,10 @@ fn the_limit_on_models_is_given_as_the_reason() {
 fn kv_usage_counts_what_could_be_freed_as_room() {
     let mut machine = Machine::new(config(1000));
     machine.serve(generation(model(1, 400), &prompt(1, 40), 1));
-    assert_eq!(machine.scheduler.kv_usage(Place::Host), 0.0);
+    assert_eq!(machine.scheduler.kv_usage(DeviceId::HOST), 0.0);
     machine.submit(generation(model(2, 200), &prompt(1, 200), 1));
     machine.run_for(LOAD_TIME + STEP_TIME);
-    assert_eq!(machine.scheduler.kv_usage(Place::Host), 200.0 / 800.0);
+    assert_eq!(machine.scheduler.kv_usage(DeviceId::HOST), 200.0 / 800.0);
 }
 
 #[test]
@@ -128,7 +128,8 @@ fn a_pinned_model_shuts_out_what_cannot_fit_beside_it() {
         .set_policies(BTreeMap::from([(pinned.key, Policy { pinned: true, idle_timeout: None })]));
     machine.serve(generation(pinned, &[1], 1));
     let refused = machine.submit(generation(other, &[1], 1));
-    let refusal = Refusal::Memory { place: Place::Host, needed_bytes: 600 + PAGE_BYTES, pinned_bytes: 600 };
+    let refusal =
+        Refusal::Memory { device: DeviceId::HOST, needed_bytes: 600 + PAGE_BYTES, pinned_bytes: 600 };
     assert_eq!(machine.ended[&refused].0, End::Refused(refusal));
     assert_eq!(machine.unloads, []);
 }

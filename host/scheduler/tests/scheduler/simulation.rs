@@ -20,7 +20,7 @@ const CALM: Duration = Duration::from_secs(60);
 fn the_books_balance_and_nobody_starves() {
     let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
     let (from, to) = seeds.split_once("..").unwrap();
-    let (mut preemptions, mut swaps, mut gpu_failures) = (0, 0, 0);
+    let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut world = World::new(seed);
@@ -29,8 +29,10 @@ fn the_books_balance_and_nobody_starves() {
         preemptions += world.machine.scheduler.counters().preemptions;
         swaps += world.machine.swaps;
         gpu_failures += world.machine.gpu_failures;
+        steps_at_once = steps_at_once.max(world.machine.most_steps_at_once);
     }
     assert!(preemptions > 0 && swaps > 0 && gpu_failures > 0, "the budgets were not tight");
+    assert!(steps_at_once > 1, "devices never ran at the same time");
 }
 
 struct World {
@@ -44,19 +46,20 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let budget_bytes = rng.random_range(500..1400);
-        let has_gpu = seed % 2 == 1;
+        let gpus = seed as usize % 4;
+        let gpu_budgets: Vec<_> = (0..gpus).map(|_| rng.random_range(400..1200)).collect();
         let config = Config {
-            budget: Bytes { host: budget_bytes, gpu: if has_gpu { rng.random_range(400..1200) } else { 0 } },
             reserved_bytes: 20,
             max_batch_size: rng.random_range(1..=8),
             max_loaded_models: rng.random_range(1..=4),
             swap_wait: Duration::from_millis(*[0, 200, 2000].choose(&mut rng).unwrap()),
             drain_limit: Duration::from_millis(*[150, 30_000].choose(&mut rng).unwrap()),
-            ..config(budget_bytes)
+            ..config_with_gpus(budget_bytes, &gpu_budgets)
         };
-        let models = (0..rng.random_range(1..=4)).map(|name| {
-            let make = if has_gpu && rng.random_bool(0.7) { gpu_model } else { model };
-            make(name, rng.random_range(100..400))
+        let models = (0..rng.random_range(1..=4 + gpus as u8)).map(|name| {
+            let on_gpu = gpus > 0 && rng.random_bool(0.7);
+            let device = if on_gpu { DeviceId::gpu(rng.random_range(0..gpus)) } else { DeviceId::HOST };
+            model_on(device, name, rng.random_range(100..400))
         });
         let models = models.collect();
         Self { rng, machine: Machine::new(config.clone()), config, models }
@@ -85,8 +88,12 @@ impl World {
                         .scheduler
                         .set_policies(BTreeMap::from([(key, Policy { pinned, idle_timeout })]));
                 }
-                63..66 => self.machine.taken_gpu_bytes = self.rng.random_range(0..=self.config.budget.gpu),
-                66..69 => self.machine.free_the_gpu(),
+                63..66 => {
+                    let gpus = self.config.devices.iter().filter(|&(&id, _)| id != DeviceId::HOST);
+                    let taken = gpus.map(|(&id, gpu)| (id, self.rng.random_range(0..=gpu.budget_bytes)));
+                    self.machine.taken_bytes = taken.collect();
+                }
+                66..69 => self.machine.free_the_gpus(),
                 _ => {}
             }
             self.machine.settle();
@@ -98,10 +105,10 @@ impl World {
             self.machine.end(id, End::Cancelled);
         }
         self.machine.scheduler.set_policies(BTreeMap::new());
-        self.machine.taken_gpu_bytes = 0;
+        self.machine.taken_bytes = Bytes::default();
         // A shrinking may still be waiting for its step to end.
         self.machine.run_for(LOAD_TIME);
-        self.machine.free_the_gpu();
+        self.machine.free_the_gpus();
     }
 
     /// Clients keep the queue full, so a request that can be passed over for ever will be.
@@ -128,21 +135,22 @@ impl World {
             let pages =
                 spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
             let room = self.machine.scheduler.room(spec, |_| true);
-            let fits = room.is_ok_and(|room| pages as u64 * PAGE_BYTES <= room[spec.needs[0].place()]);
+            let fits = room.is_ok_and(|room| pages as u64 * PAGE_BYTES <= room[spec.needs[0].device()]);
             assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
         }
         for key in self.machine.loads.clone() {
             self.machine.scheduler.unload(key, self.machine.now);
         }
         self.machine.settle();
-        let used = [Place::Host, Place::Gpu].map(|place| self.machine.scheduler.memory(place).used());
-        assert_eq!(used, [self.config.reserved_bytes, 0]);
+        let used =
+            self.machine.devices().into_iter().map(|id| (id, self.machine.scheduler.memory(id).used()));
+        assert_eq!(used.collect::<Bytes>(), DeviceId::HOST.bytes(self.config.reserved_bytes));
     }
 
     /// For the oldest waiter: a victim's load and turn, all the requests that exist run one after
     /// another, and its own load. Parked requests may pay for a load after each `drain_limit` of that.
     fn bound(&self) -> Duration {
-        let prefill = STEP_TIME * MAX_PROMPT_TOKENS.div_ceil(self.config.prefill_tokens) as u32;
+        let prefill = STEP_TIME * MAX_PROMPT_TOKENS.div_ceil(PREFILL_TOKENS) as u32;
         let request = prefill
             + STEP_TIME * MAX_NEW_TOKENS as u32
             + TOKEN_TIME * (MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) as u32;
@@ -162,7 +170,8 @@ impl World {
             (0..length).map(|at| if at < fork { topic } else { rng.random_range(0..2) }).collect();
 
         let mut spec = generation(self.models[index], &prompt, rng.random_range(1..=MAX_NEW_TOKENS));
-        spec.other_bytes = Place::Host.bytes(1) + self.models[index].place().bytes(rng.random_range(1..8));
+        spec.other_bytes =
+            DeviceId::HOST.bytes(1) + self.models[index].device().bytes(rng.random_range(1..8));
         match rng.random_range(0..10) {
             0 => spec.sequence = None,
             1 | 2 => spec = JobSpec::default(),
