@@ -15,6 +15,11 @@ RUN apt-get update \
     && install --directory --owner=10001 --group=10001 /data /cache
 COPY --from=build /usr/local/bin/bulkhead /usr/local/bin/
 USER 10001:10001
+# With the NVIDIA container runtime, these bring in the driver, which is all that a GPU needs.
+# The driver compiles the kernels for the GPU once, and keeps them in CUDA_CACHE_PATH.
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    CUDA_CACHE_PATH=/data/cuda
 # Replicas may share /data. Each needs a /cache of its own, since what is in it runs as native code.
 ENV BULKHEAD_HOST=0.0.0.0 \
     BULKHEAD_DATA_DIR=/data/bulkhead \

@@ -4,17 +4,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_models::{LoadOptions, MAX_THREADS, PAGE_TOKENS};
-use bulkhead_scheduler::Bytes;
+use bulkhead_models::{MAX_THREADS, PAGE_TOKENS};
+use bulkhead_scheduler::{DeviceConfig, DeviceId};
 
-use crate::device::Devices;
+use crate::device::{CPU_PREFILL_TOKENS, Devices, GPU_PREFILL_TOKENS};
 use crate::registry::Inspector;
 use crate::units::size;
 use crate::{Device, Error, ModelOptions, Quantize, process};
 
-/// Prompt tokens in one pass: enough to keep the matrix kernels busy, and few enough that a
-/// newcomer or a cancellation does not wait long.
-pub(crate) const PREFILL_TOKENS: usize = 64;
+/// For a step of prompts alone. One that running streams share has half the prompt tokens.
+const TARGET_STEP_TIME: Duration = Duration::from_millis(200);
 const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 const MAX_BATCH_SIZE: usize = 4096;
 
@@ -31,9 +30,11 @@ pub struct Config {
     pub plugin_memory_bytes: Option<u64>,
     /// Where models run, unless their options say `cpu`.
     pub device: Device,
-    /// The GPU's budget. By default 90% of what is free there at the start.
+    /// Several GPUs to run on. If it is not empty, it takes the place of `device`.
+    pub devices: Vec<Device>,
+    /// Each GPU's budget. By default 90% of what is free there at the start.
     pub gpu_memory_bytes: Option<u64>,
-    /// What computes the forward pass.
+    /// What computes the forward pass on the CPU. Naming one keeps [`Device::Auto`] off the GPUs.
     pub backend: Backend,
     /// For the models whose options name neither a `dtype` nor a `quantize`.
     pub quantize: Option<Quantize>,
@@ -134,6 +135,7 @@ impl Default for Config {
             memory_bytes: None,
             plugin_memory_bytes: None,
             device: Device::Auto,
+            devices: Vec::new(),
             gpu_memory_bytes: None,
             backend: Backend::Auto,
             threads: None,
@@ -194,11 +196,8 @@ impl Config {
     pub(crate) fn inspector(&self) -> Result<Inspector, Error> {
         Ok(Inspector {
             devices: Devices::open(self)?,
-            load_options: LoadOptions {
-                dtype: None,
-                q8: self.quantize == Some(Quantize::Q8),
-                step_tokens: self.max_batch_size + PREFILL_TOKENS,
-            },
+            quantizes: self.quantize == Some(Quantize::Q8),
+            max_batch_size: self.max_batch_size,
             max_total_tokens: self.max_total_tokens,
             on_download: self.on_download.clone(),
         })
@@ -220,9 +219,13 @@ impl Config {
                 ),
             });
         }
-        let gpu_bytes = devices.gpu.as_ref().map_or(0, |gpu| gpu.limit_bytes.min(gpu.memory().free_bytes));
+        let host = (DeviceId::HOST, DeviceConfig { budget_bytes, prefill_tokens: CPU_PREFILL_TOKENS });
+        let gpus = devices.gpus.iter().map(|gpu| {
+            let budget_bytes = gpu.limit_bytes.min(gpu.memory().free_bytes);
+            (gpu.id, DeviceConfig { budget_bytes, prefill_tokens: GPU_PREFILL_TOKENS })
+        });
         Ok(bulkhead_scheduler::Config {
-            budget: Bytes { host: budget_bytes, gpu: gpu_bytes },
+            devices: gpus.chain([host]).collect(),
             reserved_bytes,
             plugin_budget_bytes: self.plugin_memory_bytes.unwrap_or(budget_bytes / 4),
             max_batch_size: self.max_batch_size,
@@ -230,7 +233,7 @@ impl Config {
             swap_wait: self.swap_wait,
             drain_limit: DRAIN_LIMIT,
             page_tokens: PAGE_TOKENS,
-            prefill_tokens: PREFILL_TOKENS,
+            target_step_time: TARGET_STEP_TIME,
         })
     }
 

@@ -2,116 +2,195 @@
 
 use std::fmt::{self, Display};
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use bulkhead_models::{BackendKind, DeviceMemory, Runtime};
-use bulkhead_scheduler::Place;
+use bulkhead_scheduler::{DeviceId, MAX_GPUS};
 use serde::{Deserialize, Serialize};
 
 use crate::error::quoted;
 use crate::units::size;
 use crate::{Backend, Config, Error};
 
+/// Prompt tokens in one pass on the CPU: enough to keep the matrix kernels busy, and few enough that
+/// a newcomer or a cancellation does not wait long. More would be no faster, and fewer much slower.
+pub(crate) const CPU_PREFILL_TOKENS: RangeInclusive<usize> = 64..=64;
+/// On a GPU the measured step time decides. The ceiling sizes each model's workspace.
+pub(crate) const GPU_PREFILL_TOKENS: RangeInclusive<usize> = 64..=2048;
+
 /// What holds a model and computes with it. It is written `auto`, `cpu`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
 pub enum Device {
-    /// For an engine, the first GPU if there is one. For a model, the engine's device.
+    /// For an engine, every GPU that passes its start-up check, or else the CPU. For a model, the
+    /// GPU where loading it evicts least, or the CPU if no GPU can hold or run it.
     #[default]
     Auto,
     /// The processor and main memory.
     Cpu,
-    /// An NVIDIA GPU, by its number. This needs the `cuda` feature.
+    /// An NVIDIA GPU, by its number.
     Cuda(usize),
-    /// The CPU with a meter in the place of a GPU's driver, for tests.
-    #[doc(hidden)]
-    Simulated,
 }
 
-/// The CPU, and the engine's one GPU if it has one.
+/// The CPU, and the GPUs that the engine uses.
 #[derive(Clone)]
 pub(crate) struct Devices {
-    cpu: Runtime,
-    pub gpu: Option<Gpu>,
+    pub cpu: Runtime,
+    pub gpus: Vec<Gpu>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Gpu {
+    /// What the scheduler calls it.
+    pub id: DeviceId,
+    /// What the operator calls it.
+    pub name: Device,
     pub runtime: Runtime,
     /// Its budget for as long as no other process needs the memory.
     pub limit_bytes: u64,
-    device: Device,
 }
 
 impl Devices {
     pub fn open(config: &Config) -> Result<Self, Error> {
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = config.threads.unwrap_or_else(cores);
-        let device = match (config.device, config.backend) {
-            (Device::Auto, Backend::Auto | Backend::Candle) if Runtime::cuda_devices() > 0 => Device::Cuda(0),
-            (Device::Auto | Device::Cpu, _) => Device::Cpu,
-            (device, Backend::Cpu) => {
+        let backend = if config.backend == Backend::Candle { BackendKind::Candle } else { BackendKind::Cpu };
+        let cpu = Runtime::new(backend, threads)?;
+
+        let named = if config.devices.is_empty() { &[config.device] } else { config.devices.as_slice() };
+        let runtimes = match named {
+            [Device::Cpu] => Vec::new(),
+            [Device::Auto] => open_working_gpus(config.backend, threads),
+            named => open_named_gpus(named, config.backend, threads)?,
+        };
+        if runtimes.is_empty() && config.gpu_memory_bytes.is_some() {
+            let problem = "is set, but no GPU is in use; leave it out, or see --device";
+            return Err(Error::invalid("gpu_memory", problem));
+        }
+        let gpus = runtimes.into_iter().enumerate().map(|(index, (name, runtime))| {
+            Gpu::new(DeviceId::gpu(index), name, runtime, config.gpu_memory_bytes)
+        });
+        Ok(Self { cpu, gpus: gpus.collect::<Result<_, _>>()? })
+    }
+
+    /// The GPUs that a model's `device` option allows.
+    pub fn gpus_for(&self, device: Device) -> Result<Vec<&Gpu>, Error> {
+        let gpus: Vec<_> =
+            self.gpus.iter().filter(|gpu| [Device::Auto, gpu.name].contains(&device)).collect();
+        if gpus.is_empty() && matches!(device, Device::Cuda(_)) {
+            let names: Vec<_> = self.gpus.iter().map(|gpu| gpu.name.to_string()).collect();
+            let own = if names.is_empty() { Device::Cpu.to_string() } else { names.join(",") };
+            let problem = format!(
+                "is {device}, but the server runs on {own}; leave it out, or start with --device {device}"
+            );
+            return Err(Error::invalid("device", problem));
+        }
+        Ok(gpus)
+    }
+
+    /// What computes unless a model says otherwise, in words.
+    pub fn describe(&self) -> String {
+        let gpus: Vec<_> = self.gpus.iter().map(|gpu| gpu.runtime.describe()).collect();
+        match gpus.as_slice() {
+            [] => self.cpu.describe(),
+            [first, _, ..] if gpus.iter().all(|gpu| gpu == first) => {
+                format!("{first} on {} GPUs", gpus.len())
+            }
+            _ => gpus.join(" and "),
+        }
+    }
+}
+
+/// Every GPU that passes its start-up check. The log says why any is left out.
+fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, Runtime)> {
+    let count = match backend {
+        Backend::Auto => Runtime::cuda_devices().map_err(|cause| cause.to_string()),
+        _ => Err("the chosen back end runs there".to_owned()),
+    };
+    let count = match count {
+        Ok(0) => Err("the NVIDIA driver sees no GPU".to_owned()),
+        other => other,
+    };
+    let Ok(count) = count.inspect_err(|reason| tracing::info!("using the CPU: {reason}")) else {
+        return Vec::new();
+    };
+    if count > MAX_GPUS {
+        tracing::warn!("using only the first {MAX_GPUS} of {count} GPUs, which is the most for one server");
+    }
+    let mut working = Vec::new();
+    for (name, runtime) in open_gpus(0..count.min(MAX_GPUS), threads) {
+        match runtime {
+            Ok(runtime) => working.push((name, runtime)),
+            Err(cause) => tracing::warn!("not using {name}: {cause}"),
+        }
+    }
+    if working.is_empty() {
+        tracing::warn!("using the CPU: no GPU passed its start-up check");
+    }
+    working
+}
+
+fn open_named_gpus(
+    named: &[Device],
+    backend: Backend,
+    threads: usize,
+) -> Result<Vec<(Device, Runtime)>, Error> {
+    let mut ordinals = Vec::new();
+    for &device in named {
+        let problem = match device {
+            Device::Cuda(_) if backend == Backend::Cpu => {
                 return Err(Error::invalid(
                     "backend",
                     format!("must be auto or candle on {device}, not cpu"),
                 ));
             }
-            (device, _) => device,
+            Device::Cuda(ordinal) if ordinals.contains(&ordinal) => format!("lists {device} twice"),
+            Device::Cuda(_) if ordinals.len() == MAX_GPUS => format!("may list at most {MAX_GPUS} GPUs"),
+            Device::Cuda(ordinal) => {
+                ordinals.push(ordinal);
+                continue;
+            }
+            _ => format!("may list only GPUs, such as cuda:0,cuda:1, and not {device}"),
         };
-        let gpu = Gpu::open(device, config.gpu_memory_bytes, threads)?;
-        let backend = if config.backend == Backend::Candle { BackendKind::Candle } else { BackendKind::Cpu };
-        Ok(Self { cpu: Runtime::new(backend, threads)?, gpu })
+        return Err(Error::invalid("device", problem));
     }
+    let opened = open_gpus(ordinals, threads).into_iter().map(|(name, runtime)| match runtime {
+        Ok(runtime) => Ok((name, runtime)),
+        Err(cause) => Err(Error::invalid("device", format!("names {name}, which cannot be used: {cause}"))),
+    });
+    opened.collect()
+}
 
-    /// For a model whose options name this `device`.
-    pub fn choose(&self, device: Option<Device>) -> Result<(&Runtime, Place), Error> {
-        match (device.unwrap_or_default(), &self.gpu) {
-            (Device::Cpu, _) | (Device::Auto, None) => Ok((&self.cpu, Place::Host)),
-            (device, Some(gpu)) if [Device::Auto, gpu.device].contains(&device) => {
-                Ok((&gpu.runtime, Place::Gpu))
-            }
-            (device, gpu) => {
-                let own = gpu.as_ref().map_or(Device::Cpu, |gpu| gpu.device);
-                let problem = format!(
-                    "is {device}, but the server runs on {own}; leave it out, or start with --device {device}"
-                );
-                Err(Error::invalid("device", problem))
-            }
-        }
-    }
-
-    /// What computes unless a model says otherwise, in words.
-    pub fn describe(&self) -> String {
-        self.gpu.as_ref().map_or(&self.cpu, |gpu| &gpu.runtime).describe()
-    }
+/// Opens them side by side, since each compiles and checks its kernels.
+fn open_gpus(
+    ordinals: impl IntoIterator<Item = usize>,
+    threads: usize,
+) -> Vec<(Device, Result<Runtime, Error>)> {
+    std::thread::scope(|scope| {
+        let start = |ordinal| (Device::Cuda(ordinal), scope.spawn(move || Runtime::cuda(ordinal, threads)));
+        let opening: Vec<_> = ordinals.into_iter().map(start).collect();
+        let opened = opening.into_iter().map(|(name, thread)| match thread.join() {
+            Ok(runtime) => (name, runtime.map_err(Error::from)),
+            Err(_) => (name, Err(Error::internal("its start-up check panicked"))),
+        });
+        opened.collect()
+    })
 }
 
 impl Gpu {
-    fn open(device: Device, limit_bytes: Option<u64>, threads: usize) -> Result<Option<Self>, Error> {
-        let runtime = match (device, limit_bytes) {
-            (Device::Cuda(ordinal), _) => Runtime::cuda(ordinal, threads),
-            // A budget of nine tenths, as on a real one.
-            (Device::Simulated, bytes) => {
-                Runtime::simulated(bytes.unwrap_or(4 << 30).div_ceil(9).saturating_mul(10), threads)
-            }
-            (_, Some(_)) => {
-                return Err(Error::invalid(
-                    "gpu_memory",
-                    "is set, but no GPU is in use; leave it out, or see --device",
-                ));
-            }
-            (_, None) => return Ok(None),
-        };
-        let runtime = runtime.map_err(|error| Error::from(error).at("device"))?;
+    fn new(id: DeviceId, name: Device, runtime: Runtime, limit_bytes: Option<u64>) -> Result<Self, Error> {
+        runtime.trim();
         let memory =
-            runtime.device_memory().ok_or_else(|| Error::internal(format!("{device} reports no memory")))?;
+            runtime.device_memory().ok_or_else(|| Error::internal(format!("{name} reports no memory")))?;
         let limit_bytes = limit_bytes.unwrap_or(memory.free_bytes / 10 * 9);
         if limit_bytes > memory.total_bytes {
-            let problem = format!("is {}, but {device} has {}", size(limit_bytes), size(memory.total_bytes));
+            let problem = format!("is {}, but {name} has {}", size(limit_bytes), size(memory.total_bytes));
             return Err(Error::invalid("gpu_memory", problem));
         }
-        Ok(Some(Self { runtime, limit_bytes, device }))
+        tracing::info!("using {name} ({}), which passed its start-up check", runtime.device_name());
+        Ok(Self { id, name, runtime, limit_bytes })
     }
 
     /// What the driver says, once it has been given back all that is not in use.
@@ -130,7 +209,6 @@ impl FromStr for Device {
             "auto" => Some(Self::Auto),
             "cpu" => Some(Self::Cpu),
             "cuda" => Some(Self::Cuda(0)),
-            "simulated" => Some(Self::Simulated),
             _ => name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
         };
         device.ok_or_else(|| {
@@ -145,7 +223,6 @@ impl Display for Device {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
-            Self::Simulated => f.write_str("simulated"),
         }
     }
 }

@@ -38,9 +38,9 @@ pub fn examine() -> Vec<Finding> {
 
     match Runtime::cuda_devices() {
         // Having no GPU is no fault, but the reason may be news.
-        0 => findings
-            .extend(Runtime::cuda(0, 1).err().map(|cause| finding("gpu", Ok(format!("none: {cause}"))))),
-        count => findings.extend((0..count).flat_map(gpu)),
+        Err(cause) => findings.push(finding("gpu", Ok(format!("none: {cause}")))),
+        Ok(0) => findings.push(finding("gpu", Ok("none: the NVIDIA driver sees no GPU".to_owned()))),
+        Ok(count) => findings.extend((0..count).flat_map(gpu)),
     }
     findings
 }

@@ -13,7 +13,7 @@ use crate::registry::{Entry, Registry, Turn};
 use crate::status::Recent;
 use crate::{Config, Error, ModelOptions};
 
-/// Serves models within one memory budget.
+/// Serves models within one memory budget for each device.
 ///
 /// Clones share one engine, which frees everything when the last of them and the last
 /// [`Generation`](crate::Generation) are dropped. Its async methods need a Tokio runtime.
@@ -42,7 +42,7 @@ impl Engine {
         let intake = Intake::new(scheduler.reserved_bytes, config.limits.waiting_requests)?;
         let sandbox = Sandbox::new(config.sandbox()?)?;
         let backend = inspector.devices.describe();
-        let driver = Driver::start(scheduler, inspector.devices.gpu.clone(), sandbox.clone())?;
+        let driver = Driver::start(scheduler, inspector.devices.gpus.clone(), &sandbox)?;
         let registry = Registry::open(&config, inspector, driver.clone()).inspect_err(|_| driver.stop())?;
         Ok(Self(Arc::new(Parts {
             config,
@@ -126,8 +126,8 @@ impl Engine {
 
     async fn demand_to_load(&self, entry: &Arc<Entry>) -> Result<Demand, Error> {
         let model = self.0.registry.inspect(entry, Files::All).await?;
-        self.0.driver.recheck_gpu();
-        let residents = vec![Recipe::Model(model.weights.clone()?), Recipe::Tokenizer(model)];
+        let placement = self.0.driver.place(model.weights.clone()?)?;
+        let residents = vec![Recipe::Model(placement), Recipe::Tokenizer(model)];
         Ok(Demand { arrival: self.0.driver.now(), residents, ..Demand::default() })
     }
 

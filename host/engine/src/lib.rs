@@ -52,7 +52,8 @@ pub use process::init;
 pub use registry::{DType, ModelOptions, Quantize};
 pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
 pub use status::{
-    Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status, TokenCounts,
+    DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
+    StepTotals, TokenCounts,
 };
 
 /// What these locks guard stays sound if a holder panics.

@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_scheduler::{Key, Memory, Place, Reason, Residency, Time};
+use bulkhead_scheduler::{DeviceId, Key, Memory, Reason, Residency, Time};
 use serde::Serialize;
 
 use crate::driver::State;
 use crate::registry::Entry;
-use crate::{Engine, Error, ModelOptions};
+use crate::{Device, Engine, Error, ModelOptions};
 
 /// How long [`Engine::recent_status`] gives a fresh one.
 const REFRESH_WAIT: Duration = Duration::from_millis(25);
@@ -21,10 +21,13 @@ const REFRESH_WAIT: Duration = Duration::from_millis(25);
 pub struct Status {
     /// The host's memory.
     pub memory: MemoryStatus,
-    /// The GPU's, if there is one. Its budget is smaller while another process holds the memory.
+    /// The sum over the GPUs, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_memory: Option<MemoryStatus>,
-    /// The share, from 0 to 1, that running sequences hold of the room that they could have.
+    /// The CPU, and then each GPU.
+    pub devices: Vec<DeviceStatus>,
+    /// The share, from 0 to 1, that running sequences hold of the room that they could have. With
+    /// GPUs it is that of the fullest.
     pub kv_usage: f64,
     /// Requests now.
     pub requests: RequestCounts,
@@ -40,6 +43,41 @@ pub struct Status {
     pub evictions: Vec<Eviction>,
     /// What computes, in words.
     pub backend: String,
+}
+
+/// The CPU or one GPU.
+#[derive(Clone, Debug, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// `cpu` or `cuda:N`.
+    #[cfg_attr(feature = "openapi", schema(value_type = String, example = "cuda:0"))]
+    pub name: Device,
+    /// A GPU's budget is smaller while another process holds the memory.
+    pub memory: MemoryStatus,
+    /// Totals since the start.
+    pub steps: StepTotals,
+}
+
+/// A device's forward passes since the start.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct StepTotals {
+    /// How many there were.
+    pub count: u64,
+    /// The time in them, with sampling.
+    pub seconds: f64,
+    /// The time from the end of one to the start of the next, where there was work for it at once.
+    pub gap_seconds: f64,
+}
+
+impl StepTotals {
+    pub(crate) fn add(&mut self, elapsed: Duration, gap: Duration) {
+        self.count += 1;
+        self.seconds += elapsed.as_secs_f64();
+        self.gap_seconds += gap.as_secs_f64();
+    }
 }
 
 /// The ledger, in bytes.
@@ -96,6 +134,9 @@ pub struct ModelStatus {
     pub name: String,
     /// A name that routes is always unloaded.
     pub state: ModelState,
+    /// Where it is loaded, or else the only device that it can go to. `None` if that is still open.
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, example = "cuda:0"))]
+    pub device: Option<Device>,
     /// What its weights hold now.
     pub bytes: u64,
     /// Times that it was loaded.
@@ -156,7 +197,7 @@ pub enum EvictionReason {
     ModelLimit,
     /// It was unused for its `idle_timeout`.
     Idle,
-    /// Another process took memory on the GPU.
+    /// Another process took memory on its GPU.
     GpuMemoryTaken,
 }
 
@@ -168,7 +209,7 @@ pub(crate) struct Recent {
 }
 
 impl Engine {
-    /// Fails if a bug has stopped the engine, or if it has made no progress for
+    /// Fails if a bug has stopped the engine, if a GPU is lost, or if the engine has made no progress for
     /// [`Limits::progress`](crate::Limits::progress). It never waits.
     pub fn health(&self) -> Result<(), Error> {
         self.0.driver.health(self.0.config.limits.progress)
@@ -202,12 +243,19 @@ impl Engine {
         let entries = self.0.registry.entries();
         self.0.driver.read(|state| {
             let (counters, now) = (state.scheduler.counters(), self.0.driver.now());
-            let has_gpu = self.0.driver.gpu.is_some();
+            let gpus = state.devices.keys().copied().filter(|&id| id != DeviceId::HOST);
+            let gpu_usage = gpus.clone().map(|gpu| state.scheduler.kv_usage(gpu)).reduce(f64::max);
+            let devices = state.devices.iter().map(|(&id, device)| DeviceStatus {
+                name: device.name,
+                memory: memory_status(state.scheduler.memory(id)),
+                steps: device.steps,
+            });
             let (running, _) = state.scheduler.sequences(None);
             Status {
-                memory: memory_status(state.scheduler.memory(Place::Host)),
-                gpu_memory: has_gpu.then(|| memory_status(state.scheduler.memory(Place::Gpu))),
-                kv_usage: state.scheduler.kv_usage(if has_gpu { Place::Gpu } else { Place::Host }),
+                memory: memory_status(state.scheduler.memory(DeviceId::HOST)),
+                gpu_memory: gpus.map(|gpu| state.scheduler.memory(gpu)).reduce(sum).map(memory_status),
+                devices: devices.collect(),
+                kv_usage: gpu_usage.unwrap_or_else(|| state.scheduler.kv_usage(DeviceId::HOST)),
                 requests: RequestCounts {
                     running,
                     waiting: self.0.intake.requests() + state.scheduler.parked_jobs(),
@@ -231,6 +279,17 @@ impl Engine {
     }
 }
 
+fn sum(a: Memory, b: Memory) -> Memory {
+    Memory {
+        budget: a.budget + b.budget,
+        weights: a.weights + b.weights,
+        kv: a.kv + b.kv,
+        prefix_cache: a.prefix_cache + b.prefix_cache,
+        plugins: a.plugins + b.plugins,
+        other: a.other + b.other,
+    }
+}
+
 fn memory_status(memory: Memory) -> MemoryStatus {
     let Memory { budget, weights, kv, prefix_cache, plugins, other } = memory;
     MemoryStatus { budget, used: memory.used(), weights, kv, prefix_cache, plugins, other }
@@ -242,7 +301,7 @@ fn eviction((key, reason, at): (Key, Reason, Time), entries: &[Arc<Entry>], now:
     let (reason, to_load) = match reason {
         Reason::Memory(to_load) => (EvictionReason::Memory, to_load),
         Reason::ModelLimit(to_load) => (EvictionReason::ModelLimit, Some(to_load)),
-        Reason::Squeezed => (EvictionReason::GpuMemoryTaken, None),
+        Reason::BudgetShrank => (EvictionReason::GpuMemoryTaken, None),
         Reason::TimedOut => (EvictionReason::Idle, None),
         Reason::Requested => return None,
     };
@@ -252,18 +311,27 @@ fn eviction((key, reason, at): (Key, Reason, Time), entries: &[Arc<Entry>], now:
 
 pub(crate) fn model_status(entry: &Entry, driver: &State) -> ModelStatus {
     let inspected = entry.inspected();
-    let need = inspected.as_ref().and_then(|model| model.weights.as_ref().ok()).map(|weights| weights.need);
-    let state = match need.map_or(Residency::Unloaded, |need| driver.scheduler.residency(need.key)) {
+    let weights = inspected.as_ref().and_then(|model| model.weights.as_ref().ok());
+    let key = weights.map(|weights| weights.key);
+    let need = key.and_then(|key| driver.placed(key));
+    let state = match key.map_or(Residency::Unloaded, |key| driver.scheduler.residency(key)) {
         Residency::Unloaded => ModelState::Unloaded,
         Residency::Loading => ModelState::Loading,
         Residency::Loaded => ModelState::Loaded,
         Residency::Draining => ModelState::Draining,
     };
-    let history = need.and_then(|need| driver.history.get(&need.key).copied()).unwrap_or_default();
-    let (running, waiting) = need.map_or((0, 0), |need| driver.scheduler.sequences(Some(need.key)));
+    let history = key.and_then(|key| driver.history.get(&key).copied()).unwrap_or_default();
+    let (running, waiting) = key.map_or((0, 0), |key| driver.scheduler.sequences(Some(key)));
+    let device = match (&need, weights.map(|weights| weights.candidates.as_slice())) {
+        (Some(need), _) => Some(driver.devices[&need.device()].name),
+        (None, Some([only])) => Some(only.device),
+        (None, None) if driver.devices.len() == 1 && entry.options.router.is_none() => Some(Device::Cpu),
+        _ => entry.options.device.filter(|&device| device != Device::Auto),
+    };
     ModelStatus {
         name: entry.name.clone(),
         state,
+        device,
         bytes: need.filter(|_| state != ModelState::Unloaded).map_or(0, |need| need.bytes),
         loads: history.loads,
         evictions: history.evictions,

@@ -35,11 +35,6 @@ pub fn check_model(name: &str, options: &ModelOptions, limits: &Limits) -> Resul
     options.validate(name, limits)
 }
 
-/// For tests to take a simulated GPU's memory through.
-pub fn gpu_runtime(engine: &Engine) -> Option<&bulkhead_models::Runtime> {
-    engine.0.driver.gpu.as_ref().map(|gpu| &gpu.runtime)
-}
-
 /// About what an update holds on the heap.
 pub fn update_bytes(update: &Update) -> usize {
     let tokens = update.prompt.iter().chain(&update.tokens);

@@ -24,7 +24,7 @@ export const showModels = keyedList($("tbody", section), (name) => {
   function show({ options, ...model }) {
     const routes = Boolean(options.router);
     action = ["loading", "loaded"].includes(model.state) ? "unload" : "load";
-    setText(about, describe(options));
+    setText(about, describe(options, model.device));
     setText(state, routes ? "router" : model.state);
     state.className = `state ${state.textContent}`;
     const counts = [model.running, model.waiting, model.loads, model.evictions].map(count);
@@ -37,10 +37,11 @@ export const showModels = keyedList($("tbody", section), (name) => {
   return { node, show };
 });
 
-function describe({ router, source, quantize, dtype, pinned, idle_timeout }) {
+function describe({ router, source, device: chosenDevice, quantize, dtype, pinned, idle_timeout }, device) {
   const parts = [
     router ? `routed by ${router.name}` : source,
     quantize ?? dtype,
+    (device !== "cpu" || chosenDevice) && device && `on ${device}`,
     pinned && "pinned",
     idle_timeout && `unloads after ${idle_timeout} idle`,
   ];
@@ -79,7 +80,7 @@ function explain({ reason, to_load }) {
     memory: to_load ? `Its memory was needed to load ${other}.` : "Its memory was needed for other requests.",
     model_limit: `Loading ${other} would have passed --max-loaded-models.`,
     idle: "It was unused for its idle_timeout.",
-    gpu_memory_taken: "Another process took memory on the GPU.",
+    gpu_memory_taken: "Another process took memory on its GPU.",
   };
   return reasons[reason] ?? reason;
 }

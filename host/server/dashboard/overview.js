@@ -81,16 +81,19 @@ function rate(index, kind) {
   return Math.max(0, last.tokens[kind] - first.tokens[kind]) / Math.max(last.time - first.time, 1);
 }
 
-function tiles({ memory, gpu_memory, requests, tokens, models, preemptions, plugin_instances }) {
+function tiles({ memory, gpu_memory, devices, requests, tokens, models, preemptions, plugin_instances }) {
   const usage = (name, { used, budget }) => ({
     name,
     figure: bytes(used),
     detail: `${percent(used, budget)} of ${bytes(budget)}`,
   });
+  // The chart shows the GPUs together, and with several each has a tile of its own.
+  const gpus = devices.slice(1);
   const [latest, prompted] = [samples.length - 1, tokens.prefilled + tokens.cached];
   return [
     usage("Memory", memory),
     ...(gpu_memory ? [usage("GPU memory", gpu_memory)] : []),
+    ...(gpus.length > 1 ? gpus.map((gpu) => usage(gpu.name, gpu.memory)) : []),
     {
       name: "Models loaded",
       figure: count(models.filter(({ state }) => state === "loaded").length),

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use bulkhead_models::Token;
 use bulkhead_sandbox::{Image, Prepared};
-use bulkhead_scheduler::{Bytes, JobId, JobSpec, Key, Place, Refusal, SequenceSpec, Time};
+use bulkhead_scheduler::{Bytes, JobId, JobSpec, Key, Refusal, SequenceSpec, Time};
 use tokio::sync::oneshot;
 
-use super::compute::{Pass, Prediction};
 use super::resident::Loaded;
-use super::{Driver, Lexicon, Recipe, State, stopped};
+use super::sampler::Sampler;
+use super::{Driver, Lexicon, Placement, Recipe, State, stopped};
 use crate::units::size;
 use crate::{Error, ErrorKind};
 
@@ -38,9 +37,10 @@ type Held = HashMap<Key, Loaded>;
 /// The driver's side of a claim.
 pub(super) struct Seat {
     pub recipes: Vec<Recipe>,
-    pub pass: Option<Pass>,
+    /// Here while its sequence waits for a step.
+    pub sampler: Option<Box<Sampler>>,
     grant: Option<oneshot::Sender<Result<Held, Error>>>,
-    failure: Option<Error>,
+    pub failure: Option<Error>,
 }
 
 impl Driver {
@@ -50,10 +50,13 @@ impl Driver {
         let spec = JobSpec { sequence: demand.sequence.take(), ..spec };
         let (grant, granted) = oneshot::channel();
         let job = self.update(|state, _| {
+            if let Some(error) = spec.needs.iter().find_map(|need| self.loss(need.device())) {
+                return Err(error.clone());
+            }
             let job = state.scheduler.submit(spec);
-            state.seats.insert(job, Seat { recipes, pass: None, grant: Some(grant), failure: None });
-            job
-        })?;
+            state.seats.insert(job, Seat { recipes, sampler: None, grant: Some(grant), failure: None });
+            Ok(job)
+        })??;
         let mut claim = Claim { driver: self.clone(), job, held: Held::new() };
         claim.held = granted.await.map_err(|_| stopped())??;
         Ok(claim)
@@ -73,7 +76,7 @@ impl Driver {
     }
 
     pub(super) fn explain(&self, state: &State, recipes: &[Recipe], refusal: Refusal) -> Error {
-        let Refusal::Memory { place, needed_bytes, pinned_bytes } = refusal else {
+        let Refusal::Memory { device, needed_bytes, pinned_bytes } = refusal else {
             let most = self.config.max_loaded_models;
             let message = format!(
                 "--max-loaded-models is {most}, and pinned models take every place; unpin one or raise it"
@@ -81,18 +84,18 @@ impl Driver {
             return Error::new(ErrorKind::DoesNotFit, message);
         };
         let weights = recipes.iter().find_map(|recipe| match recipe {
-            Recipe::Model(weights) if weights.need.place() == place => {
-                Some(format!(" ({} of it for {})", size(weights.need.bytes), weights.source))
+            Recipe::Model(Placement { weights, need }) if need.device() == device => {
+                Some(format!(" ({} of it for {})", size(need.bytes), weights.source))
             }
             _ => None,
         });
-        let (memory, flag, limit_bytes) = match (place, &self.gpu) {
-            (Place::Gpu, Some(gpu)) => ("GPU memory", "--gpu-memory", gpu.limit_bytes),
-            _ => ("memory", "--memory", self.config.budget.host),
+        let (memory, flag, limit_bytes) = match self.gpu(device) {
+            Some(gpu) => (format!("GPU memory on {}", gpu.name), "--gpu-memory", gpu.limit_bytes),
+            None => ("memory".into(), "--memory", self.config.budget()[device]),
         };
         let needs = format!("this needs {} of {memory}{}", size(needed_bytes), weights.unwrap_or_default());
         if needed_bytes.saturating_add(pinned_bytes) <= limit_bytes {
-            let left = size(state.scheduler.memory(place).budget.saturating_sub(pinned_bytes));
+            let left = size(state.scheduler.memory(device).budget.saturating_sub(pinned_bytes));
             let message =
                 format!("{needs}, and only {left} can be had now; is another process using the GPU?");
             return Error::new(ErrorKind::Overloaded, message);
@@ -139,26 +142,21 @@ impl Claim {
         }
     }
 
-    /// Appends `tokens` and runs the model to the end of the sequence. `prediction` comes back
-    /// with the logits of the last position, and scores for the tokens after positions `from` onwards.
-    pub async fn forward(
-        &self,
-        tokens: &[Token],
-        from: usize,
-        prediction: Prediction,
-    ) -> Result<Prediction, Error> {
-        let (reply, replied) = oneshot::channel();
+    /// Hands a sampler to the driver, which runs its sequence until it next has to pause.
+    pub(super) fn resume(&self, sampler: Box<Sampler>) -> Result<(), Error> {
         self.driver.update(|state, _| {
-            let seat = state.seat(self.job);
-            if let Some(failure) = &seat.failure {
+            if let Some(failure) = &state.seat(self.job).failure {
                 return Err(failure.clone());
             }
-            seat.pass = Some(Pass { prediction, reply });
-            state.scheduler.feed(self.job, tokens, from);
-            state.expected.remove(&self.job);
+            state.feed(self.job, sampler);
             Ok(())
-        })??;
-        replied.await.map_err(|_| stopped())?
+        })?
+    }
+
+    /// Why the driver has given up on the sequence.
+    pub(super) fn failure(&self) -> Error {
+        let failure = self.driver.read(|state| state.seats.get(&self.job)?.failure.clone());
+        failure.ok().flatten().unwrap_or_else(stopped)
     }
 }
 
@@ -167,7 +165,6 @@ impl Drop for Claim {
         self.held.clear();
         _ = self.driver.update(|state, now| {
             state.seats.remove(&self.job);
-            state.expected.remove(&self.job);
             state.scheduler.finish(self.job, now);
         });
     }
@@ -187,14 +184,19 @@ impl Seat {
         if let Some(grant) = self.grant.take() {
             _ = grant.send(Err(error.clone()));
         }
-        if let Some(pass) = self.pass.take() {
-            _ = pass.reply.send(Err(error.clone()));
-        }
-        self.failure = Some(error);
+        self.sampler = None;
+        self.failure.get_or_insert(error);
     }
 }
 
 impl State {
+    /// Makes a sequence ready for its next step.
+    pub(super) fn feed(&mut self, job: JobId, mut sampler: Box<Sampler>) {
+        let (tokens, logits_from) = sampler.take_feed();
+        self.scheduler.feed(job, tokens, logits_from);
+        self.seat(job).sampler = Some(sampler);
+    }
+
     pub(super) fn grant(&mut self, job: JobId) {
         let shared = self.seats[&job].recipes.iter().filter(|recipe| !matches!(recipe, Recipe::Model(_)));
         let keys = shared.map(|recipe| recipe.need().key);

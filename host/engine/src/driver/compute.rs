@@ -1,84 +1,85 @@
-//! The compute thread: plan a step, run it, hand out the logits.
+//! A device's compute thread: plan a step, run it, sample its tokens, and plan the next.
 //!
-//! Sampling, filters and text belong to each request's own task, so nothing that a caller or a
-//! plugin does runs here.
+//! It never waits for a request. Filters and text belong to each request's own task, so no plugin
+//! code runs here.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use bulkhead_models::{Logits, Model, Row, Score};
+use bulkhead_models::{LogitsBatch, Model, Sampled};
 use bulkhead_sandbox::Sandbox;
-use bulkhead_scheduler::{Step, Time};
-use tokio::sync::oneshot;
+use bulkhead_scheduler::{DeviceId, Step, Time};
 
+use super::sampler::{RowUse, Sampler};
 use super::{Driver, Failure, State};
 use crate::Error;
 
-/// What a sequence gets from the model. It goes back and forth, so that a step allocates nothing.
-#[derive(Default)]
-pub(crate) struct Prediction {
-    /// For the last position, cut to their length: an output layer may be wider than the vocabulary.
-    pub logits: Logits,
-    /// For the tokens after the earlier positions.
-    pub scores: Vec<Score>,
-    /// How many alternatives each score lists.
-    pub top: usize,
-    /// Prompt tokens that came from the prefix cache.
-    pub cached_tokens: usize,
-}
-
-/// A sequence's request for logits, which may take several steps.
-pub(super) struct Pass {
-    pub prediction: Prediction,
-    pub reply: oneshot::Sender<Result<Prediction, Error>>,
-}
+/// One for each chunk of a step. They are boxed because they move at every step.
+type Samplers = Vec<Box<Sampler>>;
 
 struct Work {
     step: Step,
     model: Arc<Model>,
-    /// One for each chunk.
-    passes: Vec<Pass>,
+    samplers: Samplers,
+    /// Whether the thread had to sleep until there was work.
+    was_idle: bool,
+}
+
+/// What became of a row of logits.
+enum Outcome {
+    Sampled(RowUse, Sampled),
+    Kept,
 }
 
 impl Driver {
-    pub(super) fn run(self: &Arc<Self>, sandbox: &Sandbox) {
-        let mut patience = Duration::ZERO;
-        while let Some(Work { step, model, mut passes }) = self.next_work(patience, sandbox) {
+    pub(super) fn run(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) {
+        let stopwatch = &self.pulse.devices[&device].step;
+        let mut ended = self.now();
+        while let Some(Work { step, model, mut samplers, was_idle }) = self.next_work(device, sandbox) {
             let started = self.now();
-            self.pulse.step.start(started);
-            let result = forward(model, &step, &mut passes);
-            self.pulse.step.stop();
-            let elapsed = self.now() - started;
-            patience = (elapsed / 4).clamp(Duration::from_millis(2), Duration::from_millis(20));
+            let gap = if was_idle { Duration::ZERO } else { started - ended };
+            stopwatch.start(started);
+            let result = forward(model, &step, &mut samplers);
+            stopwatch.stop();
+            ended = self.now();
             let result = match result {
-                Ok(()) => Ok(elapsed),
+                Ok(()) => Ok(ended - started),
                 Err(Failure::Other(error)) => {
-                    self.stop_if_gpu_is_lost();
+                    self.check_gpu(device);
                     Err(error)
                 }
                 Err(Failure::GpuFull) => {
-                    let available_bytes = self.gpu_available_bytes();
-                    _ = self.update(|state, now| state.retry(&step, passes, available_bytes, now));
+                    let available_bytes = self.available_bytes(device);
+                    _ = self.update(|state, now| {
+                        state.note_gpu_full(device, available_bytes, now);
+                        state.retry(&step, samplers, available_bytes, now);
+                    });
                     continue;
                 }
             };
-            _ = self.update_locked(&mut self.lock(), |state, now| state.complete(&step, passes, result, now));
+            _ = self.update_locked(&mut self.lock(), |state, now| {
+                state.device(device).steps.add(ended - started, gap);
+                state.complete(&step, samplers, result, now);
+            });
         }
     }
 
-    /// Gives the last step's sequences `patience` to come back, which keeps a batch together. One
-    /// that is later sits the next step out.
-    fn next_work(self: &Arc<Self>, patience: Duration, sandbox: &Sandbox) -> Option<Work> {
-        let waited = self.work.wait_timeout_while(self.lock(), patience, |state| !state.expected.is_empty());
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        state.expected.clear();
+    /// Sleeps until the device has a step to run. `None` once the engine has stopped.
+    fn next_work(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) -> Option<Work> {
+        let mut state = self.lock();
+        let mut was_idle = false;
         loop {
-            let work = self.update_locked(&mut state, |state, _| state.plan()).ok()?;
-            sandbox.set_contended(work.is_some());
-            if work.is_some() {
-                return work;
+            let plan = |state: &mut State, _| self.loss(device).map_or_else(|| state.plan(device), |_| None);
+            let work = self.update_locked(&mut state, plan).ok()?;
+            // A pass on a GPU leaves the cores free, so slow plugins need not make way for it.
+            if device == DeviceId::HOST {
+                sandbox.set_contended(work.is_some());
             }
+            if let Some(work) = work {
+                return Some(Work { was_idle, ..work });
+            }
+            was_idle = true;
             let sleep = state.scheduler.deadline().map_or(Duration::MAX, |at| at.saturating_sub(self.now()));
             state = self.work.wait_timeout(state, sleep).unwrap_or_else(PoisonError::into_inner).0;
         }
@@ -86,7 +87,7 @@ impl Driver {
 }
 
 /// Takes the model by value, so that the step has let go of it before it can be unloaded.
-fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Failure> {
+fn forward(model: Arc<Model>, step: &Step, samplers: &mut [Box<Sampler>]) -> Result<(), Failure> {
     let chunks = step.chunks.iter().map(|chunk| bulkhead_models::Chunk {
         tokens: &chunk.tokens,
         position: chunk.position,
@@ -94,55 +95,87 @@ fn forward(model: Arc<Model>, step: &Step, passes: &mut [Pass]) -> Result<(), Fa
         logits: chunk.logits,
         input: &chunk.input,
     });
-    let scored: Vec<_> = passes.iter().map(|pass| pass.prediction.scores.len()).collect();
-    let mut on_row = |index: usize, position: usize, row: Row<'_>| {
-        let (chunk, Prediction { logits, scores, top, .. }) =
-            (&step.chunks[index], &mut passes[index].prediction);
-        match chunk.tokens.get(position + 1 - chunk.position).copied().or(chunk.next) {
-            Some(next) => row.score(logits.len(), next, *top).map(|score| scores.push(score)),
-            None => row.keep(logits),
+    let mut outcomes = Vec::with_capacity(samplers.len());
+    let pass =
+        || model.step(&chunks.collect::<Vec<_>>(), &mut |batch| sample(batch, samplers, &mut outcomes));
+    catch_unwind(AssertUnwindSafe(pass)).map_err(|_| Error::internal("the forward pass panicked"))??;
+
+    // A step that fails may be run again, so nothing is recorded until the whole of it has succeeded.
+    for (chunk, outcome) in outcomes {
+        match outcome {
+            Outcome::Sampled(row_use, sampled) => samplers[chunk].record(row_use, sampled),
+            Outcome::Kept => samplers[chunk].record_kept(),
         }
-    };
-    let result = catch_unwind(AssertUnwindSafe(|| model.step(&chunks.collect::<Vec<_>>(), &mut on_row)));
-    let result = result.map_err(|_| Error::internal("the forward pass panicked"))?;
-    // The step may be run again.
-    if result.is_err() {
-        passes.iter_mut().zip(scored).for_each(|(pass, count)| pass.prediction.scores.truncate(count));
     }
-    Ok(result?)
+    Ok(())
+}
+
+/// Samples a batch of rows at once, and adds each one's outcome with the index of its chunk.
+fn sample(
+    batch: &mut LogitsBatch<'_>,
+    samplers: &mut [Box<Sampler>],
+    outcomes: &mut Vec<(usize, Outcome)>,
+) -> Result<(), bulkhead_models::Error> {
+    // On a GPU the pass has only been queued, and the filters have until it ends.
+    if !batch.rows().iter().all(|row| samplers[row.chunk].receive_directive()) {
+        batch.wait()?;
+        batch.rows().iter().for_each(|row| _ = samplers[row.chunk].receive_directive());
+    }
+    let rows: Vec<_> =
+        batch.rows().iter().map(|row| (row.chunk, samplers[row.chunk].row_use(row.position))).collect();
+    for (row, &(chunk, _)) in rows.iter().enumerate().filter(|(_, (_, row_use))| *row_use == RowUse::Keep) {
+        batch.keep(row, &mut samplers[chunk].logits)?;
+        outcomes.push((chunk, Outcome::Kept));
+    }
+    let requests = rows.iter().enumerate();
+    let requests: Vec<_> = requests
+        .filter_map(|(row, &(chunk, row_use))| Some((row, samplers[chunk].request(row_use)?)))
+        .collect();
+    if !requests.is_empty() {
+        for ((row, _), sampled) in requests.iter().zip(batch.sample(&requests)?) {
+            let (chunk, row_use) = rows[*row];
+            outcomes.push((chunk, Outcome::Sampled(row_use, sampled)));
+        }
+    }
+    Ok(())
 }
 
 impl State {
-    fn plan(&mut self) -> Option<Work> {
-        let step = self.scheduler.plan()?;
-        let passes =
-            step.chunks.iter().map(|chunk| self.seat(chunk.job).pass.take().expect("it was fed")).collect();
-        Some(Work { model: self.model(step.model).clone(), step, passes })
+    fn plan(&mut self, device: DeviceId) -> Option<Work> {
+        let step = self.scheduler.plan(device)?;
+        let take = |job| self.seat(job).sampler.take().expect("a sequence is fed together with its sampler");
+        let samplers = step.chunks.iter().map(|chunk| chunk.job).map(take).collect();
+        Some(Work { model: self.model(step.model).clone(), step, samplers, was_idle: false })
     }
 
-    fn retry(&mut self, step: &Step, passes: Vec<Pass>, available_bytes: u64, now: Time) {
-        for (chunk, pass) in step.chunks.iter().zip(passes) {
-            self.seats.entry(chunk.job).and_modify(|seat| seat.pass = Some(pass));
+    fn retry(&mut self, step: &Step, samplers: Samplers, available_bytes: u64, now: Time) {
+        for (chunk, sampler) in step.chunks.iter().zip(samplers) {
+            if let Some(seat) = self.seats.get_mut(&chunk.job).filter(|seat| seat.failure.is_none()) {
+                seat.sampler = Some(sampler);
+            }
         }
-        self.note_gpu_full(available_bytes, now);
         self.scheduler.retry_step(step, available_bytes, now);
     }
 
-    fn complete(&mut self, step: &Step, passes: Vec<Pass>, result: Result<Duration, Error>, now: Time) {
+    fn complete(&mut self, step: &Step, samplers: Samplers, result: Result<Duration, Error>, now: Time) {
         self.scheduler.complete(step, result.as_ref().ok().copied(), now);
         if let Err(error) = &result {
-            tracing::error!("a step of {} sequences failed: {error}", passes.len());
+            tracing::error!("a step of {} sequences failed: {error}", samplers.len());
         }
-        for (chunk, mut pass) in step.chunks.iter().zip(passes) {
-            // Its request was cancelled during the step.
-            let Some(seat) = self.seats.get_mut(&chunk.job) else { continue };
+        let is_alone = samplers.len() == 1 && self.scheduler.sequences(Some(step.model)).0 <= 1;
+        for (chunk, mut sampler) in step.chunks.iter().zip(samplers) {
+            // Its request may have been cancelled during the step, or its GPU lost.
+            let Some(seat) = self.seats.get_mut(&chunk.job).filter(|seat| seat.failure.is_none()) else {
+                continue;
+            };
+            sampler.cached_tokens = chunk.cached_tokens;
             match &result {
-                Err(error) => _ = pass.reply.send(Err(error.clone())),
-                Ok(_) if chunk.next.is_some() => seat.pass = Some(pass),
+                Err(error) => seat.fail(error.clone()),
+                Ok(_) if chunk.next.is_some() => seat.sampler = Some(sampler),
                 Ok(_) => {
-                    pass.prediction.cached_tokens = chunk.cached_tokens;
-                    _ = pass.reply.send(Ok(pass.prediction));
-                    self.expected.insert(chunk.job);
+                    if let Some(sampler) = sampler.report(is_alone) {
+                        self.feed(chunk.job, sampler);
+                    }
                 }
             }
         }

@@ -1,79 +1,99 @@
-//! Keeps the GPU's budget within what its driver can really give.
+//! Keeps each GPU's budget within what its driver can really give, and notices a GPU that is lost.
 //!
-//! Nothing tells a process that another has taken the GPU's memory or given it back. The first shows
+//! Nothing tells a process that another has taken a GPU's memory or given it back. The first shows
 //! as a failed allocation. The second is looked for when a request arrives, so an idle server sleeps.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_scheduler::{Place, Time};
+use bulkhead_scheduler::{DeviceId, Time};
 
-use super::resident::Loaded;
-use super::{Driver, State};
+use super::{Driver, Recipe, State};
+use crate::Error;
 use crate::device::Gpu;
 use crate::units::size;
 
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Driver {
-    /// The most that the budget can be now, with a twentieth left for the allocator's rounding. It
-    /// waits for the GPU, so call it without the lock.
-    pub(super) fn gpu_available_bytes(&self) -> u64 {
-        let memory = self.gpu.as_ref().map(Gpu::memory).unwrap_or_default();
+    /// `None` for the host.
+    pub(super) fn gpu(&self, device: DeviceId) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.id == device)
+    }
+
+    /// The most that a GPU's budget can be now, with a twentieth left for the allocator's rounding.
+    /// It waits for the GPU, so call it without the lock.
+    pub(super) fn available_bytes(&self, device: DeviceId) -> u64 {
+        let memory = self.gpu(device).map(Gpu::memory).unwrap_or_default();
         (memory.free_bytes + memory.held_bytes) / 20 * 19
     }
 
-    /// By how much the budget is now below the operator's limit.
-    pub fn gpu_taken_bytes(&self) -> u64 {
-        let Some(gpu) = &self.gpu else { return 0 };
-        self.read(|state| gpu.limit_bytes - state.scheduler.memory(Place::Gpu).budget).unwrap_or(0)
+    /// By how much a device's budget is now below the operator's limit.
+    pub fn taken_bytes(&self, device: DeviceId) -> u64 {
+        let Some(gpu) = self.gpu(device) else { return 0 };
+        self.read(|state| gpu.limit_bytes - state.scheduler.memory(device).budget).unwrap_or(0)
     }
 
-    /// A GPU that has failed for good would fail every request while the server looked healthy.
-    pub(super) fn stop_if_gpu_is_lost(&self) {
-        if let Some(Err(error)) = self.gpu.as_ref().map(|gpu| gpu.runtime.check_device()) {
-            tracing::error!("the engine has stopped, because the GPU needs a new process: {error}");
-            self.stop();
+    /// Grows the budgets that have shrunk, as far as there is room again.
+    pub fn recheck_gpus(self: &Arc<Self>) {
+        for gpu in self.gpus.iter().filter(|gpu| self.begin_recheck(gpu)) {
+            let budget_bytes = self.available_bytes(gpu.id).min(gpu.limit_bytes);
+            _ = self.update(|state, _| {
+                if budget_bytes > state.scheduler.memory(gpu.id).budget {
+                    tracing::info!("{} has room again, and its budget is {}", gpu.name, size(budget_bytes));
+                    state.scheduler.grow_budget(gpu.id, budget_bytes);
+                }
+            });
         }
     }
 
-    /// Grows a budget that has shrunk, as far as there is room again.
-    pub fn recheck_gpu(self: &Arc<Self>) {
-        if self.gpu.is_none() || !self.update(|state, now| self.begin_recheck(state, now)).unwrap_or(false) {
-            return;
-        }
-        let available_bytes = self.gpu_available_bytes();
-        _ = self.update(|state, _| {
-            let budget_bytes = available_bytes.min(self.gpu_limit_bytes(state));
-            if budget_bytes > state.scheduler.memory(Place::Gpu).budget {
-                tracing::info!("the GPU has room again, and its budget is {}", size(budget_bytes));
-                state.scheduler.grow_gpu(budget_bytes);
-            }
-        });
-    }
-
-    fn begin_recheck(&self, state: &mut State, now: Time) -> bool {
-        let has_shrunk = state.scheduler.memory(Place::Gpu).budget < self.gpu_limit_bytes(state);
-        let is_due = has_shrunk && now >= state.gpu_recheck_at;
+    fn begin_recheck(&self, gpu: &Gpu) -> bool {
+        let (mut state, now) = (self.lock(), self.now());
+        let has_shrunk = state.scheduler.memory(gpu.id).budget < gpu.limit_bytes;
+        let recheck_at = &mut state.device(gpu.id).recheck_at;
+        let is_due = has_shrunk && now >= *recheck_at;
         if is_due {
-            state.gpu_recheck_at = now + RECHECK_INTERVAL;
+            *recheck_at = now + RECHECK_INTERVAL;
         }
         is_due
     }
 
-    /// The operator's limit, less what the loaded models were seen to take beyond their charges.
-    pub(super) fn gpu_limit_bytes(&self, state: &State) -> u64 {
-        let excess = state.residents.values().map(|resident| match &resident.loaded {
-            Some(Loaded::Model(model)) => model.excess_bytes(),
-            _ => 0,
+    /// After an error on a device, asks whether it still works. If it does not, its requests fail,
+    /// and so does the health check, since CUDA recovers only in a new process. Other devices go on.
+    pub(super) fn check_gpu(self: &Arc<Self>, device: DeviceId) {
+        let Some(gpu) = self.gpu(device) else { return };
+        let Err(cause) = gpu.runtime.check_device() else { return };
+        let error =
+            Error::internal(format!("the GPU {} is lost until the server restarts: {cause}", gpu.name));
+        _ = self.update(|state, now| {
+            if self.pulse.devices[&device].loss.set(error.clone()).is_ok() {
+                tracing::error!("{error}");
+                state.abandon(device, &error, now);
+            }
         });
-        self.gpu.as_ref().map_or(0, |gpu| gpu.limit_bytes).saturating_sub(excess.sum())
+    }
+
+    /// Why a device can no longer be used, if that is so.
+    pub(super) fn loss(&self, device: DeviceId) -> Option<&Error> {
+        self.pulse.devices[&device].loss.get()
     }
 }
 
 impl State {
-    pub(super) fn note_gpu_full(&mut self, available_bytes: u64, now: Time) {
-        tracing::warn!("the GPU ran out of memory; trying again within {}", size(available_bytes));
-        self.gpu_recheck_at = now + RECHECK_INTERVAL;
+    pub(super) fn note_gpu_full(&mut self, device: DeviceId, available_bytes: u64, now: Time) {
+        let gpu = self.device(device);
+        tracing::warn!("{} ran out of memory; trying again within {}", gpu.name, size(available_bytes));
+        gpu.recheck_at = now + RECHECK_INTERVAL;
+    }
+
+    /// Fails the jobs that need a device, and unloads its models.
+    fn abandon(&mut self, device: DeviceId, error: &Error, now: Time) {
+        let is_there = |recipe: &Recipe| recipe.need().device() == device;
+        for seat in self.seats.values_mut().filter(|seat| seat.recipes.iter().any(is_there)) {
+            seat.fail(error.clone());
+        }
+        for (&key, _) in self.residents.iter().filter(|(_, resident)| is_there(&resident.recipe)) {
+            self.scheduler.unload(key, now);
+        }
     }
 }

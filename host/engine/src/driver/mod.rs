@@ -1,31 +1,36 @@
 //! Carries out the scheduler's decisions on real memory.
 //!
 //! The scheduler and all that it has loaded sit behind one lock, which is never held during a
-//! forward pass or a load. A request's task takes it to queue, to feed tokens and to leave, so none
+//! forward pass or a load. A request's task takes it to queue, to start its sequence and to leave, so none
 //! of those waits for a step to end.
 
 mod claim;
 mod compute;
 mod gpu;
+mod placement;
 mod pulse;
 mod resident;
+mod sampler;
+mod stream;
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::Instant;
 
 use bulkhead_sandbox::Sandbox;
-use bulkhead_scheduler::{Action, JobId, Key, Policy, Reason, Scheduler, Time};
+use bulkhead_scheduler::{Action, DeviceId, JobId, Key, Need, Policy, Reason, Scheduler, Time};
 use tokio::sync::watch;
 
 pub(crate) use claim::{Claim, Demand};
-pub(crate) use compute::Prediction;
+pub(crate) use placement::Placement;
 pub(crate) use resident::{Lexicon, Recipe};
+pub(crate) use sampler::{Output, SamplerSpec};
+pub(crate) use stream::TokenStream;
 
-use crate::Error;
 use crate::device::Gpu;
+use crate::{Device, Error, StepTotals};
 use claim::Seat;
 use pulse::Pulse;
 use resident::Loaded;
@@ -34,26 +39,33 @@ const MAX_DEPARTURES: usize = 64;
 
 pub(crate) struct Driver {
     state: Mutex<State>,
-    /// Wakes the compute thread.
+    /// Wakes the compute threads that are idle.
     work: Condvar,
     started: Instant,
     config: bulkhead_scheduler::Config,
-    pub gpu: Option<Gpu>,
+    gpus: Vec<Gpu>,
     pulse: Pulse,
 }
 
 pub(crate) struct State {
     pub scheduler: Scheduler,
+    /// The host comes first.
+    pub devices: BTreeMap<DeviceId, DeviceState>,
     /// For each model that has a name.
     pub history: HashMap<Key, History>,
     /// The latest evictions of models, newest first.
     pub departures: VecDeque<(Key, Reason, Time)>,
     residents: HashMap<Key, Resident>,
     seats: HashMap<JobId, Seat>,
-    /// Sequences that have their logits and should be back soon with a token.
-    expected: HashSet<JobId>,
-    /// The earliest that a GPU budget which has shrunk may grow again.
-    gpu_recheck_at: Time,
+    /// The device of each model that is loaded or asked for.
+    placements: HashMap<Key, Weak<Need>>,
+}
+
+pub(crate) struct DeviceState {
+    pub name: Device,
+    pub steps: StepTotals,
+    /// The earliest that a budget which has shrunk may grow again.
+    recheck_at: Time,
 }
 
 /// Why a load or a step failed.
@@ -80,36 +92,41 @@ struct Resident {
 impl Driver {
     pub fn start(
         config: bulkhead_scheduler::Config,
-        gpu: Option<Gpu>,
-        sandbox: Sandbox,
+        gpus: Vec<Gpu>,
+        sandbox: &Sandbox,
     ) -> Result<Arc<Self>, Error> {
+        let mut names = vec![(DeviceId::HOST, Device::Cpu)];
+        names.extend(gpus.iter().map(|gpu| (gpu.id, gpu.name)));
+        let device = |name| DeviceState { name, steps: StepTotals::default(), recheck_at: Time::ZERO };
         let state = State {
+            devices: names.iter().map(|&(id, name)| (id, device(name))).collect(),
             scheduler: Scheduler::new(config.clone()),
             history: HashMap::new(),
             departures: VecDeque::new(),
             residents: HashMap::new(),
             seats: HashMap::new(),
-            expected: HashSet::new(),
-            gpu_recheck_at: Time::ZERO,
+            placements: HashMap::new(),
         };
         let driver = Arc::new(Self {
             state: Mutex::new(state),
             work: Condvar::new(),
             started: Instant::now(),
+            pulse: Pulse::new(config.devices.keys().copied()),
             config,
-            gpu,
-            pulse: Pulse::default(),
+            gpus,
         });
-        let compute = driver.clone();
-        let thread = std::thread::Builder::new().name("compute".into());
-        thread.spawn(move || compute.run(&sandbox)).map_err(Error::internal)?;
+        for (device, name) in names {
+            let (compute, sandbox) = (driver.clone(), sandbox.clone());
+            let thread = std::thread::Builder::new().name(format!("compute {name}"));
+            let spawned = thread.spawn(move || compute.run(device, &sandbox));
+            spawned.map_err(Error::internal).inspect_err(|_| driver.stop())?;
+        }
         Ok(driver)
     }
 
-    /// Fails every request, frees all memory and ends the compute thread.
+    /// Fails every request, frees all memory and ends the compute threads.
     pub fn stop(&self) {
         self.halt(&mut self.lock());
-        self.work.notify_one();
     }
 
     pub fn now(&self) -> Time {
@@ -148,17 +165,13 @@ impl Driver {
     /// A panic here is a bug in the books. It stops the engine, so that requests and health checks
     /// fail and nothing hangs.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut State, Time) -> T) -> Result<T, Error> {
-        let mut state = self.lock();
-        let result = self.update_locked(&mut state, event);
-        let is_gathering = !state.expected.is_empty();
-        drop(state);
-        // While a batch gathers, the compute thread would only take a core from those still sampling.
-        if !is_gathering {
-            self.work.notify_one();
-        }
+        let result = self.update_locked(&mut self.lock(), event);
+        self.work.notify_all();
         result
     }
 
+    /// For the compute threads, which wake each other only if the queue was reviewed. Nothing else
+    /// that happens on one device can give another work.
     fn update_locked<T>(
         self: &Arc<Self>,
         state: &mut State,
@@ -171,6 +184,9 @@ impl Driver {
         self.pulse.lock.start(now);
         let result = catch_unwind(AssertUnwindSafe(|| {
             let result = event(state, now);
+            if state.scheduler.deadline().is_some_and(|at| at <= now) {
+                self.work.notify_all();
+            }
             while let actions @ [_, ..] = state.scheduler.poll(now).as_slice() {
                 actions.iter().for_each(|action| self.apply(state, action, now));
             }
@@ -198,7 +214,7 @@ impl Driver {
                 state.residents.insert(key, resident);
                 let driver = self.clone();
                 if let Err(error) =
-                    std::thread::Builder::new().name("load".into()).spawn(move || driver.load(&recipe))
+                    std::thread::Builder::new().name("load".into()).spawn(move || driver.load(recipe))
                 {
                     state.fail_load(key, &Error::internal(error), now);
                 }
@@ -213,21 +229,21 @@ impl Driver {
         }
     }
 
-    fn load(self: &Arc<Self>, recipe: &Recipe) {
-        let key = recipe.need().key;
-        _ = match recipe.load() {
-            Ok(loaded) => self.update(|state, now| {
-                state.finish_load(key, loaded, now);
-                state.scheduler.shrink_gpu(self.gpu_limit_bytes(state));
-            }),
+    fn load(self: &Arc<Self>, recipe: Recipe) {
+        let (key, device) = (recipe.need().key, recipe.need().device());
+        let loaded = recipe.load();
+        // The resident has a copy. This one must not keep a placement alive after the model has gone.
+        drop(recipe);
+        _ = match loaded {
+            Ok(loaded) => self.update(|state, now| state.finish_load(key, loaded, now)),
             Err(Failure::Other(error)) => {
-                self.stop_if_gpu_is_lost();
+                self.check_gpu(device);
                 self.update(|state, now| state.fail_load(key, &error, now))
             }
             Err(Failure::GpuFull) => {
-                let available_bytes = self.gpu_available_bytes();
+                let available_bytes = self.available_bytes(device);
                 self.update(|state, now| {
-                    state.note_gpu_full(available_bytes, now);
+                    state.note_gpu_full(device, available_bytes, now);
                     state.residents.remove(&key);
                     state.scheduler.retry_load(key, available_bytes, now);
                 })
@@ -240,6 +256,7 @@ impl Driver {
         self.pulse.stopped.store(true, Ordering::Relaxed);
         state.seats.clear();
         state.residents.clear();
+        self.work.notify_all();
     }
 
     fn has_stopped(&self) -> bool {
@@ -270,7 +287,7 @@ impl State {
     fn unload(&mut self, key: Key, reason: Reason, now: Time) {
         let Some(Resident { recipe, loaded, presence }) = self.residents.remove(&key) else { return };
         let unreturned = loaded.and_then(Loaded::retire);
-        if let Recipe::Model(weights) = &recipe {
+        if let Recipe::Model(Placement { weights, .. }) = &recipe {
             tracing::info!(model = weights.source, %reason, "unloaded");
             if reason != Reason::Requested {
                 self.history.entry(key).and_modify(|history| history.evictions += 1);
@@ -298,6 +315,10 @@ impl State {
             Some(Loaded::Model(model)) => model,
             _ => unreachable!("only a loaded model has pages and steps"),
         }
+    }
+
+    fn device(&mut self, device: DeviceId) -> &mut DeviceState {
+        self.devices.get_mut(&device).expect("only the engine's own devices are named")
     }
 
     fn seat(&mut self, job: JobId) -> &mut Seat {

@@ -8,14 +8,14 @@ use bulkhead_models::{Manifest, Model, Token, Tokenizer, Vocabulary};
 use bulkhead_sandbox::{Image, Prepared};
 use bulkhead_scheduler::{Key, Kind, Need};
 
-use super::Failure;
+use super::{Failure, Placement};
 use crate::Error;
-use crate::registry::{Inspected, Weights};
+use crate::registry::Inspected;
 
 /// Enough to know a resident's cost, and to load it.
 #[derive(Clone)]
 pub(crate) enum Recipe {
-    Model(Arc<Weights>),
+    Model(Placement),
     Tokenizer(Arc<Inspected>),
     Image(Prepared),
 }
@@ -37,7 +37,7 @@ pub(crate) struct Lexicon {
 impl Recipe {
     pub fn need(&self) -> Need {
         match self {
-            Self::Model(weights) => weights.need,
+            Self::Model(placement) => *placement.need,
             Self::Tokenizer(model) => {
                 // Plugins' copy of the vocabulary is far smaller than the tokenizer's tables.
                 let bytes = model.manifest.tokenizer_bytes + model.manifest.tokenizer_bytes / 16;
@@ -51,10 +51,11 @@ impl Recipe {
 
     pub(super) fn load(&self) -> Result<Loaded, Failure> {
         let load = || match self {
-            Self::Model(weights) => {
-                let started = Instant::now();
-                let model = weights.load()?;
-                tracing::info!(model = weights.source, ms = started.elapsed().as_millis() as u64, "loaded");
+            Self::Model(Placement { weights, need }) => {
+                let (started, candidate) = (Instant::now(), weights.on(need.device()));
+                let model = weights.checkpoint.load(&candidate.runtime, weights.options)?;
+                let ms = started.elapsed().as_millis() as u64;
+                tracing::info!(model = weights.source, device = %candidate.device, ms, "loaded");
                 Ok(Loaded::Model(Arc::new(model)))
             }
             Self::Tokenizer(model) => Ok(Loaded::Tokenizer(Lexicon::load(&model.manifest)?)),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bulkhead_models::PAGE_TOKENS;
 use bulkhead_sandbox::{Init, Kind};
-use bulkhead_scheduler::{Bytes, Place, SequenceSpec};
+use bulkhead_scheduler::{Bytes, DeviceId, SequenceSpec};
 
 use super::filters::PlannedFilter;
 use super::{Attempt, PluginUsage};
@@ -41,9 +41,10 @@ pub(super) struct Plan {
 impl Engine {
     pub(super) async fn plan(&self, attempt: &Attempt<'_>, model: Arc<Inspected>) -> Result<Plan, Error> {
         let (request, weights) = (attempt.request, model.weights.clone()?);
-        let residents = vec![Recipe::Model(weights.clone()), Recipe::Tokenizer(model.clone())];
+        let placement = self.0.driver.place(weights.clone())?;
+        let device = placement.need.device();
+        let residents = vec![Recipe::Model(placement), Recipe::Tokenizer(model.clone())];
         let mut demand = Demand { arrival: attempt.arrival, residents, ..Demand::default() };
-        self.0.driver.recheck_gpu();
         // Before even its tokenizer is loaded, so that a model that cannot fit evicts nothing.
         self.0.driver.room(&demand)?;
 
@@ -74,12 +75,12 @@ impl Engine {
         let prompt_bytes = prompt.len() * if request.prompt_logprobs { per_token_bytes } else { 16 };
         // The logits stay where the model is. Masks, biases and sampling take as much again.
         let logits_bytes = size_of::<f32>() * vocabulary_len;
-        demand.other_bytes = weights.need.place().bytes(logits_bytes as u64)
-            + Place::Host.bytes((logits_bytes + prompt_bytes + filter_bytes) as u64);
+        demand.other_bytes = device.bytes(logits_bytes as u64)
+            + DeviceId::HOST.bytes((logits_bytes + prompt_bytes + filter_bytes) as u64);
         demand.plugins = filters.iter().map(|filter| filter.prepared.clone()).collect();
 
-        let (bytes, taken_bytes) = (self.0.driver.room(&demand)?, self.0.driver.gpu_taken_bytes());
-        let room = Room { bytes, taken_bytes, weights: &weights, per_token_bytes };
+        let (bytes, taken_bytes) = (self.0.driver.room(&demand)?, self.0.driver.taken_bytes(device));
+        let room = Room { bytes, device, taken_bytes, weights: &weights, per_token_bytes };
         let sequence_prompt = [&prompt[..], start_token.as_slice()].concat();
         // With an encoder, the output has a context of its own.
         let input_tokens = if has_encoder { prompt.len() } else { 0 };
@@ -89,7 +90,7 @@ impl Engine {
         if let (None, Some(suggested)) = (request.max_new_tokens, model.manifest.defaults.max_new_tokens) {
             max_new_tokens = max_new_tokens.min(suggested);
         }
-        demand.other_bytes += Place::Host.bytes((max_new_tokens * per_token_bytes) as u64);
+        demand.other_bytes += DeviceId::HOST.bytes((max_new_tokens * per_token_bytes) as u64);
         demand.sequence = Some(SequenceSpec {
             max_tokens: sequence_prompt.len() + max_new_tokens,
             prompt: sequence_prompt,
@@ -156,24 +157,27 @@ fn check_tokens(request: &Request, prompt: &[u32], vocabulary_len: usize) -> Res
 /// The most memory that a sequence's tokens could have.
 struct Room<'a> {
     bytes: Bytes,
-    /// What the GPU's budget lacks for now.
+    /// Where the model is.
+    device: DeviceId,
+    /// What that device's budget lacks for now.
     taken_bytes: u64,
     weights: &'a Weights,
     per_token_bytes: usize,
 }
 
 impl Room<'_> {
-    /// The longest sequence that fits in `eighths` of the room, and the place that sets that limit.
+    /// The longest sequence that fits in `eighths` of the room, and the device that sets that limit.
     /// Its pages are where the model is, and only its output needs `per_token_bytes`.
-    fn tokens_in(&self, eighths: u64, prompt_tokens: usize) -> (usize, Place) {
-        let (place, page_bytes) = (self.weights.need.place(), self.weights.page_bytes);
-        let bytes = |place| self.bytes[place] / 8 * eighths;
-        let host_page_bytes = place.bytes(page_bytes).host + (PAGE_TOKENS * self.per_token_bytes) as u64;
-        let host_bytes = bytes(Place::Host).saturating_add((prompt_tokens * self.per_token_bytes) as u64);
-        let limits = [(bytes(place) / page_bytes, place), (host_bytes / host_page_bytes, Place::Host)];
-        let (pages, place) = std::cmp::min_by_key(limits[0], limits[1], |&(pages, _)| pages);
+    fn tokens_in(&self, eighths: u64, prompt_tokens: usize) -> (usize, DeviceId) {
+        let (device, page_bytes) = (self.device, self.weights.on(self.device).page_bytes);
+        let bytes = |device| self.bytes[device] / 8 * eighths;
+        let host_page_bytes =
+            device.bytes(page_bytes)[DeviceId::HOST] + (PAGE_TOKENS * self.per_token_bytes) as u64;
+        let host_bytes = bytes(DeviceId::HOST).saturating_add((prompt_tokens * self.per_token_bytes) as u64);
+        let limits = [(bytes(device) / page_bytes, device), (host_bytes / host_page_bytes, DeviceId::HOST)];
+        let (pages, device) = std::cmp::min_by_key(limits[0], limits[1], |&(pages, _)| pages);
         let start_tokens = self.weights.checkpoint.start_token().iter().len();
-        ((pages as usize * PAGE_TOKENS).saturating_sub(start_tokens), place)
+        ((pages as usize * PAGE_TOKENS).saturating_sub(start_tokens), device)
     }
 }
 
@@ -183,12 +187,12 @@ fn output_limit(
     context: usize,
     room: &Room<'_>,
 ) -> Result<usize, Error> {
-    let (fits, place) = room.tokens_in(8, prompt);
+    let (fits, device) = room.tokens_in(8, prompt);
     let total = prompt.saturating_add(asked.unwrap_or(1));
     let (limit, remedy) = if total > context {
         (format!("the context holds {context}"), "")
     } else if total > fits {
-        let whole = Room { bytes: room.bytes + Place::Gpu.bytes(room.taken_bytes), ..*room };
+        let whole = Room { bytes: room.bytes + room.device.bytes(room.taken_bytes), ..*room };
         if total <= whole.tokens_in(8, prompt).0 {
             let message = format!(
                 "this needs room for {total} tokens, and only {fits} fit now; is another process using the GPU?"
@@ -196,8 +200,8 @@ fn output_limit(
             return Err(Error::new(ErrorKind::Overloaded, message));
         }
         (
-            format!("the {} that the budget has left for them hold {fits}", size(room.bytes[place])),
-            if place == Place::Gpu { ", or raise --gpu-memory" } else { ", or raise --memory" },
+            format!("the {} that the budget has left for them hold {fits}", size(room.bytes[device])),
+            if device == DeviceId::HOST { ", or raise --memory" } else { ", or raise --gpu-memory" },
         )
     } else {
         // An open-ended request leaves an eighth, or no other could be admitted beside it.

@@ -64,7 +64,7 @@ impl Engine {
                 let status = model_status(entry, state);
                 let weights = entry.inspected().and_then(|model| model.weights.clone().ok());
                 let victims =
-                    weights.map(|weights| state.scheduler.would_evict(weights.need)).unwrap_or_default();
+                    weights.map(|weights| self.0.driver.would_evict(state, &weights)).unwrap_or_default();
                 let evicted =
                     |other: &&Arc<Entry>| other.weights_key().is_some_and(|key| victims.contains(&key));
                 RouterModel {

@@ -1,9 +1,8 @@
-//! One request's task: ask the filters, get logits, choose a token, pass it on.
+//! One request's task: ask the filters, take the next token from the model, pass it on.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bulkhead_models::Sampling;
 use bulkhead_sandbox::{Constraint, Ending};
 use tokio::sync::mpsc;
 
@@ -11,11 +10,11 @@ use super::filters::Filters;
 use super::plan::Plan;
 use super::transcript::Transcript;
 use super::{Finish, FinishReason, Generation, PluginUsage, Update};
-use crate::driver::Claim;
+use crate::driver::{Claim, SamplerSpec, TokenStream};
 use crate::{Engine, Error, ErrorKind, Request};
 
-/// Filters are asked before the model, because if they leave no choice it need not be asked at all.
-/// After a sampled token, one that takes longer than this runs beside the forward pass.
+/// A sequence that has paused asks its filters before the model, because if they leave no choice the
+/// model need not be asked at all. Filters that take longer than this go on beside the forward pass.
 const FILTER_HEAD_START: Duration = Duration::from_millis(1);
 const UNREAD_UPDATES: usize = 64;
 const PROMPT_TAIL_TOKENS: usize = 16;
@@ -23,11 +22,12 @@ const PROMPT_TAIL_TOKENS: usize = 16;
 pub(super) struct Sequence {
     engine: Engine,
     transcript: Transcript,
-    sampling: Sampling,
+    seed: u64,
     usage: Vec<PluginUsage>,
     updates: mpsc::Sender<Update>,
     filters: Filters,
-    /// Last, so that the filters' memory is gone before it is credited.
+    stream: TokenStream,
+    /// Last, so that the memory of the filters and the logits is gone before it is credited.
     claim: Claim,
 }
 
@@ -49,10 +49,22 @@ impl Sequence {
         // A filter's output is exactly its tokens' bytes.
         let strips_space =
             plan.starts_text && filters.is_empty() && claim.lexicon().tokenizer.strips_first_space();
+        let seed = sampling.seed;
+        let spec = SamplerSpec {
+            sampling,
+            max_tokens,
+            end_tokens: plan.model.manifest.end_tokens.clone(),
+            vocabulary_len: plan.vocabulary_len,
+            has_encoder: plan.has_encoder,
+            has_filters: !filters.is_empty(),
+            top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
+            scores_prompt: request.prompt_logprobs,
+        };
+        let stream = TokenStream::new(plan.prompt.clone(), spec);
         let transcript = Transcript::new(request, plan, vocabulary, strips_space);
         let (sender, updates) = mpsc::channel(UNREAD_UPDATES);
         let sequence =
-            Self { engine: engine.clone(), transcript, sampling, usage, updates: sender, filters, claim };
+            Self { engine: engine.clone(), transcript, seed, usage, updates: sender, filters, stream, claim };
         Ok(Generation {
             model,
             prompt_tail,
@@ -77,32 +89,38 @@ impl Sequence {
             self.send().await?;
             let forced = forced.filter(|&token| self.transcript.has_logit(token));
             was_sampled = forced.is_none();
-            let token = match forced {
-                Some(token) => token,
-                None => self.sample(&constraint?).await?,
+            let reason = match forced {
+                Some(token) => self.transcript.append(token, self.claim.lexicon().vocabulary()),
+                None => self.draw(constraint?).await?,
             };
             self.engine.0.generated_tokens.fetch_add(1, Ordering::Relaxed);
-            if let Some(reason) = self.transcript.append(token, self.claim.lexicon().vocabulary())? {
+            if let Some(reason) = reason {
                 return self.finish(reason, None).await;
             }
         }
     }
 
-    async fn sample(&mut self, constraint: &Constraint) -> Result<u32, Error> {
-        self.transcript.catch_up(&self.claim).await?;
-        self.transcript.sample(&self.sampling, constraint)?.ok_or_else(|| self.filters.allowed_nothing())
+    /// Appends the model's next token. Says why the sequence ends, if that token ends it.
+    async fn draw(&mut self, constraint: Constraint) -> Result<Option<FinishReason>, Error> {
+        let output = self.stream.draw(&self.claim, self.transcript.forced(), constraint).await?;
+        if output.token.is_none() {
+            return Err(self.filters.allowed_nothing());
+        }
+        Ok(self.transcript.accept(output, self.claim.lexicon().vocabulary()))
     }
 
     async fn constraint(&mut self, was_sampled: bool) -> Result<Constraint, Error> {
-        let tokens = self.transcript.tokens();
-        let mut step = std::pin::pin!(self.filters.step(&self.claim, &tokens));
+        let mut step = std::pin::pin!(self.filters.step(&self.claim, self.transcript.tokens()));
         // A forced run is likely to go on, and a busy machine must not break it into passes.
         if !was_sampled {
             return step.await;
         }
         match tokio::time::timeout(FILTER_HEAD_START, &mut step).await {
             Ok(constraint) => constraint,
-            Err(_late) => Ok(tokio::try_join!(step, self.transcript.catch_up(&self.claim))?.0),
+            Err(_late) => {
+                self.stream.run_ahead(&self.claim)?;
+                step.await
+            }
         }
     }
 
@@ -124,13 +142,14 @@ impl Sequence {
             FinishReason::StopString => Ending::StopString,
             FinishReason::Length => Ending::TokenLimit,
         };
-        let tokens = [&self.transcript.tokens(), forced_end.as_slice()].concat();
+        let tokens = [self.transcript.tokens(), forced_end.as_slice()].concat();
         self.usage.extend(self.filters.finish(&tokens, ending).await?);
         if self.transcript.owes_scores() {
-            self.transcript.catch_up(&self.claim).await?;
+            let output = self.stream.finish_scoring(&self.claim, self.transcript.forced()).await?;
+            self.transcript.accept(output, self.claim.lexicon().vocabulary());
         }
         let (prompt_tokens, cached_tokens, generated_tokens) = self.transcript.counts();
-        let (seed, plugins) = (self.sampling.seed, std::mem::take(&mut self.usage));
+        let (seed, plugins) = (self.seed, std::mem::take(&mut self.usage));
         let finish = Finish { reason, prompt_tokens, cached_tokens, generated_tokens, seed, plugins };
         Ok(Update { finish: Some(finish), ..self.transcript.take_update().unwrap_or_default() })
     }

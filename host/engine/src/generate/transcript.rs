@@ -4,32 +4,26 @@
 //! when it is next needed. If log-probabilities are wanted, those tokens wait for that pass.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use bulkhead_models::{Logits, Sampling, Score, Vocabulary};
-use bulkhead_sandbox::Constraint;
+use bulkhead_models::{Score, Vocabulary};
 
 use super::plan::Plan;
 use super::text::Text;
 use super::{FinishReason, Token, Update};
-use crate::driver::{Claim, Prediction};
-use crate::{Error, Request};
+use crate::Request;
+use crate::driver::Output;
 
 pub(super) struct Transcript {
-    /// Shared with the filters while they and the model work at once.
-    tokens: Arc<Vec<u32>>,
+    tokens: Vec<u32>,
     prompt_tokens: usize,
     max_tokens: usize,
-    /// Then the model has its start token between the prompt and the output.
-    has_encoder: bool,
+    cached_tokens: usize,
+    vocabulary_len: usize,
     /// Whether a space at the start of the next token would only mark the text's first word.
     strips_space: bool,
     end_tokens: Vec<u32>,
-    /// Tokens that the scheduler has been given.
-    fed: usize,
-    /// The logits are those for the token at this position, if there are any.
-    logits_for: Option<usize>,
-    prediction: Prediction,
+    /// How many of `tokens` the sampler knows of. The rest were forced since its last output.
+    known_to_sampler: usize,
     scores_output: bool,
     text: Text,
     /// The last of `tokens`, which wait for their scores.
@@ -42,17 +36,12 @@ impl Transcript {
         let mut transcript = Self {
             prompt_tokens: plan.prompt.len(),
             max_tokens: plan.prompt.len() + plan.max_new_tokens,
-            has_encoder: plan.has_encoder,
+            cached_tokens: 0,
+            vocabulary_len: plan.vocabulary_len,
             strips_space,
             end_tokens: plan.model.manifest.end_tokens.clone(),
-            fed: plan.prompt.len(),
-            tokens: Arc::new(plan.prompt),
-            logits_for: None,
-            prediction: Prediction {
-                logits: Logits::new(plan.vocabulary_len),
-                top: request.logprobs.unwrap_or(0),
-                ..Prediction::default()
-            },
+            known_to_sampler: plan.prompt.len(),
+            tokens: plan.prompt,
             scores_output: request.logprobs.is_some() || request.prompt_logprobs,
             text: Text::new(plan.stop, request.include_stop),
             unscored: VecDeque::new(),
@@ -68,13 +57,18 @@ impl Transcript {
         transcript
     }
 
-    pub fn tokens(&self) -> Arc<Vec<u32>> {
-        self.tokens.clone()
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// The tokens that filters have forced since the sampler's last output.
+    pub fn forced(&self) -> &[u32] {
+        &self.tokens[self.known_to_sampler..]
     }
 
     /// Of the prompt, of the prompt from the cache, and of the output.
     pub fn counts(&self) -> (usize, usize, usize) {
-        (self.prompt_tokens, self.prediction.cached_tokens, self.tokens.len() - self.prompt_tokens)
+        (self.prompt_tokens, self.cached_tokens, self.tokens.len() - self.prompt_tokens)
     }
 
     pub fn is_full(&self) -> bool {
@@ -82,50 +76,29 @@ impl Transcript {
     }
 
     pub fn has_logit(&self, token: u32) -> bool {
-        (token as usize) < self.prediction.logits.len()
+        (token as usize) < self.vocabulary_len
     }
 
     pub fn owes_scores(&self) -> bool {
         !self.unscored.is_empty()
     }
 
-    /// Runs the model up to the last token, unless it is there already.
-    pub async fn catch_up(&mut self, claim: &Claim) -> Result<(), Error> {
-        let length = self.tokens.len();
-        if self.logits_for == Some(length) {
-            return Ok(());
-        }
-        let first_unscored = length - self.unscored.len();
-        let from = first_unscored - 1 + usize::from(self.has_encoder);
-        self.prediction =
-            claim.forward(&self.tokens[self.fed..], from, std::mem::take(&mut self.prediction)).await?;
-        (self.fed, self.logits_for) = (length, Some(length));
-        let scored = self.unscored.drain(..).zip(self.prediction.scores.drain(..));
-        for (position, (token, score)) in (first_unscored..).zip(scored) {
+    /// Takes in the sampler's output. Says why the sequence ends, if its token ends it.
+    pub fn accept(&mut self, output: Output, vocabulary: &Vocabulary) -> Option<FinishReason> {
+        let reason = output.token.and_then(|id| self.append(id, vocabulary));
+        (self.known_to_sampler, self.cached_tokens) = (self.tokens.len(), output.cached_tokens);
+        let first_unscored = self.tokens.len() - self.unscored.len();
+        for (position, (token, score)) in (first_unscored..).zip(self.unscored.drain(..).zip(output.scores)) {
             let list =
                 if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
-            list.push(with_score(token, score, claim.lexicon().vocabulary()));
+            list.push(with_score(token, score, vocabulary));
         }
-        Ok(())
-    }
-
-    /// The model must have caught up.
-    pub fn sample(&self, sampling: &Sampling, constraint: &Constraint) -> Result<Option<u32>, Error> {
-        // As in `transformers`, what an encoder read does not count as said.
-        let unsaid = if self.has_encoder { self.prompt_tokens } else { 0 };
-        Ok(self.prediction.logits.sample(
-            sampling,
-            constraint.mask(),
-            constraint.bias(),
-            &self.tokens[unsaid..],
-            self.prompt_tokens - unsaid,
-        )?)
+        reason
     }
 
     /// Says why the sequence ends, if this token ends it.
-    pub fn append(&mut self, id: u32, vocabulary: &Vocabulary) -> Result<Option<FinishReason>, Error> {
-        let has_logits = self.logits_for == Some(self.tokens.len());
-        Arc::make_mut(&mut self.tokens).push(id);
+    pub fn append(&mut self, id: u32, vocabulary: &Vocabulary) -> Option<FinishReason> {
+        self.tokens.push(id);
         let mut token = token(id, vocabulary);
         let is_end = self.end_tokens.contains(&id);
         token.special |= is_end;
@@ -143,15 +116,12 @@ impl Transcript {
             token.text += &self.text.flush();
         }
 
-        if !self.scores_output {
-            self.unsent.tokens.push(token);
-        } else if has_logits {
-            let score = self.prediction.logits.score(id, self.prediction.top)?;
-            self.unsent.tokens.push(with_score(token, score, vocabulary));
-        } else {
+        if self.scores_output {
             self.unscored.push_back(token);
+        } else {
+            self.unsent.tokens.push(token);
         }
-        Ok(reason)
+        reason
     }
 
     /// Ends the reply at its last token, if `forced` is an end token and the reply is not empty.

@@ -3,20 +3,23 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use bulkhead_models::{Checkpoint, Files, LoadOptions, Manifest, Model, Progress, Runtime, bench};
+use bulkhead_models::{Files, Manifest, Progress};
 use bulkhead_sandbox::TemplateModel;
-use bulkhead_scheduler::{Key, Kind, Need, Place};
+use bulkhead_scheduler::Key;
 use sha2::{Digest, Sha256};
 
-use crate::config::{DownloadObserver, PREFILL_TOKENS};
+use super::Weights;
+use crate::config::DownloadObserver;
 use crate::device::Devices;
 use crate::driver::Lexicon;
-use crate::{Download, Error, ModelOptions, Quantize};
+use crate::{Download, Error, ModelOptions};
 
 #[derive(Clone)]
 pub(crate) struct Inspector {
     pub devices: Devices,
-    pub load_options: LoadOptions,
+    /// Whether models that name no dtype are held in 8 bits.
+    pub quantizes: bool,
+    pub max_batch_size: usize,
     pub max_total_tokens: Option<usize>,
     pub on_download: Option<DownloadObserver>,
 }
@@ -34,16 +37,6 @@ pub(crate) struct Inspected {
     fingerprint: [u8; 32],
     template_model: OnceLock<Arc<TemplateModel>>,
     warming: OnceLock<()>,
-}
-
-pub(crate) struct Weights {
-    pub source: String,
-    /// Its key is the same for names with the same files, dtype, quantization and device, so they share one copy.
-    pub need: Need,
-    pub page_bytes: u64,
-    pub checkpoint: Checkpoint,
-    runtime: Runtime,
-    options: LoadOptions,
 }
 
 impl Inspector {
@@ -81,42 +74,11 @@ impl Inspector {
         let path = bulkhead_models::fetch(source, revision, files, progress)?;
         Ok(path.canonicalize().unwrap_or(path))
     }
-
-    fn weigh(
-        &self,
-        source: String,
-        path: &Path,
-        fingerprint: &[u8],
-        model: &ModelOptions,
-    ) -> Result<Weights, Error> {
-        let (runtime, place) = self.devices.choose(model.device)?;
-        let checkpoint = Checkpoint::open(path)?;
-        let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
-        let q8 = model.quantize == Some(Quantize::Q8) || (self.load_options.q8 && model.dtype.is_none());
-        if q8 && !checkpoint.can_quantize() {
-            let problem = format!(
-                "is not supported for the family of {source}; leave it out, or under --quantize give this model a `dtype`"
-            );
-            return Err(Error::invalid("quantize", problem));
-        }
-        let options = LoadOptions { dtype: Some(dtype), q8, ..self.load_options };
-        let footprint = checkpoint.footprint(runtime, options);
-        let workspace = place.bytes(footprint.workspace_bytes) + Place::Host.bytes(footprint.host_bytes);
-        let kind = Kind::Model { place, workspace, page_bytes: footprint.page_bytes };
-        Ok(Weights {
-            source,
-            need: Need { key: key(fingerprint, (options, place)), kind, bytes: footprint.weights_bytes },
-            page_bytes: footprint.page_bytes,
-            checkpoint,
-            runtime: runtime.clone(),
-            options,
-        })
-    }
 }
 
 impl Inspected {
     pub fn weights_key(&self) -> Option<Key> {
-        self.weights.as_ref().ok().map(|weights| weights.need.key)
+        self.weights.as_ref().ok().map(|weights| weights.key)
     }
 
     /// The checkpoint is asked too, since it is stricter and would refuse to load.
@@ -144,24 +106,6 @@ impl Inspected {
     }
 }
 
-impl Weights {
-    pub fn load(&self) -> Result<Model, bulkhead_models::Error> {
-        self.checkpoint.load(&self.runtime, self.options)
-    }
-
-    pub fn bench(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
-        let Self { checkpoint, runtime, options, .. } = self;
-        Ok(match long_tokens {
-            None => bench::engine(checkpoint, runtime, *options, PREFILL_TOKENS),
-            Some(tokens) => bench::long_context(checkpoint, runtime, *options, PREFILL_TOKENS, tokens),
-        }?)
-    }
-
-    pub fn limits(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
-        Ok(bench::limits(&self.checkpoint, &self.runtime, self.options, long_tokens)?)
-    }
-}
-
 /// Changes when one of a checkpoint's files is added, removed, replaced or written to.
 fn fingerprint(path: &Path) -> [u8; 32] {
     let matters =
@@ -177,6 +121,6 @@ fn fingerprint(path: &Path) -> [u8; 32] {
 }
 
 /// Keys live only as long as the process, so `Debug` is stable enough.
-fn key(digest: &[u8], variant: impl std::fmt::Debug) -> Key {
+pub(super) fn key(digest: &[u8], variant: impl std::fmt::Debug) -> Key {
     Key(Sha256::new_with_prefix(digest).chain_update(format!("{variant:?}")).finalize().into())
 }

@@ -5,6 +5,7 @@ mod inspect;
 mod options;
 mod sharing;
 mod store;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
@@ -13,9 +14,10 @@ use bulkhead_models::Files;
 use bulkhead_scheduler::{Key, Policy, Residency};
 
 pub(crate) use entry::Entry;
-pub(crate) use inspect::{Inspected, Inspector, Weights};
+pub(crate) use inspect::{Inspected, Inspector};
 pub use options::{DType, ModelOptions, Quantize};
 pub(crate) use sharing::Turn;
+pub(crate) use weights::Weights;
 
 use crate::driver::Driver;
 use crate::error::quoted;

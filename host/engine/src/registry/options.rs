@@ -26,7 +26,8 @@ pub struct ModelOptions {
     /// A branch, tag or commit on the Hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
-    /// `cpu`, or the server's own device, which is the default.
+    /// `cpu` or `cuda:N`. By default the GPU where loading it evicts least, or the CPU if no GPU
+    /// can hold or run it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, example = "cpu"))]
     pub device: Option<Device>,

@@ -56,7 +56,7 @@ struct AddArgs {
     /// A branch, tag or commit on the Hub
     #[arg(long)]
     revision: Option<String>,
-    /// cpu, to keep it off the server's GPU
+    /// cpu or cuda:N [default: the GPU where loading it evicts least]
     #[arg(long)]
     device: Option<String>,
     /// bf16, f16 or f32 [default: the checkpoint's]
@@ -96,7 +96,8 @@ pub fn ps(args: &PsArgs) -> anyhow::Result<()> {
     if args.json {
         return Ok(table::print_json(&status)?);
     }
-    let columns = [
+    let gpus = status["devices"].as_array().and_then(|devices| devices.get(1..)).unwrap_or_default();
+    let mut columns = vec![
         NAME,
         STATE,
         ("WEIGHTS", |model| size(&model["bytes"])),
@@ -105,9 +106,17 @@ pub fn ps(args: &PsArgs) -> anyhow::Result<()> {
         ("LOADS", |model| text(&model["loads"])),
         ("EVICTIONS", |model| text(&model["evictions"])),
     ];
+    if !gpus.is_empty() {
+        columns.push(("DEVICE", |model| text(&model["device"])));
+    }
     table::print(&status["models"], &columns)?;
     writeln!(stdout())?;
-    for (label, memory) in [("memory", &status["memory"]), ("GPU", &status["gpu_memory"])] {
+    let mut ledgers =
+        vec![("memory".to_owned(), &status["memory"]), ("GPU".to_owned(), &status["gpu_memory"])];
+    if gpus.len() > 1 {
+        ledgers.extend(gpus.iter().map(|gpu| (text(&gpu["name"]), &gpu["memory"])));
+    }
+    for (label, memory) in ledgers {
         if memory.is_null() {
             continue;
         }

@@ -46,10 +46,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     // Until now connections were refused, which sends a load balancer on to a replica that is ready.
     let socket = socket.listen(BACKLOG).with_context(|| format!("cannot listen on {address}"))?;
     let status = engine.status()?;
-    let on_gpu =
-        status.gpu_memory.map(|gpu| format!(", and {} on the GPU", size(gpu.budget))).unwrap_or_default();
+    let gpus = status.devices.iter().skip(1);
+    let on_gpus: String =
+        gpus.map(|gpu| format!(", and {} on {}", size(gpu.memory.budget), gpu.name)).collect();
     tracing::info!(
-        "listening on http://{address} with {} and a budget of {}{on_gpu}",
+        "listening on http://{address} with {} and a budget of {}{on_gpus}",
         status.backend,
         size(status.memory.budget)
     );

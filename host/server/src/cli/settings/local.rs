@@ -2,19 +2,19 @@
 
 use std::path::PathBuf;
 
-use bulkhead_engine::{Config, Device};
+use bulkhead_engine::Config;
 
-use super::{Backend, DEFAULT_MODEL, Quantize, Settings};
+use super::{Backend, DEFAULT_MODEL, DeviceList, Quantize, Settings};
 
 #[derive(clap::Args)]
 pub struct Local {
     /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file
     #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
     model: String,
-    /// auto, cpu, cuda or cuda:N [default: auto, which is the first GPU if there is one]
+    /// auto, cpu, cuda or cuda:N [default: auto, which is a GPU if one works]
     #[arg(long, env = "BULKHEAD_DEVICE")]
-    device: Option<Device>,
-    /// What computes the forward pass [default: auto]
+    device: Option<DeviceList>,
+    /// What computes the forward pass on the CPU [default: auto]
     #[arg(long, env = "BULKHEAD_BACKEND")]
     backend: Option<Backend>,
     /// Hold the weights in 8 bits

@@ -1,6 +1,7 @@
 //! The server's settings. Flags override `BULKHEAD_*` variables, which override the file.
 
 mod access;
+mod devices;
 mod file;
 mod limits;
 mod local;
@@ -13,12 +14,13 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use bulkhead_engine::tools::{parse_duration, parse_size, read_duration, read_size};
-use bulkhead_engine::{Config, Device, Engine, ModelOptions};
+use bulkhead_engine::{Config, Engine, ModelOptions};
 use serde::Deserialize;
 
 pub use local::Local;
 
 use super::progress;
+use devices::DeviceList;
 use file::Places;
 use limits::Limits;
 
@@ -54,14 +56,14 @@ pub struct Settings {
     #[arg(long, env = "BULKHEAD_PLUGIN_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     #[serde(deserialize_with = "read_size")]
     pub plugin_memory: Option<u64>,
-    /// auto, cpu, cuda or cuda:N [default: auto, which is the first GPU if there is one]
+    /// auto, cpu, cuda, or GPUs such as cuda:0,cuda:1 [default: auto, which is every working GPU, or else the CPU]
     #[arg(long, env = "BULKHEAD_DEVICE")]
-    pub device: Option<Device>,
-    /// The GPU's memory budget [default: 90% of what is free there]
+    pub device: Option<DeviceList>,
+    /// Each GPU's memory budget [default: 90% of what is free there]
     #[arg(long, env = "BULKHEAD_GPU_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     #[serde(deserialize_with = "read_size")]
     pub gpu_memory: Option<u64>,
-    /// What computes the forward pass [default: auto]
+    /// What computes the forward pass on the CPU [default: auto]
     #[arg(long, env = "BULKHEAD_BACKEND")]
     pub backend: Option<Backend>,
     /// Hold the weights of models that name no dtype in 8 bits
@@ -145,7 +147,9 @@ impl Settings {
         config.models = self.models(&config.limits)?;
         config.memory_bytes = self.memory;
         config.plugin_memory_bytes = self.plugin_memory;
-        config.device = self.device.unwrap_or_default();
+        if let Some(devices) = &self.device {
+            devices.apply(&mut config);
+        }
         config.gpu_memory_bytes = self.gpu_memory;
         config.backend = match self.backend.unwrap_or(Backend::Auto) {
             Backend::Auto => bulkhead_engine::Backend::Auto,

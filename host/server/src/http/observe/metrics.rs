@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use bulkhead_engine::{ModelState, PluginTotals, Status};
+use bulkhead_engine::{MemoryStatus, ModelState, PluginTotals, Status};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeLabelSet, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::counter::ConstCounter;
@@ -81,11 +81,17 @@ impl Collector for Details {
             ConstGauge::new(u32::from(self.is_healthy)),
         )?;
         self.memory(page)?;
+        self.devices(page)?;
         self.requests(page)?;
         self.latencies(page)?;
         self.models(page)?;
         self.plugins(page)
     }
+}
+
+fn accounts(ledger: MemoryStatus) -> [(&'static str, u64); 5] {
+    let MemoryStatus { weights, kv, prefix_cache, plugins, other, .. } = ledger;
+    [("weights", weights), ("kv", kv), ("prefix_cache", prefix_cache), ("plugins", plugins), ("other", other)]
 }
 
 impl Details {
@@ -96,18 +102,38 @@ impl Details {
             ledgers.clone().map(|(device, ledger)| ([("device", device)], ConstGauge::new(ledger.budget)));
         page.many("bulkhead_memory_budget_bytes", "The most that may be charged.", budgets)?;
         let charges = ledgers.flat_map(|(device, ledger)| {
-            let kinds = [
-                ("weights", ledger.weights),
-                ("kv", ledger.kv),
-                ("prefix_cache", ledger.prefix_cache),
-                ("plugins", ledger.plugins),
-                ("other", ledger.other),
-            ];
-            kinds.map(|(kind, bytes)| ([("device", device), ("kind", kind)], ConstGauge::new(bytes)))
+            accounts(ledger)
+                .map(|(kind, bytes)| ([("device", device), ("kind", kind)], ConstGauge::new(bytes)))
         });
         page.many("bulkhead_memory_bytes", "What is charged to the budget.", charges)?;
         let resident = resident_bytes().map(|bytes| (NO_LABELS, ConstGauge::new(bytes)));
         page.many("process_resident_memory_bytes", "What the kernel counts.", resident)
+    }
+
+    /// These have names of their own, so that a sum over `bulkhead_memory_bytes` counts each GPU once.
+    fn devices(&self, page: &mut Page) -> fmt::Result {
+        let names: Vec<_> = self.status.devices.iter().map(|device| device.name.to_string()).collect();
+        let devices = names.iter().map(|name| [("device", name.as_str())]).zip(&self.status.devices);
+        let budgets = devices.clone().map(|(name, device)| (name, ConstGauge::new(device.memory.budget)));
+        page.many(
+            "bulkhead_device_memory_budget_bytes",
+            "The most that may be charged to a device.",
+            budgets,
+        )?;
+        let charges = devices.clone().flat_map(|([name], device)| {
+            accounts(device.memory).map(|(kind, bytes)| ([name, ("kind", kind)], ConstGauge::new(bytes)))
+        });
+        page.many("bulkhead_device_memory_bytes", "What is charged to a device's budget.", charges)?;
+        let steps = devices.clone().map(|(name, device)| (name, ConstCounter::new(device.steps.count)));
+        page.many("bulkhead_device_steps", "Forward passes.", steps)?;
+        let busy = devices.clone().map(|(name, device)| (name, ConstCounter::new(device.steps.seconds)));
+        page.many("bulkhead_device_step_seconds", "Time in forward passes, with sampling.", busy)?;
+        let gaps = devices.map(|(name, device)| (name, ConstCounter::new(device.steps.gap_seconds)));
+        page.many(
+            "bulkhead_device_step_gap_seconds",
+            "Time between passes that follow each other at once.",
+            gaps,
+        )
     }
 
     fn requests(&self, page: &mut Page) -> fmt::Result {

@@ -1,0 +1,34 @@
+//! `--device`, which names one device or several GPUs.
+
+use std::str::FromStr;
+
+use bulkhead_engine::{Config, Device, Error};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+/// Written with commas, as in `cuda:0,cuda:1`. The file may also give a list.
+#[derive(Clone)]
+pub struct DeviceList(Vec<Device>);
+
+impl DeviceList {
+    pub(super) fn apply(&self, config: &mut Config) {
+        match self.0.as_slice() {
+            &[device] => config.device = device,
+            several => config.devices = several.to_vec(),
+        }
+    }
+}
+
+impl FromStr for DeviceList {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        text.split(',').map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl<'de> Deserialize<'de> for DeviceList {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        super::file::one_or_many(from)?.join(",").parse().map_err(D::Error::custom)
+    }
+}
