@@ -39,6 +39,8 @@ def start_server(tmp_path_factory, processes):
             *flags,
         ]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("BULKHEAD_")}
+        # These tests are about clients, so they run on the CPU even where there is a GPU.
+        inherited["CUDA_VISIBLE_DEVICES"] = ""
         with log.open("w") as stderr:
             process = subprocess.Popen(command, cwd=folder, env=inherited | (env or {}), stderr=stderr)
         servers.append((process, log))

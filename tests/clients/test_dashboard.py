@@ -193,17 +193,20 @@ def test_it_fits_a_phone_and_follows_the_color_scheme(visit, url):
 
 
 def test_a_gpu_gets_a_chart_of_its_own(visit, url):
-    """There is no GPU here, so the host's ledger is passed off as one."""
+    """There is no GPU here, so the host's ledger is passed off as two."""
     page = visit(url)
 
     def add_gpu(route):
         status = route.fetch().json()
-        route.fulfill(json=status | {"gpu_memory": status["memory"] | {"budget": 80 << 30, "kv": 3 << 30}})
+        gpus = [{"name": f"cuda:{n}", "memory": status["memory"] | {"budget": 40 << 30}} for n in range(2)]
+        total = status["memory"] | {"budget": 80 << 30, "kv": 3 << 30}
+        route.fulfill(json=status | {"gpu_memory": total, "devices": status["devices"] + gpus})
 
     expect(page.get_by_label("Key")).to_be_focused()
     page.route("**/status", add_gpu)
     enter_key(page, "admin")
     expect(page.locator("#gpu-memory")).to_contain_text(re.compile("KV 3 GiB.*80 GiB"))
+    expect(page.locator("#tiles")).to_contain_text(re.compile("cuda:0.*of 40 GiB.*cuda:1.*of 40 GiB"))
     page.unroute_all(behavior="ignoreErrors")
 
 

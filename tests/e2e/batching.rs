@@ -1,5 +1,6 @@
 //! A reply does not depend on what runs beside it, on preemption or on the prefix cache.
 
+use crate::reference::tiny;
 use crate::support::*;
 
 /// A server whose budget has this much beyond the loaded model.
@@ -30,6 +31,42 @@ fn sixteen_together_give_what_each_gives_alone() {
     let tight = with_room(600 * SMALL_TOKEN_BYTES);
     assert_eq!(at_once(16, |index| tokens(&tight, &request(index))), alone);
     assert!(tight.idle()["preemptions"].number() > 0);
+}
+
+/// A tiny model's step is about as quick as a filter, so in a batch some masks and forced runs are
+/// on time and some are late. Alone, the filters go first. None of that may show in a reply.
+pub fn assert_filters_do_not_depend_on_the_batch(server: &Server, model: &str) {
+    let request = |index: usize| {
+        let runs = json!([{ "name": "grammar", "params": { "regex": "([a-z]{2} then [0-9]!){3}" } }]);
+        let masks = json!([{ "name": "length", "params": { "min_tokens": 40 } }]);
+        let kind =
+            [json!({ "filters": runs }), json!({ "filters": masks }), json!({ "stop": ["e"] }), json!({})];
+        let scores = [json!({}), json!({ "logprobs": 2 }), json!({ "logprobs": 0, "echo": true })];
+        tiny_completion(model, index, 2 + index, if index < 12 { 40 } else { 5 })
+            .with(json!({ "temperature": 0.8, "seed": index, "frequency_penalty": 0.3 }))
+            .with(kind[index % 4].clone())
+            .with(scores[index % 3].clone())
+    };
+    let reply = |index| server.post("/v1/completions", &request(index)).ok()["choices"].take();
+    let alone: Vec<_> = (0..24).map(reply).collect();
+    assert_eq!(alone[0][0]["text"].text().matches(" then ").count(), 3, "{}", alone[0]);
+    for _ in 0..3 {
+        assert_eq!(at_once(24, reply), alone);
+    }
+}
+
+#[test]
+fn filters_and_scores_give_the_same_together_as_alone() {
+    let server = Server::exactly("", &[&format!("--model=m={}", tiny("llama3"))]);
+    assert_filters_do_not_depend_on_the_batch(&server, "m");
+}
+
+#[test]
+fn a_plain_reply_takes_one_step_for_each_token() {
+    let server = Server::exactly("", &[&format!("--model=m={}", tiny("llama3"))]);
+    server.post("/v1/completions", &tiny_completion("m", 0, 4, 300)).ok();
+    let status = server.idle();
+    assert_eq!([&status["devices"][0]["steps"]["count"], &status["tokens"]["generated"]], [300, 300]);
 }
 
 #[test]

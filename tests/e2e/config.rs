@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::Output;
 
+use stand_in_driver::{Device, StandIn};
+
 use crate::reference::tiny;
 use crate::support::*;
 
@@ -52,7 +54,10 @@ fn the_example_shows_every_key() {
 
 #[test]
 fn the_example_serves_with_every_key_set() {
-    let server = Server::exactly(&example(), &[&format!("--model={}", tiny("llama3")), "--device=simulated"]);
+    let stand_in = StandIn::new(&[Device::with_memory(24 << 30)]);
+    // The stand-in driver would take minutes over a real model.
+    let toml = example().replace(SMALL, &tiny("qwen2")).replace(LARGE, &tiny("qwen3"));
+    let server = Server::with_driver(stand_in.env(), &toml, &[&format!("--model={}", tiny("llama3"))]);
     let call = |method, path, body: Value| {
         let request = server.request(method, path).bearer_auth("replace-this-admin-key");
         Reply::to(request.body(body.to_string())).ok()
@@ -62,6 +67,7 @@ fn the_example_serves_with_every_key_set() {
     assert_eq!(status["gpu_memory"]["budget"], 20 * 1024 * MIB);
     assert_eq!(status["models"].each("name"), json!(["llama3", "small", "brief", "auto"]));
     assert_eq!(call("POST", "/generate", tgi("Hi", 1).with(json!({ "model": "auto" })))["model"], "small");
+    assert_eq!(stand_in.violations(), [""; 0]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn it_reports_the_machine() {
         "{report}"
     );
     assert_eq!(detail("kernels portable"), "passed, and is used");
-    assert!(cfg!(feature = "cuda") || detail("gpu").contains("build it with `--features cuda`"), "{report}");
+    assert!(detail("gpu").starts_with("none: ") && detail("gpu").contains("driver"), "{report}");
 }
 
 #[test]

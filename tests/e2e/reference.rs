@@ -8,7 +8,7 @@ pub const T5: &str = "google/flan-t5-small";
 
 /// The most that a log-probability may be off, and a fifth of it on average. Below this lead over
 /// the runner-up, rounding may also choose another token.
-const TOLERANCE: f64 = 0.15;
+pub const TOLERANCE: f64 = 0.15;
 
 /// For the tiny models where nothing is rounded but keys and values.
 const EXACT_TOLERANCE: f64 = 0.01;
@@ -21,12 +21,12 @@ pub fn tiny(name: &str) -> String {
     format!("{}/tests/data/tiny/{name}", repository().display())
 }
 
-fn cases(file: &str) -> Vec<Value> {
+pub fn cases(file: &str) -> Vec<Value> {
     let lines = std::fs::read_to_string(repository().join("tests/data").join(file)).unwrap();
     lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
+pub fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
     let request = tgi(case["prompt"].text(), case["ids"].list().len().max(20))
         .with(json!({ "model": case["model"], "parameters": { "details": true } }));
     assert_eq!(server.post("/tokenize", &request).ok().each("id"), case["prompt_ids"], "{}", case["model"]);

@@ -26,13 +26,18 @@ pub fn hub_folder(model: &str) -> PathBuf {
     bulkhead_models::fetch(model, None, bulkhead_models::Files::All, Arc::new(|_| {})).unwrap()
 }
 
-/// [`SMALL`] in a folder of its own, which makes it another model to the server.
+/// A checkpoint in a folder of its own, which makes it another model to the server.
 pub struct Twin(TempDir);
 
 impl Twin {
+    /// Of [`SMALL`].
     pub fn new() -> Self {
+        Self::of(&hub_folder(SMALL))
+    }
+
+    pub fn of(original: &Path) -> Self {
         let folder = scratch();
-        for file in fs::read_dir(hub_folder(SMALL)).unwrap().map(Result::unwrap) {
+        for file in fs::read_dir(original).unwrap().map(Result::unwrap) {
             std::os::unix::fs::symlink(file.path(), folder.path().join(file.file_name())).unwrap();
         }
         Self(folder)

@@ -1,5 +1,6 @@
 //! A `bulkhead serve` process, and a client for it.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -21,6 +22,7 @@ pub struct Server {
     pub address: String,
     process: Child,
     flags: Vec<String>,
+    driver: Option<Environment>,
     folder: TempDir,
     client: Client,
 }
@@ -33,7 +35,10 @@ pub struct Reply {
     pub body: Value,
 }
 
-/// The binary, with none of the user's settings or data. Snapshots are shared between runs.
+/// The variables that make the binary load a driver of the test's choosing.
+pub type Environment = Vec<(&'static str, OsString)>;
+
+/// The binary, with none of the user's settings, data or GPUs. Snapshots are shared between runs.
 pub fn bulkhead(folder: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bulkhead"));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("BULKHEAD_")) {
@@ -41,6 +46,14 @@ pub fn bulkhead(folder: &Path) -> Command {
     }
     command.current_dir(folder).env("BULKHEAD_DATA_DIR", folder.join("data"));
     command.env("BULKHEAD_CACHE_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+    command.env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+/// The binary, with all the GPUs of that driver.
+pub fn bulkhead_with_driver(folder: &Path, driver: &Environment) -> Command {
+    let mut command = bulkhead(folder);
+    command.env_remove("CUDA_VISIBLE_DEVICES").envs(driver.iter().cloned());
     command
 }
 
@@ -93,13 +106,21 @@ impl Server {
     }
 
     pub fn exactly(toml: &str, flags: &[&str]) -> Self {
+        Self::launch(None, toml, flags)
+    }
+
+    pub fn with_driver(driver: Environment, toml: &str, flags: &[&str]) -> Self {
+        Self::launch(Some(driver), toml, flags)
+    }
+
+    fn launch(driver: Option<Environment>, toml: &str, flags: &[&str]) -> Self {
         let folder = scratch();
         fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
         let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).collect();
         let client =
             Client::builder().timeout(PATIENCE).no_proxy().pool_max_idle_per_host(0).build().unwrap();
-        let mut server =
-            Self { address: String::new(), process: spawn(folder.path(), &flags), flags, folder, client };
+        let process = spawn(folder.path(), &flags, driver.as_ref());
+        let mut server = Self { address: String::new(), process, flags, driver, folder, client };
         server.wait_until_listening();
         server
     }
@@ -108,7 +129,7 @@ impl Server {
     pub fn restart(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
-        self.process = spawn(self.folder.path(), &self.flags);
+        self.process = spawn(self.folder.path(), &self.flags, self.driver.as_ref());
         self.wait_until_listening();
     }
 
@@ -239,14 +260,16 @@ impl Server {
         self.until(|status| {
             let counts =
                 [&status["requests"]["running"], &status["requests"]["waiting"], &status["plugin_instances"]];
-            counts.iter().all(|count| **count == 0) && status["memory"]["kv"] == 0
+            counts.iter().all(|count| **count == 0)
+                && status["devices"].list().iter().all(|device| device["memory"]["kv"] == 0)
         })
     }
 }
 
-fn spawn(folder: &Path, flags: &[String]) -> Child {
+fn spawn(folder: &Path, flags: &[String], driver: Option<&Environment>) -> Child {
     let log = File::create(folder.join("log")).unwrap();
-    bulkhead(folder)
+    driver
+        .map_or_else(|| bulkhead(folder), |driver| bulkhead_with_driver(folder, driver))
         .args(["serve", "--port=0", "--config=bulkhead.toml"])
         .args(flags)
         .stderr(log)

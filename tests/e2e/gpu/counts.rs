@@ -1,0 +1,70 @@
+//! What a step asks of the driver. On a real GPU each of these calls costs microseconds of every step.
+
+use stand_in_driver::Counts;
+
+use super::*;
+
+/// Of the tiny Llama.
+const LAYERS: u64 = 2;
+const TOKEN_BYTES: u64 = 4;
+
+on_one_and_two_gpus! {
+    a_steady_decode_step_is_one_graph_and_allocates_nothing,
+    a_prefill_step_launches_at_most_ten_kernels_a_layer,
+    only_tokens_and_the_scores_that_were_asked_for_reach_the_host,
+}
+
+/// With the model `m`, whose first graph has been captured.
+fn warm(gpus: usize) -> Rig {
+    let rig = Rig::new(gpus, &[]);
+    rig.add("m", &tiny("llama3"));
+    rig.complete(&tiny_completion("m", 10, 4, 4));
+    rig
+}
+
+/// What `work` asks of the GPU, and in how many steps.
+fn measure(rig: &Rig, work: impl FnOnce()) -> (Counts, u64) {
+    let read = || (rig.gpu.counts(), rig.device()["steps"]["count"].number());
+    let before = read();
+    work();
+    let after = read();
+    (after.0 - before.0, after.1 - before.1)
+}
+
+fn a_steady_decode_step_is_one_graph_and_allocates_nothing(gpus: usize) {
+    let rig = warm(gpus);
+    let reply = |new_tokens| measure(&rig, || _ = rig.complete(&tiny_completion("m", 10, 4, new_tokens)));
+    // Both stay within one page, so they differ by twenty steady steps and nothing else.
+    let [(short, short_steps), (long, long_steps)] = [4, 24].map(reply);
+    let steady = long - short;
+    assert_eq!(long_steps - short_steps, 20);
+    assert_eq!((steady.allocations, steady.frees), (0, 0));
+    // The one launch beside the graph samples.
+    assert_eq!((steady.graph_launches, steady.kernel_launches), (20, 20));
+    assert_eq!(steady.bytes_to_host, 20 * TOKEN_BYTES);
+
+    let (two_pages, _) = reply(44);
+    assert_eq!((two_pages - long).allocations, 1);
+}
+
+fn a_prefill_step_launches_at_most_ten_kernels_a_layer(gpus: usize) {
+    let rig = warm(gpus);
+    let (prefill, steps) = measure(&rig, || _ = rig.complete(&tiny_completion("m", 20, 60, 1)));
+    assert_eq!((steps, prefill.graph_launches, prefill.bytes_to_host), (1, 0, TOKEN_BYTES));
+    assert!((LAYERS..=10 * LAYERS).contains(&prefill.kernel_launches), "{prefill:?}");
+}
+
+fn only_tokens_and_the_scores_that_were_asked_for_reach_the_host(gpus: usize) {
+    let rig = warm(gpus);
+    let bytes_for = |extras: Value| {
+        let ask = |client| rig.complete(&tiny_completion("m", 10 + client, 4, 20).with(extras.clone()));
+        measure(&rig, || _ = at_once(8, ask)).0.bytes_to_host
+    };
+    let sampled = json!({ "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "seed": 1 });
+    let masked = json!({ "filters": [{ "name": "length", "params": { "min_tokens": 20 } }] });
+    for extras in [json!({}), sampled, masked] {
+        assert_eq!(bytes_for(extras), 8 * 20 * TOKEN_BYTES);
+    }
+    // A token, its log-probability, and three more of each.
+    assert_eq!(bytes_for(json!({ "logprobs": 3 })), 8 * 20 * 4 * (TOKEN_BYTES + 4));
+}
