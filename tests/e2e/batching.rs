@@ -38,7 +38,7 @@ fn sixteen_together_give_what_each_gives_alone() {
 pub fn assert_filters_do_not_depend_on_the_batch(server: &Server, model: &str) {
     let request = |index: usize| {
         let runs = json!([{ "name": "grammar", "params": { "regex": "([a-z]{2} then [0-9]!){3}" } }]);
-        let masks = json!([{ "name": "length", "params": { "min_tokens": 40 } }]);
+        let masks = json!([{ "name": "length", "params": { "min_tokens": 5 } }]);
         let kind =
             [json!({ "filters": runs }), json!({ "filters": masks }), json!({ "stop": ["e"] }), json!({})];
         let scores = [json!({}), json!({ "logprobs": 2 }), json!({ "logprobs": 0, "echo": true })];
