@@ -17,8 +17,9 @@ use support::{LARGE, Server, wait_for};
 /// A group, a name, and what measures it.
 type Part = (&'static str, &'static str, fn() -> Vec<Finding>);
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("serving", "http", serving::http),
+    ("serving", "gap", serving::gap),
     ("serving", "stall", serving::stall),
     ("serving", "transcript", serving::transcript),
     ("serving", "forced", serving::forced),

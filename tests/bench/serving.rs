@@ -55,6 +55,33 @@ pub fn http() -> Vec<Finding> {
     vec![Finding::share(work, median(served), median(engine), "of `bench engine`").at_least(0.9)]
 }
 
+/// What the compute thread does between passes, which a GPU's short step leaves little time for.
+pub fn gap() -> Vec<Finding> {
+    const STREAMS: usize = 64;
+    let llama = endless_llama();
+    let server = Server::exactly("", &[&llama.flag("m")]);
+    let is_over = AtomicBool::new(false);
+    let measured = at_once(STREAMS + 1, |client| {
+        if client < STREAMS {
+            let request = tiny_completion("m", client, 8, 20_000).with(json!({ "stream": true }));
+            server.stream("/v1/completions", &request).find(|_| is_over.load(Ordering::Relaxed));
+            return None;
+        }
+        let before = server.until(|status| status["requests"]["running"] == STREAMS);
+        sleep(Duration::from_secs(1));
+        let after = server.status();
+        is_over.store(true, Ordering::Relaxed);
+        let rise = |path| {
+            after.pointer(path).unwrap().as_f64().unwrap() - before.pointer(path).unwrap().as_f64().unwrap()
+        };
+        let steps = rise("/devices/0/steps/count");
+        Some((rise("/devices/0/steps/gap_seconds") / steps, rise("/tokens/generated") / steps))
+    });
+    let (gap_seconds, batch) = measured[STREAMS].unwrap();
+    let work = format!("Between two passes of a tiny model with {STREAMS} streams, {batch:.0} to a step");
+    vec![Finding::new(work, (gap_seconds * 1e6).round(), "µs").at_most(200.0)]
+}
+
 pub fn stall() -> Vec<Finding> {
     let finding = |(streams, name): (usize, &str)| {
         let (server, all_run, is_over) = (start(), Barrier::new(streams + 1), AtomicBool::new(false));

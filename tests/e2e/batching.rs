@@ -1,6 +1,5 @@
 //! A reply does not depend on what runs beside it, on preemption or on the prefix cache.
 
-use crate::reference::tiny;
 use crate::support::*;
 
 /// A server whose budget has this much beyond the loaded model.

@@ -5,7 +5,6 @@ use std::process::Output;
 
 use stand_in_driver::{Device, StandIn};
 
-use crate::reference::tiny;
 use crate::support::*;
 
 /// For a server that does not start.
@@ -55,9 +54,10 @@ fn the_example_shows_every_key() {
 #[test]
 fn the_example_serves_with_every_key_set() {
     let stand_in = StandIn::new(&[Device::with_memory(24 << 30)]);
-    // The stand-in driver would take minutes over a real model.
-    let toml = example().replace(SMALL, &tiny("qwen2")).replace(LARGE, &tiny("qwen3"));
-    let server = Server::with_driver(stand_in.env(), &toml, &[&format!("--model={}", tiny("llama3"))]);
+    // The stand-in driver would take minutes over a real model, so `small` stays on the CPU.
+    let toml = example().replace("device = \"auto\"", "device = \"cpu\"");
+    let flags = [&format!("--model={}", tiny("llama3")), "--device=cuda"];
+    let server = Server::with_driver(stand_in.env(), &toml, &flags);
     let call = |method, path, body: Value| {
         let request = server.request(method, path).bearer_auth("replace-this-admin-key");
         Reply::to(request.body(body.to_string())).ok()

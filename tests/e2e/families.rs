@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
-use crate::reference::{GPT2, PYTHIA, T5, tiny};
+use crate::reference::{GPT2, PYTHIA, T5};
 use crate::support::*;
 
 fn detailed(model: &str, inputs: &str, max_new_tokens: usize) -> Value {

@@ -11,15 +11,10 @@ pub const T5: &str = "google/flan-t5-small";
 pub const TOLERANCE: f64 = 0.15;
 
 /// For the tiny models where nothing is rounded but keys and values.
-const EXACT_TOLERANCE: f64 = 0.01;
+pub const EXACT_TOLERANCE: f64 = 0.01;
 
 /// For those whose scales and offsets are also rounded, to f16, as they are repacked.
-const REPACKED_TOLERANCE: f64 = 0.03;
-
-/// One of the checkpoints that `scripts/tiny/make.py` writes.
-pub fn tiny(name: &str) -> String {
-    format!("{}/tests/data/tiny/{name}", repository().display())
-}
+pub const REPACKED_TOLERANCE: f64 = 0.03;
 
 pub fn cases(file: &str) -> Vec<Value> {
     let lines = std::fs::read_to_string(repository().join("tests/data").join(file)).unwrap();

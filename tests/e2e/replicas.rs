@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::reference::tiny;
 use crate::support::*;
 
 /// Each has `source` as the model `s`. The data folder is the first one's.

@@ -26,6 +26,18 @@ pub fn hub_folder(model: &str) -> PathBuf {
     bulkhead_models::fetch(model, None, bulkhead_models::Files::All, Arc::new(|_| {})).unwrap()
 }
 
+/// One of the checkpoints that `scripts/tiny/make.py` writes.
+pub fn tiny(name: &str) -> String {
+    format!("{}/tests/data/tiny/{name}", repository().display())
+}
+
+/// The tiny Llama with a context so long that no test reaches its end.
+pub fn endless_llama() -> Twin {
+    let twin = Twin::of(tiny("llama3").as_ref());
+    twin.edit("config.json", |config| config["max_position_embeddings"] = (1 << 16).into());
+    twin
+}
+
 /// A checkpoint in a folder of its own, which makes it another model to the server.
 pub struct Twin(TempDir);
 

@@ -25,10 +25,10 @@ pub fn counting(first: usize, count: usize) -> String {
 }
 
 /// A body for `/v1/completions` on a tiny checkpoint, whose prompt differs by `first`. The reply is
-/// greedy and has exactly `new_tokens`, since the end tokens of those checkpoints are biased away.
+/// greedy and has exactly `new_tokens`, since the end token of the tiny Llama and Qwen is biased away.
 pub fn tiny_completion(model: &str, first: usize, prompt_tokens: usize, new_tokens: usize) -> Value {
     let prompt: Vec<_> = (first..first + prompt_tokens).map(|id| 10 + id % 200).collect();
-    let never = json!({ "1": -100, "290": -100 });
+    let never = json!({ "290": -100 });
     json!({ "model": model, "prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "logit_bias": never })
 }
 

@@ -29,7 +29,6 @@ mod start;
 
 use stand_in_driver::{Device, Gpu, StandIn};
 
-use crate::reference::tiny;
 use crate::support::*;
 
 /// A server on stand-in GPUs. Dropping it asserts that no rule of the driver was broken.
@@ -121,11 +120,4 @@ fn model_bytes() -> u64 {
         rig.ledger("used")
     });
     *BYTES
-}
-
-/// The tiny Llama with a context so long that no test reaches its end.
-fn endless_llama() -> Twin {
-    let twin = Twin::of(tiny("llama3").as_ref());
-    twin.edit("config.json", |config| config["max_position_embeddings"] = json!(1 << 16));
-    twin
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::batching::assert_filters_do_not_depend_on_the_batch;
-use crate::reference::{TOLERANCE, assert_matches, cases};
+use crate::reference::{EXACT_TOLERANCE, REPACKED_TOLERANCE, TOLERANCE, assert_matches, cases};
 
 on_one_and_two_gpus! {
     tiny_checkpoints_of_every_family,
@@ -16,7 +16,8 @@ fn tiny_checkpoints_of_every_family(gpus: usize) {
     for case in &cases {
         let name = case["model"].text();
         rig.add_with(name, json!({ "source": tiny(name), "dtype": "f32" }));
-        assert_matches(&rig.server, case, TOLERANCE);
+        let is_quantized = name.starts_with("gptq") || name.ends_with(".gguf");
+        assert_matches(&rig.server, case, if is_quantized { REPACKED_TOLERANCE } else { EXACT_TOLERANCE });
         let is_long_tail = ["gemma2", "starcoder2"].contains(&name);
         assert_eq!(rig.server.model(name)["device"] == "cpu", is_long_tail, "{name}");
     }

@@ -43,7 +43,7 @@ fn unloading_gives_everything_back_to_the_driver(gpus: usize) {
     rig.unload("cpu");
     for model in ["llama3", "t5"] {
         rig.add(model, &tiny(model));
-        rig.complete(&tiny_completion(model, 10, 40, 60));
+        rig.complete(&tiny_completion(model, 10, 40, 60).with(json!({ "logit_bias": null })));
         assert!((rig.ledger("weights") / 2..=rig.ledger("used")).contains(&rig.allocated_bytes()));
         assert_eq!(rig.server.status()["memory"]["weights"], 0);
         rig.unload(model);
