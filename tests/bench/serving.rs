@@ -58,28 +58,23 @@ pub fn http() -> Vec<Finding> {
 /// What the compute thread does between passes, which a GPU's short step leaves little time for.
 pub fn gap() -> Vec<Finding> {
     const STREAMS: usize = 64;
-    let llama = endless_llama();
-    let server = Server::exactly("", &[&llama.flag("m")]);
-    let is_over = AtomicBool::new(false);
-    let measured = at_once(STREAMS + 1, |client| {
-        if client < STREAMS {
-            let request = tiny_completion("m", client, 8, 20_000).with(json!({ "stream": true }));
-            server.stream("/v1/completions", &request).find(|_| is_over.load(Ordering::Relaxed));
-            return None;
-        }
-        let before = server.until(|status| status["requests"]["running"] == STREAMS);
-        sleep(Duration::from_secs(1));
+    // One thread leaves the other cores to the requests' tasks, as a pass on a GPU does.
+    let server = Server::start(&["--threads=1"]);
+    let request = |client| completion(client, 4, 2000).with(json!({ "stream": true }));
+    let _streams: Vec<_> =
+        (0..STREAMS).map(|client| server.stream("/v1/completions", &request(client))).collect();
+    let steps = |status: &Value| status["devices"][0]["steps"]["count"].number();
+    let gap_micros = |_| {
+        let before = server.status();
+        sleep(Duration::from_secs(2));
         let after = server.status();
-        is_over.store(true, Ordering::Relaxed);
-        let rise = |path| {
-            after.pointer(path).unwrap().as_f64().unwrap() - before.pointer(path).unwrap().as_f64().unwrap()
-        };
-        let steps = rise("/devices/0/steps/count");
-        Some((rise("/devices/0/steps/gap_seconds") / steps, rise("/tokens/generated") / steps))
-    });
-    let (gap_seconds, batch) = measured[STREAMS].unwrap();
-    let work = format!("Between two passes of a tiny model with {STREAMS} streams, {batch:.0} to a step");
-    vec![Finding::new(work, (gap_seconds * 1e6).round(), "µs").at_most(200.0)]
+        assert_eq!(after["requests"]["running"], STREAMS);
+        let [from, to] =
+            [&before, &after].map(|status| status["devices"][0]["steps"]["gap_seconds"].as_f64().unwrap());
+        (to - from) * 1e6 / (steps(&after) - steps(&before)) as f64
+    };
+    let work = format!("The compute thread's time between two passes, with {STREAMS} streams");
+    vec![Finding::new(work, median((0..ROUNDS).map(gap_micros).collect()).round(), "µs").at_most(200.0)]
 }
 
 pub fn stall() -> Vec<Finding> {

@@ -186,6 +186,13 @@ impl Scheduler {
         })
     }
 
+    /// Whether no other job with a sequence is admitted on this job's device.
+    pub fn is_alone_on_its_device(&self, id: JobId) -> bool {
+        let Some(device) = self.jobs.get(&id).and_then(Job::device) else { return false };
+        let mut others = self.admitted.iter().filter(|&&other| other != id).map(|other| &self.jobs[other]);
+        !others.any(|job| job.sequence.is_some() && job.device() == Some(device))
+    }
+
     /// How many jobs have begun and now wait for their model to come back.
     pub fn parked_jobs(&self) -> usize {
         self.parked().count()

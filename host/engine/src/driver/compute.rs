@@ -162,7 +162,7 @@ impl State {
         if let Err(error) = &result {
             tracing::error!("a step of {} sequences failed: {error}", samplers.len());
         }
-        let is_alone = samplers.len() == 1 && self.scheduler.sequences(Some(step.model)).0 <= 1;
+        let is_alone = matches!(&step.chunks[..], [only] if self.scheduler.is_alone_on_its_device(only.job));
         for (chunk, mut sampler) in step.chunks.iter().zip(samplers) {
             // Its request may have been cancelled during the step, or its GPU lost.
             let Some(seat) = self.seats.get_mut(&chunk.job).filter(|seat| seat.failure.is_none()) else {

@@ -209,7 +209,7 @@ impl Sampler {
     /// Tells the task what a step has added to the end of the sequence. The sampler comes back if
     /// the sequence should go straight on, and otherwise goes to the task.
     ///
-    /// A sequence with filters pauses when it `is_alone`. Its filters may force a run of tokens, and
+    /// A sequence with filters pauses when it `is_alone` on its device. Its filters may force a run of tokens, and
     /// then one pass can serve for the drawn token and the whole run. Beside other sequences that
     /// would mean missing a step, which costs more than it can save.
     pub fn report(mut self: Box<Self>, is_alone: bool) -> Option<Box<Self>> {

@@ -74,7 +74,8 @@ impl Sequence {
         })
     }
 
-    /// Returns the last update, so by the time that it is read everything has been freed.
+    /// Returns the last update, so by the time that it is read the claim has been dropped. That frees
+    /// everything, except that a step which ran on past a stop string keeps its pages until it ends.
     async fn run(mut self) -> Result<Update, Error> {
         if self.transcript.is_full() {
             return self.finish(FinishReason::Length, None).await;

@@ -148,6 +148,16 @@ fn a_gpu_that_runs_out_takes_nothing_from_another() {
     assert_eq!(machine.loads, [short.key, other.key]);
 }
 
+#[test]
+fn a_sequence_is_alone_until_another_comes_to_its_device() {
+    let mut machine = Machine::new(config_with_gpus(1000, &[1000, 1000]));
+    let first = machine.submit(generation(gpu_model(1, 400), &[1], 100));
+    machine.submit(generation(model_on(OTHER_GPU, 2, 400), &[1], 100));
+    assert!(machine.scheduler.is_alone_on_its_device(first));
+    machine.submit(generation(gpu_model(3, 400), &[1], 100));
+    assert!(!machine.scheduler.is_alone_on_its_device(first));
+}
+
 /// Where a new model of this size would go.
 fn chosen(machine: &Machine, bytes: u64, placed: &[Need]) -> DeviceId {
     let candidates = [GPU, OTHER_GPU].map(|device| model_on(device, 9, bytes));
