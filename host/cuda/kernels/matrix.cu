@@ -1,4 +1,4 @@
-// The kernels that touch a matrix. This file is compiled once for each FORMAT.
+// The kernels that touch a matrix. This file is compiled once for each FORMAT, whose weights have WEIGHT_BITS.
 #include "batch.cuh"
 #include "product.cuh"
 
@@ -61,8 +61,25 @@ KERNEL(WARP) product_plain(Product<Format> p) {
         Tile<Format, a, b, c, d, e, f>::run(p);                                                                     \
     }
 
+// The driver compiles every tile when it first meets a GPU, so there are few. All but the last fit in the 99 KB of
+// shared memory that the smallest GPUs give a block. Quantized slices are short, so a stage holds more of them.
 #ifndef SWEEP
+#if WEIGHT_BITS == 32
 PRODUCT(2, 1, 1, 1, 8, 4)
 PRODUCT(2, 2, 1, 2, 4, 4)
-PRODUCT(4, 2, 2, 8, 2, 3)
+PRODUCT(2, 2, 2, 4, 2, 4)
+#elif WEIGHT_BITS == 16
+PRODUCT(2, 1, 1, 1, 8, 4)
+PRODUCT(2, 2, 1, 1, 8, 4)
+PRODUCT(2, 2, 1, 2, 4, 6)
+PRODUCT(4, 2, 1, 4, 4, 3)
+PRODUCT(2, 2, 4, 8, 2, 3)
+PRODUCT(4, 2, 4, 8, 2, 3)
+#else
+PRODUCT(2, 1, 1, 1, 16, 3)
+PRODUCT(2, 1, 1, 2, 8, 4)
+PRODUCT(2, 2, 1, 2, 8, 3)
+PRODUCT(4, 2, 1, 4, 4, 3)
+PRODUCT(2, 2, 4, 8, 2, 3)
+#endif
 #endif

@@ -86,7 +86,7 @@ template <u32 THREADS, u32 PANELS, u32 RUN_BYTES> struct PanelCopier {
 };
 
 // A block has ROW_WARPS x TOKEN_WARPS warps, and a warp multiplies ROW_PANELS x TOKEN_PANELS panels. Shared memory is
-// a ring of STAGES stages, each with SLICES slices of all the block's panels. The host's `tile.rs` has the same sizes.
+// a ring of STAGES stages, each with SLICES slices of all the block's panels. The host's `tile.rs` works out the same sizes.
 template <typename Format, u32 ROW_WARPS, u32 TOKEN_WARPS, u32 ROW_PANELS, u32 TOKEN_PANELS, u32 SLICES, u32 STAGES>
 struct Tile {
     static constexpr u32 THREADS = ROW_WARPS * TOKEN_WARPS * WARP;

@@ -39,8 +39,19 @@ impl Tile {
         matrix.rows.div_ceil(self.rows()) * tokens.div_ceil(self.tokens())
     }
 
+    /// An estimate of a product's time, for ranking tiles. Small tiles read their inputs more often, and large
+    /// ones leave multiprocessors idle or compute tokens that do not exist.
     pub fn cost(self, matrix: MatrixShape, tokens: usize, multiprocessors: usize) -> f32 {
-        (self.blocks(matrix, tokens).div_ceil(multiprocessors) * self.slice_bytes(matrix.encoding)) as f32
+        // These are cycles of one multiprocessor of an H100.
+        const MMA_CYCLES: f32 = 1.6;
+        const SHARED_BYTE_CYCLES: f32 = 1.0 / 128.0;
+        let warps = self.row_warps * self.token_warps;
+        // Widening a quantized panel takes about as long as reading one of floats.
+        let read_bytes = warps * (self.row_panels * PANEL_ROWS + self.token_panels * PANEL_TOKENS) * SLICE_BYTES;
+        let mmas = 2 * warps * self.row_panels * self.token_panels;
+        let slice_cycles =
+            mmas as f32 * MMA_CYCLES + (read_bytes + self.slice_bytes(matrix.encoding)) as f32 * SHARED_BYTE_CYCLES;
+        self.blocks(matrix, tokens).div_ceil(multiprocessors) as f32 * slice_cycles
     }
 
     fn rows(self) -> usize {
