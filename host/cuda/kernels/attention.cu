@@ -291,7 +291,7 @@ template <u32 DIM, u32 KEY_PLANES, u32 STAGES> INLINE void run_tasks(const Atten
 }
 
 KERNEL(THREADS) attention_64(Attention a) { run_tasks<64, 1, 4>(a); }
-KERNEL(THREADS) attention_128(Attention a) { run_tasks<128, 1, 4>(a); }
+KERNEL(THREADS) attention_128(Attention a) { run_tasks<128, 1, 3>(a); }
 KERNEL(THREADS) attention_256(Attention a) { run_tasks<256, 1, 2>(a); }
 KERNEL(THREADS) attention_64_wide(Attention a) { run_tasks<64, 2, 4>(a); }
 KERNEL(THREADS) attention_128_wide(Attention a) { run_tasks<128, 2, 2>(a); }
@@ -305,10 +305,19 @@ KERNEL(THREADS) attention_merge(Attention a) {
     _Pragma("unroll 1") for (u32 column = threadIdx.x; column < a.heads.dim; column += THREADS) {
         Merged merged;
         float sum = 0.0f;
-        _Pragma("unroll 8") for (u32 segment = first; segment <= last; segment++) {
-            const float *partial = a.partial(row.first_partial + segment, head);
-            merged.add_segment(partial[0], partial[1]);
-            sum = merged.mix(sum, partial[2 + column]);
+        // Several segments are read before the first is waited for. Merging an empty one changes no bit.
+        constexpr u32 IN_FLIGHT = 8;
+        _Pragma("unroll 1") for (u32 segment = first; segment <= last; segment += IN_FLIGHT) {
+            float highest[IN_FLIGHT], totals[IN_FLIGHT], sums[IN_FLIGHT];
+            UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
+                const float *partial = a.partial(row.first_partial + min(segment + i, last), head);
+                highest[i] = partial[0], totals[i] = partial[1], sums[i] = partial[2 + column];
+            }
+            UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
+                const bool exists = segment + i <= last;
+                merged.add_segment(exists ? highest[i] : NO_SCORE, exists ? totals[i] : 0.0f);
+                sum = merged.mix(sum, exists ? sums[i] : 0.0f);
+            }
         }
         a.output.write(blockIdx.x, head * a.heads.dim + column, merged.normalize(sum));
     }

@@ -101,8 +101,8 @@ INLINE void load_matrices_transposed(u32 (&fragments)[4], u32 row) {
 // sums += a b, for a matrix `a` of 16 rows and a matrix `b` of 8 columns.
 //
 // With g = lane / 4 and t = lane % 4, a lane has the sums (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
-// Its a[0] and a[2] are of row g, and its a[1] and a[3] of row g + 8. The first two meet the b0 of the lanes with
-// the same t, and the last two meet their b1. Both are of column g.
+// Of `a`, it holds parts of row g in a[0] and a[2], and of row g + 8 in a[1] and a[3]. Of `b`, it holds parts of
+// column g. Among the lanes with one t, a[0] and a[1] are multiplied by b0, and a[2] and a[3] by b1.
 #define DEFINE_MMA(name, shape, type)                                                                               \
     INLINE void name(float(&sums)[4], const u32(&a)[4], u32 b0, u32 b1) {                                           \
         asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                                \

@@ -17,7 +17,7 @@ struct Pack {
 KERNEL(THREADS) pack(Pack p) {
     const u32 row = p.matrix.packed_row(p.first_row + blockIdx.x);
     _Pragma("unroll 1") for (u32 column = threadIdx.x; column < p.matrix.columns; column += THREADS) {
-        Format::pack(p.matrix.tile(row, column), row % PANEL_ROWS, p.source, blockIdx.x, column, p.matrix.columns,
+        Format::pack(p.matrix.patch(row, column), row % PANEL_ROWS, p.source, blockIdx.x, column, p.matrix.columns,
                      p.source_dtype);
     }
 }
@@ -55,15 +55,14 @@ KERNEL(WARP) product_plain(Product<Format> p) {
 }
 
 // The host learns which tiles there are from the kernels' names.
-#define PRODUCT(a, b, c, d, e, f)                                                                                   \
-    extern "C" __global__ void __launch_bounds__(a * b * WARP, 1)                                                   \
-        product_##a##_##b##_##c##_##d##_##e##_##f(Product<Format> p) {                                              \
-        Tile<Format, a, b, c, d, e, f>::run(p);                                                                     \
+#define PRODUCT(row_warps, token_warps, row_panels, token_panels, slices, stages)                                   \
+    extern "C" __global__ void __launch_bounds__(row_warps * token_warps * WARP, 1)                                 \
+        product_##row_warps##_##token_warps##_##row_panels##_##token_panels##_##slices##_##stages(Product<Format> p) { \
+        Tile<Format, row_warps, token_warps, row_panels, token_panels, slices, stages>::run(p);                     \
     }
 
-// The driver compiles every tile when it first meets a GPU, so there are few. All but the last fit in the 99 KB of
-// shared memory that the smallest GPUs give a block. Quantized slices are short, so a stage holds more of them.
-#ifndef SWEEP
+// The driver compiles every tile when it first meets a GPU, so there are few. The host leaves out those that
+// need more shared memory than a GPU has. Quantized slices are short, so a stage holds more of them.
 #if WEIGHT_BITS == 32
 PRODUCT(2, 1, 1, 1, 8, 4)
 PRODUCT(2, 2, 1, 2, 4, 4)
@@ -81,5 +80,4 @@ PRODUCT(2, 1, 1, 2, 8, 4)
 PRODUCT(2, 2, 1, 2, 8, 3)
 PRODUCT(4, 2, 1, 4, 4, 3)
 PRODUCT(2, 2, 4, 8, 2, 3)
-#endif
 #endif

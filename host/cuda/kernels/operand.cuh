@@ -7,7 +7,7 @@
 
 constexpr u32 SLICE_BYTES = 64;
 constexpr u32 PANEL_TOKENS = 8;
-constexpr u32 OPERAND_TILE_BYTES = PANEL_TOKENS * SLICE_BYTES;
+constexpr u32 OPERAND_PATCH_BYTES = PANEL_TOKENS * SLICE_BYTES;
 
 enum DType : u32 { BF16, F16, F32 };
 
@@ -34,8 +34,8 @@ struct Operand {
     DType dtype;
 
     INLINE u8 *address(u32 token, u32 column) const {
-        const u32 byte = column * size_of(dtype), tile = token / PANEL_TOKENS * slices + byte / SLICE_BYTES;
-        return bytes + u64(tile) * OPERAND_TILE_BYTES + (token % PANEL_TOKENS * SLICE_BYTES + byte % SLICE_BYTES);
+        const u32 byte = column * size_of(dtype), patch = token / PANEL_TOKENS * slices + byte / SLICE_BYTES;
+        return bytes + u64(patch) * OPERAND_PATCH_BYTES + (token % PANEL_TOKENS * SLICE_BYTES + byte % SLICE_BYTES);
     }
 
     INLINE float read(u32 token, u32 column) const { return read_number(dtype, address(token, column)); }

@@ -91,7 +91,7 @@ template <typename Format, u32 ROW_WARPS, u32 TOKEN_WARPS, u32 ROW_PANELS, u32 T
 struct Tile {
     static constexpr u32 THREADS = ROW_WARPS * TOKEN_WARPS * WARP;
     static constexpr u32 ROWS = ROW_WARPS * ROW_PANELS * PANEL_ROWS, TOKENS = TOKEN_WARPS * TOKEN_PANELS * PANEL_TOKENS;
-    static constexpr u32 WEIGHT_RUN = SLICES * Format::TILE_BYTES, INPUT_RUN = SLICES * OPERAND_TILE_BYTES;
+    static constexpr u32 WEIGHT_RUN = SLICES * Format::PATCH_BYTES, INPUT_RUN = SLICES * OPERAND_PATCH_BYTES;
     static constexpr u32 INPUTS_AT = ROWS / PANEL_ROWS * WEIGHT_RUN;
     static constexpr u32 STAGE_BYTES = INPUTS_AT + TOKENS / PANEL_TOKENS * INPUT_RUN;
     // The padding spreads a warp's sums over all the banks.
@@ -118,10 +118,11 @@ struct Tile {
     static INLINE void accumulate(const Product<Format> &p, u32 first_row, u32 first_token, u8 *shared, Sums &sums) {
         const u32 slices = p.matrix.slices(), lane = threadIdx.x % WARP;
         PanelCopier<THREADS, ROWS / PANEL_ROWS, WEIGHT_RUN> weights(p.matrix.bytes, first_row / PANEL_ROWS,
-                                                                    p.matrix.panels, slices * Format::TILE_BYTES);
+                                                                    p.matrix.panels, slices * Format::PATCH_BYTES);
         PanelCopier<THREADS, TOKENS / PANEL_TOKENS, INPUT_RUN> inputs(
-            p.input.bytes, first_token / PANEL_TOKENS, div_ceil(p.tokens, PANEL_TOKENS), slices * OPERAND_TILE_BYTES);
-        // Where each thread only ever copies one token, a lone sequence need not read seven that do not exist.
+            p.input.bytes, first_token / PANEL_TOKENS, div_ceil(p.tokens, PANEL_TOKENS), slices * OPERAND_PATCH_BYTES);
+        // In a tile of one token panel, a thread always copies the token lane / 4. If the batch has no such token,
+        // the thread writes zeros and reads nothing.
         if (TOKENS == PANEL_TOKENS && first_token + lane / 4 >= p.tokens) inputs.left_bytes = 0;
         const auto refill = [&](u32 stage) {
             weights.copy_next(shared_address(shared) + stage);
@@ -135,10 +136,10 @@ struct Tile {
         typename Format::Raw next;
         Vector<u32, 4> tokens[2][TOKEN_PANELS];
         const auto read_ahead = [&](u32 stage, u32 slice, u32 panel) {
-            next = Format::read(own_weights + stage + panel * WEIGHT_RUN + slice * Format::TILE_BYTES, lane);
+            next = Format::read(own_weights + stage + panel * WEIGHT_RUN + slice * Format::PATCH_BYTES, lane);
             if (panel > 0) return;
             UNROLL for (u32 i = 0; i < TOKEN_PANELS; i++) {
-                tokens[slice % 2][i] = load<u32, 4>(own_inputs + stage + i * INPUT_RUN + slice * OPERAND_TILE_BYTES);
+                tokens[slice % 2][i] = load<u32, 4>(own_inputs + stage + i * INPUT_RUN + slice * OPERAND_PATCH_BYTES);
             }
         };
 

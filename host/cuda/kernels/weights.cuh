@@ -1,7 +1,7 @@
-// How a matrix is held: in tiles that a warp reads straight into the fragments of `mma`.
+// How a matrix is held: in patches that a warp reads straight into the fragments of `mma`.
 //
-// Sixteen rows make a panel, which is stored tile after tile. A tile has the columns of one slice of the operand.
-// Lane 4g + t owns the tile's rows g and g + 8, and of each the quarter t of the columns, as four words. Which
+// Sixteen rows make a panel, which is stored patch after patch. A patch has the columns of one slice of the operand.
+// Lane 4g + t owns the patch's rows g and g + 8, and of each the quarter t of the columns, as four words. Which
 // column takes which place in a sum does not matter, as long as the operand agrees.
 #pragma once
 #include "operand.cuh"
@@ -9,12 +9,12 @@
 constexpr u32 PANEL_ROWS = 16;
 constexpr u32 GROUP_COLUMNS = 32;
 
-// A lane's part of a tile, for the two `mma` that the tile takes.
+// A lane's part of a patch, for the two `mma` that the patch takes.
 struct Fragments {
     u32 of_step[2][4];
 };
 
-// Where a weight is in its tile.
+// Where a weight is in its patch.
 struct Owner {
     u32 lane;
     // 0 for the rows g, and 1 for the rows g + 8.
@@ -31,14 +31,14 @@ struct Owner {
 template <DType TYPE> struct Floats {
     static constexpr DType DTYPE = TYPE;
     static constexpr u32 COLUMNS = SLICE_BYTES / size_of(TYPE);
-    static constexpr u32 TILE_BYTES = PANEL_ROWS * SLICE_BYTES;
+    static constexpr u32 PATCH_BYTES = PANEL_ROWS * SLICE_BYTES;
 
     struct Raw {
         Vector<u32, 4> of_step[2];
     };
 
-    static INLINE Raw read(const u8 *tile, u32 lane) {
-        return {{load<u32, 4>(tile + 16 * lane), load<u32, 4>(tile + 16 * (WARP + lane))}};
+    static INLINE Raw read(const u8 *patch, u32 lane) {
+        return {{load<u32, 4>(patch + 16 * lane), load<u32, 4>(patch + 16 * (WARP + lane))}};
     }
 
     static INLINE Fragments widen(const Raw &raw, u32) {
@@ -52,21 +52,21 @@ template <DType TYPE> struct Floats {
         return 16 * (owner.word / 2 * WARP + owner.lane) + 4 * (owner.word % 2 * 2 + owner.half) + 2 * owner.part;
     }
 
-    static INLINE float weight(const u8 *tile, u32 row, u32 column) {
-        return read_number(TYPE, tile + offset(row, column));
+    static INLINE float weight(const u8 *patch, u32 row, u32 column) {
+        return read_number(TYPE, patch + offset(row, column));
     }
 
     // `source` has rows of `columns` numbers of `source_dtype`.
-    static INLINE void pack(u8 *tile, u32 row, const u8 *source, u32 source_row, u32 column, u32 columns,
+    static INLINE void pack(u8 *patch, u32 row, const u8 *source, u32 source_row, u32 column, u32 columns,
                             DType source_dtype) {
         const float number = read_number(source_dtype, source + (source_row * columns + column) * size_of(source_dtype));
-        write_number(TYPE, tile + offset(row, column % COLUMNS), number);
+        write_number(TYPE, patch + offset(row, column % COLUMNS), number);
     }
 };
 
-// WIDTH bits of each code in a tile. The low half of a word has even columns and the high half odd ones, so that one
+// WIDTH bits of each code in a patch. The low half of a word has even columns and the high half odd ones, so that one
 // shift and one mask give a pair of codes.
-template <u32 WIDTH> struct Plane {
+template <u32 WIDTH> struct BitPlane {
     static constexpr u32 BYTES = PANEL_ROWS * GROUP_COLUMNS * WIDTH / 8;
     static constexpr u32 MASK = (1u << WIDTH) - 1;
     // Two lanes share a word of single bits.
@@ -120,7 +120,7 @@ struct Group {
     u16 factors[2];
 };
 
-// A tile is a plane of the codes' low bits, a plane of their high bits, and the factors of each pair of rows g and
+// A patch is a plane of the codes' low bits, a plane of their high bits, and the factors of each pair of rows g and
 // g + 8. Codes are widened to f16 in registers.
 template <u32 BITS, Factors FACTORS> struct Quantized {
     static constexpr DType DTYPE = F16;
@@ -128,10 +128,10 @@ template <u32 BITS, Factors FACTORS> struct Quantized {
     static constexpr u32 ROW_FACTORS = FACTORS == SCALE ? 1 : 2;
     static constexpr u32 ZERO = FACTORS == SCALE_AND_OFFSET ? 0 : 1 << (BITS - 1);
     static constexpr u32 LOW_BITS = BITS == 8 ? 8 : 4;
-    using Low = Plane<LOW_BITS>;
-    using High = Plane<BITS - LOW_BITS>;
+    using Low = BitPlane<LOW_BITS>;
+    using High = BitPlane<BITS - LOW_BITS>;
     static constexpr u32 FACTORS_AT = Low::BYTES + High::BYTES;
-    static constexpr u32 TILE_BYTES = FACTORS_AT + PANEL_ROWS * ROW_FACTORS * 2;
+    static constexpr u32 PATCH_BYTES = FACTORS_AT + PANEL_ROWS * ROW_FACTORS * 2;
 
     struct Raw {
         typename Low::Words low;
@@ -143,9 +143,9 @@ template <u32 BITS, Factors FACTORS> struct Quantized {
         return FACTORS_AT + 2 * ((row % 8 * 2 + row / 8) * ROW_FACTORS + factor);
     }
 
-    static INLINE Raw read(const u8 *tile, u32 lane) {
-        return {Low::read(tile, lane), High::read(tile + Low::BYTES, lane),
-                load<u16, 2 * ROW_FACTORS>(tile + factor_offset(lane / 4, 0))};
+    static INLINE Raw read(const u8 *patch, u32 lane) {
+        return {Low::read(patch, lane), High::read(patch + Low::BYTES, lane),
+                load<u16, 2 * ROW_FACTORS>(patch + factor_offset(lane / 4, 0))};
     }
 
     // A pair of codes less ZERO, exactly. Put into the low bits of the f16 for 1024, a code adds itself to that.
@@ -175,25 +175,25 @@ template <u32 BITS, Factors FACTORS> struct Quantized {
         return fragments;
     }
 
-    static INLINE float weight(const u8 *tile, u32 row, u32 column) {
+    static INLINE float weight(const u8 *patch, u32 row, u32 column) {
         const Owner owner(row, column, 2);
-        const float code = Low::get(tile, owner) | High::get(tile + Low::BYTES, owner) << LOW_BITS;
-        const float a = read_number(F16, tile + factor_offset(row, 0));
-        const float b = read_number(F16, tile + factor_offset(row, ROW_FACTORS - 1));
+        const float code = Low::get(patch, owner) | High::get(patch + Low::BYTES, owner) << LOW_BITS;
+        const float a = read_number(F16, patch + factor_offset(row, 0));
+        const float b = read_number(F16, patch + factor_offset(row, ROW_FACTORS - 1));
         if (FACTORS == SCALE_AND_OFFSET) return fmaf(a, code, b);
         return (FACTORS == TWO_SCALES && column >= COLUMNS / 2 ? b : a) * (code - ZERO);
     }
 
     // `source` has rows of groups.
-    static INLINE void pack(u8 *tile, u32 row, const u8 *source, u32 source_row, u32 column, u32 columns, DType) {
+    static INLINE void pack(u8 *patch, u32 row, const u8 *source, u32 source_row, u32 column, u32 columns, DType) {
         const Group &group = reinterpret_cast<const Group *>(source)[(source_row * columns + column) / COLUMNS];
         column %= COLUMNS;
         // The host's 8-bit codes are signed.
         const u32 code = group.codes[column] ^ (BITS == 8 ? ZERO : 0);
         const Owner owner(row, column, 2);
-        Low::set(tile, owner, code);
-        High::set(tile + Low::BYTES, owner, code >> LOW_BITS);
-        if (column < ROW_FACTORS) *reinterpret_cast<u16 *>(tile + factor_offset(row, column)) = group.factors[column];
+        Low::set(patch, owner, code);
+        High::set(patch + Low::BYTES, owner, code >> LOW_BITS);
+        if (column < ROW_FACTORS) *reinterpret_cast<u16 *>(patch + factor_offset(row, column)) = group.factors[column];
     }
 };
 
@@ -227,12 +227,12 @@ template <typename Format> struct Matrix {
         return gate / 8 * PANEL_ROWS + half * 8 + gate % 8;
     }
 
-    INLINE u8 *tile(u32 packed_row, u32 column) const {
-        return bytes + (u64(packed_row / PANEL_ROWS) * slices() + column / Format::COLUMNS) * Format::TILE_BYTES;
+    INLINE u8 *patch(u32 packed_row, u32 column) const {
+        return bytes + (u64(packed_row / PANEL_ROWS) * slices() + column / Format::COLUMNS) * Format::PATCH_BYTES;
     }
 
     INLINE float weight(u32 row, u32 column) const {
         const u32 packed = packed_row(row);
-        return Format::weight(tile(packed, column), packed % PANEL_ROWS, column % Format::COLUMNS);
+        return Format::weight(patch(packed, column), packed % PANEL_ROWS, column % Format::COLUMNS);
     }
 };

@@ -9,8 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use crate::batch::{Batch, PageLayout};
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
-use crate::lane::Lane;
 use crate::operand::Operand;
+use crate::staged::StagedStream;
 
 const THREADS: usize = 128;
 const WARP: usize = 32;
@@ -21,7 +21,7 @@ const BLOCK_VALUES: usize = 128;
 /// The kernels on tensor cores, with the smallest first.
 pub(crate) const VARIANTS: [Variant; 5] = [
     Variant { name: "attention_64", dim: 64, key_planes: 1, stages: 4 },
-    Variant { name: "attention_128", dim: 128, key_planes: 1, stages: 4 },
+    Variant { name: "attention_128", dim: 128, key_planes: 1, stages: 3 },
     Variant { name: "attention_256", dim: 256, key_planes: 1, stages: 2 },
     Variant { name: "attention_64_wide", dim: 64, key_planes: 2, stages: 4 },
     Variant { name: "attention_128_wide", dim: 128, key_planes: 2, stages: 2 },
@@ -121,26 +121,31 @@ impl Attention {
     }
 
     /// Heads that are too large for the kernels on tensor cores go to the plain one.
-    pub fn attend(&self, lane: &mut Lane, batch: &Batch, attend: Attend) -> Result<(), Error> {
+    pub fn attend(&self, stream: &mut StagedStream, batch: &Batch, attend: Attend) -> Result<(), Error> {
         let PageLayout { queries, kv, dim, key_planes } = attend.layout;
         let fits =
             |variant: &Variant| dim as usize <= variant.dim && key_planes as usize == variant.key_planes;
         let Some((variant, flash)) = self.flash.iter().find(|(variant, _)| fits(variant)) else {
-            return self.attend_plainly(lane, batch, attend);
+            return self.attend_plainly(stream, batch, attend);
         };
-        // Blocks loop over the tasks, so a graph can have as many as fit on the GPU at once.
+        // Blocks loop over the tasks, so a graph has a fixed number: about as many as run at once.
         let blocks = batch.known_tasks.map_or(2 * self.multiprocessors, |tasks| tasks * kv as usize);
         let parameter = attend.parameter(batch);
-        lane.launch(flash, [blocks, variant.dim.div_ceil(BLOCK_VALUES), 1], parameter)?;
+        stream.launch(flash, [blocks, variant.dim.div_ceil(BLOCK_VALUES), 1], parameter)?;
         if batch.may_be_split {
-            lane.launch(&self.merge, [batch.len(), queries as usize, 1], parameter)?;
+            stream.launch(&self.merge, [batch.len(), queries as usize, 1], parameter)?;
         }
         Ok(())
     }
 
-    pub(crate) fn attend_plainly(&self, lane: &mut Lane, batch: &Batch, attend: Attend) -> Result<(), Error> {
+    pub(crate) fn attend_plainly(
+        &self,
+        stream: &mut StagedStream,
+        batch: &Batch,
+        attend: Attend,
+    ) -> Result<(), Error> {
         let grid = [batch.len(), attend.layout.queries as usize, (attend.layout.dim as usize).div_ceil(WARP)];
-        lane.launch(&self.plain, grid, attend.parameter(batch))
+        stream.launch(&self.plain, grid, attend.parameter(batch))
     }
 }
 

@@ -1,11 +1,13 @@
 //! What the kernels are told about the rows of a pass. `batch.cuh` and `attention.cu` read it.
 
+use std::cmp::Reverse;
+
 use bulkhead_kernels::{Heads, PAGE_TOKENS, Span};
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer};
 use crate::error::Error;
-use crate::lane::Lane;
+use crate::staged::StagedStream;
 
 const NONE: u32 = u32::MAX;
 
@@ -17,8 +19,9 @@ const TASK_QUERIES: usize = 64;
 const SEGMENT_PAGES: usize = 4;
 const SEGMENTS_OF_A_SIZE: usize = 16;
 
-/// With this many segments in a step, a GPU is busy without splitting more sequences.
-const MAX_PARTIALS: usize = 1024;
+/// The segments that a step has room for. With so many, a GPU is busy, and the sequences that are left whole
+/// are the shortest.
+const MAX_PARTIALS: usize = 2048;
 
 /// How a model's keys and values lie in a page.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -37,7 +40,7 @@ pub struct Partials {
     len: usize,
 }
 
-/// The rows of a pass, as they were sent to a device. It lasts until more is staged in its lane.
+/// The rows of a pass, as they were sent to a device. It lasts until more is staged in its stream.
 #[derive(Clone, Copy, Default)]
 pub struct Batch {
     pub(crate) rows: Address,
@@ -106,7 +109,7 @@ impl Batch {
     /// With `padded_len`, rows that belong to no sequence fill the batch up to that length. All batches
     /// of one such length have the same addresses and launches, so one graph serves them all.
     pub fn send(
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         layout: PageLayout,
         partials: Partials,
         (spans, tokens): (&[Span], &[u32]),
@@ -117,24 +120,24 @@ impl Batch {
         let (mut rows, mut tasks) = plan(layout, partials.len, spans, tokens);
         let is_split = rows.iter().any(|row| row.first_partial != NONE);
 
-        // Starting from an empty lane puts these three at addresses that depend only on `len`.
-        lane.wait()?;
-        let task_count = lane.push(&[tasks.len() as u32])?;
-        let (rows_slot, tasks_slot) = (lane.reserve(len)?, lane.reserve(tasks.len())?);
+        // Starting from an empty buffer puts these three at addresses that depend only on `len`.
+        stream.wait()?;
+        let task_count = stream.push(&[tasks.len() as u32])?;
+        let (rows_slot, tasks_slot) = (stream.reserve(len)?, stream.reserve(tasks.len())?);
 
         let mut unaddressed = rows.iter_mut();
         for span in spans {
-            let table = lane.reserve(span.table.len())?;
-            for (address, &page) in lane.contents(&table).iter_mut().zip(&span.table) {
+            let table = stream.reserve(span.table.len())?;
+            for (address, &page) in stream.contents(&table).iter_mut().zip(&span.table) {
                 *address = pages[page];
             }
             unaddressed.by_ref().take(span.rows).for_each(|row| row.pages = table.address);
         }
         tasks.iter_mut().for_each(|task| task.row = rows[task.row_index as usize]);
         rows.resize(len, Row { first_partial: NONE, ..Row::zeroed() });
-        lane.contents(&rows_slot).copy_from_slice(&rows);
-        lane.contents(&tasks_slot).copy_from_slice(&tasks);
-        lane.send()?;
+        stream.contents(&rows_slot).copy_from_slice(&rows);
+        stream.contents(&tasks_slot).copy_from_slice(&tasks);
+        stream.send()?;
 
         Ok(Self {
             rows: rows_slot.address,
@@ -157,15 +160,9 @@ impl Batch {
 /// The rows and the tasks of attention, which do not know the addresses of their pages yet.
 fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> (Vec<Row>, Vec<Task>) {
     let group = (layout.queries / layout.kv) as usize;
-    let (mut rows, mut tasks, mut used_partials) = (Vec::with_capacity(tokens.len()), Vec::new(), 0);
-    for span in spans {
-        let (first_row, queries, segments) = (rows.len(), span.rows * group, segments(span.position + 1));
-        // An encoder's row also sees keys after its own position, so it is never split.
-        let decodes = span.rows == 1 && span.position >= span.input_tokens;
-        let is_split = decodes && segments > 1 && used_partials + segments <= partials;
-        let first_partial = if is_split { used_partials as u32 } else { NONE };
-        used_partials += if is_split { segments } else { 0 };
-
+    let (mut rows, mut tasks) = (Vec::with_capacity(tokens.len()), Vec::new());
+    for (span, first_partial) in spans.iter().zip(assign_partials(spans, partials)) {
+        let (first_row, queries) = (rows.len(), span.rows * group);
         rows.extend(tokens[first_row..][..span.rows].iter().zip(span.position..).map(
             |(&token, position)| Row {
                 pages: Address::default(),
@@ -184,8 +181,8 @@ fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> 
                 queries: TASK_QUERIES.min(queries - first_query) as u32,
                 segment: NONE,
             };
-            if is_split {
-                tasks.extend((0..segments as u32).map(|segment| Task { segment, ..task }));
+            if first_partial != NONE {
+                tasks.extend((0..segments(span.position + 1) as u32).map(|segment| Task { segment, ..task }));
             } else {
                 tasks.push(task);
             }
@@ -194,9 +191,42 @@ fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> 
     (rows, tasks)
 }
 
+/// The first partial result of each span, or `NONE` if it is not split. A step lasts as long as its longest
+/// task, so the longest sequences are served first.
+fn assign_partials(spans: &[Span], room: usize) -> Vec<u32> {
+    // An encoder's row also sees keys after its own position, so it is never split.
+    let decodes =
+        |&index: &usize| spans[index].rows == 1 && spans[index].position >= spans[index].input_tokens;
+    let mut decoding: Vec<_> = (0..spans.len()).filter(decodes).collect();
+    decoding.sort_by_key(|&index| Reverse(spans[index].position));
+    let (mut first_partials, mut used) = (vec![NONE; spans.len()], 0);
+    for index in decoding {
+        let segments = segments(spans[index].position + 1);
+        if segments > 1 && used + segments <= room {
+            first_partials[index] = used as u32;
+            used += segments;
+        }
+    }
+    first_partials
+}
+
 /// How many segments hold this many keys.
 fn segments(keys: usize) -> usize {
     let shifted = keys.saturating_sub(1) / PAGE_TOKENS / SEGMENT_PAGES + SEGMENTS_OF_A_SIZE;
     let doublings = (shifted / SEGMENTS_OF_A_SIZE).ilog2() as usize;
     doublings * SEGMENTS_OF_A_SIZE + (shifted >> doublings) - SEGMENTS_OF_A_SIZE + 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_sequences_are_split_when_there_is_no_room_for_all() {
+        let span = |(position, rows)| Span { position, rows, input_tokens: 0, table: Vec::new() };
+        // These have 3, 1, 17 and 2 segments, and the last is a prompt.
+        let spans = [(300, 1), (127, 1), (2048, 1), (128, 1), (9000, 2)].map(span);
+        assert_eq!(assign_partials(&spans, 22), [17, NONE, 0, 20, NONE]);
+        assert_eq!(assign_partials(&spans, 19), [NONE, NONE, 0, 17, NONE]);
+    }
 }

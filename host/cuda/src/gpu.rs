@@ -1,4 +1,4 @@
-//! One GPU, with its kernels, its memory and its lanes.
+//! One GPU, with its kernels, its memory and its streams.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,19 +11,19 @@ use crate::attention::Attention;
 use crate::check::{self, Kernel, KernelCheck};
 use crate::driver::{self, Buffer, Context, Pool, Priority};
 use crate::error::Error;
-use crate::lane::{Lane, LaneGuard};
 use crate::matrix::{Matrix, MatrixShape};
 use crate::product::{self, Functions, Matrices};
 use crate::rows::Rows;
 use crate::sampling::{Outcome, Request, Sampler};
+use crate::staged::{StagedStream, StreamGuard};
 
-/// The most logits in a row. A draw may edit every one of them, and its edits must fit in a lane.
+/// The most logits in a row. A draw may edit every one of them, and its edits must fit in a stream's buffer.
 pub const MAX_LOGITS: usize = 1 << 19;
 
 /// The most bytes of a checkpoint that cross the bus in one copy.
 pub const LOAD_BYTES: usize = 4 << 20;
 
-const STEP_LANE_BYTES: usize = 8 << 20;
+const STEP_STAGING_BYTES: usize = 8 << 20;
 
 /// A device's memory as its driver counts it, with what other processes hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,8 +38,8 @@ pub struct DeviceMemory {
 
 /// A GPU that has passed its start-up check.
 ///
-/// Passes take turns on one lane. Loads and the draws of late sequences have lanes of their own, so they
-/// run beside a pass. What one lane has written, another may read once the first has been waited for.
+/// Passes take turns on one stream. Loads and the draws of late sequences have streams of their own, so they
+/// run beside a pass. What one stream has written, another may read once the first has been waited for.
 pub struct Gpu {
     /// The kernels that touch a matrix.
     pub matrices: Matrices,
@@ -49,12 +49,12 @@ pub struct Gpu {
     pub rows: Rows,
     sampler: Sampler,
     checks: Vec<KernelCheck>,
-    pass_lane: Mutex<Lane>,
-    urgent_lane: Mutex<Lane>,
+    pass_stream: Mutex<StagedStream>,
+    urgent_stream: Mutex<StagedStream>,
     urgent_scratch: Buffer,
-    load_lanes: Vec<Mutex<Lane>>,
+    load_streams: Vec<Mutex<StagedStream>>,
     load_turns: AtomicUsize,
-    /// What the lanes take from the pool.
+    /// What the streams take from the pool.
     own_bytes: u64,
     pool: Arc<Pool>,
 }
@@ -65,11 +65,11 @@ impl Gpu {
         driver::device_count()
     }
 
-    /// Compiles and checks the kernels, and makes lanes for `load_threads` threads to load weights on.
+    /// Compiles and checks the kernels, and makes streams for `load_threads` threads to load weights on.
     pub fn open(ordinal: usize, load_threads: usize) -> Result<Self, Error> {
         let context = Arc::new(Context::open(ordinal)?);
         let pool = Pool::new(&context)?;
-        let lane = |priority, len_bytes| Lane::new(&pool, priority, len_bytes).map(Mutex::new);
+        let stream = |priority, len_bytes| StagedStream::new(&pool, priority, len_bytes).map(Mutex::new);
 
         // Until the driver has cached them, compiling takes seconds for each module.
         let (mut matrices, mut attention, rows, sampler) = thread::scope(|scope| {
@@ -85,23 +85,23 @@ impl Gpu {
             Ok::<_, Error>((matrices, join(attention)?, rows, join(sampler)?))
         })?;
 
-        let pass_lane = lane(Priority::Normal, STEP_LANE_BYTES)?;
+        let pass_stream = stream(Priority::Normal, STEP_STAGING_BYTES)?;
         let checks = check::run(
             &pool,
-            &mut LaneGuard::lock(&pass_lane),
+            &mut StreamGuard::lock(&pass_stream),
             (&mut matrices, &mut attention, &rows, &sampler),
         )?;
-        let load_lanes = (0..load_threads.max(1)).map(|_| lane(Priority::Background, LOAD_BYTES));
+        let load_streams = (0..load_threads.max(1)).map(|_| stream(Priority::Background, LOAD_BYTES));
         let gpu = Self {
             matrices,
             attention,
             rows,
             sampler,
             checks,
-            pass_lane,
-            urgent_lane: lane(Priority::Urgent, STEP_LANE_BYTES)?,
+            pass_stream,
+            urgent_stream: stream(Priority::Urgent, STEP_STAGING_BYTES)?,
             urgent_scratch: pool.zeros(Sampler::scratch_bytes(MAX_LOGITS))?,
-            load_lanes: load_lanes.collect::<Result<_, _>>()?,
+            load_streams: load_streams.collect::<Result<_, _>>()?,
             load_turns: AtomicUsize::new(0),
             own_bytes: pool.used_bytes()?,
             pool,
@@ -144,9 +144,9 @@ impl Gpu {
     /// Allocates a copy of an array.
     pub fn array<T: Pod>(&self, array: &[T]) -> Result<Buffer, Error> {
         let buffer = self.zeros(size_of_val(array))?;
-        let mut lane = self.load_lane();
-        lane.upload(array, buffer.address())?;
-        lane.wait().map(|()| buffer)
+        let mut stream = self.load_stream();
+        stream.upload(array, buffer.address())?;
+        stream.wait().map(|()| buffer)
     }
 
     /// Allocates a matrix of zeros.
@@ -154,22 +154,22 @@ impl Gpu {
         Ok(Matrix { shape, buffer: self.zeros(shape.len_bytes())? })
     }
 
-    /// The lane of forward passes.
-    pub fn pass_lane(&self) -> LaneGuard<'_> {
-        LaneGuard::lock(&self.pass_lane)
+    /// The stream of forward passes.
+    pub fn pass_stream(&self) -> StreamGuard<'_> {
+        StreamGuard::lock(&self.pass_stream)
     }
 
-    /// The lane for small jobs that should not wait for a pass.
-    pub fn urgent_lane(&self) -> LaneGuard<'_> {
-        LaneGuard::lock(&self.urgent_lane)
+    /// The stream for small jobs that should not wait for a pass.
+    pub fn urgent_stream(&self) -> StreamGuard<'_> {
+        StreamGuard::lock(&self.urgent_stream)
     }
 
-    /// A lane for loading, which yields to the others. It is an idle one if there is any.
-    pub fn load_lane(&self) -> LaneGuard<'_> {
-        let idle = self.load_lanes.iter().find_map(|lane| lane.try_lock().ok()).map(LaneGuard);
+    /// A stream for loading, which yields to the others. It is an idle one if there is any.
+    pub fn load_stream(&self) -> StreamGuard<'_> {
+        let idle = self.load_streams.iter().find_map(|stream| stream.try_lock().ok()).map(StreamGuard);
         idle.unwrap_or_else(|| {
-            LaneGuard::lock(
-                &self.load_lanes[self.load_turns.fetch_add(1, Ordering::Relaxed) % self.load_lanes.len()],
+            StreamGuard::lock(
+                &self.load_streams[self.load_turns.fetch_add(1, Ordering::Relaxed) % self.load_streams.len()],
             )
         })
     }
@@ -180,9 +180,9 @@ impl Gpu {
         self.checks.iter().any(works).then_some(&self.sampler)
     }
 
-    /// Answers one request on the urgent lane.
+    /// Answers one request on the urgent stream.
     pub fn sample_urgently(&self, sampler: &Sampler, request: Request<'_>) -> Result<Outcome, Error> {
-        Ok(sampler.sample(&mut self.urgent_lane(), &self.urgent_scratch, &[request])?.remove(0))
+        Ok(sampler.sample(&mut self.urgent_stream(), &self.urgent_scratch, &[request])?.remove(0))
     }
 }
 

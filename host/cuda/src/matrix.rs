@@ -50,7 +50,7 @@ impl MatrixShape {
 
     /// The length of its buffer.
     pub fn len_bytes(self) -> usize {
-        self.panels() * slices(self.input_dtype(), self.columns) * tile_bytes(self.encoding)
+        self.panels() * slices(self.input_dtype(), self.columns) * patch_bytes(self.encoding)
     }
 
     pub(crate) fn panels(self) -> usize {
@@ -79,8 +79,8 @@ impl Matrix {
     }
 }
 
-/// The size of the weights of a panel that meet one slice of the input.
-pub(crate) fn tile_bytes(encoding: Encoding) -> usize {
+/// The size of a patch: the weights of a panel that meet one slice of the input.
+pub(crate) fn patch_bytes(encoding: Encoding) -> usize {
     let Encoding::Quantized(quant) = encoding else { return PANEL_ROWS * SLICE_BYTES };
     let (bits, factors) = match quant {
         Quant::Q8 => (8, 1),

@@ -9,10 +9,10 @@ use bytemuck::{Pod, Zeroable};
 use crate::batch::Batch;
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
-use crate::lane::Lane;
 use crate::matrix::{Matrix, MatrixParameter};
 use crate::operand::{Operand, dtype_code};
 use crate::rows::activation_code;
+use crate::staged::StagedStream;
 use crate::tile::Tile;
 
 /// Each encoding has a module of its own, compiled from the same source.
@@ -134,61 +134,61 @@ impl Matrices {
     /// That is the matrix's own encoding, unless both are floats.
     pub fn pack<E: From<Error>>(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         matrix: &Matrix,
         rows: std::ops::Range<usize>,
         source: Encoding,
         read: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let len_bytes = rows.len() * source.row_bytes(matrix.shape.columns);
-        lane.make_room(len_bytes)?;
-        let slot = lane.reserve(len_bytes)?;
-        read(lane.contents(&slot))?;
-        lane.send()?;
+        stream.make_room(len_bytes)?;
+        let slot = stream.reserve(len_bytes)?;
+        read(stream.contents(&slot))?;
+        stream.send()?;
         let parameter = PackParameter {
             matrix: matrix.parameter(),
             source: slot.address,
             first_row: rows.start as u32,
             source_dtype: if let Encoding::Float(dtype) = source { dtype_code(dtype) } else { 0 },
         };
-        Ok(lane.launch(&self.of(matrix).pack, [rows.len(), 1, 1], parameter)?)
+        Ok(stream.launch(&self.of(matrix).pack, [rows.len(), 1, 1], parameter)?)
     }
 
     /// Sets each row of `hidden` to the table's row for its token.
     pub fn embed(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         table: &Matrix,
         batch: &Batch,
         hidden: Address,
     ) -> Result<(), Error> {
-        self.look_up(lane, table, batch, hidden, false)
+        self.look_up(stream, table, batch, hidden, false)
     }
 
     /// Adds to each row of `hidden` the table's row for its position.
     pub fn add_positions(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         table: &Matrix,
         batch: &Batch,
         hidden: Address,
     ) -> Result<(), Error> {
-        self.look_up(lane, table, batch, hidden, true)
+        self.look_up(stream, table, batch, hidden, true)
     }
 
     /// Every tile gives the same bits, so the one that should be fastest is taken.
-    pub fn multiply(&self, lane: &mut Lane, product: Product<'_>) -> Result<(), Error> {
+    pub fn multiply(&self, stream: &mut StagedStream, product: Product<'_>) -> Result<(), Error> {
         let (functions, shape) = (self.of(product.matrix), product.matrix.shape);
         let cost = |tile: &Tile| tile.cost(shape, product.tokens, self.multiprocessors);
         match functions.tiled.iter().min_by(|a, b| cost(&a.0).total_cmp(&cost(&b.0))) {
-            Some((tile, function)) => product.launch_tiled(lane, *tile, function),
-            None => product.launch_plain(lane, &functions.plain),
+            Some((tile, function)) => product.launch_tiled(stream, *tile, function),
+            None => product.launch_plain(stream, &functions.plain),
         }
     }
 
     fn look_up(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         table: &Matrix,
         batch: &Batch,
         hidden: Address,
@@ -201,7 +201,11 @@ impl Matrices {
             adds_positions: adds_positions.into(),
             unused: 0,
         };
-        lane.launch(&self.of(table).embed, [batch.len(), table.shape.columns.div_ceil(THREADS), 1], parameter)
+        stream.launch(
+            &self.of(table).embed,
+            [batch.len(), table.shape.columns.div_ceil(THREADS), 1],
+            parameter,
+        )
     }
 
     fn of(&self, matrix: &Matrix) -> &Functions {
@@ -212,19 +216,19 @@ impl Matrices {
 impl Product<'_> {
     pub(crate) fn launch_tiled(
         self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         tile: Tile,
         function: &Function<ProductParameter>,
     ) -> Result<(), Error> {
-        lane.launch(function, [tile.blocks(self.matrix.shape, self.tokens), 1, 1], self.parameter())
+        stream.launch(function, [tile.blocks(self.matrix.shape, self.tokens), 1, 1], self.parameter())
     }
 
     pub(crate) fn launch_plain(
         self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         function: &Function<ProductParameter>,
     ) -> Result<(), Error> {
-        lane.launch(function, [self.matrix.shape.outputs(), self.tokens, 1], self.parameter())
+        stream.launch(function, [self.matrix.shape.outputs(), self.tokens, 1], self.parameter())
     }
 
     fn parameter(self) -> ProductParameter {

@@ -8,8 +8,8 @@ use bytemuck::{Pod, Zeroable};
 use crate::batch::{Batch, PageLayout};
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
-use crate::lane::Lane;
 use crate::operand::Operand;
+use crate::staged::StagedStream;
 
 const THREADS: usize = 512;
 const WARPS: usize = THREADS / 32;
@@ -146,16 +146,21 @@ impl Rows {
     }
 
     /// Writes `tokens` rows of the output.
-    pub fn norm(&self, lane: &mut Lane, tokens: usize, norm: Norm) -> Result<(), Error> {
+    pub fn norm(&self, stream: &mut StagedStream, tokens: usize, norm: Norm) -> Result<(), Error> {
         let Norm { how, hidden, width, selected, weight, bias, output } = norm;
         let (centres, epsilon, width) = (how.centres.into(), how.epsilon, width as u32);
         let parameter =
             NormParameter { hidden, selected, weight, bias, output, centres, epsilon, width, unused: 0 };
-        lane.launch(&self.norm, [tokens, 1, 1], parameter)
+        stream.launch(&self.norm, [tokens, 1, 1], parameter)
     }
 
     /// Normalizes and rotates the heads of each row, and stores its keys and values.
-    pub fn rope_and_store(&self, lane: &mut Lane, batch: &Batch, store: Store) -> Result<(), Error> {
+    pub fn rope_and_store(
+        &self,
+        stream: &mut StagedStream,
+        batch: &Batch,
+        store: Store,
+    ) -> Result<(), Error> {
         let heads =
             PageLayout { queries: if store.has_queries { store.layout.queries } else { 0 }, ..store.layout };
         let parameter = StoreParameter {
@@ -172,14 +177,14 @@ impl Rows {
             unused: 0,
         };
         let all_heads = (heads.queries + 2 * heads.kv) as usize;
-        lane.launch(&self.store, [batch.len(), all_heads.div_ceil(WARPS), 1], parameter)
+        stream.launch(&self.store, [batch.len(), all_heads.div_ceil(WARPS), 1], parameter)
     }
 
     /// Does what [`Output::Activate`](crate::Output::Activate) does, to rows of `f32` that several products
     /// have written. They are `input_width` long, which is twice `width` if they are gated.
     pub fn activate(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         batch: &Batch,
         (function, scale): (Activation, f32),
         (input, input_width): (Address, usize),
@@ -187,27 +192,27 @@ impl Rows {
     ) -> Result<(), Error> {
         let (is_gated, function) = ((input_width > width).into(), activation_code(function));
         let parameter = ActivateParameter { input, output, width: width as u32, is_gated, function, scale };
-        lane.launch(&self.activate, by_column(batch.len(), width), parameter)
+        stream.launch(&self.activate, by_column(batch.len(), width), parameter)
     }
 
     /// Column `i` of the output is column `order[i]` of the input.
     pub fn reorder(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         [tokens, width]: [usize; 2],
         order: Address,
         input: Operand,
         output: Operand,
     ) -> Result<(), Error> {
         let parameter = ReorderParameter { input, output, order, width: width as u32, unused: 0 };
-        lane.launch(&self.reorder, by_column(tokens, width), parameter)
+        stream.launch(&self.reorder, by_column(tokens, width), parameter)
     }
 
     /// Copies each row of `f32` to its page, in which such rows start at `offset_bytes`. If `saves` is
     /// false, it copies them back.
     pub fn exchange(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         batch: &Batch,
         (hidden, width): (Address, usize),
         offset_bytes: usize,
@@ -220,7 +225,7 @@ impl Rows {
             width: width as u32,
             saves: saves.into(),
         };
-        lane.launch(&self.exchange, by_column(batch.len(), width), parameter)
+        stream.launch(&self.exchange, by_column(batch.len(), width), parameter)
     }
 }
 

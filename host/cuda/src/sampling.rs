@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer, Context, Function, Module};
 use crate::error::Error;
-use crate::lane::{Lane, SLOT_ALIGNMENT};
+use crate::staged::{SLOT_ALIGNMENT, StagedStream};
 
 const THREADS: usize = 1024;
 const NONE: u32 = u32::MAX;
@@ -80,11 +80,11 @@ impl Sampler {
         2 * len * size_of::<f32>()
     }
 
-    /// Waits for the lane's work and answers the requests, with one launch for as many as the lane and
+    /// Waits for the stream's work and answers the requests, with one launch for as many as the stream and
     /// the scratch memory have room for.
     pub fn sample(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         scratch: &Buffer,
         requests: &[Request<'_>],
     ) -> Result<Vec<Outcome>, Error> {
@@ -94,38 +94,38 @@ impl Sampler {
             let fitting = rest.iter().take_while(|request| {
                 staged_bytes += request.staged_bytes();
                 scratch_bytes += Self::scratch_bytes(request.len);
-                staged_bytes <= lane.capacity_bytes() && scratch_bytes <= scratch.len_bytes()
+                staged_bytes <= stream.capacity_bytes() && scratch_bytes <= scratch.len_bytes()
             });
             let group;
             (group, rest) = match fitting.count() {
-                0 => return Err(Error::TooLarge(lane.capacity_bytes().min(scratch.len_bytes()))),
+                0 => return Err(Error::TooLarge(stream.capacity_bytes().min(scratch.len_bytes()))),
                 count => rest.split_at(count),
             };
-            self.launch(lane, scratch.address(), group, &mut outcomes)?;
+            self.launch(stream, scratch.address(), group, &mut outcomes)?;
         }
         Ok(outcomes)
     }
 
     fn launch(
         &self,
-        lane: &mut Lane,
+        stream: &mut StagedStream,
         mut scratch: Address,
         requests: &[Request<'_>],
         outcomes: &mut Vec<Outcome>,
     ) -> Result<(), Error> {
-        lane.make_room(requests.iter().map(Request::staged_bytes).sum())?;
-        let results = lane.reserve::<u32>(requests.iter().map(Request::result_words).sum())?;
-        let (jobs, mut result) = (lane.reserve(requests.len())?, results.address);
+        stream.make_room(requests.iter().map(Request::staged_bytes).sum())?;
+        let results = stream.reserve::<u32>(requests.iter().map(Request::result_words).sum())?;
+        let (jobs, mut result) = (stream.reserve(requests.len())?, results.address);
         for (index, request) in requests.iter().enumerate() {
-            let job = request.job(lane, scratch, result)?;
-            lane.contents(&jobs)[index] = job;
+            let job = request.job(stream, scratch, result)?;
+            stream.contents(&jobs)[index] = job;
             scratch = scratch.at::<u8>(Self::scratch_bytes(request.len));
             result = result.at::<u32>(request.result_words());
         }
-        lane.send()?;
-        lane.launch(&self.0, [requests.len(), 1, 1], jobs.address)?;
+        stream.send()?;
+        stream.launch(&self.0, [requests.len(), 1, 1], jobs.address)?;
 
-        let mut words = lane.receive(&results)?;
+        let mut words = stream.receive(&results)?;
         for request in requests {
             let own;
             (own, words) = words.split_at(request.result_words());
@@ -144,7 +144,7 @@ impl Request<'_> {
         self.listed().map_or(1, |count| 2 + 2 * count)
     }
 
-    /// An upper bound on its share of a lane, in which it has a part in four slots.
+    /// An upper bound on its share of a stream's buffer, in which it has a part in four slots.
     fn staged_bytes(&self) -> usize {
         let arrays_bytes = match &self.choice {
             Choice::Given(_) => 0,
@@ -153,7 +153,7 @@ impl Request<'_> {
         size_of::<Job>() + self.result_words() * size_of::<u32>() + arrays_bytes + 4 * SLOT_ALIGNMENT
     }
 
-    fn job(&self, lane: &mut Lane, scratch: Address, result: Address) -> Result<Job, Error> {
+    fn job(&self, stream: &mut StagedStream, scratch: Address, result: Address) -> Result<Job, Error> {
         let job = Job {
             logits: self.logits,
             keys: scratch,
@@ -168,9 +168,9 @@ impl Request<'_> {
             &Choice::Given(token) => Job { given: token.min(NONE - 1), ..job },
             Choice::Draw(draw) => Job {
                 given: NONE,
-                mask: draw.mask.map(|mask| lane.push(mask)).transpose()?.unwrap_or_default(),
+                mask: draw.mask.map(|mask| stream.push(mask)).transpose()?.unwrap_or_default(),
                 mask_words: draw.mask.map_or(0, <[u32]>::len) as u32,
-                edits: lane.push(&draw.edits)?,
+                edits: stream.push(&draw.edits)?,
                 edits_len: draw.edits.len() as u32,
                 repetition_penalty: draw.repetition_penalty,
                 scale: draw.scale(),

@@ -2,7 +2,7 @@
 
 use bulkhead_kernels::Encoding;
 
-use crate::matrix::{MatrixShape, PANEL_ROWS, tile_bytes};
+use crate::matrix::{MatrixShape, PANEL_ROWS, patch_bytes};
 use crate::operand::{PANEL_TOKENS, SLICE_BYTES};
 
 /// The template arguments of `Tile` in `product.cuh`.
@@ -47,10 +47,11 @@ impl Tile {
         const SHARED_BYTE_CYCLES: f32 = 1.0 / 128.0;
         let warps = self.row_warps * self.token_warps;
         // Widening a quantized panel takes about as long as reading one of floats.
-        let read_bytes = warps * (self.row_panels * PANEL_ROWS + self.token_panels * PANEL_TOKENS) * SLICE_BYTES;
+        let read_bytes =
+            warps * (self.row_panels * PANEL_ROWS + self.token_panels * PANEL_TOKENS) * SLICE_BYTES;
         let mmas = 2 * warps * self.row_panels * self.token_panels;
-        let slice_cycles =
-            mmas as f32 * MMA_CYCLES + (read_bytes + self.slice_bytes(matrix.encoding)) as f32 * SHARED_BYTE_CYCLES;
+        let slice_cycles = mmas as f32 * MMA_CYCLES
+            + (read_bytes + self.slice_bytes(matrix.encoding)) as f32 * SHARED_BYTE_CYCLES;
         self.blocks(matrix, tokens).div_ceil(multiprocessors) as f32 * slice_cycles
     }
 
@@ -64,6 +65,6 @@ impl Tile {
 
     /// What a block reads for one slice of its rows and its tokens.
     fn slice_bytes(self, encoding: Encoding) -> usize {
-        self.rows() / PANEL_ROWS * tile_bytes(encoding) + self.tokens() * SLICE_BYTES
+        self.rows() / PANEL_ROWS * patch_bytes(encoding) + self.tokens() * SLICE_BYTES
     }
 }

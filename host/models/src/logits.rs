@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
-use bulkhead_cuda::{self as cuda, Address, Buffer, Gpu, Lane};
+use bulkhead_cuda::{self as cuda, Address, Buffer, Gpu, StagedStream};
 use bulkhead_kernels::Pool;
 
 use crate::{Choice, Error, SampleRequest, Sampled, Score};
@@ -26,7 +26,7 @@ pub struct LogitsBatch<'a> {
 
 enum BatchMemory<'a> {
     Host { numbers: Cow<'a, [f32]>, pool: Option<&'a Pool> },
-    Gpu { gpu: &'a Arc<Gpu>, lane: &'a mut Lane, numbers: Address, scratch: &'a Buffer },
+    Gpu { gpu: &'a Arc<Gpu>, stream: &'a mut StagedStream, numbers: Address, scratch: &'a Buffer },
 }
 
 /// One sequence's copy of a row, for when it cannot be sampled during the step. It can be filled again
@@ -47,14 +47,14 @@ impl<'a> LogitsBatch<'a> {
         Self { rows, width: numbers.len() / rows.len(), memory: BatchMemory::Host { numbers, pool } }
     }
 
-    /// The lane may still be computing them. The scratch memory is for the sampling kernel.
+    /// The stream may still be computing them. The scratch memory is for the sampling kernel.
     pub(crate) fn on_gpu(
         rows: &'a [LogitsRow],
         (numbers, width): (Address, usize),
-        (gpu, lane): (&'a Arc<Gpu>, &'a mut Lane),
+        (gpu, stream): (&'a Arc<Gpu>, &'a mut StagedStream),
         scratch: &'a Buffer,
     ) -> Self {
-        Self { rows, width, memory: BatchMemory::Gpu { gpu, lane, numbers, scratch } }
+        Self { rows, width, memory: BatchMemory::Gpu { gpu, stream, numbers, scratch } }
     }
 
     /// Which they are. The other methods take indices into this.
@@ -66,7 +66,7 @@ impl<'a> LogitsBatch<'a> {
     pub fn wait(&mut self) -> Result<(), Error> {
         match &mut self.memory {
             BatchMemory::Host { .. } => Ok(()),
-            BatchMemory::Gpu { lane, .. } => Ok(lane.wait()?),
+            BatchMemory::Gpu { stream, .. } => Ok(stream.wait()?),
         }
     }
 
@@ -83,10 +83,10 @@ impl<'a> LogitsBatch<'a> {
                 });
                 return Ok(answers.into_iter().filter_map(OnceLock::into_inner).collect());
             }
-            BatchMemory::Gpu { gpu, lane, numbers, scratch } if let Some(sampler) = gpu.sampler() => {
+            BatchMemory::Gpu { gpu, stream, numbers, scratch } if let Some(sampler) = gpu.sampler() => {
                 let requests =
                     requests.iter().map(|(row, request)| for_gpu(request, numbers.at::<f32>(row * width)));
-                let outcomes = sampler.sample(lane, scratch, &Vec::from_iter(requests))?;
+                let outcomes = sampler.sample(stream, scratch, &Vec::from_iter(requests))?;
                 return Ok(outcomes.into_iter().map(from_gpu).collect());
             }
             _ => {}
@@ -104,13 +104,13 @@ impl<'a> LogitsBatch<'a> {
                 numbers[start..][..logits.len].clone_into(&mut kept);
                 RowMemory::Host(kept)
             }
-            (BatchMemory::Gpu { gpu, lane, numbers, .. }, old) => {
+            (BatchMemory::Gpu { gpu, stream, numbers, .. }, old) => {
                 let kept = match old {
                     Some(RowMemory::Gpu(owner, kept)) if Arc::ptr_eq(&owner, gpu) => kept,
                     _ => gpu.zeros(len_bytes)?,
                 };
-                lane.copy(numbers.at::<f32>(start), kept.address(), len_bytes)?;
-                lane.wait()?;
+                stream.copy(numbers.at::<f32>(start), kept.address(), len_bytes)?;
+                stream.wait()?;
                 RowMemory::Gpu(gpu.clone(), kept)
             }
         });
@@ -121,8 +121,8 @@ impl<'a> LogitsBatch<'a> {
         let (start, width) = (row * self.width, self.width);
         Ok(match &mut self.memory {
             BatchMemory::Host { numbers, .. } => Cow::Borrowed(&numbers[start..][..width]),
-            BatchMemory::Gpu { lane, numbers, .. } => {
-                Cow::Owned(lane.download(numbers.at::<f32>(start), width)?)
+            BatchMemory::Gpu { stream, numbers, .. } => {
+                Cow::Owned(stream.download(numbers.at::<f32>(start), width)?)
             }
         })
     }
@@ -166,7 +166,7 @@ impl Logits {
                     from_gpu(gpu.sample_urgently(sampler, for_gpu(&request, numbers.address()))?)
                 }
                 None => {
-                    let numbers = gpu.urgent_lane().download(numbers.address(), self.len)?;
+                    let numbers = gpu.urgent_stream().download(numbers.address(), self.len)?;
                     request.answer(&numbers)
                 }
             }),

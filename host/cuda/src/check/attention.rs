@@ -35,12 +35,12 @@ pub(super) fn check(trial: &mut Trial<'_>, attention: &Attention) -> Result<(), 
 
         let mut run = |kernel: fn(&Attention, &mut _, &Batch, Attend) -> _| {
             let results = trial.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
-            let batch = Batch::send(trial.lane, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
+            let batch = Batch::send(trial.stream, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
             let output = Operand::new(results.address(), DType::F32, width);
             let sight = Sight::Past(100);
             let attend =
                 Attend { layout, layer: 0, sight, scale, bias: None, queries, query_stride: width, output };
-            kernel(attention, trial.lane, &batch, attend)?;
+            kernel(attention, trial.stream, &batch, attend)?;
             trial.read(&results)
         };
         compare(variant.name, &run(Attention::attend)?, &run(Attention::attend_plainly)?, 3e-3)?;
@@ -61,10 +61,10 @@ pub(super) fn check_store(trial: &mut Trial<'_>, rows: &Rows) -> Result<(), Faul
     let span =
         Span { position: POSITION, rows: 1, input_tokens: 0, table: vec![0; POSITION / PAGE_TOKENS + 1] };
     let batch =
-        Batch::send(trial.lane, layout, Partials::default(), (&[span], &[0]), &[page.address()], None)?;
+        Batch::send(trial.stream, layout, Partials::default(), (&[span], &[0]), &[page.address()], None)?;
     let (head_norms, how) = (Address::default(), Normalization { centres: false, epsilon: 0.0 });
     let store = Store { layout, layer: 0, qkv: qkv.address(), has_queries: true, head_norms, how, rope };
-    rows.rope_and_store(trial.lane, &batch, store)?;
+    rows.rope_and_store(trial.stream, &batch, store)?;
 
     for head in expected.chunks_mut(DIM).take(2) {
         for (pair, frequency) in frequencies.iter().enumerate() {

@@ -15,10 +15,10 @@ use trial::{Fault, Trial};
 use crate::attention::Attention;
 use crate::driver::Pool;
 use crate::error::Error;
-use crate::lane::Lane;
 use crate::product::Matrices;
 use crate::rows::Rows;
 use crate::sampling::Sampler;
+use crate::staged::StagedStream;
 
 /// Names kernels to do without, with commas between them.
 const SKIP_VARIABLE: &str = "BULKHEAD_SKIP_KERNELS";
@@ -61,10 +61,10 @@ impl fmt::Display for Kernel {
 /// Checks every family, and removes the fast kernels of those that fail.
 pub(crate) fn run(
     pool: &Arc<Pool>,
-    lane: &mut Lane,
+    stream: &mut StagedStream,
     (matrices, attention, rows, sampler): (&mut Matrices, &mut Attention, &Rows, &Sampler),
 ) -> Result<Vec<KernelCheck>, Error> {
-    let (skipped, mut trial, mut checks) = (skipped()?, Trial::new(pool, lane), Vec::new());
+    let (skipped, mut trial, mut checks) = (skipped()?, Trial::new(pool, stream), Vec::new());
     for kernel in Kernel::ALL {
         let is_quantized = kernel == Kernel::Quantized;
         let result = match kernel {
@@ -76,9 +76,12 @@ pub(crate) fn run(
         };
         // After a bad address, CUDA fails everything until the process ends.
         trial.end().map_err(|cause| {
-            Error::Unsupported(format!(
-                "the GPU stopped in the {kernel} kernel ({cause}); add {kernel} to {SKIP_VARIABLE}"
-            ))
+            let remedy = if kernel == Kernel::Store {
+                String::new()
+            } else {
+                format!("; add {kernel} to {SKIP_VARIABLE}")
+            };
+            Error::Unsupported(format!("the GPU stopped in the {kernel} kernel ({cause}){remedy}"))
         })?;
         let fault = result.err().map(|Fault(fault)| fault);
         match (kernel, &fault) {

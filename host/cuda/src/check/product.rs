@@ -1,6 +1,6 @@
 //! Every tile of every encoding against the plain product.
 
-use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Normalization};
+use bulkhead_kernels::{Activation, DType, Encoding, GROUP_COLUMNS, Group, Normalization};
 use bytemuck::cast_slice;
 use rand::Rng;
 
@@ -12,10 +12,23 @@ use crate::operand::Operand;
 use crate::product::{MODULES, Matrices, Output, Product};
 use crate::rows::{Norm, Rows};
 
-/// The rows are as long as those of Llama 3.2 1B. Neither count fills a whole number of panels.
-const COLUMNS: usize = 2048;
-const ROWS: usize = 36;
-const TOKENS: usize = 9;
+/// The sizes of a product. No count fills a whole number of panels.
+#[derive(Clone, Copy)]
+struct Case {
+    rows: usize,
+    columns: usize,
+    tokens: usize,
+    is_gated: bool,
+    /// Without the plain kernel, which is slow, the tiles only check each other.
+    runs_plain: bool,
+}
+
+/// Rows as long as those of Llama 3.2 1B, a gated activation, and more outputs than the largest tile has.
+const CASES: [Case; 3] = [
+    Case { rows: 36, columns: 2048, tokens: 9, is_gated: false, runs_plain: true },
+    Case { rows: 36, columns: 96, tokens: 9, is_gated: true, runs_plain: true },
+    Case { rows: 262, columns: 96, tokens: 131, is_gated: true, runs_plain: false },
+];
 
 pub(super) fn is_quantized(encoding: Encoding) -> bool {
     matches!(encoding, Encoding::Quantized(_))
@@ -29,27 +42,49 @@ pub(super) fn check(
 ) -> Result<(), Fault> {
     let encodings = MODULES.into_iter().map(|(encoding, _)| encoding);
     for encoding in encodings.filter(|&encoding| is_quantized(encoding) == quantized) {
-        let shape = MatrixShape { encoding, rows: ROWS, columns: COLUMNS, is_gated: false };
-        let matrix = random_matrix(trial, matrices, shape)?;
-        let input = random_input(trial, rows, shape.input_dtype())?;
-        let bias = trial.numbers(ROWS);
-        let bias = trial.array(&bias)?.address();
+        CASES.into_iter().try_for_each(|case| check_case(trial, matrices, rows, encoding, case))?;
+    }
+    Ok(())
+}
 
-        let functions = &matrices.by_encoding[&encoding];
-        let mut run = |tiled: Option<&_>| {
-            let results = trial.zeros(TOKENS * ROWS * size_of::<f32>())?;
-            let output = Output::Add(results.address(), ROWS);
-            let product = Product { matrix: &matrix, input, tokens: TOKENS, bias, scale: 1.0, output };
-            match tiled {
-                Some(&(tile, ref function)) => product.launch_tiled(trial.lane, tile, function)?,
-                None => product.launch_plain(trial.lane, &functions.plain)?,
-            }
-            trial.read(&results)
+fn check_case(
+    trial: &mut Trial<'_>,
+    matrices: &Matrices,
+    rows: &Rows,
+    encoding: Encoding,
+    case: Case,
+) -> Result<(), Fault> {
+    let shape = MatrixShape { encoding, rows: case.rows, columns: case.columns, is_gated: case.is_gated };
+    let matrix = random_matrix(trial, matrices, shape)?;
+    let input = random_input(trial, rows, shape.input_dtype(), case)?;
+    let bias = trial.numbers(shape.rows);
+    let bias = trial.array(&bias)?.address();
+
+    let functions = &matrices.by_encoding[&encoding];
+    let mut run = |tiled: Option<&_>| {
+        let results = trial.zeros(Operand::len_bytes(DType::F32, case.tokens, shape.outputs()))?;
+        let output = if shape.is_gated {
+            Output::Activate(Activation::Silu, Operand::new(results.address(), DType::F32, shape.outputs()))
+        } else {
+            Output::Add(results.address(), shape.outputs())
         };
-        let expected = run(None)?;
-        for tiled in &functions.tiled {
-            // The tiles round a quantized weight to f16, and the plain kernel does not.
-            compare(&format!("{:?} in {encoding:?}", tiled.0), &run(Some(tiled))?, &expected, 2e-3)?;
+        let product = Product { matrix: &matrix, input, tokens: case.tokens, bias, scale: 1.0, output };
+        match tiled {
+            Some(&(tile, ref function)) => product.launch_tiled(trial.stream, tile, function)?,
+            None => product.launch_plain(trial.stream, &functions.plain)?,
+        }
+        trial.read::<f32>(&results)
+    };
+
+    let Some((first, others)) = functions.tiled.split_first() else { return Ok(()) };
+    let results = run(Some(first))?;
+    if case.runs_plain {
+        // The tiles round a quantized weight to f16, and the plain kernel does not.
+        compare(&format!("the product in {encoding:?}"), &results, &run(None)?, 2e-3)?;
+    }
+    for other in others {
+        if run(Some(other))? != results {
+            return Err(Fault(format!("{:?} and {:?} disagree in {encoding:?}", first.0, other.0)));
         }
     }
     Ok(())
@@ -60,25 +95,26 @@ fn random_matrix(trial: &mut Trial<'_>, matrices: &Matrices, shape: MatrixShape)
         // Packing keeps only as many bits of a code as the encoding has.
         let random = &mut trial.random;
         let group = |_| Group::new(random.random(), [(); 2].map(|()| random.random_range(-0.1..0.1)));
-        let groups: Vec<_> = (0..ROWS * COLUMNS / GROUP_COLUMNS).map(group).collect();
+        let groups: Vec<_> = (0..shape.rows * shape.columns / GROUP_COLUMNS).map(group).collect();
         (shape.encoding, cast_slice(&groups).to_vec())
     } else {
-        (Encoding::Float(DType::F32), cast_slice(&trial.numbers(ROWS * COLUMNS)).to_vec())
+        (Encoding::Float(DType::F32), cast_slice(&trial.numbers(shape.rows * shape.columns)).to_vec())
     };
     let matrix = Matrix { shape, buffer: trial.pool.zeros(shape.len_bytes())? };
-    matrices.pack(trial.lane, &matrix, 0..ROWS, source, |pinned: &mut [u8]| {
+    matrices.pack(trial.stream, &matrix, 0..shape.rows, source, |pinned: &mut [u8]| {
         pinned.copy_from_slice(&bytes);
         Ok::<_, Error>(())
     })?;
-    trial.lane.wait().map(|()| matrix)
+    trial.stream.wait().map(|()| matrix)
 }
 
-fn random_input(trial: &mut Trial<'_>, rows: &Rows, dtype: DType) -> Result<Operand, Error> {
-    let numbers = trial.numbers(TOKENS * COLUMNS);
+fn random_input(trial: &mut Trial<'_>, rows: &Rows, dtype: DType, case: Case) -> Result<Operand, Error> {
+    let Case { tokens, columns, .. } = case;
+    let numbers = trial.numbers(tokens * columns);
     let hidden = trial.array(&numbers)?.address();
     let output =
-        Operand::new(trial.zeros(Operand::len_bytes(dtype, TOKENS, COLUMNS))?.address(), dtype, COLUMNS);
+        Operand::new(trial.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
     let (how, null) = (Normalization { centres: false, epsilon: 1e-5 }, Address::default());
-    let norm = Norm { how, hidden, width: COLUMNS, selected: null, weight: hidden, bias: null, output };
-    rows.norm(trial.lane, TOKENS, norm).map(|()| output)
+    let norm = Norm { how, hidden, width: columns, selected: null, weight: hidden, bias: null, output };
+    rows.norm(trial.stream, tokens, norm).map(|()| output)
 }

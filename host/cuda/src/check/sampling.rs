@@ -40,7 +40,7 @@ pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Faul
         choice: Choice::Draw(draw),
         alternatives: None,
     });
-    for (outcome, draw) in sampler.sample(trial.lane, &scratch, &requests)?.into_iter().zip(draws) {
+    for (outcome, draw) in sampler.sample(trial.stream, &scratch, &requests)?.into_iter().zip(draws) {
         let expected = Isa::PORTABLE.draw(&logits, draw);
         if outcome.token != expected {
             return Err(Fault(format!("it draws {:?} where {expected:?} is right", outcome.token)));

@@ -8,13 +8,13 @@ use rand::{Rng, SeedableRng};
 
 use crate::driver::{Buffer, Pool};
 use crate::error::Error;
-use crate::lane::Lane;
+use crate::staged::StagedStream;
 
 /// Why a kernel cannot be used.
 pub(super) struct Fault(pub String);
 
 pub(super) struct Trial<'a> {
-    pub lane: &'a mut Lane,
+    pub stream: &'a mut StagedStream,
     pub random: StdRng,
     pub pool: &'a Arc<Pool>,
     /// A check may fail with work still queued, so its buffers live until the trial ends.
@@ -28,8 +28,8 @@ impl From<Error> for Fault {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(pool: &'a Arc<Pool>, lane: &'a mut Lane) -> Self {
-        Self { lane, random: StdRng::seed_from_u64(0), pool, buffers: Vec::new() }
+    pub fn new(pool: &'a Arc<Pool>, stream: &'a mut StagedStream) -> Self {
+        Self { stream, random: StdRng::seed_from_u64(0), pool, buffers: Vec::new() }
     }
 
     pub fn numbers(&mut self, len: usize) -> Vec<f32> {
@@ -44,16 +44,16 @@ impl<'a> Trial<'a> {
 
     pub fn array<T: Pod>(&mut self, array: &[T]) -> Result<Arc<Buffer>, Error> {
         let buffer = self.zeros(size_of_val(array))?;
-        self.lane.upload(array, buffer.address()).map(|()| buffer)
+        self.stream.upload(array, buffer.address()).map(|()| buffer)
     }
 
     pub fn read<T: Pod>(&mut self, buffer: &Buffer) -> Result<Vec<T>, Error> {
-        self.lane.download(buffer.address(), buffer.len_bytes() / size_of::<T>())
+        self.stream.download(buffer.address(), buffer.len_bytes() / size_of::<T>())
     }
 
     /// Waits for one check's work, and frees its buffers.
     pub fn end(&mut self) -> Result<(), Error> {
-        let result = self.lane.wait();
+        let result = self.stream.wait();
         self.buffers.clear();
         result
     }

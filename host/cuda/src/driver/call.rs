@@ -19,11 +19,15 @@ pub(super) fn check(call: &'static str, result: CUresult) -> Result<(), Error> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Err(Error::Unsupported(
+            "libcuda is the CUDA toolkit's stub and not a driver; take its folder off LD_LIBRARY_PATH"
+                .to_owned(),
+        )),
         _ => Err(Error::Driver { call, cause: describe(result) }),
     }
 }
 
-/// A newer driver has codes that cudarc's enum lacks, so the names come from the driver too.
+/// cudarc has no names for the codes of a newer driver, so the driver is asked.
 fn describe(result: CUresult) -> String {
     let ask = |function: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
         let mut text = ptr::null();
@@ -33,5 +37,5 @@ fn describe(result: CUresult) -> String {
             if text.is_null() { "unknown".into() } else { CStr::from_ptr(text).to_string_lossy() }
         }
     };
-    format!("{} ({})", ask(sys::cuGetErrorString), ask(sys::cuGetErrorName))
+    format!("{} ({}, {})", ask(sys::cuGetErrorString), ask(sys::cuGetErrorName), result as u32)
 }

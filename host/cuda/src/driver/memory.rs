@@ -29,7 +29,7 @@ unsafe impl Send for Pool {}
 // SAFETY: As above.
 unsafe impl Sync for Pool {}
 
-/// Memory on a device. It must not be dropped while a lane still has work that uses it.
+/// Memory on a device. It must not be dropped while a stream still has work that uses it.
 pub struct Buffer {
     address: Address,
     len_bytes: usize,
@@ -149,7 +149,10 @@ impl Pinned {
         context.bind()?;
         // SAFETY: The driver writes one pointer, to as many bytes as are zeroed here.
         unsafe {
-            call!(cuMemHostAlloc(&raw mut start, len_bytes, 0))?;
+            call!(cuMemHostAlloc(&raw mut start, len_bytes, 0)).map_err(|error| match error {
+                Error::OutOfMemory => Error::Unsupported(format!("the host cannot pin {len_bytes} bytes")),
+                error => error,
+            })?;
             start.write_bytes(0, len_bytes);
         }
         Ok(Self { start: start.cast(), len_bytes, context: context.clone() })

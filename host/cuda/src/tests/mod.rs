@@ -20,8 +20,15 @@ static GPU: LazyLock<Gpu> = LazyLock::new(|| {
 });
 
 #[test]
-fn an_array_may_be_longer_than_a_lane() {
+fn an_array_may_be_longer_than_the_pinned_buffer() {
     let numbers = Vec::from_iter(0..crate::LOAD_BYTES as u32 / 2 + 9);
     let buffer = GPU.array(&numbers).unwrap();
-    assert!(GPU.urgent_lane().download::<u32>(buffer.address(), numbers.len()).unwrap() == numbers);
+    assert!(GPU.urgent_stream().download::<u32>(buffer.address(), numbers.len()).unwrap() == numbers);
+}
+
+#[test]
+fn a_recording_that_is_abandoned_leaves_the_stream_working() {
+    let buffer = GPU.array(&[7u32]).unwrap();
+    GPU.pass_stream().begin_capture().unwrap();
+    assert_eq!(GPU.pass_stream().download::<u32>(buffer.address(), 1).unwrap(), [7]);
 }

@@ -60,7 +60,7 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
                 pinned.copy_from_slice(&rest[..pinned.len()]);
                 Ok::<_, Error>(())
             };
-            GPU.matrices.pack(&mut GPU.load_lane(), &matrix, rows, source, read).unwrap();
+            GPU.matrices.pack(&mut GPU.load_stream(), &matrix, rows, source, read).unwrap();
         }
         let mut operand = vec![0; Operand::len_bytes(dtype, TOKENS, COLUMNS)];
         for (i, number) in inputs.iter().enumerate() {
@@ -77,9 +77,9 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
             let input = Operand::new(operand.address(), dtype, COLUMNS);
             let product =
                 Product { matrix: &matrix, input, tokens: TOKENS, bias: bias.address(), scale: 0.5, output };
-            let mut lane = GPU.pass_lane();
-            product.launch_tiled(&mut lane, *tile, function).unwrap();
-            lane.download::<f32>(results.address(), results.len_bytes() / size_of::<f32>()).unwrap()
+            let mut stream = GPU.pass_stream();
+            product.launch_tiled(&mut stream, *tile, function).unwrap();
+            stream.download::<f32>(results.address(), results.len_bytes() / size_of::<f32>()).unwrap()
         });
         let results: Vec<_> = results.collect();
         assert!(results.len() > 1 && results.iter().all(|other| *other == results[0]), "{encoding:?}");

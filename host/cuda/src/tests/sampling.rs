@@ -21,8 +21,11 @@ fn requests_that_do_not_fit_together_take_turns() {
         choice: Choice::Given(token),
         alternatives: Some(1),
     };
-    let outcomes =
-        GPU.sampler().unwrap().sample(&mut GPU.pass_lane(), &scratch, &[1, 2, 3, 4, 5].map(request)).unwrap();
+    let outcomes = GPU
+        .sampler()
+        .unwrap()
+        .sample(&mut GPU.pass_stream(), &scratch, &[1, 2, 3, 4, 5].map(request))
+        .unwrap();
     assert_eq!(Vec::from_iter(outcomes.iter().flat_map(|outcome| outcome.token)), [1, 2, 3, 4, 5]);
     assert!(outcomes.iter().all(|outcome| (outcome.logprob.unwrap() + 50f32.ln()).abs() < 1e-5));
 }

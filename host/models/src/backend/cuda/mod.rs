@@ -83,7 +83,7 @@ impl Backend for Cuda {
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [Buffer]) -> impl Pass + 'a {
         CudaPass {
-            lane: self.gpu.pass_lane(),
+            stream: self.gpu.pass_stream(),
             gpu: &self.gpu,
             model,
             plan: &self.plan,

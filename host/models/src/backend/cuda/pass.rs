@@ -5,8 +5,8 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use bulkhead_cuda::{
-    self as cuda, Address, Attend, Batch, Buffer, Gpu, Graph, LaneGuard, Operand, Output, Partials, Product,
-    Store,
+    self as cuda, Address, Attend, Batch, Buffer, Gpu, Graph, Operand, Output, Partials, Product, Store,
+    StreamGuard,
 };
 use bulkhead_kernels::Span;
 
@@ -17,7 +17,7 @@ use crate::decoder::{Architecture, Linear, Norm, Positions, VectorId, lock};
 use crate::{Error, LogitsBatch, LogitsRow, Token};
 
 pub(super) struct CudaPass<'a> {
-    pub lane: LaneGuard<'a>,
+    pub stream: StreamGuard<'a>,
     pub gpu: &'a Arc<Gpu>,
     pub model: &'a Architecture,
     pub plan: &'a Plan,
@@ -52,26 +52,25 @@ impl Pass for CudaPass<'_> {
         let graph = match graphs.entry(rows) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                self.lane.begin_capture()?;
-                let (recorded, graph) = (steps(self), self.lane.end_capture());
-                recorded?;
-                entry.insert(graph?)
+                self.stream.begin_capture()?;
+                steps(self)?;
+                entry.insert(self.stream.end_capture()?)
             }
         };
-        Ok(self.lane.replay(graph)?)
+        Ok(self.stream.replay(graph)?)
     }
 
     fn embed(&mut self) -> Result<(), Error> {
         let (matrices, hidden) = (&self.gpu.matrices, self.w.hidden.address());
         matrices.embed(
-            &mut self.lane,
+            &mut self.stream,
             &self.weights.matrices[self.model.embedding.0][0].matrix,
             &self.batch,
             hidden,
         )?;
         if let Positions::Learned(table) = self.model.positions {
             matrices.add_positions(
-                &mut self.lane,
+                &mut self.stream,
                 &self.weights.matrices[table.0][0].matrix,
                 &self.batch,
                 hidden,
@@ -100,7 +99,7 @@ impl Pass for CudaPass<'_> {
             how: self.model.normalization,
             rope: self.weights.rope(self.model),
         };
-        Ok(self.gpu.rows.rope_and_store(&mut self.lane, &self.batch, store)?)
+        Ok(self.gpu.rows.rope_and_store(&mut self.stream, &self.batch, store)?)
     }
 
     fn attend(&mut self, how: Attending<'_>) -> Result<(), Error> {
@@ -114,7 +113,7 @@ impl Pass for CudaPass<'_> {
             query_stride: self.projected_width,
             output: self.attended(),
         };
-        Ok(self.gpu.attention.attend(&mut self.lane, &self.batch, attend)?)
+        Ok(self.gpu.attention.attend(&mut self.stream, &self.batch, attend)?)
     }
 
     fn add_attended(&mut self, linear: Linear) -> Result<(), Error> {
@@ -131,7 +130,7 @@ impl Pass for CudaPass<'_> {
             self.project(up)?;
             let input = (self.w.projected.address(), self.projected_width);
             self.gpu.rows.activate(
-                &mut self.lane,
+                &mut self.stream,
                 &self.batch,
                 (function, scale),
                 input,
@@ -151,7 +150,7 @@ impl Pass for CudaPass<'_> {
 
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
         let rows = selected.map_or(self.batch.len(), <[u32]>::len);
-        let selected = selected.map(|rows| self.lane.stage(rows)).transpose()?.unwrap_or_default();
+        let selected = selected.map(|rows| self.stream.stage(rows)).transpose()?.unwrap_or_default();
         self.norm_rows(self.model.final_norm, rows, selected)?;
         let output = Output::Write(self.w.logits.address(), self.model.shape.logits_len);
         self.multiply(self.model.output, self.normed(), rows, 1.0, output)
@@ -159,18 +158,19 @@ impl Pass for CudaPass<'_> {
 
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
         let numbers = (self.w.logits.address(), self.model.shape.logits_len);
-        Ok(LogitsBatch::on_gpu(rows, numbers, (self.gpu, &mut self.lane), &self.w.sampling))
+        Ok(LogitsBatch::on_gpu(rows, numbers, (self.gpu, &mut self.stream), &self.w.sampling))
     }
 
     fn finish(mut self) -> Result<(), Error> {
-        Ok(self.lane.wait()?)
+        Ok(self.stream.wait()?)
     }
 }
 
 impl CudaPass<'_> {
     fn send(&mut self, spans: &[Span], tokens: &[Token], padded_len: Option<usize>) -> Result<(), Error> {
         let (layout, partials) = (self.plan.layout, Partials::new(self.plan.layout, &self.w.partials));
-        self.batch = Batch::send(&mut self.lane, layout, partials, (spans, tokens), &self.pages, padded_len)?;
+        self.batch =
+            Batch::send(&mut self.stream, layout, partials, (spans, tokens), &self.pages, padded_len)?;
         Ok(())
     }
 
@@ -200,7 +200,7 @@ impl CudaPass<'_> {
             bias: self.weights.vector(norm.bias),
             output: self.normed(),
         };
-        Ok(self.gpu.rows.norm(&mut self.lane, rows, norm)?)
+        Ok(self.gpu.rows.norm(&mut self.stream, rows, norm)?)
     }
 
     /// Launches a product for each band, into that band's columns of the output.
@@ -218,7 +218,7 @@ impl CudaPass<'_> {
             if let Some(order) = column_order {
                 band_input = self.operand(&self.w.reordered, shape.columns);
                 self.gpu.rows.reorder(
-                    &mut self.lane,
+                    &mut self.stream,
                     [tokens, shape.columns],
                     order.address(),
                     input,
@@ -233,7 +233,7 @@ impl CudaPass<'_> {
                 Output::Activate(..) => output,
             };
             self.gpu.matrices.multiply(
-                &mut self.lane,
+                &mut self.stream,
                 Product { matrix, input: band_input, tokens, bias, scale, output },
             )?;
             first += shape.rows;
@@ -243,6 +243,6 @@ impl CudaPass<'_> {
 
     fn exchange(&mut self, saves: bool) -> Result<(), Error> {
         let hidden = (self.w.hidden.address(), self.model.shape.hidden_width);
-        Ok(self.gpu.rows.exchange(&mut self.lane, &self.batch, hidden, self.plan.saved_at_bytes, saves)?)
+        Ok(self.gpu.rows.exchange(&mut self.stream, &self.batch, hidden, self.plan.saved_at_bytes, saves)?)
     }
 }

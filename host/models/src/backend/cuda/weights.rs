@@ -95,10 +95,10 @@ impl Weights {
         reader.in_parallel(|| {
             let mut scratch = reader.scratch()?;
             while let Some((band, matrix, rows)) = next_job() {
-                let (first_row, mut lane) = (rows.start, gpu.load_lane());
+                let (first_row, mut stream) = (rows.start, gpu.load_stream());
                 let read = |pinned: &mut [u8]| reader.rows(band, first_row, &mut scratch, pinned);
-                gpu.matrices.pack(&mut lane, matrix, rows, band.encoding, read)?;
-                lane.wait()?;
+                gpu.matrices.pack(&mut stream, matrix, rows, band.encoding, read)?;
+                stream.wait()?;
             }
             Ok(())
         })

@@ -16,16 +16,17 @@ pub(crate) const SLOT_ALIGNMENT: usize = 16;
 ///
 /// Arrays for the kernels are laid end to end in the pinned buffer, and cross the bus in one copy.
 /// Waiting for the stream frees the buffer for the next arrays. So a step allocates nothing.
-pub struct Lane {
-    stream: Stream,
+pub struct StagedStream {
+    raw: Stream,
     pinned: Pinned,
     mirror: Buffer,
     /// The pinned bytes before this may be in flight, and must not be written.
     sent_bytes: usize,
     used_bytes: usize,
+    is_capturing: bool,
 }
 
-/// The place of an array in a lane. It lasts until the lane is waited for.
+/// The place of an array in a stream's buffer. It lasts until the stream is waited for.
 pub(crate) struct Slot<T> {
     pub address: Address,
     at_bytes: usize,
@@ -33,23 +34,24 @@ pub(crate) struct Slot<T> {
     _element: PhantomData<T>,
 }
 
-/// The sole use of a lane. Dropping it waits for the lane's work, so nothing is in use afterwards.
-pub struct LaneGuard<'a>(pub(crate) MutexGuard<'a, Lane>);
+/// The sole use of a stream. Dropping it waits for the stream's work, so nothing is in use afterwards.
+pub struct StreamGuard<'a>(pub(crate) MutexGuard<'a, StagedStream>);
 
-impl Lane {
+impl StagedStream {
     pub(crate) fn new(pool: &Arc<Pool>, priority: Priority, len_bytes: usize) -> Result<Self, Error> {
         Ok(Self {
-            stream: Stream::new(pool.context(), priority)?,
+            raw: Stream::new(pool.context(), priority)?,
             pinned: Pinned::new(pool.context(), len_bytes)?,
             mirror: pool.zeros(len_bytes)?,
             sent_bytes: 0,
             used_bytes: 0,
+            is_capturing: false,
         })
     }
 
     /// Returns when all the work that was queued is done.
     pub fn wait(&mut self) -> Result<(), Error> {
-        let result = self.stream.synchronize();
+        let result = self.raw.synchronize();
         (self.sent_bytes, self.used_bytes) = (0, 0);
         result
     }
@@ -71,31 +73,32 @@ impl Lane {
         Ok(())
     }
 
-    /// Waits for the lane's work, and reads an array from the device.
+    /// Waits for the stream's work, and reads an array from the device.
     pub fn download<T: Pod>(&mut self, source: Address, len: usize) -> Result<Vec<T>, Error> {
         let mut array = vec![T::zeroed(); len];
-        self.stream.copy_to_host(source, cast_slice_mut(&mut array))?;
+        self.raw.copy_to_host(source, cast_slice_mut(&mut array))?;
         Ok(array)
     }
 
     /// Queues a copy within the device.
     pub fn copy(&mut self, source: Address, target: Address, len_bytes: usize) -> Result<(), Error> {
-        self.stream.copy(source, target, len_bytes)
+        self.raw.copy(source, target, len_bytes)
     }
 
     /// Starts to record launches instead of running them. Nothing may be staged or waited for meanwhile.
     pub fn begin_capture(&mut self) -> Result<(), Error> {
-        self.stream.begin_capture()
+        self.raw.begin_capture().inspect(|()| self.is_capturing = true)
     }
 
-    /// It must be called even if a launch has failed, or the lane goes on recording.
+    /// Stops recording, and returns the launches since [`StagedStream::begin_capture`].
     pub fn end_capture(&mut self) -> Result<Graph, Error> {
-        self.stream.end_capture()
+        self.is_capturing = false;
+        self.raw.end_capture()
     }
 
     /// Queues the launches of a recording.
     pub fn replay(&mut self, graph: &Graph) -> Result<(), Error> {
-        self.stream.replay(graph)
+        self.raw.replay(graph)
     }
 
     pub(crate) fn launch<P: Pod>(
@@ -104,14 +107,14 @@ impl Lane {
         grid: [usize; 3],
         parameter: P,
     ) -> Result<(), Error> {
-        self.stream.launch(function, grid, parameter)
+        self.raw.launch(function, grid, parameter)
     }
 
     pub(crate) fn capacity_bytes(&self) -> usize {
         self.pinned.len_bytes()
     }
 
-    /// Waits for the lane if that is the only way to have this much room.
+    /// Waits for the stream if that is the only way to have this much room.
     pub(crate) fn make_room(&mut self, len_bytes: usize) -> Result<(), Error> {
         if self.used_bytes + len_bytes > self.capacity_bytes() { self.wait() } else { Ok(()) }
     }
@@ -149,42 +152,46 @@ impl Lane {
         let start = std::mem::replace(&mut self.sent_bytes, self.used_bytes);
         let source = self.pinned.part(start, self.used_bytes - start);
         // SAFETY: `contents` refuses these bytes until `wait` has synchronized the stream, and a guard
-        // waits before the lane can be dropped.
-        unsafe { self.stream.copy_to_device(source, self.mirror.address().at::<u8>(start)) }
+        // waits before the stream can be dropped.
+        unsafe { self.raw.copy_to_device(source, self.mirror.address().at::<u8>(start)) }
     }
 
-    /// Waits for the lane's work, and returns what that has written to a slot.
+    /// Waits for the stream's work, and returns what that has written to a slot.
     pub(crate) fn receive<T: Pod>(&mut self, slot: &Slot<T>) -> Result<&[T], Error> {
         let target = self.pinned.part(slot.at_bytes, slot.len_bytes);
-        self.stream.copy_to_host(slot.address, target)?;
+        self.raw.copy_to_host(slot.address, target)?;
         (self.sent_bytes, self.used_bytes) = (0, 0);
         Ok(cast_slice(target))
     }
 }
 
-impl<'a> LaneGuard<'a> {
-    /// A guard has waited for the lane even if its thread panicked, so poison means nothing here.
-    pub(crate) fn lock(lane: &'a Mutex<Lane>) -> Self {
-        Self(lane.lock().unwrap_or_else(PoisonError::into_inner))
+impl<'a> StreamGuard<'a> {
+    /// A guard has waited for the stream even if its thread panicked, so poison means nothing here.
+    pub(crate) fn lock(stream: &'a Mutex<StagedStream>) -> Self {
+        Self(stream.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-impl Deref for LaneGuard<'_> {
-    type Target = Lane;
+impl Deref for StreamGuard<'_> {
+    type Target = StagedStream;
 
-    fn deref(&self) -> &Lane {
+    fn deref(&self) -> &StagedStream {
         &self.0
     }
 }
 
-impl DerefMut for LaneGuard<'_> {
-    fn deref_mut(&mut self) -> &mut Lane {
+impl DerefMut for StreamGuard<'_> {
+    fn deref_mut(&mut self) -> &mut StagedStream {
         &mut self.0
     }
 }
 
-impl Drop for LaneGuard<'_> {
+impl Drop for StreamGuard<'_> {
     fn drop(&mut self) {
+        // After an error or a panic in the middle of a recording, the next user must find a stream that runs its work.
+        if self.is_capturing {
+            _ = self.end_capture();
+        }
         _ = self.wait();
     }
 }
