@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use stand_in_driver::{Device, StandIn};
+
 use crate::support::*;
 use crate::{Finding, ROUNDS, compare, median, of_threads, start};
 
@@ -55,25 +57,25 @@ pub fn http() -> Vec<Finding> {
     vec![Finding::share(work, median(served), median(engine), "of `bench engine`").at_least(0.9)]
 }
 
-/// What the compute thread does between passes, which a GPU's short step leaves little time for.
+/// What a GPU's compute thread does between passes. The stand-in driver makes only the passes slow.
 pub fn gap() -> Vec<Finding> {
     const STREAMS: usize = 64;
-    // One thread leaves the other cores to the requests' tasks, as a pass on a GPU does.
-    let server = Server::start(&["--threads=1"]);
-    let request = |client| completion(client, 4, 2000).with(json!({ "stream": true }));
+    let (stand_in, llama) = (StandIn::new(&[Device::default()]), endless_llama());
+    let server = Server::with_driver(stand_in.env(), "", &[&llama.flag("m")]);
+    let request = |client| tiny_completion("m", client, 4, 20_000).with(json!({ "stream": true }));
     let _streams: Vec<_> =
         (0..STREAMS).map(|client| server.stream("/v1/completions", &request(client))).collect();
-    let steps = |status: &Value| status["devices"][0]["steps"]["count"].number();
+    let steps = |status: &Value| status["devices"][1]["steps"]["count"].number();
     let gap_micros = |_| {
         let before = server.status();
         sleep(Duration::from_secs(2));
         let after = server.status();
         assert_eq!(after["requests"]["running"], STREAMS);
         let [from, to] =
-            [&before, &after].map(|status| status["devices"][0]["steps"]["gap_seconds"].as_f64().unwrap());
+            [&before, &after].map(|status| status["devices"][1]["steps"]["gap_seconds"].as_f64().unwrap());
         (to - from) * 1e6 / (steps(&after) - steps(&before)) as f64
     };
-    let work = format!("The compute thread's time between two passes, with {STREAMS} streams");
+    let work = format!("A GPU's compute thread between two passes of a tiny model, with {STREAMS} streams");
     vec![Finding::new(work, median((0..ROUNDS).map(gap_micros).collect()).round(), "µs").at_most(200.0)]
 }
 

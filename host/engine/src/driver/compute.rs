@@ -11,7 +11,7 @@ use bulkhead_models::{LogitsBatch, Model, Sampled};
 use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::{DeviceId, Step, Time};
 
-use super::sampler::{RowUse, Sampler};
+use super::sampler::{Outbox, RowUse, Sampler};
 use super::{Driver, Failure, State};
 use crate::Error;
 
@@ -35,12 +35,20 @@ enum Outcome {
 impl Driver {
     pub(super) fn run(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) {
         let stopwatch = &self.pulse.devices[&device].step;
-        let mut ended = self.now();
-        while let Some(Work { step, model, mut samplers, was_idle }) = self.next_work(device, sandbox) {
+        let (mut ended, mut outbox) = (self.now(), Outbox::default());
+        while let Some(Work { step, model, mut samplers, was_idle }) =
+            self.next_work(device, sandbox, &mut outbox)
+        {
+            // Waking a whole batch's tasks is slow, so on a GPU it waits until the next pass is queued.
+            // That moment is not reported by a pass on the CPU, nor by one that gives no logits.
+            if device == DeviceId::HOST || step.chunks.iter().all(|chunk| chunk.logits == 0) {
+                outbox.flush();
+            }
             let started = self.now();
             let gap = if was_idle { Duration::ZERO } else { started - ended };
             stopwatch.start(started);
-            let result = forward(model, &step, &mut samplers);
+            let result = forward(model, &step, &mut samplers, &mut outbox);
+            outbox.flush();
             stopwatch.stop();
             ended = self.now();
             let result = match result {
@@ -60,13 +68,13 @@ impl Driver {
             };
             _ = self.update_locked(&mut self.lock(), |state, now| {
                 state.device(device).steps.add(ended - started, gap);
-                state.complete(&step, samplers, result, now);
+                state.complete(&step, samplers, result, &mut outbox, now);
             });
         }
     }
 
     /// Sleeps until the device has a step to run. `None` once the engine has stopped.
-    fn next_work(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) -> Option<Work> {
+    fn next_work(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox, outbox: &mut Outbox) -> Option<Work> {
         let mut state = self.lock();
         let mut was_idle = false;
         loop {
@@ -80,6 +88,7 @@ impl Driver {
                 return Some(Work { was_idle, ..work });
             }
             was_idle = true;
+            outbox.flush();
             let sleep = state.scheduler.deadline().map_or(Duration::MAX, |at| at.saturating_sub(self.now()));
             state = self.work.wait_timeout(state, sleep).unwrap_or_else(PoisonError::into_inner).0;
         }
@@ -87,7 +96,12 @@ impl Driver {
 }
 
 /// Takes the model by value, so that the step has let go of it before it can be unloaded.
-fn forward(model: Arc<Model>, step: &Step, samplers: &mut [Box<Sampler>]) -> Result<(), Failure> {
+fn forward(
+    model: Arc<Model>,
+    step: &Step,
+    samplers: &mut [Box<Sampler>],
+    outbox: &mut Outbox,
+) -> Result<(), Failure> {
     let chunks = step.chunks.iter().map(|chunk| bulkhead_models::Chunk {
         tokens: &chunk.tokens,
         position: chunk.position,
@@ -96,8 +110,11 @@ fn forward(model: Arc<Model>, step: &Step, samplers: &mut [Box<Sampler>]) -> Res
         input: &chunk.input,
     });
     let mut outcomes = Vec::with_capacity(samplers.len());
-    let pass =
-        || model.step(&chunks.collect::<Vec<_>>(), &mut |batch| sample(batch, samplers, &mut outcomes));
+    let mut on_logits = |batch: &mut LogitsBatch<'_>| {
+        outbox.flush();
+        sample(batch, samplers, &mut outcomes)
+    };
+    let pass = || model.step(&chunks.collect::<Vec<_>>(), &mut on_logits);
     catch_unwind(AssertUnwindSafe(pass)).map_err(|_| Error::internal("the forward pass panicked"))??;
 
     // A step that fails may be run again, so nothing is recorded until the whole of it has succeeded.
@@ -157,7 +174,14 @@ impl State {
         self.scheduler.retry_step(step, available_bytes, now);
     }
 
-    fn complete(&mut self, step: &Step, samplers: Samplers, result: Result<Duration, Error>, now: Time) {
+    fn complete(
+        &mut self,
+        step: &Step,
+        samplers: Samplers,
+        result: Result<Duration, Error>,
+        outbox: &mut Outbox,
+        now: Time,
+    ) {
         self.scheduler.complete(step, result.as_ref().ok().copied(), now);
         if let Err(error) = &result {
             tracing::error!("a step of {} sequences failed: {error}", samplers.len());
@@ -173,7 +197,7 @@ impl State {
                 Err(error) => seat.fail(error.clone()),
                 Ok(_) if chunk.next.is_some() => seat.sampler = Some(sampler),
                 Ok(_) => {
-                    if let Some(sampler) = sampler.report(is_alone) {
+                    if let Some(sampler) = sampler.report(is_alone, outbox) {
                         self.feed(chunk.job, sampler);
                     }
                 }

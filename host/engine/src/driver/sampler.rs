@@ -63,6 +63,20 @@ pub(super) struct Event {
     pub paused: Option<Box<Sampler>>,
 }
 
+/// The outputs of sequences that go straight on, until it is a good moment to wake their tasks.
+///
+/// It must be flushed before the next step is completed, so that each sequence's events stay in order.
+#[derive(Default)]
+pub(super) struct Outbox(Vec<(mpsc::Sender<Event>, Output)>);
+
+impl Outbox {
+    pub fn flush(&mut self) {
+        for (events, output) in self.0.drain(..) {
+            _ = events.try_send(Event { output: Some(output), paused: None });
+        }
+    }
+}
+
 /// What one row of logits is good for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum RowUse {
@@ -212,7 +226,7 @@ impl Sampler {
     /// A sequence with filters pauses when it `is_alone` on its device. Its filters may force a run of tokens, and
     /// then one pass can serve for the drawn token and the whole run. Beside other sequences that
     /// would mean missing a step, which costs more than it can save.
-    pub fn report(mut self: Box<Self>, is_alone: bool) -> Option<Box<Self>> {
+    pub fn report(mut self: Box<Self>, is_alone: bool, outbox: &mut Outbox) -> Option<Box<Self>> {
         let output = self.take_output();
         let goes_on = match &output {
             Some(Output { token: Some(token), .. }) => {
@@ -230,9 +244,7 @@ impl Sampler {
             _ = self.events.clone().try_send(Event { output, paused: Some(self) });
             return None;
         }
-        if output.is_some() {
-            _ = self.events.try_send(Event { output, paused: None });
-        }
+        outbox.0.extend(output.map(|output| (self.events.clone(), output)));
         Some(self)
     }
 
