@@ -27,7 +27,7 @@ mod tile;
 
 pub use attention::{Attend, Attention, RelativeBias};
 pub use batch::{Batch, PageLayout, Partials};
-pub use check::{Kernel, KernelCheck};
+pub use check::{Kernel, KernelCheck, skipped_kernels};
 pub use driver::{Address, Buffer, Graph};
 pub use error::Error;
 pub use gpu::{DeviceMemory, Gpu, LOAD_BYTES, MAX_LOGITS};

@@ -63,7 +63,7 @@ impl Devices {
         let runtimes = match named {
             [Device::Cpu] => Vec::new(),
             [Device::Auto] => open_working_gpus(config.backend, threads),
-            named => open_named_gpus(named, config.backend, threads)?,
+            named => open_named_gpus(named, threads)?,
         };
         if runtimes.is_empty() && config.gpu_memory_bytes.is_some() {
             let problem = "is set, but no GPU is in use; leave it out, or see --device";
@@ -107,7 +107,7 @@ impl Devices {
 fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, Runtime)> {
     let count = match backend {
         Backend::Auto => Runtime::cuda_devices().map_err(|cause| cause.to_string()),
-        _ => Err("the chosen back end runs there".to_owned()),
+        _ => Err("--backend is set and --device is not".to_owned()),
     };
     let count = match count {
         Ok(0) => Err("the NVIDIA driver sees no GPU".to_owned()),
@@ -132,20 +132,10 @@ fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, Runtime)>
     working
 }
 
-fn open_named_gpus(
-    named: &[Device],
-    backend: Backend,
-    threads: usize,
-) -> Result<Vec<(Device, Runtime)>, Error> {
+fn open_named_gpus(named: &[Device], threads: usize) -> Result<Vec<(Device, Runtime)>, Error> {
     let mut ordinals = Vec::new();
     for &device in named {
         let problem = match device {
-            Device::Cuda(_) if backend == Backend::Cpu => {
-                return Err(Error::invalid(
-                    "backend",
-                    format!("must be auto or candle on {device}, not cpu"),
-                ));
-            }
             Device::Cuda(ordinal) if ordinals.contains(&ordinal) => format!("lists {device} twice"),
             Device::Cuda(_) if ordinals.len() == MAX_GPUS => format!("may list at most {MAX_GPUS} GPUs"),
             Device::Cuda(ordinal) => {

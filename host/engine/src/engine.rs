@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicU64;
 
 use bulkhead_models::Files;
 use bulkhead_sandbox::Sandbox;
+use bulkhead_scheduler::Key;
 
 use crate::driver::{Demand, Driver, Recipe};
 use crate::intake::Intake;
-use crate::registry::{Entry, Registry, Turn};
+use crate::registry::{Entry, Inspected, Registry, Turn};
 use crate::status::Recent;
 use crate::{Config, Error, ModelOptions};
 
@@ -70,7 +71,7 @@ impl Engine {
         let entry = Entry::new(name, options);
         self.check_plugins(&entry.options)?;
         if entry.options.router.is_none() {
-            let demand = self.demand_to_load(&entry).await?;
+            let model = self.0.registry.inspect(&entry, Files::All).await?;
             // Only a pinned model must fit beside the others now, and not beside what it replaces.
             let mut beside = self.0.registry.entries();
             beside.retain(|other| entry.options.pinned && other.options.pinned && other.name != name);
@@ -79,7 +80,8 @@ impl Engine {
                 _ = self.load(&other.name).await;
             }
             let beside: Vec<_> = beside.iter().filter_map(|other| other.weights_key()).collect();
-            self.0.driver.room_beside(&demand, |key| beside.contains(&key))?;
+            let stay = |key| beside.contains(&key);
+            self.0.driver.room_beside(&self.demand_to_load(model, stay)?, stay)?;
         }
         let added = entry.clone();
         self.manage(move |engine, turn| {
@@ -100,7 +102,8 @@ impl Engine {
     pub async fn load(&self, name: &str) -> Result<(), Error> {
         let _place = self.0.intake.enter()?;
         let entry = self.with_weights(name)?;
-        let claim = self.0.driver.claim(self.demand_to_load(&entry).await?).await?;
+        let model = self.0.registry.inspect(&entry, Files::All).await?;
+        let claim = self.0.driver.claim(self.demand_to_load(model, |_| true)?).await?;
         self.warm_builtins(&entry, claim.lexicon());
         Ok(())
     }
@@ -124,9 +127,9 @@ impl Engine {
         }
     }
 
-    async fn demand_to_load(&self, entry: &Arc<Entry>) -> Result<Demand, Error> {
-        let model = self.0.registry.inspect(entry, Files::All).await?;
-        let placement = self.0.driver.place(model.weights.clone()?)?;
+    /// The model's device is chosen with regard to the pinned models that `stay`.
+    fn demand_to_load(&self, model: Arc<Inspected>, stay: impl Fn(Key) -> bool) -> Result<Demand, Error> {
+        let placement = self.0.driver.place_beside(model.weights.clone()?, 0, stay)?;
         let residents = vec![Recipe::Model(placement), Recipe::Tokenizer(model)];
         Ok(Demand { arrival: self.0.driver.now(), residents, ..Demand::default() })
     }

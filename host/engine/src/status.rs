@@ -244,7 +244,6 @@ impl Engine {
         self.0.driver.read(|state| {
             let (counters, now) = (state.scheduler.counters(), self.0.driver.now());
             let gpus = state.devices.keys().copied().filter(|&id| id != DeviceId::HOST);
-            let gpu_usage = gpus.clone().map(|gpu| state.scheduler.kv_usage(gpu)).reduce(f64::max);
             let devices = state.devices.iter().map(|(&id, device)| DeviceStatus {
                 name: device.name,
                 memory: memory_status(state.scheduler.memory(id)),
@@ -255,7 +254,7 @@ impl Engine {
                 memory: memory_status(state.scheduler.memory(DeviceId::HOST)),
                 gpu_memory: gpus.map(|gpu| state.scheduler.memory(gpu)).reduce(sum).map(memory_status),
                 devices: devices.collect(),
-                kv_usage: gpu_usage.unwrap_or_else(|| state.scheduler.kv_usage(DeviceId::HOST)),
+                kv_usage: state.devices.keys().map(|&id| state.scheduler.kv_usage(id)).fold(0.0, f64::max),
                 requests: RequestCounts {
                     running,
                     waiting: self.0.intake.requests() + state.scheduler.parked_jobs(),

@@ -42,6 +42,8 @@ impl Runtime {
     /// Starts the threads. The `cpu` back end counts the caller of a forward pass as one of them.
     pub fn new(backend: BackendKind, threads: usize) -> Result<Runtime, Error> {
         let isa = Isa::chosen().map_err(|cause| Error::Input(cause.to_owned()))?;
+        // Left to the GPUs, a misspelt name would only look like a reason to use the CPU.
+        bulkhead_cuda::skipped_kernels()?;
         match backend {
             BackendKind::Cpu => Self::with_isa(isa, threads),
             BackendKind::Candle => Ok(Self(Compute::Candle(Arc::new(Device::new(checked(threads)?)?)))),

@@ -124,7 +124,8 @@ impl Need {
         self.device().bytes(if let Kind::Model { page_bytes, .. } = self.kind { page_bytes } else { 0 })
     }
 
-    pub(crate) fn total_bytes(&self) -> Bytes {
+    /// All that it takes on each device once it is loaded.
+    pub fn total_bytes(&self) -> Bytes {
         self.charges().into_iter().map(|(_, bytes)| bytes).sum()
     }
 

@@ -45,8 +45,8 @@ impl Scheduler {
         if !bytes.fits(self.reclaimable()) {
             return false;
         }
-        // What is dear goes only if the cheap things are not enough, but then it goes first,
-        // since it may leave room for them to stay.
+        // Evict a model only if dropping cached pages and idle plugins would not free enough. In that case
+        // evict it first, because the cache may then fit after all.
         while let Some(device) = bytes.exceeds(self.ledger.free() + self.cheap_bytes()) {
             self.evict_oldest(reason, |need| match need.kind {
                 Kind::Image => None,

@@ -74,7 +74,22 @@ fn a_gpu_with_no_room_says_so_and_recovers(gpus: usize) {
     // The driver is asked at most once a second, and until then the answer stays the same.
     wait_for("the budget to grow", || {
         let reply = ask();
-        reply.status == 200 || reply.fails(429, &["another process"]).status == 200
+        let has_grown = reply.status == 200;
+        if !has_grown {
+            reply.fails(429, &["another process"]);
+        }
+        has_grown
     });
     assert_eq!(rig.ledger("budget"), 1024 * MIB);
+}
+
+#[test]
+fn the_request_that_finds_a_gpu_full_is_served_by_another() {
+    let rig = Rig::new(2, &[]);
+    rig.add_with("m", json!({ "source": tiny("llama3") }));
+    let first = rig.stand_in.gpu(0);
+    first.take_memory(first.free_bytes());
+    rig.complete(&tiny_completion("m", 10, 4, 3));
+    assert_eq!(rig.server.model("m")["device"], "cuda:1");
+    assert!(rig.server.log().contains("cuda:0 ran out of memory"));
 }

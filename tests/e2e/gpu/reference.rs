@@ -32,6 +32,25 @@ fn a_reply_does_not_depend_on_the_batch(gpus: usize) {
 }
 
 #[test]
+fn a_mask_that_is_late_is_applied_to_logits_that_stay_on_the_gpu() {
+    const TOKENS: usize = 20;
+    let rig = Rig::new(1, &[]);
+    rig.add("m", &tiny("llama3"));
+    rig.server.upload("rogue", "rogue-filter");
+    let reply = |act: &str| {
+        let filters = json!([{ "name": "rogue", "params": { "do": act } }]);
+        let sampling = json!({ "filters": filters, "temperature": 1, "seed": 5, "logprobs": 0 });
+        rig.complete(&tiny_completion("m", 10, 4, TOKENS).with(sampling))
+    };
+    let (expected, before) = (reply("even"), rig.gpu.counts());
+    assert_eq!(reply("even-slowly"), expected);
+    assert_ne!(reply(""), expected);
+    // Each reply takes one page, and a late sequence a buffer for its logits. A token and its score are 8 bytes.
+    let counts = rig.gpu.counts() - before;
+    assert!(counts.allocations > 2 && counts.bytes_to_host == 2 * 8 * TOKENS as u64, "{counts:?}");
+}
+
+#[test]
 fn a_real_model() {
     const TOKENS: usize = 3;
     let rig = Rig::new(1, &["--max-batch-size=1"]);

@@ -7,6 +7,8 @@ on_one_and_two_gpus! {
     unloading_gives_everything_back_to_the_driver,
     what_cannot_fit_its_gpu_is_refused_with_the_flag,
     what_no_gpu_can_hold_or_run_goes_to_the_cpu,
+    a_model_that_would_leave_no_room_for_tokens_goes_to_the_cpu,
+    a_model_that_pins_crowd_out_goes_to_the_cpu,
     a_model_serves_while_another_loads,
 }
 
@@ -62,13 +64,56 @@ fn what_cannot_fit_its_gpu_is_refused_with_the_flag(gpus: usize) {
 
 fn what_no_gpu_can_hold_or_run_goes_to_the_cpu(gpus: usize) {
     let rig = Rig::new(gpus, &[&format!("--gpu-memory={}", model_bytes() / 2)]);
-    for (name, warning) in [("llama3", "no GPU's budget is over"), ("gemma2", "no GPU can run it")] {
+    for (name, warning) in [("llama3", "no GPU's budget has"), ("gemma2", "no GPU can run it")] {
         rig.add_with(name, json!({ "source": tiny(name) }));
         rig.server.generate(&ask(name));
         assert_eq!(rig.server.model(name)["device"], "cpu");
         wait_for("the warning", || rig.server.log().contains(warning));
     }
     assert_eq!(rig.server.status()["gpu_memory"]["used"], 0);
+}
+
+fn a_model_that_would_leave_no_room_for_tokens_goes_to_the_cpu(gpus: usize) {
+    let rig = Rig::new(gpus, &[&format!("--gpu-memory={}", model_bytes() + (8 << 10))]);
+    rig.add_with("m", json!({ "source": tiny("llama3") }));
+    rig.complete(&tiny_completion("m", 10, 40, 60));
+    assert_eq!(rig.server.model("m")["device"], "cpu");
+}
+
+fn a_model_that_pins_crowd_out_goes_to_the_cpu(gpus: usize) {
+    let (rig, twins) = (tight(gpus), [(); 4].map(|()| Twin::of(tiny("llama3").as_ref())));
+    let pin = |name: &str, twin: &Twin| {
+        rig.add_with(name, json!({ "source": twin.path(), "pinned": true }));
+        rig.server.generate(&ask(name));
+        rig.server.model(name)["device"].take()
+    };
+    assert!((0..gpus).all(|index| pin(&format!("m{index}"), &twins[index]) != "cpu"));
+    assert_eq!(pin("last", &twins[2]), "cpu");
+    wait_for("the warning", || rig.server.log().contains("beside the pinned models"));
+    // A model is not crowded out by the one that it replaces.
+    assert_ne!(pin("m0", &twins[3]), "cpu");
+}
+
+#[test]
+fn a_model_goes_to_a_gpu_that_can_hold_the_request_even_if_that_evicts_more() {
+    let rig = Rig::new(2, &[&format!("--gpu-memory={}", model_bytes() / 2 * 5)]);
+    let twins = [(); 3].map(|()| Twin::of(tiny("llama3").as_ref()));
+    rig.add_with("pinned", json!({ "source": twins[0].path(), "device": "cuda:0", "pinned": true }));
+    for (name, twin) in ["a", "b"].into_iter().zip(&twins[1..]) {
+        rig.add(name, twin.path());
+        rig.load(name);
+    }
+    let endless = endless_llama();
+    rig.add_with("m", json!({ "source": endless.path() }));
+    // Its limit needs more pages than fit beside the pinned model, though it ends at once.
+    let ends = json!({ "logit_bias": { "290": 100 } });
+    rig.complete(&tiny_completion("m", 10, 4, 10_000).with(ends));
+    assert_eq!(rig.server.model("m")["device"], "cuda:1");
+    rig.unload("m");
+    rig.load("a");
+    rig.load("b");
+    rig.complete(&tiny_completion("m", 10, 4, 3));
+    assert_eq!(rig.server.model("m")["device"], "cuda:0");
 }
 
 fn a_model_serves_while_another_loads(gpus: usize) {

@@ -55,7 +55,7 @@ fn auto_takes_every_gpu_that_passes_and_says_why_not_the_others() {
 
 #[test]
 fn named_gpus_get_a_budget_each() {
-    let rig = Rig::new(3, &["--device=cuda:0,cuda:2", "--gpu-memory=1GiB"]);
+    let rig = Rig::new(3, &["--device=cuda:0,cuda:2", "--gpu-memory=1GiB", "--backend=cpu"]);
     let status = rig.server.status();
     assert_eq!(status["devices"].each("name"), json!(["cpu", "cuda:0", "cuda:2"]));
     assert_eq!(status["devices"].each("memory").each("budget").list()[1..], [1024 * MIB, 1024 * MIB]);
@@ -93,7 +93,7 @@ fn a_wrong_list_of_devices_is_named() {
         (["--device=cuda:0,", "--backend=auto"], "must be auto, cpu, cuda or cuda:N"),
         (["--device=simulated", "--backend=auto"], "must be auto, cpu, cuda or cuda:N"),
         (["--device=cuda:7", "--backend=auto"], "names cuda:7, which cannot be used"),
-        (["--device=cuda", "--backend=cpu"], "must be auto or candle on cuda:0"),
+        (["--device=cuda:0,1", "--backend=auto"], "several GPUs are written cuda:0,cuda:1"),
         (["--device=cuda", "--gpu-memory=5GiB"], "but cuda:0 has 4.0 GiB"),
     ] {
         let folder = scratch();
@@ -108,7 +108,7 @@ fn a_model_can_name_only_the_servers_own_gpu() {
     let rig = Rig::new(2, &["--device=cpu"]);
     let on = |device| rig.server.put("/models/m", &json!({ "source": tiny("qwen2"), "device": device }));
     on("cuda:1").fails(422, &["runs on cpu", "--device cuda:1"]);
-    on("tpu").fails(422, &["auto, cpu, cuda or cuda:N"]);
+    on("tpu").fails(422, &["`device` must be auto, cpu, cuda or cuda:N"]);
     assert_eq!(rig.server.status().get("gpu_memory"), None);
     assert_eq!(rig.gpu.counts().allocations, 0);
 }
@@ -123,6 +123,32 @@ fn doctor_checks_each_gpu() {
         assert!(lines[1].ends_with("free of 4.0 GiB") && lines.len() > 2, "{report}");
         assert!(lines[2..].iter().all(|line| line.ends_with("passed, and is used")), "{report}");
     }
+    assert_eq!(stand_in.violations(), [""; 0]);
+}
+
+#[test]
+fn kernels_can_be_skipped_by_name_and_a_misspelt_one_stops_the_start() {
+    let (stand_in, folder) = (StandIn::new(&[Device::default()]), scratch());
+    let skipping = |names: &str| [stand_in.env(), vec![("BULKHEAD_SKIP_KERNELS", names.into())]].concat();
+    let mut serve = bulkhead_with_driver(folder.path(), &skipping("atention"));
+    assert_fails(
+        serve.args(["serve", "--port=0", "--model", &tiny("llama3")]).output().unwrap(),
+        "\"atention\"",
+    );
+
+    let request = tiny_completion("m", 10, 40, 8).with(json!({ "temperature": 1, "seed": 3 }));
+    let [fast, plain] = ["", "Attention, product,sampling"].map(|names| {
+        let server =
+            Server::with_driver(skipping(names), &format!("[models.m]\nsource = '{}'", tiny("llama3")), &[]);
+        let before = stand_in.gpu(0).counts();
+        let text = server.post("/v1/completions", &request).ok()["choices"][0]["text"].take();
+        (
+            text,
+            (stand_in.gpu(0).counts() - before).bytes_to_host,
+            server.log().matches("kernel is not used").count(),
+        )
+    });
+    assert!(fast.0 == plain.0 && fast.1 < plain.1 && (fast.2, plain.2) == (0, 3), "{fast:?} and {plain:?}");
     assert_eq!(stand_in.violations(), [""; 0]);
 }
 

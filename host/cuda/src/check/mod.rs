@@ -64,7 +64,7 @@ pub(crate) fn run(
     stream: &mut StagedStream,
     (matrices, attention, rows, sampler): (&mut Matrices, &mut Attention, &Rows, &Sampler),
 ) -> Result<Vec<KernelCheck>, Error> {
-    let (skipped, mut trial, mut checks) = (skipped()?, Trial::new(pool, stream), Vec::new());
+    let (skipped, mut trial, mut checks) = (skipped_kernels()?, Trial::new(pool, stream), Vec::new());
     for kernel in Kernel::ALL {
         let is_quantized = kernel == Kernel::Quantized;
         let result = match kernel {
@@ -104,13 +104,16 @@ pub(crate) fn run(
     Ok(checks)
 }
 
-fn skipped() -> Result<Vec<Kernel>, Error> {
+/// The kernels that the environment says to do without. It fails if a name is unknown.
+pub fn skipped_kernels() -> Result<Vec<Kernel>, Error> {
     let names = std::env::var(SKIP_VARIABLE).unwrap_or_default();
     let kernels = names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(|name| {
-        Kernel::ALL.into_iter().find(|kernel| kernel.to_string() == name).ok_or_else(|| {
-            let known = Kernel::ALL.map(|kernel| kernel.to_string()).join(", ");
-            Error::Unsupported(format!("{SKIP_VARIABLE} has {name:?}, but the kernels are {known}"))
-        })
+        Kernel::ALL.into_iter().find(|kernel| kernel.to_string().eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                let known = Kernel::ALL.map(|kernel| kernel.to_string()).join(", ");
+                Error::Unsupported(format!("{SKIP_VARIABLE} has {name:?}, but the kernels are {known}"))
+            },
+        )
     });
     kernels.collect()
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bulkhead_sandbox::{Image, Prepared};
 use bulkhead_scheduler::{Bytes, JobId, JobSpec, Key, Refusal, SequenceSpec, Time};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::resident::Loaded;
-use super::sampler::Sampler;
+use super::sampler::{Event, Sampler};
 use super::{Driver, Lexicon, Placement, Recipe, State, stopped};
 use crate::units::size;
 use crate::{Error, ErrorKind};
@@ -39,6 +39,9 @@ pub(super) struct Seat {
     pub recipes: Vec<Recipe>,
     /// Here while its sequence waits for a step.
     pub sampler: Option<Box<Sampler>>,
+    /// To the sequence's task, until the sequence fails. The sampler must not own it, because a sampler
+    /// that was sent to a task which had just gone would then keep its own channel alive.
+    pub events: Option<mpsc::Sender<Event>>,
     grant: Option<oneshot::Sender<Result<Held, Error>>>,
     pub failure: Option<Error>,
 }
@@ -54,7 +57,10 @@ impl Driver {
                 return Err(error.clone());
             }
             let job = state.scheduler.submit(spec);
-            state.seats.insert(job, Seat { recipes, sampler: None, grant: Some(grant), failure: None });
+            state.seats.insert(
+                job,
+                Seat { recipes, sampler: None, events: None, grant: Some(grant), failure: None },
+            );
             Ok(job)
         })??;
         let mut claim = Claim { driver: self.clone(), job, held: Held::new() };
@@ -142,6 +148,14 @@ impl Claim {
         }
     }
 
+    /// Says where the sequence's events go.
+    pub(super) fn report_to(&self, events: mpsc::Sender<Event>) -> Result<(), Error> {
+        self.driver.update(|state, _| {
+            let seat = state.seat(self.job);
+            seat.events = seat.failure.is_none().then_some(events);
+        })
+    }
+
     /// Hands a sampler to the driver, which runs its sequence until it next has to pause.
     pub(super) fn resume(&self, sampler: Box<Sampler>) -> Result<(), Error> {
         self.driver.update(|state, _| {
@@ -184,7 +198,7 @@ impl Seat {
         if let Some(grant) = self.grant.take() {
             _ = grant.send(Err(error.clone()));
         }
-        self.sampler = None;
+        (self.sampler, self.events) = (None, None);
         self.failure.get_or_insert(error);
     }
 }

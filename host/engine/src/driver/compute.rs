@@ -197,7 +197,8 @@ impl State {
                 Err(error) => seat.fail(error.clone()),
                 Ok(_) if chunk.next.is_some() => seat.sampler = Some(sampler),
                 Ok(_) => {
-                    if let Some(sampler) = sampler.report(is_alone, outbox) {
+                    let events = seat.events.as_ref().expect("a sequence that has not failed has a task");
+                    if let Some(sampler) = sampler.report(is_alone, events, outbox) {
                         self.feed(chunk.job, sampler);
                     }
                 }

@@ -9,8 +9,9 @@ use bulkhead_sandbox::{Image, Prepared};
 use bulkhead_scheduler::{Key, Kind, Need};
 
 use super::{Failure, Placement};
-use crate::Error;
 use crate::registry::Inspected;
+use crate::units::size;
+use crate::{Device, Error};
 
 /// Enough to know a resident's cost, and to load it.
 #[derive(Clone)]
@@ -53,7 +54,15 @@ impl Recipe {
         let load = || match self {
             Self::Model(Placement { weights, need }) => {
                 let (started, candidate) = (Instant::now(), weights.on(need.device()));
-                let model = weights.checkpoint.load(&candidate.runtime, weights.options)?;
+                if let (Device::Cpu, [gpu, _, ..]) = (candidate.device, &weights.candidates[..]) {
+                    tracing::warn!(
+                        model = weights.source,
+                        "the model goes to the CPU, since no GPU's budget has {} beside the pinned models; \
+                         quantize it, unpin one or raise --gpu-memory",
+                        size(weights.least_bytes(gpu))
+                    );
+                }
+                let model = weights.checkpoint.load(&candidate.runtime, candidate.options)?;
                 let ms = started.elapsed().as_millis() as u64;
                 tracing::info!(model = weights.source, device = %candidate.device, ms, "loaded");
                 Ok(Loaded::Model(Arc::new(model)))

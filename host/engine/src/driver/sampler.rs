@@ -11,9 +11,6 @@ use tokio::sync::mpsc;
 
 use crate::Error;
 
-/// How many tokens a sequence may get ahead of its task before it pauses.
-const MAX_UNREAD_EVENTS: usize = 32;
-
 /// What stays the same for the whole of a sequence.
 pub(crate) struct SamplerSpec {
     pub sampling: Sampling,
@@ -105,18 +102,13 @@ pub(super) struct Sampler {
     scores: Vec<Score>,
     pub cached_tokens: usize,
     directives: mpsc::Receiver<Directive>,
-    events: mpsc::Sender<Event>,
 }
 
 impl Sampler {
-    /// With the task's ends of its two channels.
-    pub fn new(
-        prompt: Vec<Token>,
-        spec: SamplerSpec,
-    ) -> (Box<Self>, mpsc::Sender<Directive>, mpsc::Receiver<Event>) {
+    /// With the task's end of its channel.
+    pub fn new(prompt: Vec<Token>, spec: SamplerSpec) -> (Box<Self>, mpsc::Sender<Directive>) {
         // A directive follows a draw, and the next draw uses it up.
         let (directive_sender, directives) = mpsc::channel(1);
-        let (events, event_receiver) = mpsc::channel(MAX_UNREAD_EVENTS);
         let sampler = Self {
             prompt_len: prompt.len(),
             fed: prompt.len(),
@@ -129,10 +121,9 @@ impl Sampler {
             scores: Vec::new(),
             cached_tokens: 0,
             directives,
-            events,
             spec,
         };
-        (Box::new(sampler), directive_sender, event_receiver)
+        (Box::new(sampler), directive_sender)
     }
 
     /// Takes in the task's directive if it has come. False if the sampler still waits for one.
@@ -226,14 +217,19 @@ impl Sampler {
     /// A sequence with filters pauses when it `is_alone` on its device. Its filters may force a run of tokens, and
     /// then one pass can serve for the drawn token and the whole run. Beside other sequences that
     /// would mean missing a step, which costs more than it can save.
-    pub fn report(mut self: Box<Self>, is_alone: bool, outbox: &mut Outbox) -> Option<Box<Self>> {
+    pub fn report(
+        mut self: Box<Self>,
+        is_alone: bool,
+        events: &mpsc::Sender<Event>,
+        outbox: &mut Outbox,
+    ) -> Option<Box<Self>> {
         let output = self.take_output();
         let goes_on = match &output {
             Some(Output { token: Some(token), .. }) => {
                 let has_ended =
                     self.spec.end_tokens.contains(token) || self.tokens.len() == self.spec.max_tokens;
                 // The last free place in the channel is for the event that pauses the sequence.
-                !(has_ended || self.events.capacity() == 1 || (is_alone && self.spec.has_filters))
+                !(has_ended || events.capacity() == 1 || (is_alone && self.spec.has_filters))
             }
             Some(_) => false,
             // Either the mask is late, or the filters have forced tokens that the model must now read.
@@ -241,10 +237,10 @@ impl Sampler {
         };
         // Sending fails only if the task has gone, and then its claim is about to be dropped.
         if !goes_on {
-            _ = self.events.clone().try_send(Event { output, paused: Some(self) });
+            _ = events.try_send(Event { output, paused: Some(self) });
             return None;
         }
-        outbox.0.extend(output.map(|output| (self.events.clone(), output)));
+        outbox.0.extend(output.map(|output| (events.clone(), output)));
         Some(self)
     }
 

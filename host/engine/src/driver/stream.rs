@@ -8,6 +8,9 @@ use super::Claim;
 use super::sampler::{Directive, Event, Next, Output, Sampler, SamplerSpec};
 use crate::Error;
 
+/// How many tokens a sequence may get ahead of its task before it pauses.
+const MAX_UNREAD_EVENTS: usize = 32;
+
 /// Yields a sequence's tokens. Nothing runs until the first is asked for.
 pub(crate) struct TokenStream {
     /// `None` while the driver has it.
@@ -18,10 +21,12 @@ pub(crate) struct TokenStream {
 }
 
 impl TokenStream {
-    pub fn new(prompt: Vec<Token>, spec: SamplerSpec) -> Self {
+    pub fn new(claim: &Claim, prompt: Vec<Token>, spec: SamplerSpec) -> Result<Self, Error> {
         let has_filters = spec.has_filters;
-        let (sampler, directives, events) = Sampler::new(prompt, spec);
-        Self { paused: Some(sampler), has_filters, directives, events }
+        let (sampler, directives) = Sampler::new(prompt, spec);
+        let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
+        claim.report_to(sender)?;
+        Ok(Self { paused: Some(sampler), has_filters, directives, events })
     }
 
     /// The next token, drawn under `constraint` after the `forced` tokens. A sequence without
@@ -64,7 +69,7 @@ impl TokenStream {
                 }
             }
             self.run_ahead(claim)?;
-            // The driver drops the sampler of a sequence that fails, which closes the channel.
+            // The driver closes the channel of a sequence that fails.
             let Event { output, paused } = self.events.recv().await.ok_or_else(|| claim.failure())?;
             self.paused = paused;
             if let Some(output) = output {

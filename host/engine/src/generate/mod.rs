@@ -18,8 +18,10 @@ use bulkhead_scheduler::Time;
 pub use output::{Finish, FinishReason, Generation, PluginUsage, Token, Update};
 pub use prompt::{RenderedPrompt, TokenSpan};
 
+use crate::driver::Claim;
 use crate::registry::Entry;
 use crate::{Engine, Error, ErrorKind, Request};
+use plan::Plan;
 use sequence::Sequence;
 
 /// A request on its way to one model.
@@ -45,9 +47,9 @@ impl Engine {
             let attempt = Attempt { request: &request, arrival, asked: &asked, served };
             let model = self.0.registry.inspect(served, Files::All).await?;
             match self.plan(&attempt, model).await {
-                Ok(mut plan) => {
+                Ok(plan) => {
+                    let (mut plan, claim) = self.admit(&attempt, plan).await?;
                     plan.usage.splice(..0, routed);
-                    let claim = self.0.driver.claim(std::mem::take(&mut plan.demand)).await?;
                     self.warm_builtins(served, claim.lexicon());
                     return Sequence::start(self.clone(), &request, plan, claim).await;
                 }
@@ -56,6 +58,20 @@ impl Engine {
             }
         }
         Err(refusal.unwrap_or_else(|| Error::internal("a request was routed nowhere")))
+    }
+
+    /// Waits until a plan has its memory. Only a failed allocation shows that another process has filled
+    /// a GPU, so a request that finds that out is planned again, for a GPU that has room.
+    async fn admit(&self, attempt: &Attempt<'_>, mut plan: Plan) -> Result<(Plan, Claim), Error> {
+        let mut other_gpus =
+            plan.model.weights.as_ref().map_or(0, |weights| weights.gpu_count().saturating_sub(1));
+        loop {
+            match self.0.driver.claim(std::mem::take(&mut plan.demand)).await {
+                Err(error) if error.kind() == ErrorKind::Overloaded && other_gpus > 0 => other_gpus -= 1,
+                claim => return Ok((plan, claim?)),
+            }
+            plan = self.plan(attempt, plan.model.clone()).await?;
+        }
     }
 
     /// The prompt that [`generate`](Self::generate) would run, without loading any weights. For a

@@ -41,8 +41,7 @@ pub(super) struct Plan {
 impl Engine {
     pub(super) async fn plan(&self, attempt: &Attempt<'_>, model: Arc<Inspected>) -> Result<Plan, Error> {
         let (request, weights) = (attempt.request, model.weights.clone()?);
-        let placement = self.0.driver.place(weights.clone())?;
-        let device = placement.need.device();
+        let placement = self.0.driver.place(weights.clone(), 0)?;
         let residents = vec![Recipe::Model(placement), Recipe::Tokenizer(model.clone())];
         let mut demand = Demand { arrival: attempt.arrival, residents, ..Demand::default() };
         // Before even its tokenizer is loaded, so that a model that cannot fit evicts nothing.
@@ -68,6 +67,13 @@ impl Engine {
         let (filters, vocabulary_len) = self.prepare_filters(attempt, &model).await?;
         let vocabulary_len = vocabulary_len.min(weights.checkpoint.logits_len());
         check_tokens(request, &prompt, vocabulary_len)?;
+
+        // Now that the length is known, a model that is not loaded yet may be better off on another GPU.
+        demand.residents.retain(|recipe| !matches!(recipe, Recipe::Model(_)));
+        let tokens = prompt.len().saturating_add(request.max_new_tokens.unwrap_or(1));
+        let placement = self.0.driver.place(weights.clone(), tokens)?;
+        let device = placement.need.device();
+        demand.residents.push(Recipe::Model(placement));
 
         let filter_bytes: usize = filters.iter().map(|filter| filter.params_json.len()).sum();
         let _reservation = self.0.intake.reserve(2 * size_of_val(&*prompt) + filter_bytes)?;

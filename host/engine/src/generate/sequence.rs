@@ -60,7 +60,7 @@ impl Sequence {
             top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
             scores_prompt: request.prompt_logprobs,
         };
-        let stream = TokenStream::new(plan.prompt.clone(), spec);
+        let stream = TokenStream::new(&claim, plan.prompt.clone(), spec)?;
         let transcript = Transcript::new(request, plan, vocabulary, strips_space);
         let (sender, updates) = mpsc::channel(UNREAD_UPDATES);
         let sequence =

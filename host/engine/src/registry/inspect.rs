@@ -55,7 +55,7 @@ impl Inspector {
             // Plugins see the end tokens as part of the vocabulary.
             tokenizer_key: key(&manifest.tokenizer_digest, &manifest.end_tokens),
             context_tokens: limits.into_iter().flatten().fold(manifest.context_tokens, usize::min),
-            weights: self.weigh(source, &path, &fingerprint, options).map(Arc::new),
+            weights: self.inspect_weights(source, &path, &fingerprint, options).map(Arc::new),
             manifest,
             path,
             fingerprint,

@@ -17,7 +17,7 @@ pub(crate) use entry::Entry;
 pub(crate) use inspect::{Inspected, Inspector};
 pub use options::{DType, ModelOptions, Quantize};
 pub(crate) use sharing::Turn;
-pub(crate) use weights::Weights;
+pub(crate) use weights::{Candidate, Weights};
 
 use crate::driver::Driver;
 use crate::error::quoted;

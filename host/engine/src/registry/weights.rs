@@ -2,21 +2,22 @@
 
 use std::path::Path;
 
-use bulkhead_models::{Checkpoint, LoadOptions, Runtime, bench};
+use bulkhead_models::{Checkpoint, LoadOptions, PAGE_TOKENS, Runtime, bench};
 use bulkhead_scheduler::{DeviceId, Key, Kind, Need};
 
 use super::inspect::{Inspector, key};
-use crate::device::{CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS, Gpu};
-use crate::units::size;
+use crate::device::{CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS};
 use crate::{Device, Error, ModelOptions, Quantize};
+
+/// A model that names no device goes to the CPU rather than to a GPU with no room for a sequence this long.
+const LEAST_GPU_TOKENS: usize = 1024;
 
 pub(crate) struct Weights {
     pub source: String,
     /// The same for names with the same files, dtype, quantization and candidates, so they share one copy.
     pub key: Key,
     pub checkpoint: Checkpoint,
-    pub options: LoadOptions,
-    /// Either the CPU alone, or one or more GPUs.
+    /// The GPUs that it may go to, and last the CPU, unless its options name a GPU.
     pub candidates: Vec<Candidate>,
 }
 
@@ -24,12 +25,14 @@ pub(crate) struct Weights {
 pub(crate) struct Candidate {
     pub device: Device,
     pub runtime: Runtime,
+    pub options: LoadOptions,
     pub need: Need,
     pub page_bytes: u64,
 }
 
 impl Inspector {
-    pub(super) fn weigh(
+    /// Checks a checkpoint, and works out what it would take on each device that it may go to.
+    pub(super) fn inspect_weights(
         &self,
         source: String,
         path: &Path,
@@ -37,7 +40,7 @@ impl Inspector {
         model: &ModelOptions,
     ) -> Result<Weights, Error> {
         let device = model.device.unwrap_or_default();
-        let allowed = self.devices.gpus_for(device)?;
+        let mut gpus = self.devices.gpus_for(device)?;
         let checkpoint = Checkpoint::open(path)?;
         let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
         let q8 = model.quantize == Some(Quantize::Q8) || (self.quantizes && model.dtype.is_none());
@@ -47,22 +50,27 @@ impl Inspector {
             );
             return Err(Error::invalid("quantize", problem));
         }
-        let options_for = |prefill_tokens: usize| LoadOptions {
-            dtype: Some(dtype),
-            q8,
-            step_tokens: self.max_batch_size + prefill_tokens,
-            step_sequences: self.max_batch_size,
-        };
 
-        let gpu_options = options_for(*GPU_PREFILL_TOKENS.end());
-        let gpus = suitable_gpus(allowed, device, &source, &checkpoint, gpu_options)?;
-        let (options, devices) = if gpus.is_empty() {
-            (options_for(*CPU_PREFILL_TOKENS.end()), vec![(DeviceId::HOST, Device::Cpu, &self.devices.cpu)])
-        } else {
-            (gpu_options, gpus.iter().map(|gpu| (gpu.id, gpu.name, &gpu.runtime)).collect())
-        };
-        let key = key(fingerprint, (options, devices.iter().map(|&(id, ..)| id).collect::<Vec<_>>()));
-        let candidates = devices.into_iter().map(|(id, device, runtime)| {
+        if gpus.iter().any(|gpu| !checkpoint.runs_on(&gpu.runtime)) {
+            if device != Device::Auto {
+                let problem =
+                    format!("is {device}, but {source} runs only on the CPU; leave it out, or set it to cpu");
+                return Err(Error::invalid("device", problem));
+            }
+            tracing::warn!(model = source, "the model goes to the CPU, since no GPU can run it");
+            gpus.clear();
+        }
+        let mut devices: Vec<_> =
+            gpus.iter().map(|gpu| (gpu.id, gpu.name, &gpu.runtime, GPU_PREFILL_TOKENS)).collect();
+        if !matches!(device, Device::Cuda(_)) {
+            devices.push((DeviceId::HOST, Device::Cpu, &self.devices.cpu, CPU_PREFILL_TOKENS));
+        }
+
+        let key = key(fingerprint, (dtype, q8, devices.iter().map(|&(id, ..)| id).collect::<Vec<_>>()));
+        let candidates = devices.into_iter().map(|(id, device, runtime, prefill_tokens)| {
+            let step_sequences = self.max_batch_size;
+            let step_tokens = step_sequences + prefill_tokens.end();
+            let options = LoadOptions { dtype: Some(dtype), q8, step_tokens, step_sequences };
             let footprint = checkpoint.footprint(runtime, options);
             let kind = Kind::Model {
                 device: id,
@@ -71,52 +79,30 @@ impl Inspector {
                 page_bytes: footprint.page_bytes,
             };
             let need = Need { key, kind, bytes: footprint.weights_bytes };
-            Candidate { device, runtime: runtime.clone(), need, page_bytes: footprint.page_bytes }
+            Candidate { device, runtime: runtime.clone(), options, need, page_bytes: footprint.page_bytes }
         });
-        Ok(Weights { source, key, candidates: candidates.collect(), checkpoint, options })
+        Ok(Weights { source, key, candidates: candidates.collect(), checkpoint })
     }
-}
-
-/// Those of the allowed `gpus` that can run a model and hold it. If none can, a model that names no
-/// device goes to the CPU. One that names its GPU is refused, here or when it is to be loaded.
-fn suitable_gpus<'a>(
-    mut gpus: Vec<&'a Gpu>,
-    device: Device,
-    source: &str,
-    checkpoint: &Checkpoint,
-    options: LoadOptions,
-) -> Result<Vec<&'a Gpu>, Error> {
-    if gpus.is_empty() {
-        return Ok(gpus);
-    }
-    gpus.retain(|gpu| checkpoint.runs_on(&gpu.runtime));
-    let least_bytes = |gpu: &Gpu| {
-        let footprint = checkpoint.footprint(&gpu.runtime, options);
-        footprint.weights_bytes.saturating_add(footprint.workspace_bytes).saturating_add(footprint.page_bytes)
-    };
-    match (gpus.iter().copied().max_by_key(|gpu| gpu.limit_bytes), device) {
-        (None, Device::Auto) => tracing::warn!(model = source, "it goes to the CPU, since no GPU can run it"),
-        (None, _) => {
-            let problem =
-                format!("is {device}, but {source} runs only on the CPU; leave it out, or set it to cpu");
-            return Err(Error::invalid("device", problem));
-        }
-        (Some(largest), Device::Auto) => {
-            gpus.retain(|gpu| least_bytes(gpu) <= gpu.limit_bytes);
-            if gpus.is_empty() {
-                let (needed, budget) = (size(least_bytes(largest)), size(largest.limit_bytes));
-                tracing::warn!(
-                    model = source,
-                    "it goes to the CPU, since it needs {needed} and no GPU's budget is over {budget}"
-                );
-            }
-        }
-        (Some(_), _) => {}
-    }
-    Ok(gpus)
 }
 
 impl Weights {
+    pub fn gpu_count(&self) -> usize {
+        self.candidates.iter().filter(|candidate| candidate.device != Device::Cpu).count()
+    }
+
+    /// What a sequence of this length holds on a candidate's device: its pages and a row of logits.
+    pub fn sequence_bytes(&self, candidate: &Candidate, tokens: usize) -> u64 {
+        let pages_bytes = candidate.page_bytes.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64);
+        pages_bytes.saturating_add((self.checkpoint.logits_len() * size_of::<f32>()) as u64)
+    }
+
+    /// The least memory with which a candidate's device is worth choosing.
+    pub fn least_bytes(&self, candidate: &Candidate) -> u64 {
+        let tokens = self.checkpoint.context_tokens().min(LEAST_GPU_TOKENS);
+        candidate.need.total_bytes()[candidate.need.device()]
+            .saturating_add(self.sequence_bytes(candidate, tokens))
+    }
+
     pub fn on(&self, device: DeviceId) -> &Candidate {
         let candidate = self.candidates.iter().find(|candidate| candidate.need.device() == device);
         candidate.expect("a model is placed on one of its candidates")
@@ -124,7 +110,7 @@ impl Weights {
 
     /// On the first of its devices.
     pub fn bench(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
-        let (checkpoint, runtime, options) = (&self.checkpoint, &self.candidates[0].runtime, self.options);
+        let (checkpoint, &Candidate { ref runtime, options, .. }) = (&self.checkpoint, &self.candidates[0]);
         let prefill_tokens = options.step_tokens - options.step_sequences;
         Ok(match long_tokens {
             None => bench::engine(checkpoint, runtime, options, prefill_tokens),
@@ -133,6 +119,7 @@ impl Weights {
     }
 
     pub fn limits(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
-        Ok(bench::limits(&self.checkpoint, &self.candidates[0].runtime, self.options, long_tokens)?)
+        let Candidate { runtime, options, .. } = &self.candidates[0];
+        Ok(bench::limits(&self.checkpoint, runtime, *options, long_tokens)?)
     }
 }

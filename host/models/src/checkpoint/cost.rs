@@ -17,7 +17,7 @@ pub(crate) struct Step {
 
 impl Checkpoint {
     /// The longest sequence that the model was made for.
-    pub(crate) fn context_tokens(&self) -> usize {
+    pub fn context_tokens(&self) -> usize {
         self.design.architecture.shape.context_tokens
     }
 

@@ -161,7 +161,7 @@ fn a_sequence_is_alone_until_another_comes_to_its_device() {
 /// Where a new model of this size would go.
 fn chosen(machine: &Machine, bytes: u64, placed: &[Need]) -> DeviceId {
     let candidates = [GPU, OTHER_GPU].map(|device| model_on(device, 9, bytes));
-    machine.scheduler.choose_device(&candidates, placed).unwrap().device()
+    machine.scheduler.choose_device(&candidates, placed, 0).unwrap().device()
 }
 
 #[test]

@@ -116,6 +116,8 @@ fn wrong_field(error: serde_path_to_error::Error<serde_json::Error>) -> ApiError
     };
     if path == "." {
         ApiError::malformed(problem)
+    } else if let Some(own_words) = problem.strip_prefix(&format!("`{path}` ")) {
+        ApiError::invalid(&path, own_words.to_owned())
     } else {
         ApiError::invalid(&path, format!("is wrong: {problem}"))
     }

@@ -77,6 +77,12 @@ impl Sequence for Run<'_> {
                 std::hint::black_box(vec![1u8; 4096].leak());
                 Constraint::all()
             }
+            "even" => Constraint::only((0..size).step_by(2)),
+            // Harmless: the same mask, after much more work than a tiny model's step.
+            "even-slowly" => {
+                (0..20_000_000u32).for_each(|turn| _ = std::hint::black_box(turn));
+                Constraint::only((0..size).step_by(2))
+            }
             "encode-flood" => encode_for_ever(self.vocabulary),
             "encode-oversized" => Constraint::only(self.vocabulary.encode(&vec![b'a'; (64 << 10) + 1])),
             act => commit(act).map(|()| Constraint::all())?,

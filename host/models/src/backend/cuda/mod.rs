@@ -89,7 +89,7 @@ impl Backend for Cuda {
             plan: &self.plan,
             graphs: &self.graphs,
             weights: &self.weights,
-            w: &self.workspace,
+            workspace: &self.workspace,
             pages: pages.iter().map(Buffer::address).collect(),
             batch: bulkhead_cuda::Batch::default(),
             projected_width: 0,

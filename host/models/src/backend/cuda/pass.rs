@@ -23,7 +23,7 @@ pub(super) struct CudaPass<'a> {
     pub plan: &'a Plan,
     pub graphs: &'a Mutex<HashMap<usize, Graph>>,
     pub weights: &'a Weights,
-    pub w: &'a Workspace<Buffer>,
+    pub workspace: &'a Workspace<Buffer>,
     pub pages: Vec<Address>,
     /// What was last laid out.
     pub batch: Batch,
@@ -61,7 +61,7 @@ impl Pass for CudaPass<'_> {
     }
 
     fn embed(&mut self) -> Result<(), Error> {
-        let (matrices, hidden) = (&self.gpu.matrices, self.w.hidden.address());
+        let (matrices, hidden) = (&self.gpu.matrices, self.workspace.hidden.address());
         matrices.embed(
             &mut self.stream,
             &self.weights.matrices[self.model.embedding.0][0].matrix,
@@ -85,7 +85,7 @@ impl Pass for CudaPass<'_> {
 
     fn project(&mut self, linear: Linear) -> Result<(), Error> {
         self.projected_width = self.model.weights.matrices[linear.matrix.0].rows();
-        let output = Output::Write(self.w.projected.address(), self.projected_width);
+        let output = Output::Write(self.workspace.projected.address(), self.projected_width);
         self.multiply(linear, self.normed(), self.batch.len(), 1.0, output)
     }
 
@@ -93,7 +93,7 @@ impl Pass for CudaPass<'_> {
         let store = Store {
             layout: self.plan.layout,
             layer,
-            qkv: self.w.projected.address(),
+            qkv: self.workspace.projected.address(),
             has_queries: self.projected_width == self.model.shape.heads.qkv_width(),
             head_norms: self.weights.vector(head_norms),
             how: self.model.normalization,
@@ -109,7 +109,7 @@ impl Pass for CudaPass<'_> {
             sight: how.sight,
             scale: how.scale,
             bias: how.bias.map(|bias| self.weights.relative_bias(bias)),
-            queries: self.w.projected.address(),
+            queries: self.workspace.projected.address(),
             query_stride: self.projected_width,
             output: self.attended(),
         };
@@ -123,12 +123,12 @@ impl Pass for CudaPass<'_> {
     fn feed_forward(&mut self, up: Linear, down: Linear) -> Result<(), Error> {
         let (function, scale, width) =
             (self.model.activation, self.plan.activation_scale, self.model.shape.mlp_width);
-        let activated = self.operand(&self.w.activated, width);
+        let activated = self.operand(&self.workspace.activated, width);
         if self.weights.matrices[up.matrix.0].len() == 1 {
             self.multiply(up, self.normed(), self.batch.len(), scale, Output::Activate(function, activated))?;
         } else {
             self.project(up)?;
-            let input = (self.w.projected.address(), self.projected_width);
+            let input = (self.workspace.projected.address(), self.projected_width);
             self.gpu.rows.activate(
                 &mut self.stream,
                 &self.batch,
@@ -152,13 +152,13 @@ impl Pass for CudaPass<'_> {
         let rows = selected.map_or(self.batch.len(), <[u32]>::len);
         let selected = selected.map(|rows| self.stream.stage(rows)).transpose()?.unwrap_or_default();
         self.norm_rows(self.model.final_norm, rows, selected)?;
-        let output = Output::Write(self.w.logits.address(), self.model.shape.logits_len);
+        let output = Output::Write(self.workspace.logits.address(), self.model.shape.logits_len);
         self.multiply(self.model.output, self.normed(), rows, 1.0, output)
     }
 
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
-        let numbers = (self.w.logits.address(), self.model.shape.logits_len);
-        Ok(LogitsBatch::on_gpu(rows, numbers, (self.gpu, &mut self.stream), &self.w.sampling))
+        let numbers = (self.workspace.logits.address(), self.model.shape.logits_len);
+        Ok(LogitsBatch::on_gpu(rows, numbers, (self.gpu, &mut self.stream), &self.workspace.sampling))
     }
 
     fn finish(mut self) -> Result<(), Error> {
@@ -168,7 +168,8 @@ impl Pass for CudaPass<'_> {
 
 impl CudaPass<'_> {
     fn send(&mut self, spans: &[Span], tokens: &[Token], padded_len: Option<usize>) -> Result<(), Error> {
-        let (layout, partials) = (self.plan.layout, Partials::new(self.plan.layout, &self.w.partials));
+        let (layout, partials) =
+            (self.plan.layout, Partials::new(self.plan.layout, &self.workspace.partials));
         self.batch =
             Batch::send(&mut self.stream, layout, partials, (spans, tokens), &self.pages, padded_len)?;
         Ok(())
@@ -179,21 +180,21 @@ impl CudaPass<'_> {
     }
 
     fn normed(&self) -> Operand {
-        self.operand(&self.w.normed, self.model.shape.hidden_width)
+        self.operand(&self.workspace.normed, self.model.shape.hidden_width)
     }
 
     fn attended(&self) -> Operand {
-        self.operand(&self.w.attended, self.model.shape.heads.queries * self.model.shape.heads.dim)
+        self.operand(&self.workspace.attended, self.model.shape.heads.queries * self.model.shape.heads.dim)
     }
 
     fn add_to_hidden(&self) -> Output {
-        Output::Add(self.w.hidden.address(), self.model.shape.hidden_width)
+        Output::Add(self.workspace.hidden.address(), self.model.shape.hidden_width)
     }
 
     fn norm_rows(&mut self, norm: Norm, rows: usize, selected: Address) -> Result<(), Error> {
         let norm = cuda::Norm {
             how: self.model.normalization,
-            hidden: self.w.hidden.address(),
+            hidden: self.workspace.hidden.address(),
             width: self.model.shape.hidden_width,
             selected,
             weight: self.weights.vector(norm.weight),
@@ -216,7 +217,7 @@ impl CudaPass<'_> {
         for PackedBand { matrix, column_order } in &self.weights.matrices[linear.matrix.0] {
             let (shape, mut band_input) = (matrix.shape(), input);
             if let Some(order) = column_order {
-                band_input = self.operand(&self.w.reordered, shape.columns);
+                band_input = self.operand(&self.workspace.reordered, shape.columns);
                 self.gpu.rows.reorder(
                     &mut self.stream,
                     [tokens, shape.columns],
@@ -242,7 +243,7 @@ impl CudaPass<'_> {
     }
 
     fn exchange(&mut self, saves: bool) -> Result<(), Error> {
-        let hidden = (self.w.hidden.address(), self.model.shape.hidden_width);
+        let hidden = (self.workspace.hidden.address(), self.model.shape.hidden_width);
         Ok(self.gpu.rows.exchange(&mut self.stream, &self.batch, hidden, self.plan.saved_at_bytes, saves)?)
     }
 }

@@ -20,10 +20,11 @@ impl DeviceList {
 }
 
 impl FromStr for DeviceList {
-    type Err = Error;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
-        text.split(',').map(str::parse).collect::<Result<_, _>>().map(Self)
+    fn from_str(text: &str) -> Result<Self, String> {
+        let devices: Result<_, Error> = text.split(',').map(str::parse).collect();
+        devices.map(Self).map_err(|error| format!("{error}; several GPUs are written cuda:0,cuda:1"))
     }
 }
 
