@@ -19,7 +19,7 @@ USER 10001:10001
 # The driver compiles the kernels for the GPU once, and keeps them in CUDA_CACHE_PATH.
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    CUDA_CACHE_PATH=/data/cuda
+    CUDA_CACHE_PATH=/cache/cuda
 # Replicas may share /data. Each needs a /cache of its own, since what is in it runs as native code.
 ENV BULKHEAD_HOST=0.0.0.0 \
     BULKHEAD_DATA_DIR=/data/bulkhead \
