@@ -12,7 +12,10 @@ use super::server::PATIENCE;
 use super::{Server, repository, stdout_of, wait_for};
 
 /// One process that keeps all its files in its own folder.
-const MAIN: &str = "daemon off; master_process off; pid pid; error_log stderr; events {}
+///
+/// Under root, nginx looks up the user that it was built with, whose group conda-forge's build does not
+/// find on Debian. Under any other user, it ignores `user`.
+const MAIN: &str = "user root; daemon off; master_process off; pid pid; error_log stderr; events {}
     http {
         access_log off; client_body_temp_path body; proxy_temp_path proxy;
         fastcgi_temp_path fastcgi; scgi_temp_path scgi; uwsgi_temp_path uwsgi;
