@@ -9,6 +9,7 @@ use bulkhead_scheduler::{DeviceConfig, DeviceId};
 
 use crate::device::{CPU_PREFILL_TOKENS, Devices, GPU_PREFILL_TOKENS};
 use crate::registry::Inspector;
+use crate::setting::Setting;
 use crate::units::size;
 use crate::{Device, Error, ModelOptions, Quantize, process};
 
@@ -178,16 +179,19 @@ impl Default for Limits {
 
 impl Config {
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        for (field, value, least, most) in [
-            ("threads", self.threads, 1, MAX_THREADS),
-            ("max_batch_size", Some(self.max_batch_size), 1, MAX_BATCH_SIZE),
-            ("max_input_tokens", self.max_input_tokens, 1, u32::MAX as usize),
-            ("max_total_tokens", self.max_total_tokens, 2, u32::MAX as usize),
-            ("max_loaded_models", self.max_loaded_models, 1, u32::MAX as usize),
-            ("waiting_requests", Some(self.limits.waiting_requests), 1, u32::MAX as usize),
+        for (setting, value, least, most) in [
+            (Setting::Threads, self.threads, 1, MAX_THREADS),
+            (Setting::MaxBatchSize, Some(self.max_batch_size), 1, MAX_BATCH_SIZE),
+            (Setting::MaxInputTokens, self.max_input_tokens, 1, u32::MAX as usize),
+            (Setting::MaxTotalTokens, self.max_total_tokens, 2, u32::MAX as usize),
+            (Setting::MaxLoadedModels, self.max_loaded_models, 1, u32::MAX as usize),
+            (Setting::WaitingRequests, Some(self.limits.waiting_requests), 1, u32::MAX as usize),
         ] {
             if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
-                return Err(Error::invalid(field, format!("must be from {least} to {most}, not {value}")));
+                return Err(Error::invalid_setting(
+                    setting,
+                    format!("must be from {least} to {most}, not {value}"),
+                ));
             }
         }
         Ok(())
@@ -209,12 +213,12 @@ impl Config {
         if budget_bytes <= reserved_bytes {
             let (budget, reserved) = (size(budget_bytes), size(reserved_bytes));
             return Err(match self.limits.intake_bytes {
-                Some(_) => Error::invalid(
-                    "intake",
+                Some(_) => Error::invalid_setting(
+                    Setting::IntakeBytes,
                     format!("is {reserved}, which leaves nothing of the budget of {budget}"),
                 ),
-                None => Error::invalid(
-                    "memory",
+                None => Error::invalid_setting(
+                    Setting::MemoryBytes,
                     format!("is {budget}, but taking in requests alone needs {reserved}"),
                 ),
             });
@@ -242,8 +246,9 @@ impl Config {
         let limits = &self.limits;
         Ok(bulkhead_sandbox::Config {
             data_dir: self.data_dir.clone(),
-            cache_dir: cache_dir
-                .ok_or_else(|| Error::invalid("cache_dir", "must be set: there is no home folder"))?,
+            cache_dir: cache_dir.ok_or_else(|| {
+                Error::invalid_setting(Setting::CacheDir, "must be set: there is no home folder")
+            })?,
             limits: bulkhead_sandbox::Limits {
                 memory_bytes: limits.plugin_instance_bytes,
                 start: limits.plugin_start,

@@ -10,6 +10,7 @@ use bulkhead_scheduler::{DeviceId, MAX_GPUS};
 use serde::{Deserialize, Serialize};
 
 use crate::error::quoted;
+use crate::setting::Setting;
 use crate::units::size;
 use crate::{Backend, Config, Error};
 
@@ -59,15 +60,18 @@ impl Devices {
         let backend = if config.backend == Backend::Candle { BackendKind::Candle } else { BackendKind::Cpu };
         let cpu = Runtime::new(backend, threads)?;
 
-        let named = if config.devices.is_empty() { &[config.device] } else { config.devices.as_slice() };
+        let (setting, named) = match config.devices.as_slice() {
+            [] => (Setting::Device, std::slice::from_ref(&config.device)),
+            several => (Setting::Devices, several),
+        };
         let runtimes = match named {
             [Device::Cpu] => Vec::new(),
             [Device::Auto] => open_working_gpus(config.backend, threads),
-            named => open_named_gpus(named, threads)?,
+            named => open_named_gpus(setting, named, threads)?,
         };
         if runtimes.is_empty() && config.gpu_memory_bytes.is_some() {
-            let problem = "is set, but no GPU is in use; leave it out, or see --device";
-            return Err(Error::invalid("gpu_memory", problem));
+            let problem = "is set, but no GPU is in use; leave it out, or see ";
+            return Err(Error::invalid_setting(Setting::GpuMemoryBytes, problem).and_setting(Setting::Device));
         }
         let gpus = runtimes.into_iter().enumerate().map(|(index, (name, runtime))| {
             Gpu::new(DeviceId::gpu(index), name, runtime, config.gpu_memory_bytes)
@@ -82,10 +86,10 @@ impl Devices {
         if gpus.is_empty() && matches!(device, Device::Cuda(_)) {
             let names: Vec<_> = self.gpus.iter().map(|gpu| gpu.name.to_string()).collect();
             let own = if names.is_empty() { Device::Cpu.to_string() } else { names.join(",") };
-            let problem = format!(
-                "is {device}, but the server runs on {own}; leave it out, or start with --device {device}"
-            );
-            return Err(Error::invalid("device", problem));
+            let problem = format!("is {device}, but the server runs on {own}; leave it out, or start with ");
+            return Err(Error::invalid("device", problem)
+                .and_setting(Setting::Device)
+                .and_text(format!(" {device}")));
         }
         Ok(gpus)
     }
@@ -107,7 +111,7 @@ impl Devices {
 fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, Runtime)> {
     let count = match backend {
         Backend::Auto => Runtime::cuda_devices().map_err(|cause| cause.to_string()),
-        _ => Err("--backend is set and --device is not".to_owned()),
+        _ => Err("`backend` is set and `device` is not".to_owned()),
     };
     let count = match count {
         Ok(0) => Err("the NVIDIA driver sees no GPU".to_owned()),
@@ -132,7 +136,11 @@ fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, Runtime)>
     working
 }
 
-fn open_named_gpus(named: &[Device], threads: usize) -> Result<Vec<(Device, Runtime)>, Error> {
+fn open_named_gpus(
+    setting: Setting,
+    named: &[Device],
+    threads: usize,
+) -> Result<Vec<(Device, Runtime)>, Error> {
     let mut ordinals = Vec::new();
     for &device in named {
         let problem = match device {
@@ -144,11 +152,13 @@ fn open_named_gpus(named: &[Device], threads: usize) -> Result<Vec<(Device, Runt
             }
             _ => format!("may list only GPUs, such as cuda:0,cuda:1, and not {device}"),
         };
-        return Err(Error::invalid("device", problem));
+        return Err(Error::invalid_setting(setting, problem));
     }
     let opened = open_gpus(ordinals, threads).into_iter().map(|(name, runtime)| match runtime {
         Ok(runtime) => Ok((name, runtime)),
-        Err(cause) => Err(Error::invalid("device", format!("names {name}, which cannot be used: {cause}"))),
+        Err(cause) => {
+            Err(Error::invalid_setting(setting, format!("names {name}, which cannot be used: {cause}")))
+        }
     });
     opened.collect()
 }
@@ -177,7 +187,7 @@ impl Gpu {
         let limit_bytes = limit_bytes.unwrap_or(memory.free_bytes / 10 * 9);
         if limit_bytes > memory.total_bytes {
             let problem = format!("is {}, but {name} has {}", size(limit_bytes), size(memory.total_bytes));
-            return Err(Error::invalid("gpu_memory", problem));
+            return Err(Error::invalid_setting(Setting::GpuMemoryBytes, problem));
         }
         tracing::info!("using {name} ({}), which passed its start-up check", runtime.device_name());
         Ok(Self { id, name, runtime, limit_bytes })

@@ -1,14 +1,23 @@
 //! One error type, sorted by whose fault the failure is.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
+
+use crate::setting::Setting;
 
 /// A failure, with a message that names its cause and, where there is one, the remedy.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    message: Vec<MessagePart>,
     field: Option<&'static str>,
+    setting: Option<Setting>,
+}
+
+/// Settings are kept apart from the text, which may quote a caller, so that they can be renamed safely.
+#[derive(Clone, Debug)]
+enum MessagePart {
+    Text(String),
+    Setting(Setting),
 }
 
 /// What sort of failure an [`Error`] is.
@@ -43,35 +52,93 @@ impl Error {
         self.kind
     }
 
-    /// The field of the request that is at fault, if it is one field. The message has it in backticks.
+    /// The field of the request, the model's options or the configuration that is at fault, if a single
+    /// field is. The message has its name in backticks.
     pub fn field(&self) -> Option<&str> {
         self.field
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), field: None }
+    /// The setting whose value [`Engine::new`](crate::Engine::new) refused, if that is the cause.
+    pub fn setting(&self) -> Option<Setting> {
+        self.setting
     }
 
+    /// The message, with each setting that it mentions written as `name` returns it.
+    ///
+    /// ```
+    /// # fn show(error: bulkhead_engine::Error) {
+    /// eprintln!("{}", error.message_with(|setting| format!("MYAPP_{}", setting.field().to_uppercase())));
+    /// # }
+    /// ```
+    pub fn message_with(&self, mut name: impl FnMut(Setting) -> String) -> String {
+        let mut message = String::new();
+        for part in &self.message {
+            match part {
+                MessagePart::Text(text) => message += text,
+                MessagePart::Setting(setting) => message += &name(*setting),
+            }
+        }
+        message
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: Vec::new(), field: None, setting: None }.and_text(message)
+    }
+
+    /// A field of a request, or of a model's options, has a wrong value.
     pub(crate) fn invalid(field: &'static str, problem: impl Display) -> Self {
         Self::new(ErrorKind::Invalid, format!("`{field}` {problem}")).at(field)
+    }
+
+    /// A setting has a wrong value.
+    pub(crate) fn invalid_setting(setting: Setting, problem: impl Display) -> Self {
+        let message = vec![MessagePart::Setting(setting), MessagePart::Text(format!(" {problem}"))];
+        Self { kind: ErrorKind::Invalid, message, field: Some(setting.field()), setting: Some(setting) }
     }
 
     pub(crate) fn internal(message: impl Display) -> Self {
         Self::new(ErrorKind::Internal, message)
     }
 
-    /// Says that parameters which a plugin refused were not the caller's.
-    pub(crate) fn in_options_of(mut self, model: &str) -> Self {
-        if self.kind == ErrorKind::Invalid {
-            self.message += &format!(" (it is set in the options of model {})", quoted(model));
-        }
+    /// Appends text to the message.
+    pub(crate) fn and_text(mut self, text: impl Display) -> Self {
+        self.message.push(MessagePart::Text(text.to_string()));
         self
     }
 
+    /// Appends the name of a setting to the message. Formatting the setting into the text instead would
+    /// keep the server from showing it as a flag.
+    pub(crate) fn and_setting(mut self, setting: Setting) -> Self {
+        self.message.push(MessagePart::Setting(setting));
+        self
+    }
+
+    /// Says that the parameters which a plugin refused came from a model's options, not from the caller.
+    pub(crate) fn in_options_of(self, model: &str) -> Self {
+        match self.kind {
+            ErrorKind::Invalid => {
+                self.and_text(format!(" (it is set in the options of model {})", quoted(model)))
+            }
+            _ => self,
+        }
+    }
+
+    /// Records which field is at fault.
     pub(crate) fn at(self, field: &'static str) -> Self {
         Self { field: Some(field), ..self }
     }
 }
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message_with(|setting| match self.setting {
+            Some(at_fault) if at_fault == setting => format!("`{}`", setting.field()),
+            _ => setting.to_string(),
+        }))
+    }
+}
+
+impl std::error::Error for Error {}
 
 impl From<bulkhead_models::Error> for Error {
     fn from(error: bulkhead_models::Error) -> Self {
@@ -112,5 +179,26 @@ pub(crate) fn quoted(text: &str) -> String {
     match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renaming_a_setting_leaves_a_callers_words_alone() {
+        let error = Error::new(ErrorKind::DoesNotFit, "\"`Config::memory_bytes`\" is too large; raise ")
+            .and_setting(Setting::MemoryBytes)
+            .and_text(" or ")
+            .and_setting(Setting::IntakeBytes);
+        assert_eq!(
+            error.to_string(),
+            "\"`Config::memory_bytes`\" is too large; raise `Config::memory_bytes` or `Limits::intake_bytes`"
+        );
+        assert_eq!(
+            error.message_with(|setting| setting.field().to_uppercase()),
+            "\"`Config::memory_bytes`\" is too large; raise MEMORY_BYTES or INTAKE_BYTES"
+        );
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bulkhead_models::ENCODE_SCRATCH_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::setting::Setting;
 use crate::units::size;
 use crate::{Error, ErrorKind};
 
@@ -37,8 +38,8 @@ impl Intake {
         let (scratch_bytes, transfer_bytes) = (ENCODERS as u64 * ENCODE_SCRATCH_BYTES, share_bytes / 4);
         let capacity_bytes = (share_bytes - transfer_bytes).saturating_sub(scratch_bytes);
         if capacity_bytes == 0 {
-            return Err(Error::invalid(
-                "intake",
+            return Err(Error::invalid_setting(
+                Setting::IntakeBytes,
                 format!("must be more than {}", size(scratch_bytes / 3 * 4)),
             ));
         }
@@ -107,9 +108,12 @@ impl Reservation {
         let spared_bytes = if total_bytes > HUGE_TEXT_BYTES { self.capacity_bytes / 8 } else { 0 };
         if total_bytes > self.capacity_bytes - spared_bytes {
             let (total, room) = (size(total_bytes as u64), size((self.capacity_bytes - spared_bytes) as u64));
-            let message =
-                format!("the request would take {total} of memory, and the `intake` limit leaves {room}");
-            return Err(Error::new(ErrorKind::TooLarge, message));
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format!("the request would take {total} of memory, and the "),
+            )
+            .and_setting(Setting::IntakeBytes)
+            .and_text(format!(" limit leaves {room}")));
         }
         let share = self.permit.semaphore().clone();
         match share.clone().try_acquire_many_owned(bytes as u32) {

@@ -37,6 +37,7 @@ mod plugins;
 mod process;
 mod registry;
 mod request;
+mod setting;
 mod status;
 #[doc(hidden)]
 pub mod tools;
@@ -51,6 +52,7 @@ pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::init;
 pub use registry::{DType, ModelOptions, Quantize};
 pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
+pub use setting::Setting;
 pub use status::{
     DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
     StepTotals, TokenCounts,

@@ -1,6 +1,7 @@
 //! The `bulkhead` command: the server, and the tools that go with it.
 
 mod cli;
+mod flags;
 mod http;
 
 use std::process::ExitCode;
@@ -14,7 +15,7 @@ fn main() -> ExitCode {
         // As after `| head`.
         Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", flags::message_with_causes(&error));
             ExitCode::FAILURE
         }
     }

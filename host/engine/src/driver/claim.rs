@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::resident::Loaded;
 use super::sampler::{Event, Sampler};
 use super::{Driver, Lexicon, Placement, Recipe, State, stopped};
+use crate::setting::Setting;
 use crate::units::size;
 use crate::{Error, ErrorKind};
 
@@ -84,10 +85,9 @@ impl Driver {
     pub(super) fn explain(&self, state: &State, recipes: &[Recipe], refusal: Refusal) -> Error {
         let Refusal::Memory { device, needed_bytes, pinned_bytes } = refusal else {
             let most = self.config.max_loaded_models;
-            let message = format!(
-                "--max-loaded-models is {most}, and pinned models take every place; unpin one or raise it"
-            );
-            return Error::new(ErrorKind::DoesNotFit, message);
+            return Error::new(ErrorKind::DoesNotFit, "")
+                .and_setting(Setting::MaxLoadedModels)
+                .and_text(format!(" is {most}, and pinned models take every place; unpin one or raise it"));
         };
         let weights = recipes.iter().find_map(|recipe| match recipe {
             Recipe::Model(Placement { weights, need }) if need.device() == device => {
@@ -95,9 +95,9 @@ impl Driver {
             }
             _ => None,
         });
-        let (memory, flag, limit_bytes) = match self.gpu(device) {
-            Some(gpu) => (format!("GPU memory on {}", gpu.name), "--gpu-memory", gpu.limit_bytes),
-            None => ("memory".into(), "--memory", self.config.budget()[device]),
+        let (memory, setting, limit_bytes) = match self.gpu(device) {
+            Some(gpu) => (format!("GPU memory on {}", gpu.name), Setting::GpuMemoryBytes, gpu.limit_bytes),
+            None => ("memory".into(), Setting::MemoryBytes, self.config.budget()[device]),
         };
         let needs = format!("this needs {} of {memory}{}", size(needed_bytes), weights.unwrap_or_default());
         if needed_bytes.saturating_add(pinned_bytes) <= limit_bytes {
@@ -107,11 +107,12 @@ impl Driver {
             return Error::new(ErrorKind::Overloaded, message);
         }
         let remedy = if needed_bytes > limit_bytes {
-            format!("; raise {flag}")
+            "; raise ".into()
         } else {
-            format!(", of which pinned models hold {}; unpin one or raise {flag}", size(pinned_bytes))
+            format!(", of which pinned models hold {}; unpin one or raise ", size(pinned_bytes))
         };
         Error::new(ErrorKind::DoesNotFit, format!("{needs}, and the budget is {}{remedy}", size(limit_bytes)))
+            .and_setting(setting)
     }
 }
 

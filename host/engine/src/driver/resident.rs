@@ -58,7 +58,7 @@ impl Recipe {
                     tracing::warn!(
                         model = weights.source,
                         "the model goes to the CPU, since no GPU's budget has {} beside the pinned models; \
-                         quantize it, unpin one or raise --gpu-memory",
+                         quantize it, unpin one or raise the GPU memory budget",
                         size(weights.least_bytes(gpu))
                     );
                 }

@@ -11,6 +11,7 @@ use super::{Attempt, PluginUsage};
 use crate::driver::{Demand, Recipe};
 use crate::intake::Reservation;
 use crate::registry::{Inspected, Weights};
+use crate::setting::Setting;
 use crate::units::size;
 use crate::{Engine, Error, ErrorKind, Input, Request};
 
@@ -195,8 +196,8 @@ fn output_limit(
 ) -> Result<usize, Error> {
     let (fits, device) = room.tokens_in(8, prompt);
     let total = prompt.saturating_add(asked.unwrap_or(1));
-    let (limit, remedy) = if total > context {
-        (format!("the context holds {context}"), "")
+    let (limit, budget) = if total > context {
+        (format!("the context holds {context}"), None)
     } else if total > fits {
         let whole = Room { bytes: room.bytes + room.device.bytes(room.taken_bytes), ..*room };
         if total <= whole.tokens_in(8, prompt).0 {
@@ -207,7 +208,7 @@ fn output_limit(
         }
         (
             format!("the {} that the budget has left for them hold {fits}", size(room.bytes[device])),
-            if device == DeviceId::HOST { ", or raise --memory" } else { ", or raise --gpu-memory" },
+            Some(if device == DeviceId::HOST { Setting::MemoryBytes } else { Setting::GpuMemoryBytes }),
         )
     } else {
         // An open-ended request leaves an eighth, or no other could be admitted beside it.
@@ -220,6 +221,10 @@ fn output_limit(
         }
         None => ("input", format!("`input` has {prompt} tokens and the reply needs one")),
     };
-    let message = format!("{tokens}, which makes {total}, but {limit}; ask for fewer{remedy}");
-    Err(Error::new(ErrorKind::DoesNotFit, message).at(field))
+    let message = format!("{tokens}, which makes {total}, but {limit}; ask for fewer");
+    let error = Error::new(ErrorKind::DoesNotFit, message).at(field);
+    Err(match budget {
+        Some(setting) => error.and_text(", or raise ").and_setting(setting),
+        None => error,
+    })
 }

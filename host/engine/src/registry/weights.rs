@@ -7,6 +7,7 @@ use bulkhead_scheduler::{DeviceId, Key, Kind, Need};
 
 use super::inspect::{Inspector, key};
 use crate::device::{CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS};
+use crate::setting::Setting;
 use crate::{Device, Error, ModelOptions, Quantize};
 
 /// A model that names no device goes to the CPU rather than to a GPU with no room for a sequence this long.
@@ -45,10 +46,10 @@ impl Inspector {
         let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
         let q8 = model.quantize == Some(Quantize::Q8) || (self.quantizes && model.dtype.is_none());
         if q8 && !checkpoint.can_quantize() {
-            let problem = format!(
-                "is not supported for the family of {source}; leave it out, or under --quantize give this model a `dtype`"
-            );
-            return Err(Error::invalid("quantize", problem));
+            let problem = format!("is not supported for the family of {source}; leave it out, or under ");
+            return Err(Error::invalid("quantize", problem)
+                .and_setting(Setting::Quantize)
+                .and_text(" give this model a `dtype`"));
         }
 
         if gpus.iter().any(|gpu| !checkpoint.runs_on(&gpu.runtime)) {

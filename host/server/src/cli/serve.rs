@@ -12,6 +12,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
 use super::settings::Settings;
+use crate::flags;
 use crate::http::{self, App};
 
 const DEFAULT_SHUTDOWN_WAIT: Duration = Duration::from_secs(30);
@@ -98,10 +99,11 @@ async fn load_at_start(engine: &Engine, config: &Config, settings: &Settings) ->
         match engine.load(&model.name).await {
             Ok(()) => {}
             Err(error) if index == 0 && *model.options == config.models[0].1 => {
-                let problem = anyhow!("cannot load the default model {:?}: {error}", model.name);
+                let problem =
+                    anyhow!(error.clone()).context(format!("cannot load the default model {:?}", model.name));
                 return Err(settings.blame_model(&model.name, error.field(), problem));
             }
-            Err(error) => tracing::error!(model = model.name, "cannot load it: {error}"),
+            Err(error) => tracing::error!(model = model.name, "cannot load it: {}", flags::message(&error)),
         }
     }
     Ok(())

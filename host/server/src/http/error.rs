@@ -13,6 +13,8 @@ use bulkhead_engine::ErrorKind;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::flags;
+
 /// A message may quote what the caller sent, which may be megabytes.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
@@ -137,7 +139,7 @@ impl From<bulkhead_engine::Error> for ApiError {
             ErrorKind::Download => StatusCode::BAD_GATEWAY,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { field: error.field().map(Into::into), ..Self::new(status, error) }
+        Self { field: error.field().map(Into::into), ..Self::new(status, flags::message(&error)) }
     }
 }
 

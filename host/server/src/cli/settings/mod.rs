@@ -20,6 +20,7 @@ use serde::Deserialize;
 pub use local::Local;
 
 use super::progress;
+use crate::flags;
 use devices::DeviceList;
 use file::Places;
 use limits::Limits;
@@ -176,7 +177,7 @@ impl Settings {
             std::fs::create_dir_all(folder)
                 .map_err(|error| self.blame(key, anyhow!("cannot create `{key}` {folder:?}: {error}")))?;
         }
-        Engine::new(config).map_err(|error| self.blame(error.field().unwrap_or_default(), error.clone()))
+        Engine::new(config).map_err(|error| self.blame(error.setting().map_or("", flags::key), error))
     }
 }
 

@@ -32,8 +32,13 @@ impl Settings {
             models.push((DEFAULT_MODEL.into(), ModelOptions::new(DEFAULT_MODEL)));
         }
         for (name, options) in &models {
-            tools::check_model(name, options, limits)
-                .map_err(|error| self.blame_model(name, error.field(), anyhow!("model {name:?}: {error}")))?;
+            tools::check_model(name, options, limits).map_err(|error| {
+                self.blame_model(
+                    name,
+                    error.field(),
+                    anyhow!(error.clone()).context(format!("model {name:?}")),
+                )
+            })?;
         }
         Ok(models)
     }

@@ -20,6 +20,7 @@ pub use traffic::Traffic;
 
 use super::openai::MAX_PROMPTS;
 use super::{ApiError, App, State};
+use crate::flags;
 use history::Sample;
 
 /// TGI's description of a server, here of the default model.
@@ -50,7 +51,7 @@ fn check_health(app: &App) -> Result<(), ApiError> {
     if *app.stopping.borrow() {
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"));
     }
-    let health = app.engine.health();
+    let health = app.engine.health().map_err(|error| flags::message(&error));
     // Probes are not logged, so a change is.
     match (&health, app.was_healthy.swap(health.is_ok(), Ordering::Relaxed)) {
         (Err(error), true) => tracing::error!("unhealthy: {error}"),
