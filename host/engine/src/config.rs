@@ -245,7 +245,6 @@ impl Config {
         let cache_dir = self.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("bulkhead")));
         let limits = &self.limits;
         Ok(bulkhead_sandbox::Config {
-            data_dir: self.data_dir.clone(),
             cache_dir: cache_dir.ok_or_else(|| {
                 Error::invalid_setting(Setting::CacheDir, "must be set: there is no home folder")
             })?,

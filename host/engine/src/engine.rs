@@ -10,6 +10,7 @@ use bulkhead_scheduler::Key;
 
 use crate::driver::{Demand, Driver, Recipe};
 use crate::intake::Intake;
+use crate::plugin_registry::PluginRegistry;
 use crate::registry::{Entry, Inspected, Registry, Turn};
 use crate::status::Recent;
 use crate::{Config, Error, ModelOptions};
@@ -26,6 +27,7 @@ pub(crate) struct Parts {
     pub driver: Arc<Driver>,
     pub registry: Arc<Registry>,
     pub sandbox: Sandbox,
+    pub plugins: PluginRegistry,
     pub intake: Intake,
     pub backend: String,
     pub generated_tokens: AtomicU64,
@@ -42,6 +44,7 @@ impl Engine {
         let scheduler = config.scheduler(&inspector.devices)?;
         let intake = Intake::new(scheduler.reserved_bytes, config.limits.waiting_requests)?;
         let sandbox = Sandbox::new(config.sandbox()?)?;
+        let plugins = PluginRegistry::open(config.data_dir.as_deref(), &sandbox)?;
         let backend = inspector.devices.describe();
         let driver = Driver::start(scheduler, inspector.devices.gpus.clone(), &sandbox)?;
         let registry = Registry::open(&config, inspector, driver.clone()).inspect_err(|_| driver.stop())?;
@@ -50,6 +53,7 @@ impl Engine {
             driver,
             registry: Arc::new(registry),
             sandbox,
+            plugins,
             intake,
             backend,
             generated_tokens: AtomicU64::new(0),

@@ -157,7 +157,6 @@ impl From<bulkhead_sandbox::Error> for Error {
         use bulkhead_sandbox::Error::*;
         let kind = match &error {
             Invalid(_) => ErrorKind::Invalid,
-            Unknown(_) => ErrorKind::NotFound,
             TooLarge(_) => ErrorKind::TooLarge,
             Failed { .. } => ErrorKind::Plugin,
             Busy(_) => ErrorKind::Overloaded,

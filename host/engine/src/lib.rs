@@ -33,11 +33,15 @@ mod engine;
 mod error;
 mod generate;
 mod intake;
+mod message;
+mod plugin_registry;
+mod plugin_test;
 mod plugins;
 mod process;
 mod registry;
 mod request;
 mod setting;
+mod shared_folder;
 mod status;
 #[doc(hidden)]
 pub mod tools;
@@ -48,10 +52,11 @@ pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind};
 pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
+pub use message::Message;
 pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::init;
 pub use registry::{DType, ModelOptions, Quantize};
-pub use request::{Chat, Input, Message, PluginCall, Request, Sampling};
+pub use request::{Chat, Input, PluginCall, Request, Sampling};
 pub use setting::Setting;
 pub use status::{
     DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,

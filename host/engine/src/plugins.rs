@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::driver::Lexicon;
 use crate::error::quoted;
+use crate::plugin_registry::Registered;
 use crate::process::may_stall;
 use crate::registry::Entry;
 use crate::{Engine, Error, ErrorKind, ModelOptions, PluginCall};
@@ -93,12 +94,12 @@ impl Engine {
     ) -> Result<PluginInfo, Error> {
         let PluginLimits { memory_bytes, start_ms, step_ms } = limits;
         let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
-        Ok(self.describe(&self.0.sandbox.upload(name, file, limits).await?))
+        Ok(self.describe(self.0.plugins.upload(name, file, limits).await?))
     }
 
     /// Sets what a plugin's `init` is given.
     pub async fn configure_plugin(&self, name: &str, config: &Value) -> Result<PluginInfo, Error> {
-        Ok(self.describe(&self.0.sandbox.configure(name, &config.to_string()).await?))
+        Ok(self.describe(self.0.plugins.configure(name, &config.to_string()).await?))
     }
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
@@ -115,23 +116,23 @@ impl Engine {
             return Err(Error::new(ErrorKind::Conflict, message));
         }
         // The task keeps the turn, since the removal goes on if the caller leaves.
-        let (sandbox, reference) = (self.0.sandbox.clone(), reference.to_owned());
+        let (plugins, reference) = (self.0.plugins.clone(), reference.to_owned());
         let remove = async move {
             let _turn = turn;
-            sandbox.remove(&reference).await
+            plugins.remove(&reference).await
         };
-        Ok(tokio::spawn(remove).await??)
+        tokio::spawn(remove).await?
     }
 
     /// The plugin called `NAME` or `NAME@sha256:DIGEST`.
     pub fn plugin(&self, reference: &str) -> Result<PluginInfo, Error> {
-        Ok(self.describe(&may_stall(|| self.0.sandbox.resolve(reference))?))
+        Ok(self.describe(may_stall(|| self.0.plugins.get(reference))?))
     }
 
     /// Every plugin, the built-in ones too.
     pub fn plugins(&self) -> Result<Vec<PluginInfo>, Error> {
-        let (plugins, totals) = (may_stall(|| self.0.sandbox.list())?, self.0.sandbox.totals());
-        Ok(plugins.iter().map(|plugin| describe(plugin, &totals)).collect())
+        let (plugins, totals) = (may_stall(|| self.0.plugins.list())?, self.0.sandbox.totals());
+        Ok(plugins.into_iter().map(|plugin| describe(plugin, &totals)).collect())
     }
 
     /// The totals of the plugins that requests have wanted, by name. Unlike
@@ -144,12 +145,12 @@ impl Engine {
         self.0.sandbox.totals().into_iter().map(entry).collect()
     }
 
-    fn describe(&self, plugin: &Plugin) -> PluginInfo {
+    fn describe(&self, plugin: Registered) -> PluginInfo {
         describe(plugin, &self.0.sandbox.totals())
     }
 
     pub(crate) fn resolve(&self, call: &PluginCall, kind: Kind) -> Result<Plugin, Error> {
-        let plugin = may_stall(|| self.0.sandbox.resolve(&call.name))?;
+        let plugin = may_stall(|| self.0.plugins.get(&call.name))?.plugin;
         if plugin.kind() != kind {
             let message = format!("plugin {} is a {}, not a {kind}", quoted(&call.name), plugin.kind());
             return Err(Error::new(ErrorKind::Invalid, message));
@@ -172,8 +173,7 @@ impl Engine {
         let template_model = model.template_model(lexicon);
         tokio::spawn(async move {
             let _turn = turn;
-            let mut builtins: Vec<_> =
-                may_stall(|| sandbox.list()).into_iter().flatten().filter(Plugin::is_builtin).collect();
+            let mut builtins = sandbox.builtins().to_vec();
             // Every chat needs the template.
             builtins.sort_by_key(|plugin| plugin.kind() != Kind::Template);
             for plugin in builtins {
@@ -188,7 +188,7 @@ impl Engine {
     }
 }
 
-fn describe(plugin: &Plugin, totals: &BTreeMap<String, Totals>) -> PluginInfo {
+fn describe(Registered { plugin, versions }: Registered, totals: &BTreeMap<String, Totals>) -> PluginInfo {
     let bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms } = plugin.limits();
     PluginInfo {
         name: plugin.name().into(),
@@ -199,7 +199,7 @@ fn describe(plugin: &Plugin, totals: &BTreeMap<String, Totals>) -> PluginInfo {
         },
         digest: plugin.digest().into(),
         builtin: plugin.is_builtin(),
-        versions: plugin.versions(),
+        versions,
         config: serde_json::from_str(plugin.config_json()).unwrap_or_default(),
         limits: PluginLimits { memory_bytes, start_ms, step_ms },
         totals: summarise(totals.get(plugin.name()).copied().unwrap_or_default(), plugin.is_builtin()),

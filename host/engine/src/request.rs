@@ -7,6 +7,7 @@ use bulkhead_models::Defaults;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::message::Message;
 use crate::{Error, Limits};
 
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -71,10 +72,6 @@ pub struct Chat {
     /// Added to the `variables` parameter of whichever template renders it.
     pub variables: Map<String, Value>,
 }
-
-/// One turn of a [`Chat`]. It deserializes from any of OpenAI's message shapes.
-#[derive(Clone, Debug)]
-pub struct Message(pub(crate) bulkhead_sandbox::Message);
 
 /// A plugin and its parameters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -219,20 +216,6 @@ impl Chat {
 
     pub(crate) fn tools_json(&self) -> Option<String> {
         serde_json::to_string(&self.tools).ok().filter(|_| !self.tools.is_empty())
-    }
-}
-
-impl Message {
-    /// A turn of plain text, for a role such as `system`, `user` or `assistant`.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self(bulkhead_sandbox::Message::new(role, content))
-    }
-}
-
-impl<'de> Deserialize<'de> for Message {
-    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let message = bulkhead_sandbox::Message::from_openai(&Value::deserialize(from)?);
-        message.map(Self).map_err(serde::de::Error::custom)
     }
 }
 

@@ -4,12 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bulkhead_models::Files;
-use bulkhead_sandbox::harness::{self, Subject};
 use bulkhead_sandbox::{Init, Kind};
 
-pub use bulkhead_sandbox::harness::{CaseResult, Findings, Outcome, Summary, Walks};
-
 pub use crate::intake::Reservation;
+use crate::plugin_test::{self, Subject};
+pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 pub use crate::process::runtime;
 use crate::registry::Weights;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
@@ -85,8 +84,11 @@ pub async fn test_plugin(
     let is_file = path.is_file() || test.plugin.ends_with(".wasm") || test.plugin.contains('/');
     let unknown =
         |error| Error::new(ErrorKind::NotFound, format!("there is no such crate or file, and {error}"));
-    let mut plugin =
-        if is_file { sandbox.open(path).await? } else { sandbox.resolve(&test.plugin).map_err(unknown)? };
+    let mut plugin = if is_file {
+        sandbox.open(&path.file_stem().unwrap_or_default().to_string_lossy(), path).await?
+    } else {
+        engine.0.plugins.get(&test.plugin).map_err(unknown)?.plugin
+    };
     if let Some(config) = &test.config {
         plugin = plugin.with_config(&config.to_string())?;
     }
@@ -101,5 +103,5 @@ pub async fn test_plugin(
             _ => Init::Template(model.template_model(claim.lexicon())),
         }
     };
-    Ok(harness::run(sandbox, &Subject { plugin, init, walks: test.walks }, &test.cases, on_case).await?)
+    Ok(plugin_test::run(sandbox, &Subject { plugin, init, walks: test.walks }, &test.cases, on_case).await?)
 }

@@ -8,17 +8,18 @@
 #[expect(dead_code, reason = "the tests use the rest")]
 mod model;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::{Filter, FilterRequest, Init, Sandbox, Token};
+use bulkhead_sandbox::{Config, Filter, FilterRequest, Init, Limits, Sandbox, Token};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use serde_json::{Value, json};
 
-use crate::model::{MODEL, config, filter_request, read_shared};
+use crate::model::{MODEL, filter_request};
 
 fn main() -> ExitCode {
     bulkhead_sandbox::run_helper_if_asked();
@@ -54,9 +55,10 @@ struct Times {
 }
 
 async fn measure() -> Times {
-    let sandbox = Sandbox::new(config()).unwrap();
+    let cache_dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugin-cache");
+    let sandbox = Sandbox::new(Config { cache_dir, limits: Limits::default() }).unwrap();
     let init = Init::Filter(MODEL.tokenizer.clone());
-    let prepared = sandbox.prepare(&sandbox.resolve("grammar").unwrap(), init).await.unwrap();
+    let prepared = sandbox.prepare(sandbox.builtin("grammar").unwrap(), init).await.unwrap();
     let image = prepared.map().unwrap();
     println!("image {} bytes, instance at most {} bytes", prepared.image_bytes(), prepared.instance_bytes());
     let start =
@@ -71,7 +73,9 @@ async fn measure() -> Times {
 
     let mut factory = ParserFactory::new_simple(&(Arc::new(Native::new()) as TokEnv)).unwrap();
     factory.quiet();
-    for line in read_shared("schemas/cases.jsonl").lines() {
+    let shared =
+        std::env::var_os("BULKHEAD_SHARED").expect("set BULKHEAD_SHARED to the folder of shared data");
+    for line in std::fs::read_to_string(Path::new(&shared).join("schemas/cases.jsonl")).unwrap().lines() {
         let case: Value = serde_json::from_str(line).unwrap();
         for text in case["accept"].as_array().unwrap() {
             let tokens = MODEL.tokenizer.encoder.encode(text.as_str().unwrap().as_bytes());
@@ -144,7 +148,7 @@ impl Native {
         let vocabulary = &MODEL.tokenizer.vocabulary;
         let word = |token| {
             let marker = MODEL.special.contains(&token).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
-            [marker.as_slice(), vocabulary.spelling(token)].concat()
+            [marker.as_slice(), vocabulary.token_bytes(token)].concat()
         };
         let size = vocabulary.size() as u32;
         Native(TokTrie::from(&TokRxInfo::new(size, MODEL.end), &(0..size).map(word).collect::<Vec<_>>()))

@@ -32,7 +32,6 @@ pub(crate) fn all(limits: &Limits) -> Vec<Plugin> {
             name: name.to_owned(),
             kind,
             config_json: "{}".into(),
-            versions: [digest.clone()].into(),
             code: Arc::new(Code { digest, source: Source::Builtin(wasm) }),
             limits: limits.lowered(PluginLimits { memory_bytes, ..PluginLimits::default() }),
         }

@@ -21,8 +21,8 @@ pub(crate) fn digest_of(bytes: &[u8]) -> String {
     format!("sha256:{}", hex(&Sha256::digest(bytes)))
 }
 
-/// [`digest_of`] for a file too large to hold in memory.
-pub(crate) fn digest_of_stream(stream: impl Read) -> io::Result<String> {
+/// A plugin's digest, computed without holding its whole file in memory.
+pub fn digest_of_stream(stream: impl Read) -> io::Result<String> {
     let (mut stream, mut hasher) = (BufReader::new(stream), Sha256::new());
     while let chunk @ [_, ..] = stream.fill_buf()? {
         hasher.update(chunk);
@@ -30,13 +30,6 @@ pub(crate) fn digest_of_stream(stream: impl Read) -> io::Result<String> {
         stream.consume(bytes);
     }
     Ok(format!("sha256:{}", hex(&hasher.finalize())))
-}
-
-/// The hexadecimal part of a well-formed digest.
-pub(crate) fn hex_part(digest: &str) -> Option<&str> {
-    let is_hex =
-        |hex: &&str| hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-    digest.strip_prefix("sha256:").filter(is_hex)
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {

@@ -14,9 +14,6 @@ pub enum Error {
     /// The caller's params, upload, config, name or limits are wrong.
     #[error("{0}")]
     Invalid(String),
-    /// There is no such plugin or version.
-    #[error("{0}")]
-    Unknown(String),
     /// An upload or a config is over its size limit.
     #[error("{0}")]
     TooLarge(String),

@@ -58,8 +58,18 @@ impl Vocabulary {
         self.offsets.len().saturating_sub(1)
     }
 
+    /// The control tokens.
+    pub fn special_tokens(&self) -> &[Token] {
+        &self.special
+    }
+
+    /// The tokens that end a sequence.
+    pub fn end_tokens(&self) -> &[Token] {
+        &self.end
+    }
+
     /// What a token spells, which is nothing for an id out of range.
-    pub fn spelling(&self, token: Token) -> &[u8] {
+    pub fn token_bytes(&self, token: Token) -> &[u8] {
         let offset = |index: usize| self.offsets.get(index).map(|&offset| offset as usize);
         let range = offset(token as usize).zip(offset(token as usize + 1));
         range.and_then(|(start, end)| self.bytes.get(start..end)).unwrap_or_default()

@@ -4,7 +4,7 @@
 //!
 //! | Form | What it is | Made by |
 //! |---|---|---|
-//! | [`Plugin`] | Wasm code with its config and limits | [`Sandbox::resolve`] |
+//! | [`Plugin`] | Wasm code with its config and limits | [`Sandbox::open`], [`Sandbox::builtin`], [`Plugin::new`] |
 //! | [`Prepared`] | machine code and the memory that `init` left, on disk | [`Sandbox::prepare`] |
 //! | [`Image`] | the same, mapped into this process | [`Prepared::map`] |
 //! | an instance | a copy-on-write view of the image, for one request | [`Prepared::start_filter`], [`Prepared::render`], [`Prepared::route`] |
@@ -18,31 +18,26 @@ mod compile;
 mod constraint;
 mod digest;
 mod error;
-mod folder;
-pub mod harness;
 mod init;
 mod limits;
-mod message;
 mod plugin;
 mod prepared;
 mod records;
 mod runtime;
 mod sandbox;
-mod store;
 mod totals;
 
 pub use compile::run_helper_if_asked;
 pub use constraint::Constraint;
+pub use digest::digest_of_stream;
 pub use error::Error;
-pub use folder::{Folder, Writer};
 pub use init::{Encoder, Init, TemplateModel, Tokenizer, Vocabulary};
 pub use limits::{Limits, PluginLimits};
-pub use message::{Message, ToolCall};
-pub use plugin::{Kind, Plugin};
+pub use plugin::{Code, Kind, Plugin, check_config};
 pub use prepared::{Filter, Image, Prepared};
 pub use records::{
-    Decision, Ending, FilterRequest, Prompt, Residency, RouterModel, RouterRequest, Segment, TemplateRequest,
-    Usage,
+    Decision, Ending, FilterRequest, Message, Prompt, Residency, RouterModel, RouterRequest, Segment,
+    TemplateRequest, ToolCall, Usage,
 };
 pub use sandbox::{Config, Sandbox};
 pub use totals::{Cause, Totals};

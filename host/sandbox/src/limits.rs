@@ -58,7 +58,7 @@ pub struct PluginLimits {
 
 impl Limits {
     /// Refuses what an owner may not ask for.
-    pub(crate) fn permit(&self, asked: PluginLimits) -> Result<(), Error> {
+    pub fn check(&self, asked: PluginLimits) -> Result<(), Error> {
         let limits = [
             ("memory", asked.memory_bytes, self.memory_bytes, "bytes"),
             ("start_ms", asked.start_ms, self.start.as_millis() as u64, "ms"),
@@ -76,7 +76,7 @@ impl Limits {
     }
 
     /// The limits for one plugin. The operator's win, since they may have fallen since the upload.
-    pub(crate) fn lowered(&self, asked: PluginLimits) -> Limits {
+    pub fn lowered(&self, asked: PluginLimits) -> Limits {
         let time = |asked_ms: Option<u64>, most| asked_ms.map_or(most, Duration::from_millis).min(most);
         Limits {
             memory_bytes: asked.memory_bytes.unwrap_or(u64::MAX).min(self.memory_bytes),

@@ -20,12 +20,16 @@ pub struct Plugin {
     pub(crate) kind: Kind,
     pub(crate) code: Arc<Code>,
     pub(crate) config_json: Arc<str>,
-    pub(crate) versions: Arc<[String]>,
     /// The operator's limits, lowered to the plugin's own.
     pub(crate) limits: Limits,
 }
 
 impl Plugin {
+    /// Puts together a plugin whose code and config were checked earlier, as a stored upload's were.
+    pub fn new(name: &str, kind: Kind, code: Arc<Code>, config_json: &str, limits: Limits) -> Plugin {
+        Plugin { name: name.to_owned(), kind, code, config_json: config_json.into(), limits }
+    }
+
     /// The name, without a digest.
     pub fn name(&self) -> &str {
         &self.name
@@ -51,9 +55,9 @@ impl Plugin {
         &self.config_json
     }
 
-    /// The digests kept under its name, oldest first. The last is the current one.
-    pub fn versions(&self) -> Vec<String> {
-        self.versions.to_vec()
+    /// The plugin's Wasm.
+    pub fn code(&self) -> &Arc<Code> {
+        &self.code
     }
 
     /// The limits in effect. None is absent.
@@ -67,7 +71,7 @@ impl Plugin {
 
     /// The same plugin with another config, which is not stored.
     pub fn with_config(&self, json: &str) -> Result<Plugin, Error> {
-        Ok(Plugin { config_json: checked_config(&self.name, json)?.into(), ..self.clone() })
+        Ok(Plugin { config_json: check_config(&self.name, json)?.into(), ..self.clone() })
     }
 
     /// The CPU time of `init`. An upload's is short because others wait for the compiler meanwhile.
@@ -77,7 +81,8 @@ impl Plugin {
     }
 }
 
-pub(crate) fn checked_config<'a>(name: &str, json: &'a str) -> Result<&'a str, Error> {
+/// Checks that a config is JSON of a permitted size, and returns it without surrounding whitespace.
+pub fn check_config<'a>(name: &str, json: &'a str) -> Result<&'a str, Error> {
     if json.len() > MAX_CONFIG_BYTES {
         return Err(Error::TooLarge(format!(
             "the config of plugin `{name}` has {} bytes, over the limit of {MAX_CONFIG_BYTES}; \
@@ -115,7 +120,7 @@ impl fmt::Display for Kind {
 }
 
 /// A plugin's Wasm. This process never parses it.
-pub(crate) struct Code {
+pub struct Code {
     pub(crate) digest: String,
     pub(crate) source: Source,
 }
@@ -127,7 +132,18 @@ pub(crate) enum Source {
 }
 
 impl Code {
-    pub(crate) fn size_bytes(&self) -> io::Result<u64> {
+    /// The Wasm in an open file. The digest is verified when the code is compiled.
+    pub fn from_file(digest: &str, file: File) -> Code {
+        Code { digest: digest.to_owned(), source: Source::File(file) }
+    }
+
+    /// `sha256:` followed by the hash of the Wasm.
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+
+    /// The size of the Wasm. This fails if its file can no longer be read.
+    pub fn size_bytes(&self) -> io::Result<u64> {
         match &self.source {
             Source::Builtin(wasm) => Ok(wasm.len() as u64),
             Source::File(file) => Ok(file.metadata()?.len()),
@@ -135,7 +151,7 @@ impl Code {
     }
 
     /// Copies in pieces, and by offset because threads share the file.
-    pub(crate) fn write_to(&self, out: &mut impl io::Write) -> io::Result<()> {
+    pub fn write_to(&self, out: &mut impl io::Write) -> io::Result<()> {
         let file = match &self.source {
             Source::Builtin(wasm) => return out.write_all(wasm),
             Source::File(file) => file,

@@ -158,11 +158,11 @@ impl Filter {
 
     /// Gives the last tokens and ends the instance. An error must fail the request.
     pub async fn finish(&mut self, appended: &[Token], ending: Ending) -> Result<(), Error> {
-        self.judge(appended, ending).await?
+        self.finish_with_verdict(appended, ending).await?
     }
 
     /// The same, with an error that the filter returned kept apart from a trap or a passed limit.
-    pub(crate) async fn judge(
+    pub async fn finish_with_verdict(
         &mut self,
         appended: &[Token],
         ending: Ending,

@@ -4,11 +4,53 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::Token;
 use crate::error::{Fault, clip};
-use crate::{Message, Token};
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// Usually `system`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// The text. A turn that only calls tools may have none.
+    pub content: Option<String>,
+    /// What the assistant thought before it answered.
+    pub reasoning: Option<String>,
+    /// The tools that the assistant called.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a `tool` message answers.
+    pub tool_call_id: Option<String>,
+    /// A JSON object of other fields, such as `name`.
+    pub extra_json: String,
+}
+
+/// An assistant's call of a tool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    /// Pairs the call with its answer. May be empty.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// As the model wrote them, so not always valid JSON.
+    pub arguments_json: String,
+}
+
+impl Message {
+    /// A turn that is only text.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
+        Message {
+            role: role.into(),
+            content: Some(content.into()),
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            extra_json: "{}".into(),
+        }
+    }
+}
 
 /// The sequence that a filter is started for.
 #[derive(Clone, Debug)]

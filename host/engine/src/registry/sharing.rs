@@ -5,12 +5,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, MutexGuard};
 
-use bulkhead_sandbox::Writer;
 use tokio::sync::OwnedMutexGuard;
 
 use super::store::{self, Contents, Record, Revision, Store};
 use super::{Entry, Registry};
 use crate::process::may_stall;
+use crate::shared_folder::Writer;
 use crate::{Error, ErrorKind, ModelOptions};
 
 const MAX_MODELS: usize = 4096;

@@ -1,20 +1,21 @@
-//! Registrations on disk, in a folder that replicas may share.
+//! Registered models on disk, in a folder that replicas may share.
 //!
 //! ```text
 //! HEX.json      a `Record`, named by the digest of the model's name
 //! HEX.removed   empty: the configuration has this name, and it was removed since the last start
-//! .revision     random, and replaced before each change, so that one read shows whether to read more
+//! .revision     a random number that is replaced before each change, so one read detects a change
 //! ```
 
 use std::collections::HashSet;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use bulkhead_sandbox::{Folder, Writer};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Error, ModelOptions};
+use super::options::ModelOptions;
+use crate::error::Error;
+use crate::shared_folder::{Folder, Writer, io_error};
 
 const VERSION: u32 = 1;
 const REVISION: &str = ".revision";
@@ -26,8 +27,8 @@ pub(super) struct Record {
     version: u32,
     pub name: String,
     pub options: ModelOptions,
-    /// What the configuration said for this name when the record was written. The record stands
-    /// only until that is edited, so the later of the two changes wins.
+    /// What the configuration said for this name when the record was written. The record applies
+    /// only until the configuration is edited, so the later of the two changes wins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overrides: Option<ModelOptions>,
     /// Gives every replica the order in which the names were added.
@@ -49,34 +50,34 @@ pub(super) struct Contents {
 }
 
 impl Store {
-    /// A start brings back those of the `configured` names that were removed.
+    /// Opens the folder, and brings back any of the `configured` names that were removed through the API.
     pub fn open<'a>(data_dir: &Path, configured: impl Iterator<Item = &'a str>) -> Result<Self, Error> {
         let store = Self { folder: Folder::open(data_dir.join("models"))? };
-        store.folder.writer_if_free().inspect(|writer| writer.sweep(""));
+        store.folder.writer_if_free().inspect(|writer| writer.remove_temp_files(""));
         let files = store.folder.list("")?;
         for mark in configured.map(|name| file(name, REMOVED)).filter(|mark| files.contains(mark)) {
             let writer = store.writer()?;
-            announce(&writer)?;
+            bump_revision(&writer)?;
             writer.remove(&mark)?;
         }
         Ok(store)
     }
 
     pub fn writer(&self) -> Result<Writer, Error> {
-        Ok(self.folder.writer()?)
+        self.folder.writer()
     }
 
     pub fn revision(&self) -> Result<Revision, Error> {
         Ok(self.folder.read(REVISION).map_err(|error| self.unreadable(REVISION, error))?.unwrap_or_default())
     }
 
-    /// If so, the change that the revision announces may not have been made yet.
+    /// While this is true, the change that the current revision announces may not have been made yet.
     pub fn is_being_written(&self) -> bool {
         self.folder.is_being_written()
     }
 
-    /// A file that is damaged or forbidden is reported and left as it is. Any other failure may
-    /// pass, so it must not look as if a name had been removed.
+    /// Reads every record. A damaged or forbidden file is logged and skipped. Any other failure may
+    /// be temporary and is returned as an error, because skipping the file would drop its model.
     pub fn contents(&self) -> Result<Contents, Error> {
         let (files, mut records) = (self.folder.list("")?, Vec::new());
         for file in files.iter().filter(|file| file.ends_with(RECORD)) {
@@ -100,7 +101,7 @@ impl Store {
     }
 
     fn unreadable(&self, file: &str, error: std::io::Error) -> Error {
-        Error::internal(format!("cannot read {}: {error}", self.folder.path(file).display()))
+        io_error("read", &self.folder.path(file))(error)
     }
 }
 
@@ -109,7 +110,7 @@ impl Contents {
         self.files.contains(&file(name, REMOVED))
     }
 
-    /// The name's place if it has one, or else the last.
+    /// The rank of this name's record, or for a new name a rank after all the others.
     pub fn rank(&self, name: &str) -> u64 {
         let own = self.records.iter().find(|record| record.name == name).map(|record| record.rank);
         own.or(self.records.last().map(|last| last.rank.saturating_add(1))).unwrap_or(0)
@@ -135,14 +136,14 @@ impl Record {
 
 pub(super) fn write(writer: &Writer, record: &Record) -> Result<(), Error> {
     let json = serde_json::to_vec_pretty(record).map_err(Error::internal)?;
-    announce(writer)?;
+    bump_revision(writer)?;
     writer.write(&file(&record.name, RECORD), |file| file.write_all(&json))?;
     writer.remove(&file(&record.name, REMOVED))?;
     Ok(())
 }
 
 pub(super) fn remove(writer: &Writer, name: &str, is_configured: bool) -> Result<(), Error> {
-    announce(writer)?;
+    bump_revision(writer)?;
     if is_configured {
         writer.write(&file(name, REMOVED), |_| Ok(()))?;
     }
@@ -150,14 +151,14 @@ pub(super) fn remove(writer: &Writer, name: &str, is_configured: bool) -> Result
     Ok(())
 }
 
-/// Comes before a change and not after it, or a writer that was killed between the two would
-/// leave a change that no running replica ever reads.
-fn announce(writer: &Writer) -> Result<(), Error> {
-    writer.sweep("");
-    Ok(writer.write(REVISION, |file| writeln!(file, "{:032x}", rand::random::<u128>()))?)
+/// Tells the other replicas to read the folder again. This must come before the change itself:
+/// otherwise a writer that was killed between the two would leave a change that no replica notices.
+fn bump_revision(writer: &Writer) -> Result<(), Error> {
+    writer.remove_temp_files("");
+    writer.write(REVISION, |file| writeln!(file, "{:032x}", rand::random::<u128>()))
 }
 
-/// By digest, since a name may hold slashes, or differ from another only in case.
+/// Files are named by digest, since a model's name may hold slashes or differ from another only in case.
 fn file(name: &str, suffix: &str) -> String {
     let digest: String = Sha256::digest(name)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
     digest + suffix

@@ -1,4 +1,4 @@
-//! What the files in `cases/` cannot say about the built-ins.
+//! What a cases file cannot say about the built-ins. The engine's tests run those files.
 
 use std::sync::Arc;
 
@@ -7,23 +7,28 @@ use bulkhead_sandbox::{Constraint, Decision, Filter, Segment, Token};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::common::{builtin_file, repository};
 use crate::fixtures::*;
 use crate::model::MODEL;
 use crate::{assert_error, trials};
 
-trials![
-    they_are_as_new_as_their_sources,
-    bad_params_are_named,
-    grammar_refuses_by_keyword_and_path,
-    grammar_forces_text_that_has_one_spelling,
-    grammar_stacked_with_prefix_starts_as_asked,
-    ban_holds_for_any_tokenization,
-    jinja_returns_callers_control_tokens_as_text,
-    jinja_says_how_to_give_a_missing_template,
-    a_template_bomb_fails_alone,
-    split_follows_its_weights_and_keeps_each_user,
-    the_largest_inputs_fit_their_memory_limits,
-];
+trials! {
+    quick: [
+        they_are_as_new_as_their_sources,
+        split_follows_its_weights_and_keeps_each_user,
+    ],
+    slow: [
+        bad_params_are_named,
+        grammar_refuses_by_keyword_and_path,
+        grammar_forces_text_that_has_one_spelling,
+        grammar_stacked_with_prefix_starts_as_asked,
+        ban_holds_for_any_tokenization,
+        jinja_returns_callers_control_tokens_as_text,
+        jinja_says_how_to_give_a_missing_template,
+        a_template_bomb_fails_alone,
+        the_largest_inputs_fit_their_memory_limits,
+    ],
+}
 
 async fn they_are_as_new_as_their_sources() {
     let list = std::fs::read_to_string(builtin_file("sources").with_extension("sha256")).unwrap();
@@ -107,7 +112,7 @@ async fn walk(mut filters: Vec<Filter>, mut seed: u64) -> (String, usize) {
         }
         assert!(!MODEL.special.contains(&token));
         forced += usize::from(allowed.len() == 1);
-        text.extend(vocabulary.spelling(token));
+        text.extend(vocabulary.token_bytes(token));
         appended = Some(token);
     }
 }
@@ -146,7 +151,8 @@ async fn ban_holds_for_any_tokenization() {
         text.push(byte);
         let constraint = filter.step(&MODEL.tokenizer.encoder.encode(&[byte])).await.unwrap();
         for token in (0..vocabulary.size() as Token).filter(|token| !MODEL.special.contains(token)) {
-            let longer = String::from_utf8_lossy(&[&text, vocabulary.spelling(token)].concat()).into_owned();
+            let longer =
+                String::from_utf8_lossy(&[&text, vocabulary.token_bytes(token)].concat()).into_owned();
             assert_eq!(
                 constraint.allows(token),
                 !phrases.iter().any(|phrase| longer.contains(phrase)),
@@ -176,12 +182,11 @@ async fn jinja_returns_callers_control_tokens_as_text() {
 }
 
 async fn jinja_says_how_to_give_a_missing_template() {
-    let mut subject = subject(builtin("jinja"));
-    subject.init = Init::Template(Arc::default());
-    let cases = r#"{"messages": [], "error": "no chat template; give one as"}
-        {"messages": [], "params": {"source": "a"}, "prompt": "a"}"#;
-    let (results, _) = run_cases(&subject, cases).await.unwrap();
-    assert!(results.iter().all(|result| result.detail.is_none()), "{results:?}");
+    let prepared = SANDBOX.prepare(&builtin("jinja"), Init::Template(Arc::default())).await.unwrap();
+    let image = prepared.map().unwrap();
+    let render = async |params| prepared.render(&image, template_request(&params, &[])).await;
+    assert_error!(render(json!({})).await, Invalid, "no chat template; give one as");
+    assert_eq!(render(json!({"source": "a"})).await.unwrap().0.text(), "a");
 }
 
 async fn a_template_bomb_fails_alone() {

@@ -1,54 +1,27 @@
 //! Short ways to build, start and call plugins.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::sync::LazyLock;
 
-use bulkhead_sandbox::harness::{self, CaseResult, Subject, Summary, Walks};
 use bulkhead_sandbox::*;
 use serde_json::Value;
-use tempfile::NamedTempFile;
 
-use crate::model::{MODEL, config, filter_request};
+use crate::common::cache_dir;
+use crate::model::{MODEL, filter_request};
 
 /// Shared, so that tests which need the same snapshot wait for one job.
 pub static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| Sandbox::new(config()).unwrap());
 
-pub fn repository() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+pub fn config() -> Config {
+    Config { cache_dir: cache_dir(), limits: Limits::default() }
 }
 
-pub const EXAMPLES: [&str; 6] = ["by-price", "digits", "few-shot", "select", "verbatim", "watermark"];
-
-/// An example or a rogue plugin, built from source.
-pub fn built(name: &str) -> PathBuf {
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("wasm");
-        let mut cargo = Command::new(repository().join("scripts/wasm-cargo"));
-        cargo
-            .current_dir(repository().join("plugins"))
-            .args(["build", "--quiet", "--release", "--target-dir"])
-            .arg(&target);
-        let names = EXAMPLES.iter().chain(&["rogue-filter", "rogue-template", "rogue-router"]);
-        cargo.args(names.map(|name| format!("--package={name}")));
-        assert!(cargo.status().unwrap().success(), "the test plugins do not build");
-        target.join("wasm32-unknown-unknown/release")
-    });
-    FOLDER.join(name.replace('-', "_")).with_extension("wasm")
-}
-
-pub fn builtin_file(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("builtins/{name}.wasm"))
-}
-
-pub fn file_of(bytes: &[u8]) -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    file
+pub async fn open(sandbox: &Sandbox, file: &Path) -> Result<Plugin, Error> {
+    sandbox.open("upload", file).await
 }
 
 pub fn builtin(name: &str) -> Plugin {
-    SANDBOX.resolve(name).unwrap()
+    SANDBOX.builtin(name).unwrap().clone()
 }
 
 fn init(plugin: &Plugin) -> Init {
@@ -75,15 +48,18 @@ pub async fn render(
     params: Value,
     contents: &[&str],
 ) -> Result<Prompt, Error> {
-    let request = TemplateRequest {
+    let (prepared, image) = load(sandbox, plugin).await?;
+    Ok(prepared.render(&image, template_request(&params, contents)).await?.0)
+}
+
+pub fn template_request(params: &Value, contents: &[&str]) -> TemplateRequest {
+    TemplateRequest {
         params_json: params.to_string(),
         messages: contents.iter().map(|content| Message::new("user", *content)).collect(),
         tools_json: None,
         add_generation_prompt: true,
         unix_time: 0,
-    };
-    let (prepared, image) = load(sandbox, plugin).await?;
-    Ok(prepared.render(&image, request).await?.0)
+    }
 }
 
 /// Offers the models `a`, `b` and `c`.
@@ -115,16 +91,6 @@ pub async fn route(
     };
     let (prepared, image) = load(sandbox, plugin).await?;
     Ok(prepared.route(&image, request, ["a", "b", "c"].map(model).into()).await?.0)
-}
-
-pub fn subject(plugin: Plugin) -> Subject {
-    Subject { init: init(&plugin), plugin, walks: Walks::default() }
-}
-
-pub async fn run_cases(subject: &Subject, cases: &str) -> Result<(Vec<CaseResult>, Summary), Error> {
-    let mut results = Vec::new();
-    let summary = harness::run(&SANDBOX, subject, cases, &mut |result| results.push(result.clone())).await?;
-    Ok((results, summary))
 }
 
 /// Asserts an error of this variant whose message has all these parts.

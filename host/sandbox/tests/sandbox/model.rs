@@ -1,10 +1,9 @@
-//! SmolLM2's tokenizer and a sandbox to use it in. The benchmark shares this file.
+//! SmolLM2's tokenizer, as plugins see it. The benchmark shares this file.
 
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use bulkhead_models::{Files, Manifest, fetch};
-use bulkhead_sandbox::{Config, Encoder, FilterRequest, Limits, TemplateModel, Token, Tokenizer, Vocabulary};
+use bulkhead_sandbox::{Encoder, FilterRequest, TemplateModel, Token, Tokenizer, Vocabulary};
 
 pub struct Model {
     pub tokenizer: Tokenizer,
@@ -43,20 +42,6 @@ impl Encoder for ModelEncoder {
     }
 }
 
-/// Snapshots are kept from run to run, since compiling them takes most of the time.
-pub fn config() -> Config {
-    let cache_dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugin-cache");
-    Config { data_dir: None, cache_dir, limits: Limits::default() }
-}
-
 pub fn filter_request(params: &serde_json::Value) -> FilterRequest {
     FilterRequest { params_json: params.to_string(), prompt: Vec::new(), max_tokens: 100, seed: 0 }
-}
-
-/// A file of other people's data, which is not part of the repository.
-pub fn read_shared(path: &str) -> String {
-    let folder =
-        std::env::var_os("BULKHEAD_SHARED").expect("set BULKHEAD_SHARED to the folder of shared data");
-    let path = PathBuf::from(folder).join(path);
-    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
 }

@@ -5,19 +5,21 @@ use std::time::Duration;
 use bulkhead_sandbox::{Config, Decision, Ending, Limits, Plugin, PluginLimits, Sandbox};
 use serde_json::json;
 
+use crate::common::built;
 use crate::fixtures::*;
-use crate::model::config;
 use crate::{assert_error, trials};
 
-trials![
-    a_rogue_filter_fails_alone,
-    a_rogue_template_fails_alone,
-    a_rogue_router_fails_alone,
-    a_rogue_init_fails_alone,
-    a_leak_ends_at_the_limit_and_with_the_instance,
-    a_flooded_log_is_cut_off,
-    an_honest_call_finishes_beside_endless_ones_which_stop_when_dropped,
-];
+trials! {
+    slow: [
+        a_rogue_filter_fails_alone,
+        a_rogue_template_fails_alone,
+        a_rogue_router_fails_alone,
+        a_rogue_init_fails_alone,
+        a_leak_ends_at_the_limit_and_with_the_instance,
+        a_flooded_log_is_cut_off,
+        an_honest_call_finishes_beside_endless_ones_which_stop_when_dropped,
+    ],
+}
 
 const ACTS: &[(&str, &str)] = &[
     ("loop", "CPU time limit"),
@@ -39,8 +41,9 @@ const ACTS: &[(&str, &str)] = &[
 async fn rogue(name: &str) -> (Sandbox, Plugin, Plugin) {
     let sandbox = Sandbox::new(config()).unwrap();
     let limits = PluginLimits { memory_bytes: Some(8 << 20), start_ms: Some(100), step_ms: Some(100) };
-    let tight = sandbox.upload("rogue", &built(name), limits).await.unwrap();
-    let roomy = sandbox.open(&built(name)).await.unwrap();
+    let roomy = open(&sandbox, &built(name)).await.unwrap();
+    let tight =
+        Plugin::new("rogue", roomy.kind(), roomy.code().clone(), "{}", sandbox.limits().lowered(limits));
     (sandbox, tight, roomy)
 }
 
@@ -102,7 +105,7 @@ async fn a_rogue_init_fails_alone() {
     let limits =
         Limits { start: Duration::from_millis(100), compile_memory_bytes: 512 << 20, ..Limits::default() };
     let sandbox = Sandbox::new(Config { limits, ..config() }).unwrap();
-    let plugin = sandbox.open(&built("rogue-filter")).await.unwrap();
+    let plugin = open(&sandbox, &built("rogue-filter")).await.unwrap();
     let with = |act| plugin.with_config(&json!({"do": act}).to_string()).unwrap();
     for (act, cause) in [
         ("loop", "`init` passed its CPU time limit of 1s"),
@@ -143,7 +146,7 @@ async fn an_honest_call_finishes_beside_endless_ones_which_stop_when_dropped() {
     // With no limit in reach, a queue without preemption would hang here.
     let limits = Limits { step: Duration::from_secs(3600), ..Limits::default() };
     let sandbox = Sandbox::new(Config { limits, ..config() }).unwrap();
-    let plugin = sandbox.open(&built("rogue-filter")).await.unwrap();
+    let plugin = open(&sandbox, &built("rogue-filter")).await.unwrap();
     sandbox.set_contended(true);
     let mut loops = Vec::new();
     for _ in 0..12 {

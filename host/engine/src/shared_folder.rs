@@ -1,53 +1,53 @@
 //! A folder of small files that several servers may share, on one machine or over NFS.
 //!
-//! Writers take turns by a lock that the kernel drops when its holder dies. Every file appears by
-//! rename, so a reader needs no lock and the folder is whole whenever a process is killed. Nothing
-//! depends on clocks or on notifications, which do not cross a network.
+//! A writer holds a file lock, which the kernel releases if the writer dies. Every file is put in
+//! place by a rename, so a reader needs no lock and a killed process leaves nothing half written.
+//! Nothing depends on clocks or on change notifications, since neither works across a network.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::Error;
+use crate::error::Error;
 
 const LOCK: &str = ".lock";
 const TEMP_PREFIX: &str = ".tmp";
 
-/// Reads a shared folder. Its files are named relative to it.
+/// Reads a shared folder. File names are relative to the folder.
 #[derive(Clone)]
-pub struct Folder(PathBuf);
+pub(crate) struct Folder(PathBuf);
 
-/// The turn to change a [`Folder`], which ends when this is dropped.
-pub struct Writer {
+/// Holds a [`Folder`]'s write lock until it is dropped.
+pub(crate) struct Writer {
     folder: Folder,
     _lock: File,
 }
 
 impl Folder {
-    /// Creates it if it is missing.
+    /// Creates the folder if it is missing.
     pub fn open(path: PathBuf) -> Result<Folder, Error> {
-        fs::create_dir_all(&path).map_err(Error::io("create", &path))?;
+        fs::create_dir_all(&path).map_err(io_error("create", &path))?;
         Ok(Folder(path))
     }
 
-    /// Where a file is, for messages.
+    /// A file's full path, for error messages.
     pub fn path(&self, file: &str) -> PathBuf {
         self.0.join(file)
     }
 
-    /// The names of the files in a subfolder, or with `""` in this one.
+    /// The names of the files in a subfolder. `""` stands for the folder itself.
     pub fn list(&self, subfolder: &str) -> Result<Vec<String>, Error> {
         let path = self.path(subfolder);
         let name = |entry: io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-        fs::read_dir(&path).and_then(|entries| entries.map(name).collect()).map_err(Error::io("list", &path))
+        fs::read_dir(&path).and_then(|entries| entries.map(name).collect()).map_err(io_error("list", &path))
     }
 
-    /// Opens what the name stands for now.
+    /// Opens the file that has this name now, even if another machine has just replaced it.
     pub fn open_file(&self, file: &str) -> io::Result<File> {
         let path = self.path(file);
-        // An NFS client remembers names, even missing ones, until it sees that their folder has
-        // changed. Opening the folder makes it look.
+        // An NFS client caches lookups, even failed ones, until it sees that the folder has changed.
+        // Opening the folder makes the client check for a change.
         File::open(parent(&path)).and_then(|_| File::open(&path))
     }
 
@@ -68,20 +68,21 @@ impl Folder {
         }
     }
 
-    /// Blocks until no other writer is at work.
+    /// Takes the write lock, and blocks while another writer holds it.
     pub fn writer(&self) -> Result<Writer, Error> {
         let path = self.path(LOCK);
         let lock = File::create(&path).and_then(|file| file.lock().map(|()| file));
-        Ok(Writer { folder: self.clone(), _lock: lock.map_err(Error::io("lock", &path))? })
+        Ok(Writer { folder: self.clone(), _lock: lock.map_err(io_error("lock", &path))? })
     }
 
-    /// For tidying, which is not worth a wait and which a read-only folder does without.
+    /// Takes the write lock unless it is held or the folder is read-only. Use this for cleaning up,
+    /// which can be skipped.
     pub fn writer_if_free(&self) -> Option<Writer> {
         let lock = File::create(self.path(LOCK)).ok()?;
         lock.try_lock().ok().map(|()| Writer { folder: self.clone(), _lock: lock })
     }
 
-    /// Whether a writer has its turn now.
+    /// Whether a writer holds the lock now.
     pub fn is_being_written(&self) -> bool {
         let is_held = |lock: File| matches!(lock.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
         self.open_file(LOCK).is_ok_and(is_held)
@@ -89,11 +90,12 @@ impl Folder {
 }
 
 impl Writer {
-    /// Replaces a file in one step that also survives a power cut.
+    /// Replaces a file atomically, and syncs it so that the change survives a power cut.
     pub fn write(&self, file: &str, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Error> {
         let path = self.folder.path(file);
         let write = || {
-            // A plugin's config may hold a secret. Replicas can share a group.
+            // A plugin's config may hold a secret, so only the owner and the group get access.
+            // Replicas that run as different users can share a group.
             let permissions = fs::Permissions::from_mode(0o660);
             let mut file = tempfile::Builder::new()
                 .prefix(TEMP_PREFIX)
@@ -104,27 +106,33 @@ impl Writer {
             file.persist(&path)?;
             File::open(parent(&path))?.sync_all()
         };
-        write().map_err(Error::io("write", &path))
+        write().map_err(io_error("write", &path))
     }
 
-    /// False if there was no such file.
+    /// Deletes a file. Returns false if there was no such file.
     pub fn remove(&self, file: &str) -> Result<bool, Error> {
         let path = self.folder.path(file);
         match File::open(parent(&path))
             .and_then(|folder| fs::remove_file(&path).and_then(|()| folder.sync_all()))
         {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            result => result.map(|()| true).map_err(Error::io("delete", &path)),
+            result => result.map(|()| true).map_err(io_error("delete", &path)),
         }
     }
 
-    /// Deletes half-written files. Only a writer makes them, so any that one finds is a dead one's.
-    pub fn sweep(&self, subfolder: &str) {
+    /// Deletes the temporary files that killed writers left. Only the holder of the lock creates such
+    /// files, so none of them can still be in use.
+    pub fn remove_temp_files(&self, subfolder: &str) {
         let files = self.folder.list(subfolder).unwrap_or_default();
         for file in files.iter().filter(|file| file.starts_with(TEMP_PREFIX)) {
             _ = fs::remove_file(self.folder.path(subfolder).join(file));
         }
     }
+}
+
+/// For `map_err` on a file operation.
+pub(crate) fn io_error(action: &str, path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::internal(format!("cannot {action} {}: {error}", path.display()))
 }
 
 fn parent(path: &Path) -> &Path {

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bulkhead_sandbox::{Decision, Residency, RouterModel, RouterRequest};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Bench, Outcome, Turn, Verdict};
-use crate::{Decision, Message, Residency, RouterModel, RouterRequest};
+use super::outcome::{Outcome, Verdict};
+use super::runner::{Runner, Setup};
+use crate::message::Message;
 
 #[derive(Deserialize)]
-pub(super) struct Case {
+pub(super) struct RouterCase {
     #[serde(default)]
     request: Request,
     models: Vec<Model>,
@@ -22,7 +24,7 @@ pub(super) struct Case {
 #[serde(default, deny_unknown_fields)]
 struct Request {
     params: Option<Value>,
-    messages: Vec<Turn>,
+    messages: Vec<Message>,
     prompt: Option<String>,
     tools: Option<Value>,
     prompt_tokens_estimate: Option<u32>,
@@ -60,17 +62,17 @@ enum Reject {
     Saying(String),
 }
 
-impl Case {
-    pub(super) fn is_complete(&self) -> bool {
+impl RouterCase {
+    pub(super) fn has_expectation(&self) -> bool {
         self.serve.is_some() == matches!(self.reject, None | Some(Reject::AnyReason(false)))
     }
 
-    pub(super) async fn run(&self, bench: &mut Bench<'_>, case: &super::Case) -> Verdict {
-        let (prepared, image) = bench.load(&case.plugin).await?;
-        let models = self.models.iter().map(Model::complete).collect();
+    pub(super) async fn run(&self, runner: &mut Runner<'_>, setup: &Setup) -> Verdict {
+        let (prepared, image) = runner.load(&setup.plugin).await?;
+        let models = self.models.iter().map(Model::with_defaults).collect();
         let (decision, usage) =
-            prepared.route(&image, self.request.complete(&case.params_json), models).await?;
-        bench.record(usage, Duration::ZERO);
+            prepared.route(&image, self.request.with_defaults(&setup.params_json), models).await?;
+        runner.record(usage, Duration::ZERO);
         Ok(match (decision, &self.serve, &self.reject) {
             (Decision::Serve(names), Some(Serve::First(name)), _) if names.first() == Some(name) => None,
             (Decision::Serve(names), Some(Serve::StartingWith(first)), _) if names.starts_with(first) => None,
@@ -88,9 +90,9 @@ impl Case {
 }
 
 impl Request {
-    fn complete(&self, case_params_json: &str) -> RouterRequest {
+    fn with_defaults(&self, case_params_json: &str) -> RouterRequest {
         let prompt = self.prompt.iter().map(|prompt| Message::new("user", prompt));
-        let messages: Vec<_> = self.messages.iter().map(|turn| turn.0.clone()).chain(prompt).collect();
+        let messages: Vec<_> = self.messages.iter().cloned().chain(prompt).map(|message| message.0).collect();
         let text_bytes: usize = messages.iter().flat_map(|message| &message.content).map(String::len).sum();
         RouterRequest {
             params_json: self.params.as_ref().map_or_else(|| case_params_json.to_owned(), Value::to_string),
@@ -106,7 +108,7 @@ impl Request {
 }
 
 impl Model {
-    fn complete(&self) -> RouterModel {
+    fn with_defaults(&self) -> RouterModel {
         RouterModel {
             name: self.name.clone(),
             labels: self.labels.clone().into_iter().collect(),

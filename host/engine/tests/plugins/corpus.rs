@@ -1,20 +1,25 @@
 //! Real schemas and chat templates, from the folder that `BULKHEAD_SHARED` names.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use bulkhead_sandbox::harness::Outcome;
-use bulkhead_sandbox::{Init, TemplateModel};
+use bulkhead_engine::tools::Outcome;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;
-use crate::model::{MODEL, read_shared};
 use crate::trials;
 
-trials![schemas, templates];
+trials! { slow: [schemas, templates] }
+
+/// A file of other people's data, which is not part of the repository.
+fn read_shared(path: &str) -> String {
+    let folder =
+        std::env::var_os("BULKHEAD_SHARED").expect("set BULKHEAD_SHARED to the folder of shared data");
+    let path = PathBuf::from(folder).join(path);
+    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()))
+}
 
 async fn schemas() {
-    let (results, summary) =
-        run_cases(&subject(builtin("grammar")), &read_shared("schemas/cases.jsonl")).await.unwrap();
+    let (results, summary) = run(test_of("grammar", &read_shared("schemas/cases.jsonl"))).await.unwrap();
     for result in &results {
         if let Some(detail) = &result.detail {
             println!("{} {}: {detail}", result.outcome, result.id);
@@ -28,11 +33,6 @@ async fn schemas() {
 
 async fn templates() {
     const SECOND_OF_JANUARY_2025: u64 = 1_735_776_000;
-    let named = [("bos_token", "<|im_start|>"), ("eos_token", "<|im_end|>")];
-    let named_tokens = named.map(|(name, token)| (name.into(), token.into())).into();
-    let mut subject = subject(builtin("jinja"));
-    subject.init =
-        Init::Template(Arc::new(TemplateModel { named_tokens, ..(*MODEL.template_model).clone() }));
 
     let mut cases = String::new();
     for line in read_shared("templates/expected.jsonl").lines() {
@@ -43,7 +43,7 @@ async fn templates() {
         case["unix_time"] = SECOND_OF_JANUARY_2025.into();
         cases += &format!("{case}\n");
     }
-    let (mut results, summary) = run_cases(&subject, &cases).await.unwrap();
+    let (mut results, summary) = run(test_of("jinja", &cases)).await.unwrap();
     println!("{summary:?}");
     results.retain(|result| result.outcome != Outcome::Pass);
     assert!(results.is_empty() && summary.steps > 0, "{results:#?}");

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
+use bulkhead_sandbox::{Error, TemplateRequest};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Bench, Outcome, Turn, Verdict};
-use crate::{Error, TemplateRequest};
+use super::outcome::{Outcome, Verdict};
+use super::runner::{Runner, Setup};
+use crate::message::Message;
 
 #[derive(Deserialize)]
-pub(super) struct Case {
-    messages: Vec<Turn>,
+pub(super) struct TemplateCase {
+    messages: Vec<Message>,
     tools: Option<Value>,
     add_generation_prompt: Option<bool>,
     unix_time: Option<u64>,
@@ -19,16 +21,16 @@ pub(super) struct Case {
     error: Option<String>,
 }
 
-impl Case {
-    pub(super) fn is_complete(&self) -> bool {
+impl TemplateCase {
+    pub(super) fn has_expectation(&self) -> bool {
         self.prompt.is_some() != self.error.is_some()
     }
 
-    pub(super) async fn run(&self, bench: &mut Bench<'_>, case: &super::Case) -> Verdict {
-        let (prepared, image) = bench.load(&case.plugin).await?;
+    pub(super) async fn run(&self, runner: &mut Runner<'_>, setup: &Setup) -> Verdict {
+        let (prepared, image) = runner.load(&setup.plugin).await?;
         let request = TemplateRequest {
-            params_json: case.params_json.clone(),
-            messages: self.messages.iter().map(|turn| turn.0.clone()).collect(),
+            params_json: setup.params_json.clone(),
+            messages: self.messages.iter().map(|message| message.0.clone()).collect(),
             tools_json: self.tools.as_ref().map(Value::to_string),
             add_generation_prompt: self.add_generation_prompt.unwrap_or(true),
             unix_time: self.unix_time.unwrap_or(0),
@@ -37,7 +39,7 @@ impl Case {
             (Err(Error::Invalid(message)), Some(expected)) if message.contains(expected) => return Ok(None),
             (rendered, _) => rendered?,
         };
-        bench.record(usage, Duration::ZERO);
+        runner.record(usage, Duration::ZERO);
         Ok(match &self.prompt {
             Some(expected) => difference(expected, &prompt.text()).map(|detail| (Outcome::Failed, detail)),
             None => Some((Outcome::WronglyAccepted, "it rendered a prompt instead of refusing".into())),

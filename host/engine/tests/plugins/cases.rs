@@ -1,59 +1,63 @@
-//! Each plugin passes its file in `cases/`, and the harness tells a pass from the rest.
+//! Each plugin passes its file in `cases/`, and `plugin test` tells a pass from the rest.
 
-use bulkhead_sandbox::harness::{Findings, Outcome, Subject, Walks};
-use bulkhead_sandbox::{Error, Plugin};
+use bulkhead_engine::PluginLimits;
+use bulkhead_engine::tools::{Findings, Outcome, PluginTest, Walks};
+use serde_json::json;
 
+use crate::common::{EXAMPLES, repository};
 use crate::fixtures::*;
 use crate::{assert_error, trials};
 
-trials![
-    built_ins_pass,
-    examples_pass,
-    plugins_of_earlier_releases_pass,
-    the_harness_reports_each_outcome,
-    a_rejection_shows_where_and_what_was_allowed,
-    a_panic_in_finish_is_no_rejection,
-    a_bad_line_is_named,
-    walks_find_dead_ends,
-    walks_find_growing_memory,
-];
+trials! {
+    slow: [
+        built_ins_pass,
+        examples_pass,
+        plugins_of_earlier_releases_pass,
+        each_outcome_is_reported,
+        a_rejection_shows_where_and_what_was_allowed,
+        a_panic_in_finish_is_no_rejection,
+        a_bad_line_is_named,
+        walks_find_dead_ends,
+        walks_find_growing_memory,
+    ],
+}
 
 /// Passes every case in the file, and meets no dead end.
-async fn passes(plugin: Plugin, cases: &str) {
+async fn passes(plugin: &str, cases: &str) {
     let cases = std::fs::read_to_string(repository().join(cases)).unwrap();
-    let (mut results, summary) = run_cases(&walker(plugin, 0), &cases).await.unwrap();
+    let (mut results, summary) = run(with_walks(plugin, &cases, 0)).await.unwrap();
     results.retain(|result| result.outcome != Outcome::Pass);
     assert!(results.is_empty() && summary.steps > 0 && summary.peak_bytes > 0, "{results:#?}");
     assert!(summary.walks.dead_ends.is_empty(), "{summary:?}");
 }
 
-fn walker(plugin: Plugin, seed: u64) -> Subject {
-    Subject { walks: Walks { count: 8, seed }, ..subject(plugin) }
+fn with_walks(plugin: &str, cases: &str, seed: u64) -> PluginTest {
+    PluginTest { walks: Walks { count: 8, seed }, ..test_of(plugin, cases) }
 }
 
 async fn built_ins_pass() {
     for name in ["prefix", "length", "ban", "warm-first", "by-length", "jinja", "grammar"] {
-        passes(builtin(name), &format!("host/sandbox/tests/sandbox/cases/{name}.jsonl")).await;
+        passes(name, &format!("host/engine/tests/plugins/cases/{name}.jsonl")).await;
     }
 }
 
 async fn examples_pass() {
     for name in EXAMPLES {
-        passes(SANDBOX.open(&built(name)).await.unwrap(), &format!("plugins/examples/{name}/cases.jsonl"))
-            .await;
+        passes(&path_of(name), &format!("plugins/examples/{name}/cases.jsonl")).await;
     }
 }
 
 async fn plugins_of_earlier_releases_pass() {
     for kind in ["filter", "template", "router"] {
         let stem = format!("tests/fixtures/0.1.0/{kind}");
-        let plugin = SANDBOX.open(&repository().join(format!("{stem}.wasm"))).await.unwrap();
-        assert_eq!(plugin.kind().to_string(), kind);
-        passes(plugin, &format!("{stem}.jsonl")).await;
+        let file = repository().join(format!("{stem}.wasm"));
+        let plugin = ENGINE.add_plugin(kind, &file, PluginLimits::default()).await.unwrap();
+        assert_eq!(json!(plugin.kind), kind);
+        passes(&plugin.name, &format!("{stem}.jsonl")).await;
     }
 }
 
-async fn the_harness_reports_each_outcome() {
+async fn each_outcome_is_reported() {
     let filter = [
         r#"{"params": {"strings": ["a"]}, "accept": ["a"]}"#,
         r#"{"params": {"strings": []}, "accept": []}"#,
@@ -78,7 +82,7 @@ async fn the_harness_reports_each_outcome() {
         ("by-length", &router, "refused wrongly-accepted failed"),
     ] {
         let cases = format!("\u{feff}{}\r\n", lines.join("\r\n \r\n"));
-        let (results, summary) = run_cases(&subject(builtin(name)), &cases).await.unwrap();
+        let (results, summary) = run(test_of(name, &cases)).await.unwrap();
         assert_eq!(
             results.iter().map(|result| result.outcome.to_string()).collect::<Vec<_>>().join(" "),
             expected
@@ -91,25 +95,23 @@ async fn the_harness_reports_each_outcome() {
 async fn a_panic_in_finish_is_no_rejection() {
     let cases = ["fail", "panic"]
         .map(|act| format!(r#"{{"params": {{"do": "{act}", "in": "finish"}}, "reject": ["a"]}}"#));
-    let rogue = SANDBOX.open(&built("rogue-filter")).await.unwrap();
-    let (results, _) = run_cases(&subject(rogue), &cases.join("\n")).await.unwrap();
+    let (results, _) = run(test_of(&path_of("rogue-filter"), &cases.join("\n"))).await.unwrap();
     assert_eq!([results[0].outcome, results[1].outcome], [Outcome::Pass, Outcome::Failed]);
 }
 
 async fn a_bad_line_is_named() {
-    let run = async |plugin, cases| run_cases(&subject(plugin), cases).await;
-    assert_error!(run(builtin("length"), "\n{\"accept\": 1}").await, Invalid, "line 2");
-    assert_error!(run(builtin("length"), "{\"acept\": []}").await, Invalid, "line 1", "`accept`");
-    assert_error!(run(builtin("length"), r#"{"accept": [], "rejects": []}"#).await, Invalid, "\"rejects\"");
-    let misconfigured = builtin("length").with_config("3").unwrap();
-    assert!(matches!(run(misconfigured, "").await, Err(Error::Failed { .. })));
+    let run_length = async |cases| run(test_of("length", cases)).await;
+    assert_error!(run_length("\n{\"accept\": 1}").await, Invalid, "line 2");
+    assert_error!(run_length("{\"acept\": []}").await, Invalid, "line 1", "`accept`");
+    assert_error!(run_length(r#"{"accept": [], "rejects": []}"#).await, Invalid, "\"rejects\"");
+    assert_error!(run(PluginTest { config: Some(json!(3)), ..test_of("length", "") }).await, Plugin);
 }
 
 async fn a_rejection_shows_where_and_what_was_allowed() {
     let cases = r#"{"params": {"regex": "1[23]?"}, "accept": ["14"]}
         {"params": {"regex": "1[23]"}, "accept": ["1"]}
         {"params": {"regex": "[a-z]+"}, "accept": ["7"]}"#;
-    let (results, _) = run_cases(&subject(builtin("grammar")), cases).await.unwrap();
+    let (results, _) = run(test_of("grammar", cases)).await.unwrap();
     let details: Vec<_> = results.into_iter().map(|result| result.detail.unwrap()).collect();
     assert_eq!(details[0], r#"after "1" it did not allow "4", only the end, "2", "3""#);
     assert_eq!(details[1], r#"after "1" it did not allow the end, only "2", "3""#);
@@ -118,8 +120,8 @@ async fn a_rejection_shows_where_and_what_was_allowed() {
 }
 
 async fn walk_rogue(params: &str, seed: u64) -> Findings {
-    let subject = walker(SANDBOX.open(&built("rogue-filter")).await.unwrap(), seed);
-    run_cases(&subject, &format!(r#"{{"params": {params}, "accept": []}}"#)).await.unwrap().1.walks
+    let cases = format!(r#"{{"params": {params}, "accept": []}}"#);
+    run(with_walks(&path_of("rogue-filter"), &cases, seed)).await.unwrap().1.walks
 }
 
 async fn walks_find_dead_ends() {

@@ -1,72 +1,47 @@
-//! A turn of a conversation, and how to read one from OpenAI's JSON.
+//! One turn of a chat, and how it is read from OpenAI's JSON.
 
+use bulkhead_sandbox::{Message as PluginMessage, ToolCall};
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    /// Usually `system`, `user`, `assistant` or `tool`.
-    pub role: String,
-    /// The text. A turn that only calls tools may have none.
-    pub content: Option<String>,
-    /// What the assistant thought before it answered.
-    pub reasoning: Option<String>,
-    /// The tools that the assistant called.
-    pub tool_calls: Vec<ToolCall>,
-    /// The call that a `tool` message answers.
-    pub tool_call_id: Option<String>,
-    /// A JSON object of other fields, such as `name`.
-    pub extra_json: String,
-}
-
-/// An assistant's call of a tool.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ToolCall {
-    /// Pairs the call with its answer. May be empty.
-    pub id: String,
-    /// The tool's name.
-    pub name: String,
-    /// As the model wrote them, so not always valid JSON.
-    pub arguments_json: String,
-}
+/// One turn of a [`Chat`](crate::Chat). It deserializes from any of OpenAI's message shapes.
+#[derive(Clone, Debug)]
+pub struct Message(pub(crate) PluginMessage);
 
 impl Message {
-    /// A turn that is only text.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Message {
-        Message {
-            role: role.into(),
-            content: Some(content.into()),
-            reasoning: None,
-            tool_calls: Vec::new(),
-            tool_call_id: None,
-            extra_json: "{}".into(),
-        }
+    /// A turn of plain text, for a role such as `system`, `user` or `assistant`.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self(PluginMessage::new(role, content))
     }
+}
 
-    /// Reads an element of a chat request's `messages`. An error starts with the field at fault.
-    pub fn from_openai(message: &Value) -> Result<Message, String> {
-        let message = object(message, "the message")?;
-        let role = required(message, "", "role")?;
-        let tool_calls = match field(message, "tool_calls") {
-            None => Vec::new(),
-            Some(Value::Array(calls)) => calls.iter().enumerate().map(tool_call).collect::<Result<_, _>>()?,
-            Some(other) => return Err(mismatch("`tool_calls`", "a list", other)),
-        };
-        let content = content(message)?;
-        if content.is_none() && role != "assistant" && tool_calls.is_empty() {
-            return Err("`content` is missing; only an assistant's message may go without".into());
-        }
-        Ok(Message {
-            role,
-            content,
-            reasoning: string(message, "", "reasoning_content")?.or(string(message, "", "reasoning")?),
-            tool_calls,
-            tool_call_id: string(message, "", "tool_call_id")?,
-            extra_json: string(message, "", "name")?
-                .map_or(json!({}), |name| json!({"name": name}))
-                .to_string(),
-        })
+impl<'de> Deserialize<'de> for Message {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from_openai(&Value::deserialize(from)?).map(Self).map_err(serde::de::Error::custom)
     }
+}
+
+/// Reads an element of a chat request's `messages`. An error starts with the field at fault.
+fn from_openai(message: &Value) -> Result<PluginMessage, String> {
+    let message = object(message, "the message")?;
+    let role = required(message, "", "role")?;
+    let tool_calls = match field(message, "tool_calls") {
+        None => Vec::new(),
+        Some(Value::Array(calls)) => calls.iter().enumerate().map(tool_call).collect::<Result<_, _>>()?,
+        Some(other) => return Err(mismatch("`tool_calls`", "a list", other)),
+    };
+    let content = content(message)?;
+    if content.is_none() && role != "assistant" && tool_calls.is_empty() {
+        return Err("`content` is missing; only an assistant's message may go without".into());
+    }
+    Ok(PluginMessage {
+        role,
+        content,
+        reasoning: string(message, "", "reasoning_content")?.or(string(message, "", "reasoning")?),
+        tool_calls,
+        tool_call_id: string(message, "", "tool_call_id")?,
+        extra_json: string(message, "", "name")?.map_or(json!({}), |name| json!({"name": name})).to_string(),
+    })
 }
 
 type Object = Map<String, Value>;
@@ -145,8 +120,8 @@ mod tests {
     fn text_parts_read_as_the_string_they_make() {
         let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
         assert_eq!(
-            Message::from_openai(&json!({"role": "user", "content": parts})),
-            Ok(Message::new("user", "ab"))
+            from_openai(&json!({"role": "user", "content": parts})),
+            Ok(PluginMessage::new("user", "ab"))
         );
     }
 
@@ -154,7 +129,7 @@ mod tests {
     fn tool_calls_need_no_content() {
         let call = json!({"id": "1", "function": {"name": "f", "arguments": "{\"x\": 1}"}});
         let message = json!({"role": "assistant", "content": null, "tool_calls": [call], "name": "n"});
-        let message = Message::from_openai(&message).unwrap();
+        let message = from_openai(&message).unwrap();
         assert_eq!(message.content, None);
         assert_eq!(message.tool_calls[0].arguments_json, "{\"x\": 1}");
         assert_eq!(message.extra_json, r#"{"name":"n"}"#);
@@ -169,7 +144,7 @@ mod tests {
             (json!({"role": "user", "content": [{"type": "image_url"}]}), "`content[0].type`"),
             (json!({"role": "assistant", "tool_calls": [{"function": {}}]}), "`tool_calls[0].function.name`"),
         ] {
-            let error = Message::from_openai(&message).unwrap_err();
+            let error = from_openai(&message).unwrap_err();
             assert!(error.starts_with(field), "{message}: {error}");
         }
     }

@@ -5,29 +5,38 @@
 //! code/HEX.wasm   an uploaded file, named by its SHA-256
 //! ```
 //!
-//! Code appears before the record that names it, so the folder is whole whenever the process dies.
-//! Readers remember no record, so servers that share the folder see each other's changes at once.
+//! The code is written before the record that names it, so the folder is consistent whenever the
+//! process dies. Records are never cached, so servers that share the folder see each other's changes
+//! at once.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use bulkhead_sandbox::{Code, Kind, Limits, Plugin, PluginLimits, digest_of_stream};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::digest::{digest_of_stream, hex_part};
-use crate::plugin::{Code, Source};
-use crate::{Error, Folder, Kind, Limits, Plugin, PluginLimits, Writer, lock};
+use super::reference::{check_name, hex_part, unknown_version};
+use crate::error::{Error, ErrorKind};
+use crate::shared_folder::{Folder, Writer, io_error};
 
 /// Raised only for a change that an older reader would misread. Unknown fields are ignored.
 const FORMAT: u32 = 1;
-const MAX_NAME_BYTES: usize = 64;
 const MAX_NAMES: usize = 512;
 const MAX_VERSIONS: usize = 256;
 const CODE: &str = "code";
 
-pub(crate) struct Store {
+/// One version of a plugin, and the digests of all the versions that its name has.
+pub(crate) struct Registered {
+    pub plugin: Plugin,
+    /// Oldest first. The last is the current version.
+    pub versions: Vec<String>,
+}
+
+pub(super) struct Store {
     folder: Folder,
     limits: Limits,
     /// Lets all the requests for a version share one file descriptor.
@@ -40,7 +49,7 @@ struct Record {
     format: u32,
     kind: Kind,
     config_json: String,
-    /// Oldest first. The last is current.
+    /// Oldest first. The last is the current version.
     versions: Vec<Version>,
 }
 
@@ -50,42 +59,39 @@ struct Version {
     limits: PluginLimits,
 }
 
-/// The methods that take a name give `None` where there is no such name.
+/// The methods that take a name return `None` if no plugin has that name.
 impl Store {
-    pub(crate) fn open(dir: Option<PathBuf>, limits: Limits) -> Result<Store, Error> {
+    /// Without a `dir`, uploads are kept in a temporary folder that lasts as long as the store.
+    pub fn open(dir: Option<PathBuf>, limits: Limits) -> Result<Store, Error> {
         let (dir, _temporary) = match dir {
             Some(dir) => (dir, None),
             None => {
                 let dir = TempDir::with_prefix("bulkhead-plugins-");
-                let dir = dir.map_err(Error::io("create a folder in", &std::env::temp_dir()))?;
+                let dir = dir.map_err(io_error("create a folder in", &std::env::temp_dir()))?;
                 (dir.path().to_owned(), Some(dir))
             }
         };
         Folder::open(dir.join(CODE))?;
         let store = Store { folder: Folder::open(dir)?, limits, in_use: Mutex::default(), _temporary };
-        store.folder.writer_if_free().inspect(|writer| store.sweep(writer));
+        store.folder.writer_if_free().inspect(|writer| store.collect_garbage(writer));
         Ok(store)
     }
 
-    pub(crate) fn get(&self, name: &str, digest: Option<&str>) -> Result<Option<Plugin>, Error> {
+    pub fn get(&self, name: &str, digest: Option<&str>) -> Result<Option<Registered>, Error> {
         let attempt = || self.read(name)?.map(|record| self.plugin(name, record, digest)).transpose();
-        // A deletion may fall between reading the record and opening the code.
+        // Another writer may delete the code after the record has been read, so a failure is retried.
         attempt().or_else(|_| attempt())
     }
 
-    /// One damaged record does not hide the others.
-    pub(crate) fn list(&self) -> Result<Vec<Plugin>, Error> {
+    /// The current version of every upload. A damaged record is logged and skipped.
+    pub fn list(&self) -> Result<Vec<Registered>, Error> {
         let get = |name: String| self.get(&name, None).inspect_err(|error| tracing::warn!(%error)).ok()?;
         Ok(self.names()?.into_iter().filter_map(get).collect())
     }
 
-    pub(crate) fn put(
-        &self,
-        name: &str,
-        kind: Kind,
-        code: &Code,
-        limits: PluginLimits,
-    ) -> Result<Plugin, Error> {
+    /// Makes `upload` the current version of its name.
+    pub fn put(&self, upload: &Plugin, limits: PluginLimits) -> Result<Registered, Error> {
+        let (name, kind, code) = (upload.name(), upload.kind(), upload.code());
         let writer = self.folder.writer()?;
         let mut record = match self.read(name)? {
             Some(record) => record,
@@ -93,36 +99,47 @@ impl Store {
                 Record { format: FORMAT, kind, config_json: "{}".into(), versions: Vec::new() }
             }
             None => {
-                return Err(Error::Invalid(format!(
-                    "the server holds {MAX_NAMES} plugins already; delete one"
-                )));
+                return Err(Error::new(
+                    ErrorKind::Invalid,
+                    format!("the server holds {MAX_NAMES} plugins already; delete one"),
+                ));
             }
         };
         if record.kind != kind {
-            return Err(Error::Invalid(format!(
-                "plugin `{name}` is a {}, but this upload is a {kind}; delete it first or use another name",
-                record.kind
-            )));
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                format!(
+                    "plugin `{name}` is a {}, but this upload is a {kind}; delete it first or use another name",
+                    record.kind
+                ),
+            ));
         }
-        record.versions.retain(|version| version.digest != code.digest);
+        record.versions.retain(|version| version.digest != code.digest());
         if record.versions.len() >= MAX_VERSIONS {
-            return Err(Error::Invalid(format!(
-                "plugin `{name}` has {MAX_VERSIONS} versions already; delete an old one as `{name}@sha256:DIGEST`"
-            )));
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                format!(
+                    "plugin `{name}` has {MAX_VERSIONS} versions already; delete an old one as `{name}@sha256:DIGEST`"
+                ),
+            ));
         }
-        record.versions.push(Version { digest: code.digest.clone(), limits });
-        // Over NFS, replacing a sound file would take it from the replicas that have it open.
-        let file = code_file(&code.digest);
-        if !self.folder.open_file(&file).and_then(digest_of_stream).is_ok_and(|digest| digest == code.digest)
+        record.versions.push(Version { digest: code.digest().to_owned(), limits });
+        // An intact file is left alone, because over NFS replacing it breaks the replicas that have it open.
+        let file = code_file(code.digest());
+        if !self
+            .folder
+            .open_file(&file)
+            .and_then(digest_of_stream)
+            .is_ok_and(|digest| digest == code.digest())
         {
             writer.write(&file, |file| code.write_to(file))?;
         }
         record.write(&writer, name)?;
-        self.sweep(&writer);
+        self.collect_garbage(&writer);
         self.plugin(name, record, None)
     }
 
-    pub(crate) fn configure(&self, name: &str, config_json: String) -> Result<Option<Plugin>, Error> {
+    pub fn configure(&self, name: &str, config_json: String) -> Result<Option<Registered>, Error> {
         let writer = self.folder.writer()?;
         let Some(record) = self.read(name)? else { return Ok(None) };
         let record = Record { config_json, ..record };
@@ -130,49 +147,48 @@ impl Store {
         self.plugin(name, record, None).map(Some)
     }
 
-    pub(crate) fn remove(&self, name: &str, digest: Option<&str>) -> Result<Option<()>, Error> {
+    pub fn remove(&self, name: &str, digest: Option<&str>) -> Result<Option<()>, Error> {
         let writer = self.folder.writer()?;
         if let Some(digest) = digest {
             let Some(mut record) = self.read(name)? else { return Ok(None) };
             let index = record.position(name, Some(digest))?;
             if index + 1 == record.versions.len() {
-                return Err(Error::Invalid(format!(
-                    "{digest} is the current version of plugin `{name}`; upload another first, or delete `{name}`"
-                )));
+                return Err(Error::new(
+                    ErrorKind::Invalid,
+                    format!(
+                        "{digest} is the current version of plugin `{name}`; upload another first, or delete `{name}`"
+                    ),
+                ));
             }
             record.versions.remove(index);
             record.write(&writer, name)?;
         } else if !writer.remove(&record_file(name))? {
             return Ok(None);
         }
-        self.sweep(&writer);
+        self.collect_garbage(&writer);
         Ok(Some(()))
     }
 
-    fn plugin(&self, name: &str, record: Record, digest: Option<&str>) -> Result<Plugin, Error> {
+    fn plugin(&self, name: &str, record: Record, digest: Option<&str>) -> Result<Registered, Error> {
         let version = &record.versions[record.position(name, digest)?];
-        Ok(Plugin {
-            name: name.to_owned(),
-            kind: record.kind,
-            code: self.code(&version.digest)?,
-            limits: self.limits.lowered(version.limits),
-            config_json: record.config_json.into(),
+        let (code, limits) = (self.code(&version.digest)?, self.limits.lowered(version.limits));
+        Ok(Registered {
+            plugin: Plugin::new(name, record.kind, code, &record.config_json, limits),
             versions: record.versions.into_iter().map(|version| version.digest).collect(),
         })
     }
 
     fn code(&self, digest: &str) -> Result<Arc<Code>, Error> {
-        let mut in_use = lock(&self.in_use);
-        // Over NFS, one that was deleted and uploaded again can no longer be read.
+        let mut in_use = self.in_use.lock();
+        // Over NFS, an open file becomes unreadable once it has been deleted, even if it is uploaded again.
         if let Some(code) =
             in_use.get(digest).and_then(Weak::upgrade).filter(|code| code.size_bytes().is_ok())
         {
             return Ok(code);
         }
         let file = code_file(digest);
-        let source =
-            Source::File(self.folder.open_file(&file).map_err(Error::io("open", &self.folder.path(&file)))?);
-        let code = Arc::new(Code { digest: digest.to_owned(), source });
+        let file = self.folder.open_file(&file).map_err(io_error("open", &self.folder.path(&file)))?;
+        let code = Arc::new(Code::from_file(digest, file));
         in_use.retain(|_, code| code.strong_count() > 0);
         in_use.insert(digest.to_owned(), Arc::downgrade(&code));
         Ok(code)
@@ -184,9 +200,9 @@ impl Store {
         }
         let file = record_file(name);
         let path = self.folder.path(&file);
-        let Some(json) = self.folder.read(&file).map_err(Error::io("read", &path))? else { return Ok(None) };
+        let Some(json) = self.folder.read(&file).map_err(io_error("read", &path))? else { return Ok(None) };
         Record::parse(&json).map(Some).map_err(|cause| {
-            Error::Internal(format!("cannot read {}: {cause}, or delete plugin `{name}`", path.display()))
+            Error::internal(format!("cannot read {}: {cause}, or delete plugin `{name}`", path.display()))
         })
     }
 
@@ -198,11 +214,11 @@ impl Store {
         Ok(names)
     }
 
-    /// Deletes code that no record names, and what a killed writer left.
-    fn sweep(&self, writer: &Writer) {
-        writer.sweep("");
-        writer.sweep(CODE);
-        // A record that cannot be read may name any file, so then all stay.
+    /// Deletes code that no record names, and the temporary files of killed writers.
+    fn collect_garbage(&self, writer: &Writer) {
+        writer.remove_temp_files("");
+        writer.remove_temp_files(CODE);
+        // A record that cannot be read might name any of the files, so in that case none is deleted.
         let records = self.names().and_then(|names| names.iter().map(|name| self.read(name)).collect());
         let Ok::<Vec<Option<Record>>, _>(records) = records else { return };
         let versions = records.iter().flatten().flat_map(|record| &record.versions);
@@ -217,7 +233,7 @@ impl Store {
 
 impl Record {
     fn write(&self, writer: &Writer, name: &str) -> Result<(), Error> {
-        let json = serde_json::to_vec_pretty(self).map_err(|error| Error::Internal(error.to_string()))?;
+        let json = serde_json::to_vec_pretty(self).map_err(Error::internal)?;
         writer.write(&record_file(name), |file| file.write_all(&json))
     }
 
@@ -247,25 +263,6 @@ impl Record {
         let position = self.versions.iter().position(|version| version.digest == digest);
         position.ok_or_else(|| unknown_version(name, digest, &self.versions[current].digest))
     }
-}
-
-pub(crate) fn unknown_version(name: &str, digest: &str, current: &str) -> Error {
-    Error::Unknown(format!("plugin `{name}` has no version {digest}; its current one is {current}"))
-}
-
-/// A name becomes a file's name, so it must not be a path.
-pub(crate) fn check_name(name: &str) -> Result<(), Error> {
-    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-    if is_plain
-        && name.len() <= MAX_NAME_BYTES
-        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-    {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "`{name:.80}` cannot be a plugin's name; use up to {MAX_NAME_BYTES} ASCII letters, digits, `.`, `_` \
-         and `-`, starting with a letter or digit"
-    )))
 }
 
 fn record_file(name: &str) -> String {

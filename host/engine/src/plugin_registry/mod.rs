@@ -1,0 +1,103 @@
+//! The plugins that requests may name: the built-ins, and the uploads in the data folder.
+
+mod reference;
+mod store;
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use bulkhead_sandbox::{Plugin, PluginLimits, Sandbox, check_config};
+use tokio::task::spawn_blocking;
+
+use self::reference::{check_name, split, unknown_version};
+pub(crate) use self::store::Registered;
+use self::store::Store;
+use crate::error::{Error, ErrorKind};
+
+#[derive(Clone)]
+pub(crate) struct PluginRegistry {
+    sandbox: Sandbox,
+    store: Arc<Store>,
+}
+
+impl PluginRegistry {
+    /// Without a data folder, uploads last as long as the registry.
+    pub fn open(data_dir: Option<&Path>, sandbox: &Sandbox) -> Result<Self, Error> {
+        let store = Store::open(data_dir.map(|dir| dir.join("plugins")), sandbox.limits().clone())?;
+        Ok(Self { sandbox: sandbox.clone(), store: Arc::new(store) })
+    }
+
+    /// Finds `NAME` or `NAME@sha256:DIGEST`. For an upload, this reads the data folder.
+    pub fn get(&self, reference: &str) -> Result<Registered, Error> {
+        let (name, digest) = split(reference)?;
+        match (self.sandbox.builtin(name), digest) {
+            (Some(plugin), Some(digest)) if digest != plugin.digest() => {
+                Err(unknown_version(name, digest, plugin.digest()))
+            }
+            (Some(plugin), _) => Ok(builtin(plugin)),
+            (None, _) => self.store.get(name, digest)?.ok_or_else(|| self.unknown_name(name)),
+        }
+    }
+
+    /// The built-ins, and then the current version of each upload in order of name.
+    pub fn list(&self) -> Result<Vec<Registered>, Error> {
+        let all: Vec<_> = self.sandbox.builtins().iter().map(builtin).chain(self.store.list()?).collect();
+        // Another replica may have deleted a plugin, and this is where that is noticed.
+        let names: HashSet<_> = all.iter().map(|registered| registered.plugin.name()).collect();
+        self.sandbox.retain_totals(|name| names.contains(name));
+        Ok(all)
+    }
+
+    /// Checks a file and makes it the current version of `name`. The name keeps its config.
+    pub async fn upload(&self, name: &str, file: &Path, limits: PluginLimits) -> Result<Registered, Error> {
+        self.check_writable(name)?;
+        self.sandbox.limits().check(limits)?;
+        let (upload, store) = (self.sandbox.open(name, file).await?, self.store.clone());
+        spawn_blocking(move || store.put(&upload, limits)).await?
+    }
+
+    /// Sets the config of every version of `name`. The plugin first sees it when it is next prepared.
+    pub async fn configure(&self, name: &str, config_json: &str) -> Result<Registered, Error> {
+        self.check_writable(name)?;
+        let config_json = check_config(name, config_json)?.to_owned();
+        let (this, name) = (self.clone(), name.to_owned());
+        spawn_blocking(move || {
+            this.store.configure(&name, config_json)?.ok_or_else(|| this.unknown_name(&name))
+        })
+        .await?
+    }
+
+    /// Deletes a name with all its versions, or one old version.
+    pub async fn remove(&self, reference: &str) -> Result<(), Error> {
+        let (name, digest) = split(reference)?;
+        self.check_writable(name)?;
+        let (this, name, digest) = (self.clone(), name.to_owned(), digest.map(str::to_owned));
+        spawn_blocking(move || {
+            this.store.remove(&name, digest.as_deref())?.ok_or_else(|| this.unknown_name(&name))?;
+            if digest.is_none() {
+                this.sandbox.retain_totals(|other| other != name);
+            }
+            Ok(())
+        })
+        .await?
+    }
+
+    fn check_writable(&self, name: &str) -> Result<(), Error> {
+        if self.sandbox.builtin(name).is_some() {
+            let message = format!("plugin `{name}` is built in and cannot be changed; use another name");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        check_name(name)
+    }
+
+    fn unknown_name(&self, name: &str) -> Error {
+        let builtins = self.sandbox.builtins().iter().map(Plugin::name).collect::<Vec<_>>().join(", ");
+        let message = format!("there is no plugin `{name:.80}`; upload it, or use one of {builtins}");
+        Error::new(ErrorKind::NotFound, message)
+    }
+}
+
+fn builtin(plugin: &Plugin) -> Registered {
+    Registered { plugin: plugin.clone(), versions: vec![plugin.digest().to_owned()] }
+}

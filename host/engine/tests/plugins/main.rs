@@ -1,0 +1,17 @@
+//! The plugin registry and `plugin test`, with real plugins and a real compiler process.
+
+mod cases;
+#[path = "../../../sandbox/tests/common/mod.rs"]
+mod common;
+mod corpus;
+mod fixtures;
+mod store;
+
+use libtest_mimic::Arguments;
+
+fn main() {
+    bulkhead_engine::init();
+    let corpus = corpus::trials().into_iter().map(|trial| trial.with_ignored_flag(true)).collect();
+    let trials = [cases::trials(), store::trials(), corpus];
+    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
+}
