@@ -39,6 +39,7 @@ mod plugin_test;
 mod plugins;
 mod process;
 mod registry;
+mod reply;
 mod request;
 mod setting;
 mod shared_folder;
@@ -56,6 +57,7 @@ pub use message::Message;
 pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::init;
 pub use registry::{DType, ModelOptions, Quantize};
+pub use reply::event::{ParseOptions, ReplyEvent};
 pub use request::{Chat, Input, PluginCall, Request, Sampling};
 pub use setting::Setting;
 pub use status::{

@@ -7,8 +7,10 @@ use bulkhead_models::Defaults;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::config::Limits;
+use crate::error::Error;
 use crate::message::Message;
-use crate::{Error, Limits};
+use crate::reply::event::ParseOptions;
 
 const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOP_BYTES: usize = 1024;
@@ -35,6 +37,9 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Give the prompt's tokens too, with log-probabilities.
     pub prompt_logprobs: bool,
+    /// Parse the output into content, reasoning and tool calls, and give them in
+    /// [`Update::events`](crate::Update::events). By default the output is not parsed.
+    pub parse_reply: Option<ParseOptions>,
     /// Filters to stack on the model's own.
     pub filters: Vec<PluginCall>,
     /// Renders a chat, or a plain prompt as one user message. For a chat, the model's by default.
@@ -129,6 +134,7 @@ impl Request {
             include_stop: false,
             logprobs: None,
             prompt_logprobs: false,
+            parse_reply: None,
             filters: Vec::new(),
             template: None,
             user: None,

@@ -12,7 +12,7 @@ pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 pub use crate::process::runtime;
 use crate::registry::Weights;
 pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
-use crate::{Config, Engine, Error, ErrorKind, Generation, Limits, ModelOptions, Request, Update};
+use crate::{Config, Engine, Error, ErrorKind, Limits, ModelOptions, Request, Update};
 
 /// Charges a request's body to the share of the budget for intake.
 pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
@@ -38,11 +38,6 @@ pub fn check_model(name: &str, options: &ModelOptions, limits: &Limits) -> Resul
 pub fn update_bytes(update: &Update) -> usize {
     let tokens = update.prompt.iter().chain(&update.tokens);
     tokens.map(|token| (1 + token.alternatives.len()) * (size_of_val(token) + 64)).sum()
-}
-
-/// Whether a request's prompt ends with a short `marker`, whitespace aside.
-pub fn prompt_ends_with(generation: &Generation, marker: &str) -> bool {
-    generation.prompt_tail.trim_ascii_end().ends_with(marker.as_bytes())
 }
 
 /// Tokens per second of the default model's forward pass, by kind of work. With `long_tokens` the

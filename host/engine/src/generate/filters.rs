@@ -3,8 +3,8 @@
 use bulkhead_sandbox::{Constraint, Ending, Filter, FilterRequest, Prepared};
 
 use super::PluginUsage;
+use super::detokenizer::Marker;
 use super::route::saturate;
-use super::text::Marker;
 use crate::driver::Claim;
 use crate::error::quoted;
 use crate::{Error, ErrorKind};

@@ -1,13 +1,13 @@
 //! A request's way through the engine: validate, route, render, tokenize, wait for room, step until
 //! done. Up to the first step it all runs in the caller's future, so dropping that cancels it.
 
+mod detokenizer;
 mod filters;
 mod output;
 mod plan;
 mod prompt;
 mod route;
 mod sequence;
-mod text;
 mod transcript;
 
 use std::sync::Arc;

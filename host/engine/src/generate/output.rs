@@ -5,16 +5,16 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+use crate::reply::event::ReplyEvent;
 use crate::{Engine, Error};
 
 /// A running request. Dropping it stops the work and frees its memory.
 pub struct Generation {
     pub(super) model: String,
-    /// The bytes of the prompt's last few tokens.
-    pub(crate) prompt_tail: Vec<u8>,
     pub(super) updates: mpsc::Receiver<Update>,
-    /// Yields the last update. `None` once it has.
+    /// The sequence's task, whose result is the last update. This is `None` once that has been read.
     pub(super) task: Option<JoinHandle<Result<Update, Error>>>,
+    /// Keeps the engine running for as long as the generation exists.
     pub(super) _engine: Engine,
 }
 
@@ -22,11 +22,13 @@ pub struct Generation {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Update {
-    /// In the first update, if [`prompt_logprobs`](crate::Request::prompt_logprobs) is set.
+    /// The prompt's tokens. Only the first update has them, and only if [`prompt_logprobs`](crate::Request::prompt_logprobs) is set.
     pub prompt: Vec<Token>,
-    /// More than one where filters left no choice.
+    /// The new tokens. There may be several, as when filters force a run of tokens.
     pub tokens: Vec<Token>,
-    /// In the last update.
+    /// The parsed reply, if [`parse_reply`](crate::Request::parse_reply) is set.
+    pub events: Vec<ReplyEvent>,
+    /// How the request ended. Only the last update has it.
     pub finish: Option<Finish>,
 }
 
@@ -34,18 +36,18 @@ pub struct Update {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Token {
-    /// Its id.
+    /// The token's id in the vocabulary.
     pub id: u32,
-    /// What it adds to the text. Part of a character, or what may be the start of a stop string,
+    /// The text that the token adds. Part of a character, or what may be the start of a stop string,
     /// comes with a later token. Control tokens add nothing of their own.
     pub text: String,
-    /// What it spells, which need not be whole UTF-8. For a control token, its name.
+    /// The token's bytes, which need not be valid UTF-8. For a control token they are its name.
     pub bytes: Vec<u8>,
-    /// Whether it is a control token.
+    /// Whether this is a control token.
     pub special: bool,
-    /// The model's own, before masks, biases and temperature. A prompt's first token has none.
+    /// The model's raw log-probability, before masks, biases and temperature. A prompt's first token has none.
     pub logprob: Option<f32>,
-    /// The likeliest tokens in its place, likeliest first.
+    /// The likeliest tokens at this position, likeliest first.
     pub alternatives: Vec<Token>,
 }
 
@@ -53,15 +55,15 @@ pub struct Token {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finish {
-    /// Why.
+    /// Why the request ended.
     pub reason: FinishReason,
     /// The length of the prompt.
     pub prompt_tokens: usize,
-    /// Those of them that came from the prefix cache.
+    /// How many prompt tokens came from the prefix cache.
     pub cached_tokens: usize,
-    /// The length of the reply, with its end token unless filters forced that.
+    /// The length of the reply, including the end token unless filters forced it.
     pub generated_tokens: usize,
-    /// Gives the same reply again.
+    /// The sampling seed. Repeating the request with this seed gives the same reply.
     pub seed: u64,
     /// The router, the template and the filters that ran.
     pub plugins: Vec<PluginUsage>,
@@ -85,18 +87,18 @@ pub enum FinishReason {
 pub struct PluginUsage {
     /// The plugin's name.
     pub name: String,
-    /// The version that ran.
+    /// The digest of the version that ran.
     pub digest: String,
-    /// CPU time.
+    /// The CPU time that the instance used.
     pub cpu: Duration,
-    /// The most memory that it had.
+    /// The instance's peak memory.
     pub peak_bytes: u64,
-    /// What it logged.
+    /// The lines that the instance logged.
     pub log: Vec<String>,
 }
 
 impl Generation {
-    /// The name that serves it, after routing.
+    /// The name of the model that serves the request, after routing.
     pub fn model(&self) -> &str {
         &self.model
     }
@@ -111,7 +113,7 @@ impl Generation {
         Some(last.unwrap_or_else(|panic| Err(panic.into())))
     }
 
-    /// All the remaining updates as one.
+    /// Waits for the end, and joins all the remaining updates into a single update.
     pub async fn collect(mut self) -> Result<Update, Error> {
         let mut all = Update::default();
         while let Some(update) = self.next().await {
@@ -128,14 +130,15 @@ impl Drop for Generation {
 }
 
 impl Update {
-    /// Adds the update that followed it.
+    /// Appends a later update to this update.
     pub fn append(&mut self, later: Self) {
         self.prompt.extend(later.prompt);
         self.tokens.extend(later.tokens);
+        later.events.into_iter().for_each(|event| event.append_to(&mut self.events));
         self.finish = later.finish;
     }
 
-    /// The text of its `tokens`.
+    /// The text of this update's `tokens`, as the model wrote it. Parsing does not change it.
     pub fn text(&self) -> String {
         self.tokens.iter().map(|token| token.text.as_str()).collect()
     }

@@ -17,7 +17,6 @@ use crate::{Engine, Error, ErrorKind, Request};
 /// model need not be asked at all. Filters that take longer than this go on beside the forward pass.
 const FILTER_HEAD_START: Duration = Duration::from_millis(1);
 const UNREAD_UPDATES: usize = 64;
-const PROMPT_TAIL_TOKENS: usize = 16;
 
 pub(super) struct Sequence {
     engine: Engine,
@@ -44,8 +43,6 @@ impl Sequence {
         let filters = Filters::start(planned, &claim, &plan.prompt, max_tokens, sampling.seed).await?;
         let (model, usage) = (std::mem::take(&mut plan.name), std::mem::take(&mut plan.usage));
         let vocabulary = claim.lexicon().vocabulary();
-        let tail = &plan.prompt[plan.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
-        let prompt_tail = tail.iter().flat_map(|&token| vocabulary.spell(token)).copied().collect();
         // A filter's output is exactly its tokens' bytes.
         let strips_space =
             plan.starts_text && filters.is_empty() && claim.lexicon().tokenizer.strips_first_space();
@@ -65,13 +62,7 @@ impl Sequence {
         let (sender, updates) = mpsc::channel(UNREAD_UPDATES);
         let sequence =
             Self { engine: engine.clone(), transcript, seed, usage, updates: sender, filters, stream, claim };
-        Ok(Generation {
-            model,
-            prompt_tail,
-            updates,
-            task: Some(tokio::spawn(sequence.run())),
-            _engine: engine,
-        })
+        Ok(Generation { model, updates, task: Some(tokio::spawn(sequence.run())), _engine: engine })
     }
 
     /// Returns the last update, so by the time that it is read the claim has been dropped. That frees
@@ -145,13 +136,13 @@ impl Sequence {
         };
         let tokens = [self.transcript.tokens(), forced_end.as_slice()].concat();
         self.usage.extend(self.filters.finish(&tokens, ending).await?);
-        if self.transcript.owes_scores() {
+        if self.transcript.awaits_logprobs() {
             let output = self.stream.finish_scoring(&self.claim, self.transcript.forced()).await?;
             self.transcript.accept(output, self.claim.lexicon().vocabulary());
         }
         let (prompt_tokens, cached_tokens, generated_tokens) = self.transcript.counts();
         let (seed, plugins) = (self.seed, std::mem::take(&mut self.usage));
         let finish = Finish { reason, prompt_tokens, cached_tokens, generated_tokens, seed, plugins };
-        Ok(Update { finish: Some(finish), ..self.transcript.take_update().unwrap_or_default() })
+        Ok(self.transcript.take_last_update(finish))
     }
 }

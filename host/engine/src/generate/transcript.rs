@@ -1,4 +1,4 @@
-//! A sequence's tokens: those that the model has seen, and those that the caller has.
+//! A sequence's tokens, and the updates that are made from them for the caller.
 //!
 //! Tokens that filters force are appended without the model, which catches up on them in one pass
 //! when it is next needed. If log-probabilities are wanted, those tokens wait for that pass.
@@ -7,11 +7,15 @@ use std::collections::VecDeque;
 
 use bulkhead_models::{Score, Vocabulary};
 
+use super::detokenizer::Detokenizer;
+use super::output::{Finish, FinishReason, Token, Update};
 use super::plan::Plan;
-use super::text::Text;
-use super::{FinishReason, Token, Update};
-use crate::Request;
 use crate::driver::Output;
+use crate::reply::parser::ReplyParser;
+use crate::request::Request;
+
+/// How much of the prompt's end the reply parser is shown. This covers any marker that a template ends with.
+const PROMPT_TAIL_TOKENS: usize = 16;
 
 pub(super) struct Transcript {
     tokens: Vec<u32>,
@@ -19,20 +23,26 @@ pub(super) struct Transcript {
     max_tokens: usize,
     cached_tokens: usize,
     vocabulary_len: usize,
-    /// Whether a space at the start of the next token would only mark the text's first word.
+    /// Whether to drop a space at the start of the next token. SentencePiece puts one before the first word.
     strips_space: bool,
     end_tokens: Vec<u32>,
     /// How many of `tokens` the sampler knows of. The rest were forced since its last output.
     known_to_sampler: usize,
-    scores_output: bool,
-    text: Text,
-    /// The last of `tokens`, which wait for their scores.
-    unscored: VecDeque<Token>,
+    wants_logprobs: bool,
+    detokenizer: Detokenizer,
+    parser: Option<ReplyParser>,
+    /// The last few of `tokens`, which are not sent until their log-probabilities are known.
+    awaiting_logprobs: VecDeque<Token>,
     unsent: Update,
 }
 
 impl Transcript {
     pub fn new(request: &Request, plan: Plan, vocabulary: &Vocabulary, strips_space: bool) -> Self {
+        let parser = request.parse_reply.clone().map(|options| {
+            let tail = &plan.prompt[plan.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
+            let tail: Vec<u8> = tail.iter().flat_map(|&id| vocabulary.spell(id)).copied().collect();
+            ReplyParser::new(options, &tail)
+        });
         let mut transcript = Self {
             prompt_tokens: plan.prompt.len(),
             max_tokens: plan.prompt.len() + plan.max_new_tokens,
@@ -42,17 +52,20 @@ impl Transcript {
             end_tokens: plan.model.manifest.end_tokens.clone(),
             known_to_sampler: plan.prompt.len(),
             tokens: plan.prompt,
-            scores_output: request.logprobs.is_some() || request.prompt_logprobs,
-            text: Text::new(plan.stop, request.include_stop),
-            unscored: VecDeque::new(),
+            wants_logprobs: request.logprobs.is_some() || request.prompt_logprobs,
+            detokenizer: Detokenizer::new(plan.stop, request.include_stop),
+            parser,
+            awaiting_logprobs: VecDeque::new(),
             unsent: Update::default(),
         };
         if request.prompt_logprobs {
-            let mut text = Text::default();
-            let spell =
-                |&id: &u32| Token { text: text.push(vocabulary.spell(id), true).0, ..token(id, vocabulary) };
-            transcript.unscored = transcript.tokens.iter().map(spell).collect();
-            transcript.unsent.prompt.extend(transcript.unscored.pop_front());
+            let mut detokenizer = Detokenizer::default();
+            let with_text = |&id: &u32| Token {
+                text: detokenizer.push(vocabulary.spell(id), true).0,
+                ..token(id, vocabulary)
+            };
+            transcript.awaiting_logprobs = transcript.tokens.iter().map(with_text).collect();
+            transcript.unsent.prompt.extend(transcript.awaiting_logprobs.pop_front());
         }
         transcript
     }
@@ -66,7 +79,7 @@ impl Transcript {
         &self.tokens[self.known_to_sampler..]
     }
 
-    /// Of the prompt, of the prompt from the cache, and of the output.
+    /// The numbers of prompt tokens, of those that came from the prefix cache, and of generated tokens.
     pub fn counts(&self) -> (usize, usize, usize) {
         (self.prompt_tokens, self.cached_tokens, self.tokens.len() - self.prompt_tokens)
     }
@@ -79,24 +92,26 @@ impl Transcript {
         (token as usize) < self.vocabulary_len
     }
 
-    pub fn owes_scores(&self) -> bool {
-        !self.unscored.is_empty()
+    pub fn awaits_logprobs(&self) -> bool {
+        !self.awaiting_logprobs.is_empty()
     }
 
-    /// Takes in the sampler's output. Says why the sequence ends, if its token ends it.
+    /// Records the sampler's output. Returns the finish reason if the sampled token ends the sequence.
     pub fn accept(&mut self, output: Output, vocabulary: &Vocabulary) -> Option<FinishReason> {
         let reason = output.token.and_then(|id| self.append(id, vocabulary));
         (self.known_to_sampler, self.cached_tokens) = (self.tokens.len(), output.cached_tokens);
-        let first_unscored = self.tokens.len() - self.unscored.len();
-        for (position, (token, score)) in (first_unscored..).zip(self.unscored.drain(..).zip(output.scores)) {
+        let first_awaiting = self.tokens.len() - self.awaiting_logprobs.len();
+        for (position, (token, score)) in
+            (first_awaiting..).zip(self.awaiting_logprobs.drain(..).zip(output.scores))
+        {
             let list =
                 if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
-            list.push(with_score(token, score, vocabulary));
+            list.push(with_logprobs(token, score, vocabulary));
         }
         reason
     }
 
-    /// Says why the sequence ends, if this token ends it.
+    /// Appends a token. Returns the finish reason if the token ends the sequence.
     pub fn append(&mut self, id: u32, vocabulary: &Vocabulary) -> Option<FinishReason> {
         self.tokens.push(id);
         let mut token = token(id, vocabulary);
@@ -105,7 +120,7 @@ impl Transcript {
         let is_first = !token.special && std::mem::take(&mut self.strips_space);
         let bytes = token.bytes.strip_prefix(b" ").filter(|_| is_first).unwrap_or(&token.bytes);
         let stopped;
-        (token.text, stopped) = self.text.push(bytes, !token.special);
+        (token.text, stopped) = self.detokenizer.push(bytes, !token.special);
         let reasons = [
             (is_end, FinishReason::EndToken),
             (stopped, FinishReason::StopString),
@@ -113,30 +128,50 @@ impl Transcript {
         ];
         let reason = reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason));
         if reason.is_some() {
-            token.text += &self.text.flush();
+            token.text += &self.detokenizer.flush();
         }
 
-        if self.scores_output {
-            self.unscored.push_back(token);
+        if self.wants_logprobs {
+            self.awaiting_logprobs.push_back(token);
         } else {
             self.unsent.tokens.push(token);
         }
         reason
     }
 
-    /// Ends the reply at its last token, if `forced` is an end token and the reply is not empty.
+    /// Ends the reply without `forced` and returns true, if that is an end token and the reply is not empty.
     ///
-    /// The model did not choose that token, so it is neither counted nor scored, which saves a pass.
+    /// The model did not choose that token, so it is not counted and gets no log-probability, which saves a pass.
     pub fn end_before(&mut self, forced: u32) -> bool {
         let has_output = self.tokens.len() > self.prompt_tokens;
-        let last = self.unscored.back_mut().or(self.unsent.tokens.last_mut());
+        let last = self.awaiting_logprobs.back_mut().or(self.unsent.tokens.last_mut());
         let last = last.filter(|_| has_output && self.end_tokens.contains(&forced));
-        last.map(|last| last.text += &self.text.flush()).is_some()
+        last.map(|last| last.text += &self.detokenizer.flush()).is_some()
     }
 
-    /// What the caller has not had yet. The prompt goes whole, with the first token or at the end.
+    /// Takes what has not been sent yet, if there is a new token. The prompt's tokens all go with the
+    /// first generated token, or else in the last update.
     pub fn take_update(&mut self) -> Option<Update> {
-        (!self.unsent.tokens.is_empty() || self.is_full()).then(|| std::mem::take(&mut self.unsent))
+        (!self.unsent.tokens.is_empty()).then(|| self.take_unsent(None))
+    }
+
+    /// Takes all that is left, including any text that the reply parser held back.
+    pub fn take_last_update(&mut self, finish: Finish) -> Update {
+        self.take_unsent(Some(finish))
+    }
+
+    fn take_unsent(&mut self, finish: Option<Finish>) -> Update {
+        let mut update = Update { finish, ..std::mem::take(&mut self.unsent) };
+        if let Some(parser) = &mut self.parser {
+            let mut text = String::new();
+            for token in &update.tokens {
+                text += &token.text;
+                let name = str::from_utf8(&token.bytes).ok();
+                text.extend(name.filter(|name| token.special && parser.reads_control_token(name)));
+            }
+            update.events = parser.push(&text, update.finish.is_some());
+        }
+        update
     }
 }
 
@@ -145,7 +180,7 @@ fn token(id: u32, vocabulary: &Vocabulary) -> Token {
     Token { id, text: String::new(), bytes, special, logprob: None, alternatives: Vec::new() }
 }
 
-fn with_score(scored: Token, score: Score, vocabulary: &Vocabulary) -> Token {
+fn with_logprobs(chosen: Token, score: Score, vocabulary: &Vocabulary) -> Token {
     let alternative = |(id, logprob)| {
         let text = String::from_utf8_lossy(vocabulary.spell(id)).into_owned();
         Token { text, logprob: Some(logprob), ..token(id, vocabulary) }
@@ -153,6 +188,6 @@ fn with_score(scored: Token, score: Score, vocabulary: &Vocabulary) -> Token {
     Token {
         logprob: Some(score.logprob),
         alternatives: score.top.into_iter().map(alternative).collect(),
-        ..scored
+        ..chosen
     }
 }

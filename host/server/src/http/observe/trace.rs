@@ -9,6 +9,7 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::Response;
 use bulkhead_engine::{Engine, Error, FinishReason, Generation, Update};
+use futures::stream::{self, Stream};
 use tokio::sync::watch;
 use tracing::Level;
 
@@ -154,6 +155,10 @@ impl Traced {
     pub async fn next(&mut self) -> Option<Result<Update, Error>> {
         let update = self.generation.next().await?;
         Some(update.inspect(|update| self.count(update)).inspect_err(|error| self.trace.fail(error)))
+    }
+
+    pub fn into_stream(self) -> impl Stream<Item = Result<Update, Error>> {
+        stream::unfold(self, async |mut generation| Some((generation.next().await?, generation)))
     }
 
     pub async fn collect(mut self) -> Result<Update, Error> {

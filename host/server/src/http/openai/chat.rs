@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::chat_reply::{ChatChoice, ChatWriter};
 use super::choices::{Choices, Reply, Writer};
 use super::options::{ForeignOptions, Options};
-use super::tools::{self, ToolChoice};
+use super::tools::{self, ToolChoice, ToolPlan};
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, PluginReport, refuse_unsupported, reports};
 use crate::http::{ApiError, Role, State, Trace};
@@ -93,14 +93,16 @@ pub async fn complete(
     if request.logprobs.is_none() && fields.top_logprobs.is_some_and(|count| count > 0) {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
-    let (filter, expect) = tools::constrain(&fields.tools, fields.tool_choice.take(), shape.format.take())?;
+    let ToolPlan { filter, parse_options, is_call_forced } =
+        tools::plan(&fields.tools, fields.tool_choice.take(), shape.format.take())?;
     request.filters.extend(filter);
-    if expect.enforced {
+    request.parse_reply = Some(parse_options);
+    if is_call_forced {
         // A stop string inside the arguments would cut the call short.
         request.stop.clear();
     }
     let writer = || {
-        ChatWriter::new(expect.clone(), request.logprobs.is_some(), fields.parallel_tool_calls != Some(false))
+        ChatWriter::new(is_call_forced, request.logprobs.is_some(), fields.parallel_tool_calls != Some(false))
     };
     let writers = std::iter::repeat_with(writer).take(shape.choices).collect();
     let (inputs, reservation) = (vec![fields.into_input()], body.into_reservation());

@@ -1,12 +1,11 @@
 //! The choices of a chat completion.
 
-use bulkhead_engine::{FinishReason, Token, Update};
+use bulkhead_engine::{FinishReason, ReplyEvent, Token, Update};
 use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::choices::{Writer, finish_reason};
-use super::reply_parser::{Expect, Part, ReplyParser};
 use crate::http::error::FieldNames;
 
 /// Mistral's templates refuse any other length when the id comes back.
@@ -50,14 +49,29 @@ struct Delta {
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    tool_calls: Option<Vec<ToolCall>>,
+    tool_calls: Option<Vec<ToolCallDelta>>,
+}
+
+/// Only the first delta of a call has its id, type and name. Any later delta adds to its arguments.
+#[derive(Default, Serialize)]
+struct ToolCallDelta {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: FunctionDelta,
+}
+
+#[derive(Default, Serialize)]
+struct FunctionDelta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
 }
 
 #[derive(Serialize, ToSchema)]
 struct ToolCall {
-    /// Only in a stream.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    index: Option<usize>,
     id: String,
     r#type: &'static str,
     function: FunctionCall,
@@ -92,44 +106,61 @@ struct TokenLogprob {
 }
 
 pub struct ChatWriter {
-    expect: Expect,
-    parser: ReplyParser,
+    is_call_forced: bool,
     logprobs: bool,
+    /// Calls beyond this many are dropped.
     max_calls: usize,
+    /// How many calls the model has begun, including any that were dropped.
     calls: usize,
     has_begun: bool,
 }
 
+impl ToolCallDelta {
+    fn into_call(self) -> Option<ToolCall> {
+        let function = FunctionCall { name: self.function.name?, arguments: self.function.arguments };
+        Some(ToolCall { id: self.id?, r#type: self.r#type?, function })
+    }
+}
+
 impl ChatWriter {
-    pub fn new(expect: Expect, logprobs: bool, parallel_calls: bool) -> Self {
-        let (parser, max_calls) =
-            (ReplyParser::new(expect.clone(), false), if parallel_calls { usize::MAX } else { 1 });
-        Self { expect, parser, logprobs, max_calls, calls: 0, has_begun: false }
+    pub fn new(is_call_forced: bool, logprobs: bool, parallel_calls: bool) -> Self {
+        let max_calls = if parallel_calls { usize::MAX } else { 1 };
+        Self { is_call_forced, logprobs, max_calls, calls: 0, has_begun: false }
     }
 
     fn delta(&mut self, update: &Update) -> Delta {
-        let mut text = String::new();
-        for token in &update.tokens {
-            text += &token.text;
-            let name = str::from_utf8(&token.bytes).ok();
-            text.extend(name.filter(|name| token.special && self.parser.reads_control_token(name)));
-        }
         let mut delta = Delta::default();
-        for part in self.parser.push(&text, update.finish.is_some()) {
-            match part {
-                Part::Reasoning(text) => *delta.reasoning_content.get_or_insert_default() += &text,
-                Part::Content(text) => *delta.content.get_or_insert_default() += &text,
-                Part::Call { .. } if self.calls == self.max_calls => {}
-                Part::Call { name, arguments } => {
-                    let id = Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_CHARS);
-                    let function = FunctionCall { name, arguments };
-                    let call = ToolCall { index: Some(self.calls), id, r#type: "function", function };
-                    delta.tool_calls.get_or_insert_default().push(call);
+        for event in &update.events {
+            match event {
+                ReplyEvent::Reasoning(text) => *delta.reasoning_content.get_or_insert_default() += text,
+                ReplyEvent::Content(text) => *delta.content.get_or_insert_default() += text,
+                ReplyEvent::ToolCall { name, .. } => {
                     self.calls += 1;
+                    if let Some(call) = self.latest_call(&mut delta) {
+                        call.id = Some(Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_CHARS));
+                        call.r#type = Some("function");
+                        call.function.name = Some(name.clone());
+                    }
                 }
+                ReplyEvent::ToolArguments(json) => {
+                    if let Some(call) = self.latest_call(&mut delta) {
+                        call.function.arguments += json;
+                    }
+                }
+                _ => {}
             }
         }
         delta
+    }
+
+    /// The entry of `delta` for the latest call, which is added if need be. A dropped call has none.
+    fn latest_call<'a>(&self, delta: &'a mut Delta) -> Option<&'a mut ToolCallDelta> {
+        let index = self.calls.checked_sub(1).filter(|&index| index < self.max_calls)?;
+        let calls = delta.tool_calls.get_or_insert_default();
+        if calls.last().is_none_or(|call| call.index != index) {
+            calls.push(ToolCallDelta { index, ..ToolCallDelta::default() });
+        }
+        calls.last_mut()
     }
 
     fn logprobs(&self, update: &Update) -> Option<ChatLogprobs> {
@@ -149,7 +180,7 @@ impl ChatWriter {
 
     fn finish_reason(&self, update: &Update) -> Option<&'static str> {
         let finish = update.finish.as_ref()?;
-        let may_be_cut = finish.reason == FinishReason::Length && !self.expect.enforced;
+        let may_be_cut = finish.reason == FinishReason::Length && !self.is_call_forced;
         Some(if self.calls > 0 && !may_be_cut { "tool_calls" } else { finish_reason(finish) })
     }
 }
@@ -160,13 +191,10 @@ impl Writer for ChatWriter {
     type Whole = ChatChoice;
     type Chunk = ChatChunk;
 
-    fn begin(&mut self, thinking: bool) {
-        self.parser = ReplyParser::new(self.expect.clone(), thinking);
-    }
-
     fn whole(&mut self, index: usize, all: &Update) -> ChatChoice {
-        let Delta { content, reasoning_content, mut tool_calls, .. } = self.delta(all);
-        tool_calls.iter_mut().flatten().for_each(|call| call.index = None);
+        let Delta { content, reasoning_content, tool_calls, .. } = self.delta(all);
+        let tool_calls =
+            tool_calls.map(|calls| calls.into_iter().filter_map(ToolCallDelta::into_call).collect());
         let content = if tool_calls.is_some() { content } else { Some(content.unwrap_or_default()) };
         let message = AssistantMessage { role: "assistant", content, reasoning_content, tool_calls };
         ChatChoice { index, message, logprobs: self.logprobs(all), finish_reason: self.finish_reason(all) }

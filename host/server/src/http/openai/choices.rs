@@ -13,7 +13,6 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::options::Shape;
-use super::reply_parser::THINK;
 use crate::http::common::{PluginReport, event, event_stream, reports};
 use crate::http::error::FieldNames;
 use crate::http::observe::Traced;
@@ -30,8 +29,6 @@ pub trait Writer: Send + 'static {
     type Whole: Serialize + Send;
     type Chunk: Serialize;
 
-    /// Called first. `thinking` says that the prompt has opened a `<think>` block.
-    fn begin(&mut self, _thinking: bool) {}
     fn whole(&mut self, index: usize, all: &Update) -> Self::Whole;
     fn chunks(&mut self, index: usize, update: &Update) -> Vec<Self::Chunk>;
 }
@@ -74,18 +71,13 @@ pub struct Choices<W> {
     pub reservation: Reservation,
 }
 
-enum Progress {
-    Began { model: String, thinking: bool },
-    Update(Update),
-}
-
-type Updates = BoxStream<'static, (usize, Result<Progress, ApiError>)>;
+type Updates = BoxStream<'static, (usize, Result<Update, ApiError>)>;
 
 /// The reply so far.
 struct Envelope<W> {
     id: String,
     created: u64,
-    model: Option<String>,
+    model: String,
     usage: Usage,
     role: Role,
     shape: Shape,
@@ -104,11 +96,12 @@ impl<W: Writer> Choices<W> {
         let explain = move |error| {
             ApiError::from(error).renamed(W::FIELD_NAMES).renamed(&[("max_new_tokens", limit_field)])
         };
-        let updates = run(trace, request, inputs, shape.choices, reservation).await.map_err(explain)?;
-        let updates = updates.map(move |(index, progress)| (index, progress.map_err(explain))).boxed();
+        let (model, updates) =
+            run(trace, request, inputs, shape.choices, reservation).await.map_err(explain)?;
+        let updates = updates.map(move |(index, update)| (index, update.map_err(explain))).boxed();
         let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let id = format!("{}-{:032x}", W::LABELS.0, rand::random::<u128>());
-        let envelope = Envelope { id, created, model: None, usage: Usage::default(), role, shape, writers };
+        let envelope = Envelope { id, created, model, usage: Usage::default(), role, shape, writers };
         if envelope.shape.stream {
             envelope.stream(updates).await
         } else {
@@ -117,14 +110,15 @@ impl<W: Writer> Choices<W> {
     }
 }
 
-/// Returns once the first choice has begun, since that decides the model for the rest.
+/// Starts the choices, and returns the model that serves them with their updates by choice index.
+/// The first choice starts alone, because its routing decides the model for the others.
 async fn run(
     trace: Trace,
     request: Request,
     inputs: Vec<Input>,
     each: usize,
     reservation: Reservation,
-) -> Result<impl Stream<Item = (usize, Result<Progress, Error>)>, Error> {
+) -> Result<(String, impl Stream<Item = (usize, Result<Update, Error>)>), Error> {
     // The last choice takes the originals, so the reservation ends when every choice has started.
     let requests = std::iter::repeat_n((request, Arc::new(reservation)), inputs.len() * each);
     let inputs = inputs.into_iter().flat_map(move |input| std::iter::repeat_n(input, each).zip(0..));
@@ -137,29 +131,19 @@ async fn run(
     let first = trace.generate(request).await?;
 
     let model = first.model().to_owned();
+    let routed_to = model.clone();
     let rest = choices.map(move |(mut request, reservation)| {
-        tools::route_to(&mut request, &model);
+        tools::route_to(&mut request, &routed_to);
         let trace = trace.clone();
         let started = async move {
             let _reservation = reservation;
-            trace.generate(request).await.map(follow)
+            trace.generate(request).await.map(Traced::into_stream)
         };
         started.try_flatten_stream().boxed()
     });
-    let choices = std::iter::once(follow(first).boxed()).chain(rest).enumerate();
-    let choices = choices.map(|(index, choice)| choice.map(move |progress| (index, progress)));
-    Ok(stream::iter(choices).flatten_unordered(CHOICES_AT_ONCE))
-}
-
-fn follow(generation: Traced) -> impl Stream<Item = Result<Progress, Error>> {
-    let began = Progress::Began {
-        model: generation.model().into(),
-        thinking: tools::prompt_ends_with(&generation, THINK),
-    };
-    let updates = stream::unfold(generation, async |mut generation| {
-        Some((generation.next().await?.map(Progress::Update), generation))
-    });
-    stream::iter([Ok(began)]).chain(updates)
+    let choices = std::iter::once(first.into_stream().boxed()).chain(rest).enumerate();
+    let choices = choices.map(|(index, choice)| choice.map(move |update| (index, update)));
+    Ok((model, stream::iter(choices).flatten_unordered(CHOICES_AT_ONCE)))
 }
 
 impl<W: Writer> Envelope<W> {
@@ -168,8 +152,9 @@ impl<W: Writer> Envelope<W> {
         // A choice that has ended is no longer the engine's to charge for.
         let mut kept = tools::reserve(&app.engine, 0)?;
         let mut running = choices.len();
-        while let Some((index, progress)) = updates.next().await {
-            let Some(update) = self.note(index, progress?) else { continue };
+        while let Some((index, update)) = updates.next().await {
+            let update = update?;
+            self.count_usage(index, &update);
             choices[index].append(update);
             if choices[index].finish.is_some() && running > 1 {
                 running -= 1;
@@ -189,19 +174,14 @@ impl<W: Writer> Envelope<W> {
 
     /// The status waits for the first token, so that whatever fails before it gets one.
     async fn stream(mut self, mut updates: Updates) -> Result<Response, ApiError> {
-        let mut first = None;
-        while first.is_none()
-            && let Some((index, progress)) = updates.next().await
-        {
-            first = self.note(index, progress?).map(|update| self.events(index, update));
-        }
+        let first = match updates.next().await {
+            Some((index, update)) => Some(self.events(index, update?)),
+            None => None,
+        };
         let rest = stream::unfold(Some((self, updates)), async |state| {
             let (mut envelope, mut updates) = state?;
             Some(match updates.next().await {
-                Some((index, Ok(progress))) => {
-                    let events = envelope.note(index, progress).map(|update| envelope.events(index, update));
-                    (events.unwrap_or_default(), Some((envelope, updates)))
-                }
+                Some((index, Ok(update))) => (envelope.events(index, update), Some((envelope, updates))),
                 Some((_, Err(error))) => (event(&error.openai_body()), None),
                 None => (envelope.last_events(), None),
             })
@@ -209,15 +189,7 @@ impl<W: Writer> Envelope<W> {
         Ok(event_stream(stream::iter(first).chain(rest)))
     }
 
-    fn note(&mut self, index: usize, progress: Progress) -> Option<Update> {
-        let update = match progress {
-            Progress::Update(update) => update,
-            Progress::Began { model, thinking } => {
-                self.model.get_or_insert(model);
-                self.writers[index].begin(thinking);
-                return None;
-            }
-        };
+    fn count_usage(&mut self, index: usize, update: &Update) {
         if let Some(finish) = &update.finish {
             // A prompt counts once, however many choices it has.
             if index.is_multiple_of(self.shape.choices) {
@@ -227,10 +199,10 @@ impl<W: Writer> Envelope<W> {
             self.usage.completion_tokens += finish.generated_tokens;
             self.usage.total_tokens = self.usage.prompt_tokens + self.usage.completion_tokens;
         }
-        Some(update)
     }
 
     fn events(&mut self, index: usize, update: Update) -> String {
+        self.count_usage(index, &update);
         let chunks = self.writers[index].chunks(index, &update).into_iter();
         let mut chunks: Vec<_> = chunks.map(|chunk| self.chunk(vec![chunk])).collect();
         if let (Some(last), Some(finish)) = (chunks.last_mut(), update.finish) {
@@ -245,7 +217,7 @@ impl<W: Writer> Envelope<W> {
     }
 
     fn chunk<C>(&self, choices: Vec<C>) -> Reply<C> {
-        let (id, model) = (self.id.clone(), self.model.clone().unwrap_or_default());
+        let (id, model) = (self.id.clone(), self.model.clone());
         Reply { id, object: W::LABELS.2, created: self.created, model, choices, usage: None, plugins: None }
     }
 }

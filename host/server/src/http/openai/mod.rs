@@ -6,7 +6,6 @@ mod choices;
 pub mod completions;
 pub mod models;
 mod options;
-mod reply_parser;
 mod tools;
 
 /// In one request to `/v1/completions`.

@@ -1,11 +1,10 @@
 //! What a chat request says about tools, and the schema that enforces a call.
 
-use bulkhead_engine::PluginCall;
+use bulkhead_engine::{ParseOptions, PluginCall};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::reply_parser::Expect;
 use crate::http::ApiError;
 use crate::http::common::schema_filter;
 
@@ -39,14 +38,23 @@ struct Function<'a> {
     parameters: &'a Value,
 }
 
-/// The filter for a reply, if it needs one, and what to look for in it.
-pub fn constrain(
+/// How a reply is constrained and parsed.
+pub struct ToolPlan {
+    /// The grammar that holds the reply to a call or to `response_format`, if the reply needs one.
+    pub filter: Option<PluginCall>,
+    pub parse_options: ParseOptions,
+    /// Whether the grammar allows nothing but one call.
+    pub is_call_forced: bool,
+}
+
+/// Combines `tools`, `tool_choice` and the filter for `response_format`.
+pub fn plan(
     tools: &[Value],
     choice: Option<ToolChoice>,
     format: Option<PluginCall>,
-) -> Result<(Option<PluginCall>, Expect), ApiError> {
+) -> Result<ToolPlan, ApiError> {
     let mut functions = tools.iter().enumerate().map(function).collect::<Result<Vec<_>, _>>()?;
-    let is_enforced = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
+    let is_call_forced = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
         ToolChoice::Mode(ToolMode::Auto) => false,
         ToolChoice::Mode(ToolMode::None) => {
             functions.clear();
@@ -67,17 +75,19 @@ pub fn constrain(
             true
         }
     };
-    let names = functions.iter().map(|function| function.name.to_owned()).collect();
     let filter = match format {
-        _ if is_enforced => Some(schema_filter(call_schema(&functions, None))),
+        _ if is_call_forced => Some(schema_filter(call_schema(&functions, None))),
         // The model may still choose between calling and answering.
         Some(format) if !functions.is_empty() && format.params.get("json_schema").is_some() => {
             Some(schema_filter(call_schema(&functions, format.params.get("json_schema"))))
         }
         format => format,
     };
-    let expect = Expect { functions: names, reasoning: filter.is_none(), enforced: is_enforced };
-    Ok((filter, expect))
+    let mut parse_options = ParseOptions::default();
+    // A grammar applies from the first token, so whatever looks like reasoning is part of the answer.
+    parse_options.reasoning = filter.is_none();
+    parse_options.tool_names = functions.iter().map(|function| function.name.to_owned()).collect();
+    Ok(ToolPlan { filter, parse_options, is_call_forced })
 }
 
 fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {

@@ -1,27 +1,27 @@
 //! Turns tokens' bytes into pieces of text that never split a character or leak a stop string.
 
-/// A reply's text. Its pieces join to the same string however the bytes were split into tokens.
+/// An incremental detokenizer. Its pieces join to the same string however the bytes were split into tokens.
 #[derive(Default)]
-pub(super) struct Text {
+pub(super) struct Detokenizer {
     stop: Vec<Vec<u8>>,
     include_stop: bool,
-    /// The latest bytes, control tokens' names too, since a stop string may spell one.
+    /// The latest bytes. They include the names of control tokens, which a stop string may contain.
     window: Vec<u8>,
-    /// For each byte of the window, whether it is text.
+    /// For each byte of the window, whether it is text rather than part of a control token.
     visible: Vec<bool>,
-    /// Bytes of the window that have been passed on.
+    /// How many bytes of the window have been passed on.
     released: usize,
     /// Released bytes that do not yet make a whole character.
     partial: Vec<u8>,
 }
 
-impl Text {
+impl Detokenizer {
     pub fn new(stop: Vec<String>, include_stop: bool) -> Self {
         let stop = stop.into_iter().filter(|stop| !stop.is_empty()).map(String::into_bytes).collect();
         Self { stop, include_stop, ..Self::default() }
     }
 
-    /// The text that a token makes certain, and whether it completed a stop string.
+    /// Returns the text that a token makes certain, and whether the token completed a stop string.
     pub fn push(&mut self, bytes: &[u8], visible: bool) -> (String, bool) {
         for &byte in bytes {
             self.window.push(byte);
@@ -36,21 +36,22 @@ impl Text {
         }
         let may_begin_stop =
             |&start: &usize| self.stop.iter().any(|stop| stop.starts_with(&self.window[start..]));
-        let open = (0..self.window.len()).find(may_begin_stop).unwrap_or(self.window.len());
-        let piece = self.release(if self.include_stop { self.window.len() } else { open });
-        self.window.drain(..open);
-        self.visible.drain(..open);
-        self.released -= open;
+        let held_from = (0..self.window.len()).find(may_begin_stop).unwrap_or(self.window.len());
+        let piece = self.release(if self.include_stop { self.window.len() } else { held_from });
+        self.window.drain(..held_from);
+        self.visible.drain(..held_from);
+        self.released -= held_from;
         (piece, false)
     }
 
-    /// All that was held back.
+    /// Returns all the text that was held back.
     pub fn flush(&mut self) -> String {
         let mut piece = self.release(self.window.len());
         piece += &String::from_utf8_lossy(&std::mem::take(&mut self.partial));
         piece
     }
 
+    /// Passes on the window up to `end`, except for a last character that is still incomplete.
     fn release(&mut self, end: usize) -> String {
         let text = (self.released..end).filter(|&index| self.visible[index]).map(|index| self.window[index]);
         self.partial.extend(text);
@@ -62,12 +63,12 @@ impl Text {
     }
 }
 
-/// Watches tokens' bytes for one string.
-pub(super) struct Marker(Text);
+/// Watches the output for one string, such as the marker after which a filter starts.
+pub(super) struct Marker(Detokenizer);
 
 impl Marker {
     pub fn new(marker: &str) -> Self {
-        Self(Text::new(vec![marker.into()], true))
+        Self(Detokenizer::new(vec![marker.into()], true))
     }
 
     pub fn completed_by(&mut self, bytes: &[u8]) -> bool {
@@ -83,7 +84,7 @@ mod tests {
     use super::*;
 
     fn stream(tokens: &[(Vec<u8>, bool)], stop: &[String], include_stop: bool) -> Vec<String> {
-        let mut text = Text::new(stop.to_vec(), include_stop);
+        let mut text = Detokenizer::new(stop.to_vec(), include_stop);
         let mut pieces = Vec::new();
         for (bytes, visible) in tokens {
             let (piece, stopped) = text.push(bytes, *visible);
@@ -96,7 +97,7 @@ mod tests {
         pieces
     }
 
-    /// The same rule, on the whole output at once.
+    /// The reference implementation, which sees the whole output at once.
     fn at_once(tokens: &[(Vec<u8>, bool)], stop: &[String], include_stop: bool) -> String {
         let all: Vec<_> =
             tokens.iter().flat_map(|(bytes, visible)| bytes.iter().map(|&byte| (byte, *visible))).collect();

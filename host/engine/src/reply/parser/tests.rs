@@ -7,16 +7,20 @@ use super::*;
 type Parsed = (String, String, Vec<String>);
 
 fn parse(pieces: &[impl AsRef<str>], thinking: bool) -> Parsed {
-    let expect = Expect { functions: ["f".into(), "g".into()].into(), reasoning: true, enforced: false };
-    let mut parser = ReplyParser::new(expect, thinking);
-    let mut parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece.as_ref(), false)).collect();
-    parts.extend(parser.push("", true));
+    let options = ParseOptions { tool_names: vec!["f".into(), "g".into()], reasoning: true };
+    let mut parser =
+        ReplyParser::new(options, if thinking { b"assistant\n<think>\n" } else { b"assistant\n" });
+    let mut events: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece.as_ref(), false)).collect();
+    events.extend(parser.push("", true));
     let mut parsed = Parsed::default();
-    for part in parts {
-        match part {
-            Part::Reasoning(text) => parsed.0 += &text,
-            Part::Content(text) => parsed.1 += &text,
-            Part::Call { name, arguments } => parsed.2.push(name + &arguments),
+    for event in events {
+        match event {
+            ReplyEvent::Reasoning(text) => parsed.0 += &text,
+            ReplyEvent::Content(text) => parsed.1 += &text,
+            ReplyEvent::ToolCall { name } => parsed.2.push(name),
+            ReplyEvent::ToolArguments(json) => {
+                *parsed.2.last_mut().expect("arguments follow a call") += &json
+            }
         }
     }
     parsed
@@ -99,10 +103,33 @@ fn mistral() {
 
 #[test]
 fn content_is_not_held_back() {
-    let mut parser = ReplyParser::new(Expect { functions: ["f".into()].into(), ..Expect::default() }, false);
-    assert_eq!(parser.push("{\"ci", false), [Part::Content("{\"ci".into())]);
-    assert_eq!(parser.push("ty <tool", false), [Part::Content("ty ".into())]);
-    assert_eq!(parser.push("box>", false), [Part::Content("<toolbox>".into())]);
+    let mut parser = ReplyParser::new(ParseOptions { tool_names: vec!["f".into()], reasoning: false }, b"");
+    assert_eq!(parser.push("{\"ci", false), [ReplyEvent::Content("{\"ci".into())]);
+    assert_eq!(parser.push("ty <tool", false), [ReplyEvent::Content("ty ".into())]);
+    assert_eq!(parser.push("box>", false), [ReplyEvent::Content("<toolbox>".into())]);
+}
+
+#[test]
+fn appending_joins_pieces_of_one_kind_and_keeps_calls_apart() {
+    use ReplyEvent::{Content, Reasoning, ToolArguments};
+    let call = || ReplyEvent::ToolCall { name: "f".into() };
+    let pieces = [
+        Reasoning("a".into()),
+        Reasoning("b".into()),
+        Content("c".into()),
+        Content("d".into()),
+        call(),
+        ToolArguments("{".into()),
+        ToolArguments("}".into()),
+        call(),
+        call(),
+    ];
+    let mut events = Vec::new();
+    pieces.into_iter().for_each(|event| event.append_to(&mut events));
+    assert_eq!(
+        events,
+        [Reasoning("ab".into()), Content("cd".into()), call(), ToolArguments("{}".into()), call(), call()]
+    );
 }
 
 const FRAGMENTS: &[&str] = &[

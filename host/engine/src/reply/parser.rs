@@ -6,14 +6,14 @@
 //! | Llama 3, and enforced calls | the whole reply is `{"name": "f", "parameters": {}}`, perhaps after `<\|python_tag\|>` |
 //! | Mistral | `[TOOL_CALLS][{"name": "f", "arguments": {}}]` or `[TOOL_CALLS]f[ARGS]{}` |
 //!
-//! What looks like a call and is not a well-formed call of an offered function stays content.
-
-use std::sync::Arc;
+//! Text that looks like a call stays content unless it is a well-formed call of one of the request's tools.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-pub const THINK: &str = "<think>";
+use super::event::{ParseOptions, ReplyEvent};
+
+const THINK: &str = "<think>";
 const THINK_END: &str = "</think>";
 const HERMES: &str = "<tool_call>";
 const HERMES_END: &str = "</tool_call>";
@@ -22,24 +22,8 @@ const MISTRAL: &str = "[TOOL_CALLS]";
 const MISTRAL_ID: &str = "[CALL_ID]";
 const MISTRAL_ARGS: &str = "[ARGS]";
 
-/// What a reply may hold besides content.
-#[derive(Clone, Default)]
-pub struct Expect {
-    pub functions: Arc<[String]>,
-    pub reasoning: bool,
-    /// A grammar makes the reply one call.
-    pub enforced: bool,
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Part {
-    Reasoning(String),
-    Content(String),
-    Call { name: String, arguments: String },
-}
-
-pub struct ReplyParser {
-    expect: Expect,
+pub(crate) struct ReplyParser {
+    options: ParseOptions,
     state: State,
     /// Text whose meaning depends on what follows.
     pending: String,
@@ -49,46 +33,46 @@ pub struct ReplyParser {
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    /// Where `<think>` may open, or else a bare call.
+    /// At the start of the reply or just after its reasoning, where a call needs no marker.
     Start {
         may_think: bool,
     },
     Reasoning,
     Content,
     /// From `<tool_call>` to its end tag.
-    Tagged,
+    TaggedCall,
     /// Calls that run to the end of the reply.
-    Trailing,
+    TrailingCalls,
 }
 
 impl ReplyParser {
-    /// `thinking` says that the prompt has opened the `<think>` block.
-    pub fn new(expect: Expect, thinking: bool) -> Self {
-        let thinking = thinking && expect.reasoning;
-        let state = if thinking { State::Reasoning } else { State::Start { may_think: expect.reasoning } };
-        Self { expect, state, pending: String::new(), between_parts: thinking }
+    /// `prompt_tail` is the end of the prompt, where a chat template may have opened the `<think>` block.
+    pub fn new(options: ParseOptions, prompt_tail: &[u8]) -> Self {
+        let thinking = options.reasoning && prompt_tail.trim_ascii_end().ends_with(THINK.as_bytes());
+        let state = if thinking { State::Reasoning } else { State::Start { may_think: options.reasoning } };
+        Self { options, state, pending: String::new(), between_parts: thinking }
     }
 
-    /// Whether a control token with this name is to be pushed like text.
+    /// Whether the control token with this name is markup, and so must be pushed although it adds no text.
     pub fn reads_control_token(&self, name: &str) -> bool {
-        (self.expect.reasoning && [THINK, THINK_END].contains(&name))
-            || (self.calls()
+        (self.options.reasoning && [THINK, THINK_END].contains(&name))
+            || (self.has_tools()
                 && [HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ID, MISTRAL_ARGS].contains(&name))
     }
 
-    /// The parts that `text` makes certain. With `is_last`, nothing is held back.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
+    /// Returns the events that `text` makes certain. With `is_last`, nothing is held back.
+    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<ReplyEvent> {
         self.pending += text;
-        let mut parts = Vec::new();
-        while let Some(state) = self.advance(&mut parts, is_last) {
+        let mut events = Vec::new();
+        while let Some(state) = self.advance(&mut events, is_last) {
             self.state = state;
         }
-        parts.retain(|part| !matches!(part, Part::Reasoning(text) | Part::Content(text) if text.is_empty()));
-        parts
+        events.retain(|event| !matches!(event, ReplyEvent::Reasoning(text) | ReplyEvent::Content(text) if text.is_empty()));
+        events
     }
 
-    /// Consumes what it can in this state. Returns the next state, or `None` to wait for more text.
-    fn advance(&mut self, parts: &mut Vec<Part>, is_last: bool) -> Option<State> {
+    /// Consumes as much pending text as the current state can. Returns the next state, or `None` to wait for more text.
+    fn advance(&mut self, events: &mut Vec<ReplyEvent>, is_last: bool) -> Option<State> {
         if self.between_parts {
             self.take(self.pending.len() - self.pending.trim_start().len());
             self.between_parts = self.pending.is_empty();
@@ -96,23 +80,25 @@ impl ReplyParser {
         match self.state {
             State::Start { may_think } => self.start(may_think, is_last),
             State::Reasoning => {
-                let (end, marker) = self.find(&[THINK_END], is_last);
+                let (end, marker) = self.find_marker(&[THINK_END], is_last);
                 let length = self.pending[..end].trim_end().len();
-                parts.push(Part::Reasoning(self.take(length)));
+                events.push(ReplyEvent::Reasoning(self.take(length)));
                 self.skip_past(end - length + marker?.len());
                 Some(State::Start { may_think: false })
             }
             State::Content => {
                 let (end, marker) =
-                    self.find(if self.calls() { &[HERMES, MISTRAL, LLAMA] } else { &[] }, is_last);
-                parts.push(Part::Content(self.take(end)));
-                Some(if marker? == HERMES { State::Tagged } else { State::Trailing })
+                    self.find_marker(if self.has_tools() { &[HERMES, MISTRAL, LLAMA] } else { &[] }, is_last);
+                events.push(ReplyEvent::Content(self.take(end)));
+                Some(if marker? == HERMES { State::TaggedCall } else { State::TrailingCalls })
             }
-            State::Tagged => self.tagged(parts, is_last),
-            State::Trailing => {
+            State::TaggedCall => self.tagged_call(events, is_last),
+            State::TrailingCalls => {
                 if is_last {
                     let text = std::mem::take(&mut self.pending);
-                    parts.extend(self.offered(trailing_calls(&text)).unwrap_or(vec![Part::Content(text)]));
+                    events.extend(
+                        self.call_events(trailing_calls(&text)).unwrap_or(vec![ReplyEvent::Content(text)]),
+                    );
                 }
                 None
             }
@@ -125,18 +111,18 @@ impl ReplyParser {
             self.skip_past(self.pending.len() - text.len() + THINK.len());
             return Some(State::Reasoning);
         }
-        // Other JSON streams as content as soon as its first key shows that it is no call.
+        // Any other JSON is streamed as content, as soon as its first key shows that it is not a call.
         let compact: String = text.chars().filter(|char| !char.is_whitespace()).take(16).collect();
-        let openings: &[&str] = if self.calls() { &[r#"{"name""#, r#"{"type":"functi"#] } else { &[] };
+        let openings: &[&str] = if self.has_tools() { &[r#"{"name""#, r#"{"type":"functi"#] } else { &[] };
         if openings.iter().any(|opening| compact.starts_with(opening)) {
-            return Some(State::Trailing);
+            return Some(State::TrailingCalls);
         }
         let undecided = (may_think && THINK.starts_with(text))
             || openings.iter().any(|opening| opening.starts_with(&compact));
         (is_last || !undecided).then_some(State::Content)
     }
 
-    fn tagged(&mut self, parts: &mut Vec<Part>, is_last: bool) -> Option<State> {
+    fn tagged_call(&mut self, events: &mut Vec<ReplyEvent>, is_last: bool) -> Option<State> {
         // An argument may itself spell the end tag, so the JSON says where the call ends.
         let mut values =
             serde_json::Deserializer::from_str(&self.pending[HERMES.len()..]).into_iter::<Call>();
@@ -146,20 +132,20 @@ impl ReplyParser {
             call => call.and_then(Result::ok),
         };
         let rest = self.pending[HERMES.len() + values.byte_offset()..].trim_start();
-        let Some(calls) = self.offered(call.map(|call| vec![call])) else {
-            parts.push(Part::Content(self.take(HERMES.len())));
+        let Some(calls) = self.call_events(call.map(|call| vec![call])) else {
+            events.push(ReplyEvent::Content(self.take(HERMES.len())));
             return Some(State::Content);
         };
         if HERMES_END.starts_with(rest) && rest != HERMES_END && !is_last {
             return None;
         }
-        parts.extend(calls);
+        events.extend(calls);
         self.skip_past(self.pending.len() - rest.strip_prefix(HERMES_END).unwrap_or(rest).len());
         Some(State::Content)
     }
 
-    /// Where the first marker is, or else where one may be beginning.
-    fn find(&self, markers: &[&'static str], is_last: bool) -> (usize, Option<&'static str>) {
+    /// Finds the first marker. If there is none, returns where the pending text may end in part of a marker.
+    fn find_marker(&self, markers: &[&'static str], is_last: bool) -> (usize, Option<&'static str>) {
         let whole =
             markers.iter().filter_map(|&marker| Some((self.pending.find(marker)?, Some(marker)))).min();
         let may_begin =
@@ -168,21 +154,23 @@ impl ReplyParser {
         whole.unwrap_or((begun.unwrap_or(self.pending.len()), None))
     }
 
-    fn offered(&self, calls: Option<Vec<Call>>) -> Option<Vec<Part>> {
-        let part = |call: Call| {
+    /// Returns `None` unless every call names one of the request's tools and has an object as its arguments.
+    fn call_events(&self, calls: Option<Vec<Call>>) -> Option<Vec<ReplyEvent>> {
+        let events = |call: Call| {
             let arguments = call
                 .arguments
                 .map_or("{}".into(), |raw| serde_json::from_str(raw.get()).unwrap_or(raw.get().to_owned()));
             let is_object =
                 serde_json::from_str::<&RawValue>(&arguments).is_ok_and(|raw| raw.get().starts_with('{'));
-            (is_object && self.expect.functions.contains(&call.name))
-                .then_some(Part::Call { name: call.name, arguments })
+            (is_object && self.options.tool_names.contains(&call.name))
+                .then_some([ReplyEvent::ToolCall { name: call.name }, ReplyEvent::ToolArguments(arguments)])
         };
-        calls.filter(|calls| !calls.is_empty())?.into_iter().map(part).collect()
+        let calls = calls.filter(|calls| !calls.is_empty())?;
+        Some(calls.into_iter().map(events).collect::<Option<Vec<_>>>()?.concat())
     }
 
-    fn calls(&self) -> bool {
-        !self.expect.functions.is_empty()
+    fn has_tools(&self) -> bool {
+        !self.options.tool_names.is_empty()
     }
 
     fn take(&mut self, bytes: usize) -> String {
@@ -211,7 +199,7 @@ fn trailing_calls(text: &str) -> Option<Vec<Call>> {
         if rest.starts_with('[') {
             calls.extend(read::<Vec<Call>>(&mut rest)?);
         } else if rest.starts_with('{') {
-            // With no marker and no arguments, it is more likely an answer that has a `name`.
+            // With no marker and no arguments, the object is more likely an answer that has a `name`.
             calls.push(
                 read::<Call>(&mut rest).filter(|call| call.arguments.is_some() || after_marker.is_some())?,
             );
