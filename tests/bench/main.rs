@@ -8,7 +8,6 @@ mod support;
 mod plugins;
 mod serving;
 
-use std::fs;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -85,20 +84,14 @@ impl Finding {
 
 /// A server of [`LARGE`] that is no longer compiling its built-in plugins in a child process.
 fn start() -> Server {
-    let (server, mut compiled_at) = (Server::exactly("", &["--model", LARGE]), Instant::now());
+    let (server, mut compiled_at) = (Server::start("", &["--model", LARGE]), Instant::now());
     wait_for("the compiler", || {
-        if of_threads(&server, "children").any(|children| !children.is_empty()) {
+        if !server.process().children().is_empty() {
             compiled_at = Instant::now();
         }
         compiled_at.elapsed() > Duration::from_secs(1)
     });
     server
-}
-
-/// One of the kernel's files about each thread.
-fn of_threads(server: &Server, file: &str) -> impl Iterator<Item = String> {
-    let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap();
-    threads.filter_map(move |thread| fs::read_to_string(thread.ok()?.path().join(file)).ok())
 }
 
 /// The medians of two measurements that take turns.

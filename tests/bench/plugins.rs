@@ -8,10 +8,10 @@ use crate::{Finding, compare, start};
 
 /// Resident memory after many requests through a leaking filter, and many schemas.
 pub fn leak() -> Vec<Finding> {
-    let server = Server::start(&[]);
-    server.upload("rogue", "rogue-filter");
+    let server = Small.serve(&[]);
+    server.upload("rogue", rogue_filter());
     let run = |requests: std::ops::Range<usize>| {
-        at_once(16, |client| {
+        concurrently(16, |client| {
             for index in requests.clone().skip(client).step_by(16) {
                 let properties = json!({ format!("key{index}"): { "type": "integer", "maximum": index } });
                 let filter = match index % 11 {
@@ -23,7 +23,7 @@ pub fn leak() -> Vec<Finding> {
                 server.generate(&tgi("1", 2).with(json!({ "filters": [filter] })));
             }
         });
-        server.resident_bytes() as f64 / MIB as f64
+        server.resident_bytes_without_cache() as f64 / MIB as f64
     };
     let (early_mib, late_mib) = (run(0..200), run(200..11_000));
     let work = "10,000 requests through a filter that leaks 4 MiB a step, and 1,000 different schemas";
@@ -43,7 +43,8 @@ fn essay(client: usize, constrained: bool) -> Value {
 /// Tokens per second, and the texts.
 fn speed(server: &Server, clients: usize, constrained: bool) -> (f64, Vec<Value>) {
     let started = Instant::now();
-    let replies = at_once(clients, |client| server.post("/v1/completions", &essay(client, constrained)).ok());
+    let replies =
+        concurrently(clients, |client| server.post("/v1/completions", &essay(client, constrained)).ok());
     let tokens: u64 = replies.iter().map(|reply| reply["usage"]["completion_tokens"].number()).sum();
     (
         tokens as f64 / started.elapsed().as_secs_f64(),
@@ -61,8 +62,8 @@ pub fn schema() -> Vec<Finding> {
 /// An honest constrained reply beside four clients whose plugins misbehave without pause.
 pub fn neighbours() -> Vec<Finding> {
     let server = start();
-    server.upload("filter", "rogue-filter");
-    server.upload("template", "rogue-template");
+    server.upload("filter", rogue_filter());
+    server.upload("template", build_plugin("rogue-template"));
     let expected = speed(&server, 1, true).1;
     let mut findings = Vec::new();
     for (name, acts) in [
@@ -76,7 +77,7 @@ pub fn neighbours() -> Vec<Finding> {
     ] {
         let (alone, beside) = compare(|with_rogues| {
             let is_over = AtomicBool::new(!with_rogues);
-            let speeds = at_once(5, |client| {
+            let speeds = concurrently(5, |client| {
                 if client == 4 {
                     let (speed, texts) = speed(&server, 1, true);
                     is_over.store(true, Ordering::Relaxed);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use stand_in_driver::{Device, StandIn};
 
 use crate::support::*;
-use crate::{Finding, ROUNDS, compare, median, of_threads, start};
+use crate::{Finding, ROUNDS, compare, median, start};
 
 /// A sampled completion that never draws the end token. No two clients share a KV page.
 fn completion(client: usize, prompt_tokens: usize, max_tokens: usize) -> Value {
@@ -32,7 +32,7 @@ fn gaps(times: &[Instant]) -> Vec<f64> {
 /// Tokens per second while every client is decoding, at the mean context of `bench engine`.
 fn decoding_speed(server: &Server, clients: usize, tokens: usize) -> f64 {
     let request = |client| completion(client, 144 - tokens / 2, tokens);
-    let streams: Vec<Vec<_>> = at_once(clients, |client| arrivals(server, request(client)).collect());
+    let streams: Vec<Vec<_>> = concurrently(clients, |client| arrivals(server, request(client)).collect());
     assert!(streams.iter().all(|stream| stream.len() == tokens));
     let from = streams.iter().map(|stream| stream[0]).max().unwrap();
     let until = streams.iter().map(|stream| stream[tokens - 1]).min().unwrap();
@@ -60,7 +60,7 @@ pub fn http() -> Vec<Finding> {
 /// What a GPU's compute thread does between passes. The stand-in driver makes only the passes slow.
 pub fn gap() -> Vec<Finding> {
     const STREAMS: usize = 64;
-    let (stand_in, llama) = (StandIn::new(&[Device::default()]), endless_llama());
+    let (stand_in, llama) = (StandIn::new(&[Device::default()]), long_context_llama());
     let server = Server::with_driver(stand_in.env(), "", &[&llama.flag("m")]);
     let request = |client| tiny_completion("m", client, 4, 20_000).with(json!({ "stream": true }));
     let _streams: Vec<_> =
@@ -82,7 +82,7 @@ pub fn gap() -> Vec<Finding> {
 pub fn stall() -> Vec<Finding> {
     let finding = |(streams, name): (usize, &str)| {
         let (server, all_run, is_over) = (start(), Barrier::new(streams + 1), AtomicBool::new(false));
-        let delays = at_once(streams + 1, |client| {
+        let delays = concurrently(streams + 1, |client| {
             if client == streams {
                 all_run.wait();
                 server.post("/v1/completions", &completion(client, 4000, 1)).ok();
@@ -112,7 +112,7 @@ pub fn transcript() -> Vec<Finding> {
         let prompt = format!("{} What does speaker {index} want?", hellos(TRANSCRIPT_TOKENS));
         server.post("/v1/completions", &json!({ "prompt": prompt, "max_tokens": 8 })).ok()
     };
-    let replies = at_once(8, ask);
+    let replies = concurrently(8, ask);
     // Each has its question to itself, and the page in which the transcript ends.
     let own_tokens = |reply: &Value| {
         reply["usage"]["prompt_tokens"].number() as usize - TRANSCRIPT_TOKENS + bulkhead_models::PAGE_TOKENS
@@ -155,9 +155,7 @@ pub fn forced() -> Vec<Finding> {
 
 pub fn idle() -> Vec<Finding> {
     let server = start();
-    // Each thread's `schedstat` begins with the nanoseconds that it has run.
-    let nanoseconds = |stat: String| stat.split(' ').next().unwrap().parse::<f64>().unwrap();
-    let cpu_ms = || of_threads(&server, "schedstat").map(nanoseconds).sum::<f64>() / 1e6;
+    let cpu_ms = || server.process().cpu_ms();
     let length = json!({ "filters": [{ "name": "length" }] });
     server.post("/v1/completions", &completion(0, 32, 8).with(length)).ok();
     // Long enough for spare threads to end, whose time would leave the sum.

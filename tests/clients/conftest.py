@@ -3,10 +3,10 @@
 import os
 import re
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
+from plain import wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
@@ -27,7 +27,7 @@ def start_server(tmp_path_factory, processes):
     def start(*flags, env=None, port=0):
         folder = tmp_path_factory.mktemp("server")
         log = folder / "log"
-        # The snapshots of the Rust tests.
+        # The Rust tests have compiled the built-in plugins into this folder.
         cache = binary.parent.parent / "tmp" / "cache"
         command = [
             binary,
@@ -44,9 +44,12 @@ def start_server(tmp_path_factory, processes):
         with log.open("w") as stderr:
             process = subprocess.Popen(command, cwd=folder, env=inherited | (env or {}), stderr=stderr)
         servers.append((process, log))
-        while not (address := re.search(r"listening on (\S+) ", log.read_text())):
+
+        def find_address():
             assert process.poll() is None, log.read_text()
-            time.sleep(0.05)
+            return re.search(r"listening on (\S+) ", log.read_text())
+
+        address = wait_for(find_address)
         processes[address[1]] = process
         return address[1]
 

@@ -6,6 +6,8 @@ from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
+# Turns a hang into a failure. No test comes near it, even on a slow machine.
+DEADLINE_SECONDS = 600
 KEYS = ("--admin-key=admin", "--api-key=user", "--plugin-key=red=red")
 # Markup, and what ends a label in Prometheus's format.
 HOSTILE = '<img src=x onerror=alert(1)>"},\\n 1'
@@ -33,8 +35,9 @@ def prompt(inputs="1, 2, 3,", tokens=4, **fields):
 
 
 def wait_for(holds):
-    """The limit is only so that a hang fails."""
-    deadline = time.monotonic() + 120
-    while not holds():
+    """Polls until `holds` returns something true, and returns that."""
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not (result := holds()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
+    return result

@@ -6,12 +6,10 @@ import subprocess
 
 import pytest
 from conftest import MODEL, ROOT
-from plain import HOSTILE, KEYS, call, ok, prompt, wait_for
+from plain import DEADLINE_SECONDS, HOSTILE, KEYS, call, ok, prompt, wait_for
 from playwright.sync_api import expect, sync_playwright
 
-# Only so that a hang fails.
-PATIENCE_MS = 120_000
-expect.set_options(timeout=PATIENCE_MS)
+expect.set_options(timeout=DEADLINE_SECONDS * 1000)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +30,7 @@ def url(start_server):
 def visit(browser):
     """Gives a function that opens the page. No page may throw, break its policy or call elsewhere."""
     faults, context = [], browser.new_context()
-    context.set_default_timeout(PATIENCE_MS)
+    context.set_default_timeout(DEADLINE_SECONDS * 1000)
 
     def visit(url, key=None):
         page = context.new_page()

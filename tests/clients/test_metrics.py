@@ -37,7 +37,9 @@ class Scrape:
 
 
 def open_stream(url, **fields):
-    body = json.dumps(prompt(tokens=4000, **fields)).encode()
+    """The reply is larger than the socket's buffers, so the request runs until it is read or closed."""
+    parameters = {"max_new_tokens": 8000, "top_n_tokens": 20}
+    body = json.dumps(prompt(parameters=parameters, **fields)).encode()
     return urlopen(Request(f"{url}/generate_stream", body, {"authorization": "Bearer user"}))
 
 

@@ -5,7 +5,7 @@ use crate::support::*;
 #[test]
 fn each_key_has_its_role() {
     let flags = ["--api-key=user-secret", "--admin-key=admin-secret", "--plugin-key=red=red-secret"];
-    let server = Server::start(&flags);
+    let server = Tiny.serve(&flags);
     let call = |key: &str, method: &str, path: &str, body: Vec<u8>| {
         let request = server.request(method, path).body(body);
         Reply::to(if key.is_empty() { request } else { request.bearer_auth(key) })
@@ -19,9 +19,9 @@ fn each_key_has_its_role() {
         ("GET", "/status", Vec::new(), [401, 401, 403, 403, 200]),
         ("GET", "/status/history", Vec::new(), [401, 401, 403, 403, 200]),
         ("POST", "/models/load", body(json!({ "model": "s" })), [401, 401, 403, 403, 200]),
-        ("PUT", "/models/t", body(json!({ "source": SMALL })), [401, 401, 403, 403, 200]),
-        ("PUT", "/plugins/red.a", plugin("rogue-filter"), [401, 401, 403, 200, 200]),
-        ("PUT", "/plugins/reddit.a", plugin("rogue-filter"), [401, 401, 403, 403, 200]),
+        ("PUT", "/models/t", body(json!({ "source": tiny_chat() })), [401, 401, 403, 403, 200]),
+        ("PUT", "/plugins/red.a", rogue_filter(), [401, 401, 403, 200, 200]),
+        ("PUT", "/plugins/reddit.a", rogue_filter(), [401, 401, 403, 403, 200]),
         ("PUT", "/plugins/reddit.a/config", body(json!({})), [401, 401, 403, 403, 200]),
         ("GET", "/plugins/reddit.a", Vec::new(), [401, 401, 403, 403, 200]),
         ("GET", "/plugins", Vec::new(), [401, 401, 403, 200, 200]),
@@ -45,7 +45,7 @@ fn each_key_has_its_role() {
 
 #[test]
 fn a_foreign_page_cannot_use_a_keyless_server() {
-    let server = Server::start(&["--allow-origin=https://app.example/"]);
+    let server = Tiny.serve(&["--allow-origin=https://app.example/"]);
     let call = |method: &str, headers: &[(&str, &str)]| {
         let request = server.request(method, "/generate").body(tgi("a", 1).to_string());
         Reply::to(headers.iter().fold(request, |request, (name, value)| request.header(*name, *value)))

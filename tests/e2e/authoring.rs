@@ -60,61 +60,8 @@ impl Author {
 }
 
 #[test]
-fn a_new_filter_constrains_a_request() {
-    let server = Server::start(&[]);
-    let author = Author::ships("filter", &server);
-    let text = server.generate(&tgi("Once upon a time", 32).with(json!({ "filters": [{ "name": "mine" }] })));
-    assert_eq!(text.replace(|char: char| char.is_ascii_digit(), "#"), "(###) ###-####");
-
-    let source = fs::read_to_string(author.path("filter/src/lib.rs")).unwrap();
-    let tutorial = fs::read_to_string(repository().join("docs/plugins.md")).unwrap();
-    assert!(source.lines().count() <= 30 && tutorial.contains(&source), "the tutorial shows another filter");
-
-    // After an x it wants a byte that the model has no token for. Only a walk can find that.
-    let trap = r#"if (wanted, byte) == (b'-', b'x') { return Some(Phone(b"\x04")) } let fits"#;
-    author.edit("filter/src/lib.rs", "let fits", trap);
-    let output = author.test("filter");
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.starts_with("2 pass\n") && report.contains("x\": it allowed no token"), "{report}");
-    assert_fails(output, "met a dead end");
-
-    author.edit("filter/src/lib.rs", "self.0.is_empty()", "todo!(\"the ending\")");
-    let report = String::from_utf8(author.test("filter").stdout).unwrap();
-    let failure = report.lines().find(|line| line.starts_with("failed whole numbers")).expect(&report);
-    assert!(failure.contains("panicked at src/lib.rs:") && failure.contains("the ending"), "{report}");
-
-    author.edit("filter/src/lib.rs", "todo!", "to do");
-    assert_fails(author.plugin(&["build", "filter"]), "--> src/lib.rs:");
-}
-
-#[test]
-fn a_new_template_renders_a_chat() {
-    let server = Server::start(&[]);
-    Author::ships("template", &server);
-    let chat = json!({ "messages": [{ "role": "user", "content": "Hi" }], "template": { "name": "mine" } });
-    let rendered = server.post("/apply-template", &chat).ok();
-    assert_eq!(rendered["prompt"], "user: Hi\nassistant:");
-    let reply = server.post("/v1/chat/completions", &chat.with(json!({ "max_tokens": 2 }))).ok();
-    assert_eq!(reply["usage"]["prompt_tokens"], rendered["tokens"].list().len());
-}
-
-#[test]
-fn a_new_router_chooses_the_model() {
-    let twin = Twin::new();
-    let server = Server::start(&[&twin.flag("twin")]);
-    Author::ships("router", &server);
-    stdout_of(server.command(&["model", "add", "auto", "--router=mine"]));
-    for (loaded, other) in [("twin", "s"), ("s", "twin")] {
-        stdout_of(server.command(&["model", "load", loaded]));
-        stdout_of(server.command(&["model", "unload", other]));
-        let request = json!({ "model": "auto", "prompt": "Hi", "max_tokens": 1 });
-        assert_eq!(server.post("/v1/completions", &request).ok()["model"], loaded);
-    }
-}
-
-#[test]
 fn plugins_are_managed() {
-    let server = Server::start(&[]);
+    let server = Tiny.serve(&[]);
     let command = |args: &[&str]| server.command(&[&["plugin"], args].concat());
     fs::copy(repository().join("tests/fixtures/0.1.0/filter.wasm"), server.path("old.wasm")).unwrap();
     fs::write(server.path("config.json"), "{").unwrap();
@@ -144,35 +91,97 @@ fn plugins_are_managed() {
     assert_fails(command(&["rm", "old"]), "there is no plugin");
 }
 
-#[test]
-fn slips_get_a_remedy_and_lose_nothing() {
-    let author = Author::new();
-    stdout_of(author.plugin(&["new", "mine"]));
-    fs::write(author.path("mine/src/lib.rs"), "my work").unwrap();
-    assert_fails(author.plugin(&["new", "mine", "--kind=router"]), "not empty");
-    assert_eq!(fs::read_to_string(author.path("mine/src/lib.rs")).unwrap(), "my work");
-    assert_fails(author.plugin(&["new", "my plugin"]), "lowercase letters");
-    assert!(!author.path("my plugin").exists());
-    assert_fails(author.plugin(&["build"]), "bulkhead plugin new");
-    assert_fails(author.plugin(&["test"]), "bulkhead plugin new");
+mod slow {
+    use super::*;
 
-    // A compiler that says where the target would be, as one without it does.
-    let rustc = author.path("rustc");
-    fs::write(&rustc, "#!/bin/sh\necho no-such-folder\n").unwrap();
-    fs::set_permissions(&rustc, fs::Permissions::from_mode(0o755)).unwrap();
-    let build = |key, value: &Path| {
-        bulkhead(author.0.path()).args(["plugin", "build", "mine"]).env(key, value).output().unwrap()
-    };
-    assert_fails(build("RUSTC", &rustc), "rustup target add wasm32-unknown-unknown");
-    assert_fails(build("PATH", &author.path("mine")), "cargo is not on PATH");
-}
+    #[test]
+    fn a_new_filter_constrains_a_request() {
+        let server = Small.serve(&[]);
+        let author = Author::ships("filter", &server);
+        let text =
+            server.generate(&tgi("Once upon a time", 32).with(json!({ "filters": [{ "name": "mine" }] })));
+        assert_eq!(text.replace(|char: char| char.is_ascii_digit(), "#"), "(###) ###-####");
 
-#[test]
-fn crates_of_one_name_are_not_taken_for_each_other() {
-    let author = Author::new();
-    let build = |dir| fs::read(stdout_of(author.plugin(&["build", dir])).trim()).unwrap();
-    stdout_of(author.plugin(&["new", "a/namesake", "--kind=filter"]));
-    stdout_of(author.plugin(&["new", "b/namesake", "--kind=router"]));
-    let [first, other, again] = ["a/namesake", "b/namesake", "a/namesake"].map(build);
-    assert!(first != other && first == again);
+        let source = fs::read_to_string(author.path("filter/src/lib.rs")).unwrap();
+        let tutorial = fs::read_to_string(repository().join("docs/plugins.md")).unwrap();
+        assert!(
+            source.lines().count() <= 30 && tutorial.contains(&source),
+            "the tutorial shows another filter"
+        );
+
+        // After an x it wants a byte that the model has no token for. Only a walk can find that.
+        let trap = r#"if (wanted, byte) == (b'-', b'x') { return Some(Phone(b"\x04")) } let fits"#;
+        author.edit("filter/src/lib.rs", "let fits", trap);
+        let output = author.test("filter");
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.starts_with("2 pass\n") && report.contains("x\": it allowed no token"), "{report}");
+        assert_fails(output, "met a dead end");
+
+        author.edit("filter/src/lib.rs", "self.0.is_empty()", "todo!(\"the ending\")");
+        let report = String::from_utf8(author.test("filter").stdout).unwrap();
+        let failure = report.lines().find(|line| line.starts_with("failed whole numbers")).expect(&report);
+        assert!(failure.contains("panicked at src/lib.rs:") && failure.contains("the ending"), "{report}");
+
+        author.edit("filter/src/lib.rs", "todo!", "to do");
+        assert_fails(author.plugin(&["build", "filter"]), "--> src/lib.rs:");
+    }
+
+    #[test]
+    fn a_new_template_renders_a_chat() {
+        let server = Small.serve(&[]);
+        Author::ships("template", &server);
+        let chat =
+            json!({ "messages": [{ "role": "user", "content": "Hi" }], "template": { "name": "mine" } });
+        let rendered = server.post("/apply-template", &chat).ok();
+        assert_eq!(rendered["prompt"], "user: Hi\nassistant:");
+        let reply = server.post("/v1/chat/completions", &chat.with(json!({ "max_tokens": 2 }))).ok();
+        assert_eq!(reply["usage"]["prompt_tokens"], rendered["tokens"].list().len());
+    }
+
+    #[test]
+    fn a_new_router_chooses_the_model() {
+        let copy = Small.copy();
+        let server = Small.serve(&[&copy.flag("copy")]);
+        Author::ships("router", &server);
+        stdout_of(server.command(&["model", "add", "auto", "--router=mine"]));
+        for (loaded, other) in [("copy", "s"), ("s", "copy")] {
+            stdout_of(server.command(&["model", "load", loaded]));
+            stdout_of(server.command(&["model", "unload", other]));
+            let request = json!({ "model": "auto", "prompt": "Hi", "max_tokens": 1 });
+            assert_eq!(server.post("/v1/completions", &request).ok()["model"], loaded);
+        }
+    }
+
+    #[test]
+    fn mistakes_get_a_remedy_and_lose_no_work() {
+        let author = Author::new();
+        stdout_of(author.plugin(&["new", "mine"]));
+        fs::write(author.path("mine/src/lib.rs"), "my work").unwrap();
+        assert_fails(author.plugin(&["new", "mine", "--kind=router"]), "not empty");
+        assert_eq!(fs::read_to_string(author.path("mine/src/lib.rs")).unwrap(), "my work");
+        assert_fails(author.plugin(&["new", "my plugin"]), "lowercase letters");
+        assert!(!author.path("my plugin").exists());
+        assert_fails(author.plugin(&["build"]), "bulkhead plugin new");
+        assert_fails(author.plugin(&["test"]), "bulkhead plugin new");
+
+        // Like a rustc without the Wasm target, this script names a folder that does not exist.
+        let rustc = author.path("rustc");
+        fs::write(&rustc, "#!/bin/sh\necho no-such-folder\n").unwrap();
+        fs::set_permissions(&rustc, fs::Permissions::from_mode(0o755)).unwrap();
+        let build = |key, value: &Path| {
+            bulkhead(author.0.path()).args(["plugin", "build", "mine"]).env(key, value).output().unwrap()
+        };
+        assert_fails(build("RUSTC", &rustc), "rustup target add wasm32-unknown-unknown");
+        assert_fails(build("PATH", &author.path("mine")), "cargo is not on PATH");
+    }
+
+    #[test]
+    fn crates_of_one_name_are_not_taken_for_each_other() {
+        let author = Author::new();
+        let build = |dir| fs::read(stdout_of(author.plugin(&["build", dir])).trim()).unwrap();
+        stdout_of(author.plugin(&["new", "a/namesake", "--kind=filter"]));
+        stdout_of(author.plugin(&["new", "b/namesake", "--kind=router"]));
+        let [first, other, again] = ["a/namesake", "b/namesake", "a/namesake"].map(build);
+        assert!(first != other && first == again);
+    }
 }

@@ -23,69 +23,6 @@ fn names(figures: &Value) -> Vec<&str> {
     figures.as_object().unwrap().keys().map(String::as_str).collect()
 }
 
-#[test]
-fn engine_gives_each_speed_with_its_limit() {
-    let engine = |flags: &[&str]| bench(&[&["engine", "--model", SMALL], flags].concat());
-    let plain = figures(engine(&["--json"]));
-    let works = ["prefill_512", "decode_batch_1", "decode_batch_8", "decode_batch_32"];
-    assert_eq!(names(&plain)[..4], works);
-    assert_eq!(names(&plain)[4..8], works.map(|work| format!("{work}_limit")));
-    assert_eq!(names(&plain)[8..], ["read_gb_per_second", "float_gflops", "int8_gops"]);
-
-    let table = stdout_of(engine(&["--context=64", "--quantize=q8"]));
-    let works: Vec<_> =
-        table.lines().filter(|row| row.contains("% of ")).flat_map(|row| row.split(' ').next()).collect();
-    assert_eq!(works, ["prefill_64", "decode_at_64"]);
-    assert_fails(engine(&["--context=100000"]), "context");
-}
-
-#[test]
-fn swap_needs_two_models() {
-    let swap = |flags: &[&str]| bench(&[&["swap", "--json", "--rounds=1", "--model", SMALL], flags].concat());
-    assert_eq!(names(&figures(swap(&["--other", Twin::new().path()]))), ["swap_seconds"]);
-    assert_fails(swap(&[]), "nothing swapped");
-}
-
-#[test]
-fn serve_counts_what_the_server_counts() {
-    let server = Server::start(&["--api-key=user", "--admin-key=admin"]);
-    let url = format!("--url=http://{}/v1/", server.address);
-    let serve = |flags: &[&str]| {
-        let load = [
-            "serve",
-            &url,
-            "--json",
-            "--clients=2",
-            "--requests=3",
-            "--prompt-tokens=48",
-            "--output-tokens=5",
-        ];
-        bench(&[&load, flags].concat())
-    };
-    let tokens = || Reply::to(server.request("GET", "/status").bearer_auth("admin")).ok()["tokens"].take();
-    let endless = r#"--extra-body={"logit_bias": {"2": -100}}"#;
-
-    let plain = figures(serve(&["--key=user", endless]));
-    assert_eq!([&plain["requests"], &plain["mean_output_tokens"]], [3.0, 5.0]);
-    let prompt_tokens = plain["mean_prompt_tokens"].as_f64().unwrap();
-    assert!((46.0..=50.0).contains(&prompt_tokens), "{plain}");
-    assert!(plain["first_token_p50_ms"].as_f64() <= plain["first_token_p99_ms"].as_f64());
-    assert!(plain["between_tokens_p50_ms"].as_f64() > Some(0.0));
-    // With the request that warms up, and with nothing from the prefix cache.
-    assert_eq!(tokens()["generated"], 4 + 3 * 5);
-    assert!(tokens()["prefilled"].number() >= 4 * 46);
-
-    let chat = figures(serve(&["--key=user", endless, "--chat"]));
-    assert_eq!(chat["mean_output_tokens"], 5.0);
-    assert!(chat["mean_prompt_tokens"].as_f64() > Some(prompt_tokens));
-
-    assert_fails(serve(&[]), "give --key");
-    assert_fails(serve(&["--key=user", "--model=absent"]), "404 Not Found");
-    assert_fails(serve(&["--key=user", r#"--extra-body={"top_p": 7}"#]), "top_p");
-    assert_fails(serve(&[r#"--extra-body={"n": 4}"#]), "--clients");
-    assert_fails(serve(&["--extra-body=[]"]), "not a JSON object");
-}
-
 /// Runs `bench serve` on a server that answers every request with `body`, a byte at a time.
 fn serve_canned(content_type: &'static str, body: &'static str) -> Output {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -134,62 +71,135 @@ fn serve_reads_other_servers_streams() {
     assert_fails(serve_canned("text/html", "<p>Welcome"), "not a stream of events: <p>Welcome");
 }
 
-/// In `folder`, with the snapshots of the other tests.
-fn soak(folder: &Path, flags: &[&str], server_flags: &[&str]) -> Command {
-    let mut command = bulkhead(folder);
-    command.args(["bench", "soak", "--json", "--model", SMALL]).args(flags).arg("--").args(server_flags);
-    command.arg("--cache-dir").arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
-    command
-}
+mod slow {
+    use super::*;
 
-#[test]
-fn a_sound_server_passes_the_soak() {
-    let (folder, twin) = (scratch(), Twin::new());
-    let flags = ["--duration=1s", "--timeout=10m", "--memory=500MiB", "--model", twin.path()];
-    let report: Value =
-        serde_json::from_str(&stdout_of(soak(folder.path(), &flags, &[]).output().unwrap())).unwrap();
-    assert_eq!(report["passed"], true);
-    let clients = report["clients"].as_object().unwrap();
-    assert!(clients.len() == 10 && clients.values().all(|tally| tally["passed"].number() > 0), "{report}");
-    assert!(
-        report["evictions"].number() > 0 && report["peak_resident_bytes"].number() > 256 * MIB,
-        "{report}"
-    );
-    assert!(fs::read_to_string(folder.path().join("soak.svg")).unwrap().contains("Budget: 500 MiB"));
-}
+    #[test]
+    fn swap_needs_two_models() {
+        let swap =
+            |flags: &[&str]| bench(&[&["swap", "--json", "--rounds=1", "--model", SMALL], flags].concat());
+        assert_eq!(names(&figures(swap(&["--other", Small.copy().path()]))), ["swap_seconds"]);
+        assert_fails(swap(&[]), "nothing swapped");
+    }
 
-#[test]
-fn refusals_and_hangs_fail_the_soak() {
-    let folder = scratch();
-    let run = |flags, server_flags| soak(folder.path(), flags, server_flags).output().unwrap();
-    let refused = run(&["--duration=1s", "--timeout=10m"], &["--max-input-tokens=190"]);
-    assert_eq!(serde_json::from_slice::<Value>(&refused.stdout).unwrap()["passed"], false);
-    assert_fails(refused, "long_prompt: the server answered 400");
-    assert_fails(run(&["--duration=1s", "--timeout=1ms"], &[]), "plain: a request hung");
-    assert_fails(run(&["--memory=100MiB"], &[]), "the server did not start");
-    assert_fails(run(&["--plot=absent/soak.svg"], &[]), "cannot write the --plot");
-}
+    #[test]
+    fn engine_gives_each_speed_with_its_limit() {
+        let engine = |flags: &[&str]| bench(&[&["engine", "--model", SMALL], flags].concat());
+        let plain = figures(engine(&["--json"]));
+        let works = ["prefill_512", "decode_batch_1", "decode_batch_8", "decode_batch_32"];
+        assert_eq!(names(&plain)[..4], works);
+        assert_eq!(names(&plain)[4..8], works.map(|work| format!("{work}_limit")));
+        assert_eq!(names(&plain)[8..], ["read_gb_per_second", "float_gflops", "int8_gops"]);
 
-#[test]
-#[cfg(target_os = "linux")]
-fn a_server_that_dies_fails_the_soak() {
-    let folder = scratch();
-    let log = folder.path().join("log");
-    let mut soak = soak(folder.path(), &[], &[])
-        .stdout(Stdio::null())
-        .stderr(fs::File::create(&log).unwrap())
-        .spawn()
-        .unwrap();
-    let log = || fs::read_to_string(&log).unwrap();
-    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
-    wait_for("the clients to upload a plugin", || {
-        assert!(soak.try_wait().unwrap().is_none(), "{}", log());
-        let url =
-            log().split_once("listening on ").and_then(|(_, rest)| Some(rest.split_once(' ')?.0.to_owned()));
-        url.is_some_and(|url| Reply::to(client.get(format!("{url}/plugins/guest"))).status == 200)
-    });
-    let server = fs::read_to_string(format!("/proc/{0}/task/{0}/children", soak.id())).unwrap();
-    assert!(Command::new("sh").args(["-c", &format!("kill -9 {server}")]).status().unwrap().success());
-    assert_eq!(soak.wait().unwrap().code(), Some(1));
-    assert!(log().contains("the server stopped answering"), "{}", log());
+        let table = stdout_of(engine(&["--context=64", "--quantize=q8"]));
+        let works: Vec<_> =
+            table.lines().filter(|row| row.contains("% of ")).flat_map(|row| row.split(' ').next()).collect();
+        assert_eq!(works, ["prefill_64", "decode_at_64"]);
+        assert_fails(engine(&["--context=100000"]), "context");
+    }
+
+    #[test]
+    fn serve_counts_what_the_server_counts() {
+        let server = Small.serve(&["--api-key=user", "--admin-key=admin"]);
+        let url = format!("--url=http://{}/v1/", server.address);
+        let serve = |flags: &[&str]| {
+            let load = [
+                "serve",
+                &url,
+                "--json",
+                "--clients=2",
+                "--requests=3",
+                "--prompt-tokens=48",
+                "--output-tokens=5",
+            ];
+            bench(&[&load, flags].concat())
+        };
+        let tokens =
+            || Reply::to(server.request("GET", "/status").bearer_auth("admin")).ok()["tokens"].take();
+        let endless = r#"--extra-body={"logit_bias": {"2": -100}}"#;
+
+        let plain = figures(serve(&["--key=user", endless]));
+        assert_eq!([&plain["requests"], &plain["mean_output_tokens"]], [3.0, 5.0]);
+        let prompt_tokens = plain["mean_prompt_tokens"].as_f64().unwrap();
+        assert!((46.0..=50.0).contains(&prompt_tokens), "{plain}");
+        assert!(plain["first_token_p50_ms"].as_f64() <= plain["first_token_p99_ms"].as_f64());
+        assert!(plain["between_tokens_p50_ms"].as_f64() > Some(0.0));
+        // With the request that warms up, and with nothing from the prefix cache.
+        assert_eq!(tokens()["generated"], 4 + 3 * 5);
+        assert!(tokens()["prefilled"].number() >= 4 * 46);
+
+        let chat = figures(serve(&["--key=user", endless, "--chat"]));
+        assert_eq!(chat["mean_output_tokens"], 5.0);
+        assert!(chat["mean_prompt_tokens"].as_f64() > Some(prompt_tokens));
+
+        assert_fails(serve(&[]), "give --key");
+        assert_fails(serve(&["--key=user", "--model=absent"]), "404 Not Found");
+        assert_fails(serve(&["--key=user", r#"--extra-body={"top_p": 7}"#]), "top_p");
+        assert_fails(serve(&[r#"--extra-body={"n": 4}"#]), "--clients");
+        assert_fails(serve(&["--extra-body=[]"]), "not a JSON object");
+    }
+
+    /// A soak that runs in `folder` and shares the compiled plugins of the other tests.
+    fn soak(folder: &Path, flags: &[&str], server_flags: &[&str]) -> Command {
+        let mut command = bulkhead(folder);
+        command.args(["bench", "soak", "--json", "--model", SMALL]).args(flags).arg("--").args(server_flags);
+        command.arg("--cache-dir").arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        command
+    }
+
+    #[test]
+    fn a_sound_server_passes_the_soak() {
+        let (folder, copy) = (scratch(), Small.copy());
+        let flags = ["--duration=1s", "--timeout=10m", "--memory=500MiB", "--model", copy.path()];
+        let report: Value =
+            serde_json::from_str(&stdout_of(soak(folder.path(), &flags, &[]).output().unwrap())).unwrap();
+        assert_eq!(report["passed"], true);
+        let clients = report["clients"].as_object().unwrap();
+        assert!(
+            clients.len() == 10 && clients.values().all(|counts| counts["passed"].number() > 0),
+            "{report}"
+        );
+        assert!(
+            report["evictions"].number() > 0 && report["peak_resident_bytes"].number() > 256 * MIB,
+            "{report}"
+        );
+        assert!(fs::read_to_string(folder.path().join("soak.svg")).unwrap().contains("Budget: 500 MiB"));
+    }
+
+    #[test]
+    fn refusals_and_hangs_fail_the_soak() {
+        let folder = scratch();
+        let run = |flags, server_flags| soak(folder.path(), flags, server_flags).output().unwrap();
+        let refused = run(&["--duration=1s", "--timeout=10m"], &["--max-input-tokens=190"]);
+        assert_eq!(serde_json::from_slice::<Value>(&refused.stdout).unwrap()["passed"], false);
+        assert_fails(refused, "long_prompt: the server answered 400");
+        assert_fails(run(&["--duration=1s", "--timeout=1ms"], &[]), "plain: a request hung");
+        assert_fails(run(&["--memory=100MiB"], &[]), "the server did not start");
+        assert_fails(run(&["--plot=absent/soak.svg"], &[]), "cannot write the --plot");
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_server_that_dies_fails_the_soak() {
+        let folder = scratch();
+        let log = folder.path().join("log");
+        let mut soak = soak(folder.path(), &[], &[])
+            .stdout(Stdio::null())
+            .stderr(fs::File::create(&log).unwrap())
+            .spawn()
+            .unwrap();
+        let log = || fs::read_to_string(&log).unwrap();
+        let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+        wait_for("the clients to upload a plugin", || {
+            assert!(soak.try_wait().unwrap().is_none(), "{}", log());
+            let url = log()
+                .split_once("listening on ")
+                .and_then(|(_, rest)| Some(rest.split_once(' ')?.0.to_owned()));
+            url.is_some_and(|url| Reply::to(client.get(format!("{url}/plugins/guest"))).status == 200)
+        });
+        let [server] = Process(soak.id()).children()[..] else { panic!("the soak has one child") };
+        server.signal("KILL");
+        assert_eq!(soak.wait().unwrap().code(), Some(1));
+        assert!(log().contains("the server stopped answering"), "{}", log());
+    }
 }

@@ -2,15 +2,20 @@
 
 use crate::support::*;
 
+on_tiny_and_real_models! {
+    schemas_end_keep_their_order_and_are_never_dropped,
+    errors_have_openais_shape,
+}
+
 const PATH: &str = "/v1/completions";
 
 fn asking(more: Value) -> Value {
     json!({ "prompt": "The capital of France is", "temperature": 0 }).with(more)
 }
 
-/// Makes the model say " Paris" at every step.
-fn paris(more: Value) -> Value {
-    asking(json!({ "logit_bias": { "7042": 100 } })).with(more)
+/// Makes the tiny model say " there" at every step.
+fn there(more: Value) -> Value {
+    asking(json!({ "logit_bias": { "277": 100 } })).with(more)
 }
 
 fn schema(schema: Value) -> Value {
@@ -19,7 +24,7 @@ fn schema(schema: Value) -> Value {
     )
 }
 
-/// The whole reply, having checked that a stream gives the same.
+/// Sends the request with and without streaming, checks that both agree, and returns the reply.
 #[track_caller]
 fn both_ways(server: &Server, request: &Value) -> Value {
     let reply = server.post(PATH, request).ok();
@@ -50,7 +55,7 @@ fn text(server: &Server, request: &Value) -> String {
 
 #[test]
 fn characters_are_never_split() {
-    let server = Server::start(&[]);
+    let server = Tiny.serve(&[]);
     assert_eq!(
         text(
             &server,
@@ -59,43 +64,38 @@ fn characters_are_never_split() {
         "🦀鑫🦀"
     );
     assert_eq!(
-        text(&server, &asking(json!({ "logit_bias": { "180": 100 }, "max_tokens": 3 }))),
+        text(&server, &asking(json!({ "logit_bias": { "172": 100 }, "max_tokens": 3 }))),
         "\u{fffd}".repeat(3)
     );
 }
 
 #[test]
 fn a_stop_string_is_found_wherever_it_falls() {
-    let server = Server::start(&[]);
-    assert_eq!(text(&server, &paris(json!({ "stop": ["is Par"] }))), " Par");
-    let inside = both_ways(&server, &paris(json!({ "stop": "ari" })));
-    assert_eq!([&inside["choices"][0]["text"], &inside["choices"][0]["finish_reason"]], [" P", "stop"]);
+    let server = Tiny.serve(&[]);
+    assert_eq!(text(&server, &there(json!({ "stop": ["re the"] }))), " the");
+    let inside = both_ways(&server, &there(json!({ "stop": "her" })));
+    assert_eq!([&inside["choices"][0]["text"], &inside["choices"][0]["finish_reason"]], [" t", "stop"]);
     assert_eq!(inside["usage"]["completion_tokens"], 1);
-    assert_eq!(text(&server, &paris(json!({ "stop": "is it", "max_tokens": 2 }))), " Paris Paris");
-    let control = both_ways(&server, &asking(json!({ "logit_bias": { "1": 100 }, "stop": "<|im_start|>" })));
-    assert_eq!(
-        (&control["choices"][0]["text"], control["usage"]["completion_tokens"].number()),
-        (&json!(""), 1)
-    );
+    assert_eq!(text(&server, &there(json!({ "stop": "re it", "max_tokens": 2 }))), " there there");
 }
 
 #[test]
 fn prompts_choices_and_echo() {
-    let server = Server::start(&[]);
-    assert_eq!(text(&server, &paris(json!({}))), " Paris".repeat(16));
+    let server = Tiny.serve(&[]);
+    assert_eq!(text(&server, &there(json!({}))), " there".repeat(16));
     assert_eq!(
-        text(&server, &paris(json!({ "max_tokens": 9, "max_completion_tokens": 1, "unheard_of": 1 }))),
-        " Paris"
+        text(&server, &there(json!({ "max_tokens": 9, "max_completion_tokens": 1, "unheard_of": 1 }))),
+        " there"
     );
     assert_eq!(
-        text(&server, &paris(json!({ "prompt": [504, 3575], "echo": true, "max_tokens": 1 }))),
-        "The capital Paris"
+        text(&server, &there(json!({ "prompt": [270, 281], "echo": true, "max_tokens": 1 }))),
+        "The pi there"
     );
-    assert_eq!(text(&server, &paris(json!({ "prompt": "é", "echo": true, "max_tokens": 0 }))), "é");
+    assert_eq!(text(&server, &there(json!({ "prompt": "é", "echo": true, "max_tokens": 0 }))), "é");
 
     let many =
-        both_ways(&server, &paris(json!({ "prompt": ["a", "b c"], "n": 2, "echo": true, "max_tokens": 1 })));
-    assert_eq!(many["choices"].each("text"), json!(["a Paris", "a Paris", "b c Paris", "b c Paris"]));
+        both_ways(&server, &there(json!({ "prompt": ["a", "b a"], "n": 2, "echo": true, "max_tokens": 1 })));
+    assert_eq!(many["choices"].each("text"), json!(["a there", "a there", "b a there", "b a there"]));
     assert_eq!([&many["usage"]["prompt_tokens"], &many["usage"]["completion_tokens"]], [3, 4]);
     let sampled =
         both_ways(&server, &asking(json!({ "temperature": 1.5, "seed": -7, "n": 3, "max_tokens": 5 })));
@@ -104,85 +104,15 @@ fn prompts_choices_and_echo() {
 
 #[test]
 fn choices_beyond_the_batch_size_take_turns() {
-    let server = Server::start(&["--max-batch-size=1"]);
+    let server = Tiny.serve(&["--max-batch-size=1"]);
     assert_eq!(
-        server.post(PATH, &paris(json!({ "n": 2, "max_tokens": 80 }))).ok()["usage"]["completion_tokens"],
+        server.post(PATH, &there(json!({ "n": 2, "max_tokens": 80 }))).ok()["usage"]["completion_tokens"],
         160
     );
 }
 
-#[test]
-fn log_probabilities_are_the_models_own() {
-    let server = Server::start(&[]);
-    let scores = |more: Value| {
-        let request = asking(json!({ "logprobs": 2, "max_tokens": 3 })).with(more);
-        server.post(PATH, &request).ok()["choices"][0]["logprobs"].take()
-    };
-    let free = scores(json!({}));
-    assert_eq!(
-        [&free["tokens"], &free["text_offset"]],
-        [&json!([" Paris", ".", " Paris"]), &json!([0, 6, 7])]
-    );
-    assert_eq!(free["top_logprobs"][0].as_object().unwrap().len(), 2);
-    let forced = json!({ "filters": [{ "name": "grammar", "params": { "choice": [" Paris. Paris"] } }] });
-    assert_eq!(scores(forced), free);
-    let biased = scores(json!({ "logit_bias": { "7042": 100 }, "temperature": 0.1 }));
-    assert_eq!(biased["token_logprobs"][0], free["token_logprobs"][0]);
-    let echoed =
-        scores(json!({ "prompt": "The capital of France is Paris. Paris", "echo": true, "max_tokens": 0 }));
-    assert_eq!(echoed["token_logprobs"].list()[5..], *free["token_logprobs"].list());
-}
-
-#[test]
-fn every_sampling_parameter_behaves_at_both_ends() {
-    let server = Server::start(&[]);
-    let sample = |prompt: &str, more: Value| {
-        let request = json!({ "prompt": prompt, "max_tokens": 6, "seed": 1, "logprobs": 1 }).with(more);
-        let choice = server.post(PATH, &request).ok()["choices"][0].take();
-        assert!(
-            choice["logprobs"]["token_logprobs"]
-                .list()
-                .iter()
-                .all(|score| score.as_f64().is_some_and(|score| score <= 0.0))
-        );
-        choice["text"].text().to_owned()
-    };
-    let story = |more| sample("Once upon a time", more);
-    let (greedy, plain) = (story(json!({ "temperature": 0 })), story(json!({})));
-    assert_ne!(greedy, plain);
-    for narrowest in
-        [json!({ "temperature": 1e-38 }), json!({ "top_k": 1 }), json!({ "top_p": 0 }), json!({ "min_p": 1 })]
-    {
-        assert_eq!(story(narrowest), greedy);
-    }
-    for widest in [
-        json!({ "top_k": i64::MAX }),
-        json!({ "top_k": -1 }),
-        json!({ "top_p": 1, "min_p": 0, "typical_p": 1 }),
-    ] {
-        assert_eq!(story(widest), plain);
-    }
-    assert_ne!(story(json!({ "temperature": 3e38 })), plain);
-    assert_eq!(story(json!({ "typical_p": 1e-30 })), story(json!({ "typical_p": 1e-30, "seed": u64::MAX })));
-
-    let repeats =
-        |more: Value| sample(&hellos(3), json!({ "temperature": 0 }).with(more)).matches("hello").count();
-    assert_eq!(repeats(json!({ "repetition_penalty": 1e-37 })), 6);
-    assert_eq!(repeats(json!({ "repetition_penalty": 3e38 })), 0);
-    for penalty in ["frequency_penalty", "presence_penalty"] {
-        let story =
-            |value| sample("Once upon a time", json!({ "temperature": 0, "max_tokens": 30, penalty: value }));
-        assert_ne!(story(-2), story(2));
-    }
-    assert!(
-        !sample("The capital of France is", json!({ "temperature": 0, "logit_bias": { "7042": -100 } }))
-            .contains(" Paris")
-    );
-}
-
-#[test]
-fn schemas_end_keep_their_order_and_are_never_dropped() {
-    let server = Server::start(&[]);
+fn schemas_end_keep_their_order_and_are_never_dropped(model: Model) {
+    let server = model.serve(&[]);
     let object = |names: &[&str]| {
         let properties: serde_json::Map<_, _> =
             names.iter().map(|&name| (name.into(), json!({ "type": "boolean" }))).collect();
@@ -190,6 +120,7 @@ fn schemas_end_keep_their_order_and_are_never_dropped() {
             json!({ "type": "object", "properties": properties, "required": names, "additionalProperties": false }),
         )
     };
+    // Token 198 is the line break in both vocabularies.
     let newlines = both_ways(&server, &object(&["ok"]).with(json!({ "logit_bias": { "198": 100 } })));
     assert_eq!(newlines["choices"][0]["finish_reason"], "stop");
     assert!(serde_json::from_str::<Value>(newlines["choices"][0]["text"].text()).unwrap()["ok"].is_boolean());
@@ -215,18 +146,20 @@ fn schemas_end_keep_their_order_and_are_never_dropped() {
     assert_eq!(server.status()["tokens"]["generated"], generated);
 }
 
-#[test]
-fn errors_have_openais_shape() {
-    let server = Server::start(&[]);
+fn errors_have_openais_shape(model: Model) {
+    let server = model.serve(&[]);
+    let (vocabulary_len, context_tokens) = if model == Tiny { (291, 1 << 20) } else { (49152, 8192) };
+    // SmolLM2 has no token for this control character.
+    let no_tokens = if model == Tiny { "" } else { "\u{4}" };
     for (more, param) in [
-        (json!({ "logit_bias": { "49152": 1 } }), "logit_bias"),
+        (json!({ "logit_bias": { vocabulary_len.to_string(): 1 } }), "logit_bias"),
         (json!({ "logit_bias": { "AI": 1 } }), "logit_bias"),
         (json!({ "logit_bias": { "1": 101 } }), "logit_bias"),
-        (json!({ "prompt": [49152] }), "prompt"),
+        (json!({ "prompt": [vocabulary_len] }), "prompt"),
         (json!({ "prompt": "" }), "prompt"),
-        (json!({ "prompt": "\u{4}" }), "prompt"),
+        (json!({ "prompt": no_tokens }), "prompt"),
         (json!({ "prompt": [] }), "prompt"),
-        (json!({ "max_tokens": 8192 }), "max_tokens"),
+        (json!({ "max_tokens": context_tokens }), "max_tokens"),
         (json!({ "max_tokens": 0 }), "max_tokens"),
         (json!({ "max_completion_tokens": 0 }), "max_completion_tokens"),
         (json!({ "json_schema": {} }), "json_schema"),
@@ -250,7 +183,99 @@ fn errors_have_openais_shape() {
     server
         .post(PATH, &asking(json!({ "max_tokens": -1 })))
         .fails(400, &["expected a whole number, 0 or more"]);
-    for model in ["dummy", "tgi"] {
-        assert_eq!(server.post(PATH, &asking(json!({ "model": model, "max_tokens": 1 }))).ok()["model"], "s");
+    for alias in ["dummy", "tgi"] {
+        assert_eq!(server.post(PATH, &asking(json!({ "model": alias, "max_tokens": 1 }))).ok()["model"], "s");
+    }
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn a_control_token_can_be_a_stop_string() {
+        let server = Small.serve(&[]);
+        let control =
+            both_ways(&server, &asking(json!({ "logit_bias": { "1": 100 }, "stop": "<|im_start|>" })));
+        assert_eq!(
+            (&control["choices"][0]["text"], control["usage"]["completion_tokens"].number()),
+            (&json!(""), 1)
+        );
+    }
+
+    #[test]
+    fn log_probabilities_are_the_models_own() {
+        let server = Small.serve(&[]);
+        let scores = |more: Value| {
+            let request = asking(json!({ "logprobs": 2, "max_tokens": 3 })).with(more);
+            server.post(PATH, &request).ok()["choices"][0]["logprobs"].take()
+        };
+        let free = scores(json!({}));
+        assert_eq!(
+            [&free["tokens"], &free["text_offset"]],
+            [&json!([" Paris", ".", " Paris"]), &json!([0, 6, 7])]
+        );
+        assert_eq!(free["top_logprobs"][0].as_object().unwrap().len(), 2);
+        let forced = json!({ "filters": [{ "name": "grammar", "params": { "choice": [" Paris. Paris"] } }] });
+        assert_eq!(scores(forced), free);
+        let biased = scores(json!({ "logit_bias": { "7042": 100 }, "temperature": 0.1 }));
+        assert_eq!(biased["token_logprobs"][0], free["token_logprobs"][0]);
+        let echoed = scores(
+            json!({ "prompt": "The capital of France is Paris. Paris", "echo": true, "max_tokens": 0 }),
+        );
+        assert_eq!(echoed["token_logprobs"].list()[5..], *free["token_logprobs"].list());
+    }
+
+    #[test]
+    fn every_sampling_parameter_behaves_at_both_ends() {
+        let server = Small.serve(&[]);
+        let sample = |prompt: &str, more: Value| {
+            let request = json!({ "prompt": prompt, "max_tokens": 6, "seed": 1, "logprobs": 1 }).with(more);
+            let choice = server.post(PATH, &request).ok()["choices"][0].take();
+            assert!(
+                choice["logprobs"]["token_logprobs"]
+                    .list()
+                    .iter()
+                    .all(|score| score.as_f64().is_some_and(|score| score <= 0.0))
+            );
+            choice["text"].text().to_owned()
+        };
+        let story = |more| sample("Once upon a time", more);
+        let (greedy, plain) = (story(json!({ "temperature": 0 })), story(json!({})));
+        assert_ne!(greedy, plain);
+        for narrowest in [
+            json!({ "temperature": 1e-38 }),
+            json!({ "top_k": 1 }),
+            json!({ "top_p": 0 }),
+            json!({ "min_p": 1 }),
+        ] {
+            assert_eq!(story(narrowest), greedy);
+        }
+        for widest in [
+            json!({ "top_k": i64::MAX }),
+            json!({ "top_k": -1 }),
+            json!({ "top_p": 1, "min_p": 0, "typical_p": 1 }),
+        ] {
+            assert_eq!(story(widest), plain);
+        }
+        assert_ne!(story(json!({ "temperature": 3e38 })), plain);
+        assert_eq!(
+            story(json!({ "typical_p": 1e-30 })),
+            story(json!({ "typical_p": 1e-30, "seed": u64::MAX }))
+        );
+
+        let repeats =
+            |more: Value| sample(&hellos(3), json!({ "temperature": 0 }).with(more)).matches("hello").count();
+        assert_eq!(repeats(json!({ "repetition_penalty": 1e-37 })), 6);
+        assert_eq!(repeats(json!({ "repetition_penalty": 3e38 })), 0);
+        for penalty in ["frequency_penalty", "presence_penalty"] {
+            let story = |value| {
+                sample("Once upon a time", json!({ "temperature": 0, "max_tokens": 30, penalty: value }))
+            };
+            assert_ne!(story(-2), story(2));
+        }
+        assert!(
+            !sample("The capital of France is", json!({ "temperature": 0, "logit_bias": { "7042": -100 } }))
+                .contains(" Paris")
+        );
     }
 }

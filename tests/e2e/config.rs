@@ -7,7 +7,7 @@ use stand_in_driver::{Device, StandIn};
 
 use crate::support::*;
 
-/// For a server that does not start.
+/// Runs a server that is expected to fail as it starts.
 fn serve(toml: impl AsRef<[u8]>, variables: &[(&str, &str)], flags: &[&str]) -> Output {
     let folder = scratch();
     fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
@@ -17,7 +17,7 @@ fn serve(toml: impl AsRef<[u8]>, variables: &[(&str, &str)], flags: &[&str]) -> 
     command.envs(variables.iter().copied()).output().unwrap()
 }
 
-fn complaint(toml: impl AsRef<[u8]>, flags: &[&str]) -> String {
+fn startup_error(toml: impl AsRef<[u8]>, flags: &[&str]) -> String {
     let output = serve(toml, &[], flags);
     assert_eq!(output.status.code(), Some(1));
     let stderr = String::from_utf8(output.stderr).unwrap();
@@ -41,7 +41,7 @@ fn the_example_shows_every_key() {
     let options = models.flat_map(|model| model.as_table().unwrap().clone()).collect();
     let limits = example["limits"].as_table().unwrap();
     for (header, shown) in [("", &example), ("[limits]", limits), ("[models.m]", &options)] {
-        let refusal = complaint(format!("{header}\nnonsense = 1"), &[]);
+        let refusal = startup_error(format!("{header}\nnonsense = 1"), &[]);
         let known = refusal.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2);
         let mut known: Vec<_> = known.filter(|&key| key != "max_input_length").collect();
         let mut shown: Vec<_> = shown.keys().collect();
@@ -52,46 +52,14 @@ fn the_example_shows_every_key() {
 }
 
 #[test]
-fn the_example_serves_with_every_key_set() {
-    let stand_in = StandIn::new(&[Device::with_memory(24 << 30)]);
-    // The stand-in driver would take minutes over a real model, so `small` stays on the CPU.
-    let toml = example().replace("device = \"auto\"", "device = \"cpu\"");
-    let flags = [&format!("--model={}", tiny("llama3")), "--device=cuda"];
-    let server = Server::with_driver(stand_in.env(), &toml, &flags);
-    let call = |method, path, body: Value| {
-        let request = server.request(method, path).bearer_auth("replace-this-admin-key");
-        Reply::to(request.body(body.to_string())).ok()
-    };
-    let status = call("GET", "/status", json!({}));
-    assert_eq!(status["memory"]["budget"], 8 * 1024 * MIB);
-    assert_eq!(status["gpu_memory"]["budget"], 20 * 1024 * MIB);
-    assert_eq!(status["models"].each("name"), json!(["llama3", "small", "brief", "auto"]));
-    assert_eq!(call("POST", "/generate", tgi("Hi", 1).with(json!({ "model": "auto" })))["model"], "small");
-    assert_eq!(stand_in.violations(), [""; 0]);
-}
-
-#[test]
 fn the_settings_for_kubernetes_serve() {
     let toml = fs::read_to_string(repository().join("deploy/kubernetes/bulkhead.toml")).unwrap();
-    assert_eq!(Server::configured(&toml, &[]).status()["memory"]["budget"], 5632 * MIB);
-}
-
-#[test]
-fn flags_override_variables_which_override_the_file() {
-    let (file, variable) =
-        (format!("memory = '101 MiB'\nmodel = {SMALL:?}"), [("BULKHEAD_MEMORY", "102mib")]);
-    assert_fails(serve(&file, &[], &[]), "the budget is 101.0 MiB");
-    assert_fails(serve(&file, &variable, &[]), "the budget is 102.0 MiB");
-    assert_fails(serve(&file, &variable, &["--memory=103Mi"]), "the budget is 103.0 MiB");
-    // The line is not to blame for the flag.
-    assert!(
-        complaint("max_batch_size = 8", &["--max-batch-size=0"]).starts_with("error: `max_batch_size` must")
-    );
+    assert_eq!(Tiny.serve_with(&toml, &[]).status()["memory"]["budget"], 5632 * MIB);
 }
 
 #[test]
 fn a_fault_is_reported_with_its_line() {
-    let too_long = format!("[models.m]\ncontext_tokens = 9000\nsource = {SMALL:?}");
+    let too_long = format!("[models.m]\ncontext_tokens = 9000\nsource = {:?}", tiny("llama3"));
     for (toml, line, part) in [
         ("port = 1\n\nmemroy = 1", 3, "unknown field `memroy`"),
         ("port = 1\nmemory = 8GiB", 2, "quoted"),
@@ -102,7 +70,7 @@ fn a_fault_is_reported_with_its_line() {
         ("[limits]\nmemory = 1", 2, "unknown field `memory`"),
         ("[models.m]\nsource = 'a/b'\ndtype = 'int3'", 3, "(in `models.m.dtype`)"),
         ("\ndevice = 'tpu'", 2, "must be auto, cpu, cuda or cuda:N"),
-        // What only the server or the engine can judge.
+        // These parse, and are refused later by the server or the engine.
         ("\nhost = '0.0.0.0'", 2, "--admin-key"),
         ("\nallow_origin = 'app.example'", 2, "http://app.example"),
         ("\ndata_dir = 'bulkhead.toml/data'", 2, "cannot create `data_dir`"),
@@ -126,11 +94,11 @@ fn a_fault_is_reported_with_its_line() {
         ),
         ("\nmodels.load = { source = 'a/b' }", 2, "reserved"),
         ("[models.m]\n\nsource = './nowhere'", 3, "cannot load the default model"),
-        (&too_long, 2, "a context of 8192"),
+        (&too_long, 2, "a context of 400"),
     ] {
-        let message = complaint(toml, &[]);
-        let place = format!("error: bulkhead.toml, line {line}: ");
-        assert!(message.starts_with(&place) && message.contains(part), "{toml:?}: {message}");
+        let message = startup_error(toml, &[]);
+        let prefix = format!("error: bulkhead.toml, line {line}: ");
+        assert!(message.starts_with(&prefix) && message.contains(part), "{toml:?}: {message}");
     }
 }
 
@@ -144,15 +112,15 @@ fn no_fault_shows_a_key() {
         "plugin_key = '31337'",
         "api_key = '31337'\nadmin_key = '31337'",
     ] {
-        let message = complaint(toml, &[]);
+        let message = startup_error(toml, &[]);
         assert!(message.contains(", line ") && !message.contains("31337"), "{message}");
     }
 }
 
 #[test]
 fn files_are_read_as_editors_save_them() {
-    assert!(complaint("\u{feff}# Notes\r\n\r\nthreads = 0\r\n", &[]).contains("line 3: `threads`"));
-    assert!(complaint(b"\n# caf\xe9", &[]).contains("line 2: this is not UTF-8"));
+    assert!(startup_error("\u{feff}# Notes\r\n\r\nthreads = 0\r\n", &[]).contains("line 3: `threads`"));
+    assert!(startup_error(b"\n# caf\xe9", &[]).contains("line 2: this is not UTF-8"));
 }
 
 #[test]
@@ -162,4 +130,44 @@ fn a_tilde_is_the_home_folder() {
     let output = serve(toml, &[("HOME", home.path().to_str().unwrap())], &[]);
     assert_fails(output, home.path().join("nowhere").to_str().unwrap());
     assert!(home.path().join("kept/models").is_dir());
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn the_example_serves_with_every_key_set() {
+        let stand_in = StandIn::new(&[Device::with_memory(24 << 30)]);
+        // The stand-in driver would take minutes over a real model, so `small` stays on the CPU.
+        let toml = example().replace("device = \"auto\"", "device = \"cpu\"");
+        let flags = [&format!("--model={}", tiny("llama3")), "--device=cuda"];
+        let server = Server::with_driver(stand_in.env(), &toml, &flags);
+        let call = |method, path, body: Value| {
+            let request = server.request(method, path).bearer_auth("replace-this-admin-key");
+            Reply::to(request.body(body.to_string())).ok()
+        };
+        let status = call("GET", "/status", json!({}));
+        assert_eq!(status["memory"]["budget"], 8 * 1024 * MIB);
+        assert_eq!(status["gpu_memory"]["budget"], 20 * 1024 * MIB);
+        assert_eq!(status["models"].each("name"), json!(["llama3", "small", "brief", "auto"]));
+        assert_eq!(
+            call("POST", "/generate", tgi("Hi", 1).with(json!({ "model": "auto" })))["model"],
+            "small"
+        );
+        assert_eq!(stand_in.violations(), [""; 0]);
+    }
+
+    #[test]
+    fn flags_override_variables_which_override_the_file() {
+        let (file, variable) =
+            (format!("memory = '101 MiB'\nmodel = {SMALL:?}"), [("BULKHEAD_MEMORY", "102mib")]);
+        assert_fails(serve(&file, &[], &[]), "the budget is 101.0 MiB");
+        assert_fails(serve(&file, &variable, &[]), "the budget is 102.0 MiB");
+        assert_fails(serve(&file, &variable, &["--memory=103Mi"]), "the budget is 103.0 MiB");
+        // An error in a flag does not cite the line of the file that the flag overrides.
+        assert!(
+            startup_error("max_batch_size = 8", &["--max-batch-size=0"])
+                .starts_with("error: `max_batch_size` must")
+        );
+    }
 }

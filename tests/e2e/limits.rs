@@ -10,7 +10,7 @@ fn completion(more: Value) -> Value {
 
 #[test]
 fn the_defaults() {
-    let server = Server::start(&[]);
+    let server = Tiny.serve(&[]);
     let padded =
         |bytes: usize| format!("{}{}", tgi("a", 1), " ".repeat(bytes - tgi("a", 1).to_string().len()));
     server.call("POST", "/generate", padded(8 << 20)).ok();
@@ -18,7 +18,7 @@ fn the_defaults() {
     let chunked = reqwest::blocking::Body::new(std::io::Cursor::new(padded((8 << 20) + 1)));
     server.call("POST", "/v1/completions", chunked).fails(413, &["8388608"]);
 
-    // Not WebAssembly, but it gets as far as being looked at.
+    // An upload of the largest size passes the size check, and fails the next check.
     server.call("PUT", "/plugins/big", vec![0; 64 << 20]).fails(422, &["not WebAssembly"]);
     server.call("PUT", "/plugins/big", vec![0; (64 << 20) + 1]).fails(413, &["67108864"]);
 
@@ -57,24 +57,31 @@ fn the_defaults() {
     }
 }
 
-#[test]
-fn a_full_queue_answers_429() {
-    let server = Server::start(&["--max-batch-size=1"]);
-    _ = rlimit::increase_nofile_limit(4096);
-    let running = server.stream("/generate_stream", &tgi("1, 2, 3,", 8000));
-    let waiting: Vec<_> = (0..1024).map(|_| server.open("/generate", &tgi("a", 1))).collect();
-    server.until(|status| status["requests"]["waiting"] == 1024);
-    assert_eq!(server.post("/generate", &tgi("a", 1)).fails(429, &["1024"]).headers["retry-after"], "1");
+/// The server must have a batch size of one.
+fn assert_queue_holds(server: &Server, requests: usize) {
+    let running = server.hold();
+    let waiting: Vec<_> = (0..requests).map(|_| server.open("/generate", &tgi("a", 1))).collect();
+    server.wait_for_status(|status| status["requests"]["waiting"] == requests);
+    assert_eq!(
+        server.post("/generate", &tgi("a", 1)).fails(429, &[&requests.to_string()]).headers["retry-after"],
+        "1"
+    );
     server.post("/v1/completions", &completion(json!({}))).fails(429, &["queue"]);
     server.get("/health").ok();
     drop((waiting, running));
-    server.idle();
+    server.wait_until_idle();
     server.generate(&tgi("a", 1));
 }
 
 #[test]
-fn unfinished_bodies_make_way_for_those_that_arrive() {
-    let server = Server::start(&["--memory=600MiB"]);
+fn a_full_queue_answers_429() {
+    let limits = "[limits]\nwaiting_requests = 17\nstall = '10m'";
+    assert_queue_holds(&Tiny.serve_with(limits, &["--max-batch-size=1"]), 17);
+}
+
+#[test]
+fn stalled_bodies_are_dropped_to_make_room_for_new_ones() {
+    let server = Tiny.serve(&["--memory=600MiB"]);
     let stall = |bytes: usize| {
         let head = format!(
             "POST /generate HTTP/1.1
@@ -98,87 +105,57 @@ content-length: {}
     });
 }
 
-#[cfg(target_os = "linux")]
-#[test]
-fn unread_replies_do_not_pile_up() {
-    let server = Server::start(&["--memory=600MiB"]);
-    // About 10 MB of reply, which is more than a socket holds.
-    let options = json!({ "source": SMALL, "labels": { "padding": "x".repeat(250_000) } });
-    (0..40).for_each(|index| _ = server.put(&format!("/models/m{index}"), &options).ok());
-    assert_eq!(server.get("/models").ok().list().len(), 41);
-    let unread = || {
-        let socket = server.send_raw("GET /models HTTP/1.1\r\nhost: localhost\r\n\r\n");
-        let mut status = [0; 12];
-        socket.peek(&mut status).unwrap();
-        assert_eq!(&status, b"HTTP/1.1 200");
-        std::thread::sleep(std::time::Duration::from_millis(250));
-        socket
-    };
-    let _first = unread();
-    let before = server.kernel_bytes("VmRSS");
-    let _rest = [(); 8].map(|()| unread());
-    assert!(server.kernel_bytes("VmRSS") <= before + 16 * MIB);
-}
-
 #[test]
 fn waiting_requests_are_bounded_in_bytes_and_large_ones_leave_room_for_small_ones() {
-    let server = Server::start(&["--memory=600MiB", "--max-batch-size=1"]);
-    let running = server.stream("/generate_stream", &tgi("1, 2, 3,", 4000));
+    let server = Tiny.serve(&["--memory=600MiB", "--max-batch-size=1"]);
+    let running = server.hold();
     let large = tgi("a", 1).with(json!({ "user": "x".repeat(7 << 20) }));
     let _waiting = server.open("/generate", &large);
-    server.until(|status| status["requests"]["waiting"] == 1);
+    server.wait_for_status(|status| status["requests"]["waiting"] == 1);
     server.post("/generate", &large).fails(429, &["memory is full"]);
     server.post("/tokenize", &tgi("a", 1)).ok();
     drop(running);
 
-    // Two bytes each as sent, and far more once parsed.
+    // Each zero takes two bytes in the body, and far more memory once it is parsed.
     let zeros = json!({ "filters": [{ "name": "length", "params": vec![0; 1 << 20] }] });
     server.post("/generate", &tgi("a", 1).with(zeros)).fails(413, &["`intake`"]);
 }
 
 #[test]
-fn a_stalled_sender_is_dropped() {
-    let server = Server::configured("[limits]\nstall = '300ms'", &[]);
-    let answer = |sent: &str| {
-        let mut text = String::new();
-        server.send_raw(sent).read_to_string(&mut text).unwrap();
-        text
-    };
-    assert!(!answer("POST /generate HTTP/1.1\r\nhost: loc").contains("200"));
-    assert!(
-        answer("POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99\r\n\r\n{")
-            .starts_with("HTTP/1.1 408")
-    );
-    // A reply that takes longer than the limit is no stall.
-    server.generate(&tgi("1, 2, 3,", 100));
-}
-
-#[test]
-fn a_stalled_reader_costs_only_its_own_request() {
-    let server = Server::configured("[limits]\nstall = '300ms'", &[]);
-    // Forced text comes fast enough to fill the socket's buffers.
-    let flood = json!([{ "name": "prefix", "params": { "strings": ["1".repeat(8000)] } }]);
-    let request = completion(json!({ "max_tokens": 8100, "n": 16, "stream": true, "filters": flood }));
-    let _unread = server.open("/v1/completions", &request);
-    server.until(|status| status["tokens"]["generated"].number() > 0);
-    assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
-    assert!(server.idle()["tokens"]["generated"].number() < 16 * 8000);
-}
-
-#[test]
-fn a_huge_prompt_is_tokenized_beside_other_requests() {
-    let server = Server::start(&[]);
-    let huge = tgi(&counting(0, 900_000), 1).with(json!({ "parameters": { "truncate": 4 } }));
+fn a_stalled_sender_is_dropped_and_a_client_that_waits_for_its_reply_is_not() {
+    let server = Tiny.serve_with("[limits]\nstall = '2s'", &["--max-batch-size=1"]);
+    let running = server.open("/generate", &tgi("a", ENDLESS));
+    server.wait_for_status(|status| status["requests"]["running"] == 1);
     std::thread::scope(|scope| {
-        let slow = scope.spawn(|| server.generate(&huge));
-        server.until(|status| status["requests"]["waiting"] == 1 || slow.is_finished());
-        server.post("/tokenize", &tgi(&hellos(1000), 1)).ok();
+        scope.spawn(|| Tiny.assert_answers(&server, "s"));
+        server.wait_for_status(|status| status["requests"]["waiting"] == 1);
+        let head = "POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99\r\n\r\n{";
+        let [in_head, in_body] = [&head[..30], head].map(|sent| server.send_raw(sent)).map(|mut socket| {
+            let mut answer = String::new();
+            socket.read_to_string(&mut answer).unwrap();
+            answer
+        });
+        assert!(!in_head.contains("200") && in_body.starts_with("HTTP/1.1 408"), "{in_head} {in_body}");
+        // The queued request was sent before those two, so it has now waited for longer than the limit.
+        drop(running);
     });
 }
 
 #[test]
+fn a_stalled_reader_costs_only_its_own_request() {
+    let server = Tiny.serve_with("[limits]\nstall = '2s'", &[]);
+    let forced = json!([{ "name": "prefix", "params": { "strings": ["1".repeat(8000)] } }]);
+    let body = completion(json!({ "max_tokens": 8100, "n": 16, "stream": true, "filters": forced }));
+    let mut unread = server.connect_with_small_buffers();
+    unread.write_all(http_post("/v1/completions", &body).as_bytes()).unwrap();
+    server.wait_for_status(|status| status["tokens"]["generated"].number() > 0);
+    Tiny.assert_answers(&server, "s");
+    assert!(server.wait_until_idle()["tokens"]["generated"].number() < 16 * 8000);
+}
+
+#[test]
 fn connections_beyond_the_limit_wait_their_turn() {
-    let server = Server::configured("[limits]\nconnections = 1", &[]);
+    let server = Tiny.serve_with("[limits]\nconnections = 1", &[]);
     let health = "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n";
     let [mut first, mut second] = [server.send_raw(health), server.send_raw(health)];
     for _ in 0..20 {
@@ -194,14 +171,12 @@ fn connections_beyond_the_limit_wait_their_turn() {
 
 #[test]
 fn a_plugins_limits_may_reach_the_operators() {
-    let server = Server::start(&[]);
+    let server = Tiny.serve(&[]);
     let limits =
-        server.upload("rogue?memory=64MiB&start_ms=1000&step_ms=250", "rogue-filter")["limits"].take();
+        server.upload("rogue?memory=64MiB&start_ms=1000&step_ms=250", rogue_filter())["limits"].take();
     assert_eq!(limits, json!({ "memory": 64 << 20, "start_ms": 1000, "step_ms": 250 }));
     for (option, over) in [("memory", (64 << 20) + 1), ("start_ms", 1001), ("step_ms", 251)] {
-        server
-            .call("PUT", &format!("/plugins/rogue?{option}={over}"), plugin("rogue-filter"))
-            .fails(422, &[option]);
+        server.call("PUT", &format!("/plugins/rogue?{option}={over}"), rogue_filter()).fails(422, &[option]);
     }
     // It leaks 4 MiB a step.
     let leaking = |steps| {
@@ -209,4 +184,50 @@ fn a_plugins_limits_may_reach_the_operators() {
     };
     server.generate(&leaking(15));
     server.post("/generate", &leaking(17)).fails(424, &["memory limit"]);
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn the_queue_holds_1024_requests_by_default() {
+        _ = rlimit::increase_nofile_limit(4096);
+        assert_queue_holds(&Tiny.serve(&["--max-batch-size=1"]), 1024);
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn unread_replies_do_not_pile_up() {
+        let server = Tiny.serve(&["--memory=600MiB"]);
+        // About 10 MB of reply, which is more than a socket holds.
+        let options = json!({ "source": tiny_chat(), "labels": { "padding": "x".repeat(250_000) } });
+        (0..40).for_each(|index| _ = server.put(&format!("/models/m{index}"), &options).ok());
+        assert_eq!(server.get("/models").ok().list().len(), 41);
+        let unread = || {
+            let socket = server.send_raw("GET /models HTTP/1.1\r\nhost: localhost\r\n\r\n");
+            let mut status = [0; 12];
+            socket.peek(&mut status).unwrap();
+            assert_eq!(&status, b"HTTP/1.1 200");
+            socket
+        };
+        let _first = unread();
+        let before = server.process().resident_bytes();
+        let _rest = [(); 8].map(|()| unread());
+        // An unread reply is dropped when its grace period is over and a newer reply needs the memory.
+        wait_for("the unread replies to be dropped", || {
+            drop(unread());
+            server.process().resident_bytes() <= before + 16 * MIB
+        });
+    }
+
+    #[test]
+    fn a_huge_prompt_is_tokenized_beside_other_requests() {
+        let server = Small.serve(&[]);
+        let huge = tgi(&counting(0, 900_000), 1).with(json!({ "parameters": { "truncate": 4 } }));
+        std::thread::scope(|scope| {
+            let slow = scope.spawn(|| server.generate(&huge));
+            server.wait_for_status(|status| status["requests"]["waiting"] == 1 || slow.is_finished());
+            server.post("/tokenize", &tgi(&hellos(1000), 1)).ok();
+        });
+    }
 }

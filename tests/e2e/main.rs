@@ -1,4 +1,29 @@
 //! The real binary, driven over HTTP and from the command line.
+//!
+//! `scripts/test --quick` skips every module named `slow`. A test belongs in one if it downloads a
+//! model, needs nginx or the Wasm toolchain, or takes more than a few seconds unoptimized.
+//!
+//! No test may pass or fail by the machine's speed. To keep a request running, use `Server::hold`. To
+//! stop the engine in the middle of a step or a load, pause the stand-in GPU.
+
+/// Makes two tests of each function that takes a `Model`: a quick one and a slow one.
+macro_rules! on_tiny_and_real_models {
+    ($($test:ident,)*) => {$(
+        mod $test {
+            #[test]
+            fn tiny_model() {
+                super::$test(crate::support::Tiny);
+            }
+
+            mod slow {
+                #[test]
+                fn real_model() {
+                    super::super::$test(crate::support::Small);
+                }
+            }
+        }
+    )*};
+}
 
 #[path = "../support/mod.rs"]
 mod support;

@@ -26,21 +26,21 @@ fn assert_has(line: &str, fields: &str) {
 
 #[test]
 fn a_request_gets_one_line_without_its_prompt_or_key() {
-    let server = Server::start(&["--admin-key=hush-key"]);
-    call(&server, "upload", "PUT", "/plugins/rogue", plugin("rogue-filter"));
+    let server = Tiny.serve(&["--admin-key=hush-key"]);
+    call(&server, "upload", "PUT", "/plugins/rogue", rogue_filter());
     assert_has(
         &line_of(&server, "upload"),
         r#"route="/plugins/{name}" name="rogue" status=200 role="admin""#,
     );
 
     let late = json!([{ "name": "rogue", "params": { "do": "panic", "after": 2 } }]);
-    let choices = json!({ "prompt": hellos(3), "n": 2, "max_tokens": 4, "temperature": 0, "stream": true });
-    let long = json!({ "inputs": hellos(3000) });
+    let choices = json!({ "prompt": filler(3), "n": 2, "max_tokens": 4, "temperature": 0, "stream": true });
+    let long = json!({ "inputs": filler(3000) });
     for (id, path, body, fields) in [
         (
             "whole",
             "/generate",
-            tgi(&hellos(5), 3),
+            tgi(&filler(5), 3),
             r#"status=200 model="s" prompt_tokens=5 generated_tokens=3 finish="length""#,
         ),
         ("choices", "/v1/completions", choices, r#"prompt_tokens=6 generated_tokens=8 finish="length""#),
@@ -65,8 +65,8 @@ fn a_request_gets_one_line_without_its_prompt_or_key() {
     }
     assert!(!line_of(&server, "large").contains("cancelled"));
 
-    for unsound in ["", "hush hush", "hush\"", &"hush".repeat(33)] {
-        let id = call(&server, unsound, "POST", "/generate", tgi("hush", 1).to_string().into());
+    for invalid in ["", "hush hush", "hush\"", &"hush".repeat(33)] {
+        let id = call(&server, invalid, "POST", "/generate", tgi("hush", 1).to_string().into());
         assert_has(&line_of(&server, &id), "status=200");
     }
     for path in ["/", "/dashboard/main.js", "/health", "/metrics", "/status", "/status/history", "/plugins"] {
@@ -74,10 +74,10 @@ fn a_request_gets_one_line_without_its_prompt_or_key() {
     }
     Reply::to(server.request("GET", "/status").header("x-request-id", "refused").bearer_auth("hush"));
     assert_has(&line_of(&server, "refused"), "status=401");
-    assert!(["hush", "hello", "routine"].iter().all(|word| !server.log().contains(word)));
+    assert!(["hush", " the the", "routine"].iter().all(|word| !server.log().contains(word)));
 }
 
-/// Reads the whole reply, and gives its id.
+/// Sends a request with this id, reads the whole reply, and returns the id that the server used.
 fn call(server: &Server, id: &str, method: &str, path: &str, body: Vec<u8>) -> String {
     let request = server.request(method, path).header("x-request-id", id).bearer_auth("hush-key");
     let response = request.body(body).send().unwrap();
@@ -88,16 +88,16 @@ fn call(server: &Server, id: &str, method: &str, path: &str, body: Vec<u8>) -> S
 
 #[test]
 fn a_client_that_leaves_is_logged_as_cancelled() {
-    let server = Server::start(&["--max-batch-size=1"]);
+    let server = Tiny.serve(&["--max-batch-size=1"]);
     let send = |id: &str, path: &str| {
-        let body = tgi("1, 2, 3,", 4000).to_string();
+        let body = tgi("1, 2, 3,", ENDLESS).to_string();
         let head = format!("POST {path} HTTP/1.1\r\nhost: localhost\r\nx-request-id: {id}");
         server.send_raw(&format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()))
     };
     let mut streaming = send("streaming", "/generate_stream");
     streaming.read_exact(&mut [0]).unwrap();
     let waiting = send("waiting", "/generate");
-    server.until(|status| status["requests"]["waiting"] == 1);
+    server.wait_for_status(|status| status["requests"]["waiting"] == 1);
     drop(waiting);
     assert_has(&line_of(&server, "waiting"), r#"status=499 model="s" finish="cancelled""#);
     drop(streaming);
@@ -106,6 +106,7 @@ fn a_client_that_leaves_is_logged_as_cancelled() {
 
 #[test]
 fn a_log_that_no_one_reads_costs_lines_and_not_requests() {
+    let source = tiny_chat();
     struct Running(std::process::Child);
     impl Drop for Running {
         fn drop(&mut self) {
@@ -114,7 +115,7 @@ fn a_log_that_no_one_reads_costs_lines_and_not_requests() {
     }
     let folder = scratch();
     let mut command = bulkhead(folder.path());
-    command.args(["serve", "--port=0", &format!("--model={SMALL}")]).stderr(Stdio::piped());
+    command.args(["serve", "--port=0", &format!("--model={source}")]).stderr(Stdio::piped());
     assert_fails(command.env("BULKHEAD_LOG_FORMAT", "xml").output().unwrap(), "`text` or `json`");
     let mut server = Running(command.env("BULKHEAD_LOG_FORMAT", "json").spawn().unwrap());
     let lines = BufReader::new(server.0.stderr.take().unwrap()).lines();
@@ -123,7 +124,7 @@ fn a_log_that_no_one_reads_costs_lines_and_not_requests() {
         .find_map(|line| Some(line["message"].text().split_once("http://")?.1.split(' ').next()?.to_owned()));
 
     let socket = TcpStream::connect(address.unwrap()).unwrap();
-    socket.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    socket.set_read_timeout(Some(DEADLINE)).unwrap();
     let requests = 6000;
     for _ in 0..requests {
         assert!(exchange(&socket, "DELETE /health/none").starts_with("HTTP/1.1 404"));
@@ -150,8 +151,8 @@ fn exchange(mut socket: &TcpStream, request: &str) -> String {
 
 #[test]
 fn health_fails_while_the_engine_makes_no_progress() {
-    let server = Server::configured("[limits]\nprogress = '1ms'", &[]);
-    let long = server.open("/generate", &tgi(&hellos(6000), 1));
+    let server = Tiny.serve_with("[limits]\nprogress = '1ms'", &[]);
+    let long = server.open("/v1/completions", &tiny_completion("s", 0, ENDLESS, 1));
     wait_for("a failure", || server.get("/health").body["error_type"] == "unavailable");
     assert_eq!(server.request("GET", "/metrics").send().unwrap().status(), 200);
     drop(long);
@@ -161,12 +162,13 @@ fn health_fails_while_the_engine_makes_no_progress() {
 
 #[test]
 fn a_stopping_server_answers_a_reused_connection_and_is_unhealthy() {
-    let mut server = Server::start(&[]);
-    let stream = server.open("/generate_stream", &tgi("1, 2, 3,", 100));
+    let mut server = Tiny.serve(&["--shutdown-wait=10m"]);
+    let mut stream = server.connect_with_small_buffers();
+    stream.write_all(http_post("/generate_stream", &large_stream()).as_bytes()).unwrap();
     let mut lines = BufReader::new(&stream).lines().map(Result::unwrap);
     assert!(lines.by_ref().take_while(|line| !line.is_empty()).all(|line| line != "connection: close"));
-    server.signal("TERM");
-    wait_for("the port to close", || TcpStream::connect(&server.address).is_err());
+    server.process().signal("TERM");
+    server.wait_until_port_closes();
 
     // After the last chunk, a proxy would use the connection again, since it was not told otherwise.
     assert!(lines.any(|line| line == "0") && lines.next().unwrap().is_empty());
@@ -178,31 +180,41 @@ fn a_stopping_server_answers_a_reused_connection_and_is_unhealthy() {
 
 #[test]
 fn a_stopping_server_answers_the_connections_that_it_had_not_accepted() {
-    let mut server = Server::configured("[limits]\nconnections = 1", &[]);
+    let mut server = Tiny.serve_with("[limits]\nconnections = 1", &[]);
     let holder = server.send_raw("");
     exchange(&holder, "GET /health");
-    let mut waiting = server.open("/generate", &tgi("The capital of France is", 1));
-    server.signal("TERM");
+    let mut waiting = server.open("/generate", &Tiny.question("s"));
+    server.process().signal("TERM");
     let mut reply = String::new();
     waiting.read_to_string(&mut reply).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 200") && reply.contains(" Paris"), "{reply}");
+    assert!(
+        reply.starts_with("HTTP/1.1 200") && reply.contains(&format!(":{:?}", Tiny.known_answer().1)),
+        "{reply}"
+    );
     drop(waiting);
     assert!(server.wait().success());
 }
 
-#[test]
-fn history_follows_requests_and_an_idle_eviction() {
-    let server = Server::exactly(&format!("[models.s]\nsource = '{SMALL}'\nidle_timeout = '2s'"), &[]);
-    let history = || server.get("/status/history").ok().list().to_vec();
-    let any = |holds: &dyn Fn(&Value) -> bool| history().iter().any(holds);
-    let stream = server.stream("/generate_stream", &tgi("1, 2, 3,", 4000));
-    wait_for("a busy sample", || {
-        any(&|sample| sample["requests"]["running"] == 1 && sample["memory"]["kv"] != 0)
-    });
-    drop(stream);
-    wait_for("the eviction", || history().last().unwrap()["memory"]["weights"] == 0);
+mod slow {
+    use super::*;
 
-    // With nothing left to change, the newest sample only grows older.
-    wait_for("rest", || history().last().unwrap()["seconds_ago"].as_f64().unwrap() > 2.0);
-    assert_eq!(history().last().unwrap()["tokens"], server.status()["tokens"]);
+    #[test]
+    fn history_follows_requests_and_an_idle_eviction() {
+        let source = tiny_chat();
+        let server = Server::start(&format!("[models.s]\nsource = '{source}'\nidle_timeout = '2s'"), &[]);
+        let history = || server.get("/status/history").ok().list().to_vec();
+        let any = |holds: &dyn Fn(&Value) -> bool| history().iter().any(holds);
+        let stream = server.hold();
+        wait_for("a busy sample", || {
+            any(&|sample| sample["requests"]["running"] == 1 && sample["memory"]["kv"] != 0)
+        });
+        drop(stream);
+        wait_for("the eviction", || history().last().unwrap()["memory"]["weights"] == 0);
+
+        // With nothing left to change, the newest sample only grows older.
+        wait_for("the newest sample to age", || {
+            history().last().unwrap()["seconds_ago"].as_f64().unwrap() > 2.0
+        });
+        assert_eq!(history().last().unwrap()["tokens"], server.status()["tokens"]);
+    }
 }

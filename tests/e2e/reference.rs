@@ -48,16 +48,39 @@ pub fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
     );
 }
 
-fn matches_the_reference(model: &str, backend: &str) {
-    let server = Server::exactly("", &["--model", model, "--backend", backend]);
-    assert!(server.status()["backend"].text().starts_with(backend));
-    let mut cases = cases("greedy.jsonl");
-    cases.retain(|case| case["model"] == model);
-    assert_eq!(cases.len(), 6);
-    at_once(cases.len(), |index| assert_matches(&server, &cases[index], TOLERANCE));
+#[test]
+fn tiny_checkpoints_of_every_family() {
+    let cases = cases("tiny/greedy.jsonl");
+    assert_eq!(cases.len(), 34);
+    for backend in ["candle", "cpu"] {
+        let server = Server::start("", &["--model", &tiny("gpt2"), "--backend", backend]);
+        for case in &cases {
+            let name = case["model"].text();
+            server.put(&format!("/models/{name}"), &json!({ "source": tiny(name), "dtype": "f32" })).ok();
+            let tolerance = match (name.starts_with("gptq") || name.ends_with(".gguf"), backend) {
+                (false, _) => EXACT_TOLERANCE,
+                (true, "candle") => REPACKED_TOLERANCE,
+                // It rounds the input of a quantized matrix to 8 bits.
+                (true, _) => TOLERANCE,
+            };
+            assert_matches(&server, case, tolerance);
+        }
+    }
 }
 
-macro_rules! on_both_back_ends {
+mod slow {
+    use super::*;
+
+    fn matches_the_reference(model: &str, backend: &str) {
+        let server = Server::start("", &["--model", model, "--backend", backend]);
+        assert!(server.status()["backend"].text().starts_with(backend));
+        let mut cases = cases("greedy.jsonl");
+        cases.retain(|case| case["model"] == model);
+        assert_eq!(cases.len(), 6);
+        concurrently(cases.len(), |index| assert_matches(&server, &cases[index], TOLERANCE));
+    }
+
+    macro_rules! on_both_back_ends {
     ($($(#[$attribute:meta])* $name:ident: $model:expr;)*) => {$(
         mod $name {
             use super::*;
@@ -77,32 +100,13 @@ macro_rules! on_both_back_ends {
     )*};
 }
 
-on_both_back_ends! {
-    small: SMALL;
-    large: LARGE;
-    gpt2: GPT2;
-    pythia: PYTHIA;
-    t5: T5;
-    #[ignore = "it downloads 2.8 GB"]
-    phi: "microsoft/phi-1_5";
-}
-
-#[test]
-fn tiny_checkpoints_of_every_family() {
-    let cases = cases("tiny/greedy.jsonl");
-    assert_eq!(cases.len(), 34);
-    for backend in ["candle", "cpu"] {
-        let server = Server::exactly("", &["--model", &tiny("gpt2"), "--backend", backend]);
-        for case in &cases {
-            let name = case["model"].text();
-            server.put(&format!("/models/{name}"), &json!({ "source": tiny(name), "dtype": "f32" })).ok();
-            let tolerance = match (name.starts_with("gptq") || name.ends_with(".gguf"), backend) {
-                (false, _) => EXACT_TOLERANCE,
-                (true, "candle") => REPACKED_TOLERANCE,
-                // It rounds the input of a quantized matrix to 8 bits.
-                (true, _) => TOLERANCE,
-            };
-            assert_matches(&server, case, tolerance);
-        }
+    on_both_back_ends! {
+        small: SMALL;
+        large: LARGE;
+        gpt2: GPT2;
+        pythia: PYTHIA;
+        t5: T5;
+        #[ignore = "it downloads 2.8 GB"]
+        phi: "microsoft/phi-1_5";
     }
 }

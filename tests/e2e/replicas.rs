@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::support::*;
 
-/// Each has `source` as the model `s`. The data folder is the first one's.
+/// Two servers with `source` as the model `s`, which share the first server's data folder.
 fn replicas(source: &str) -> [Server; 2] {
     let model = format!("--model=s={source}");
-    let first = Server::exactly("", &[&model, "--threads=1"]);
+    let first = Server::start("", &[&model, "--threads=1", "--shutdown-wait=10m"]);
     let data_dir = format!("--data-dir={}", first.path("data").display());
-    [first, Server::exactly("", &[&model, "--threads=1", &data_dir])]
+    [first, Server::start("", &[&model, "--threads=1", "--shutdown-wait=10m", &data_dir])]
 }
 
 fn names(server: &Server) -> Value {
@@ -47,7 +47,7 @@ fn a_change_to_a_model_is_seen_by_the_next_request() {
     assert_eq!(other.generate(&request), one.generate(&request));
     one.call("DELETE", "/models/z", "").ok();
     other.post("/generate", &request).fails(404, &[]);
-    other.until(|status| status["memory"]["weights"] == status["models"][0]["bytes"]);
+    other.wait_for_status(|status| status["memory"]["weights"] == status["models"][0]["bytes"]);
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn a_configured_name_is_removed_from_all_until_one_starts() {
 
 #[test]
 fn a_command_on_the_same_data_folder_changes_no_name() {
-    let server = Server::exactly("", &["--model", &tiny("gpt2")]);
+    let server = Server::start("", &["--model", &tiny("gpt2")]);
     server.call("DELETE", "/models/gpt2", "").ok();
     let run = ["run", "--model", &tiny("gpt2"), "--max-new-tokens=2", "The"];
     stdout_of(bulkhead(&server.path("")).args(run).output().unwrap());
@@ -71,9 +71,9 @@ fn a_command_on_the_same_data_folder_changes_no_name() {
 #[test]
 fn a_pin_must_fit_beside_one_that_another_replica_made() {
     let flags = ["--model", &tiny("gpt2"), "--max-loaded-models=1"];
-    let one = Server::exactly("", &flags);
+    let one = Server::start("", &flags);
     let data_dir = format!("--data-dir={}", one.path("data").display());
-    let other = Server::exactly("", &[&flags[..], &[&data_dir]].concat());
+    let other = Server::start("", &[&flags[..], &[&data_dir]].concat());
     let pinned = |name| json!({ "source": tiny(name), "pinned": true });
     one.put("/models/first", &pinned("phi")).ok();
     other.post("/tokenize", &json!({ "model": "first", "inputs": "The" })).ok();
@@ -83,7 +83,7 @@ fn a_pin_must_fit_beside_one_that_another_replica_made() {
 /// Opening a pipe that has no writer blocks, as a stalled network volume does.
 #[test]
 fn a_stalled_data_folder_holds_up_neither_health_nor_metrics() {
-    let server = Server::exactly("", &["--model", &tiny("gpt2")]);
+    let server = Server::start("", &["--model", &tiny("gpt2")]);
     assert!(Command::new("mkfifo").arg(server.path("data/models/.revision")).status().unwrap().success());
     let workers = std::thread::available_parallelism().unwrap().get();
     let _stuck: Vec<_> = (0..2 * workers).map(|_| server.open("/generate", &tgi("The", 1))).collect();
@@ -97,7 +97,7 @@ fn a_change_to_a_plugin_is_seen_by_the_next_request() {
     let [one, other] = replicas(&tiny("gpt2"));
     let request = with_filter("mine", json!({}));
     other.post("/generate", &request).fails(404, &["mine"]);
-    one.upload("mine", "rogue-filter");
+    one.upload("mine", rogue_filter());
     other.generate(&request);
     one.put("/plugins/mine/config", &json!({ "do": "fail" })).ok();
     other.post("/generate", &request).fails(424, &["on purpose"]);
@@ -115,21 +115,23 @@ fn a_change_to_a_plugin_is_seen_by_the_next_request() {
 fn writers_at_once_lose_nothing_and_leave_no_model_without_its_plugin() {
     let replicas = replicas(&tiny("gpt2"));
     let source = json!({ "source": tiny("gpt2") });
-    at_once(16, |index| {
+    concurrently(16, |index| {
         replicas[index % 2].put(&format!("/models/m{index}"), &source).ok();
         replicas[1 - index % 2].model(&format!("m{index}"));
     });
     assert_eq!(names(&replicas[0]).list().len(), 17);
     assert_eq!(names(&replicas[0]), names(&replicas[1]));
 
-    let digests = at_once(2, |index| replicas[index].upload("p", ["digits", "rogue-filter"][index]));
+    let digests = concurrently(2, |index| {
+        replicas[index].upload("p", [released_plugin("filter"), rogue_filter()][index].clone())
+    });
     let versions = replicas[0].get("/plugins/p").ok()["versions"].take();
     assert!(digests.iter().all(|upload| versions.list().contains(&upload["digest"])), "{versions}");
 
     let filtered = source.with(json!({ "filters": [{ "name": "p" }] }));
     for _ in 0..20 {
-        replicas[0].upload("p", "digits");
-        let statuses = at_once(2, |index| match index {
+        replicas[0].upload("p", released_plugin("filter"));
+        let statuses = concurrently(2, |index| match index {
             0 => replicas[0].put("/models/filtered", &filtered).status,
             _ => replicas[1].call("DELETE", "/plugins/p", "").status,
         });
@@ -162,45 +164,55 @@ fn a_writer_that_dies_holds_up_no_reader_and_is_tidied_after() {
     assert!(!unfinished.iter().any(|file| file.exists()));
 }
 
-#[test]
-fn behind_nginx_an_upload_reaches_both_and_a_sigterm_fails_no_request() {
-    let [mut leaving, staying] = replicas(SMALL);
-    let nginx = Nginx::before([&leaving, &staying]);
-    let post = |path, body: &Value| nginx.request("POST", path).body(body.to_string());
-    Reply::to(nginx.request("PUT", "/plugins/digits").body(plugin("digits"))).ok();
-    let filtered = with_filter("digits", json!({ "count": 3 }));
-    let digits = leaving.generate(&filtered);
-    assert!(digits.len() == 3 && digits.parse::<u32>().is_ok() && staying.generate(&filtered) == digits);
+mod slow {
+    use super::*;
 
-    let (short, long) = (tgi(&counting(1, 5), 4), tgi(&counting(1, 5), 120));
-    let (short_text, long_text) = (staying.generate(&short), staying.generate(&long));
-    let last_text = |events: &mut dyn Iterator<Item = Value>| events.last().unwrap()["generated_text"].take();
-    let has_left = AtomicBool::new(false);
-    let client = |index: usize| {
-        // One more request after the exit, when nginx's idle connections to it are dead.
-        for is_last in std::iter::repeat_with(|| has_left.load(Ordering::SeqCst)) {
-            match index % 3 {
-                0 => assert_eq!(Reply::to(post("/generate", &filtered)).ok()["generated_text"], digits),
-                1 => assert_eq!(last_text(&mut events(post("/generate_stream", &short))), short_text),
-                _ => _ = Reply::to(nginx.request("GET", "/v1/models")).ok(),
-            }
-            if is_last {
-                break;
-            }
-        }
-    };
+    #[test]
+    fn behind_nginx_an_upload_reaches_both_and_a_sigterm_fails_no_request() {
+        let [mut leaving, staying] = replicas(SMALL);
+        let nginx = Nginx::before([&leaving, &staying]);
+        let post = |path, body: &Value| nginx.request("POST", path).body(body.to_string());
+        Reply::to(nginx.request("PUT", "/plugins/digits").body(build_plugin("digits"))).ok();
+        let filtered = with_filter("digits", json!({ "count": 3 }));
+        let digits = leaving.generate(&filtered);
+        assert!(digits.len() == 3 && digits.parse::<u32>().is_ok() && staying.generate(&filtered) == digits);
 
-    // nginx gives each replica one long stream, and then one long request that is not streamed.
-    let mut streams = [(); 2].map(|()| events(post("/generate_stream", &long)));
-    std::thread::scope(|scope| {
-        let whole = [(); 2].map(|()| scope.spawn(|| Reply::to(post("/generate", &long)).ok()));
-        leaving.until(|status| status["requests"]["running"] == 2);
-        scope.spawn(|| at_once(5, client));
-        leaving.signal("TERM");
-        let exit = leaving.wait();
-        has_left.store(true, Ordering::SeqCst);
-        assert!(exit.success() && !leaving.log().contains("unfinished"));
-        whole.into_iter().for_each(|reply| assert_eq!(reply.join().unwrap()["generated_text"], long_text));
-    });
-    streams.iter_mut().for_each(|events| assert_eq!(last_text(events), long_text));
+        let (short, long) = (tgi(&counting(1, 5), 4), tgi(&counting(1, 5), 120));
+        let (short_text, long_text) = (staying.generate(&short), staying.generate(&long));
+        let last_text =
+            |events: &mut dyn Iterator<Item = Value>| events.last().unwrap()["generated_text"].take();
+        let has_left = AtomicBool::new(false);
+        let client = |index: usize| {
+            // One more request after the exit, when nginx's idle connections to it are dead.
+            for is_last in std::iter::repeat_with(|| has_left.load(Ordering::SeqCst)) {
+                match index % 3 {
+                    0 => assert_eq!(Reply::to(post("/generate", &filtered)).ok()["generated_text"], digits),
+                    1 => assert_eq!(last_text(&mut events(post("/generate_stream", &short))), short_text),
+                    _ => _ = Reply::to(nginx.request("GET", "/v1/models")).ok(),
+                }
+                if is_last {
+                    break;
+                }
+            }
+        };
+
+        // nginx gives each replica one long stream, and then one long request that is not streamed.
+        let mut streams = [(); 2].map(|()| events(post("/generate_stream", &long)));
+        std::thread::scope(|scope| {
+            let whole = [(); 2].map(|()| scope.spawn(|| Reply::to(post("/generate", &long)).ok()));
+            // On a very fast machine the replies may be complete before the status shows them both running.
+            leaving.wait_for_status(|status| {
+                status["requests"]["running"] == 2 || whole.iter().all(|reply| reply.is_finished())
+            });
+            scope.spawn(|| concurrently(5, client));
+            leaving.process().signal("TERM");
+            let exit = leaving.wait();
+            has_left.store(true, Ordering::SeqCst);
+            assert!(exit.success() && !leaving.log().contains("unfinished"));
+            whole
+                .into_iter()
+                .for_each(|reply| assert_eq!(reply.join().unwrap()["generated_text"], long_text));
+        });
+        streams.iter_mut().for_each(|events| assert_eq!(last_text(events), long_text));
+    }
 }

@@ -8,6 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::filters::filtered;
 use crate::support::*;
 
+on_tiny_and_real_models! {
+    filters,
+}
+
 /// What every kind of plugin can do wrong, and what the error says.
 const ACTS: &[(&str, &str)] = &[
     ("loop", "CPU time limit"),
@@ -23,9 +27,9 @@ const ACTS: &[(&str, &str)] = &[
 ];
 
 /// Streams an honest, constrained reply over and over for as long as `mischief` lasts.
-fn beside_an_honest_stream(kind: &str, mischief: impl Fn(&Server) + Sync) {
-    let server = Server::start(&[]);
-    server.upload("rogue?start_ms=200&step_ms=200", &format!("rogue-{kind}"));
+fn beside_an_honest_stream(model: Model, rogue: Vec<u8>, mischief: impl Fn(&Server) + Sync) {
+    let server = model.serve(&[]);
+    server.upload("rogue?start_ms=200&step_ms=200", rogue);
     let honest = filtered(json!([{ "name": "grammar", "params": { "regex": "[ A-Za-z.]+" } }]));
     let tokens =
         || server.stream("/generate_stream", &honest).map(|event| event["token"].clone()).collect::<Value>();
@@ -36,17 +40,18 @@ fn beside_an_honest_stream(kind: &str, mischief: impl Fn(&Server) + Sync) {
             assert_eq!(tokens(), alone);
         }
     });
-    server.idle();
+    server.wait_until_idle();
 }
 
-#[test]
-fn filters() {
+fn filters(model: Model) {
     let request = |params: Value| filtered(json!([{ "name": "rogue", "params": params }]));
-    beside_an_honest_stream("filter", |server| {
+    beside_an_honest_stream(model, rogue_filter(), |server| {
+        let (first_unknown_token, mask_words) =
+            if model == Tiny { ("token 291", "exactly 10") } else { ("token 49152", "exactly 1536") };
         let of_filters = [
             ("leak", "memory limit"),
-            ("out-of-range", "token 49152"),
-            ("short-mask", "exactly 1536"),
+            ("out-of-range", first_unknown_token),
+            ("short-mask", mask_words),
             ("nan-bias", "NaN"),
             ("empty", "allowed no token"),
             ("encode-flood", "CPU time limit"),
@@ -72,66 +77,76 @@ fn filters() {
 }
 
 #[test]
-fn templates() {
-    beside_an_honest_stream("template", |server| {
-        for (act, cause) in ACTS.iter().chain(&[("stop-flood", "stop strings")]) {
-            let request =
-                tgi("Hi", 1).with(json!({ "template": { "name": "rogue", "params": { "do": act } } }));
-            server.post("/generate", &request).fails(424, &["rogue", cause]);
-        }
-    });
-}
-
-#[test]
-fn routers() {
-    beside_an_honest_stream("router", |server| {
-        for (act, cause) in ACTS.iter().chain(&[("out-of-range", "no-such-model"), ("empty", "no model")]) {
-            server
-                .put("/models/routed", &json!({ "router": { "name": "rogue", "params": { "do": act } } }))
-                .ok();
-            server
-                .post("/generate", &tgi("Hi", 1).with(json!({ "model": "routed" })))
-                .fails(424, &["rogue", cause]);
-        }
-    });
-}
-
-#[test]
-fn compiling_and_init_are_limited() {
-    let server =
-        Server::configured("[limits]\nplugin_compile_time = '8s'\nplugin_compile_memory = '256MiB'", &[]);
-    server.call("PUT", "/plugins/costly", costly::module()).fails(422, &["limit"]);
-    server.get("/plugins/costly").fails(404, &[]);
-
-    for kind in ["filter", "template", "router"] {
-        server.upload(kind, &format!("rogue-{kind}"));
-        server.put(&format!("/plugins/{kind}/config"), &json!({ "do": "loop" })).ok();
-    }
-    server.put("/models/routed", &json!({ "router": { "name": "router" } })).ok();
-    let uses = [
-        json!({ "filters": [{ "name": "filter" }] }),
-        json!({ "template": { "name": "template" } }),
-        json!({ "model": "routed" }),
-    ];
-    std::thread::scope(|scope| {
-        for uses in uses {
-            scope.spawn(|| server.post("/generate", &tgi("Hi", 1).with(uses)).fails(424, &["time limit"]));
-        }
-        assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
-    });
-}
-
-#[test]
 fn instances_keep_to_their_share_and_one_that_needs_more_runs_alone() {
-    let server = Server::start(&["--plugin-memory=32MiB"]);
-    server.upload("rogue", "rogue-filter");
-    let request = tgi("1, 2, 3,", 4000).with(json!({ "filters": [{ "name": "rogue" }] }));
-    let first = server.stream("/generate_stream", &request);
-    let _second = server.open("/generate", &request);
-    server.until(|status| status["models"][0]["waiting"] == 1);
+    let server = Tiny.serve(&["--plugin-memory=32MiB"]);
+    server.upload("rogue", rogue_filter());
+    let filters = json!({ "filters": [{ "name": "rogue" }] });
+    let first = server.hold_with(filters.clone());
+    let _second = server.open("/generate", &tgi("1, 2, 3,", ENDLESS).with(filters));
+    server.wait_for_status(|status| status["models"][0]["waiting"] == 1);
     server.post("/v1/chat/completions", &crate::chat::saying("Hi")).ok();
-    assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
+    Tiny.assert_answers(&server, "s");
     assert_eq!(server.status()["plugin_instances"], 1);
     drop(first);
-    server.until(|status| status["requests"] == json!({ "running": 1, "waiting": 0 }));
+    server.wait_for_status(|status| status["requests"] == json!({ "running": 1, "waiting": 0 }));
+}
+
+mod slow {
+    use super::*;
+
+    #[test]
+    fn templates() {
+        beside_an_honest_stream(Small, build_plugin("rogue-template"), |server| {
+            for (act, cause) in ACTS.iter().chain(&[("stop-flood", "stop strings")]) {
+                let request =
+                    tgi("Hi", 1).with(json!({ "template": { "name": "rogue", "params": { "do": act } } }));
+                server.post("/generate", &request).fails(424, &["rogue", cause]);
+            }
+        });
+    }
+
+    #[test]
+    fn routers() {
+        beside_an_honest_stream(Small, build_plugin("rogue-router"), |server| {
+            for (act, cause) in ACTS.iter().chain(&[("out-of-range", "no-such-model"), ("empty", "no model")])
+            {
+                server
+                    .put("/models/routed", &json!({ "router": { "name": "rogue", "params": { "do": act } } }))
+                    .ok();
+                server
+                    .post("/generate", &tgi("Hi", 1).with(json!({ "model": "routed" })))
+                    .fails(424, &["rogue", cause]);
+            }
+        });
+    }
+
+    #[test]
+    fn compiling_is_limited() {
+        let server =
+            Tiny.serve_with("[limits]\nplugin_compile_time = '8s'\nplugin_compile_memory = '256MiB'", &[]);
+        server.call("PUT", "/plugins/costly", costly::module()).fails(422, &["limit"]);
+        server.get("/plugins/costly").fails(404, &[]);
+    }
+
+    #[test]
+    fn init_is_limited() {
+        let server = Small.serve(&[]);
+        for kind in ["filter", "template", "router"] {
+            server.upload(kind, build_plugin(&format!("rogue-{kind}")));
+            server.put(&format!("/plugins/{kind}/config"), &json!({ "do": "loop" })).ok();
+        }
+        server.put("/models/routed", &json!({ "router": { "name": "router" } })).ok();
+        let uses = [
+            json!({ "filters": [{ "name": "filter" }] }),
+            json!({ "template": { "name": "template" } }),
+            json!({ "model": "routed" }),
+        ];
+        std::thread::scope(|scope| {
+            for uses in uses {
+                scope
+                    .spawn(|| server.post("/generate", &tgi("Hi", 1).with(uses)).fails(424, &["time limit"]));
+            }
+            assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
+        });
+    }
 }

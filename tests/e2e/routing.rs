@@ -13,8 +13,8 @@ fn served(server: &Server, request: Value) -> String {
 
 #[test]
 fn warm_first_avoids_a_swap() {
-    let twin = Twin::new();
-    let server = Server::start(&[&twin.flag("g"), "--max-loaded-models=1"]);
+    let copy = Tiny.copy();
+    let server = Tiny.serve(&[&copy.flag("g"), "--max-loaded-models=1"]);
     route(&server, "warm-first", json!({ "models": ["g", "s"] }));
     assert_eq!(served(&server, tgi("Hi", 1)), "s");
     server.post("/models/load", &json!({ "model": "g" })).ok();
@@ -25,20 +25,22 @@ fn warm_first_avoids_a_swap() {
 
 #[test]
 fn the_first_model_that_can_hold_the_request_serves_it() {
-    let server = Server::configured(&format!("[models.short]\nsource = {SMALL:?}\ncontext_tokens = 32"), &[]);
+    let source = tiny_chat();
+    let server = Tiny.serve_with(&format!("[models.short]\nsource = {source:?}\ncontext_tokens = 32"), &[]);
     route(
         &server,
         "by-length",
         json!({ "tiers": [{ "max_tokens": 100, "model": "short" }, { "max_tokens": 200, "model": "s" }] }),
     );
-    assert_eq!(served(&server, tgi(&hellos(10), 1)), "short");
-    assert_eq!(served(&server, tgi(&hellos(40), 1)), "s");
-    server.post("/generate", &tgi(&hellos(500), 1).with(json!({ "model": "auto" }))).fails(403, &["tokens"]);
+    assert_eq!(served(&server, tgi(&filler(10), 1)), "short");
+    assert_eq!(served(&server, tgi(&filler(40), 1)), "s");
+    server.post("/generate", &tgi(&filler(500), 1).with(json!({ "model": "auto" }))).fails(403, &["tokens"]);
 }
 
 #[test]
-fn split_keeps_each_user_and_the_names_filters_apply() {
-    let server = Server::start(&[&format!("--model=t={SMALL}")]);
+fn split_keeps_each_user_and_the_routed_models_filters_apply() {
+    let source = tiny_chat();
+    let server = Tiny.serve(&[&format!("--model=t={source}")]);
     let options = json!({
         "router": { "name": "split", "params": { "weights": { "s": 1, "t": 1 } } },
         "filters": [{ "name": "prefix", "params": { "strings": ["Ahoy"] } }],

@@ -3,6 +3,11 @@
 use crate::chat::{PATH, both_ways, saying, scripted};
 use crate::support::*;
 
+on_tiny_and_real_models! {
+    a_required_call_always_fits_its_schema,
+    unasked_tools_leave_a_normal_reply,
+}
+
 fn with_tools(more: Value) -> Value {
     let weather = json!({
         "type": "object",
@@ -12,7 +17,7 @@ fn with_tools(more: Value) -> Value {
     });
     let tool = |function| json!({ "type": "function", "function": function });
     let tools = [tool(json!({ "name": "weather", "parameters": weather })), tool(json!({ "name": "time" }))];
-    saying("Tell me a joke.").with(json!({ "tools": tools, "max_tokens": 100 })).with(more)
+    saying("Tell me a joke.").with(json!({ "tools": tools, "max_tokens": 200 })).with(more)
 }
 
 fn named(name: &str) -> Value {
@@ -34,9 +39,8 @@ fn called(choice: &Value) -> &str {
     call["function"]["name"].text()
 }
 
-#[test]
-fn a_required_call_always_fits_its_schema() {
-    let server = Server::start(&[]);
+fn a_required_call_always_fits_its_schema(model: Model) {
+    let server = model.serve(&[]);
     for name in ["weather", "time"] {
         assert_eq!(called(&both_ways(&server, &with_tools(named(name)).with(json!({ "stop": "\"" })))), name);
     }
@@ -52,7 +56,7 @@ fn a_required_call_always_fits_its_schema() {
 
 #[test]
 fn calls_are_recognised_in_each_format() {
-    let server = Server::start(&[]);
+    let server = Tiny.serve(&[]);
     let arguments = r#"{"unit": "C", "days": 2}"#;
     let hermes = format!("<tool_call>\n{{\"name\": \"weather\", \"arguments\": {arguments}}}\n</tool_call>");
     let llama = format!(r#"{{"name": "weather", "parameters": {arguments}}}"#);
@@ -70,7 +74,7 @@ fn calls_are_recognised_in_each_format() {
 
 #[test]
 fn a_response_format_leaves_room_for_a_call() {
-    let server = Server::start(&[]);
+    let server = Tiny.serve(&[]);
     let format = json!({ "response_format": { "type": "json_schema", "json_schema": { "name": "n", "schema": { "const": [1] } } } });
     let starting = |start| {
         with_tools(format.clone())
@@ -80,9 +84,8 @@ fn a_response_format_leaves_room_for_a_call() {
     assert_eq!(both_ways(&server, &starting("[1]"))["message"]["content"], "[1]");
 }
 
-#[test]
-fn unasked_tools_leave_a_normal_reply() {
-    let server = Server::start(&[]);
+fn unasked_tools_leave_a_normal_reply(model: Model) {
+    let server = model.serve(&[]);
     let normal = server.post(PATH, &saying("Tell me a joke.")).ok()["choices"].take();
     for tools in [json!([]), with_tools(json!({}))["tools"].take()] {
         assert_eq!(

@@ -10,8 +10,6 @@ use tempfile::TempDir;
 
 pub const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const LARGE: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
-/// KV of one token of [`SMALL`]: 30 layers, 3 heads of 64, keys and values, 16 bits each.
-pub const SMALL_TOKEN_BYTES: u64 = 30 * 3 * 64 * 2 * 2;
 
 pub fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
@@ -21,7 +19,7 @@ pub fn scratch() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-/// Downloads it the first time.
+/// The model's folder in the Hub cache. The first call downloads the model.
 pub fn hub_folder(model: &str) -> PathBuf {
     bulkhead_models::fetch(model, None, bulkhead_models::Files::All, Arc::new(|_| {})).unwrap()
 }
@@ -31,22 +29,17 @@ pub fn tiny(name: &str) -> String {
     format!("{}/tests/data/tiny/{name}", repository().display())
 }
 
-/// The tiny Llama with a context so long that no test reaches its end.
-pub fn endless_llama() -> Twin {
-    let twin = Twin::of(tiny("llama3").as_ref());
-    twin.edit("config.json", |config| config["max_position_embeddings"] = (1 << 16).into());
-    twin
+/// The tiny Llama with a context of 65,536 tokens.
+pub fn long_context_llama() -> ModelCopy {
+    let copy = ModelCopy::of(tiny("llama3").as_ref());
+    copy.edit("config.json", |config| config["max_position_embeddings"] = (1 << 16).into());
+    copy
 }
 
-/// A checkpoint in a folder of its own, which makes it another model to the server.
-pub struct Twin(TempDir);
+/// A new folder of links to a checkpoint's files. The server takes it for another model.
+pub struct ModelCopy(TempDir);
 
-impl Twin {
-    /// Of [`SMALL`].
-    pub fn new() -> Self {
-        Self::of(&hub_folder(SMALL))
-    }
-
+impl ModelCopy {
     pub fn of(original: &Path) -> Self {
         let folder = scratch();
         for file in fs::read_dir(original).unwrap().map(Result::unwrap) {
@@ -63,8 +56,8 @@ impl Twin {
         format!("--model={name}={}", self.path())
     }
 
-    /// Makes one file the twin's own, so that it can be changed.
-    pub fn own(&self, file: &str) -> PathBuf {
+    /// Replaces the link to `file` by a real copy, so that a test can change it.
+    pub fn make_writable(&self, file: &str) -> PathBuf {
         let path = self.0.path().join(file);
         if let Ok(original) = fs::read_link(&path) {
             fs::remove_file(&path).unwrap();
@@ -74,24 +67,30 @@ impl Twin {
     }
 
     pub fn edit(&self, file: &str, edit: impl FnOnce(&mut Value)) {
-        let path = self.own(file);
+        let path = self.make_writable(file);
         let mut json = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         edit(&mut json);
         fs::write(path, json.to_string()).unwrap();
     }
 
-    pub fn cut_weights_short(&self) {
-        fs::File::options()
-            .write(true)
-            .open(self.own("model.safetensors"))
-            .unwrap()
-            .set_len(1 << 20)
-            .unwrap();
+    pub fn truncate_weights(&self) {
+        let file = fs::File::options().write(true).open(self.make_writable("model.safetensors")).unwrap();
+        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
     }
 }
 
-/// The example or a rogue plugin, built from source.
-pub fn plugin(name: &str) -> Vec<u8> {
+/// The build of `tests/plugins/rogue-filter` that is committed for `bulkhead bench soak`.
+pub fn rogue_filter() -> Vec<u8> {
+    fs::read(repository().join("host/server/src/cli/bench/soak/rogue-filter.wasm")).unwrap()
+}
+
+/// A plugin that `bulkhead plugin new` wrote in release 0.1.0. The filter allows only phone numbers.
+pub fn released_plugin(kind: &str) -> Vec<u8> {
+    fs::read(repository().join(format!("tests/fixtures/0.1.0/{kind}.wasm"))).unwrap()
+}
+
+/// Builds a plugin from source. That needs the Wasm toolchain, so only `slow` tests call this.
+pub fn build_plugin(name: &str) -> Vec<u8> {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("wasm");
         let mut cargo = Command::new(repository().join("scripts/wasm-cargo"));

@@ -3,12 +3,20 @@
 #![allow(dead_code, reason = "the tests and the benchmarks each use a part")]
 
 mod files;
+mod held;
+mod model;
 mod nginx;
+mod process;
 mod server;
 
 pub use files::*;
+#[allow(unused_imports, reason = "the benchmarks hold no stream")]
+pub use held::*;
+#[allow(unused_imports, reason = "the benchmarks do not serve the tiny chat model")]
+pub use model::{Model::*, *};
 #[allow(unused_imports, reason = "the benchmarks run one server")]
 pub use nginx::Nginx;
+pub use process::Process;
 pub use serde_json::{Value, json};
 pub use server::*;
 
@@ -19,7 +27,7 @@ pub fn tgi(inputs: &str, max_new_tokens: usize) -> Value {
     json!({ "inputs": inputs, "parameters": { "max_new_tokens": max_new_tokens } })
 }
 
-/// A prompt that no model here stops continuing, and which differs by `first`.
+/// The numbers from `first` on. The real models go on counting and never end their reply.
 pub fn counting(first: usize, count: usize) -> String {
     (first..first + count).map(|number| format!("{number}, ")).collect::<String>().trim_end().into()
 }
@@ -32,12 +40,18 @@ pub fn tiny_completion(model: &str, first: usize, prompt_tokens: usize, new_toke
     json!({ "model": model, "prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "logit_bias": never })
 }
 
+/// Text that is exactly `tokens` long for both the tiny Llama and SmolLM2.
+pub fn filler(tokens: usize) -> String {
+    " the".repeat(tokens)
+}
+
+/// Text that is exactly `tokens` long for the real models.
 pub fn hellos(tokens: usize) -> String {
     " hello".repeat(tokens)
 }
 
 pub trait Json {
-    /// With the fields of `more` added, recursively.
+    /// Merges the fields of `more` into this object, recursively.
     fn with(self, more: Value) -> Value;
     fn text(&self) -> &str;
     fn number(&self) -> u64;
@@ -76,7 +90,7 @@ impl Json for Value {
 }
 
 /// Runs `work` for each index on a thread of its own.
-pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+pub fn concurrently<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let work = &work;
         let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || work(index))).collect();

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use reqwest::blocking::{Client, RequestBuilder};
 use tempfile::TempDir;
 
-use super::server::PATIENCE;
+use super::server::DEADLINE;
 use super::{Server, repository, stdout_of, wait_for};
 
 /// One process that keeps all its files in its own folder.
@@ -52,7 +52,7 @@ impl Nginx {
         command.args(["-e", "stderr", "-p"]).arg(folder.path()).arg("-c").arg(path("main.conf"));
         let (socket, log) = (path("socket"), File::create(path("log")).unwrap());
         let client =
-            Client::builder().timeout(PATIENCE).no_proxy().unix_socket(socket.clone()).build().unwrap();
+            Client::builder().timeout(DEADLINE).no_proxy().unix_socket(socket.clone()).build().unwrap();
         let mut nginx = Self { process: command.stderr(log).spawn().unwrap(), folder, client };
         wait_for("nginx to listen", || {
             assert!(nginx.process.try_wait().unwrap().is_none(), "nginx ended");

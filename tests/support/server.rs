@@ -13,10 +13,10 @@ use reqwest::header::HeaderMap;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Json, SMALL, scratch};
+use super::{Json, Process, scratch};
 
-/// Only so that a hang fails. No test depends on how long anything takes.
-pub(super) const PATIENCE: Duration = Duration::from_secs(600);
+/// Turns a hang into a failure. No test comes near it, even on a slow machine.
+pub const DEADLINE: Duration = Duration::from_secs(600);
 
 pub struct Server {
     pub address: String,
@@ -31,14 +31,15 @@ pub struct Server {
 pub struct Reply {
     pub status: u16,
     pub headers: HeaderMap,
-    /// Null if it is empty.
+    /// Null if the reply has no body.
     pub body: Value,
 }
 
 /// The variables that make the binary load a driver of the test's choosing.
 pub type Environment = Vec<(&'static str, OsString)>;
 
-/// The binary, with none of the user's settings, data or GPUs. Snapshots are shared between runs.
+/// The binary, with none of the user's settings, data or GPUs. All tests share one cache of compiled
+/// plugins, which is kept between runs.
 pub fn bulkhead(folder: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bulkhead"));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("BULKHEAD_")) {
@@ -57,11 +58,14 @@ pub fn bulkhead_with_driver(folder: &Path, driver: &Environment) -> Command {
     command
 }
 
+/// Polls until `holds` is true.
 pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
+    let (started, mut interval) = (Instant::now(), Duration::from_millis(1));
     while !holds() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        assert!(started.elapsed() < DEADLINE, "gave up waiting for {what}");
+        std::thread::sleep(interval);
+        // Polling less and less often leaves the cores to the server.
+        interval = (interval * 3 / 2).min(Duration::from_millis(50));
     }
 }
 
@@ -81,31 +85,34 @@ pub fn assert_fails(output: Output, part: &str) {
     );
 }
 
-/// Returns once the first event has come. `[DONE]` comes as a string.
+/// Sends the request, and returns its server-sent events once the stream has begun. `[DONE]` becomes
+/// a JSON string.
 #[track_caller]
 pub fn events(request: RequestBuilder) -> impl Iterator<Item = Value> {
     let response = request.send().unwrap();
     assert_eq!(response.status(), 200, "{}", response.text().unwrap());
     assert_eq!(response.headers()["content-type"], "text/event-stream");
-    BufReader::new(response).lines().map(Result::unwrap).filter(|line| !line.is_empty()).map(
-        |line| match line.strip_prefix("data: ").unwrap() {
+    parse_events(BufReader::new(response))
+}
+
+pub(super) fn parse_events(body: impl BufRead) -> impl Iterator<Item = Value> {
+    body.lines().map(Result::unwrap).filter(|line| !line.is_empty()).map(|line| {
+        match line.strip_prefix("data: ").unwrap() {
             "[DONE]" => "[DONE]".into(),
             data => serde_json::from_str(data).unwrap(),
-        },
-    )
+        }
+    })
+}
+
+/// The text of an HTTP/1.1 request.
+pub fn http_post(path: &str, body: &Value) -> String {
+    let body = body.to_string();
+    format!("POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
 
 impl Server {
-    /// With [`SMALL`] as the default model `s`.
-    pub fn start(flags: &[&str]) -> Self {
-        Self::configured("", flags)
-    }
-
-    pub fn configured(toml: &str, flags: &[&str]) -> Self {
-        Self::exactly(toml, &[&[format!("--model=s={SMALL}").as_str()], flags].concat())
-    }
-
-    pub fn exactly(toml: &str, flags: &[&str]) -> Self {
+    /// Starts a server with this configuration file and these flags, and waits until it listens.
+    pub fn start(toml: &str, flags: &[&str]) -> Self {
         Self::launch(None, toml, flags)
     }
 
@@ -118,14 +125,14 @@ impl Server {
         fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
         let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).collect();
         let client =
-            Client::builder().timeout(PATIENCE).no_proxy().pool_max_idle_per_host(0).build().unwrap();
+            Client::builder().timeout(DEADLINE).no_proxy().pool_max_idle_per_host(0).build().unwrap();
         let process = spawn(folder.path(), &flags, driver.as_ref());
         let mut server = Self { address: String::new(), process, flags, driver, folder, client };
         server.wait_until_listening();
         server
     }
 
-    /// After a `kill -9`, on the same data.
+    /// Kills the server with SIGKILL, and starts it again on the same data folder.
     pub fn restart(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
@@ -142,22 +149,17 @@ impl Server {
             self.log().split_once("listening on http://").unwrap().1.split(' ').next().unwrap().into();
     }
 
-    pub fn signal(&self, name: &str) {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill -{name} {}", self.process.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.process.id()
+    pub fn process(&self) -> Process {
+        Process(self.process.id())
     }
 
     pub fn wait(&mut self) -> ExitStatus {
         self.process.wait().unwrap()
+    }
+
+    /// A server closes its port as soon as it begins to stop.
+    pub fn wait_until_port_closes(&self) {
+        wait_for("the port to close", || TcpStream::connect(&self.address).is_err());
     }
 
     pub fn path(&self, file: &str) -> PathBuf {
@@ -173,17 +175,10 @@ impl Server {
         bulkhead(self.folder.path()).args(args).args(["--url", &self.address]).output().unwrap()
     }
 
-    /// A line of the kernel's account of the process: `VmRSS` now, `VmHWM` at its peak.
-    pub fn kernel_bytes(&self, key: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
-        line.trim_matches(|char: char| !char.is_ascii_digit()).parse::<u64>().unwrap() << 10
-    }
-
     /// Resident memory apart from the prefix cache, which is meant to fill the budget.
-    pub fn resident_bytes(&self) -> u64 {
-        let cached_bytes = self.idle()["memory"]["prefix_cache"].number();
-        self.kernel_bytes("VmRSS") - cached_bytes
+    pub fn resident_bytes_without_cache(&self) -> u64 {
+        let cached_bytes = self.wait_until_idle()["memory"]["prefix_cache"].number();
+        self.process().resident_bytes() - cached_bytes
     }
 
     pub fn request(&self, method: &str, path: &str) -> RequestBuilder {
@@ -207,8 +202,8 @@ impl Server {
     }
 
     #[track_caller]
-    pub fn upload(&self, name: &str, plugin: &str) -> Value {
-        self.call("PUT", &format!("/plugins/{name}"), super::plugin(plugin)).ok()
+    pub fn upload(&self, name: &str, wasm: Vec<u8>) -> Value {
+        self.call("PUT", &format!("/plugins/{name}"), wasm).ok()
     }
 
     #[track_caller]
@@ -223,16 +218,12 @@ impl Server {
 
     /// Sends a request and reads nothing. Dropping the socket hangs up.
     pub fn open(&self, path: &str, body: &Value) -> TcpStream {
-        let body = body.to_string();
-        self.send_raw(&format!(
-            "POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        ))
+        self.send_raw(&http_post(path, body))
     }
 
     pub fn send_raw(&self, text: &str) -> TcpStream {
         let mut socket = TcpStream::connect(&self.address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(DEADLINE)).unwrap();
         socket.write_all(text.as_bytes()).unwrap();
         socket
     }
@@ -245,8 +236,8 @@ impl Server {
         self.get(&format!("/models/{name}")).ok()
     }
 
-    /// The first status of which `holds`.
-    pub fn until(&self, holds: impl Fn(&Value) -> bool) -> Value {
+    /// Polls `/status`, and returns the first status for which `holds` is true.
+    pub fn wait_for_status(&self, holds: impl Fn(&Value) -> bool) -> Value {
         let mut status = Value::Null;
         wait_for("a status", || {
             status = self.status();
@@ -255,9 +246,9 @@ impl Server {
         status
     }
 
-    /// The status once no request holds anything.
-    pub fn idle(&self) -> Value {
-        self.until(|status| {
+    /// Waits until no request holds anything, and returns that status.
+    pub fn wait_until_idle(&self) -> Value {
+        self.wait_for_status(|status| {
             let counts =
                 [&status["requests"]["running"], &status["requests"]["waiting"], &status["plugin_instances"]];
             counts.iter().all(|count| **count == 0)

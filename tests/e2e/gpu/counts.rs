@@ -9,22 +9,26 @@ const LAYERS: u64 = 2;
 const TOKEN_BYTES: u64 = 4;
 
 on_one_and_two_gpus! {
+    quick:
     a_steady_decode_step_is_one_graph_and_allocates_nothing,
+}
+
+on_one_and_two_gpus! {
     a_prefill_step_launches_at_most_ten_kernels_a_layer,
     only_tokens_and_the_scores_that_were_asked_for_reach_the_host,
 }
 
 /// With the model `m`, whose first graph has been captured.
-fn warm(gpus: usize) -> Rig {
-    let rig = Rig::new(gpus, &[]);
-    rig.add("m", &tiny("llama3"));
-    rig.complete(&tiny_completion("m", 10, 4, 4));
-    rig
+fn warm(gpus: usize) -> GpuFixture {
+    let fixture = GpuFixture::new(gpus, &[]);
+    fixture.add("m", &tiny("llama3"));
+    fixture.complete(&tiny_completion("m", 10, 4, 4));
+    fixture
 }
 
 /// What `work` asks of the GPU, and in how many steps.
-fn measure(rig: &Rig, work: impl FnOnce()) -> (Counts, u64) {
-    let read = || (rig.gpu.counts(), rig.device()["steps"]["count"].number());
+fn measure(fixture: &GpuFixture, work: impl FnOnce()) -> (Counts, u64) {
+    let read = || (fixture.gpu.counts(), fixture.device()["steps"]["count"].number());
     let before = read();
     work();
     let after = read();
@@ -32,8 +36,9 @@ fn measure(rig: &Rig, work: impl FnOnce()) -> (Counts, u64) {
 }
 
 fn a_steady_decode_step_is_one_graph_and_allocates_nothing(gpus: usize) {
-    let rig = warm(gpus);
-    let reply = |new_tokens| measure(&rig, || _ = rig.complete(&tiny_completion("m", 10, 4, new_tokens)));
+    let fixture = warm(gpus);
+    let reply =
+        |new_tokens| measure(&fixture, || _ = fixture.complete(&tiny_completion("m", 10, 4, new_tokens)));
     // Both stay within one page, so they differ by twenty steady steps and nothing else.
     let [(short, short_steps), (long, long_steps)] = [4, 24].map(reply);
     let steady = long - short;
@@ -48,17 +53,17 @@ fn a_steady_decode_step_is_one_graph_and_allocates_nothing(gpus: usize) {
 }
 
 fn a_prefill_step_launches_at_most_ten_kernels_a_layer(gpus: usize) {
-    let rig = warm(gpus);
-    let (prefill, steps) = measure(&rig, || _ = rig.complete(&tiny_completion("m", 20, 60, 1)));
+    let fixture = warm(gpus);
+    let (prefill, steps) = measure(&fixture, || _ = fixture.complete(&tiny_completion("m", 20, 60, 1)));
     assert_eq!((steps, prefill.graph_launches, prefill.bytes_to_host), (1, 0, TOKEN_BYTES));
     assert!((LAYERS..=10 * LAYERS).contains(&prefill.kernel_launches), "{prefill:?}");
 }
 
 fn only_tokens_and_the_scores_that_were_asked_for_reach_the_host(gpus: usize) {
-    let rig = warm(gpus);
+    let fixture = warm(gpus);
     let bytes_for = |extras: Value| {
-        let ask = |client| rig.complete(&tiny_completion("m", 10 + client, 4, 20).with(extras.clone()));
-        measure(&rig, || _ = at_once(8, ask)).0.bytes_to_host
+        let ask = |client| fixture.complete(&tiny_completion("m", 10 + client, 4, 20).with(extras.clone()));
+        measure(&fixture, || _ = concurrently(8, ask)).0.bytes_to_host
     };
     let sampled = json!({ "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5, "seed": 1 });
     let masked = json!({ "filters": [{ "name": "length", "params": { "min_tokens": 20 } }] });

@@ -1,22 +1,34 @@
 //! The shipped binary on the stand-in driver, which runs the real kernels' PTX on the CPU.
 //!
-//! That is slow, so nearly every test here uses a tiny checkpoint.
+//! That is slow, so nearly every test here uses a tiny checkpoint. Even so, the start-up check of one
+//! GPU takes over a second, which leaves room for only a few of these tests in the quick set.
 
-/// Runs each function, which takes a number of GPUs, with one and with two.
+/// Makes two tests of each function that takes a number of GPUs. Both are slow, unless the function
+/// is listed after `quick:`, in which case the test with one GPU is in the quick set.
 macro_rules! on_one_and_two_gpus {
-    ($($test:ident,)*) => {$(
+    (quick: $($test:ident,)*) => {$(
         mod $test {
-            #[test]
-            fn one_gpu() {
-                super::$test(1);
-            }
+            on_one_and_two_gpus!(@test one_gpu, super::$test, 1);
 
-            #[test]
-            fn two_gpus() {
-                super::$test(2);
+            mod slow {
+                on_one_and_two_gpus!(@test two_gpus, super::super::$test, 2);
             }
         }
     )*};
+    ($($test:ident,)*) => {$(
+        mod $test {
+            mod slow {
+                on_one_and_two_gpus!(@test one_gpu, super::super::$test, 1);
+                on_one_and_two_gpus!(@test two_gpus, super::super::$test, 2);
+            }
+        }
+    )*};
+    (@test $name:ident, $test:path, $gpus:literal) => {
+        #[test]
+        fn $name() {
+            $test($gpus);
+        }
+    };
 }
 
 mod cancel;
@@ -34,9 +46,9 @@ use crate::support::*;
 /// A server on stand-in GPUs. Dropping it asserts that no rule of the driver was broken.
 ///
 /// Its default model `cpu` is the tiny Llama on the CPU, so the GPUs start out empty.
-struct Rig {
+struct GpuFixture {
     server: Server,
-    /// The last GPU, so that with two the tests are not about the one that a bug would default to.
+    /// The tests use the last GPU, because a bug that ignores the device would pick the first.
     gpu: Gpu,
     /// What that GPU holds and has free with no model on it.
     idle_held_bytes: u64,
@@ -44,7 +56,7 @@ struct Rig {
     stand_in: StandIn,
 }
 
-impl Rig {
+impl GpuFixture {
     fn new(gpus: usize, flags: &[&str]) -> Self {
         Self::on(&vec![Device::default(); gpus], flags)
     }
@@ -97,13 +109,13 @@ impl Rig {
         self.gpu.held_bytes() - self.idle_held_bytes
     }
 
-    /// Has another process take all of the last GPU but `bytes`.
-    fn leave(&self, bytes: u64) {
+    /// Makes another process take all of the last GPU's memory except `bytes`.
+    fn leave_free(&self, bytes: u64) {
         self.gpu.take_memory(self.idle_free_bytes.saturating_sub(bytes));
     }
 }
 
-impl Drop for Rig {
+impl Drop for GpuFixture {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             assert_eq!(self.stand_in.violations(), [""; 0]);
@@ -114,10 +126,10 @@ impl Drop for Rig {
 /// What the tiny Llama takes on a GPU.
 fn model_bytes() -> u64 {
     static BYTES: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| {
-        let rig = Rig::new(1, &[]);
-        rig.add("m", &tiny("llama3"));
-        rig.load("m");
-        rig.ledger("used")
+        let fixture = GpuFixture::new(1, &[]);
+        fixture.add("m", &tiny("llama3"));
+        fixture.load("m");
+        fixture.ledger("used")
     });
     *BYTES
 }
