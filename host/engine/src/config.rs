@@ -13,7 +13,7 @@ use crate::setting::Setting;
 use crate::units::size;
 use crate::{Device, Error, ModelOptions, Quantize, process};
 
-/// For a step of prompts alone. One that running streams share has half the prompt tokens.
+/// How long a step of prefill alone should take. A step that also decodes gets half as many prompt tokens.
 const TARGET_STEP_TIME: Duration = Duration::from_millis(200);
 const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 const MAX_BATCH_SIZE: usize = 4096;
@@ -22,44 +22,44 @@ const MAX_BATCH_SIZE: usize = 4096;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Config {
-    /// Names to serve from the start; the first is the default. They are not stored, and their
-    /// files are not looked at until they are asked for.
+    /// The models to serve from the start, by name. The first is the default. They are not stored in the
+    /// data folder, and a model's files are not read until a request asks for the model.
     pub models: Vec<(String, ModelOptions)>,
-    /// The budget. By default 80% of what the machine or its cgroup allows.
+    /// The budget for main memory. By default 80% of what the machine or its cgroup allows.
     pub memory_bytes: Option<u64>,
     /// The part of the budget that plugin instances may hold. By default a quarter.
     pub plugin_memory_bytes: Option<u64>,
     /// Where models run, unless their options say `cpu`.
     pub device: Device,
-    /// Several GPUs to run on. If it is not empty, it takes the place of `device`.
+    /// Several GPUs to run on. Unless this list is empty, `device` is ignored.
     pub devices: Vec<Device>,
     /// Each GPU's budget. By default 90% of what is free there at the start.
     pub gpu_memory_bytes: Option<u64>,
-    /// What computes the forward pass on the CPU. Naming one keeps [`Device::Auto`] off the GPUs.
+    /// What computes the forward pass on the CPU. Naming a back end keeps [`Device::Auto`] off the GPUs.
     pub backend: Backend,
-    /// For the models whose options name neither a `dtype` nor a `quantize`.
+    /// The quantization for models whose options name neither a `dtype` nor a `quantize`.
     pub quantize: Option<Quantize>,
-    /// Compute threads. By default one for each core that the process may use.
+    /// The number of compute threads. By default there is one for each core that the process may use.
     pub threads: Option<usize>,
     /// The longest prompt. By default a model's context.
     pub max_input_tokens: Option<usize>,
-    /// The longest prompt and output together. By default a model's context, which one with an
-    /// encoder has for each of the two.
+    /// The longest prompt and output together. By default a model's context. A model with an encoder
+    /// has one context for the prompt and another for the output.
     pub max_total_tokens: Option<usize>,
-    /// Sequences that run on one model at once.
+    /// The most sequences that run on one model at once.
     pub max_batch_size: usize,
-    /// Models in memory at once. By default as many as fit.
+    /// The most models that are in memory at once. By default as many as fit.
     pub max_loaded_models: Option<usize>,
-    /// How long a request waits before a busy model is drained to make room for its own.
+    /// How long a request waits before a busy model is drained to free memory for the requested model.
     pub swap_wait: Duration,
-    /// Where added models and uploaded plugins are kept. Without it they last as long as the engine.
+    /// Where added models and uploaded plugins are kept. Without a data folder they last as long as the engine.
     pub data_dir: Option<PathBuf>,
-    /// Where compiled plugins are kept. By default `bulkhead` in the user's cache folder. What is in
-    /// it runs as native code, so nobody else may be able to write there.
+    /// Where compiled plugins are kept. By default `bulkhead` in the user's cache folder. Its files
+    /// run as native code, so nobody else may be able to write there.
     pub cache_dir: Option<PathBuf>,
     /// Bounds on requests and plugins.
     pub limits: Limits,
-    /// Told how downloads are going.
+    /// Called with the progress of each download.
     pub on_download: Option<DownloadObserver>,
 }
 
@@ -86,7 +86,7 @@ pub struct Download<'a> {
     pub source: &'a str,
     /// The file's name.
     pub file: &'a str,
-    /// What is on disk.
+    /// How much of the file is on disk.
     pub done_bytes: u64,
     /// The file's size.
     pub total_bytes: u64,
@@ -96,36 +96,36 @@ pub struct Download<'a> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// The part of the budget for requests that have not started. By default a sixteenth of it, but
-    /// at least 56 MiB and at most 1 GiB.
+    /// The intake budget, which is the part of the memory budget for requests that have not started. By
+    /// default a sixteenth, but at least 56 MiB and at most 1 GiB.
     pub intake_bytes: Option<u64>,
-    /// Requests that have not started.
+    /// The most requests that may wait to start.
     pub waiting_requests: usize,
-    /// Filters in a request.
+    /// The most filters in a request.
     pub filters: usize,
-    /// Stop strings in a request.
+    /// The most stop strings in a request.
     pub stop_strings: usize,
     /// How long output may go unread before its request is dropped.
     pub stall: Duration,
     /// How long the engine may make no progress before it is [unhealthy](crate::Engine::health).
     pub progress: Duration,
-    /// An uploaded plugin.
+    /// The largest plugin that may be uploaded.
     pub plugin_upload_bytes: u64,
-    /// An instance's memory beyond its snapshot.
+    /// The most memory that a plugin instance may use beyond its snapshot.
     pub plugin_instance_bytes: u64,
-    /// CPU time of `start`, `render` or `route`.
+    /// The CPU time limit of `start`, `render` or `route`.
     pub plugin_start: Duration,
-    /// CPU time of one `step`.
+    /// The CPU time limit of one `step`.
     pub plugin_step: Duration,
-    /// One value that a plugin returns.
+    /// The largest value that a plugin may return.
     pub plugin_value_bytes: u64,
-    /// An instance's log.
+    /// The most that a plugin instance may log.
     pub plugin_log_bytes: u64,
-    /// Memory of the process that compiles and snapshots a plugin, which is outside the budget.
+    /// The memory limit of the process that compiles and snapshots a plugin. That process is outside the budget.
     pub plugin_compile_bytes: u64,
-    /// Time for that process.
+    /// The time limit of the process that compiles and snapshots a plugin.
     pub plugin_compile: Duration,
-    /// Snapshots on disk.
+    /// The most disk space that plugin snapshots may take.
     pub plugin_cache_bytes: u64,
 }
 

@@ -9,7 +9,7 @@ use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::Key;
 
 use crate::driver::{Demand, Driver, Recipe};
-use crate::intake::Intake;
+use crate::intake::{Intake, Reservation};
 use crate::plugin_registry::PluginRegistry;
 use crate::registry::{Entry, Inspected, Registry, Turn};
 use crate::status::Recent;
@@ -119,6 +119,21 @@ impl Engine {
             Some(key) => self.0.driver.unload(key).await,
             None => Ok(()),
         }
+    }
+
+    /// Charges memory that the caller holds for a request, such as a body that it has read, to the
+    /// [intake budget](crate::Limits::intake_bytes). A server does this to stay within the engine's budget.
+    ///
+    /// This never waits. It fails with [`Overloaded`](crate::ErrorKind::Overloaded) if the budget is full
+    /// for now, and with [`TooLarge`](crate::ErrorKind::TooLarge) if `bytes` could never fit.
+    pub fn reserve_intake(&self, bytes: usize) -> Result<Reservation, Error> {
+        self.0.intake.reserve(bytes)
+    }
+
+    /// The part of the [intake budget](crate::Limits::intake_bytes) that the engine leaves unused, for the
+    /// caller's own buffers of requests and replies that are in transit.
+    pub fn transfer_budget_bytes(&self) -> usize {
+        self.0.intake.transfer_bytes
     }
 
     fn with_weights(&self, name: &str) -> Result<Arc<Entry>, Error> {

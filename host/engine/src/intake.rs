@@ -1,15 +1,16 @@
-//! The fixed share of the budget for requests that have not started: their bodies, their prompts
-//! and the work of tokenizing them.
+//! The intake budget: a fixed part of the memory budget for requests that have not started. It covers
+//! their bodies, their prompts and the work of tokenizing them.
 
 use std::sync::Arc;
 
 use bulkhead_models::ENCODE_SCRATCH_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::error::{Error, ErrorKind};
 use crate::setting::Setting;
 use crate::units::size;
-use crate::{Error, ErrorKind};
 
+/// How many prompts may be tokenized at once on blocking threads.
 const ENCODERS: usize = 2;
 /// Shorter texts take less time to tokenize than to hand to another thread.
 const SHORT_TEXT_BYTES: usize = 1 << 10;
@@ -17,26 +18,30 @@ const SHORT_TEXT_BYTES: usize = 1 << 10;
 const HUGE_TEXT_BYTES: usize = 128 << 10;
 
 pub(crate) struct Intake {
-    /// Left to whoever moves requests and replies over a network.
+    /// Set aside for the program that sends and receives over a network. The engine never charges to this part.
     pub transfer_bytes: usize,
     capacity_bytes: usize,
     bytes: Arc<Semaphore>,
     capacity_requests: usize,
-    places: Semaphore,
+    queue_slots: Semaphore,
     encoders: Arc<Semaphore>,
+    /// Has a single permit. See [`HUGE_TEXT_BYTES`].
     huge_texts: Arc<Semaphore>,
 }
 
-/// Bytes of the intake share, returned when it is dropped.
+/// Memory that is charged to the intake budget until this value is dropped.
+/// See [`Engine::reserve_intake`](crate::Engine::reserve_intake).
+#[derive(Debug)]
+#[must_use = "the memory is released when the reservation is dropped"]
 pub struct Reservation {
     capacity_bytes: usize,
     permit: OwnedSemaphorePermit,
 }
 
 impl Intake {
-    pub fn new(share_bytes: u64, capacity_requests: usize) -> Result<Self, Error> {
-        let (scratch_bytes, transfer_bytes) = (ENCODERS as u64 * ENCODE_SCRATCH_BYTES, share_bytes / 4);
-        let capacity_bytes = (share_bytes - transfer_bytes).saturating_sub(scratch_bytes);
+    pub fn new(budget_bytes: u64, capacity_requests: usize) -> Result<Self, Error> {
+        let (scratch_bytes, transfer_bytes) = (ENCODERS as u64 * ENCODE_SCRATCH_BYTES, budget_bytes / 4);
+        let capacity_bytes = (budget_bytes - transfer_bytes).saturating_sub(scratch_bytes);
         if capacity_bytes == 0 {
             return Err(Error::invalid_setting(
                 Setting::IntakeBytes,
@@ -49,23 +54,24 @@ impl Intake {
             capacity_bytes,
             bytes: Arc::new(Semaphore::new(capacity_bytes)),
             capacity_requests,
-            places: Semaphore::new(capacity_requests),
+            queue_slots: Semaphore::new(capacity_requests),
             encoders: Arc::new(Semaphore::new(ENCODERS)),
             huge_texts: Arc::new(Semaphore::new(1)),
         })
     }
 
-    /// A place in the queue.
+    /// Takes a slot in the queue of waiting requests, or fails at once if the queue is full.
     pub fn enter(&self) -> Result<tokio::sync::SemaphorePermit<'_>, Error> {
-        self.places.try_acquire().map_err(|_| {
+        self.queue_slots.try_acquire().map_err(|_| {
             let message =
                 format!("the queue is full, with {} requests; try again shortly", self.capacity_requests);
             Error::new(ErrorKind::Overloaded, message)
         })
     }
 
+    /// How many requests hold a slot in the queue.
     pub fn requests(&self) -> usize {
-        self.capacity_requests - self.places.available_permits()
+        self.capacity_requests - self.queue_slots.available_permits()
     }
 
     pub fn reserve(&self, bytes: usize) -> Result<Reservation, Error> {
@@ -75,7 +81,7 @@ impl Intake {
         Ok(reservation)
     }
 
-    /// Runs `encode`, which works on `text_bytes` of text, where it holds up no other request.
+    /// Runs `encode`, which works on `text_bytes` of text. All but short texts go to a blocking thread.
     pub async fn encode<T: Send + 'static>(
         &self,
         text_bytes: usize,
@@ -84,11 +90,12 @@ impl Intake {
         if text_bytes <= SHORT_TEXT_BYTES {
             return Ok(encode());
         }
-        let turn = self.huge_texts.clone().acquire_many_owned(u32::from(text_bytes > HUGE_TEXT_BYTES)).await;
+        let huge_text =
+            self.huge_texts.clone().acquire_many_owned(u32::from(text_bytes > HUGE_TEXT_BYTES)).await;
         let encoder = self.encoders.clone().acquire_owned().await;
-        // The thread keeps the permits, since it goes on if the caller leaves.
+        // The closure owns the permits, because the thread keeps running even if the caller is cancelled.
         let work = move || {
-            let _permits = (turn, encoder);
+            let _permits = (huge_text, encoder);
             encode()
         };
         Ok(tokio::task::spawn_blocking(work).await?)
@@ -96,28 +103,30 @@ impl Intake {
 }
 
 impl Reservation {
-    /// What it holds.
+    /// How many bytes are reserved.
     pub fn bytes(&self) -> usize {
         self.permit.num_permits()
     }
 
-    /// Takes `bytes` more, or fails at once.
+    /// Reserves `bytes` more, or fails as [`Engine::reserve_intake`](crate::Engine::reserve_intake) does.
+    /// After a failure the reservation is unchanged.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Error> {
         let total_bytes = self.bytes().saturating_add(bytes);
-        // Large requests leave an eighth, so that a few of them cannot shut out all the small ones.
-        let spared_bytes = if total_bytes > HUGE_TEXT_BYTES { self.capacity_bytes / 8 } else { 0 };
-        if total_bytes > self.capacity_bytes - spared_bytes {
-            let (total, room) = (size(total_bytes as u64), size((self.capacity_bytes - spared_bytes) as u64));
+        // Large requests must leave an eighth free, so that a few of them cannot shut out all the small requests.
+        let headroom_bytes = if total_bytes > HUGE_TEXT_BYTES { self.capacity_bytes / 8 } else { 0 };
+        if total_bytes > self.capacity_bytes - headroom_bytes {
+            let (total, available) =
+                (size(total_bytes as u64), size((self.capacity_bytes - headroom_bytes) as u64));
             return Err(Error::new(
                 ErrorKind::TooLarge,
                 format!("the request would take {total} of memory, and the "),
             )
             .and_setting(Setting::IntakeBytes)
-            .and_text(format!(" limit leaves {room}")));
+            .and_text(format!(" limit leaves {available}")));
         }
-        let share = self.permit.semaphore().clone();
-        match share.clone().try_acquire_many_owned(bytes as u32) {
-            Ok(more) if share.available_permits() >= spared_bytes => self.permit.merge(more),
+        let semaphore = self.permit.semaphore().clone();
+        match semaphore.clone().try_acquire_many_owned(bytes as u32) {
+            Ok(more) if semaphore.available_permits() >= headroom_bytes => self.permit.merge(more),
             _ => {
                 return Err(Error::new(
                     ErrorKind::Overloaded,

@@ -23,11 +23,18 @@
 //! ```
 //!
 //! Types that may gain fields are `#[non_exhaustive]`: start from `new` or `default` and assign.
+//!
+//! # Cargo features
+//!
+//! Both are off by default. Unlike the rest of this crate, what they add may change in any release.
+//!
+//! - `openapi` derives `utoipa::ToSchema` for the types that the server sends and receives.
+//! - `unstable` adds the module of that name, with benchmarks, a plugin tester and hardware checks.
 
 mod config;
 mod device;
-#[doc(hidden)]
-pub mod doctor;
+#[cfg(feature = "unstable")]
+mod doctor;
 mod driver;
 mod engine;
 mod error;
@@ -35,6 +42,7 @@ mod generate;
 mod intake;
 mod message;
 mod plugin_registry;
+#[cfg(feature = "unstable")]
 mod plugin_test;
 mod plugins;
 mod process;
@@ -44,18 +52,19 @@ mod request;
 mod setting;
 mod shared_folder;
 mod status;
-#[doc(hidden)]
-pub mod tools;
 mod units;
+#[cfg(feature = "unstable")]
+pub mod unstable;
 
 pub use config::{Backend, Config, Download, Limits};
 pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind};
 pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
+pub use intake::Reservation;
 pub use message::Message;
 pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
-pub use process::init;
+pub use process::{allow_block_in_place, init};
 pub use registry::{DType, ModelOptions, Quantize};
 pub use reply::event::{ParseOptions, ReplyEvent};
 pub use request::{Chat, Input, PluginCall, Request, Sampling};
@@ -64,6 +73,7 @@ pub use status::{
     DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
     StepTotals, TokenCounts,
 };
+pub use units::parse_duration;
 
 /// What these locks guard stays sound if a holder panics.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

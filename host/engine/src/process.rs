@@ -1,6 +1,6 @@
-//! What concerns the whole process: its start, its runtime, its allocator and the machine under it.
+//! Set-up of the process and its threads, and the size of the machine.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::cell::Cell;
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -13,24 +13,30 @@ pub fn init() {
     bulkhead_models::map_large_allocations();
 }
 
-/// More than there are connections, each of which may have a thread stuck on a stalled volume.
-const MAX_BLOCKING_THREADS: usize = 1 << 14;
-
-/// Not every runtime lets a task block, and an embedder's may be any.
-static OWNS_RUNTIME: AtomicBool = AtomicBool::new(false);
-
-/// A runtime on which a stalled data folder holds up only the requests that read it. It must be the only one.
-pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    OWNS_RUNTIME.store(true, Ordering::Relaxed);
-    tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .enable_all()
-        .build()
+thread_local! {
+    /// `block_in_place` panics on some runtimes, and the engine cannot tell which kind it runs on.
+    static MAY_BLOCK_IN_PLACE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// For a read of the data folder, which is quick unless it is on a network.
+/// Lets the engine call [`tokio::task::block_in_place`] on this thread while it reads the data folder.
+///
+/// This matters only if the folder is on a network volume that may stall. A stalled read then holds up
+/// just the request that made it, instead of a worker of the runtime. Call this only on the threads of a
+/// multi-threaded runtime, and not on a thread that runs a `LocalSet`.
+///
+/// ```
+/// let runtime = tokio::runtime::Builder::new_multi_thread()
+///     .on_thread_start(bulkhead_engine::allow_block_in_place)
+///     .enable_all()
+///     .build();
+/// ```
+pub fn allow_block_in_place() {
+    MAY_BLOCK_IN_PLACE.set(true);
+}
+
+/// Runs a read of the data folder, which is quick unless the folder is on a network volume.
 pub(crate) fn may_stall<T>(read: impl FnOnce() -> T) -> T {
-    if OWNS_RUNTIME.load(Ordering::Relaxed) { tokio::task::block_in_place(read) } else { read() }
+    if MAY_BLOCK_IN_PLACE.get() { tokio::task::block_in_place(read) } else { read() }
 }
 
 /// The memory of the machine, or of this process's cgroup if that is less.
@@ -44,4 +50,28 @@ pub(crate) fn machine_memory_bytes() -> u64 {
     });
     let limits = own.into_iter().chain(system.cgroup_limits()).map(|limits| limits.total_memory);
     limits.fold(system.total_memory(), u64::min)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use tokio::runtime::Builder;
+
+    use super::*;
+
+    #[test]
+    fn a_stalled_read_leaves_the_only_worker_free() {
+        let mut builder = Builder::new_multi_thread();
+        let runtime = builder.worker_threads(1).on_thread_start(allow_block_in_place).build().unwrap();
+        let reader = runtime.spawn(async {
+            let (volume, stalled) = mpsc::channel();
+            tokio::spawn(async move { volume.send("data") });
+            // The timeout only turns a deadlock into a failure.
+            may_stall(|| stalled.recv_timeout(std::time::Duration::from_secs(60)))
+        });
+        assert_eq!(runtime.block_on(reader).unwrap(), Ok("data"));
+        // `block_in_place` would panic on this runtime, whose thread has not allowed it.
+        assert_eq!(Builder::new_current_thread().build().unwrap().block_on(async { may_stall(|| 7) }), 7);
+    }
 }

@@ -21,15 +21,16 @@ const MAX_STOP_BYTES: usize = 1024;
 pub struct Request {
     /// The prompt.
     pub input: Input,
-    /// A registered name. By default the first.
+    /// The name of a registered model. The default is the first that was registered.
     pub model: Option<String>,
-    /// By default the model's own limit or the rest of the context, cut to what the budget can hold.
+    /// The longest reply. The default is the model's own limit or else the rest of its context, cut to
+    /// what the memory budget can hold.
     pub max_new_tokens: Option<usize>,
     /// Keep only this many of the prompt's last tokens.
     pub truncate: Option<usize>,
     /// How each token is chosen.
     pub sampling: Sampling,
-    /// The output ends at the first of these. One may spell a control token.
+    /// The output ends at the first of these strings. A stop string may be a control token's name.
     pub stop: Vec<String>,
     /// Whether the stop string stays in the text.
     pub include_stop: bool,
@@ -40,23 +41,26 @@ pub struct Request {
     /// Parse the output into content, reasoning and tool calls, and give them in
     /// [`Update::events`](crate::Update::events). By default the output is not parsed.
     pub parse_reply: Option<ParseOptions>,
-    /// Filters to stack on the model's own.
+    /// Filter plugins to apply after the model's own filters.
     pub filters: Vec<PluginCall>,
-    /// Renders a chat, or a plain prompt as one user message. For a chat, the model's by default.
+    /// The template plugin that renders a chat, or a plain prompt as a single user message. A chat uses
+    /// the model's template by default.
     pub template: Option<PluginCall>,
-    /// For routers. Nothing vouches for it.
+    /// Who is asking. It is passed to routers, and is not authenticated.
     pub user: Option<String>,
-    /// For routers. Nothing vouches for it.
+    /// Free-form data that is passed to routers. It is not authenticated.
     pub metadata: BTreeMap<String, String>,
-    /// Stands in for the router's choice, so that all the choices of one reply come from one model.
-    pub(crate) routed_to: Option<String>,
+    /// If `model` names a router, skip the router and use this model. Setting it to the
+    /// [`Generation::model`](crate::Generation::model) of an earlier request keeps several samples of
+    /// one prompt on one model. The router's own filters and template still apply.
+    pub routed_to: Option<String>,
 }
 
 /// A prompt.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Input {
-    /// Text, which may spell control tokens.
+    /// Text, in which the name of a control token is read as that token.
     Text(String),
     /// Token ids, used as they are.
     Tokens(Vec<u32>),
@@ -68,7 +72,7 @@ pub enum Input {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Chat {
-    /// At least one.
+    /// The messages so far. There must be at least one.
     pub messages: Vec<Message>,
     /// Tool definitions in OpenAI's shape.
     pub tools: Vec<Value>,
@@ -86,10 +90,10 @@ pub struct Chat {
 pub struct PluginCall {
     /// `NAME` or `NAME@sha256:DIGEST`.
     pub name: String,
-    /// Null stands for `{}`.
+    /// The plugin's parameters. Null stands for `{}`.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub params: Value,
-    /// For a filter: start it with the token after the one that completes this marker.
+    /// Only for a filter. The filter starts at the first token after this text has been generated.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub after: Option<String>,
 }
@@ -99,7 +103,7 @@ pub struct PluginCall {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// 0 is greedy.
+    /// Divides the logits. 0 means greedy decoding.
     pub temperature: Option<f32>,
     /// Keep this many of the likeliest tokens.
     pub top_k: Option<usize>,
@@ -111,13 +115,13 @@ pub struct Sampling {
     pub typical_p: Option<f32>,
     /// Divides the logits of tokens in the prompt and output. 1 is neutral.
     pub repetition_penalty: Option<f32>,
-    /// Subtracted for each time that a token is in the output.
+    /// Subtracted from a token's logit for each time that the token is in the output.
     pub frequency_penalty: f32,
-    /// Subtracted once from tokens that are in the output.
+    /// Subtracted once from the logit of each token that is in the output.
     pub presence_penalty: f32,
     /// Added to these tokens' logits.
     pub logit_bias: BTreeMap<u32, f32>,
-    /// The same seed gives the same output, whatever else is running. By default a random one.
+    /// The same seed gives the same output, whatever else is running. By default the seed is random.
     pub seed: Option<u64>,
 }
 
@@ -145,9 +149,14 @@ impl Request {
 
     pub(crate) fn validate(&self, limits: &Limits) -> Result<(), Error> {
         self.sampling.validate()?;
-        within("max_new_tokens", self.max_new_tokens, usize::from(!self.prompt_logprobs).., "at least 1")?;
-        within("truncate", self.truncate, 1.., "at least 1")?;
-        within("logprobs", self.logprobs, ..=MAX_TOP_LOGPROBS, format!("at most {MAX_TOP_LOGPROBS}"))?;
+        check_range(
+            "max_new_tokens",
+            self.max_new_tokens,
+            usize::from(!self.prompt_logprobs)..,
+            "at least 1",
+        )?;
+        check_range("truncate", self.truncate, 1.., "at least 1")?;
+        check_range("logprobs", self.logprobs, ..=MAX_TOP_LOGPROBS, format!("at most {MAX_TOP_LOGPROBS}"))?;
         at_most("stop", self.stop.len(), limits.stop_strings)?;
         self.stop.iter().try_for_each(|stop| check_marker("stop", stop))?;
         at_most("filters", self.filters.len(), limits.filters)?;
@@ -164,16 +173,16 @@ impl Request {
 impl Sampling {
     fn validate(&self) -> Result<(), Error> {
         let positive = f32::MIN_POSITIVE;
-        within("temperature", self.temperature, 0.0..f32::INFINITY, "0 or more")?;
-        within("top_k", self.top_k, 1.., "at least 1")?;
-        within("top_p", self.top_p, 0.0..=1.0, "from 0 to 1")?;
-        within("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")?;
-        within("typical_p", self.typical_p, positive..=1.0, "above 0 and at most 1")?;
-        within("repetition_penalty", self.repetition_penalty, positive..f32::INFINITY, "above 0")?;
-        within("frequency_penalty", Some(self.frequency_penalty), -2.0..=2.0, "from -2 to 2")?;
-        within("presence_penalty", Some(self.presence_penalty), -2.0..=2.0, "from -2 to 2")?;
+        check_range("temperature", self.temperature, 0.0..f32::INFINITY, "0 or more")?;
+        check_range("top_k", self.top_k, 1.., "at least 1")?;
+        check_range("top_p", self.top_p, 0.0..=1.0, "from 0 to 1")?;
+        check_range("min_p", self.min_p, 0.0..=1.0, "from 0 to 1")?;
+        check_range("typical_p", self.typical_p, positive..=1.0, "above 0 and at most 1")?;
+        check_range("repetition_penalty", self.repetition_penalty, positive..f32::INFINITY, "above 0")?;
+        check_range("frequency_penalty", Some(self.frequency_penalty), -2.0..=2.0, "from -2 to 2")?;
+        check_range("presence_penalty", Some(self.presence_penalty), -2.0..=2.0, "from -2 to 2")?;
         let mut biases = self.logit_bias.values();
-        biases.try_for_each(|&bias| within("logit_bias", Some(bias), -100.0..=100.0, "from -100 to 100"))
+        biases.try_for_each(|&bias| check_range("logit_bias", Some(bias), -100.0..=100.0, "from -100 to 100"))
     }
 
     pub(crate) fn seeded(&self, defaults: &Defaults) -> bulkhead_models::Sampling {
@@ -187,7 +196,7 @@ impl Sampling {
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
             logit_bias: self.logit_bias.iter().map(|(&token, &bias)| (token, bias)).collect(),
-            // 53 bits, so that it survives a client that reads JSON numbers as doubles.
+            // The seed has 53 bits, so that it survives a client that reads JSON numbers as doubles.
             seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
         }
     }
@@ -226,7 +235,7 @@ impl Chat {
 }
 
 impl PluginCall {
-    /// A call of the plugin with this name.
+    /// A use of the named plugin with these parameters.
     pub fn new(name: impl Into<String>, params: Value) -> Self {
         Self { name: name.into(), params, after: None }
     }
@@ -278,7 +287,12 @@ pub(crate) fn check_calls<'a>(
 }
 
 fn check_marker(field: &'static str, marker: &str) -> Result<(), Error> {
-    within(field, Some(marker.len()), 1..=MAX_STOP_BYTES, format!("from 1 to {MAX_STOP_BYTES} bytes long"))
+    check_range(
+        field,
+        Some(marker.len()),
+        1..=MAX_STOP_BYTES,
+        format!("from 1 to {MAX_STOP_BYTES} bytes long"),
+    )
 }
 
 pub(crate) fn at_most(field: &'static str, count: usize, limit: usize) -> Result<(), Error> {
@@ -288,7 +302,7 @@ pub(crate) fn at_most(field: &'static str, count: usize, limit: usize) -> Result
     Ok(())
 }
 
-fn within<T: PartialOrd + std::fmt::Display>(
+fn check_range<T: PartialOrd + std::fmt::Display>(
     field: &'static str,
     value: Option<T>,
     range: impl RangeBounds<T>,

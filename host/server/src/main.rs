@@ -3,6 +3,8 @@
 mod cli;
 mod flags;
 mod http;
+mod runtime;
+mod units;
 
 use std::process::ExitCode;
 

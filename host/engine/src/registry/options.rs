@@ -1,4 +1,4 @@
-//! What a name stands for.
+//! The options that a model is registered with.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::{Device, Error, Limits, PluginCall};
 const MAX_NAME_BYTES: usize = 200;
 const MAX_OPTIONS_BYTES: usize = 256 << 10;
 
-/// A checkpoint and how to serve it, or a router that chooses among other names.
+/// A checkpoint and how to serve it, or a router that chooses among other models.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -26,8 +26,8 @@ pub struct ModelOptions {
     /// A branch, tag or commit on the Hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
-    /// `cpu` or `cuda:N`. By default the GPU where loading it evicts least, or the CPU if no GPU
-    /// can hold or run it.
+    /// `cpu` or `cuda:N`. The default is the GPU where loading the model evicts least, or the CPU if
+    /// no GPU can hold or run the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, example = "cpu"))]
     pub device: Option<Device>,
@@ -40,24 +40,24 @@ pub struct ModelOptions {
     /// A shorter context than the checkpoint's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_tokens: Option<usize>,
-    /// Loaded at once and never evicted.
+    /// Whether the model is loaded at once and never evicted.
     #[serde(deserialize_with = "nullable")]
     pub pinned: bool,
-    /// Unloaded after this long unused.
+    /// The model is unloaded after it has been unused for this long.
     #[serde(deserialize_with = "read_timeout", serialize_with = "write_duration")]
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "openapi", schema(value_type = Option<String>, example = "5m"))]
     pub idle_timeout: Option<Duration>,
-    /// For routers to choose by.
+    /// Labels that routers can choose by.
     #[serde(deserialize_with = "nullable")]
     pub labels: BTreeMap<String, String>,
-    /// Renders chats that name no template. By default the checkpoint's own, through `jinja`.
+    /// The template plugin for chats that name none. The default is `jinja` with the checkpoint's template.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<PluginCall>,
-    /// Applied to every request for this name.
+    /// Filter plugins that apply to every request for this model.
     #[serde(deserialize_with = "nullable")]
     pub filters: Vec<PluginCall>,
-    /// Makes this a name that routes, in place of `source`.
+    /// A router plugin that sends each request on to another model. It takes the place of `source`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub router: Option<PluginCall>,
 }
@@ -102,11 +102,13 @@ impl ModelOptions {
         filters.chain(template).chain(self.router.iter().map(|call| (call, Kind::Router)))
     }
 
-    pub(crate) fn validate(&self, name: &str, limits: &Limits) -> Result<(), Error> {
+    /// Checks these options and a name for them, as [`Engine::new`](crate::Engine::new) and
+    /// [`Engine::add_model`](crate::Engine::add_model) do first. No file is read and no plugin is looked up.
+    pub fn validate(&self, name: &str, limits: &Limits) -> Result<(), Error> {
         check_name(name)?;
         at_most("filters", self.filters.len(), limits.filters)?;
         check_calls(&self.filters, self.template.iter().chain(&self.router))?;
-        let of_weights = [
+        let weight_options = [
             ("source", self.source.is_some()),
             ("revision", self.revision.is_some()),
             ("device", self.device.is_some()),
@@ -118,7 +120,7 @@ impl ModelOptions {
         ];
         let bytes = serde_json::to_vec(self).map_err(Error::internal)?.len();
         let (field, problem) =
-            if let (Some(_), Some((field, _))) = (&self.router, of_weights.iter().find(|set| set.1)) {
+            if let (Some(_), Some((field, _))) = (&self.router, weight_options.iter().find(|set| set.1)) {
                 (*field, "does not apply to a name that has a `router`".into())
             } else if self.router.is_none() && self.source.as_ref().is_none_or(String::is_empty) {
                 ("source", "is missing: give a Hub id or a checkpoint folder, or a `router`".into())
@@ -141,7 +143,7 @@ fn check_name(name: &str) -> Result<(), Error> {
     } else if name.chars().any(char::is_control) {
         "have no control characters".into()
     } else if name.split('/').any(|part| ["", ".", ".."].contains(&part)) {
-        // Clients would tidy those out of a URL.
+        // HTTP clients would normalize such parts out of a URL.
         "have no empty part, `.` or `..` between slashes".into()
     } else if ["load", "unload"].contains(&name) {
         "not be `load` or `unload`, which are reserved".into()

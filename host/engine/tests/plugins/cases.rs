@@ -1,7 +1,7 @@
 //! Each plugin passes its file in `cases/`, and `plugin test` tells a pass from the rest.
 
 use bulkhead_engine::PluginLimits;
-use bulkhead_engine::tools::{Findings, Outcome, PluginTest, Walks};
+use bulkhead_engine::unstable::{Findings, Outcome, PluginTest, Walks};
 use serde_json::json;
 
 use crate::common::{EXAMPLES, repository};

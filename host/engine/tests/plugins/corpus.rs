@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bulkhead_engine::tools::Outcome;
+use bulkhead_engine::unstable::Outcome;
 use serde_json::{Value, json};
 
 use crate::fixtures::*;

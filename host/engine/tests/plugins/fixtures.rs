@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use bulkhead_engine::tools::{self, CaseResult, PluginTest, Summary, Walks};
+use bulkhead_engine::unstable::{self, CaseResult, PluginTest, Summary, Walks};
 use bulkhead_engine::{Config, Device, Engine, Error, ModelOptions};
 
 use crate::common::{built, cache_dir};
@@ -31,7 +31,7 @@ pub fn test_of(plugin: &str, cases: &str) -> PluginTest {
 
 pub async fn run(test: PluginTest) -> Result<(Vec<CaseResult>, Summary), Error> {
     let mut results = Vec::new();
-    let summary = tools::test_plugin(&ENGINE, &test, &mut |result| results.push(result.clone())).await?;
+    let summary = unstable::test_plugin(&ENGINE, &test, &mut |result| results.push(result.clone())).await?;
     Ok((results, summary))
 }
 

@@ -3,7 +3,7 @@
 use std::io::{Write, stdout};
 
 use anyhow::ensure;
-use bulkhead_engine::doctor::{Finding, examine};
+use bulkhead_engine::unstable::{Finding, examine};
 
 pub fn run() -> anyhow::Result<()> {
     let findings = examine();

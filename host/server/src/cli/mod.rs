@@ -14,6 +14,8 @@ mod table;
 
 use clap::{Parser, Subcommand};
 
+use crate::runtime::block_on;
+
 /// An LLM inference server with bounded memory and sandboxed plugins.
 #[derive(Parser)]
 #[command(name = "bulkhead", version)]
@@ -54,12 +56,4 @@ impl Cli {
             Command::Doctor => doctor::run(),
         }
     }
-}
-
-/// Does not wait for what is left running afterwards, such as a download.
-fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = bulkhead_engine::tools::runtime()?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
 }

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use bulkhead_engine::Download;
-use bulkhead_engine::tools::size;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::units::size;
 
 const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 /// Smaller files are done before a bar could be read.

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use bulkhead_engine::tools::size;
 use bulkhead_engine::{Config, Engine};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -14,6 +13,7 @@ use tokio::sync::oneshot;
 use super::settings::Settings;
 use crate::flags;
 use crate::http::{self, App};
+use crate::units::size;
 
 const DEFAULT_SHUTDOWN_WAIT: Duration = Duration::from_secs(30);
 const BACKLOG: u32 = 1024;

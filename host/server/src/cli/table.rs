@@ -36,5 +36,5 @@ pub fn text(value: &Value) -> String {
 }
 
 pub fn size(bytes: &Value) -> String {
-    bytes.as_u64().map_or("-".into(), bulkhead_engine::tools::size)
+    bytes.as_u64().map_or("-".into(), crate::units::size)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
-use bulkhead_engine::tools::{self, Reservation};
+use bulkhead_engine::Reservation;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
@@ -38,7 +38,7 @@ impl FromRequest<Arc<App>> for JsonBody {
             transfer.append(&chunk)?;
         }
         let bytes = transfer.into_bytes()?;
-        let mut body = Self { reservation: tools::reserve(&app.engine, bytes.len())?, bytes };
+        let mut body = Self { reservation: app.engine.reserve_intake(bytes.len())?, bytes };
         let (nodes, depth) = body.work(measure);
         if depth > app.limits.json_depth {
             let limit = app.limits.json_depth;

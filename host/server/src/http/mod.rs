@@ -22,7 +22,7 @@ use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post, put};
-use bulkhead_engine::{Config, Engine, tools};
+use bulkhead_engine::{Config, Engine};
 use tokio::sync::{Semaphore, watch};
 
 pub use guard::{Access, Role};
@@ -52,7 +52,7 @@ const UPLOADS_AT_ONCE: usize = 16;
 
 impl App {
     pub fn new(engine: Engine, config: Config, limits: Limits, access: Access) -> Self {
-        let transfers = Transfers::new(tools::transfer_bytes(&engine));
+        let transfers = Transfers::new(engine.transfer_budget_bytes());
         Self {
             engine,
             config,

@@ -7,7 +7,6 @@ use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::{Extension, Json};
-use bulkhead_engine::tools::read_size;
 use bulkhead_engine::{PluginInfo, PluginLimits};
 use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
@@ -16,6 +15,7 @@ use utoipa::IntoParams;
 use super::body::{Chunks, JsonBody};
 use super::models::Deleted;
 use super::{ApiError, App, Role, State};
+use crate::units::read_size;
 
 /// The plugin in the path, which the caller may manage.
 pub struct Managed(String);

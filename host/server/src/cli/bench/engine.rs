@@ -2,7 +2,7 @@
 
 use std::io::{Write, stdout};
 
-use bulkhead_engine::tools;
+use bulkhead_engine::unstable;
 use serde_json::json;
 
 use crate::cli::settings::Local;
@@ -22,9 +22,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let (config, context) = (args.local.engine()?, args.context.map(|tokens| tokens as usize));
-    let speeds = tools::bench_engine(&config, context)?;
+    let speeds = unstable::bench_engine(&config, context)?;
     // Only the `cpu` back end knows its hardware.
-    let limits = tools::bench_limits(&config, context).unwrap_or_default();
+    let limits = unstable::bench_limits(&config, context).unwrap_or_default();
     let (limits, hardware): (Vec<_>, Vec<_>) =
         limits.into_iter().partition(|(name, _)| speeds.iter().any(|(work, _)| work == name));
 

@@ -13,6 +13,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::table::print_json;
+use crate::runtime::block_on;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -29,9 +30,9 @@ pub enum Command {
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Engine(args) => engine::run(args),
-        Command::Serve(args) => super::block_on(serve::run(*args)),
-        Command::Swap(args) => super::block_on(swap::run(*args)),
-        Command::Soak(args) => super::block_on(soak::run(args)),
+        Command::Serve(args) => block_on(serve::run(*args)),
+        Command::Swap(args) => block_on(swap::run(*args)),
+        Command::Soak(args) => block_on(soak::run(args)),
     }
 }
 

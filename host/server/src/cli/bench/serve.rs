@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use bulkhead_engine::tools::parse_duration;
+use bulkhead_engine::parse_duration;
 use clap::value_parser;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::{StatusCode, Url};

@@ -5,12 +5,12 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bulkhead_engine::tools::parse_size;
 use reqwest::Method;
 
 use super::build::{self, Built};
 use crate::cli::remote::Remote;
 use crate::cli::table::{self, Column, size, text};
+use crate::units::parse_size;
 
 #[derive(clap::Args)]
 pub struct PushArgs {

@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use bulkhead_engine::Engine;
-use bulkhead_engine::tools::{self, CaseResult, Findings, Outcome, PluginTest, Summary, Walks, size};
+use bulkhead_engine::unstable::{self, CaseResult, Findings, Outcome, PluginTest, Summary, Walks};
 use serde_json::json;
 
 use super::{build, read_config, read_text};
 use crate::cli::settings::Local;
 use crate::cli::table::{print_json, text};
+use crate::runtime::block_on;
+use crate::units::size;
 
 const SHOWN_DEAD_ENDS: usize = 3;
 
@@ -54,9 +56,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     {
         bail!("{} has no cases; write one JSON object a line", file.display());
     }
-    let summary = crate::cli::block_on(async {
+    let summary = block_on(async {
         let engine = Engine::new(args.local.engine()?)?;
-        Ok(tools::test_plugin(&engine, &test, &mut |case| _ = print_case(case, args.json)).await?)
+        Ok(unstable::test_plugin(&engine, &test, &mut |case| _ = print_case(case, args.json)).await?)
     })?;
 
     let out: &mut dyn Write = if args.json { &mut stderr() } else { &mut stdout() };

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use bulkhead_engine::tools::{read_duration, read_size};
 use serde::Deserialize;
 
 use super::{Settings, set};
 use crate::http;
+use crate::units::{read_duration, read_size};
 
 /// As deep as serde_json reads, here and in plugins.
 const MAX_JSON_DEPTH: usize = 128;

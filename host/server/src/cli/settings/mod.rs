@@ -13,14 +13,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use bulkhead_engine::tools::{parse_duration, parse_size, read_duration, read_size};
-use bulkhead_engine::{Config, Engine, ModelOptions};
+use bulkhead_engine::{Config, Engine, ModelOptions, parse_duration};
 use serde::Deserialize;
 
 pub use local::Local;
 
 use super::progress;
 use crate::flags;
+use crate::units::{parse_size, read_duration, read_size};
 use devices::DeviceList;
 use file::Places;
 use limits::Limits;

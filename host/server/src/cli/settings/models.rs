@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::anyhow;
-use bulkhead_engine::{Limits, ModelOptions, tools};
+use bulkhead_engine::{Limits, ModelOptions};
 
 use super::{DEFAULT_MODEL, Settings, file};
 
@@ -32,7 +32,7 @@ impl Settings {
             models.push((DEFAULT_MODEL.into(), ModelOptions::new(DEFAULT_MODEL)));
         }
         for (name, options) in &models {
-            tools::check_model(name, options, limits).map_err(|error| {
+            options.validate(name, limits).map_err(|error| {
                 self.blame_model(
                     name,
                     error.field(),

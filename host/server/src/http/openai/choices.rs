@@ -5,8 +5,7 @@ use std::time::SystemTime;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use bulkhead_engine::tools::{self, Reservation};
-use bulkhead_engine::{Error, Finish, FinishReason, Input, Request, Update};
+use bulkhead_engine::{Error, Finish, FinishReason, Input, Request, Reservation, Update};
 use futures::TryFutureExt;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
@@ -133,7 +132,7 @@ async fn run(
     let model = first.model().to_owned();
     let routed_to = model.clone();
     let rest = choices.map(move |(mut request, reservation)| {
-        tools::route_to(&mut request, &routed_to);
+        request.routed_to = Some(routed_to.clone());
         let trace = trace.clone();
         let started = async move {
             let _reservation = reservation;
@@ -150,7 +149,7 @@ impl<W: Writer> Envelope<W> {
     async fn collect(mut self, mut updates: Updates, app: &App) -> Result<Response, ApiError> {
         let mut choices = vec![Update::default(); self.writers.len()];
         // A choice that has ended is no longer the engine's to charge for.
-        let mut kept = tools::reserve(&app.engine, 0)?;
+        let mut kept = app.engine.reserve_intake(0)?;
         let mut running = choices.len();
         while let Some((index, update)) = updates.next().await {
             let update = update?;
@@ -158,7 +157,7 @@ impl<W: Writer> Envelope<W> {
             choices[index].append(update);
             if choices[index].finish.is_some() && running > 1 {
                 running -= 1;
-                kept.grow(tools::update_bytes(&choices[index]))?;
+                kept.grow(heap_bytes(&choices[index]))?;
             }
         }
         let plugins = choices
@@ -220,6 +219,14 @@ impl<W: Writer> Envelope<W> {
         let (id, model) = (self.id.clone(), self.model.clone());
         Reply { id, object: W::LABELS.2, created: self.created, model, choices, usage: None, plugins: None }
     }
+}
+
+/// An estimate of the memory that an update holds.
+fn heap_bytes(update: &Update) -> usize {
+    /// Allows for a token's text and bytes, and for its part of the parsed reply.
+    const TEXT_BYTES: usize = 64;
+    let tokens = update.prompt.iter().chain(&update.tokens);
+    tokens.map(|token| (1 + token.alternatives.len()) * (size_of_val(token) + TEXT_BYTES)).sum()
 }
 
 pub fn finish_reason(finish: &Finish) -> &'static str {

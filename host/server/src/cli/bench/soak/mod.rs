@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_engine::tools::{parse_duration, parse_size, size};
+use bulkhead_engine::parse_duration;
 use futures::future::join_all;
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,6 +22,7 @@ use self::memory::{History, Sample};
 use self::server::Server;
 use self::verdict::{Leftovers, Report};
 use crate::cli::settings::DEFAULT_MODEL;
+use crate::units::{parse_size, size};
 
 const MODELS: [&str; 3] = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"];
 const SAMPLE_EVERY: Duration = Duration::from_millis(200);

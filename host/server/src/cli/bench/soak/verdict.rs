@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use bulkhead_engine::tools::size;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::clients::Act;
 use crate::cli::bench::api::Refusal;
 use crate::cli::table::{self, text};
+use crate::units::size;
 
 /// The program's code, stacks and connections, which are outside the budget.
 pub const PROGRAM_BYTES: u64 = 96 << 20;

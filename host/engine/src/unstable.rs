@@ -1,4 +1,7 @@
-//! What the `bulkhead` binary needs beyond the public API. None of it is stable.
+//! The diagnostics behind `bulkhead bench engine`, `bulkhead plugin test` and `bulkhead doctor`.
+//!
+//! This module needs the cargo feature `unstable`. What it reports follows the engine's internals, so
+//! **it may change in any release**. A program that uses it should pin the engine's exact version.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,47 +9,20 @@ use std::sync::Arc;
 use bulkhead_models::Files;
 use bulkhead_sandbox::{Init, Kind};
 
-pub use crate::intake::Reservation;
+pub use crate::doctor::{Finding, examine};
 use crate::plugin_test::{self, Subject};
 pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
-pub use crate::process::runtime;
 use crate::registry::Weights;
-pub use crate::units::{parse_duration, parse_size, read_duration, read_size, size};
-use crate::{Config, Engine, Error, ErrorKind, Limits, ModelOptions, Request, Update};
+use crate::{Config, Engine, Error, ErrorKind};
 
-/// Charges a request's body to the share of the budget for intake.
-pub fn reserve(engine: &Engine, bytes: usize) -> Result<Reservation, Error> {
-    engine.0.intake.reserve(bytes)
-}
-
-/// The part of that share which is for bodies and replies in transit.
-pub fn transfer_bytes(engine: &Engine) -> usize {
-    engine.0.intake.transfer_bytes
-}
-
-/// Sends a request that names a router to the model that it chose for an earlier one.
-pub fn route_to(request: &mut Request, model: &str) {
-    request.routed_to = Some(model.into());
-}
-
-/// Checks a configured name as [`Engine::new`] will, so that a fault can be traced to its line.
-pub fn check_model(name: &str, options: &ModelOptions, limits: &Limits) -> Result<(), Error> {
-    options.validate(name, limits)
-}
-
-/// About what an update holds on the heap.
-pub fn update_bytes(update: &Update) -> usize {
-    let tokens = update.prompt.iter().chain(&update.tokens);
-    tokens.map(|token| (1 + token.alternatives.len()) * (size_of_val(token) + 64)).sum()
-}
-
-/// Tokens per second of the default model's forward pass, by kind of work. With `long_tokens` the
-/// work is one prompt of that length and the decoding that follows it.
+/// Measures the default model's forward pass, and returns tokens per second for each kind of work. With
+/// `long_tokens`, the work is a single prompt of that length and the decoding that follows it.
 pub fn bench_engine(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
     default_weights(config)?.bench(long_tokens)
 }
 
-/// What this machine can read and multiply, and the most that this allows for each figure of [`bench_engine`].
+/// Measures this machine's memory bandwidth and arithmetic speed, and returns them together with the
+/// upper bound that they set on each figure of [`bench_engine`].
 pub fn bench_limits(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
     default_weights(config)?.limits(long_tokens)
 }
@@ -57,15 +33,15 @@ fn default_weights(config: &Config) -> Result<Arc<Weights>, Error> {
     config.inspector()?.inspect(options, Files::All)?.weights
 }
 
-/// What `bulkhead plugin test` is asked to do.
+/// A plugin and the cases to run it on.
 pub struct PluginTest {
     /// A `.wasm` file, or a plugin's name.
     pub plugin: String,
-    /// For the cases that have none of their own.
+    /// The plugin's config, for the cases that have no config of their own.
     pub config: Option<serde_json::Value>,
-    /// One JSON object a line.
+    /// The cases, as one JSON object on each line.
     pub cases: String,
-    /// Taken if it is a filter.
+    /// The random walks to take, if the plugin is a filter.
     pub walks: Walks,
 }
 
