@@ -115,7 +115,7 @@ pub fn transcript() -> Vec<Finding> {
     let replies = concurrently(8, ask);
     // Each has its question to itself, and the page in which the transcript ends.
     let own_tokens = |reply: &Value| {
-        reply["usage"]["prompt_tokens"].number() as usize - TRANSCRIPT_TOKENS + bulkhead_models::PAGE_TOKENS
+        reply["usage"]["prompt_tokens"].number() as usize - TRANSCRIPT_TOKENS + bulkhead_model::PAGE_TOKENS
     };
     let most = TRANSCRIPT_TOKENS + replies.iter().map(own_tokens).sum::<usize>();
     let prefilled = server.status()["tokens"]["prefilled"].number();

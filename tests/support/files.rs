@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -21,7 +21,7 @@ pub fn scratch() -> TempDir {
 
 /// The model's folder in the Hub cache. The first call downloads the model.
 pub fn hub_folder(model: &str) -> PathBuf {
-    bulkhead_models::fetch(model, None, bulkhead_models::Files::All, Arc::new(|_| {})).unwrap()
+    bulkhead_hub::Hub::from_env().fetch(model, None, bulkhead_hub::Files::All, &|_| {}).unwrap()
 }
 
 /// One of the checkpoints that `scripts/tiny/make.py` writes.

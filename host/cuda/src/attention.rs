@@ -3,10 +3,10 @@
 use std::f32::consts::LOG2_E;
 use std::sync::Arc;
 
-use bulkhead_kernels::{PAGE_TOKENS, Sight};
+use bulkhead_kernels::{AttentionWindow, PAGE_TOKENS};
 use bytemuck::{Pod, Zeroable};
 
-use crate::batch::{Batch, PageLayout};
+use crate::batch::{DeviceBatch, PageLayout};
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
 use crate::operand::Operand;
@@ -38,7 +38,7 @@ pub(crate) struct Variant {
 }
 
 /// The kernels of paged attention.
-pub struct Attention {
+pub struct AttentionKernels {
     /// It is empty if they have failed their check.
     pub(crate) flash: Vec<(Variant, Function<Parameter>)>,
     merge: Function<Parameter>,
@@ -48,17 +48,17 @@ pub struct Attention {
 
 /// One layer's attention for all the rows of a batch.
 #[derive(Clone, Copy)]
-pub struct Attend {
+pub struct AttentionArgs {
     /// How the pages are laid out.
     pub layout: PageLayout,
     /// Whose keys and values in each page.
     pub layer: usize,
     /// Which of them.
-    pub sight: Sight,
+    pub window: AttentionWindow,
     /// Multiplies a score, with its bias.
     pub scale: f32,
     /// Added to each score.
-    pub bias: Option<RelativeBias>,
+    pub bias: Option<DeviceBias>,
     /// Rows of `f32` that start with the queries.
     pub queries: Address,
     /// How many numbers apart those rows are.
@@ -69,7 +69,7 @@ pub struct Attend {
 
 /// [`bulkhead_kernels::Bias`], on a device.
 #[derive(Clone, Copy, Default)]
-pub struct RelativeBias {
+pub struct DeviceBias {
     /// A `u32` for each distance.
     pub buckets: Address,
     /// How many distances there are.
@@ -106,7 +106,7 @@ impl Variant {
     }
 }
 
-impl Attention {
+impl AttentionKernels {
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
         let module = Module::load(context, include_str!("../ptx/attention.ptx"))?;
         let flash = VARIANTS.into_iter().filter(|variant| variant.shared_bytes() <= context.shared_bytes);
@@ -121,7 +121,12 @@ impl Attention {
     }
 
     /// Heads that are too large for the kernels on tensor cores go to the plain one.
-    pub fn attend(&self, stream: &mut StagedStream, batch: &Batch, attend: Attend) -> Result<(), Error> {
+    pub fn attend(
+        &self,
+        stream: &mut StagedStream,
+        batch: &DeviceBatch,
+        attend: AttentionArgs,
+    ) -> Result<(), Error> {
         let PageLayout { queries, kv, dim, key_planes } = attend.layout;
         let fits =
             |variant: &Variant| dim as usize <= variant.dim && key_planes as usize == variant.key_planes;
@@ -141,16 +146,16 @@ impl Attention {
     pub(crate) fn attend_plainly(
         &self,
         stream: &mut StagedStream,
-        batch: &Batch,
-        attend: Attend,
+        batch: &DeviceBatch,
+        attend: AttentionArgs,
     ) -> Result<(), Error> {
         let grid = [batch.len(), attend.layout.queries as usize, (attend.layout.dim as usize).div_ceil(WARP)];
         stream.launch(&self.plain, grid, attend.parameter(batch))
     }
 }
 
-impl Attend {
-    fn parameter(self, batch: &Batch) -> Parameter {
+impl AttentionArgs {
+    fn parameter(self, batch: &DeviceBatch) -> Parameter {
         let bias = self.bias.unwrap_or_default();
         Parameter {
             rows: batch.rows,
@@ -164,9 +169,9 @@ impl Attend {
             heads: self.layout,
             query_stride: self.query_stride as u32,
             layer: self.layer as u32,
-            window: match self.sight {
-                Sight::Past(keys) => u32::try_from(keys).unwrap_or(u32::MAX),
-                Sight::Input => 0,
+            window: match self.window {
+                AttentionWindow::Causal(keys) => u32::try_from(keys).unwrap_or(u32::MAX),
+                AttentionWindow::EncoderInput => 0,
             },
             distances: bias.distances as u32,
             scale: self.scale * LOG2_E,

@@ -42,7 +42,7 @@ pub struct Partials {
 
 /// The rows of a pass, as they were sent to a device. It lasts until more is staged in its stream.
 #[derive(Clone, Copy, Default)]
-pub struct Batch {
+pub struct DeviceBatch {
     pub(crate) rows: Address,
     pub(crate) tasks: Address,
     pub(crate) task_count: Address,
@@ -59,7 +59,7 @@ struct Row {
     pages: Address,
     token: u32,
     position: u32,
-    input_tokens: u32,
+    encoder_tokens: u32,
     first_partial: u32,
 }
 
@@ -103,7 +103,7 @@ impl Partials {
     }
 }
 
-impl Batch {
+impl DeviceBatch {
     /// Sends a row for each of `tokens`, in one copy. The spans' tables index `pages`.
     ///
     /// With `padded_len`, rows that belong to no sequence fill the batch up to that length. All batches
@@ -168,7 +168,7 @@ fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> 
                 pages: Address::default(),
                 token,
                 position: position as u32,
-                input_tokens: span.input_tokens as u32,
+                encoder_tokens: span.encoder_tokens as u32,
                 first_partial,
             },
         ));
@@ -196,7 +196,7 @@ fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> 
 fn assign_partials(spans: &[Span], room: usize) -> Vec<u32> {
     // An encoder's row also sees keys after its own position, so it is never split.
     let decodes =
-        |&index: &usize| spans[index].rows == 1 && spans[index].position >= spans[index].input_tokens;
+        |&index: &usize| spans[index].rows == 1 && spans[index].position >= spans[index].encoder_tokens;
     let mut decoding: Vec<_> = (0..spans.len()).filter(decodes).collect();
     decoding.sort_by_key(|&index| Reverse(spans[index].position));
     let (mut first_partials, mut used) = (vec![NONE; spans.len()], 0);
@@ -223,7 +223,7 @@ mod tests {
 
     #[test]
     fn the_longest_sequences_are_split_when_there_is_no_room_for_all() {
-        let span = |(position, rows)| Span { position, rows, input_tokens: 0, table: Vec::new() };
+        let span = |(position, rows)| Span { position, rows, encoder_tokens: 0, table: Vec::new() };
         // These have 3, 1, 17 and 2 segments, and the last is a prompt.
         let spans = [(300, 1), (127, 1), (2048, 1), (128, 1), (9000, 2)].map(span);
         assert_eq!(assign_partials(&spans, 22), [17, NONE, 0, 20, NONE]);

@@ -24,3 +24,13 @@ pub enum Error {
         cause: String,
     },
 }
+
+impl From<Error> for bulkhead_model::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NoDriver | Error::Unsupported(_) => Self::Input(error.to_string()),
+            Error::OutOfMemory => Self::OutOfDeviceMemory,
+            Error::TooLarge(_) | Error::Driver { .. } => Self::Internal(error.to_string()),
+        }
+    }
+}

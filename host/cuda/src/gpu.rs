@@ -1,20 +1,21 @@
 //! One GPU, with its kernels, its memory and its streams.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::thread;
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 
-use crate::attention::Attention;
+use crate::attention::AttentionKernels;
 use crate::check::{self, Kernel, KernelCheck};
-use crate::driver::{self, Buffer, Context, Pool, Priority};
+use crate::driver::{Buffer, Context, Pool, Priority};
 use crate::error::Error;
 use crate::matrix::{Matrix, MatrixShape};
-use crate::product::{self, Functions, Matrices};
-use crate::rows::Rows;
-use crate::sampling::{Outcome, Request, Sampler};
+use crate::product::{self, Functions, MatrixKernels};
+use crate::rows::RowKernels;
+use crate::sampling::Sampler;
 use crate::staged::{StagedStream, StreamGuard};
 
 /// The most logits in a row. A draw may edit every one of them, and its edits must fit in a stream's buffer.
@@ -42,16 +43,18 @@ pub struct DeviceMemory {
 /// run beside a pass. What one stream has written, another may read once the first has been waited for.
 pub struct Gpu {
     /// The kernels that touch a matrix.
-    pub matrices: Matrices,
+    pub matrices: MatrixKernels,
     /// The kernels of attention.
-    pub attention: Attention,
+    pub attention: AttentionKernels,
     /// The kernels between a layer's products.
-    pub rows: Rows,
-    sampler: Sampler,
+    pub rows: RowKernels,
+    /// The sampling kernel. If it has failed its check this is `None`, and the host samples.
+    pub sampler: Option<Sampler>,
     checks: Vec<KernelCheck>,
     pass_stream: Mutex<StagedStream>,
     urgent_stream: Mutex<StagedStream>,
-    urgent_scratch: Buffer,
+    /// Working memory for one draw on the urgent stream. Only the holder of that stream may use it.
+    pub urgent_scratch: Buffer,
     load_streams: Vec<Mutex<StagedStream>>,
     load_turns: AtomicUsize,
     /// What the streams take from the pool.
@@ -60,11 +63,6 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// How many GPUs the driver shows to this process. It fails if the driver is missing or too old.
-    pub fn count() -> Result<usize, Error> {
-        driver::device_count()
-    }
-
     /// Compiles and checks the kernels, and makes streams for `load_threads` threads to load weights on.
     pub fn open(ordinal: usize, load_threads: usize) -> Result<Self, Error> {
         let context = Arc::new(Context::open(ordinal)?);
@@ -78,25 +76,26 @@ impl Gpu {
                 (encoding, scope.spawn(move || Functions::load(context, encoding, ptx)))
             });
             let (attention, sampler) =
-                (scope.spawn(|| Attention::load(context)), scope.spawn(|| Sampler::load(context)));
-            let rows = Rows::load(context)?;
+                (scope.spawn(|| AttentionKernels::load(context)), scope.spawn(|| Sampler::load(context)));
+            let rows = RowKernels::load(context)?;
             let matrices = matrices.into_iter().map(|(encoding, loading)| Ok((encoding, join(loading)?)));
-            let matrices = Matrices::new(context, matrices.collect::<Result<HashMap<_, _>, Error>>()?);
+            let matrices = MatrixKernels::new(context, matrices.collect::<Result<HashMap<_, _>, Error>>()?);
             Ok::<_, Error>((matrices, join(attention)?, rows, join(sampler)?))
         })?;
 
         let pass_stream = stream(Priority::Normal, STEP_STAGING_BYTES)?;
         let checks = check::run(
             &pool,
-            &mut StreamGuard::lock(&pass_stream),
+            &mut StreamGuard(pass_stream.lock()),
             (&mut matrices, &mut attention, &rows, &sampler),
         )?;
+        let can_sample = checks.iter().any(|check| check.kernel == Kernel::Sampling && check.fault.is_none());
         let load_streams = (0..load_threads.max(1)).map(|_| stream(Priority::Background, LOAD_BYTES));
         let gpu = Self {
             matrices,
             attention,
             rows,
-            sampler,
+            sampler: can_sample.then_some(sampler),
             checks,
             pass_stream,
             urgent_stream: stream(Priority::Urgent, STEP_STAGING_BYTES)?,
@@ -156,33 +155,23 @@ impl Gpu {
 
     /// The stream of forward passes.
     pub fn pass_stream(&self) -> StreamGuard<'_> {
-        StreamGuard::lock(&self.pass_stream)
+        StreamGuard(self.pass_stream.lock())
     }
 
     /// The stream for small jobs that should not wait for a pass.
     pub fn urgent_stream(&self) -> StreamGuard<'_> {
-        StreamGuard::lock(&self.urgent_stream)
+        StreamGuard(self.urgent_stream.lock())
     }
 
     /// A stream for loading, which yields to the others. It is an idle one if there is any.
     pub fn load_stream(&self) -> StreamGuard<'_> {
-        let idle = self.load_streams.iter().find_map(|stream| stream.try_lock().ok()).map(StreamGuard);
+        let idle = self.load_streams.iter().find_map(|stream| stream.try_lock()).map(StreamGuard);
         idle.unwrap_or_else(|| {
-            StreamGuard::lock(
-                &self.load_streams[self.load_turns.fetch_add(1, Ordering::Relaxed) % self.load_streams.len()],
+            StreamGuard(
+                self.load_streams[self.load_turns.fetch_add(1, Ordering::Relaxed) % self.load_streams.len()]
+                    .lock(),
             )
         })
-    }
-
-    /// The sampling kernel, unless it has failed its check. Then the host must sample.
-    pub fn sampler(&self) -> Option<&Sampler> {
-        let works = |check: &KernelCheck| check.kernel == Kernel::Sampling && check.fault.is_none();
-        self.checks.iter().any(works).then_some(&self.sampler)
-    }
-
-    /// Answers one request on the urgent stream.
-    pub fn sample_urgently(&self, sampler: &Sampler, request: Request<'_>) -> Result<Outcome, Error> {
-        Ok(sampler.sample(&mut self.urgent_stream(), &self.urgent_scratch, &[request])?.remove(0))
     }
 }
 

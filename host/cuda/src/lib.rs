@@ -1,4 +1,4 @@
-//! The arithmetic of a forward pass on an NVIDIA GPU, and the memory and streams that it runs on.
+//! The back end on an NVIDIA GPU: its kernels, and the memory and streams that they run on.
 //!
 //! The driver is opened at run time, and the kernels are embedded as PTX, so neither a build nor a
 //! machine that runs it needs the CUDA toolkit. The kernels' source is in `kernels/`, and
@@ -10,6 +10,7 @@
 //! every call on that GPU fails until the process ends.
 
 mod attention;
+mod backend;
 mod batch;
 mod check;
 mod driver;
@@ -19,21 +20,14 @@ mod matrix;
 mod operand;
 mod product;
 mod rows;
+mod runtime;
 mod sampling;
 mod staged;
 #[cfg(test)]
 mod tests;
 mod tile;
 
-pub use attention::{Attend, Attention, RelativeBias};
-pub use batch::{Batch, PageLayout, Partials};
 pub use check::{Kernel, KernelCheck, skipped_kernels};
-pub use driver::{Address, Buffer, Graph};
 pub use error::Error;
-pub use gpu::{DeviceMemory, Gpu, LOAD_BYTES, MAX_LOGITS};
-pub use matrix::{Matrix, MatrixShape};
-pub use operand::Operand;
-pub use product::{Matrices, Output, Product};
-pub use rows::{Norm, Rope, Rows, Store};
-pub use sampling::{Choice, Outcome, Request, Sampler};
-pub use staged::{StagedStream, StreamGuard};
+pub use gpu::DeviceMemory;
+pub use runtime::CudaRuntime;

@@ -1,6 +1,6 @@
 //! Weights on a device. `weights.cuh` describes their layout.
 
-use bulkhead_kernels::{DType, Encoding, Quant};
+use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS};
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer};
@@ -19,11 +19,11 @@ pub struct MatrixShape {
     /// One for each input.
     pub columns: usize,
     /// Whether the first half of the rows are gates, and the second half what those multiply.
-    /// Such a matrix is only ever multiplied into [`Output::Activate`](crate::Output::Activate).
+    /// Such a matrix is only ever multiplied into [`Output::Activate`](crate::product::Output::Activate).
     pub is_gated: bool,
 }
 
-/// A matrix on a device. It starts as zeros, and is then [packed](crate::Matrices::pack).
+/// A matrix on a device. It starts as zeros, and is then [packed](crate::product::MatrixKernels::pack).
 pub struct Matrix {
     pub(crate) shape: MatrixShape,
     pub(crate) buffer: Buffer,
@@ -40,17 +40,9 @@ pub(crate) struct MatrixParameter {
 }
 
 impl MatrixShape {
-    /// The type of the inputs that it multiplies. Quantized weights are widened to f16.
-    pub fn input_dtype(self) -> DType {
-        match self.encoding {
-            Encoding::Float(dtype) => dtype,
-            Encoding::Quantized(_) => DType::F16,
-        }
-    }
-
     /// The length of its buffer.
     pub fn len_bytes(self) -> usize {
-        self.panels() * slices(self.input_dtype(), self.columns) * patch_bytes(self.encoding)
+        self.panels() * slices(input_dtype(self.encoding), self.columns) * patch_bytes(self.encoding)
     }
 
     pub(crate) fn panels(self) -> usize {
@@ -81,14 +73,17 @@ impl Matrix {
 
 /// The size of a patch: the weights of a panel that meet one slice of the input.
 pub(crate) fn patch_bytes(encoding: Encoding) -> usize {
-    let Encoding::Quantized(quant) = encoding else { return PANEL_ROWS * SLICE_BYTES };
-    let (bits, factors) = match quant {
-        Quant::Q8 => (8, 1),
-        Quant::Q6 => (6, 2),
-        Quant::Q5 => (5, 1),
-        Quant::Q4 => (4, 1),
-        Quant::Q5Offset => (5, 2),
-        Quant::Q4Offset => (4, 2),
-    };
-    PANEL_ROWS * (bits * bulkhead_kernels::GROUP_COLUMNS / 8 + factors * size_of::<u16>())
+    match encoding {
+        Encoding::Float(_) => PANEL_ROWS * SLICE_BYTES,
+        // A slice of an input in f16 has as many columns as a group of quantized weights.
+        Encoding::Quantized(_) => PANEL_ROWS * encoding.packed_row_bytes(GROUP_COLUMNS),
+    }
+}
+
+/// The type of the inputs that weights in this encoding multiply. Quantized weights are widened to f16.
+pub(crate) fn input_dtype(encoding: Encoding) -> DType {
+    match encoding {
+        Encoding::Float(dtype) => dtype,
+        Encoding::Quantized(_) => DType::F16,
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bulkhead_kernels::{Activation, DType, Encoding, Quant};
 use bytemuck::{Pod, Zeroable};
 
-use crate::batch::Batch;
+use crate::batch::DeviceBatch;
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
 use crate::matrix::{Matrix, MatrixParameter};
@@ -32,7 +32,7 @@ const THREADS: usize = 256;
 const WARP: usize = 32;
 
 /// The kernels that touch a matrix.
-pub struct Matrices {
+pub struct MatrixKernels {
     pub(crate) by_encoding: HashMap<Encoding, Functions>,
     multiprocessors: usize,
 }
@@ -50,7 +50,7 @@ pub(crate) struct Functions {
 pub struct Product<'a> {
     /// It has a row for each output.
     pub matrix: &'a Matrix,
-    /// It has the matrix's [input type](crate::MatrixShape::input_dtype).
+    /// It has the matrix's [input type](crate::matrix::input_dtype).
     pub input: Operand,
     /// The rows of the input.
     pub tokens: usize,
@@ -125,7 +125,7 @@ impl Functions {
     }
 }
 
-impl Matrices {
+impl MatrixKernels {
     pub(crate) fn new(context: &Context, by_encoding: HashMap<Encoding, Functions>) -> Self {
         Self { by_encoding, multiprocessors: context.multiprocessors }
     }
@@ -159,7 +159,7 @@ impl Matrices {
         &self,
         stream: &mut StagedStream,
         table: &Matrix,
-        batch: &Batch,
+        batch: &DeviceBatch,
         hidden: Address,
     ) -> Result<(), Error> {
         self.look_up(stream, table, batch, hidden, false)
@@ -170,7 +170,7 @@ impl Matrices {
         &self,
         stream: &mut StagedStream,
         table: &Matrix,
-        batch: &Batch,
+        batch: &DeviceBatch,
         hidden: Address,
     ) -> Result<(), Error> {
         self.look_up(stream, table, batch, hidden, true)
@@ -190,7 +190,7 @@ impl Matrices {
         &self,
         stream: &mut StagedStream,
         table: &Matrix,
-        batch: &Batch,
+        batch: &DeviceBatch,
         hidden: Address,
         adds_positions: bool,
     ) -> Result<(), Error> {

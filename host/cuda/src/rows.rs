@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bulkhead_kernels::{Activation, Normalization};
 use bytemuck::{Pod, Zeroable};
 
-use crate::batch::{Batch, PageLayout};
+use crate::batch::{DeviceBatch, PageLayout};
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
 use crate::operand::Operand;
@@ -15,7 +15,7 @@ const THREADS: usize = 512;
 const WARPS: usize = THREADS / 32;
 
 /// The kernels that take one row at a time.
-pub struct Rows {
+pub struct RowKernels {
     norm: Function<NormParameter>,
     store: Function<StoreParameter>,
     activate: Function<ActivateParameter>,
@@ -25,7 +25,7 @@ pub struct Rows {
 
 /// A norm that makes rows of `f32` the input of a product.
 #[derive(Clone, Copy)]
-pub struct Norm {
+pub struct NormArgs {
     /// What a row is divided by.
     pub how: Normalization,
     /// The rows, whose width is even.
@@ -44,7 +44,7 @@ pub struct Norm {
 
 /// Finishing a layer's queries in place, and putting its keys and values into the pages.
 #[derive(Clone, Copy)]
-pub struct Store {
+pub struct StoreArgs {
     /// How the pages are laid out.
     pub layout: PageLayout,
     /// Whose keys and values in each page.
@@ -58,12 +58,12 @@ pub struct Store {
     /// What those norms divide by.
     pub how: Normalization,
     /// The default turns nothing.
-    pub rope: Rope,
+    pub rope: DeviceRope,
 }
 
 /// Rotary positions.
 #[derive(Clone, Copy, Default)]
-pub struct Rope {
+pub struct DeviceRope {
     /// Radians a position, as an `f32` for each pair.
     pub frequencies: Address,
     /// How many pairs of a head's dimensions turn.
@@ -133,7 +133,7 @@ struct ExchangeParameter {
     saves: u32,
 }
 
-impl Rows {
+impl RowKernels {
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
         let module = Module::load(context, include_str!("../ptx/rows.ptx"))?;
         Ok(Self {
@@ -146,8 +146,8 @@ impl Rows {
     }
 
     /// Writes `tokens` rows of the output.
-    pub fn norm(&self, stream: &mut StagedStream, tokens: usize, norm: Norm) -> Result<(), Error> {
-        let Norm { how, hidden, width, selected, weight, bias, output } = norm;
+    pub fn norm(&self, stream: &mut StagedStream, tokens: usize, norm: NormArgs) -> Result<(), Error> {
+        let NormArgs { how, hidden, width, selected, weight, bias, output } = norm;
         let (centres, epsilon, width) = (how.centres.into(), how.epsilon, width as u32);
         let parameter =
             NormParameter { hidden, selected, weight, bias, output, centres, epsilon, width, unused: 0 };
@@ -158,8 +158,8 @@ impl Rows {
     pub fn rope_and_store(
         &self,
         stream: &mut StagedStream,
-        batch: &Batch,
-        store: Store,
+        batch: &DeviceBatch,
+        store: StoreArgs,
     ) -> Result<(), Error> {
         let heads =
             PageLayout { queries: if store.has_queries { store.layout.queries } else { 0 }, ..store.layout };
@@ -180,12 +180,12 @@ impl Rows {
         stream.launch(&self.store, [batch.len(), all_heads.div_ceil(WARPS), 1], parameter)
     }
 
-    /// Does what [`Output::Activate`](crate::Output::Activate) does, to rows of `f32` that several products
+    /// Does what [`Output::Activate`](crate::product::Output::Activate) does, to rows of `f32` that several products
     /// have written. They are `input_width` long, which is twice `width` if they are gated.
     pub fn activate(
         &self,
         stream: &mut StagedStream,
-        batch: &Batch,
+        batch: &DeviceBatch,
         (function, scale): (Activation, f32),
         (input, input_width): (Address, usize),
         (output, width): (Operand, usize),
@@ -213,7 +213,7 @@ impl Rows {
     pub fn exchange(
         &self,
         stream: &mut StagedStream,
-        batch: &Batch,
+        batch: &DeviceBatch,
         (hidden, width): (Address, usize),
         offset_bytes: usize,
         saves: bool,

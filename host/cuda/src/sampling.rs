@@ -16,28 +16,28 @@ const NONE: u32 = u32::MAX;
 pub struct Sampler(Function<Address>);
 
 /// What is wanted of one row of logits.
-pub struct Request<'a> {
+pub struct SampleArgs<'a> {
     /// The row, in `f32`.
     pub logits: Address,
     /// How many of them count.
     pub len: usize,
     /// Where the token comes from.
-    pub choice: Choice<'a>,
+    pub choice: TokenSource<'a>,
     /// With this, the token is scored, and so many of the likeliest are too.
     pub alternatives: Option<usize>,
 }
 
 /// Where a request's token comes from.
-pub enum Choice<'a> {
+pub enum TokenSource<'a> {
     /// The caller knows it.
     Given(u32),
     /// It is the one that [`bulkhead_kernels::Isa::draw`] gives.
     Draw(Draw<'a>),
 }
 
-/// The answer to a [`Request`].
+/// The answer to a [`SampleArgs`].
 #[derive(Debug)]
-pub struct Outcome {
+pub struct SampleOutput {
     /// It is `None` if the mask allows nothing.
     pub token: Option<u32>,
     /// The token's log-probability, if there is a token and it was to be scored.
@@ -86,8 +86,8 @@ impl Sampler {
         &self,
         stream: &mut StagedStream,
         scratch: &Buffer,
-        requests: &[Request<'_>],
-    ) -> Result<Vec<Outcome>, Error> {
+        requests: &[SampleArgs<'_>],
+    ) -> Result<Vec<SampleOutput>, Error> {
         let (mut outcomes, mut rest) = (Vec::with_capacity(requests.len()), requests);
         while !rest.is_empty() {
             let (mut staged_bytes, mut scratch_bytes) = (0, 0);
@@ -110,11 +110,11 @@ impl Sampler {
         &self,
         stream: &mut StagedStream,
         mut scratch: Address,
-        requests: &[Request<'_>],
-        outcomes: &mut Vec<Outcome>,
+        requests: &[SampleArgs<'_>],
+        outcomes: &mut Vec<SampleOutput>,
     ) -> Result<(), Error> {
-        stream.make_room(requests.iter().map(Request::staged_bytes).sum())?;
-        let results = stream.reserve::<u32>(requests.iter().map(Request::result_words).sum())?;
+        stream.make_room(requests.iter().map(SampleArgs::staged_bytes).sum())?;
+        let results = stream.reserve::<u32>(requests.iter().map(SampleArgs::result_words).sum())?;
         let (jobs, mut result) = (stream.reserve(requests.len())?, results.address);
         for (index, request) in requests.iter().enumerate() {
             let job = request.job(stream, scratch, result)?;
@@ -129,13 +129,13 @@ impl Sampler {
         for request in requests {
             let own;
             (own, words) = words.split_at(request.result_words());
-            outcomes.push(Outcome::read(own));
+            outcomes.push(SampleOutput::read(own));
         }
         Ok(())
     }
 }
 
-impl Request<'_> {
+impl SampleArgs<'_> {
     fn listed(&self) -> Option<usize> {
         self.alternatives.map(|count| count.min(self.len))
     }
@@ -147,8 +147,8 @@ impl Request<'_> {
     /// An upper bound on its share of a stream's buffer, in which it has a part in four slots.
     fn staged_bytes(&self) -> usize {
         let arrays_bytes = match &self.choice {
-            Choice::Given(_) => 0,
-            Choice::Draw(draw) => size_of_val(&draw.edits[..]) + draw.mask.map_or(0, size_of_val),
+            TokenSource::Given(_) => 0,
+            TokenSource::Draw(draw) => size_of_val(&draw.edits[..]) + draw.mask.map_or(0, size_of_val),
         };
         size_of::<Job>() + self.result_words() * size_of::<u32>() + arrays_bytes + 4 * SLOT_ALIGNMENT
     }
@@ -165,8 +165,8 @@ impl Request<'_> {
         };
         Ok(match &self.choice {
             // Any token outside the row scores the same, and this keeps it apart from NONE.
-            &Choice::Given(token) => Job { given: token.min(NONE - 1), ..job },
-            Choice::Draw(draw) => Job {
+            &TokenSource::Given(token) => Job { given: token.min(NONE - 1), ..job },
+            TokenSource::Draw(draw) => Job {
                 given: NONE,
                 mask: draw.mask.map(|mask| stream.push(mask)).transpose()?.unwrap_or_default(),
                 mask_words: draw.mask.map_or(0, <[u32]>::len) as u32,
@@ -185,7 +185,7 @@ impl Request<'_> {
     }
 }
 
-impl Outcome {
+impl SampleOutput {
     fn read(words: &[u32]) -> Self {
         let token = Some(words[0]).filter(|&token| token != NONE);
         let score = if token.is_some() { &words[1..] } else { &[] };

@@ -2,9 +2,10 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use parking_lot::MutexGuard;
 
 use crate::driver::{Address, Buffer, Function, Graph, Pinned, Pool, Priority, Stream};
 use crate::error::Error;
@@ -162,13 +163,6 @@ impl StagedStream {
         self.raw.copy_to_host(slot.address, target)?;
         (self.sent_bytes, self.used_bytes) = (0, 0);
         Ok(cast_slice(target))
-    }
-}
-
-impl<'a> StreamGuard<'a> {
-    /// A guard has waited for the stream even if its thread panicked, so poison means nothing here.
-    pub(crate) fn lock(stream: &'a Mutex<StagedStream>) -> Self {
-        Self(stream.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

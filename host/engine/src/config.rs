@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_models::{MAX_THREADS, PAGE_TOKENS};
+use bulkhead_cpu::MAX_THREADS;
+use bulkhead_model::PAGE_TOKENS;
 use bulkhead_scheduler::{DeviceConfig, DeviceId};
 
 use crate::device::{CPU_PREFILL_TOKENS, Devices, GPU_PREFILL_TOKENS};

@@ -4,8 +4,11 @@ use std::fmt::{self, Display};
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use bulkhead_models::{BackendKind, DeviceMemory, Runtime};
+use bulkhead_cpu::{BackendKind, CpuRuntime};
+use bulkhead_cuda::{CudaRuntime, DeviceMemory};
+use bulkhead_model::Runtime;
 use bulkhead_scheduler::{DeviceId, MAX_GPUS};
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +41,7 @@ pub enum Device {
 /// The CPU, and the GPUs that the engine uses.
 #[derive(Clone)]
 pub(crate) struct Devices {
-    pub cpu: Runtime,
+    pub cpu: Arc<CpuRuntime>,
     pub gpus: Vec<Gpu>,
 }
 
@@ -48,7 +51,7 @@ pub(crate) struct Gpu {
     pub id: DeviceId,
     /// What the operator calls it.
     pub name: Device,
-    pub runtime: Runtime,
+    pub runtime: Arc<CudaRuntime>,
     /// Its budget for as long as no other process needs the memory.
     pub limit_bytes: u64,
 }
@@ -58,7 +61,9 @@ impl Devices {
         let cores = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = config.threads.unwrap_or_else(cores);
         let backend = if config.backend == Backend::Candle { BackendKind::Candle } else { BackendKind::Cpu };
-        let cpu = Runtime::new(backend, threads)?;
+        let cpu = Arc::new(CpuRuntime::new(backend, threads)?);
+        // Left to the GPUs, a misspelt kernel name would only look like a reason to use the CPU.
+        bulkhead_cuda::skipped_kernels().map_err(bulkhead_model::Error::from)?;
 
         let (setting, named) = match config.devices.as_slice() {
             [] => (Setting::Device, std::slice::from_ref(&config.device)),
@@ -108,9 +113,9 @@ impl Devices {
 }
 
 /// Every GPU that passes its start-up check. The log says why any is left out.
-fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, Runtime)> {
+fn open_working_gpus(backend: Backend, threads: usize) -> Vec<(Device, CudaRuntime)> {
     let count = match backend {
-        Backend::Auto => Runtime::cuda_devices().map_err(|cause| cause.to_string()),
+        Backend::Auto => CudaRuntime::device_count().map_err(|cause| cause.to_string()),
         _ => Err("`backend` is set and `device` is not".to_owned()),
     };
     let count = match count {
@@ -140,7 +145,7 @@ fn open_named_gpus(
     setting: Setting,
     named: &[Device],
     threads: usize,
-) -> Result<Vec<(Device, Runtime)>, Error> {
+) -> Result<Vec<(Device, CudaRuntime)>, Error> {
     let mut ordinals = Vec::new();
     for &device in named {
         let problem = match device {
@@ -167,9 +172,10 @@ fn open_named_gpus(
 fn open_gpus(
     ordinals: impl IntoIterator<Item = usize>,
     threads: usize,
-) -> Vec<(Device, Result<Runtime, Error>)> {
+) -> Vec<(Device, Result<CudaRuntime, Error>)> {
     std::thread::scope(|scope| {
-        let start = |ordinal| (Device::Cuda(ordinal), scope.spawn(move || Runtime::cuda(ordinal, threads)));
+        let start =
+            |ordinal| (Device::Cuda(ordinal), scope.spawn(move || CudaRuntime::open(ordinal, threads)));
         let opening: Vec<_> = ordinals.into_iter().map(start).collect();
         let opened = opening.into_iter().map(|(name, thread)| match thread.join() {
             Ok(runtime) => (name, runtime.map_err(Error::from)),
@@ -180,23 +186,26 @@ fn open_gpus(
 }
 
 impl Gpu {
-    fn new(id: DeviceId, name: Device, runtime: Runtime, limit_bytes: Option<u64>) -> Result<Self, Error> {
-        runtime.trim();
-        let memory =
-            runtime.device_memory().ok_or_else(|| Error::internal(format!("{name} reports no memory")))?;
+    fn new(
+        id: DeviceId,
+        name: Device,
+        runtime: CudaRuntime,
+        limit_bytes: Option<u64>,
+    ) -> Result<Self, Error> {
+        let memory = runtime.memory();
         let limit_bytes = limit_bytes.unwrap_or(memory.free_bytes / 10 * 9);
         if limit_bytes > memory.total_bytes {
             let problem = format!("is {}, but {name} has {}", size(limit_bytes), size(memory.total_bytes));
             return Err(Error::invalid_setting(Setting::GpuMemoryBytes, problem));
         }
         tracing::info!("using {name} ({}), which passed its start-up check", runtime.device_name());
-        Ok(Self { id, name, runtime, limit_bytes })
+        Ok(Self { id, name, runtime: Arc::new(runtime), limit_bytes })
     }
 
     /// What the driver says, once it has been given back all that is not in use.
     pub fn memory(&self) -> DeviceMemory {
         self.runtime.trim();
-        self.runtime.device_memory().unwrap_or_default()
+        self.runtime.memory()
     }
 }
 

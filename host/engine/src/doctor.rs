@@ -2,7 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use bulkhead_models::{Isa, Runtime};
+use bulkhead_cpu::Isa;
+use bulkhead_cuda::CudaRuntime;
 
 use crate::process::machine_memory_bytes;
 use crate::units::size;
@@ -36,7 +37,7 @@ pub fn examine() -> Vec<Finding> {
         finding(format!("kernels {}", isa.name()), result)
     }));
 
-    match Runtime::cuda_devices() {
+    match CudaRuntime::device_count() {
         // Having no GPU is no fault, but the reason may be news.
         Err(cause) => findings.push(finding("gpu", Ok(format!("none: {cause}")))),
         Ok(0) => findings.push(finding("gpu", Ok("none: the NVIDIA driver sees no GPU".to_owned()))),
@@ -47,15 +48,18 @@ pub fn examine() -> Vec<Finding> {
 
 fn gpu(ordinal: usize) -> Vec<Finding> {
     let device = format!("cuda:{ordinal}");
-    let runtime = match Runtime::cuda(ordinal, 1) {
+    let runtime = match CudaRuntime::open(ordinal, 1) {
         Ok(runtime) => runtime,
         Err(cause) => return vec![finding(device, Err(cause.to_string()))],
     };
-    let mut findings = vec![finding(&device, Ok(runtime.device_name().to_owned()))];
-    findings.extend(runtime.device_memory().map(|memory| {
-        let detail = format!("{} free of {}", size(memory.free_bytes), size(memory.total_bytes));
-        finding(format!("{device} memory"), Ok(detail))
-    }));
+    let memory = runtime.memory();
+    let mut findings = vec![
+        finding(&device, Ok(runtime.device_name().to_owned())),
+        finding(
+            format!("{device} memory"),
+            Ok(format!("{} free of {}", size(memory.free_bytes), size(memory.total_bytes))),
+        ),
+    ];
     findings.extend(runtime.kernel_checks().iter().map(|check| {
         let result = check.fault.clone().map_or(Ok("passed, and is used".to_owned()), Err);
         finding(format!("{device} {}", check.kernel), result)

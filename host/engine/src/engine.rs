@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use bulkhead_models::Files;
+use bulkhead_hub::Files;
 use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::Key;
 

@@ -140,12 +140,28 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
-impl From<bulkhead_models::Error> for Error {
-    fn from(error: bulkhead_models::Error) -> Self {
+impl From<bulkhead_hub::Error> for Error {
+    fn from(error: bulkhead_hub::Error) -> Self {
         let kind = match &error {
             _ if error.is_callers() => ErrorKind::Invalid,
-            bulkhead_models::Error::Download { .. } => ErrorKind::Download,
-            bulkhead_models::Error::OutOfDeviceMemory => ErrorKind::Overloaded,
+            bulkhead_hub::Error::Download { .. } => ErrorKind::Download,
+            _ => ErrorKind::Internal,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<bulkhead_tokenizer::Error> for Error {
+    fn from(error: bulkhead_tokenizer::Error) -> Self {
+        bulkhead_model::Error::from(error).into()
+    }
+}
+
+impl From<bulkhead_model::Error> for Error {
+    fn from(error: bulkhead_model::Error) -> Self {
+        let kind = match &error {
+            _ if error.is_callers() => ErrorKind::Invalid,
+            bulkhead_model::Error::OutOfDeviceMemory => ErrorKind::Overloaded,
             _ => ErrorKind::Internal,
         };
         Self::new(kind, error)

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_models::ENCODE_SCRATCH_BYTES;
+use bulkhead_tokenizer::ENCODE_SCRATCH_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, ErrorKind};

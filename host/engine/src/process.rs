@@ -10,7 +10,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 /// function does the work and exits. It also makes the allocator return large blocks to the system.
 pub fn init() {
     bulkhead_sandbox::run_helper_if_asked();
-    bulkhead_models::map_large_allocations();
+    bulkhead_cpu::map_large_allocations();
 }
 
 thread_local! {

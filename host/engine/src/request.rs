@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeBounds;
 
-use bulkhead_models::Defaults;
+use bulkhead_model::Defaults;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -185,8 +185,8 @@ impl Sampling {
         biases.try_for_each(|&bias| check_range("logit_bias", Some(bias), -100.0..=100.0, "from -100 to 100"))
     }
 
-    pub(crate) fn seeded(&self, defaults: &Defaults) -> bulkhead_models::Sampling {
-        bulkhead_models::Sampling {
+    pub(crate) fn seeded(&self, defaults: &Defaults) -> bulkhead_model::Sampling {
+        bulkhead_model::Sampling {
             temperature: self.temperature.or(defaults.temperature).unwrap_or(1.0),
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),

@@ -6,14 +6,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_models::Files;
+use bulkhead_hub::Files;
 use bulkhead_sandbox::{Init, Kind};
 
-pub use crate::doctor::{Finding, examine};
 use crate::plugin_test::{self, Subject};
-pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 use crate::registry::Weights;
 use crate::{Config, Engine, Error, ErrorKind};
+
+pub use crate::doctor::{Finding, examine};
+pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 
 /// Measures the default model's forward pass, and returns tokens per second for each kind of work. With
 /// `long_tokens`, the work is a single prompt of that length and the decoding that follows it.

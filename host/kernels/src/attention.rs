@@ -9,10 +9,10 @@ use std::ops::Range;
 use crate::isa::with_simd;
 use crate::page::Slot;
 use crate::pool::Shared;
-use crate::sight::row_width;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
 use crate::tile::{Ahead, F16, F32, accumulate, pair_rows, row_tiles, tile_rows, with_height};
+use crate::window::row_width;
 use crate::{Attention, Bias, Block, Heads, Kernels, PAGE_TOKENS, Span};
 
 /// The keys between two updates of the running softmax.
@@ -51,7 +51,7 @@ impl Kernels {
         let history = |task: usize| {
             let (span, _, offsets) = &tasks[task % tasks.len()];
             let [first, last] =
-                [offsets.start, offsets.end - 1].map(|at| how.sight.keys(span, span.position + at));
+                [offsets.start, offsets.end - 1].map(|at| how.window.keys(span, span.position + at));
             History {
                 table: &span.table[..last.end.div_ceil(PAGE_TOKENS)],
                 first_page: first.start / PAGE_TOKENS,
@@ -69,7 +69,7 @@ impl Kernels {
                     out.fill(0.0);
                     let q = &x[row * width + head * heads.dim..][..heads.dim];
                     let position = span.position + offset;
-                    let sees = how.sight.keys(span, position);
+                    let sees = how.window.keys(span, position);
                     queries.push(Query { q, out, head, position, sees, max: f32::MIN, sum: 0.0 });
                 }
             }

@@ -8,8 +8,8 @@ use crate::simd::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 use crate::{
-    Activation, Attention, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Kernels, Matrix, Pool, Quant,
-    Sight, Span,
+    Activation, Attention, AttentionWindow, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Kernels,
+    Matrix, Pool, Quant, Span,
 };
 
 /// An instruction set that this CPU has.
@@ -141,8 +141,8 @@ impl Isa {
         kernels.activate(Activation::Silu, x, WIDTH / 2, &mut gated[..x.len() / 2]);
         let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4, wide_keys: false };
         let mut pages = [Block::new(heads.page_bytes(1))?];
-        let spans = [Span { position: 0, rows: ROWS, input_tokens: 0, table: vec![0] }];
-        let how = Attention { layer: 0, sight: Sight::Past(ROWS), scale: 0.2, bias: None };
+        let spans = [Span { position: 0, rows: ROWS, encoder_tokens: 0, table: vec![0] }];
+        let how = Attention { layer: 0, window: AttentionWindow::Causal(ROWS), scale: 0.2, bias: None };
         kernels.store(heads, 0, &spans, x, &mut pages);
         kernels.attend(heads, how, &spans, &pages, x, &mut attended[..x.len() / 2]);
         Ok(results)

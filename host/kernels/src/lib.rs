@@ -20,10 +20,10 @@ mod peak;
 mod pool;
 mod quant;
 mod rowwise;
-mod sight;
 mod simd;
 mod softmax;
 mod tile;
+mod window;
 
 pub use draw::{Draw, Edit, LOGIT_LIMIT, bounded};
 pub use dtype::DType;
@@ -31,10 +31,10 @@ pub use isa::Isa;
 pub use matrix::{Encoding, Matrix, PANEL_ROWS};
 pub use memory::{Block, map_large_allocations, trim_heap};
 pub use page::{Heads, PAGE_TOKENS};
-pub use pool::{Pass, Pool};
+pub use pool::{AwakeGuard, Pool};
 pub use quant::{GROUP_COLUMNS, Group, Quant};
 pub use rowwise::{Activation, Normalization};
-pub use sight::{Attention, Bias, Sight, Span};
+pub use window::{Attention, AttentionWindow, Bias, Span};
 
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Kernels {

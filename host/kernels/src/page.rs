@@ -9,8 +9,8 @@ use bytemuck::cast_slice_mut;
 
 use crate::isa::with_simd;
 use crate::pool::Shared;
-use crate::sight::row_width;
 use crate::simd::{LANES, Simd};
+use crate::window::row_width;
 use crate::{Block, Kernels, Span};
 
 /// The tokens in a page.

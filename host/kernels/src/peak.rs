@@ -45,7 +45,7 @@ impl Kernels {
     }
 
     fn best_seconds(&self, tasks: usize, job: &(dyn Fn(usize) + Sync)) -> f64 {
-        let _awake = self.pool.begin_pass();
+        let _awake = self.pool.keep_awake();
         let round = |_| {
             let start = Instant::now();
             self.pool.run(tasks, job);

@@ -71,9 +71,9 @@ impl Pool {
     }
 
     /// Keeps the workers awake between jobs until the result is dropped.
-    pub fn begin_pass(&self) -> Pass {
+    pub fn keep_awake(&self) -> AwakeGuard {
         self.state.passes.fetch_add(1, Relaxed);
-        Pass(Arc::clone(&self.state))
+        AwakeGuard(Arc::clone(&self.state))
     }
 
     /// Calls `job` once with each of `0..tasks`, and returns when all have. A task must not use the pool.
@@ -114,11 +114,11 @@ impl Drop for Pool {
     }
 }
 
-/// A forward pass in progress.
+/// Keeps the workers of a pool spinning between jobs, as they should during a forward pass.
 #[must_use]
-pub struct Pass(Arc<State>);
+pub struct AwakeGuard(Arc<State>);
 
-impl Drop for Pass {
+impl Drop for AwakeGuard {
     fn drop(&mut self) {
         self.0.passes.fetch_sub(1, Relaxed);
     }

@@ -5,8 +5,8 @@
 use std::array::from_fn;
 
 use bulkhead_kernels::{
-    Activation, Attention, Bias, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa, Kernels, Matrix,
-    Normalization, PAGE_TOKENS, Pool, Quant, Sight, Span,
+    Activation, Attention, AttentionWindow, Bias, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa,
+    Kernels, Matrix, Normalization, PAGE_TOKENS, Pool, Quant, Span,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -54,13 +54,17 @@ fn attention() {
         [(6, 2, 64, 300, 300), (7, 1, 24, 70, 9), (1, 1, 80, 1100, 1050)]
     {
         let heads = Heads { queries, kv, dim, wide_keys: dim == 80 };
-        let how =
-            Attention { layer: 1, sight: Sight::Past(window), scale: 0.3, bias: (dim == 24).then_some(bias) };
+        let how = Attention {
+            layer: 1,
+            window: AttentionWindow::Causal(window),
+            scale: 0.3,
+            bias: (dim == 24).then_some(bias),
+        };
         let (qkv, table) =
             (numbers(tokens * heads.qkv_width()), Vec::from_iter((0..tokens.div_ceil(PAGE_TOKENS)).rev()));
         compare(2e-5, |kernels| {
             let mut pages: Vec<_> = table.iter().map(|_| Block::new(heads.page_bytes(2)).unwrap()).collect();
-            let span = |position, rows| [Span { position, rows, input_tokens: 0, table: table.clone() }];
+            let span = |position, rows| [Span { position, rows, encoder_tokens: 0, table: table.clone() }];
             // What a reused page still holds must not matter.
             kernels.store(heads, 1, &span(0, tokens), &vec![f32::NAN; qkv.len()], &mut pages);
             let mut attend = |position: usize, rows: usize| {

@@ -11,7 +11,7 @@ fn the_pool_runs_each_task_once_for_any_number_of_callers() {
         for is_pass in [false, true] {
             let pool = &pool;
             scope.spawn(move || {
-                let _pass = is_pass.then(|| pool.begin_pass());
+                let _pass = is_pass.then(|| pool.keep_awake());
                 for tasks in (0..40).cycle().take(2000) {
                     let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                     pool.run(tasks, &|task| _ = runs[task].fetch_add(1, Ordering::Relaxed));
@@ -55,7 +55,7 @@ fn an_idle_worker_sleeps_and_never_wakes() {
     use std::{fs, thread};
 
     let (pool, both, worker) = (Pool::new(2).unwrap(), Barrier::new(2), OnceLock::new());
-    let (caller, pass) = (thread::current().id(), pool.begin_pass());
+    let (caller, pass) = (thread::current().id(), pool.keep_awake());
     pool.run(2, &|_| {
         both.wait();
         if thread::current().id() != caller {

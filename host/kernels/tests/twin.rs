@@ -1,8 +1,8 @@
 //! Every kernel against candle's tensor operations, on every instruction set, at awkward sizes.
 
 use bulkhead_kernels::{
-    Activation, Attention, Block, DType, Encoding, Group, Heads, Isa, Kernels, Matrix, Normalization,
-    PAGE_TOKENS, Pool, Quant, Sight, Span,
+    Activation, Attention, AttentionWindow, Block, DType, Encoding, Group, Heads, Isa, Kernels, Matrix,
+    Normalization, PAGE_TOKENS, Pool, Quant, Span,
 };
 use candle_core::{D, Device, Result, Tensor};
 use rand::rngs::StdRng;
@@ -118,7 +118,7 @@ fn attention() -> Result<()> {
         let mask = Tensor::from_vec(mask.collect(), (tokens, tokens), &Device::Cpu)?;
         let how = Attention {
             layer: 1,
-            sight: Sight::Past(window),
+            window: AttentionWindow::Causal(window),
             scale: (dim as f32).sqrt().recip(),
             bias: None,
         };
@@ -139,7 +139,7 @@ fn attention() -> Result<()> {
                     let spans = [Span {
                         position: i * chunk_tokens,
                         rows: qkv.len() / heads.qkv_width(),
-                        input_tokens: 0,
+                        encoder_tokens: 0,
                         table: table.clone(),
                     }];
                     kernels.store(heads, 1, &spans, qkv, &mut pages);

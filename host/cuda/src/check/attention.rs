@@ -1,23 +1,23 @@
 //! Attention on tensor cores against the plain kernel, and rope and the store against the host.
 
-use bulkhead_kernels::{DType, Heads, Normalization, PAGE_TOKENS, Sight, Span};
+use bulkhead_kernels::{AttentionWindow, DType, Heads, Normalization, PAGE_TOKENS, Span};
 use half::f16;
 
 use super::trial::{Fault, Trial, compare};
-use crate::attention::{Attend, Attention};
-use crate::batch::{Batch, PageLayout, Partials};
+use crate::attention::{AttentionArgs, AttentionKernels};
+use crate::batch::{DeviceBatch, PageLayout, Partials};
 use crate::driver::Address;
 use crate::operand::Operand;
-use crate::rows::{Rope, Rows, Store};
+use crate::rows::{DeviceRope, RowKernels, StoreArgs};
 
 /// Each variant gets heads of its own size. A prompt's queries fill more than a warp and cross from one
 /// segment into the next, and a decoding sequence is split.
-pub(super) fn check(trial: &mut Trial<'_>, attention: &Attention) -> Result<(), Fault> {
+pub(super) fn check(trial: &mut Trial<'_>, attention: &AttentionKernels) -> Result<(), Fault> {
     const PAGES: usize = 5;
     const TOKENS: usize = 7;
     let spans = [
-        Span { position: 125, rows: TOKENS - 1, input_tokens: 0, table: (0..PAGES).collect() },
-        Span { position: 140, rows: 1, input_tokens: 0, table: (0..PAGES).rev().collect() },
+        Span { position: 125, rows: TOKENS - 1, encoder_tokens: 0, table: (0..PAGES).collect() },
+        Span { position: 140, rows: 1, encoder_tokens: 0, table: (0..PAGES).rev().collect() },
     ];
     for (variant, _) in &attention.flash {
         let heads = Heads { queries: 3, kv: 1, dim: variant.dim, wide_keys: variant.key_planes == 2 };
@@ -33,37 +33,58 @@ pub(super) fn check(trial: &mut Trial<'_>, attention: &Attention) -> Result<(), 
         let partials =
             Partials::new(layout, &*trial.zeros(Partials::len_bytes(layout, 1, PAGES * PAGE_TOKENS))?);
 
-        let mut run = |kernel: fn(&Attention, &mut _, &Batch, Attend) -> _| {
+        let mut run = |kernel: fn(&AttentionKernels, &mut _, &DeviceBatch, AttentionArgs) -> _| {
             let results = trial.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
-            let batch = Batch::send(trial.stream, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
+            let batch =
+                DeviceBatch::send(trial.stream, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
             let output = Operand::new(results.address(), DType::F32, width);
-            let sight = Sight::Past(100);
-            let attend =
-                Attend { layout, layer: 0, sight, scale, bias: None, queries, query_stride: width, output };
+            let window = AttentionWindow::Causal(100);
+            let attend = AttentionArgs {
+                layout,
+                layer: 0,
+                window,
+                scale,
+                bias: None,
+                queries,
+                query_stride: width,
+                output,
+            };
             kernel(attention, trial.stream, &batch, attend)?;
             trial.read(&results)
         };
-        compare(variant.name, &run(Attention::attend)?, &run(Attention::attend_plainly)?, 3e-3)?;
+        compare(
+            variant.name,
+            &run(AttentionKernels::attend)?,
+            &run(AttentionKernels::attend_plainly)?,
+            3e-3,
+        )?;
     }
     Ok(())
 }
 
 /// One token, far enough into its sequence for the angles to need reducing.
-pub(super) fn check_store(trial: &mut Trial<'_>, rows: &Rows) -> Result<(), Fault> {
+pub(super) fn check_store(trial: &mut Trial<'_>, rows: &RowKernels) -> Result<(), Fault> {
     const DIM: usize = 128;
     const POSITION: usize = 30_005;
     let layout = PageLayout::new(Heads { queries: 1, kv: 1, dim: DIM, wide_keys: false });
     let frequencies: Vec<_> = (0..DIM / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / DIM as f32)).collect();
     let mut expected = trial.numbers(3 * DIM);
     let (qkv, page) = (trial.array(&expected)?, trial.zeros(layout.page_bytes(1))?);
-    let rope = Rope { frequencies: trial.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
+    let rope =
+        DeviceRope { frequencies: trial.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
 
     let span =
-        Span { position: POSITION, rows: 1, input_tokens: 0, table: vec![0; POSITION / PAGE_TOKENS + 1] };
-    let batch =
-        Batch::send(trial.stream, layout, Partials::default(), (&[span], &[0]), &[page.address()], None)?;
+        Span { position: POSITION, rows: 1, encoder_tokens: 0, table: vec![0; POSITION / PAGE_TOKENS + 1] };
+    let batch = DeviceBatch::send(
+        trial.stream,
+        layout,
+        Partials::default(),
+        (&[span], &[0]),
+        &[page.address()],
+        None,
+    )?;
     let (head_norms, how) = (Address::default(), Normalization { centres: false, epsilon: 0.0 });
-    let store = Store { layout, layer: 0, qkv: qkv.address(), has_queries: true, head_norms, how, rope };
+    let store = StoreArgs { layout, layer: 0, qkv: qkv.address(), has_queries: true, head_norms, how, rope };
     rows.rope_and_store(trial.stream, &batch, store)?;
 
     for head in expected.chunks_mut(DIM).take(2) {

@@ -12,11 +12,11 @@ use std::sync::Arc;
 
 use trial::{Fault, Trial};
 
-use crate::attention::Attention;
+use crate::attention::AttentionKernels;
 use crate::driver::Pool;
 use crate::error::Error;
-use crate::product::Matrices;
-use crate::rows::Rows;
+use crate::product::MatrixKernels;
+use crate::rows::RowKernels;
 use crate::sampling::Sampler;
 use crate::staged::StagedStream;
 
@@ -62,7 +62,7 @@ impl fmt::Display for Kernel {
 pub(crate) fn run(
     pool: &Arc<Pool>,
     stream: &mut StagedStream,
-    (matrices, attention, rows, sampler): (&mut Matrices, &mut Attention, &Rows, &Sampler),
+    (matrices, attention, rows, sampler): (&mut MatrixKernels, &mut AttentionKernels, &RowKernels, &Sampler),
 ) -> Result<Vec<KernelCheck>, Error> {
     let (skipped, mut trial, mut checks) = (skipped_kernels()?, Trial::new(pool, stream), Vec::new());
     for kernel in Kernel::ALL {

@@ -4,13 +4,13 @@ use bulkhead_kernels::{Activation, DType, Encoding, GROUP_COLUMNS, Group, Normal
 use bytemuck::cast_slice;
 use rand::Rng;
 
-use super::trial::{Fault, Trial, compare};
+use crate::check::trial::{Fault, Trial, compare};
 use crate::driver::Address;
 use crate::error::Error;
-use crate::matrix::{Matrix, MatrixShape};
+use crate::matrix::{Matrix, MatrixShape, input_dtype};
 use crate::operand::Operand;
-use crate::product::{MODULES, Matrices, Output, Product};
-use crate::rows::{Norm, Rows};
+use crate::product::{MODULES, MatrixKernels, Output, Product};
+use crate::rows::{NormArgs, RowKernels};
 
 /// The sizes of a product. No count fills a whole number of panels.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ struct Case {
     runs_plain: bool,
 }
 
-/// Rows as long as those of Llama 3.2 1B, a gated activation, and more outputs than the largest tile has.
+/// RowKernels as long as those of Llama 3.2 1B, a gated activation, and more outputs than the largest tile has.
 const CASES: [Case; 3] = [
     Case { rows: 36, columns: 2048, tokens: 9, is_gated: false, runs_plain: true },
     Case { rows: 36, columns: 96, tokens: 9, is_gated: true, runs_plain: true },
@@ -36,8 +36,8 @@ pub(super) fn is_quantized(encoding: Encoding) -> bool {
 
 pub(super) fn check(
     trial: &mut Trial<'_>,
-    matrices: &Matrices,
-    rows: &Rows,
+    matrices: &MatrixKernels,
+    rows: &RowKernels,
     quantized: bool,
 ) -> Result<(), Fault> {
     let encodings = MODULES.into_iter().map(|(encoding, _)| encoding);
@@ -49,14 +49,14 @@ pub(super) fn check(
 
 fn check_case(
     trial: &mut Trial<'_>,
-    matrices: &Matrices,
-    rows: &Rows,
+    matrices: &MatrixKernels,
+    rows: &RowKernels,
     encoding: Encoding,
     case: Case,
 ) -> Result<(), Fault> {
     let shape = MatrixShape { encoding, rows: case.rows, columns: case.columns, is_gated: case.is_gated };
     let matrix = random_matrix(trial, matrices, shape)?;
-    let input = random_input(trial, rows, shape.input_dtype(), case)?;
+    let input = random_input(trial, rows, input_dtype(shape.encoding), case)?;
     let bias = trial.numbers(shape.rows);
     let bias = trial.array(&bias)?.address();
 
@@ -90,7 +90,11 @@ fn check_case(
     Ok(())
 }
 
-fn random_matrix(trial: &mut Trial<'_>, matrices: &Matrices, shape: MatrixShape) -> Result<Matrix, Error> {
+fn random_matrix(
+    trial: &mut Trial<'_>,
+    matrices: &MatrixKernels,
+    shape: MatrixShape,
+) -> Result<Matrix, Error> {
     let (source, bytes) = if is_quantized(shape.encoding) {
         // Packing keeps only as many bits of a code as the encoding has.
         let random = &mut trial.random;
@@ -108,13 +112,18 @@ fn random_matrix(trial: &mut Trial<'_>, matrices: &Matrices, shape: MatrixShape)
     trial.stream.wait().map(|()| matrix)
 }
 
-fn random_input(trial: &mut Trial<'_>, rows: &Rows, dtype: DType, case: Case) -> Result<Operand, Error> {
+fn random_input(
+    trial: &mut Trial<'_>,
+    rows: &RowKernels,
+    dtype: DType,
+    case: Case,
+) -> Result<Operand, Error> {
     let Case { tokens, columns, .. } = case;
     let numbers = trial.numbers(tokens * columns);
     let hidden = trial.array(&numbers)?.address();
     let output =
         Operand::new(trial.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
     let (how, null) = (Normalization { centres: false, epsilon: 1e-5 }, Address::default());
-    let norm = Norm { how, hidden, width: columns, selected: null, weight: hidden, bias: null, output };
+    let norm = NormArgs { how, hidden, width: columns, selected: null, weight: hidden, bias: null, output };
     rows.norm(trial.stream, tokens, norm).map(|()| output)
 }

@@ -4,7 +4,7 @@ use bulkhead_kernels::{Draw, Edit, Isa};
 use rand::Rng;
 
 use super::trial::{Fault, Trial};
-use crate::sampling::{Choice, Request, Sampler};
+use crate::sampling::{SampleArgs, Sampler, TokenSource};
 
 /// The vocabulary of Llama 2.
 const LEN: usize = 32_000;
@@ -34,10 +34,10 @@ pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Faul
 
     let (row, scratch) =
         (trial.array(&logits)?.address(), trial.zeros(draws.len() * Sampler::scratch_bytes(LEN))?);
-    let requests = draws.clone().map(|draw| Request {
+    let requests = draws.clone().map(|draw| SampleArgs {
         logits: row,
         len: LEN,
-        choice: Choice::Draw(draw),
+        choice: TokenSource::Draw(draw),
         alternatives: None,
     });
     for (outcome, draw) in sampler.sample(trial.stream, &scratch, &requests)?.into_iter().zip(draws) {

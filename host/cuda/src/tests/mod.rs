@@ -1,5 +1,5 @@
 //! The kernels against the host's arithmetic. They run on the stand-in driver, or with `BULKHEAD_TEST_GPU`
-//! set on the machine's first GPU. Attention and the row kernels are tested through whole models.
+//! set on the machine's first GPU. AttentionKernels and the row kernels are tested through whole models.
 
 mod product;
 mod ptx;
@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use stand_in_driver::{Device, StandIn};
 
-use crate::Gpu;
+use crate::gpu::Gpu;
 
 static GPU: LazyLock<Gpu> = LazyLock::new(|| {
     if std::env::var_os("BULKHEAD_TEST_GPU").is_none() {
@@ -21,7 +21,7 @@ static GPU: LazyLock<Gpu> = LazyLock::new(|| {
 
 #[test]
 fn an_array_may_be_longer_than_the_pinned_buffer() {
-    let numbers = Vec::from_iter(0..crate::LOAD_BYTES as u32 / 2 + 9);
+    let numbers = Vec::from_iter(0..crate::gpu::LOAD_BYTES as u32 / 2 + 9);
     let buffer = GPU.array(&numbers).unwrap();
     assert!(GPU.urgent_stream().download::<u32>(buffer.address(), numbers.len()).unwrap() == numbers);
 }

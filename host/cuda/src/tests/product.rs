@@ -4,9 +4,10 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::GPU;
-use crate::operand::{PANEL_TOKENS, SLICE_BYTES, slices};
-use crate::product::MODULES;
-use crate::{Error, MatrixShape, Operand, Output, Product};
+use crate::error::Error;
+use crate::matrix::{MatrixShape, input_dtype};
+use crate::operand::{Operand, PANEL_TOKENS, SLICE_BYTES, slices};
+use crate::product::{MODULES, Output, Product};
 
 /// Each is a little more than the largest tile has, so every warp works and every edge is ragged.
 const ROWS: usize = 262;
@@ -50,7 +51,7 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
     let mut random = StdRng::seed_from_u64(0);
     for (index, (encoding, _)) in MODULES.into_iter().enumerate() {
         let shape = MatrixShape { encoding, rows: ROWS, columns: COLUMNS, is_gated: index % 2 == 0 };
-        let (dtype, outputs) = (shape.input_dtype(), shape.outputs());
+        let (dtype, outputs) = (input_dtype(shape.encoding), shape.outputs());
         let ((source, bytes, weights), inputs) =
             (weights(&mut random, encoding), numbers(&mut random, TOKENS * COLUMNS));
         let (matrix, biases) = (GPU.matrix(shape).unwrap(), numbers(&mut random, ROWS));

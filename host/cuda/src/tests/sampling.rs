@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::GPU;
-use crate::{Choice, Request, Sampler};
+use crate::sampling::{SampleArgs, Sampler, TokenSource};
 
 fn finite() -> impl Strategy<Value = f32> {
     prop_oneof![POSITIVE | NEGATIVE | NORMAL | SUBNORMAL | ZERO, Just(f32::MAX), Just(f32::MIN), Just(0.0)]
@@ -15,14 +15,15 @@ fn finite() -> impl Strategy<Value = f32> {
 fn requests_that_do_not_fit_together_take_turns() {
     let (row, scratch) =
         (GPU.array(&[0.0f32; 50]).unwrap(), GPU.zeros(2 * Sampler::scratch_bytes(50)).unwrap());
-    let request = |token| Request {
+    let request = |token| SampleArgs {
         logits: row.address(),
         len: 50,
-        choice: Choice::Given(token),
+        choice: TokenSource::Given(token),
         alternatives: Some(1),
     };
     let outcomes = GPU
-        .sampler()
+        .sampler
+        .as_ref()
         .unwrap()
         .sample(&mut GPU.pass_stream(), &scratch, &[1, 2, 3, 4, 5].map(request))
         .unwrap();
@@ -55,8 +56,8 @@ proptest! {
         });
         let (edits, mask, row) = (edits.collect(), mask.as_deref(), GPU.array(&logits).unwrap());
         let draw = Draw { edits, repetition_penalty, mask, temperature, top_k, top_p, min_p, typical_p, random };
-        let request = Request { logits: row.address(), len: logits.len(), choice: Choice::Draw(draw.clone()), alternatives: None };
-        let token = GPU.sample_urgently(GPU.sampler().unwrap(), request).unwrap().token;
+        let request = SampleArgs { logits: row.address(), len: logits.len(), choice: TokenSource::Draw(draw.clone()), alternatives: None };
+        let token = GPU.sampler.as_ref().unwrap().sample(&mut GPU.urgent_stream(), &GPU.urgent_scratch, &[request]).unwrap()[0].token;
         for isa in Isa::available() {
             prop_assert_eq!(isa.draw(&logits, draw.clone()), token, "{}", isa.name());
         }

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
-use bulkhead_models::{LogitsBatch, Model, Sampled};
+use bulkhead_model::{LogitsBatch, Model, Sampled};
 use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::{DeviceId, Step, Time};
 
@@ -102,7 +102,7 @@ fn forward(
     samplers: &mut [Box<Sampler>],
     outbox: &mut Outbox,
 ) -> Result<(), Failure> {
-    let chunks = step.chunks.iter().map(|chunk| bulkhead_models::Chunk {
+    let chunks = step.chunks.iter().map(|chunk| bulkhead_model::Chunk {
         tokens: &chunk.tokens,
         position: chunk.position,
         pages: &chunk.block_table,
@@ -132,7 +132,7 @@ fn sample(
     batch: &mut LogitsBatch<'_>,
     samplers: &mut [Box<Sampler>],
     outcomes: &mut Vec<(usize, Outcome)>,
-) -> Result<(), bulkhead_models::Error> {
+) -> Result<(), bulkhead_model::Error> {
     // On a GPU the pass has only been queued, and the filters have until it ends.
     if !batch.rows().iter().all(|row| samplers[row.chunk].receive_directive()) {
         batch.wait()?;

@@ -21,19 +21,19 @@ use std::time::Instant;
 
 use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::{Action, DeviceId, JobId, Key, Need, Policy, Reason, Scheduler, Time};
+use claim::Seat;
+use pulse::Pulse;
+use resident::Loaded;
 use tokio::sync::watch;
+
+use crate::device::Gpu;
+use crate::{Device, Error, StepTotals};
 
 pub(crate) use claim::{Claim, Demand};
 pub(crate) use placement::Placement;
 pub(crate) use resident::{Lexicon, Recipe};
 pub(crate) use sampler::{Output, SamplerSpec};
 pub(crate) use stream::TokenStream;
-
-use crate::device::Gpu;
-use crate::{Device, Error, StepTotals};
-use claim::Seat;
-use pulse::Pulse;
-use resident::Loaded;
 
 const MAX_DEPARTURES: usize = 64;
 
@@ -295,7 +295,7 @@ impl State {
                 self.departures.push_front((key, reason, now));
             }
         }
-        bulkhead_models::trim_heap();
+        bulkhead_cpu::trim_heap();
         // Handing memory back to a GPU's driver waits for other models' passes.
         if let Some(unreturned) = unreturned {
             _ = std::thread::Builder::new().name("trim".into()).spawn(move || drop((unreturned, presence)));
@@ -310,7 +310,7 @@ impl State {
         }
     }
 
-    fn model(&self, key: Key) -> &Arc<bulkhead_models::Model> {
+    fn model(&self, key: Key) -> &Arc<bulkhead_model::Model> {
         match &self.residents[&key].loaded {
             Some(Loaded::Model(model)) => model,
             _ => unreachable!("only a loaded model has pages and steps"),
@@ -332,10 +332,10 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<bulkhead_models::Error> for Failure {
-    fn from(error: bulkhead_models::Error) -> Self {
+impl From<bulkhead_model::Error> for Failure {
+    fn from(error: bulkhead_model::Error) -> Self {
         match error {
-            bulkhead_models::Error::OutOfDeviceMemory => Self::GpuFull,
+            bulkhead_model::Error::OutOfDeviceMemory => Self::GpuFull,
             error => Self::Other(error.into()),
         }
     }

@@ -4,9 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use bulkhead_models::{Manifest, Model, Token, Tokenizer, Vocabulary};
+use bulkhead_model::{Model, Token};
 use bulkhead_sandbox::{Image, Prepared};
 use bulkhead_scheduler::{Key, Kind, Need};
+use bulkhead_tokenizer::{Manifest, Tokenizer, Vocabulary};
 
 use super::{Failure, Placement};
 use crate::registry::Inspected;
@@ -62,7 +63,7 @@ impl Recipe {
                         size(weights.least_bytes(gpu))
                     );
                 }
-                let model = weights.checkpoint.load(&candidate.runtime, candidate.options)?;
+                let model = weights.checkpoint.load(&*candidate.runtime, candidate.options)?;
                 let ms = started.elapsed().as_millis() as u64;
                 tracing::info!(model = weights.source, device = %candidate.device, ms, "loaded");
                 Ok(Loaded::Model(Arc::new(model)))
@@ -85,7 +86,7 @@ impl Loaded {
 
 impl Lexicon {
     fn load(manifest: &Manifest) -> Result<Self, Failure> {
-        let tokenizer = Arc::new(manifest.load_tokenizer()?);
+        let tokenizer = Arc::new(manifest.load_tokenizer().map_err(Error::from)?);
         let Vocabulary { bytes, offsets, special, .. } = &**tokenizer.vocabulary();
         let end = manifest.end_tokens.clone();
         let vocabulary =

@@ -5,7 +5,7 @@
 //! the sequence cannot go on, because a mask is late or the task has fallen behind, the sampler is
 //! sent to the task, which hands it back when it is ready.
 
-use bulkhead_models::{Choice, Logits, SampleRequest, Sampled, Sampling, Score, Token};
+use bulkhead_model::{Choice, Logits, Logprobs, SampleRequest, Sampled, Sampling, Token};
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
 
@@ -48,7 +48,7 @@ pub(crate) struct Output {
     /// `None` if no draw was asked for, or if no token was allowed.
     pub token: Option<Token>,
     /// For the tokens that had none yet, in order, up to and including `token`.
-    pub scores: Vec<Score>,
+    pub scores: Vec<Logprobs>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
 }
@@ -99,7 +99,7 @@ pub(super) struct Sampler {
     kept_for: Option<usize>,
     /// The result of a draw that has not been passed on yet.
     drawn: Option<Option<Token>>,
-    scores: Vec<Score>,
+    scores: Vec<Logprobs>,
     pub cached_tokens: usize,
     directives: mpsc::Receiver<Directive>,
 }
@@ -178,7 +178,7 @@ impl Sampler {
     }
 
     /// Takes in the answer to a [`request`](Self::request).
-    pub fn record(&mut self, row_use: RowUse, Sampled { token, score }: Sampled) {
+    pub fn record(&mut self, row_use: RowUse, Sampled { token, logprobs: score }: Sampled) {
         self.scored += usize::from(score.is_some());
         self.scores.extend(score);
         if row_use == RowUse::Draw {

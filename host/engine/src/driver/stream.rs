@@ -1,6 +1,6 @@
 //! The task's end of a running sequence.
 
-use bulkhead_models::Token;
+use bulkhead_model::Token;
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
 

@@ -72,7 +72,7 @@ impl Filters {
                 State::Awaiting(marker) => {
                     if appended
                         .iter()
-                        .any(|&token| marker.completed_by(claim.lexicon().vocabulary().spell(token)))
+                        .any(|&token| marker.completed_by(claim.lexicon().vocabulary().token_bytes(token)))
                     {
                         let mut filter = plan.start(claim, tokens, self.max_tokens, self.seed).await?;
                         constraint.intersect(filter.step(&[]).await?);

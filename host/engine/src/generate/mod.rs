@@ -12,17 +12,17 @@ mod transcript;
 
 use std::sync::Arc;
 
-use bulkhead_models::Files;
+use bulkhead_hub::Files;
 use bulkhead_scheduler::Time;
-
-pub use output::{Finish, FinishReason, Generation, PluginUsage, Token, Update};
-pub use prompt::{RenderedPrompt, TokenSpan};
+use plan::Plan;
+use sequence::Sequence;
 
 use crate::driver::Claim;
 use crate::registry::Entry;
 use crate::{Engine, Error, ErrorKind, Request};
-use plan::Plan;
-use sequence::Sequence;
+
+pub use output::{Finish, FinishReason, Generation, PluginUsage, Token, Update};
+pub use prompt::{RenderedPrompt, TokenSpan};
 
 /// A request on its way to one model.
 struct Attempt<'a> {

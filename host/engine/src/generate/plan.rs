@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_models::PAGE_TOKENS;
+use bulkhead_model::PAGE_TOKENS;
 use bulkhead_sandbox::{Init, Kind};
 use bulkhead_scheduler::{Bytes, DeviceId, SequenceSpec};
 
@@ -94,7 +94,7 @@ impl Engine {
         let context =
             (input_tokens + model.context_tokens).min(self.0.config.max_total_tokens.unwrap_or(usize::MAX));
         let mut max_new_tokens = output_limit(request.max_new_tokens, prompt.len(), context, &room)?;
-        if let (None, Some(suggested)) = (request.max_new_tokens, model.manifest.defaults.max_new_tokens) {
+        if let (None, Some(suggested)) = (request.max_new_tokens, model.defaults.max_new_tokens) {
             max_new_tokens = max_new_tokens.min(suggested);
         }
         demand.other_bytes += DeviceId::HOST.bytes((max_new_tokens * per_token_bytes) as u64);

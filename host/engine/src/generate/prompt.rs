@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use bulkhead_models::{Encoded, Files, Overflow};
+use bulkhead_hub::Files;
 use bulkhead_sandbox::{Init, Kind, Segment, TemplateRequest};
 use bulkhead_scheduler::Time;
+use bulkhead_tokenizer::{Encoded, Overflow};
 use serde_json::Value;
 
 use super::{Attempt, PluginUsage};
@@ -202,8 +203,8 @@ impl Engine {
 impl Draft {
     fn encode(self, claim: &Claim, overflow: Overflow) -> Result<Encoded, Error> {
         let segments = self.segments.iter().map(|segment| match segment {
-            Segment::Markup(text) => bulkhead_models::Segment::Markup(text),
-            Segment::Text(text) => bulkhead_models::Segment::Text(text),
+            Segment::Markup(text) => bulkhead_tokenizer::Segment::Markup(text),
+            Segment::Text(text) => bulkhead_tokenizer::Segment::Text(text),
         });
         Ok(claim.lexicon().tokenizer.encode(&segments.collect::<Vec<_>>(), self.add_bos, overflow)?)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_models::Files;
+use bulkhead_hub::Files;
 use bulkhead_sandbox::{Decision, Init, Kind, Residency, RouterModel, RouterRequest};
 use bulkhead_scheduler::Time;
 

@@ -37,7 +37,7 @@ impl Sequence {
         mut plan: Plan,
         claim: Claim,
     ) -> Result<Generation, Error> {
-        let sampling = request.sampling.seeded(&plan.model.manifest.defaults);
+        let sampling = request.sampling.seeded(&plan.model.defaults);
         let (planned, max_tokens) =
             (std::mem::take(&mut plan.filters), plan.prompt.len() + plan.max_new_tokens);
         let filters = Filters::start(planned, &claim, &plan.prompt, max_tokens, sampling.seed).await?;

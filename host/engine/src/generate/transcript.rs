@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 
-use bulkhead_models::{Score, Vocabulary};
+use bulkhead_model::Logprobs;
+use bulkhead_tokenizer::Vocabulary;
 
 use super::detokenizer::Detokenizer;
 use super::output::{Finish, FinishReason, Token, Update};
@@ -40,7 +41,7 @@ impl Transcript {
     pub fn new(request: &Request, plan: Plan, vocabulary: &Vocabulary, strips_space: bool) -> Self {
         let parser = request.parse_reply.clone().map(|options| {
             let tail = &plan.prompt[plan.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
-            let tail: Vec<u8> = tail.iter().flat_map(|&id| vocabulary.spell(id)).copied().collect();
+            let tail: Vec<u8> = tail.iter().flat_map(|&id| vocabulary.token_bytes(id)).copied().collect();
             ReplyParser::new(options, &tail)
         });
         let mut transcript = Self {
@@ -61,7 +62,7 @@ impl Transcript {
         if request.prompt_logprobs {
             let mut detokenizer = Detokenizer::default();
             let with_text = |&id: &u32| Token {
-                text: detokenizer.push(vocabulary.spell(id), true).0,
+                text: detokenizer.push(vocabulary.token_bytes(id), true).0,
                 ..token(id, vocabulary)
             };
             transcript.awaiting_logprobs = transcript.tokens.iter().map(with_text).collect();
@@ -176,13 +177,13 @@ impl Transcript {
 }
 
 fn token(id: u32, vocabulary: &Vocabulary) -> Token {
-    let (bytes, special) = (vocabulary.spell(id).to_vec(), vocabulary.is_special(id));
+    let (bytes, special) = (vocabulary.token_bytes(id).to_vec(), vocabulary.is_special(id));
     Token { id, text: String::new(), bytes, special, logprob: None, alternatives: Vec::new() }
 }
 
-fn with_logprobs(chosen: Token, score: Score, vocabulary: &Vocabulary) -> Token {
+fn with_logprobs(chosen: Token, score: Logprobs, vocabulary: &Vocabulary) -> Token {
     let alternative = |(id, logprob)| {
-        let text = String::from_utf8_lossy(vocabulary.spell(id)).into_owned();
+        let text = String::from_utf8_lossy(vocabulary.token_bytes(id)).into_owned();
         Token { text, logprob: Some(logprob), ..token(id, vocabulary) }
     };
     Token {

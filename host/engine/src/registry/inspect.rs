@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use bulkhead_models::{Files, Manifest, Progress};
+use bulkhead_hub::{Files, Hub, Progress};
+use bulkhead_model::Defaults;
 use bulkhead_sandbox::TemplateModel;
 use bulkhead_scheduler::Key;
+use bulkhead_tokenizer::Manifest;
 use sha2::{Digest, Sha256};
 
 use super::Weights;
@@ -27,6 +29,7 @@ pub(crate) struct Inspector {
 /// A checkpoint as it was on disk at one moment.
 pub(crate) struct Inspected {
     pub manifest: Manifest,
+    pub defaults: Defaults,
     pub tokenizer_key: Key,
     /// The least of the checkpoint's, the model's options' and the engine's.
     pub context_tokens: usize,
@@ -45,17 +48,23 @@ impl Inspector {
         let source = options.source.clone().unwrap_or_default();
         let path = self.fetch(&source, options.revision.as_deref(), files)?;
         let fingerprint = fingerprint(&path);
-        let manifest = Manifest::read(&path)?;
-        if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > manifest.context_tokens) {
-            let problem = format!("is {tokens}, but {source} has a context of {}", manifest.context_tokens);
+        let weights = self.inspect_weights(source.clone(), &path, &fingerprint, options).map(Arc::new);
+        let model_context_tokens = match &weights {
+            Ok(weights) => weights.checkpoint.context_tokens(),
+            Err(_) => bulkhead_model::context_tokens(&path)?,
+        };
+        let (manifest, defaults) = (Manifest::read(&path)?, Defaults::read(&path)?);
+        if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > model_context_tokens) {
+            let problem = format!("is {tokens}, but {source} has a context of {model_context_tokens}");
             return Err(Error::invalid("context_tokens", problem));
         }
         let limits = [options.context_tokens, self.max_total_tokens];
         Ok(Inspected {
             // Plugins see the end tokens as part of the vocabulary.
             tokenizer_key: key(&manifest.tokenizer_digest, &manifest.end_tokens),
-            context_tokens: limits.into_iter().flatten().fold(manifest.context_tokens, usize::min),
-            weights: self.inspect_weights(source, &path, &fingerprint, options).map(Arc::new),
+            context_tokens: limits.into_iter().flatten().fold(model_context_tokens, usize::min),
+            weights,
+            defaults,
             manifest,
             path,
             fingerprint,
@@ -65,13 +74,13 @@ impl Inspector {
     }
 
     fn fetch(&self, source: &str, revision: Option<&str>, files: Files) -> Result<PathBuf, Error> {
-        let (observer, name) = (self.on_download.clone(), source.to_owned());
-        let progress = Arc::new(move |Progress { file, done_bytes, total_bytes }: Progress<'_>| {
-            if let Some(observer) = &observer {
-                observer(Download { source: &name, file, done_bytes, total_bytes });
+        let progress = |Progress { file, done_bytes, total_bytes }: Progress<'_>| {
+            if let Some(observer) = &self.on_download {
+                observer(Download { source, file, done_bytes, total_bytes });
             }
-        });
-        let path = bulkhead_models::fetch(source, revision, files, progress)?;
+        };
+        let hub = Hub { check_config: bulkhead_model::check_config, ..Hub::from_env() };
+        let path = hub.fetch(source, revision, files, &progress)?;
         Ok(path.canonicalize().unwrap_or(path))
     }
 }
@@ -95,7 +104,7 @@ impl Inspected {
     pub fn template_model(&self, lexicon: &Lexicon) -> Arc<TemplateModel> {
         let describe = || {
             let vocabulary = lexicon.vocabulary();
-            let spell = |&token| String::from_utf8_lossy(vocabulary.spell(token)).into_owned();
+            let spell = |&token| String::from_utf8_lossy(vocabulary.token_bytes(token)).into_owned();
             Arc::new(TemplateModel {
                 chat_template: self.manifest.chat_template.clone(),
                 named_tokens: self.manifest.named_tokens.clone(),

@@ -10,20 +10,20 @@ mod weights;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
-use bulkhead_models::Files;
+use bulkhead_hub::Files;
 use bulkhead_scheduler::{Key, Policy, Residency};
+use entry::Sight;
+use store::{Revision, Store};
+
+use crate::driver::Driver;
+use crate::error::quoted;
+use crate::{Config, Error, ErrorKind};
 
 pub(crate) use entry::Entry;
 pub(crate) use inspect::{Inspected, Inspector};
 pub use options::{DType, ModelOptions, Quantize};
 pub(crate) use sharing::Turn;
 pub(crate) use weights::{Candidate, Weights};
-
-use crate::driver::Driver;
-use crate::error::quoted;
-use crate::{Config, Error, ErrorKind};
-use entry::Sight;
-use store::{Revision, Store};
 
 const MAX_NAMES_IN_MESSAGE: usize = 50;
 

@@ -153,7 +153,7 @@ fn check_name(name: &str) -> Result<(), Error> {
     Err(Error::invalid("name", format!("must {rule}, but is {}", quoted(name))))
 }
 
-impl From<DType> for bulkhead_models::DType {
+impl From<DType> for bulkhead_model::DType {
     fn from(dtype: DType) -> Self {
         match dtype {
             DType::Bf16 => Self::Bf16,

@@ -1,8 +1,9 @@
 //! A checkpoint's weights: which devices they may go to, and what they would cost there.
 
 use std::path::Path;
+use std::sync::Arc;
 
-use bulkhead_models::{Checkpoint, LoadOptions, PAGE_TOKENS, Runtime, bench};
+use bulkhead_model::{Checkpoint, LoadOptions, PAGE_TOKENS, Runtime, bench};
 use bulkhead_scheduler::{DeviceId, Key, Kind, Need};
 
 use super::inspect::{Inspector, key};
@@ -25,7 +26,7 @@ pub(crate) struct Weights {
 /// A device that could hold the weights.
 pub(crate) struct Candidate {
     pub device: Device,
-    pub runtime: Runtime,
+    pub runtime: Arc<dyn Runtime>,
     pub options: LoadOptions,
     pub need: Need,
     pub page_bytes: u64,
@@ -52,7 +53,7 @@ impl Inspector {
                 .and_text(" give this model a `dtype`"));
         }
 
-        if gpus.iter().any(|gpu| !checkpoint.runs_on(&gpu.runtime)) {
+        if gpus.iter().any(|gpu| !checkpoint.runs_on(&*gpu.runtime)) {
             if device != Device::Auto {
                 let problem =
                     format!("is {device}, but {source} runs only on the CPU; leave it out, or set it to cpu");
@@ -61,10 +62,12 @@ impl Inspector {
             tracing::warn!(model = source, "the model goes to the CPU, since no GPU can run it");
             gpus.clear();
         }
-        let mut devices: Vec<_> =
-            gpus.iter().map(|gpu| (gpu.id, gpu.name, &gpu.runtime, GPU_PREFILL_TOKENS)).collect();
+        let mut devices: Vec<_> = gpus
+            .iter()
+            .map(|gpu| (gpu.id, gpu.name, gpu.runtime.clone() as Arc<dyn Runtime>, GPU_PREFILL_TOKENS))
+            .collect();
         if !matches!(device, Device::Cuda(_)) {
-            devices.push((DeviceId::HOST, Device::Cpu, &self.devices.cpu, CPU_PREFILL_TOKENS));
+            devices.push((DeviceId::HOST, Device::Cpu, self.devices.cpu.clone(), CPU_PREFILL_TOKENS));
         }
 
         let key = key(fingerprint, (dtype, q8, devices.iter().map(|&(id, ..)| id).collect::<Vec<_>>()));
@@ -72,7 +75,7 @@ impl Inspector {
             let step_sequences = self.max_batch_size;
             let step_tokens = step_sequences + prefill_tokens.end();
             let options = LoadOptions { dtype: Some(dtype), q8, step_tokens, step_sequences };
-            let footprint = checkpoint.footprint(runtime, options);
+            let footprint = checkpoint.footprint(&*runtime, options);
             let kind = Kind::Model {
                 device: id,
                 workspace_bytes: footprint.workspace_bytes,
@@ -80,7 +83,7 @@ impl Inspector {
                 page_bytes: footprint.page_bytes,
             };
             let need = Need { key, kind, bytes: footprint.weights_bytes };
-            Candidate { device, runtime: runtime.clone(), options, need, page_bytes: footprint.page_bytes }
+            Candidate { device, runtime, options, need, page_bytes: footprint.page_bytes }
         });
         Ok(Weights { source, key, candidates: candidates.collect(), checkpoint })
     }
@@ -114,13 +117,13 @@ impl Weights {
         let (checkpoint, &Candidate { ref runtime, options, .. }) = (&self.checkpoint, &self.candidates[0]);
         let prefill_tokens = options.step_tokens - options.step_sequences;
         Ok(match long_tokens {
-            None => bench::engine(checkpoint, runtime, options, prefill_tokens),
-            Some(tokens) => bench::long_context(checkpoint, runtime, options, prefill_tokens, tokens),
+            None => bench::engine(checkpoint, &**runtime, options, prefill_tokens),
+            Some(tokens) => bench::long_context(checkpoint, &**runtime, options, prefill_tokens, tokens),
         }?)
     }
 
     pub fn limits(&self, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
         let Candidate { runtime, options, .. } = &self.candidates[0];
-        Ok(bench::limits(&self.checkpoint, runtime, *options, long_tokens)?)
+        Ok(bench::limits(&self.checkpoint, &**runtime, *options, long_tokens)?)
     }
 }

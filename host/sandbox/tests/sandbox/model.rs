@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use bulkhead_models::{Files, Manifest, fetch};
 use bulkhead_sandbox::{Encoder, FilterRequest, TemplateModel, Token, Tokenizer, Vocabulary};
+use bulkhead_tokenizer::Manifest;
 
 pub struct Model {
     pub tokenizer: Tokenizer,
@@ -14,11 +14,18 @@ pub struct Model {
 
 pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
     // The Hub's client blocks, which it may not do on a runtime's thread.
-    let download = || fetch("HuggingFaceTB/SmolLM2-135M-Instruct", None, Files::Tokenizer, Arc::new(|_| {}));
+    let download = || {
+        bulkhead_hub::Hub::from_env().fetch(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            None,
+            bulkhead_hub::Files::Tokenizer,
+            &|_| {},
+        )
+    };
     let manifest = Manifest::read(&std::thread::spawn(download).join().unwrap().unwrap()).unwrap();
     let tokenizer = manifest.load_tokenizer().unwrap();
     let words = tokenizer.vocabulary().clone();
-    let spell = |&token| String::from_utf8_lossy(words.spell(token)).into_owned();
+    let spell = |&token| String::from_utf8_lossy(words.token_bytes(token)).into_owned();
     let (special, end) = (words.special.clone(), manifest.end_tokens.clone());
     let vocabulary =
         Vocabulary::new(words.bytes.clone(), words.offsets.clone(), special.clone(), end.clone());
@@ -34,7 +41,7 @@ pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
     }
 });
 
-struct ModelEncoder(bulkhead_models::Tokenizer);
+struct ModelEncoder(bulkhead_tokenizer::Tokenizer);
 
 impl Encoder for ModelEncoder {
     fn encode(&self, bytes: &[u8]) -> Vec<Token> {

@@ -1,0 +1,154 @@
+//! Every tensor that a checkpoint's files hold, and where.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use bulkhead_kernels::DType;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use crate::entry::{Entry, Kind, Location, MAX_TENSORS};
+use crate::error::Error;
+use crate::files::{self, SETTINGS_LIMIT_BYTES, Stamp, WEIGHTS, WEIGHTS_INDEX};
+use crate::foreign;
+use crate::gguf::header::Header;
+
+const MAX_SHARDS: usize = 512;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_RANK: usize = 8;
+
+/// The tensors in a checkpoint's files, by name.
+pub struct Catalog {
+    pub(crate) files: Vec<Stamp>,
+    /// The file to blame for a tensor that is missing.
+    pub listing: PathBuf,
+    pub(crate) entries: HashMap<String, Entry>,
+}
+
+impl Catalog {
+    /// Lists the tensors of a GGUF file, whose stamp was taken before its header was read.
+    pub fn of_gguf(file: Stamp, header: Header) -> Self {
+        Self { files: vec![file], listing: header.path, entries: header.tensors }
+    }
+
+    /// Reads the headers of a folder's safetensors files.
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        let (listing, names) = match (folder.join(WEIGHTS), folder.join(WEIGHTS_INDEX)) {
+            (whole, _) if whole.exists() => (whole, BTreeSet::from([WEIGHTS.to_owned()])),
+            (_, index) if index.exists() => (index.clone(), shard_names(&index)?),
+            _ => return Err(foreign::lacks(folder, WEIGHTS)),
+        };
+        let files = names.iter().map(|name| Stamp::of(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
+
+        let mut entries = HashMap::new();
+        for (file, Stamp { path, .. }) in files.iter().enumerate() {
+            let (header, data_start) = read_header(path)?;
+            // No model needs the others, which could fill any amount of memory.
+            let plausible = header
+                .tensors()
+                .into_iter()
+                .filter(|(name, info)| name.len() <= MAX_NAME_BYTES && info.shape.len() <= MAX_RANK);
+            for (name, info) in plausible {
+                let kind = match info.dtype {
+                    Dtype::BF16 => Kind::Float(DType::Bf16),
+                    Dtype::F16 => Kind::Float(DType::F16),
+                    Dtype::F32 => Kind::Float(DType::F32),
+                    Dtype::I32 => Kind::I32,
+                    other => Kind::Other(other),
+                };
+                let location = Location { file, offset_bytes: data_start + info.data_offsets.0 as u64 };
+                entries.insert(name, Entry { location, shape: info.shape.clone(), kind });
+            }
+            if entries.len() > MAX_TENSORS {
+                return Err(Error::in_file(&listing, format!("there are more than {MAX_TENSORS} tensors")));
+            }
+        }
+        if entries.keys().any(|name| name.ends_with(".q_invperm")) {
+            return Err(Error::in_file(&listing, foreign::exl2()));
+        }
+        Ok(Self { files, listing, entries })
+    }
+
+    /// Whether there is a tensor of this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// A vector counts as a matrix of one column.
+    pub(super) fn find(&self, name: &str, shape: [usize; 2]) -> Result<(Location, &Kind), Error> {
+        let missing = || Error::in_file(&self.listing, format!("the tensor {name} is missing"));
+        let Entry { location, shape: found, kind } = self.entries.get(name).ok_or_else(missing)?;
+        let wanted = if shape[1] == 1 && found.len() == 1 { &shape[..1] } else { &shape };
+        if found != wanted {
+            return Err(self.fault(
+                *location,
+                name,
+                format!("has the shape {found:?}, but the settings give it {wanted:?}"),
+            ));
+        }
+        Ok((*location, kind))
+    }
+
+    pub(super) fn fault(&self, location: Location, name: &str, cause: String) -> Error {
+        Error::in_file(&self.files[location.file].path, format!("the tensor {name} {cause}"))
+    }
+}
+
+/// The files that an index names. They lie beside it, so an index cannot lead anywhere else.
+pub fn shard_names(index: &Path) -> Result<BTreeSet<String>, Error> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: HashMap<String, String>,
+    }
+
+    let names: BTreeSet<String> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
+    if let Some(name) =
+        names.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(".safetensors"))
+    {
+        return Err(Error::in_file(
+            index,
+            format!("{name:?} is not the name of a safetensors file beside it"),
+        ));
+    }
+    if names.len() > MAX_SHARDS {
+        return Err(Error::in_file(
+            index,
+            format!("it names {} files, and the limit is {MAX_SHARDS}", names.len()),
+        ));
+    }
+    Ok(names)
+}
+
+/// A file's header, and the offset of the data that follows it.
+fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
+    let (mut file, file_bytes) = files::open_within(path, u64::MAX)?;
+    let mut read = |bytes: &mut [u8]| {
+        file.read_exact(bytes)
+            .map_err(|cause| Error::in_file(path, format!("the header is cut short: {cause}")))
+    };
+    let mut prefix = [0; 8];
+    read(&mut prefix)?;
+    let header_bytes = u64::from_le_bytes(prefix);
+    if header_bytes > SETTINGS_LIMIT_BYTES {
+        return Err(Error::in_file(
+            path,
+            format!("it is not a safetensors file: its header would take {header_bytes} bytes"),
+        ));
+    }
+    let mut json = vec![0; header_bytes as usize];
+    read(&mut json)?;
+    // Parsing also checks that the tensors tile the data, each with as many bytes as its shape needs.
+    let header: Metadata = files::parse_json(path, &json)?;
+    let data_start = prefix.len() as u64 + header_bytes;
+    let needed_bytes = data_start.saturating_add(header.data_len() as u64);
+    if file_bytes != needed_bytes {
+        let state = if file_bytes < needed_bytes { "cut short" } else { "too long" };
+        return Err(Error::in_file(
+            path,
+            format!("the file is {state}: it has {file_bytes} bytes and should have {needed_bytes}"),
+        ));
+    }
+    Ok((header, data_start))
+}

@@ -1,0 +1,99 @@
+//! Reading a checkpoint's files without trusting them.
+
+use std::fs::{File, Metadata};
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use crate::error::Error;
+
+/// The architecture's settings.
+pub const CONFIG: &str = "config.json";
+/// The end tokens and the defaults for sampling.
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+/// The tokenizer.
+pub const TOKENIZER: &str = "tokenizer.json";
+/// The names of control tokens, and often the chat template.
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// Where older checkpoints name their control tokens.
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+/// Where newer checkpoints keep their chat template.
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The weights, if they are in one file.
+pub const WEIGHTS: &str = "model.safetensors";
+/// The list of shards, if the weights are in several files.
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The most that a file of settings, or the header of a file of weights, may hold.
+pub const SETTINGS_LIMIT_BYTES: u64 = 4 << 20;
+
+/// Reads a file of settings.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    parse_json(path, &read(path, SETTINGS_LIMIT_BYTES)?)
+}
+
+/// Reads a file of settings, or gives the default if there is no such file.
+pub fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
+    if path.exists() { read_json(path) } else { Ok(T::default()) }
+}
+
+pub(crate) fn parse_json<'a, T: serde::Deserialize<'a>>(path: &Path, json: &'a [u8]) -> Result<T, Error> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
+        .map_err(|cause| Error::in_file(path, cause))
+}
+
+/// Reads a whole file, unless it is larger than the limit.
+pub fn read(path: &Path, limit_bytes: u64) -> Result<Vec<u8>, Error> {
+    let (file, size_bytes) = open_within(path, limit_bytes)?;
+    let mut bytes = Vec::with_capacity(size_bytes as usize);
+    file.take(size_bytes).read_to_end(&mut bytes).map_err(|cause| Error::in_file(path, cause))?;
+    Ok(bytes)
+}
+
+/// Opens a regular file and gives its size. Opening a pipe would wait for ever.
+pub fn open_within(path: &Path, limit_bytes: u64) -> Result<(File, u64), Error> {
+    let size_bytes = regular_file(path)?.len();
+    if size_bytes > limit_bytes {
+        return Err(Error::in_file(
+            path,
+            format!("it has {size_bytes} bytes, and the limit is {limit_bytes}"),
+        ));
+    }
+    Ok((File::open(path).map_err(|cause| Error::in_file(path, cause))?, size_bytes))
+}
+
+fn regular_file(path: &Path) -> Result<Metadata, Error> {
+    match path.metadata() {
+        Ok(metadata) if metadata.is_file() => Ok(metadata),
+        Ok(_) => Err(Error::in_file(path, "it is not a regular file")),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Err(Error::in_file(path, "the file is missing")),
+        Err(cause) => Err(Error::in_file(path, cause)),
+    }
+}
+
+/// Enough about a file to tell that it has been replaced or written to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// The file.
+    pub path: PathBuf,
+    size_bytes: u64,
+    inode: u64,
+    /// Unlike the time of modification, the time of change cannot be set back.
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    /// Takes the stamp of a regular file.
+    pub fn of(path: &Path) -> Result<Self, Error> {
+        let metadata = regular_file(path)?;
+        let changed = (metadata.ctime(), metadata.ctime_nsec());
+        Ok(Self { path: path.to_owned(), size_bytes: metadata.len(), inode: metadata.ino(), changed })
+    }
+
+    /// Whether the file is still as it was when the stamp was taken.
+    pub fn is_current(&self) -> bool {
+        Self::of(&self.path).is_ok_and(|now| now == *self)
+    }
+}

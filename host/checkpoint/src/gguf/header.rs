@@ -1,0 +1,251 @@
+//! The header of a GGUF file: settings, and a list of tensors.
+//!
+//! candle's reader holds every array and allows a gigabyte for each value. This one stays within a
+//! few MiB, because it runs before anything is charged: it notes where arrays lie and reads them on demand.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_kernels::DType;
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+
+use crate::entry::{Entry, Kind, Location, MAX_TENSORS};
+use crate::error::{Error, unsupported};
+use crate::files::{self, SETTINGS_LIMIT_BYTES};
+use crate::gguf::blocks::{FLOATS, OTHERS, QUANTIZED};
+
+const HEADER_LIMIT_BYTES: u64 = 64 << 20;
+const MAX_KEYS: u64 = 1 << 12;
+const MAX_NAME_BYTES: u64 = 256;
+const MAX_DIMENSION: u64 = 1 << 24;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+/// The settings and the list of tensors at the start of a GGUF file.
+pub struct Header {
+    /// The file.
+    pub path: PathBuf,
+    /// An object of all the values that are not arrays.
+    pub settings: Value,
+    pub(crate) tensors: HashMap<String, Entry>,
+    /// Of the keys that start with `tokenizer.ggml.`, and their values.
+    pub tokenizer_digest: [u8; 32],
+    arrays: HashMap<String, Array>,
+}
+
+/// Where an array of the header lies in the file.
+#[derive(Clone, Copy)]
+pub struct Array {
+    element_type: u32,
+    /// The number of elements.
+    pub len: u64,
+    offset_bytes: u64,
+    /// The size of all the elements in the file.
+    pub size_bytes: u64,
+}
+
+struct Cursor {
+    file: BufReader<File>,
+    offset_bytes: u64,
+    hasher: Option<Sha256>,
+}
+
+impl Header {
+    /// Reads the header, and checks that every tensor lies within the file.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let (file, file_bytes) = files::open_within(path, u64::MAX)?;
+        let cursor = Cursor { file: BufReader::new(file), offset_bytes: 0, hasher: None };
+        Self::parse(path, cursor, file_bytes).map_err(|cause| Error::in_file(path, cause))
+    }
+
+    /// The names of all the tensors, in no order.
+    pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// A tensor's shape, with the slowest dimension first, or `None` if there is no such tensor.
+    pub fn tensor_shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|entry| &entry.shape[..])
+    }
+
+    /// Reads a small tensor. Gives `None` unless the tensor is a vector of `len` numbers in F32.
+    pub fn read_vector(&self, name: &str, len: usize) -> Result<Option<Vec<f32>>, Error> {
+        let is_vector = |entry: &&Entry| entry.shape == [len] && entry.kind == Kind::Float(DType::F32);
+        let Some(entry) = self.tensors.get(name).filter(is_vector) else { return Ok(None) };
+        let ((file, _), mut numbers) = (files::open_within(&self.path, u64::MAX)?, vec![0.0; len]);
+        let read = file.read_exact_at(bytemuck::cast_slice_mut(&mut numbers), entry.location.offset_bytes);
+        Ok(read.ok().map(|()| numbers))
+    }
+
+    /// Finds the array with this key.
+    pub fn array(&self, key: &str) -> Option<Array> {
+        self.arrays.get(key).copied()
+    }
+
+    /// The elements of an array, one at a time.
+    pub fn elements(&self, key: &str) -> Result<impl Iterator<Item = Result<Value, String>>, String> {
+        let Array { element_type, len, offset_bytes, .. } =
+            self.array(key).ok_or_else(|| format!("{key} is missing"))?;
+        let (mut file, _) = files::open_within(&self.path, u64::MAX).map_err(|cause| cause.to_string())?;
+        file.seek(SeekFrom::Start(offset_bytes)).map_err(|cause| cause.to_string())?;
+        let mut cursor = Cursor { file: BufReader::new(file), offset_bytes, hasher: None };
+        Ok((0..len).map(move |_| cursor.value(element_type)))
+    }
+
+    fn parse(path: &Path, mut cursor: Cursor, file_bytes: u64) -> Result<Self, String> {
+        if cursor.bytes() != Ok(*b"GGUF") {
+            return Err("it is not a GGUF file; for safetensors, give the folder".to_owned());
+        }
+        let version = cursor.u32()?;
+        if !(2..=3).contains(&version) {
+            return Err(format!(
+                "GGUF version {version} is not supported; the supported ones are 2 and 3, little-endian"
+            ));
+        }
+        let (tensor_count, key_count) =
+            (cursor.count("tensors", MAX_TENSORS as u64)?, cursor.count("keys", MAX_KEYS)?);
+
+        let (mut settings, mut arrays, mut hasher, mut kept_bytes) =
+            (Map::new(), HashMap::new(), Sha256::new(), 0);
+        for _ in 0..key_count {
+            let key = cursor.string(MAX_NAME_BYTES)?;
+            cursor.hasher = key.starts_with("tokenizer.ggml.").then(|| Sha256::new_with_prefix(&key));
+            match cursor.u32()? {
+                ARRAY => _ = arrays.insert(key, cursor.array()?),
+                value_type => {
+                    let value = cursor.value(value_type)?;
+                    kept_bytes += value.as_str().map_or(0, |text| text.len() as u64);
+                    settings.insert(key, value);
+                }
+            }
+            cursor.hasher.take().into_iter().for_each(|of_key| hasher.update(of_key.finalize()));
+            if kept_bytes > SETTINGS_LIMIT_BYTES {
+                return Err(format!("its settings take more than {SETTINGS_LIMIT_BYTES} bytes"));
+            }
+        }
+
+        let listed = (0..tensor_count).map(|_| cursor.tensor()).collect::<Result<Vec<_>, _>>()?;
+        let alignment = settings.get("general.alignment").map_or(Some(32), Value::as_u64);
+        let data_start =
+            alignment.and_then(|alignment| cursor.offset_bytes.checked_next_multiple_of(alignment));
+        let data_start = data_start.ok_or("general.alignment is not a positive number")?;
+        let mut tensors = HashMap::new();
+        for (name, mut entry, size_bytes) in listed {
+            entry.location.offset_bytes = entry.location.offset_bytes.saturating_add(data_start);
+            if entry.location.offset_bytes.saturating_add(size_bytes) > file_bytes {
+                return Err(format!(
+                    "the file is cut short: the tensor {name} ends past its {file_bytes} bytes"
+                ));
+            }
+            tensors.insert(name, entry);
+        }
+        let (settings, tokenizer_digest) = (settings.into(), hasher.finalize().into());
+        Ok(Self { path: path.to_owned(), settings, tensors, tokenizer_digest, arrays })
+    }
+}
+
+impl Cursor {
+    /// Its name, where it lies in the data, and its size.
+    fn tensor(&mut self) -> Result<(String, Entry, u64), String> {
+        let (name, rank) = (self.string(MAX_NAME_BYTES)?, self.u32()?);
+        if !(1..=4).contains(&rank) {
+            return Err(format!("the tensor {name} has {rank} dimensions"));
+        }
+        let lengths = (0..rank)
+            .map(|_| self.count("entries in a tensor's dimension", MAX_DIMENSION).map(|len| len as usize));
+        // The file has the fastest dimension first.
+        let mut shape = lengths.collect::<Result<Vec<_>, _>>()?;
+        let (columns, rows) =
+            (shape[0], shape[1..].iter().fold(1, |rows: u64, &len| rows.saturating_mul(len as u64)));
+        shape.reverse();
+        let kind = tensor_kind(self.u32()?).map_err(|cause| format!("in the tensor {name}, {cause}"))?;
+        let row_bytes = match kind {
+            Kind::Blocks(blocks) if columns.is_multiple_of(blocks.columns) => blocks.row_bytes(columns),
+            Kind::Float(dtype) => columns * dtype.size_bytes(),
+            _ => return Err(format!("the rows of the tensor {name} are not whole blocks of {kind}")),
+        };
+        let location = Location { file: 0, offset_bytes: u64::from_le_bytes(self.bytes()?) };
+        Ok((name, Entry { location, shape, kind }, rows.saturating_mul(row_bytes as u64)))
+    }
+
+    fn array(&mut self) -> Result<Array, String> {
+        let (element_type, len) = (self.u32()?, self.count("elements in an array", MAX_DIMENSION)?);
+        let offset_bytes = self.offset_bytes;
+        (0..len).try_for_each(|_| self.value(element_type).map(drop))?;
+        Ok(Array { element_type, len, offset_bytes, size_bytes: self.offset_bytes - offset_bytes })
+    }
+
+    fn value(&mut self, value_type: u32) -> Result<Value, String> {
+        Ok(match value_type {
+            0 => u8::from_le_bytes(self.bytes()?).into(),
+            1 => i8::from_le_bytes(self.bytes()?).into(),
+            2 => u16::from_le_bytes(self.bytes()?).into(),
+            3 => i16::from_le_bytes(self.bytes()?).into(),
+            4 => self.u32()?.into(),
+            5 => i32::from_le_bytes(self.bytes()?).into(),
+            6 => f32::from_le_bytes(self.bytes()?).into(),
+            7 => (self.bytes()? != [0]).into(),
+            STRING => self.string(SETTINGS_LIMIT_BYTES)?.into(),
+            10 => u64::from_le_bytes(self.bytes()?).into(),
+            11 => i64::from_le_bytes(self.bytes()?).into(),
+            12 => f64::from_le_bytes(self.bytes()?).into(),
+            other => {
+                return Err(format!("the header has a value of type {other}, which cannot be read there"));
+            }
+        })
+    }
+
+    fn string(&mut self, limit_bytes: u64) -> Result<String, String> {
+        let mut bytes = vec![0; self.count("bytes in a string", limit_bytes)? as usize];
+        self.fill(&mut bytes)?;
+        Ok(String::from_utf8(bytes)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+    }
+
+    fn count(&mut self, what: &str, limit: u64) -> Result<u64, String> {
+        match u64::from_le_bytes(self.bytes()?) {
+            count if count <= limit => Ok(count),
+            count => Err(format!("it has {count} {what}, and the limit is {limit}")),
+        }
+    }
+
+    fn u32(&mut self) -> Result<u32, String> {
+        self.bytes().map(u32::from_le_bytes)
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N], String> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
+    }
+
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<(), String> {
+        self.offset_bytes += bytes.len() as u64;
+        if self.offset_bytes > HEADER_LIMIT_BYTES {
+            return Err(format!("its header takes more than {HEADER_LIMIT_BYTES} bytes"));
+        }
+        self.file.read_exact(bytes).map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof => "the header is cut short".to_owned(),
+            _ => cause.to_string(),
+        })?;
+        self.hasher.iter_mut().for_each(|hasher| hasher.update(&*bytes));
+        Ok(())
+    }
+}
+
+/// The type with this number.
+fn tensor_kind(id: u32) -> Result<Kind, String> {
+    let float = FLOATS.iter().find(|float| float.0 == id).map(|float| Kind::Float(float.2));
+    float.or(QUANTIZED.iter().find(|known| known.0 == id).map(|known| Kind::Blocks(known.1))).ok_or_else(
+        || {
+            let name =
+                OTHERS.iter().find(|other| other.0 == id).map_or(id.to_string(), |other| other.1.to_owned());
+            let supported =
+                FLOATS.map(|float| float.1).into_iter().chain(QUANTIZED.map(|known| known.1.name));
+            unsupported("the type", &name, supported)
+        },
+    )
+}

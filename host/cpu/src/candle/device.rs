@@ -1,0 +1,71 @@
+//! candle's CPU device, and the threads that go with it.
+
+use bulkhead_checkpoint::{Reader, Submatrix};
+use bulkhead_kernels::{map_large_allocations, trim_heap};
+use bulkhead_model::Error;
+use candle_core::Tensor;
+
+/// The threads that candle's operations run on.
+pub(crate) struct CandleThreads {
+    pool: rayon::ThreadPool,
+}
+
+impl CandleThreads {
+    pub(crate) fn new(threads: usize) -> Result<Self, Error> {
+        map_large_allocations();
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|i| format!("compute-{i}"))
+            .build();
+        let pool =
+            pool.map_err(|cause| Error::Internal(format!("cannot start {threads} threads: {cause}")))?;
+        Ok(Self { pool })
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.pool.current_num_threads()
+    }
+
+    /// A matrix in `f32`, whatever its submatrices are encoded in.
+    pub(crate) fn matrix(&self, submatrices: &[Submatrix], reader: &Reader<'_>) -> Result<Tensor, Error> {
+        let (mut numbers, len) =
+            (Vec::new(), submatrices.iter().map(|submatrix| submatrix.fused.element_count()).sum());
+        numbers.try_reserve_exact(len).map_err(|cause| Error::no_memory(cause.into()))?;
+        for submatrix in submatrices {
+            let (start, columns) = (numbers.len(), submatrix.fused.columns);
+            numbers.resize(start + submatrix.fused.element_count(), 0.0f32);
+            reader.fill(
+                vec![(submatrix, bytemuck::cast_slice_mut(&mut numbers[start..]))],
+                |_| columns * size_of::<f32>(),
+                |_, rows, out| submatrix.encoding.widen(rows, bytemuck::cast_slice_mut(out)),
+            )?;
+            let Some(order) = reader.column_order(submatrix)? else { continue };
+            for row in numbers[start..].chunks_mut(columns) {
+                order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
+            }
+        }
+        self.run(|device| Tensor::from_vec(numbers, ((), submatrices[0].fused.columns), device))
+    }
+
+    pub(crate) fn vector(&self, numbers: Vec<f32>) -> Result<Tensor, Error> {
+        self.run(|device| Tensor::new(numbers, device))
+    }
+
+    pub(crate) fn run<T: Send>(
+        &self,
+        f: impl FnOnce(&candle_core::Device) -> candle_core::Result<T> + Send,
+    ) -> Result<T, Error> {
+        let result = self.pool.install(|| f(&candle_core::Device::Cpu));
+        result.map_err(|cause| Error::Internal(format!("candle failed: {cause}")))
+    }
+}
+
+/// Gives back the memory of the tensors that are declared before it. They live on the heap, which keeps
+/// what is freed unless it is told not to.
+pub(crate) struct TrimHeap;
+
+impl Drop for TrimHeap {
+    fn drop(&mut self) {
+        trim_heap();
+    }
+}

@@ -1,0 +1,161 @@
+//! Pages as tensors, and the tensor operations that write them and attend over them.
+
+use std::ops::Range;
+
+use bulkhead_kernels::{Bias, Heads, Span};
+use bulkhead_model::PAGE_TOKENS;
+use bulkhead_model::backend::AttentionParams;
+use candle_core::{D, DType, Result, Tensor};
+
+use crate::candle::device::TrimHeap;
+
+/// Rows are in this type between products, whatever the weights are in.
+pub(super) const COMPUTE: DType = DType::F32;
+
+/// Attention takes this many pages at a time, so that its memory does not grow with the context.
+pub(super) const BLOCK_PAGES: usize = 8;
+
+const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
+
+pub(crate) struct Page {
+    /// A row for each layer and token, which holds the keys and then the values.
+    pub(super) keys_values: Tensor,
+    /// A row for each token, if the model has an encoder.
+    pub(super) saved: Option<Tensor>,
+    pub(super) _trim: TrimHeap,
+}
+
+impl Page {
+    pub(super) fn saved(&self) -> &Tensor {
+        self.saved.as_ref().expect("only an encoder saves rows")
+    }
+}
+
+/// A page is one tensor, so values are as wide as keys.
+pub(super) fn kv_dtype(heads: Heads) -> DType {
+    if heads.wide_keys { COMPUTE } else { DType::F16 }
+}
+
+/// Each span with its rows of `x`.
+fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> Result<Vec<(&'a Span, Tensor)>> {
+    let mut end = 0;
+    let rows = spans.iter().map(|span| {
+        end += span.rows;
+        Ok((span, x.narrow(0, end - span.rows, span.rows)?))
+    });
+    rows.collect()
+}
+
+/// A span, cut where its pages end: each piece's page, its place in that, and its rows in the span.
+pub(super) fn pieces<'a>(
+    span: &'a Span,
+    pages: &'a [Page],
+) -> impl Iterator<Item = (&'a Page, usize, Range<usize>)> {
+    let end = span.position + span.rows;
+    (span.position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)).map(move |index| {
+        let positions = span.position.max(index * PAGE_TOKENS)..end.min((index + 1) * PAGE_TOKENS);
+        let rows = positions.start - span.position..positions.end - span.position;
+        (&pages[span.table[index]], positions.start % PAGE_TOKENS, rows)
+    })
+}
+
+pub(super) fn store_spans(
+    heads: Heads,
+    x: &Tensor,
+    layer: usize,
+    spans: &[Span],
+    pages: &[Page],
+) -> Result<()> {
+    let (width, largest) = (2 * heads.kv * heads.dim, half::f16::MAX.to_f32());
+    let keys_values =
+        x.narrow(1, x.dim(1)? - width, width)?.clamp(-largest, largest)?.to_dtype(kv_dtype(heads))?;
+    for (span, keys_values) in by_span(&keys_values, spans)? {
+        for (page, offset, rows) in pieces(span, pages) {
+            let piece = keys_values.narrow(0, rows.start, rows.len())?;
+            page.keys_values.slice_set(&piece, 0, layer * PAGE_TOKENS + offset)?;
+        }
+    }
+    Ok(())
+}
+
+/// What attention needs of a model.
+pub(super) struct PagedAttention<'a> {
+    pub heads: Heads,
+    pub vectors: &'a [Tensor],
+}
+
+impl PagedAttention<'_> {
+    pub(super) fn attend_spans(
+        &self,
+        how: AttentionParams<'_>,
+        x: &Tensor,
+        spans: &[Span],
+        pages: &[Page],
+    ) -> Result<Tensor> {
+        let queries = by_span(&x.narrow(1, 0, self.heads.queries * self.heads.dim)?, spans)?;
+        let parts = queries.iter().map(|(span, q)| self.attend_span(how, q, span, pages));
+        Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// Attention for one span, with a running softmax over blocks of pages.
+    fn attend_span(
+        &self,
+        how: AttentionParams<'_>,
+        q: &Tensor,
+        span: &Span,
+        pages: &[Page],
+    ) -> Result<Tensor> {
+        let Heads { queries, kv, dim, .. } = self.heads;
+        // The heads that share a KV head become more rows of its one product.
+        let q = q.reshape((span.rows, queries, dim))?.transpose(0, 1)?.reshape((kv, (), dim))?;
+        let first = how.window.keys(span, span.position).start / BLOCK_TOKENS * BLOCK_TOKENS;
+        let end = how.window.keys(span, span.position + span.rows - 1).end;
+
+        let mut out = q.zeros_like()?;
+        let mut sum = out.sum_keepdim(D::Minus1)?;
+        let mut max = (&sum + f64::from(f32::MIN))?;
+        for start in (first..end).step_by(BLOCK_TOKENS) {
+            let keys = start..end.min(start + BLOCK_TOKENS);
+            let table = &span.table[start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)];
+            let parts = table
+                .iter()
+                .map(|&page| pages[page].keys_values.narrow(0, how.layer * PAGE_TOKENS, PAGE_TOKENS));
+            let held = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.narrow(0, 0, keys.len())?;
+            let held =
+                held.to_dtype(COMPUTE)?.reshape((keys.len(), 2 * kv, dim))?.transpose(0, 1)?.contiguous()?;
+
+            let scores = self.bias_and_mask(how, q.matmul(&held.narrow(0, 0, kv)?.t()?)?, span, keys)?;
+            let new_max = scores.max_keepdim(D::Minus1)?.maximum(&max)?;
+            let weights = scores.broadcast_sub(&new_max)?.exp()?;
+            let correction = (max - &new_max)?.exp()?;
+            sum = ((sum * &correction)? + weights.sum_keepdim(D::Minus1)?)?;
+            out = (out.broadcast_mul(&correction)? + weights.matmul(&held.narrow(0, kv, kv)?)?)?;
+            max = new_max;
+        }
+        out.broadcast_div(&sum)?
+            .reshape((queries, span.rows, dim))?
+            .transpose(0, 1)?
+            .reshape((span.rows, queries * dim))
+    }
+
+    fn bias_and_mask(
+        &self,
+        how: AttentionParams<'_>,
+        products: Tensor,
+        span: &Span,
+        keys: Range<usize>,
+    ) -> Result<Tensor> {
+        let (device, shape, queries) = (products.device(), products.shape(), self.heads.queries);
+        let pairs = (span.position..span.position + span.rows)
+            .flat_map(|query| keys.clone().map(move |key| (query, key)));
+        let mut scores = products.reshape((queries, ()))?;
+        if let Some(bias) = how.bias {
+            let buckets = pairs.clone().map(|(query, key)| Bias::bucket(&bias.buckets, query, key));
+            let weights = self.vectors[bias.weights.0].reshape(((), queries))?;
+            scores = (scores + weights.index_select(&Tensor::from_iter(buckets, device)?, 0)?.t()?)?;
+        }
+        let mask = pairs
+            .map(|(query, key)| if how.window.keys(span, query).contains(&key) { 0.0 } else { f32::MIN });
+        (scores * f64::from(how.scale))?.broadcast_add(&Tensor::from_iter(mask, device)?)?.reshape(shape)
+    }
+}

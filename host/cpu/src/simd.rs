@@ -1,0 +1,298 @@
+//! The back end on Bulkhead's own kernels, with everything large in mappings of its own.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bulkhead_checkpoint::{Reader, Submatrix};
+use bulkhead_kernels::{
+    Activation, Attention, Bias, Block, Encoding, Heads, Kernels, Matrix, Normalization, Pool, Span,
+};
+use bulkhead_model::architecture::Architecture;
+use bulkhead_model::backend::AttentionParams;
+use bulkhead_model::weights::{MatrixId, VectorId};
+use bulkhead_model::{DType, Error, Footprint, PAGE_TOKENS, Token};
+use parking_lot::Mutex;
+
+use crate::unfused::operations::Operations;
+use crate::unfused::workspace::workspace_bytes;
+
+/// Allows for what lives on the heap and on stacks: tables, names, task lists and the like.
+const BOOKKEEPING_BYTES: usize = 1 << 20;
+
+/// Allows for a page's entries in the tables of the model and of a pass.
+const PAGE_ENTRIES_BYTES: usize = 256;
+
+pub(crate) struct SimdOps {
+    kernels: Arc<Kernels>,
+    heads: Heads,
+    page_bytes: usize,
+    saved_width: usize,
+    /// Every matrix, packed, in one mapping so that all but its last page can be huge.
+    packed: Block,
+    /// For each matrix, those of its submatrices.
+    matrices: Vec<Vec<PackedSubmatrix>>,
+    vectors: Vec<Vec<f32>>,
+    scratch: Mutex<Block>,
+}
+
+/// Where a submatrix lies in `packed`, and in its matrix.
+struct PackedSubmatrix {
+    offset_bytes: usize,
+    encoding: Encoding,
+    rows: Range<usize>,
+    columns: usize,
+    column_order: Option<Vec<u32>>,
+}
+
+pub(crate) struct Rows {
+    block: Block,
+    rows: usize,
+    width: usize,
+}
+
+impl SimdOps {
+    pub(crate) fn footprint(
+        model: &Architecture,
+        submatrices: &[Vec<Submatrix>],
+        step_tokens: usize,
+    ) -> Footprint {
+        let scratch_bytes = Block::resident_bytes(scratch_bytes(model, step_tokens));
+        let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
+        let orders_bytes: usize = shuffled.map(|submatrix| submatrix.fused.columns * size_of::<u32>()).sum();
+        Footprint {
+            weights_bytes: (Block::resident_bytes(packed_bytes(submatrices))
+                + orders_bytes
+                + model.weights.vectors_bytes()) as u64,
+            workspace_bytes: (workspace_bytes(model.shape, step_tokens) + scratch_bytes + BOOKKEEPING_BYTES)
+                as u64,
+            page_bytes: (Block::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
+            host_bytes: 0,
+        }
+    }
+
+    pub(crate) fn load(
+        kernels: Arc<Kernels>,
+        model: &Architecture,
+        step_tokens: usize,
+        reader: &Reader<'_>,
+    ) -> Result<Self, Error> {
+        let mut packed = Block::huge(packed_bytes(reader.submatrices)).map_err(Error::no_memory)?;
+        let (mut matrices, mut targets) = (Vec::new(), Vec::new());
+        let (mut rest, mut offset_bytes) = (packed.get_mut::<u8>(), 0);
+        for submatrices in reader.submatrices {
+            let mut of_matrix: Vec<PackedSubmatrix> = Vec::new();
+            for submatrix @ &Submatrix { ref fused, encoding, .. } in submatrices {
+                let first_row = of_matrix.last().map_or(0, |entry| entry.rows.end);
+                let (rows, column_order) =
+                    (first_row..first_row + fused.rows(), reader.column_order(submatrix)?);
+                of_matrix.push(PackedSubmatrix {
+                    offset_bytes,
+                    encoding,
+                    rows,
+                    columns: fused.columns,
+                    column_order,
+                });
+                let target;
+                (target, rest) = rest.split_at_mut(submatrix_bytes(submatrix));
+                offset_bytes += target.len();
+                targets.push((submatrix, target));
+            }
+            matrices.push(of_matrix);
+        }
+        reader.fill(
+            targets,
+            |submatrix| submatrix.encoding.packed_row_bytes(submatrix.fused.columns),
+            |submatrix, rows, panels| Matrix::pack(submatrix.encoding, submatrix.fused.columns, rows, panels),
+        )?;
+
+        Ok(Self {
+            kernels,
+            heads: model.shape.heads,
+            page_bytes: page_bytes(model),
+            saved_width: model.saved_width(),
+            packed,
+            matrices,
+            vectors: model.weights.read_vectors(reader)?,
+            scratch: Mutex::new(Block::new(scratch_bytes(model, step_tokens)).map_err(Error::no_memory)?),
+        })
+    }
+
+    fn submatrix<'a>(&'a self, entry: &'a PackedSubmatrix) -> Matrix<'a> {
+        Matrix::new(entry.encoding, entry.rows.len(), entry.columns, &self.packed.get()[entry.offset_bytes..])
+            .starting_at(entry.rows.start)
+            .with_column_order(entry.column_order.as_deref())
+    }
+
+    /// The page of each of a span's rows, and the numbers of it that hold the saved row.
+    fn saved_rows(&self, span: &Span) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let first = self.page_bytes / size_of::<f32>() - PAGE_TOKENS * self.saved_width;
+        (span.position..span.position + span.rows).map(move |position| {
+            let start = first + position % PAGE_TOKENS * self.saved_width;
+            (span.table[position / PAGE_TOKENS], start..start + self.saved_width)
+        })
+    }
+}
+
+fn submatrix_bytes(submatrix: &Submatrix) -> usize {
+    Matrix::size_bytes(submatrix.encoding, submatrix.fused.rows(), submatrix.fused.columns)
+}
+
+fn packed_bytes(submatrices: &[Vec<Submatrix>]) -> usize {
+    submatrices.iter().flatten().map(submatrix_bytes).sum()
+}
+
+/// The saved rows come after the keys and values.
+fn page_bytes(model: &Architecture) -> usize {
+    model.shape.heads.page_bytes(model.shape.layers) + PAGE_TOKENS * model.saved_width() * size_of::<f32>()
+}
+
+/// Room for the widest input of a matrix, rounded to bf16 or to bytes.
+fn scratch_bytes(model: &Architecture, step_tokens: usize) -> usize {
+    let widest = model.weights.matrices.iter().map(|fused| fused.columns).max().unwrap_or(0);
+    step_tokens * widest * DType::Bf16.size_bytes()
+}
+
+impl Rows {
+    fn get(&self) -> &[f32] {
+        &self.block.get()[..self.rows * self.width]
+    }
+
+    fn get_mut(&mut self) -> &mut [f32] {
+        self.resize(self.rows, self.width)
+    }
+
+    fn resize(&mut self, rows: usize, width: usize) -> &mut [f32] {
+        (self.rows, self.width) = (rows, width);
+        &mut self.block.get_mut()[..rows * width]
+    }
+}
+
+impl Operations for SimdOps {
+    type Rows = Rows;
+    type Page = Block;
+
+    fn rows(&self, rows: usize, width: usize) -> Result<Rows, Error> {
+        Ok(Rows {
+            block: Block::huge(rows * width * size_of::<f32>()).map_err(Error::no_memory)?,
+            rows: 0,
+            width,
+        })
+    }
+
+    fn page(&self) -> Result<Block, Error> {
+        Block::populated(self.page_bytes).map_err(Error::no_memory)
+    }
+
+    fn pool(&self) -> Option<&Pool> {
+        Some(&self.kernels.pool)
+    }
+
+    fn write(&self, numbers: &[f32], width: usize, out: &mut Rows) -> Result<(), Error> {
+        out.resize(numbers.len() / width, width).copy_from_slice(numbers);
+        Ok(())
+    }
+
+    fn read<'a>(&self, x: &'a Rows) -> Result<Cow<'a, [f32]>, Error> {
+        Ok(Cow::Borrowed(x.get()))
+    }
+
+    fn select(&self, x: &Rows, rows: &[u32], out: &mut Rows) -> Result<(), Error> {
+        for (out, &row) in out.resize(rows.len(), x.width).chunks_mut(x.width).zip(rows) {
+            out.copy_from_slice(&x.get()[row as usize * x.width..][..x.width]);
+        }
+        Ok(())
+    }
+
+    fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Rows) -> Result<(), Error> {
+        let entry = &self.matrices[table.0][0];
+        self.kernels.embed(self.submatrix(entry), tokens, out.resize(tokens.len(), entry.columns));
+        Ok(())
+    }
+
+    fn add(&self, x: &Rows, sum: &mut Rows) -> Result<(), Error> {
+        self.kernels.add(x.get(), x.width, sum.get_mut());
+        Ok(())
+    }
+
+    fn add_bias(&self, bias: VectorId, sum: &mut Rows) -> Result<(), Error> {
+        self.kernels.add(&self.vectors[bias.0], sum.width, sum.get_mut());
+        Ok(())
+    }
+
+    fn norm(&self, how: Normalization, x: &Rows, weight: VectorId, out: &mut Rows) -> Result<(), Error> {
+        self.kernels.norm(how, x.get(), &self.vectors[weight.0], out.resize(x.rows, x.width));
+        Ok(())
+    }
+
+    fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Rows) -> Result<(), Error> {
+        self.kernels.norm_heads(how, self.heads, &self.vectors[weights.0], qkv.get_mut());
+        Ok(())
+    }
+
+    fn linear(&self, x: &Rows, w: MatrixId, out: &mut Rows) -> Result<(), Error> {
+        let matrices = &self.matrices[w.0];
+        let out = out.resize(x.rows, matrices.iter().map(|entry| entry.rows.len()).sum());
+        for entry in matrices {
+            self.kernels.linear(x.get(), self.submatrix(entry), self.scratch.lock().get_mut(), out);
+        }
+        Ok(())
+    }
+
+    fn add_linear(&self, x: &Rows, w: MatrixId, sum: &mut Rows) -> Result<(), Error> {
+        for entry in &self.matrices[w.0] {
+            self.kernels.add_linear(
+                x.get(),
+                self.submatrix(entry),
+                self.scratch.lock().get_mut(),
+                sum.get_mut(),
+            );
+        }
+        Ok(())
+    }
+
+    fn activate(&self, function: Activation, x: &Rows, width: usize, out: &mut Rows) -> Result<(), Error> {
+        self.kernels.activate(function, x.get(), width, out.resize(x.rows, width));
+        Ok(())
+    }
+
+    fn rope(&self, rotations: &Rows, qkv: &mut Rows) -> Result<(), Error> {
+        self.kernels.rope(self.heads, rotations.get(), qkv.get_mut());
+        Ok(())
+    }
+
+    fn store(&self, x: &Rows, layer: usize, spans: &[Span], pages: &mut [Block]) -> Result<(), Error> {
+        self.kernels.store(self.heads, layer, spans, x.get(), pages);
+        Ok(())
+    }
+
+    fn attend(
+        &self,
+        how: AttentionParams<'_>,
+        x: &Rows,
+        spans: &[Span],
+        pages: &[Block],
+        out: &mut Rows,
+    ) -> Result<(), Error> {
+        let AttentionParams { layer, window, scale, bias } = how;
+        let bias = bias.map(|bias| Bias { buckets: &bias.buckets, weights: &self.vectors[bias.weights.0] });
+        let out = out.resize(x.rows, self.heads.queries * self.heads.dim);
+        self.kernels.attend(self.heads, Attention { layer, window, scale, bias }, spans, pages, x.get(), out);
+        Ok(())
+    }
+
+    fn save(&self, hidden: &Rows, span: &Span, pages: &mut [Block]) -> Result<(), Error> {
+        for (row, (page, numbers)) in hidden.get().chunks(self.saved_width).zip(self.saved_rows(span)) {
+            pages[page].get_mut()[numbers].copy_from_slice(row);
+        }
+        Ok(())
+    }
+
+    fn restore(&self, span: &Span, pages: &[Block], hidden: &mut Rows) -> Result<(), Error> {
+        let rows = hidden.resize(span.rows, self.saved_width).chunks_mut(self.saved_width);
+        for (row, (page, numbers)) in rows.zip(self.saved_rows(span)) {
+            row.copy_from_slice(&pages[page].get()[numbers]);
+        }
+        Ok(())
+    }
+}

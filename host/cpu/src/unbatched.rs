@@ -1,0 +1,156 @@
+//! candle-transformers' own models, for the families that the paged decoder does not describe.
+//!
+//! Such a model keeps one sequence's keys and values inside itself. So each sequence gets a clone,
+//! which shares the weights, and a pass runs them one at a time. Pages hold nothing: they are how
+//! the clone's memory is charged, and the first one's id is its name.
+//! They run only on the CPU.
+
+use std::collections::HashMap;
+use std::slice;
+use std::sync::Arc;
+
+use bulkhead_checkpoint::{Reader, Submatrix};
+use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
+use bulkhead_model::{
+    Chunk, Error, Footprint, Forward, LogitsBatch, LogitsRow, OnLogits, PAGE_TOKENS, Token, check_chunks,
+};
+use candle_core::{DType, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::{gemma2, starcoder2};
+use parking_lot::Mutex;
+
+use crate::candle::device::{CandleThreads, TrimHeap};
+use crate::candle::operations::CandleOps;
+
+/// How many copies of one layer's scores, and of its keys and values, can be resident at once.
+const LIVE_COPIES: usize = 4;
+
+#[derive(Clone)]
+enum Network {
+    Gemma2(gemma2::Model),
+    StarCoder2(starcoder2::Model),
+}
+
+pub(crate) struct UnbatchedModel {
+    architecture: Architecture,
+    step_tokens: usize,
+    device: Arc<CandleThreads>,
+    fresh: Network,
+    sequences: Mutex<HashMap<u32, Sequence>>,
+    _trim: TrimHeap,
+}
+
+struct Sequence {
+    network: Network,
+    len: usize,
+    _trim: TrimHeap,
+}
+
+impl UnbatchedModel {
+    pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
+        let (heads, mut footprint) = (model.shape.heads, CandleOps::footprint(model, step_tokens, threads));
+        // Attention is not tiled, and each query head gets a copy of its keys and values.
+        let per_key_bytes = LIVE_COPIES * heads.queries * (step_tokens + 2 * heads.dim) * size_of::<f32>();
+        footprint.workspace_bytes += (model.shape.context_tokens * per_key_bytes) as u64;
+        // Each step replaces the keys with a longer copy, and the heap keeps some of the old ones.
+        footprint.page_bytes += (3 * PAGE_TOKENS * kv_token_bytes(model) / 2) as u64;
+        footprint
+    }
+
+    pub(crate) fn load(
+        device: Arc<CandleThreads>,
+        family: &UnbatchedFamily,
+        model: &Architecture,
+        step_tokens: usize,
+        reader: &Reader<'_>,
+    ) -> Result<Self, Error> {
+        let _trim = TrimHeap;
+        let mut tensors = HashMap::new();
+        for submatrix in reader.submatrices.iter().flatten() {
+            for submatrix in submatrix.fused.split().map(|fused| Submatrix { fused, ..*submatrix }) {
+                tensors.insert(
+                    submatrix.fused.parts[0].name.clone(),
+                    device.matrix(slice::from_ref(&submatrix), reader)?,
+                );
+            }
+        }
+        for fused in model.weights.vectors.iter().flat_map(|vector| vector.fused.split()) {
+            tensors.insert(fused.parts[0].name.clone(), device.vector(reader.numbers(&fused)?)?);
+        }
+        let build = |device: &_| {
+            let tensors = VarBuilder::from_tensors(tensors, DType::F32, device);
+            match family {
+                UnbatchedFamily::Gemma2(settings) => {
+                    let config =
+                        serde_json::from_value(settings.clone()).map_err(candle_core::Error::wrap)?;
+                    gemma2::Model::new(false, &config, tensors).map(Network::Gemma2)
+                }
+                UnbatchedFamily::StarCoder2(settings) => {
+                    let config =
+                        serde_json::from_value(settings.clone()).map_err(candle_core::Error::wrap)?;
+                    starcoder2::Model::new(&config, tensors).map(Network::StarCoder2)
+                }
+            }
+        };
+        let fresh = device.run(build)?;
+        Ok(Self {
+            architecture: model.clone(),
+            step_tokens,
+            device,
+            fresh,
+            sequences: Mutex::default(),
+            _trim,
+        })
+    }
+
+    /// The logits after the last of `tokens`, which are the only ones that these models give.
+    fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Vec<f32>, Error> {
+        sequence.len += tokens.len();
+        self.device.run(|device| {
+            let (position, tokens) =
+                (sequence.len - tokens.len(), Tensor::new(tokens, device)?.unsqueeze(0)?);
+            let logits = match &mut sequence.network {
+                Network::Gemma2(model) => model.forward(&tokens, position),
+                Network::StarCoder2(model) => model.forward(&tokens, position),
+            };
+            logits?.flatten_all()?.to_vec1()
+        })
+    }
+}
+
+fn kv_token_bytes(model: &Architecture) -> usize {
+    model.shape.layers * 2 * model.shape.heads.kv * model.shape.heads.dim * size_of::<f32>()
+}
+
+impl Forward for UnbatchedModel {
+    fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
+        check_chunks(chunks, &self.architecture, self.step_tokens)?;
+        for (index, chunk) in chunks.iter().enumerate().filter(|(_, chunk)| !chunk.tokens.is_empty()) {
+            let mut sequences = self.sequences.lock();
+            let network = match sequences.get(&chunk.pages[0]).filter(|held| held.len == chunk.position) {
+                Some(held) => held.network.clone(),
+                None if chunk.position == 0 => self.fresh.clone(),
+                None => return Err(Error::Input(format!("chunk {index} does not continue its sequence"))),
+            };
+            let original = sequences.remove(&chunk.pages[0]);
+            drop((sequences, original));
+            let mut sequence = Sequence { network, len: chunk.position, _trim: TrimHeap };
+            let (together, singly) =
+                chunk.tokens.split_at(chunk.tokens.len() - chunk.logits.saturating_sub(1));
+            for tokens in [together].into_iter().chain(singly.chunks(1)) {
+                let logits = self.extend(&mut sequence, tokens)?;
+                if chunk.logits > 0 {
+                    let rows = [LogitsRow { chunk: index, position: sequence.len - 1 }];
+                    on_logits(&mut LogitsBatch::on_host(&rows, logits.into(), None))?;
+                }
+            }
+            self.sequences.lock().insert(chunk.pages[0], sequence);
+        }
+        Ok(())
+    }
+
+    fn free_page(&self, page: u32) {
+        let sequence = self.sequences.lock().remove(&page);
+        drop(sequence);
+    }
+}

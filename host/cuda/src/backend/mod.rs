@@ -1,0 +1,106 @@
+//! The back end on a GPU. All its memory but the pages is allocated at load, so a pass allocates nothing.
+
+mod logits;
+mod pass;
+mod plan;
+mod weights;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bulkhead_checkpoint::{Reader, Submatrix};
+use bulkhead_model::architecture::Architecture;
+use bulkhead_model::backend::{Backend, ForwardPass};
+use bulkhead_model::{Error, Footprint, LoadOptions};
+use parking_lot::Mutex;
+
+use crate::backend::pass::CudaPass;
+use crate::backend::plan::{MemoryPlan, Workspace};
+use crate::backend::weights::DeviceWeights;
+use crate::batch::DeviceBatch;
+use crate::driver::{Buffer, Graph};
+use crate::gpu::{Gpu, LOAD_BYTES, MAX_LOGITS};
+
+/// Allows for the driver's record of one launch in a graph.
+const GRAPH_LAUNCH_BYTES: usize = 8 << 10;
+
+/// Allows for the launches of a layer, with cross-attention or with matrices in several submatrices.
+const LAYER_LAUNCHES: usize = 16;
+
+pub(crate) struct CudaBackend {
+    gpu: Arc<Gpu>,
+    plan: MemoryPlan,
+    /// The decode step for each length of batch that has occurred, after padding.
+    graphs: Mutex<HashMap<usize, Graph>>,
+    weights: DeviceWeights,
+    workspace: Workspace<Buffer>,
+}
+
+impl CudaBackend {
+    /// The limits are far from any published model's sizes.
+    pub(crate) fn can_run(model: &Architecture) -> bool {
+        let mut widths = model.weights.matrices.iter().map(|fused| fused.columns);
+        // The norm takes two numbers at a time.
+        model.shape.hidden_width.is_multiple_of(2)
+            && model.shape.logits_len <= MAX_LOGITS
+            && widths.all(|columns| columns * size_of::<f32>() <= LOAD_BYTES)
+    }
+
+    pub(crate) fn footprint(
+        model: &Architecture,
+        submatrices: &[Vec<Submatrix>],
+        options: LoadOptions,
+    ) -> Footprint {
+        let plan = MemoryPlan::new(model, submatrices, options);
+        let mut workspace_bytes = 0;
+        let Ok(_) = plan.workspace(model, |len_bytes| {
+            workspace_bytes += Buffer::resident_bytes(len_bytes);
+            Ok::<(), std::convert::Infallible>(())
+        });
+        let graphs_bytes = plan.graph_count() * model.layers.len() * LAYER_LAUNCHES * GRAPH_LAUNCH_BYTES;
+        Footprint {
+            weights_bytes: DeviceWeights::resident_bytes(model, &plan, submatrices) as u64,
+            workspace_bytes: workspace_bytes as u64,
+            page_bytes: Buffer::resident_bytes(plan.page_bytes) as u64,
+            // Without the sampling kernel, a row of logits is sampled on the host.
+            host_bytes: (graphs_bytes + 5 * model.shape.logits_len * size_of::<f32>()) as u64,
+        }
+    }
+
+    pub(crate) fn load(
+        gpu: Arc<Gpu>,
+        model: &Architecture,
+        options: LoadOptions,
+        reader: &Reader<'_>,
+    ) -> Result<Self, Error> {
+        let plan = MemoryPlan::new(model, reader.submatrices, options);
+        // It comes first, so that a load without room fails before it has read the weights.
+        let workspace = plan.workspace(model, |len_bytes| gpu.zeros(len_bytes))?;
+        let weights = DeviceWeights::load(&gpu, model, &plan, reader)?;
+        Ok(Self { gpu, plan, graphs: Mutex::default(), weights, workspace })
+    }
+}
+
+impl Backend for CudaBackend {
+    type Page = Buffer;
+
+    /// It starts as zeros because attention multiplies unwritten values by zero, which must not give NaN.
+    fn page(&self) -> Result<Buffer, Error> {
+        Ok(self.gpu.zeros(self.plan.page_bytes)?)
+    }
+
+    fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [Buffer]) -> impl ForwardPass + 'a {
+        CudaPass {
+            stream: self.gpu.pass_stream(),
+            gpu: &self.gpu,
+            model,
+            plan: &self.plan,
+            graphs: &self.graphs,
+            weights: &self.weights,
+            workspace: &self.workspace,
+            pages: pages.iter().map(Buffer::address).collect(),
+            batch: DeviceBatch::default(),
+            projected_width: 0,
+        }
+    }
+}

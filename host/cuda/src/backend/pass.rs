@@ -1,0 +1,262 @@
+//! The steps of a pass, as launches on a GPU.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use bulkhead_kernels::Span;
+use bulkhead_model::architecture::{Architecture, Mlp, Positions};
+use bulkhead_model::backend::{AttentionParams, ForwardPass};
+use bulkhead_model::weights::{Linear, Norm, VectorId};
+use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
+use parking_lot::Mutex;
+
+use crate::attention::AttentionArgs;
+use crate::backend::logits::GpuLogits;
+use crate::backend::plan::{MemoryPlan, Workspace};
+use crate::backend::weights::{DeviceWeights, PackedSubmatrix};
+use crate::batch::{DeviceBatch, Partials};
+use crate::driver::{Address, Buffer, Graph};
+use crate::gpu::Gpu;
+use crate::operand::Operand;
+use crate::product::{Output, Product};
+use crate::rows::{NormArgs, StoreArgs};
+use crate::staged::StreamGuard;
+
+pub(super) struct CudaPass<'a> {
+    pub stream: StreamGuard<'a>,
+    pub gpu: &'a Arc<Gpu>,
+    pub model: &'a Architecture,
+    pub plan: &'a MemoryPlan,
+    pub graphs: &'a Mutex<HashMap<usize, Graph>>,
+    pub weights: &'a DeviceWeights,
+    pub workspace: &'a Workspace<Buffer>,
+    pub pages: Vec<Address>,
+    /// What was last laid out.
+    pub batch: DeviceBatch,
+    /// The width of the rows that were last projected.
+    pub projected_width: usize,
+}
+
+impl ForwardPass for CudaPass<'_> {
+    fn logits_rows(&self) -> usize {
+        self.plan.logits_rows
+    }
+
+    fn lay_out(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
+        self.send(spans, tokens, None)
+    }
+
+    fn decode(
+        &mut self,
+        spans: &[Span],
+        tokens: &[Token],
+        steps: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let rows = self.plan.graph_rows(tokens.len());
+        self.send(spans, tokens, Some(rows))?;
+        let mut graphs = self.graphs.lock();
+        let graph = match graphs.entry(rows) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                self.stream.begin_capture()?;
+                steps(self)?;
+                entry.insert(self.stream.end_capture()?)
+            }
+        };
+        Ok(self.stream.replay(graph)?)
+    }
+
+    fn embed(&mut self) -> Result<(), Error> {
+        let (matrices, hidden) = (&self.gpu.matrices, self.workspace.hidden.address());
+        matrices.embed(
+            &mut self.stream,
+            &self.weights.matrices[self.model.embedding.0][0].matrix,
+            &self.batch,
+            hidden,
+        )?;
+        if let Positions::Learned(table) = self.model.positions {
+            matrices.add_positions(
+                &mut self.stream,
+                &self.weights.matrices[table.0][0].matrix,
+                &self.batch,
+                hidden,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn norm(&mut self, norm: Norm) -> Result<(), Error> {
+        self.norm_rows(norm, self.batch.len(), Address::default())
+    }
+
+    fn project(&mut self, linear: Linear) -> Result<(), Error> {
+        self.projected_width = self.model.weights.matrices[linear.matrix.0].rows();
+        let output = Output::Write(self.workspace.projected.address(), self.projected_width);
+        self.multiply(linear, self.normed(), self.batch.len(), 1.0, output)
+    }
+
+    fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error> {
+        let store = StoreArgs {
+            layout: self.plan.layout,
+            layer,
+            qkv: self.workspace.projected.address(),
+            has_queries: self.projected_width == self.model.shape.heads.qkv_width(),
+            head_norms: self.weights.vector(head_norms),
+            how: self.model.normalization,
+            rope: self.weights.rope(self.model),
+        };
+        Ok(self.gpu.rows.rope_and_store(&mut self.stream, &self.batch, store)?)
+    }
+
+    fn attend(&mut self, how: AttentionParams<'_>) -> Result<(), Error> {
+        let attend = AttentionArgs {
+            layout: self.plan.layout,
+            layer: how.layer,
+            window: how.window,
+            scale: how.scale,
+            bias: how.bias.map(|bias| self.weights.relative_bias(bias)),
+            queries: self.workspace.projected.address(),
+            query_stride: self.projected_width,
+            output: self.attended(),
+        };
+        Ok(self.gpu.attention.attend(&mut self.stream, &self.batch, attend)?)
+    }
+
+    fn add_attended(&mut self, linear: Linear) -> Result<(), Error> {
+        self.multiply(linear, self.attended(), self.batch.len(), 1.0, self.add_to_hidden())
+    }
+
+    fn feed_forward(&mut self, Mlp { up, down }: Mlp) -> Result<(), Error> {
+        let (function, scale, width) =
+            (self.model.activation, self.plan.activation_scale, self.model.shape.mlp_width);
+        let activated = self.operand(&self.workspace.activated, width);
+        if self.weights.matrices[up.matrix.0].len() == 1 {
+            self.multiply(up, self.normed(), self.batch.len(), scale, Output::Activate(function, activated))?;
+        } else {
+            self.project(up)?;
+            let input = (self.workspace.projected.address(), self.projected_width);
+            self.gpu.rows.activate(
+                &mut self.stream,
+                &self.batch,
+                (function, scale),
+                input,
+                (activated, width),
+            )?;
+        }
+        self.multiply(down, activated, self.batch.len(), scale.recip(), self.add_to_hidden())
+    }
+
+    fn save(&mut self) -> Result<(), Error> {
+        self.exchange(true)
+    }
+
+    fn restore(&mut self) -> Result<(), Error> {
+        self.exchange(false)
+    }
+
+    fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
+        let rows = selected.map_or(self.batch.len(), <[u32]>::len);
+        let selected = selected.map(|rows| self.stream.stage(rows)).transpose()?.unwrap_or_default();
+        self.norm_rows(self.model.final_norm, rows, selected)?;
+        let output = Output::Write(self.workspace.logits.address(), self.model.shape.logits_len);
+        self.multiply(self.model.output, self.normed(), rows, 1.0, output)
+    }
+
+    fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
+        let logits = GpuLogits {
+            gpu: self.gpu,
+            stream: &mut self.stream,
+            first_row: self.workspace.logits.address(),
+            width: self.model.shape.logits_len,
+            scratch: &self.workspace.sampling,
+        };
+        Ok(LogitsBatch::new(rows, logits))
+    }
+
+    fn finish(mut self) -> Result<(), Error> {
+        Ok(self.stream.wait()?)
+    }
+}
+
+impl CudaPass<'_> {
+    fn send(&mut self, spans: &[Span], tokens: &[Token], padded_len: Option<usize>) -> Result<(), Error> {
+        let (layout, partials) =
+            (self.plan.layout, Partials::new(self.plan.layout, &self.workspace.partials));
+        self.batch =
+            DeviceBatch::send(&mut self.stream, layout, partials, (spans, tokens), &self.pages, padded_len)?;
+        Ok(())
+    }
+
+    fn operand(&self, buffer: &Buffer, width: usize) -> Operand {
+        Operand::new(buffer.address(), self.plan.dtype, width)
+    }
+
+    fn normed(&self) -> Operand {
+        self.operand(&self.workspace.normed, self.model.shape.hidden_width)
+    }
+
+    fn attended(&self) -> Operand {
+        self.operand(&self.workspace.attended, self.model.shape.heads.queries * self.model.shape.heads.dim)
+    }
+
+    fn add_to_hidden(&self) -> Output {
+        Output::Add(self.workspace.hidden.address(), self.model.shape.hidden_width)
+    }
+
+    fn norm_rows(&mut self, norm: Norm, rows: usize, selected: Address) -> Result<(), Error> {
+        let norm = NormArgs {
+            how: self.model.normalization,
+            hidden: self.workspace.hidden.address(),
+            width: self.model.shape.hidden_width,
+            selected,
+            weight: self.weights.vector(norm.weight),
+            bias: self.weights.vector(norm.bias),
+            output: self.normed(),
+        };
+        Ok(self.gpu.rows.norm(&mut self.stream, rows, norm)?)
+    }
+
+    /// Launches a product for each submatrix, into that submatrix's columns of the output.
+    fn multiply(
+        &mut self,
+        linear: Linear,
+        input: Operand,
+        tokens: usize,
+        scale: f32,
+        output: Output,
+    ) -> Result<(), Error> {
+        let mut first = 0;
+        for PackedSubmatrix { matrix, column_order } in &self.weights.matrices[linear.matrix.0] {
+            let (shape, mut submatrix_input) = (matrix.shape(), input);
+            if let Some(order) = column_order {
+                submatrix_input = self.operand(&self.workspace.reordered, shape.columns);
+                self.gpu.rows.reorder(
+                    &mut self.stream,
+                    [tokens, shape.columns],
+                    order.address(),
+                    input,
+                    submatrix_input,
+                )?;
+            }
+            let bias =
+                linear.bias.map_or(Address::default(), |bias| self.weights.vector(bias).at::<f32>(first));
+            let output = match output {
+                Output::Write(rows, stride) => Output::Write(rows.at::<f32>(first), stride),
+                Output::Add(rows, stride) => Output::Add(rows.at::<f32>(first), stride),
+                Output::Activate(..) => output,
+            };
+            self.gpu.matrices.multiply(
+                &mut self.stream,
+                Product { matrix, input: submatrix_input, tokens, bias, scale, output },
+            )?;
+            first += shape.rows;
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, saves: bool) -> Result<(), Error> {
+        let hidden = (self.workspace.hidden.address(), self.model.shape.hidden_width);
+        Ok(self.gpu.rows.exchange(&mut self.stream, &self.batch, hidden, self.plan.saved_at_bytes, saves)?)
+    }
+}

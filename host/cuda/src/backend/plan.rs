@@ -1,0 +1,133 @@
+//! The types and sizes of everything that a model has on a GPU. They are known before it is loaded.
+
+use bulkhead_checkpoint::Submatrix;
+use bulkhead_kernels::Encoding;
+use bulkhead_model::architecture::{Architecture, FeedForward};
+use bulkhead_model::{DType, LoadOptions, PAGE_TOKENS};
+
+use crate::batch::{PageLayout, Partials};
+use crate::matrix::{MatrixShape, input_dtype};
+use crate::operand::Operand;
+use crate::sampling::Sampler;
+
+/// A row of logits takes 12 bytes a token with its scratch memory. A step with more rows than this is
+/// so long that a second tile and the lack of a graph cost it little.
+const MAX_LOGITS_ROWS: usize = 256;
+
+/// Decode steps are padded to a power of two up to this, and then to multiples of it.
+const GRAPH_STEP_ROWS: usize = 32;
+
+/// T5's activations overflow f16. A power of two brings them into range and loses nothing.
+const T5_ACTIVATION_SCALE: f32 = 1.0 / 256.0;
+
+pub(super) struct MemoryPlan {
+    /// The type of every product's input.
+    pub dtype: DType,
+    /// Multiplies the activations of a feed-forward block, and divides its output.
+    pub activation_scale: f32,
+    pub layout: PageLayout,
+    /// Where in a page an encoder's rows start.
+    pub saved_at_bytes: usize,
+    pub page_bytes: usize,
+    pub logits_rows: usize,
+    /// Those of each matrix's submatrices.
+    pub shapes: Vec<Vec<MatrixShape>>,
+    step_tokens: usize,
+    projected_width: usize,
+    shuffled_width: usize,
+}
+
+/// Everything that a pass writes, apart from pages.
+pub(super) struct Workspace<Memory> {
+    pub hidden: Memory,
+    pub normed: Memory,
+    /// It also takes the output of an `up` matrix that is in several submatrices.
+    pub projected: Memory,
+    pub attended: Memory,
+    pub activated: Memory,
+    /// The input of a matrix whose columns are shuffled.
+    pub reordered: Memory,
+    pub partials: Memory,
+    pub logits: Memory,
+    pub sampling: Memory,
+}
+
+impl MemoryPlan {
+    pub(super) fn new(model: &Architecture, submatrices: &[Vec<Submatrix>], options: LoadOptions) -> Self {
+        // One norm feeds all the submatrices of a matrix, so a model has one type of input. Quantized weights need
+        // f16, and beside them the few matrices that are in floats are held in f16 too.
+        let mut dtypes = submatrices.iter().flatten().map(|submatrix| input_dtype(submatrix.encoding));
+        let first = dtypes.next().unwrap_or(DType::F16);
+        let dtype = if dtypes.all(|dtype| dtype == first) { first } else { DType::F16 };
+
+        let shape = |submatrix: &Submatrix| MatrixShape {
+            encoding: if let Encoding::Float(_) = submatrix.encoding {
+                Encoding::Float(dtype)
+            } else {
+                submatrix.encoding
+            },
+            rows: submatrix.fused.rows(),
+            columns: submatrix.fused.columns,
+            is_gated: false,
+        };
+        let mut shapes: Vec<Vec<_>> =
+            submatrices.iter().map(|submatrices| submatrices.iter().map(shape).collect()).collect();
+        let mut projected_width = model.shape.heads.qkv_width();
+        for layer in model.all_layers() {
+            let FeedForward::Dense(mlp) = layer.feed_forward;
+            match &mut shapes[mlp.up.matrix.0][..] {
+                [whole] => whole.is_gated = whole.rows > model.shape.mlp_width,
+                submatrices => {
+                    projected_width =
+                        projected_width.max(submatrices.iter().map(|submatrix| submatrix.rows).sum())
+                }
+            }
+        }
+
+        let (layout, is_t5) = (PageLayout::new(model.shape.heads), model.encoder.is_some());
+        let saved_at_bytes = layout.page_bytes(model.layers.len());
+        let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
+        Self {
+            dtype,
+            activation_scale: if is_t5 && dtype == DType::F16 { T5_ACTIVATION_SCALE } else { 1.0 },
+            layout,
+            saved_at_bytes,
+            page_bytes: saved_at_bytes + PAGE_TOKENS * model.saved_width() * size_of::<f32>(),
+            logits_rows: options.step_sequences.min(options.step_tokens).clamp(1, MAX_LOGITS_ROWS),
+            shapes,
+            step_tokens: options.step_tokens,
+            projected_width,
+            shuffled_width: shuffled.map(|submatrix| submatrix.fused.columns).max().unwrap_or(0),
+        }
+    }
+
+    /// `allocate` takes a length in bytes.
+    pub(super) fn workspace<Memory, E>(
+        &self,
+        model: &Architecture,
+        mut allocate: impl FnMut(usize) -> Result<Memory, E>,
+    ) -> Result<Workspace<Memory>, E> {
+        let (shape, tokens) = (model.shape, self.step_tokens);
+        let operand_bytes = |width| Operand::len_bytes(self.dtype, tokens, width);
+        Ok(Workspace {
+            hidden: allocate(tokens * shape.hidden_width * size_of::<f32>())?,
+            normed: allocate(operand_bytes(shape.hidden_width))?,
+            projected: allocate(tokens * self.projected_width * size_of::<f32>())?,
+            attended: allocate(operand_bytes(shape.heads.queries * shape.heads.dim))?,
+            activated: allocate(operand_bytes(shape.mlp_width))?,
+            reordered: allocate(operand_bytes(self.shuffled_width))?,
+            partials: allocate(Partials::len_bytes(self.layout, self.logits_rows, shape.context_tokens))?,
+            logits: allocate(self.logits_rows * shape.logits_len * size_of::<f32>())?,
+            sampling: allocate(self.logits_rows * Sampler::scratch_bytes(shape.logits_len))?,
+        })
+    }
+
+    /// The rows of the graph that runs a decode step of so many sequences.
+    pub(super) fn graph_rows(&self, sequences: usize) -> usize {
+        sequences.next_power_of_two().min(sequences.next_multiple_of(GRAPH_STEP_ROWS)).min(self.logits_rows)
+    }
+
+    pub(super) fn graph_count(&self) -> usize {
+        (1..=self.logits_rows).filter(|&sequences| self.graph_rows(sequences) == sequences).count()
+    }
+}

@@ -1,0 +1,90 @@
+//! What the decoder asks of a device.
+//!
+//! The steps are coarse, so that a GPU can fuse each into one or two kernels.
+
+use bulkhead_kernels::{AttentionWindow, Span};
+
+use crate::architecture::{Architecture, Mlp, RelativeBias};
+use crate::error::Error;
+use crate::logits::{LogitsBatch, LogitsRow};
+use crate::token::Token;
+use crate::weights::{Linear, Norm, VectorId};
+
+/// One model's weights and workspace on a device.
+pub trait Backend: Send + Sync + 'static {
+    /// The keys and values of [`crate::PAGE_TOKENS`] tokens, for every layer, and
+    /// room for an encoder to [`ForwardPass::save`] their rows.
+    type Page: Send;
+
+    /// Allocates a page.
+    fn page(&self) -> Result<Self::Page, Error>;
+    /// Takes the workspace. The tables of the pass's spans index `pages`.
+    fn begin_pass<'a>(
+        &'a self,
+        model: &'a Architecture,
+        pages: &'a mut [Self::Page],
+    ) -> impl ForwardPass + 'a;
+}
+
+/// The steps of a forward pass. Each reads and writes arrays in the workspace, which have a row for
+/// each token: `hidden`, `normed`, `projected` and `attended`.
+///
+/// A device may run the steps later than they are called, but it has run them all when the pass is dropped.
+pub trait ForwardPass {
+    /// The rows of logits that exist at once. Each such tile reads the output matrix again.
+    fn logits_rows(&self) -> usize;
+
+    /// Announces the rows that the next steps work on.
+    fn lay_out(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error>;
+    /// Lays out at most [`ForwardPass::logits_rows`] sequences of one row each, and runs `steps` on them. The steps
+    /// must be the same in every call, so that a device can record them once and replay them.
+    fn decode(
+        &mut self,
+        spans: &[Span],
+        tokens: &[Token],
+        steps: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.lay_out(spans, tokens)?;
+        steps(self)
+    }
+
+    /// `hidden` = the tokens' embeddings, plus those of their positions if the model has learned any.
+    fn embed(&mut self) -> Result<(), Error>;
+    /// `normed = norm(hidden)`.
+    fn norm(&mut self, norm: Norm) -> Result<(), Error>;
+    /// `projected = linear(normed)`.
+    fn project(&mut self, linear: Linear) -> Result<(), Error>;
+    /// Normalizes and rotates the heads in `projected`, if the model does that, and writes to the pages
+    /// the keys and values that each row ends with.
+    fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error>;
+    /// `attended` = attention with the queries that the rows of `projected` start with.
+    fn attend(&mut self, how: AttentionParams<'_>) -> Result<(), Error>;
+    /// `hidden += linear(attended)`.
+    fn add_attended(&mut self, linear: Linear) -> Result<(), Error>;
+    /// `hidden += down(activation(up(normed)))`.
+    fn feed_forward(&mut self, mlp: Mlp) -> Result<(), Error>;
+    /// Keeps `hidden` in the pages, exactly.
+    fn save(&mut self) -> Result<(), Error>;
+    /// Reads back into `hidden` what [`ForwardPass::save`] kept.
+    fn restore(&mut self) -> Result<(), Error>;
+
+    /// Computes the logits of these rows of `hidden`, or with `None` of all.
+    fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error>;
+    /// The logits that were last computed, under these names.
+    fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error>;
+    /// Waits for the steps, and reports a failure that dropping the pass would hide.
+    fn finish(self) -> Result<(), Error>;
+}
+
+/// One use of attention.
+#[derive(Clone, Copy)]
+pub struct AttentionParams<'a> {
+    /// The layer whose keys and values are read from each page.
+    pub layer: usize,
+    /// The positions that a query sees.
+    pub window: AttentionWindow,
+    /// Multiplies a score, with its bias.
+    pub scale: f32,
+    /// Added to each score.
+    pub bias: Option<&'a RelativeBias>,
+}

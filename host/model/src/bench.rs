@@ -1,0 +1,216 @@
+//! The speed of the forward pass alone, on the same work as `scripts/peer/llama_cpp_bench.py`.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use bulkhead_kernels::{DType, Encoding, PAGE_TOKENS, Quant};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::checkpoint::Checkpoint;
+use crate::chunk::Chunk;
+use crate::cost::{StepSize, step_cost};
+use crate::error::Error;
+use crate::model::Model;
+use crate::runtime::{LoadOptions, Peak, Runtime};
+use crate::token::Token;
+
+const PREFILL_TOKENS: usize = 512;
+const CONTEXT_TOKENS: usize = 128;
+const DECODE_STEPS: usize = 32;
+const BATCH_SIZES: [usize; 3] = [1, 8, 32];
+const ROUNDS: usize = 3;
+
+/// Median tokens a second for `prefill_512` and for `decode_batch_1`, `_8` and `_32`.
+pub fn engine(
+    checkpoint: &Checkpoint,
+    runtime: &dyn Runtime,
+    options: LoadOptions,
+    prefill_chunk_tokens: usize,
+) -> Result<Vec<(String, f64)>, Error> {
+    if checkpoint.context_tokens() < PREFILL_TOKENS {
+        let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
+        return Err(Error::Input(format!(
+            "the benchmark's prompt has {PREFILL_TOKENS} tokens; give this model a context of at most {most_tokens}"
+        )));
+    }
+    let mut bench = Bench::new(checkpoint, runtime, options, prefill_chunk_tokens)?;
+    let prompt = bench.sequence(0, PREFILL_TOKENS);
+    // The first round warms the workspace up.
+    let rounds = (0..=ROUNDS).map(|_| bench.prefill(&prompt, PREFILL_TOKENS));
+    let mut seconds = vec![median(rounds.collect::<Result<Vec<_>, _>>()?.split_off(1))];
+
+    let mut sequences = Vec::new();
+    for size in BATCH_SIZES {
+        // Decoding leaves the context as it was, so a batch keeps the sequences of the one before.
+        while sequences.len() < size {
+            let next = bench.sequence(sequences.len(), CONTEXT_TOKENS + DECODE_STEPS);
+            bench.prefill(&next, CONTEXT_TOKENS)?;
+            sequences.push(next);
+        }
+        seconds.push(bench.decode(&sequences, CONTEXT_TOKENS)?);
+    }
+    Ok(rates(None, seconds))
+}
+
+/// Tokens a second for one prompt of `tokens`, as `prefill_N`, and for decoding after it, as `decode_at_N`.
+pub fn long_context(
+    checkpoint: &Checkpoint,
+    runtime: &dyn Runtime,
+    options: LoadOptions,
+    prefill_chunk_tokens: usize,
+    tokens: usize,
+) -> Result<Vec<(String, f64)>, Error> {
+    check(checkpoint, Some(tokens))?;
+    let mut bench = Bench::new(checkpoint, runtime, options, prefill_chunk_tokens)?;
+    let sequence = bench.sequence(0, tokens + DECODE_STEPS);
+    bench.prefill(&sequence, tokens.min(CONTEXT_TOKENS))?;
+    let prefill_seconds = bench.prefill(&sequence, tokens)?;
+    Ok(rates(Some(tokens), vec![prefill_seconds, bench.decode(&[sequence], tokens)?]))
+}
+
+/// Measures `read_gb_per_second`, `float_gflops` and `int8_gops` on the `cpu` back end's threads.
+///
+/// The keys of [`engine`], or with `long_tokens` those of [`long_context`], follow. Each has the tokens a
+/// second of a pass that takes only as long as the slower of its reading and its multiplying.
+pub fn limits(
+    checkpoint: &Checkpoint,
+    runtime: &dyn Runtime,
+    options: LoadOptions,
+    long_tokens: Option<usize>,
+) -> Result<Vec<(String, f64)>, Error> {
+    check(checkpoint, long_tokens)?;
+    let bytes_per_second = runtime.measure_peak(Peak::Bandwidth)?;
+    let mut peaks = HashMap::new();
+    let mut peak = |encoding| {
+        let encoding =
+            if let Encoding::Quantized(_) = encoding { Encoding::Quantized(Quant::Q8) } else { encoding };
+        peaks.entry(encoding).or_insert_with(|| runtime.measure_peak(Peak::Arithmetic(encoding))).clone()
+    };
+    let mut figures = vec![
+        ("read_gb_per_second".to_owned(), bytes_per_second / 1e9),
+        ("float_gflops".to_owned(), peak(Encoding::Float(DType::Bf16))? / 1e9),
+        ("int8_gops".to_owned(), peak(Encoding::Quantized(Quant::Q8))? / 1e9),
+    ];
+    let (plan, mut seconds) = (checkpoint.plan(options), Vec::new());
+    for (_, step) in steps(long_tokens) {
+        let (read_bytes, operations) = step_cost(&plan, step);
+        let multiplying = operations.into_iter().map(|(encoding, count)| Ok(count as f64 / peak(encoding)?));
+        seconds.push(multiplying.sum::<Result<f64, Error>>()?.max(read_bytes as f64 / bytes_per_second));
+    }
+    figures.extend(rates(long_tokens, seconds));
+    Ok(figures)
+}
+
+fn check(checkpoint: &Checkpoint, long_tokens: Option<usize>) -> Result<(), Error> {
+    let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
+    match long_tokens {
+        _ if !checkpoint.shares_pages() => Err(Error::Input(
+            "the benchmark is for models that the paged decoder runs without an encoder".into(),
+        )),
+        Some(tokens) if !(1..=most_tokens).contains(&tokens) => Err(Error::Input(format!(
+            "the context must be from 1 to {most_tokens} tokens for this model, and is {tokens}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// The name of each figure, and the work that it times.
+fn steps(long_tokens: Option<usize>) -> Vec<(String, StepSize)> {
+    let prefill = |tokens| (format!("prefill_{tokens}"), StepSize { sequences: 1, tokens, position: 0 });
+    let decode = |sequences, context_tokens| StepSize {
+        sequences,
+        tokens: 1,
+        position: context_tokens + DECODE_STEPS / 2,
+    };
+    let batches = BATCH_SIZES.map(|size| (format!("decode_batch_{size}"), decode(size, CONTEXT_TOKENS)));
+    match long_tokens {
+        None => [prefill(PREFILL_TOKENS)].into_iter().chain(batches).collect(),
+        Some(tokens) => vec![prefill(tokens), (format!("decode_at_{tokens}"), decode(1, tokens))],
+    }
+}
+
+fn rates(long_tokens: Option<usize>, seconds: Vec<f64>) -> Vec<(String, f64)> {
+    let timed = steps(long_tokens).into_iter().zip(seconds);
+    timed.map(|((name, step), seconds)| (name, (step.sequences * step.tokens) as f64 / seconds)).collect()
+}
+
+struct Bench {
+    model: Model,
+    chunk_tokens: usize,
+    logits_len: Token,
+    random: StdRng,
+}
+
+struct Sequence {
+    tokens: Vec<Token>,
+    pages: Vec<u32>,
+}
+
+impl Bench {
+    fn new(
+        checkpoint: &Checkpoint,
+        runtime: &dyn Runtime,
+        options: LoadOptions,
+        chunk_tokens: usize,
+    ) -> Result<Self, Error> {
+        check(checkpoint, None)?;
+        Ok(Self {
+            model: checkpoint.load(runtime, options)?,
+            chunk_tokens: chunk_tokens.clamp(1, options.step_tokens),
+            logits_len: checkpoint.logits_len() as Token,
+            random: StdRng::seed_from_u64(0),
+        })
+    }
+
+    /// Sequences of one length have pages of their own if their indices differ.
+    fn sequence(&mut self, index: usize, tokens: usize) -> Sequence {
+        let pages = tokens.div_ceil(PAGE_TOKENS) as u32;
+        Sequence {
+            tokens: (0..tokens).map(|_| self.random.random_range(0..self.logits_len)).collect(),
+            pages: (0..pages).map(|page| index as u32 * pages + page).collect(),
+        }
+    }
+
+    /// The seconds for the first `tokens` of a sequence.
+    fn prefill(&self, sequence: &Sequence, tokens: usize) -> Result<f64, Error> {
+        let chunks = (0..tokens).step_by(self.chunk_tokens).map(|start| {
+            let end = tokens.min(start + self.chunk_tokens);
+            sequence.chunk(start, end, end == tokens)
+        });
+        chunks.map(|chunk| self.seconds(&[chunk])).sum()
+    }
+
+    /// The median seconds for a step of all the sequences.
+    fn decode(&self, sequences: &[Sequence], context_tokens: usize) -> Result<f64, Error> {
+        let steps = (context_tokens..context_tokens + DECODE_STEPS).map(|position| {
+            let chunks: Vec<_> =
+                sequences.iter().map(|sequence| sequence.chunk(position, position + 1, true)).collect();
+            self.seconds(&chunks)
+        });
+        Ok(median(steps.collect::<Result<_, _>>()?))
+    }
+
+    fn seconds(&self, chunks: &[Chunk<'_>]) -> Result<f64, Error> {
+        let start = Instant::now();
+        self.model.step(chunks, &mut |_| Ok(()))?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+}
+
+impl Sequence {
+    fn chunk(&self, start: usize, end: usize, wants_logits: bool) -> Chunk<'_> {
+        Chunk {
+            tokens: &self.tokens[start..end],
+            position: start,
+            pages: &self.pages,
+            logits: wants_logits.into(),
+            input: &[],
+        }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}

@@ -1,0 +1,132 @@
+//! A checkpoint on disk: checked first, then sized, and only then loaded.
+
+use std::path::Path;
+
+use bulkhead_checkpoint::files::{CONFIG, Stamp};
+use bulkhead_checkpoint::gguf::Header;
+use bulkhead_checkpoint::{Catalog, Reader, Tensors};
+use bulkhead_kernels::DType;
+
+use crate::error::Error;
+use crate::families;
+use crate::families::spec::ModelSpec;
+use crate::model::Model;
+use crate::runtime::{Footprint, LoadOptions, LoadPlan, Runtime};
+use crate::token::Token;
+
+const MAX_STEP_TOKENS: usize = 1 << 16;
+
+/// A folder or a GGUF file whose settings and tensors are known to make a model.
+#[derive(Debug)]
+pub struct Checkpoint {
+    spec: ModelSpec,
+    tensors: Tensors,
+    /// The files that say what the tensors are.
+    settings: Vec<Stamp>,
+}
+
+impl Checkpoint {
+    /// Checks the settings, the files' lengths and every tensor's name, type and shape. It reads no weights.
+    pub fn open(path: &Path) -> Result<Checkpoint, Error> {
+        let (mut settings, spec, catalog);
+        if path.is_file() {
+            settings = vec![Stamp::of(path)?];
+            let header = Header::read(path)?;
+            spec = ModelSpec::from(families::gguf::describe(&header)?);
+            catalog = Catalog::of_gguf(settings[0].clone(), header);
+        } else {
+            settings = vec![Stamp::of(&path.join(CONFIG))?];
+            catalog = Catalog::read(path)?;
+            settings.push(Stamp::of(&catalog.listing)?);
+            spec = families::describe(&settings[0].path, &|name| catalog.has(name))?;
+        }
+        let weights = &spec.architecture.weights;
+        let vectors = weights.vectors.iter().map(|vector| &vector.fused);
+        let tensors = Tensors::find(catalog, &weights.matrices, vectors, spec.gptq)?;
+        Ok(Self { spec, tensors, settings })
+    }
+
+    /// The type that most of the weights are stored in, of those that are not quantized.
+    pub fn dtype(&self) -> DType {
+        self.tensors.dtype
+    }
+
+    /// For a model with an encoder, the token that follows its [input](crate::Chunk::input).
+    pub fn start_token(&self) -> Option<Token> {
+        self.spec.architecture.encoder.as_ref().map(|encoder| encoder.start_token)
+    }
+
+    /// Whether a full page depends only on the tokens up to its end, and so serves any sequence that starts with them.
+    pub fn shares_pages(&self) -> bool {
+        self.spec.unbatched.is_none() && self.start_token().is_none()
+    }
+
+    /// Whether [`LoadOptions::q8`] is allowed.
+    pub fn can_quantize(&self) -> bool {
+        self.spec.unbatched.is_none()
+    }
+
+    /// Whether it can be loaded there. The CPU runs every model, and a GPU those that the paged decoder describes.
+    pub fn runs_on(&self, runtime: &dyn Runtime) -> bool {
+        runtime.supports(&self.spec.architecture, self.spec.unbatched.as_ref())
+    }
+
+    /// The longest sequence that the model can run. With an encoder, the longest input and the longest output.
+    pub fn context_tokens(&self) -> usize {
+        self.spec.architecture.shape.context_tokens
+    }
+
+    /// How many logits the model gives for a token. That may be more than its tokenizer has tokens.
+    pub fn logits_len(&self) -> usize {
+        self.spec.architecture.shape.logits_len
+    }
+
+    /// Whether the files are still those that [`Checkpoint::open`] checked. It reads none of them.
+    pub fn is_unchanged(&self) -> bool {
+        self.check_unchanged().is_ok()
+    }
+
+    /// What [`Checkpoint::load`] will take.
+    pub fn footprint(&self, runtime: &dyn Runtime, options: LoadOptions) -> Footprint {
+        let options = LoadOptions { step_tokens: options.step_tokens.min(MAX_STEP_TOKENS), ..options };
+        runtime.footprint(&self.plan(options))
+    }
+
+    /// Reads the weights, on threads of its own. The model does not need the files afterwards.
+    pub fn load(&self, runtime: &dyn Runtime, options: LoadOptions) -> Result<Model, Error> {
+        let step_tokens = options.step_tokens;
+        if !(1..=MAX_STEP_TOKENS).contains(&step_tokens) {
+            return Err(Error::Input(format!(
+                "step_tokens must be from 1 to {MAX_STEP_TOKENS}, and is {step_tokens}"
+            )));
+        }
+        if options.q8 && !self.can_quantize() {
+            return Err(Error::Input("this family of models cannot be quantized".to_owned()));
+        }
+        if !self.runs_on(runtime) {
+            return Err(Error::Input("this model runs only on the CPU; set its device to cpu".to_owned()));
+        }
+        self.check_unchanged()?;
+        let plan = self.plan(options);
+        let reader = Reader::open(&self.tensors, &plan.submatrices, runtime.load_threads())?;
+        let model = runtime.load(&plan, &reader)?;
+        // A file that was written to meanwhile may have given half of one model and half of another.
+        self.check_unchanged()?;
+        Ok(model)
+    }
+
+    pub(crate) fn plan(&self, options: LoadOptions) -> LoadPlan<'_> {
+        let (architecture, dtype) = (&self.spec.architecture, options.dtype.unwrap_or(self.dtype()));
+        let matrices = architecture.weights.matrices.iter();
+        let submatrices =
+            matrices.map(|matrix| self.tensors.submatrices(matrix, dtype, options.q8)).collect();
+        LoadPlan { architecture, unbatched: self.spec.unbatched.as_ref(), submatrices, options }
+    }
+
+    fn check_unchanged(&self) -> Result<(), Error> {
+        match self.tensors.files.iter().chain(&self.settings).find(|stamp| !stamp.is_current()) {
+            Some(stamp) => Err(Error::in_file(&stamp.path, "the file has changed since it was checked")),
+            None => Ok(()),
+        }
+    }
+}

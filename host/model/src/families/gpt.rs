@@ -1,0 +1,110 @@
+//! GPT-2 and its descendants: layer norms, biases and a plain MLP.
+
+use bulkhead_checkpoint::Layout;
+use bulkhead_kernels::Heads;
+
+use crate::architecture::Shape;
+use crate::families::config::{Config, MAX_COUNT, MAX_WIDTH};
+use crate::families::description::{Biases, Description, Names};
+use crate::families::llama::{self, plain};
+
+const BIASES: Biases = Biases { qkv: true, attention_output: true, mlp: true, output: false };
+
+/// Phi-1, Phi-1.5 and Phi-2, where attention and the MLP read the same norm.
+pub(super) fn phi(config: &Config<'_>) -> Result<Description, String> {
+    config.refuse("qk_layernorm", true)?;
+    let mut shape = config.shape(None, 2048)?;
+    // Phi-2 is known for scores too large for 16 bits.
+    shape.heads.wide_keys = true;
+    Ok(Description {
+        names: Names {
+            attention_output: "self_attn.dense",
+            mlp_norm: "input_layernorm",
+            up: &["mlp.fc1"],
+            down: "mlp.fc2",
+            final_norm: "final_layernorm",
+            ..llama::NAMES
+        },
+        normalization: config.normalization("layer_norm_eps", 1e-5, true)?,
+        activation: config.activation("hidden_act", "gelu_new")?,
+        is_gated: false,
+        has_parallel_residual: true,
+        biases: Biases { output: true, ..BIASES },
+        ..plain(config, shape, Some(0.5))?
+    })
+}
+
+pub(super) fn neox(config: &Config<'_>) -> Result<Description, String> {
+    let (mut shape, has_bias) = (config.shape(None, 2048)?, config.flag("attention_bias", true)?);
+    // Keys in f16 move Pythia's log-probabilities by up to 0.5.
+    shape.heads = Heads { kv: shape.heads.queries, wide_keys: true, ..shape.heads };
+    Ok(Description {
+        names: Names {
+            base: "gpt_neox.",
+            embedding: "embed_in",
+            qkv: &["attention.query_key_value"],
+            attention_output: "attention.dense",
+            up: &["mlp.dense_h_to_4h"],
+            down: "mlp.dense_4h_to_h",
+            final_norm: "final_layer_norm",
+            output: if (config.has_tensor)("lm_head.weight") { "lm_head" } else { "embed_out" },
+            ..llama::NAMES
+        },
+        normalization: config.normalization("layer_norm_eps", 1e-5, true)?,
+        activation: config.activation("hidden_act", "gelu")?,
+        is_gated: false,
+        has_parallel_residual: config.flag("use_parallel_residual", true)?,
+        biases: Biases { qkv: has_bias, attention_output: has_bias, ..BIASES },
+        qk_layout: Layout::HeadByHead(shape.heads.dim),
+        ..plain(config, shape, Some(0.25))?
+    })
+}
+
+pub(super) fn gpt2(config: &Config<'_>) -> Result<Description, String> {
+    config.refuse("add_cross_attention", true)?;
+    let (hidden_width, count) =
+        (config.even("n_embd", Some(768), MAX_WIDTH)?, config.size("n_head", Some(12), MAX_COUNT)?);
+    if !hidden_width.is_multiple_of(2 * count) {
+        return Err(format!("n_embd ({hidden_width}) must be an even multiple of n_head ({count})"));
+    }
+    let shape = Shape {
+        hidden_width,
+        mlp_width: config.even("n_inner", Some(4 * hidden_width), MAX_WIDTH)?,
+        logits_len: config.size("vocab_size", Some(50_257), MAX_WIDTH)?,
+        layers: config.size("n_layer", Some(12), MAX_COUNT)?,
+        heads: Heads { queries: count, kv: count, dim: hidden_width / count, wide_keys: false },
+        context_tokens: config.size("n_positions", Some(1024), MAX_WIDTH)?,
+    };
+    let scales =
+        (config.flag("scale_attn_weights", true)?, config.flag("scale_attn_by_inverse_layer_idx", false)?);
+    Ok(Description {
+        names: Names {
+            base: "transformer.",
+            embedding: "wte",
+            layers: "h",
+            attention_norm: "ln_1",
+            qkv: &["attn.c_attn"],
+            attention_output: "attn.c_proj",
+            mlp_norm: "ln_2",
+            up: &["mlp.c_fc"],
+            down: "mlp.c_proj",
+            final_norm: "ln_f",
+            ..llama::NAMES
+        },
+        normalization: config.normalization("layer_norm_epsilon", 1e-5, true)?,
+        activation: config.activation("activation_function", "gelu_new")?,
+        is_gated: false,
+        is_tied: config.flag("tie_word_embeddings", true)?,
+        rope: None,
+        biases: BIASES,
+        score_scale: match scales {
+            (true, false) => |dim, _| dim.sqrt().recip(),
+            (true, true) => |dim, layer| dim.sqrt().recip() / (layer + 1.0),
+            (false, true) => |_, layer| (layer + 1.0).recip(),
+            (false, false) => |_, _| 1.0,
+        },
+        qk_layout: Layout::Transposed,
+        layout: Layout::Transposed,
+        ..plain(config, shape, None)?
+    })
+}

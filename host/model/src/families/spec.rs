@@ -1,0 +1,19 @@
+//! What a checkpoint's settings ask for.
+
+use bulkhead_checkpoint::GptqSettings;
+
+use crate::architecture::{Architecture, UnbatchedFamily};
+
+#[derive(Debug)]
+pub(crate) struct ModelSpec {
+    pub architecture: Architecture,
+    /// With this, the architecture gives only the model's sizes and its tensors.
+    pub unbatched: Option<UnbatchedFamily>,
+    pub gptq: Option<GptqSettings>,
+}
+
+impl From<Architecture> for ModelSpec {
+    fn from(architecture: Architecture) -> Self {
+        Self { architecture, unbatched: None, gptq: None }
+    }
+}

@@ -1,0 +1,36 @@
+//! A model as data, the one forward pass that runs it, and sampling.
+//!
+//! A [`Checkpoint`] is checked first, then sized ([`Footprint`]), and only then loaded on a [`Runtime`],
+//! which gives a [`Model`]. What runs when, and whose pages are whose, is the caller's business.
+//!
+//! The back ends are other crates. They implement [`Runtime`] and the traits in [`backend`].
+
+pub mod architecture;
+pub mod backend;
+pub mod bench;
+mod checkpoint;
+mod chunk;
+mod cost;
+mod decoder;
+mod error;
+mod families;
+mod generation;
+mod logits;
+mod model;
+mod runtime;
+mod sampling;
+mod token;
+pub mod weights;
+
+pub use bulkhead_kernels::{DType, PAGE_TOKENS};
+pub use checkpoint::Checkpoint;
+pub use chunk::{Chunk, check_chunks};
+pub use decoder::Decoder;
+pub use error::Error;
+pub use families::{check_config, context_tokens};
+pub use generation::Defaults;
+pub use logits::{KeptLogits, Logits, LogitsBatch, LogitsBuffer, LogitsRow};
+pub use model::{Forward, Model, OnLogits};
+pub use runtime::{Footprint, LoadOptions, LoadPlan, Peak, Runtime};
+pub use sampling::{Choice, Logprobs, SampleRequest, Sampled, Sampling, logprobs};
+pub use token::Token;

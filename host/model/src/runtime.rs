@@ -1,0 +1,86 @@
+//! What a back end provides so that models can be sized and loaded on its device.
+
+use bulkhead_checkpoint::{Reader, Submatrix};
+use bulkhead_kernels::{DType, Encoding};
+
+use crate::architecture::{Architecture, UnbatchedFamily};
+use crate::error::Error;
+use crate::model::Model;
+
+/// A back end on one device, with its threads. All the models on that device share it.
+pub trait Runtime: Send + Sync {
+    /// Such as `cpu (avx2, 2 threads)`.
+    fn describe(&self) -> String;
+
+    /// Whether it can run a model of this architecture.
+    fn supports(&self, architecture: &Architecture, unbatched: Option<&UnbatchedFamily>) -> bool;
+
+    /// How many threads should read the weights.
+    fn load_threads(&self) -> usize;
+
+    /// The memory that [`Runtime::load`] and the loaded model will take, with that of the reader.
+    fn footprint(&self, plan: &LoadPlan<'_>) -> Footprint;
+
+    /// Reads the weights onto the device and allocates the workspace. A failure leaves nothing behind.
+    fn load(&self, plan: &LoadPlan<'_>, reader: &Reader<'_>) -> Result<Model, Error>;
+
+    /// Measures how fast the hardware can go at best.
+    fn measure_peak(&self, _peak: Peak) -> Result<f64, Error> {
+        Err(Peak::not_measured())
+    }
+}
+
+/// Everything that decides what a loaded model looks like.
+pub struct LoadPlan<'a> {
+    /// The model.
+    pub architecture: &'a Architecture,
+    /// With this, the architecture gives only the model's sizes and its tensors.
+    pub unbatched: Option<&'a UnbatchedFamily>,
+    /// How each of the architecture's matrices is to be held.
+    pub submatrices: Vec<Vec<Submatrix>>,
+    /// What the caller asked for.
+    pub options: LoadOptions,
+}
+
+/// How to load a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LoadOptions {
+    /// What to round the matrices to. `None` keeps the checkpoint's.
+    pub dtype: Option<DType>,
+    /// Whether to hold the matrices in 8 bits instead. Neither option touches those that are quantized already.
+    pub q8: bool,
+    /// The most tokens in one pass.
+    pub step_tokens: usize,
+    /// The most sequences in one pass. A GPU keeps room for so many rows of logits, and takes more in turns.
+    pub step_sequences: usize,
+}
+
+/// Upper bounds on a model's resident memory, while it loads and afterwards. On a GPU all but
+/// `host_bytes` are in its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// The weights.
+    pub weights_bytes: u64,
+    /// All that a load or a pass needs besides.
+    pub workspace_bytes: u64,
+    /// Each KV page that has been written.
+    pub page_bytes: u64,
+    /// The host memory that a model on a GPU needs besides. Otherwise it is 0.
+    pub host_bytes: u64,
+}
+
+/// A limit of the hardware.
+#[derive(Clone, Copy, Debug)]
+pub enum Peak {
+    /// The bytes that can be read from memory in a second.
+    Bandwidth,
+    /// The multiplications and additions in a second, with weights in this encoding.
+    Arithmetic(Encoding),
+}
+
+impl Peak {
+    /// The error of a back end that cannot measure its hardware.
+    pub fn not_measured() -> Error {
+        Error::Input("the hardware's limits are measured only for the cpu back end".to_owned())
+    }
+}

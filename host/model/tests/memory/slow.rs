@@ -1,0 +1,159 @@
+//! Every kind of model and tokenizer, on both back ends of the CPU.
+
+use std::fs;
+use std::path::Path;
+
+use bulkhead_cpu::{BackendKind, CpuRuntime, trim_heap};
+use bulkhead_model::{Checkpoint, Chunk, LoadOptions, PAGE_TOKENS, Runtime};
+use bulkhead_tokenizer::{ENCODE_SCRATCH_BYTES, Manifest, Overflow, Segment};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::gguf;
+use crate::support::{HostForward, download};
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn memory_stays_within_what_is_promised_and_comes_back() {
+    let [smollm2, t5] = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"].map(download);
+    for folder in [smollm2, t5] {
+        check_tokenizer(&folder);
+        check_model(&folder, BackendKind::Cpu, false);
+        check_model(&folder, BackendKind::Cpu, true);
+        check_model(&folder, BackendKind::Candle, false);
+    }
+
+    let gptq = enlarged("gptq-act-order");
+    let gguf = gptq.path().join("model.gguf");
+    gguf::write(&gguf, 1536, 16_384, &json!({}));
+    for path in [gptq.path(), &gguf] {
+        check_model(path, BackendKind::Cpu, false);
+        check_model(path, BackendKind::Candle, false);
+    }
+    for name in ["gemma2", "starcoder2"] {
+        check_model(enlarged(name).path(), BackendKind::Candle, false);
+    }
+}
+
+/// A tiny checkpoint with every dimension multiplied, so that its memory stands out from the noise.
+fn enlarged(name: &str) -> TempDir {
+    const TIMES: usize = 32;
+    let (tiny, folder) = (Path::new("../../tests/data/tiny").join(name), TempDir::new().unwrap());
+    let mut config: Value = serde_json::from_slice(&fs::read(tiny.join("config.json")).unwrap()).unwrap();
+    for key in
+        ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
+    {
+        config[key] = json!(config[key].as_u64().unwrap() * TIMES as u64);
+    }
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+
+    let file = fs::read(tiny.join("model.safetensors")).unwrap();
+    let enlarge = |(name, tensor): (String, TensorView<'_>)| -> (String, Dtype, Vec<usize>, Vec<u8>) {
+        let shape = Vec::from_iter(tensor.shape().iter().map(|len| len * TIMES));
+        let len: usize = shape.iter().product();
+        let bytes = match name.ends_with(".g_idx") {
+            true => (0..len).flat_map(|column| ((column % (len / 32)) as u32).to_le_bytes()).collect(),
+            false => vec![0x11; len * tensor.dtype().bitsize() / 8],
+        };
+        (name, tensor.dtype(), shape, bytes)
+    };
+    let tensors = Vec::from_iter(SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(enlarge));
+    let views = tensors
+        .iter()
+        .map(|(name, dtype, shape, bytes)| (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+    safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
+    folder
+}
+
+fn check_tokenizer(folder: &Path) {
+    let manifest = Manifest::read(folder).unwrap();
+    let meter = Meter::start();
+    let tokenizer = manifest.load_tokenizer().unwrap();
+    meter.assert_peak_within("tokenizer", manifest.tokenizer_bytes);
+
+    for unit in ["1", "a", "a!", " ", "🦀", "\u{4}", "<|im_end|>1"] {
+        let text = unit.repeat((256 << 10) / unit.len());
+        let meter = Meter::start();
+        tokenizer.encode(&[Segment::Markup(&text)], true, Overflow::KeepLast(10)).unwrap();
+        meter.assert_peak_within(unit, ENCODE_SCRATCH_BYTES);
+    }
+}
+
+fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
+    const PAGES: u32 = 12;
+    println!("{}:", folder.display());
+    let (checkpoint, runtime) = (Checkpoint::open(folder).unwrap(), CpuRuntime::new(backend, 2).unwrap());
+    let options = LoadOptions { dtype: None, q8, step_tokens: 6 * PAGE_TOKENS, step_sequences: 6 };
+    let footprint = checkpoint.footprint(&runtime, options);
+    let (fixed_bytes, pages_bytes) =
+        (footprint.weights_bytes + footprint.workspace_bytes, u64::from(PAGES) * footprint.page_bytes);
+
+    let meter = Meter::start();
+    let model = checkpoint.load(&runtime, options).unwrap();
+    meter.assert_peak_within("load", fixed_bytes);
+    let (sequence, pages) = (vec![7; 2 * options.step_tokens], Vec::from_iter(0..PAGES));
+    let input = &sequence[..if checkpoint.start_token().is_some() { options.step_tokens } else { 0 }];
+    for (position, logits) in [(0, 0), (options.step_tokens, 70)] {
+        let chunk = Chunk {
+            tokens: &sequence[position..][..options.step_tokens],
+            position,
+            pages: &pages,
+            logits,
+            input,
+        };
+        model.forward(&[chunk], &mut |_, _, _| {}).unwrap();
+    }
+    meter.assert_peak_within(&runtime.describe(), fixed_bytes + pages_bytes);
+    let full_bytes = meter.held_bytes();
+    if backend == BackendKind::Cpu {
+        assert!(
+            full_bytes + 4 * MIB >= fixed_bytes + pages_bytes,
+            "the footprint is loose: {full_bytes} bytes are in use"
+        );
+    }
+
+    pages.iter().for_each(|&page| model.free_page(page));
+    // Over half of a long-tail model's page is charged for copies that last only a step.
+    let is_long_tail = !checkpoint.can_quantize();
+    let freed_bytes = if is_long_tail { pages_bytes / 3 } else { pages_bytes * 9 / 10 };
+    assert!(meter.held_bytes() <= full_bytes - freed_bytes, "{backend:?} keeps its pages");
+    drop(model);
+    assert!(
+        meter.held_bytes() <= footprint.weights_bytes / 50,
+        "{backend:?} keeps {} bytes",
+        meter.held_bytes()
+    );
+}
+
+/// Counts from when it was started. Pages of the program's own code are left out.
+struct Meter {
+    start_bytes: u64,
+}
+
+impl Meter {
+    fn start() -> Self {
+        trim_heap();
+        fs::write("/proc/self/clear_refs", "5").expect("this resets the peak");
+        Self { start_bytes: status_bytes("RssAnon:") }
+    }
+
+    fn held_bytes(&self) -> u64 {
+        status_bytes("RssAnon:").saturating_sub(self.start_bytes)
+    }
+
+    #[track_caller]
+    fn assert_peak_within(&self, what: &str, limit_bytes: u64) {
+        let peak_bytes = status_bytes("VmHWM:").saturating_sub(status_bytes("RssFile:") + self.start_bytes);
+        println!("{what:?} peaked at {peak_bytes} of {limit_bytes} bytes, and holds {}", self.held_bytes());
+        assert!(peak_bytes <= limit_bytes);
+    }
+}
+
+fn status_bytes(field: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
+    kib.trim().parse::<u64>().unwrap() << 10
+}

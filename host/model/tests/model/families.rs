@@ -1,0 +1,207 @@
+//! The tiny checkpoints that `scripts/tiny/make.py` writes: batching, variants of their files, and damage.
+//! The end-to-end tests compare them with `transformers`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bulkhead_cpu::{BackendKind, CpuRuntime, Isa};
+use bulkhead_model::{Checkpoint, Chunk, LoadOptions, Model, Token};
+use bulkhead_tokenizer::Manifest;
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::OPTIONS;
+use crate::checkpoints::assert_blames;
+use crate::support::HostForward;
+use crate::tiny::{logits, random_tokens};
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny").join(name)
+}
+
+#[test]
+fn a_row_is_bit_identical_in_any_batch_in_every_family() {
+    let names = ["mistral", "qwen3", "phi", "gpt2", "t5", "gptq-act-order", "llama.gguf"];
+    for (name, q8) in names.map(|name| (name, false)).into_iter().chain([("gpt2", true), ("t5", true)]) {
+        let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
+        let encoder_tokens = if checkpoint.start_token().is_some() { 270 } else { 0 };
+        let sequences = [300, 281].map(|len| random_tokens(len as u64, len));
+        for isa in Isa::available() {
+            let load = |threads| {
+                checkpoint.load(&CpuRuntime::with_isa(isa, threads).unwrap(), LoadOptions { q8, ..OPTIONS })
+            };
+            let together = run(&load(3).unwrap(), &sequences, encoder_tokens, 77);
+            let alone = run(&load(1).unwrap(), &sequences[1..], encoder_tokens, 1);
+            assert!(
+                alone[0].len() == 281 - encoder_tokens && alone[0] == together[1],
+                "{name} on {}",
+                isa.name()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_long_tail_model_scores_a_prompt_as_it_would_generate_it() {
+    for name in ["gemma2", "starcoder2"] {
+        let model = Checkpoint::open(&fixture(name))
+            .unwrap()
+            .load(&CpuRuntime::new(BackendKind::Cpu, 1).unwrap(), OPTIONS)
+            .unwrap();
+        let tokens = random_tokens(0, 40);
+        let (singly, scored) = (logits(&model, &tokens, 1), logits(&model, &tokens, 25));
+        assert!(singly == scored);
+        model.free_page(0);
+        let next = Chunk { tokens: &[1], position: 40, pages: &[0, 1], logits: 0, input: &[] };
+        assert!(model.forward(&[next], &mut |_, _, _| {}).unwrap_err().is_callers());
+    }
+}
+
+#[test]
+fn gpt2_loads_under_every_naming() {
+    let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
+    let run = |folder: &Path| {
+        logits(&Checkpoint::open(folder).unwrap().load(&runtime, OPTIONS).unwrap(), &[1, 2, 3], 3)
+    };
+    let original = fs::read(fixture("gpt2/model.safetensors")).unwrap();
+    for (old, new) in [("transformer.", ""), ("transformer.wte", "lm_head")] {
+        let folder = with("gpt2", json!({}));
+        let mask = TensorView::new(safetensors::Dtype::U8, vec![1, 1, 2, 2], &[1, 0, 1, 1]).unwrap();
+        let tensors = SafeTensors::deserialize(&original).unwrap().tensors();
+        assert!(tensors.iter().any(|(name, _)| name.contains(old)));
+        let tensors = tensors.into_iter().chain([("transformer.h.0.attn.bias".to_owned(), mask)]);
+        let renamed = tensors.map(|(name, tensor)| (name.replace(old, new), tensor));
+        safetensors::serialize_to_file(renamed, None, &folder.path().join("model.safetensors")).unwrap();
+        assert!(run(folder.path()) == run(&fixture("gpt2")));
+    }
+}
+
+#[test]
+fn a_setting_that_would_change_the_result_is_refused_by_name() {
+    let gptq = |key: &str, value: Value| {
+        let mut settings = json!({"quant_method": "gptq", "bits": 4, "group_size": 32});
+        settings[key] = value;
+        json!({"quantization_config": settings})
+    };
+    for (name, settings, cause) in [
+        (
+            "phi",
+            json!({"model_type": "phi-msft", "auto_map": {}}),
+            "gpt2, t5, gemma2, starcoder2, and a checkpoint's own code is never run",
+        ),
+        ("phi", json!({"qk_layernorm": true}), "qk_layernorm"),
+        ("qwen2", json!({"rope_scaling": {"type": "yarn"}}), "default, linear, llama3, longrope"),
+        ("qwen3", json!({"layer_types": ["full_attention", "chunked_attention"]}), "chunked_attention"),
+        ("phi3", json!({"partial_rotary_factor": 1.0}), "short_factor must be 4"),
+        ("gpt2", json!({"add_cross_attention": true}), "add_cross_attention"),
+        ("t5", json!({"relative_attention_num_buckets": 1}), "relative_attention_num_buckets"),
+        ("t5", json!({"decoder_start_token_id": 384}), "decoder_start_token_id"),
+        ("gemma2", json!({"query_pre_attn_scalar": 144}), "query_pre_attn_scalar"),
+        ("starcoder2", json!({"tie_word_embeddings": false}), "tie_word_embeddings"),
+        ("starcoder2", json!({"rope_scaling": {"type": "linear", "factor": 2}}), "\"linear\""),
+        ("gptq", gptq("bits", json!(8)), "8 bits"),
+        ("gptq", gptq("group_size", json!(16)), "group_size"),
+        ("gptq", gptq("checkpoint_format", json!("marlin")), "marlin"),
+        ("gptq", gptq("quant_method", json!("exl2")), "GPTQ or GGUF"),
+    ] {
+        assert_blames(Checkpoint::open(with(name, settings).path()), "config.json", cause);
+    }
+
+    let folder = with("gptq-act-order", gptq("desc_act", json!(false)));
+    let loaded = Checkpoint::open(folder.path())
+        .unwrap()
+        .load(&CpuRuntime::new(BackendKind::Cpu, 1).unwrap(), OPTIONS);
+    assert_blames(loaded, "model.safetensors", "g_idx does not agree");
+}
+
+#[test]
+fn a_gguf_file_that_is_unsupported_or_damaged_is_refused() {
+    let (folder, original) = (TempDir::new().unwrap(), fs::read(fixture("qwen2.gguf")).unwrap());
+    let path = folder.path().join("model.gguf");
+    let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
+    let load = |bytes: &[u8]| {
+        fs::write(&path, bytes).unwrap();
+        bulkhead_model::context_tokens(&path)?;
+        Manifest::read(&path)?.load_tokenizer()?;
+        let model = Checkpoint::open(&path)?.load(&runtime, OPTIONS)?;
+        model.forward(
+            &[Chunk { tokens: &[0], position: 0, pages: &[0], logits: 1, input: &[] }],
+            &mut |_, _, _| {},
+        )
+    };
+    let after = |text: &str| {
+        original.windows(text.len()).position(|bytes| bytes == text.as_bytes()).unwrap() + text.len()
+    };
+    let changed = |at: usize, new: &[u8]| [&original[..at], new, &original[at + new.len()..]].concat();
+
+    // A key is followed by its type and a string's length, and a matrix's name by its rank and its shape.
+    for (at, new, cause) in [
+        (
+            after("general.architecture") + 12,
+            &b"mamba"[..],
+            "\"mamba\" is not supported; the supported ones are llama, qwen2, qwen3",
+        ),
+        (after("tokenizer.ggml.pre") + 12, b"bloom", "\"bloom\" is not supported"),
+        (
+            after("token_embd.weight") + 20,
+            &[11],
+            "\"Q3_K\" is not supported; the supported ones are F32, F16, BF16, Q8_0",
+        ),
+        (after("blk.1.attn_q.bia"), b"z", "blk.1.attn_q.biaz is not supported"),
+        (after("tokenizer.ggml.tokens") + 8, &[0xff; 8], "the limit is"),
+    ] {
+        assert_blames(load(&changed(at, new)), "model.gguf", cause);
+    }
+    assert_blames(load(&original[..original.len() - 40]), "model.gguf", "the file is cut short");
+    assert_blames(load(&original[..1000]), "model.gguf", "the header is cut short");
+
+    let tensors = after("token_embd.weight");
+    for at in (0..after("tokenizer.ggml.tokens") + 40).chain(tensors - 30..tensors + 200) {
+        for byte in [0, 0xff] {
+            assert!(
+                load(&changed(at, &[byte])).err().is_none_or(|error| error.is_callers()),
+                "{byte} at {at}"
+            );
+        }
+    }
+}
+
+/// A copy with these settings added or replaced.
+fn with(name: &str, settings: Value) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    fs::copy(fixture(name).join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(fixture(name).join("config.json")).unwrap()).unwrap();
+    config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+/// Each sequence's logits past its input, from passes that take `chunk_tokens` of each.
+pub fn run(
+    model: &Model,
+    sequences: &[Vec<Token>],
+    encoder_tokens: usize,
+    chunk_tokens: usize,
+) -> Vec<Vec<Vec<f32>>> {
+    let pages: Vec<Vec<u32>> =
+        (0..sequences.len() as u32).map(|i| (16 * i..16 * (i + 1)).collect()).collect();
+    let mut all = vec![Vec::new(); sequences.len()];
+    for start in (0..sequences[0].len()).step_by(chunk_tokens) {
+        let chunks = sequences.iter().zip(&pages).map(|(tokens, pages)| {
+            let [position, end] = [start, start + chunk_tokens].map(|at| at.min(tokens.len()));
+            let logits = end - encoder_tokens.clamp(position, end);
+            Chunk {
+                tokens: &tokens[position..end],
+                position,
+                pages,
+                logits,
+                input: &tokens[..encoder_tokens],
+            }
+        });
+        model.forward(&chunks.collect::<Vec<_>>(), &mut |i, _, logits| all[i].push(logits.to_vec())).unwrap();
+    }
+    all
+}

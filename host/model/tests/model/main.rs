@@ -1,0 +1,20 @@
+//! The crate's tests, in one binary because linking takes longer than most of them.
+
+mod bench;
+mod checkpoints;
+mod cuda;
+mod device;
+mod families;
+mod forward;
+mod generation;
+mod gguf;
+mod pair;
+mod sampling;
+mod slow;
+#[path = "../support/mod.rs"]
+mod support;
+mod tiny;
+
+use bulkhead_model::LoadOptions;
+
+const OPTIONS: LoadOptions = LoadOptions { dtype: None, q8: false, step_tokens: 192, step_sequences: 40 };

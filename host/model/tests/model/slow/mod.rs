@@ -1,0 +1,4 @@
+//! The tests that download a model.
+
+mod footprint;
+mod reference;

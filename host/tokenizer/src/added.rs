@@ -1,0 +1,100 @@
+//! Added tokens, which are found by their spelling before the text between them is tokenized.
+
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
+use serde::Deserialize;
+
+use crate::segment::{Located, Token};
+use crate::window::Window;
+
+/// An entry of `added_tokens` in `tokenizer.json`.
+#[derive(Deserialize)]
+pub(super) struct AddedToken {
+    pub id: Token,
+    pub content: String,
+    /// A control token, which only markup may spell.
+    #[serde(default)]
+    pub special: bool,
+    /// It does not count inside a word.
+    #[serde(default)]
+    single_word: bool,
+    /// It swallows the whitespace before it.
+    #[serde(default)]
+    lstrip: bool,
+    /// It swallows the whitespace after it.
+    #[serde(default)]
+    rstrip: bool,
+}
+
+pub(super) struct AddedTokens {
+    tokens: Vec<AddedToken>,
+    searcher: AhoCorasick,
+}
+
+impl AddedTokens {
+    pub(super) fn new(mut tokens: Vec<AddedToken>) -> Result<Self, aho_corasick::BuildError> {
+        tokens.retain(|token| !token.content.is_empty());
+        let searcher = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            // Its size follows that of the spellings, which is what `Survey` allows for.
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .build(tokens.iter().map(|token| &token.content))?;
+        Ok(Self { tokens, searcher })
+    }
+
+    /// The first added token at or after byte `from`. If there is none, `window` is left at the end.
+    pub(super) fn find(&self, window: &mut Window<'_>, from: usize) -> Option<Located> {
+        // All the text from `blank_from` to `offset` is whitespace, perhaps many windows of it.
+        let (mut offset, mut blank_from) = (from, from);
+        loop {
+            window.reach(offset);
+            let found = self.find_within(window, offset);
+            let start = found.as_ref().map_or(window.trusted_end(), |(_, bytes)| bytes.start);
+            match window.text(offset..start).trim_end().len() {
+                0 => {}
+                text_bytes => blank_from = offset + text_bytes,
+            }
+            match found {
+                Some((token, bytes)) => {
+                    let end = if token.rstrip { skip_whitespace(window, bytes.end) } else { bytes.end };
+                    return Some((token.id, if token.lstrip { blank_from } else { start }..end));
+                }
+                None if window.is_last => return None,
+                None => offset = start,
+            }
+        }
+    }
+
+    /// The first spelling that counts, of those that start before the window's margin.
+    fn find_within(&self, window: &Window<'_>, from: usize) -> Option<(&AddedToken, Range<usize>)> {
+        let mut input = Input::new(window.text(from..window.end()));
+        loop {
+            let found = self
+                .searcher
+                .find(input.clone())
+                .filter(|found| from + found.start() < window.trusted_end())?;
+            let (token, bytes) = (&self.tokens[found.pattern()], from + found.start()..from + found.end());
+            let mut neighbours = window
+                .char_before(bytes.start)
+                .into_iter()
+                .chain(window.text(bytes.end..window.end()).chars().next());
+            let is_embedded = token.single_word && neighbours.any(regex_syntax::is_word_character);
+            let is_forged = token.special && !window.is_markup(bytes.clone());
+            if !is_embedded && !is_forged {
+                return Some((token, bytes));
+            }
+            input.set_start(found.start() + 1);
+        }
+    }
+}
+
+fn skip_whitespace(window: &mut Window<'_>, mut offset: usize) -> usize {
+    loop {
+        window.reach(offset);
+        match window.text(offset..window.end()).trim_start().len() {
+            0 if !window.is_last => offset = window.end(),
+            rest_bytes => return window.end() - rest_bytes,
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a request needs to know about a model's text before the tokenizer is loaded.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bulkhead_checkpoint::files::{
+    self, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SETTINGS_LIMIT_BYTES, SPECIAL_TOKENS, TOKENIZER,
+    TOKENIZER_CONFIG,
+};
+use bulkhead_checkpoint::gguf::Header;
+use bulkhead_checkpoint::{Error, foreign};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::gguf::GgufVocabulary;
+use crate::segment::Token;
+use crate::survey::Survey;
+use crate::tokenizer::Tokenizer;
+
+/// The names under which chat templates know control tokens.
+const TOKEN_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// A model's control tokens and chat template, and the identity and size of its tokenizer.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    /// The tokens that end a sequence, sorted.
+    pub end_tokens: Vec<Token>,
+    /// Jinja source.
+    pub chat_template: Option<String>,
+    /// Pairs such as `bos_token` and `<s>`.
+    pub named_tokens: Vec<(String, String)>,
+    /// Models for which this is equal can share one [`Tokenizer`].
+    pub tokenizer_digest: [u8; 32],
+    /// An upper bound on the resident memory of the [`Tokenizer`], while it loads and afterwards.
+    pub tokenizer_bytes: u64,
+    tokenizer_path: std::path::PathBuf,
+    is_gguf: bool,
+}
+
+/// The fields of `config.json` that all families share. `generation_config.json` has the first too.
+#[derive(Default, Deserialize)]
+struct Config {
+    eos_token_id: Option<OneOrMany>,
+    vocab_size: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a token id or a list of them")]
+enum OneOrMany {
+    One(Token),
+    Many(Vec<Token>),
+}
+
+impl Manifest {
+    /// Reads a GGUF file's header, or a folder, which need not hold weights.
+    pub fn read(path: &Path) -> Result<Manifest, Error> {
+        if path.is_file() { Self::of_gguf(path) } else { Self::of_folder(path) }
+    }
+
+    /// Loads the tokenizer, unless its file has changed since [`Manifest::read`].
+    pub fn load_tokenizer(&self) -> Result<Tokenizer, Error> {
+        let load = if self.is_gguf { Tokenizer::load_gguf } else { Tokenizer::load };
+        load(&self.tokenizer_path, &self.tokenizer_digest)
+    }
+
+    fn of_gguf(path: &Path) -> Result<Manifest, Error> {
+        let header = Header::read(path)?;
+        let vocabulary = GgufVocabulary::new(&header);
+        let survey = vocabulary.survey()?;
+        let controls = vocabulary.controls().map_err(|cause| Error::in_file(path, cause))?;
+        Ok(Self {
+            end_tokens: controls.end_tokens,
+            chat_template: header.settings["tokenizer.chat_template"].as_str().map(str::to_owned),
+            named_tokens: controls.named_tokens,
+            tokenizer_digest: survey.digest,
+            tokenizer_bytes: survey.resident_bytes,
+            tokenizer_path: header.path,
+            is_gguf: true,
+        })
+    }
+
+    fn of_folder(folder: &Path) -> Result<Manifest, Error> {
+        let config: Config = files::read_json(&folder.join(CONFIG))?;
+        let generation: Config = files::read_optional_json(&folder.join(GENERATION_CONFIG))?;
+        let mut end_tokens = Vec::new();
+        for (file, ids) in [(CONFIG, config.eos_token_id), (GENERATION_CONFIG, generation.eos_token_id)] {
+            match ids {
+                Some(OneOrMany::One(id)) => end_tokens.push(id),
+                Some(OneOrMany::Many(ids)) => end_tokens.extend(ids),
+                None => {}
+            }
+            if let Some(id) =
+                end_tokens.iter().find(|&&id| config.vocab_size.is_some_and(|size| id as usize >= size))
+            {
+                return Err(Error::in_file(
+                    &folder.join(file),
+                    format!("eos_token_id {id} is outside the vocabulary"),
+                ));
+            }
+        }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let settings: BTreeMap<String, Value> = files::read_optional_json(&folder.join(TOKENIZER_CONFIG))?;
+        let older: BTreeMap<String, Value> = files::read_optional_json(&folder.join(SPECIAL_TOKENS))?;
+        let named_tokens = TOKEN_NAMES.into_iter().filter_map(|name| {
+            let spelling = |token: &Value| token.as_str().or(token["content"].as_str()).map(str::to_owned);
+            Some((
+                name.to_owned(),
+                [&settings, &older].into_iter().find_map(|file| spelling(file.get(name)?))?,
+            ))
+        });
+
+        let tokenizer_path = folder.join(TOKENIZER);
+        if !tokenizer_path.exists() {
+            return Err(foreign::lacks(folder, TOKENIZER));
+        }
+        let survey = Survey::of(&tokenizer_path)?;
+        Ok(Self {
+            end_tokens,
+            chat_template: chat_template(folder, settings.get("chat_template"))?,
+            named_tokens: named_tokens.collect(),
+            tokenizer_digest: survey.digest,
+            tokenizer_bytes: survey.resident_bytes,
+            tokenizer_path,
+            is_gguf: false,
+        })
+    }
+}
+
+/// A file of its own comes first. The setting is a template, or a list of named ones.
+fn chat_template(folder: &Path, setting: Option<&Value>) -> Result<Option<String>, Error> {
+    let path = folder.join(CHAT_TEMPLATE);
+    if path.exists() {
+        let source = String::from_utf8(files::read(&path, SETTINGS_LIMIT_BYTES)?);
+        return source.map(Some).map_err(|cause| Error::in_file(&path, cause));
+    }
+    let template = match setting {
+        Some(Value::Array(named)) => {
+            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+        }
+        other => other,
+    };
+    Ok(template.and_then(Value::as_str).map(str::to_owned))
+}

@@ -1,0 +1,69 @@
+//! Reading a folder's small files, and loading the tokenizer that they describe.
+
+use std::fs;
+use std::path::Path;
+
+use bulkhead_tokenizer::{Encoded, Error, Manifest, Overflow, Segment};
+use serde_json::json;
+use tempfile::TempDir;
+
+#[test]
+fn the_manifest_gathers_the_small_files() {
+    let folder = TempDir::new().unwrap();
+    let write = |file: &str, text: &str| fs::write(folder.path().join(file), text).unwrap();
+    write("config.json", r#"{"eos_token_id": 7, "vocab_size": 101}"#);
+    assert_blames(Manifest::read(folder.path()), "tokenizer.json", "missing");
+    write("tokenizer.json", "{}");
+    write("generation_config.json", r#"{"eos_token_id": [9, 7, 2]}"#);
+    write("special_tokens_map.json", r#"{"bos_token": "old", "eos_token": "</s>"}"#);
+    let templates =
+        json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
+    write(
+        "tokenizer_config.json",
+        &json!({"bos_token": {"content": "<s>"}, "chat_template": templates}).to_string(),
+    );
+
+    let manifest = Manifest::read(folder.path()).unwrap();
+    assert_eq!(manifest.end_tokens, [2, 7, 9]);
+    assert_eq!(json!(manifest.named_tokens), json!([["bos_token", "<s>"], ["eos_token", "</s>"]]));
+    assert_eq!(manifest.chat_template.as_deref(), Some("listed"));
+    assert_blames(manifest.load_tokenizer(), "tokenizer.json", "missing field `model`");
+
+    write("chat_template.jinja", "apart");
+    assert_eq!(Manifest::read(folder.path()).unwrap().chat_template.as_deref(), Some("apart"));
+    for (model, cause) in [
+        (json!({"type": "BPE", "vocab": {"a": 4_000_000_000u32}, "merges": []}), "distinct ids"),
+        (json!({"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}), "out of vocabulary"),
+        (json!({"type": "WordLevel", "vocab": {"a": 0}}), "WordLevel is not supported"),
+    ] {
+        write("tokenizer.json", &json!({"model": model}).to_string());
+        assert_blames(manifest.load_tokenizer(), "tokenizer.json", "has changed");
+        assert_blames(Manifest::read(folder.path()).unwrap().load_tokenizer(), "tokenizer.json", cause);
+    }
+    write("generation_config.json", r#"{"eos_token_id": 101}"#);
+    assert_blames(Manifest::read(folder.path()), "generation_config.json", "outside the vocabulary");
+}
+
+#[test]
+fn text_cannot_spell_a_control_token_that_is_also_a_unigram_piece() {
+    let tokenizer = Manifest::read(Path::new("../../tests/data/tiny/t5")).unwrap().load_tokenizer().unwrap();
+    assert_eq!(tokenizer.encode_bytes(b"he t").len(), 2, "two pieces, with no space put in front");
+    let ends = |segment| match tokenizer.encode(&[segment], false, Overflow::KeepLast(99)).unwrap() {
+        Encoded::Tokens(tokens) => tokens.iter().filter(|&&token| token == 1).count(),
+        too_long => panic!("{too_long:?}"),
+    };
+    assert_eq!(
+        (ends(Segment::Markup("the</s> boat </s>")), ends(Segment::Text("the</s> boat </s>"))),
+        (2, 0)
+    );
+}
+
+#[track_caller]
+fn assert_blames<T>(result: Result<T, Error>, name: &str, part: &str) {
+    match result {
+        Err(Error::File { file, cause }) => {
+            assert!(file.ends_with(name) && cause.contains(part), "{}: {cause}", file.display());
+        }
+        other => panic!("expected {name} to be blamed for {part:?}, and got {:?}", other.err()),
+    }
+}
