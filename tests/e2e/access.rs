@@ -71,6 +71,25 @@ fn a_foreign_page_cannot_use_a_keyless_server() {
 }
 
 #[test]
+fn only_an_allowed_origin_gets_cors_headers() {
+    let server = Tiny.serve(&["--allow-origin=https://app.example", "--api-key=k"]);
+    let call = |method: &str, origin: &str| {
+        let request = server.request(method, "/health").header("origin", origin);
+        let reply = Reply::to(request.header("access-control-request-headers", "authorization"));
+        let names = ["allow-origin", "allow-methods", "allow-headers", "expose-headers"];
+        let headers = names.map(|name| reply.headers.get(format!("access-control-{name}")));
+        (reply.status, headers.map(|value| value.map_or("-", |value| value.to_str().unwrap())).join(" "))
+    };
+    assert_eq!(
+        call("OPTIONS", "https://APP.example"),
+        (204, "https://APP.example GET,POST,PUT,DELETE authorization -".into())
+    );
+    assert_eq!(call("GET", "https://app.example"), (200, "https://app.example - - x-request-id".into()));
+    assert_eq!(call("OPTIONS", "https://other.example"), (405, "- - - -".into()));
+    assert_eq!(call("GET", "https://other.example"), (200, "- - - -".into()));
+}
+
+#[test]
 fn unsafe_settings_are_refused() {
     let folder = scratch();
     let serve = |flags: &[&str]| {

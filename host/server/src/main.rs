@@ -3,6 +3,7 @@
 mod cli;
 mod flags;
 mod http;
+mod process_memory;
 mod runtime;
 mod units;
 
@@ -14,7 +15,7 @@ fn main() -> ExitCode {
     bulkhead_engine::init();
     match cli::Cli::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
-        // As after `| head`.
+        // The reader of our output has gone, as after `| head`. That is not a failure.
         Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", flags::message_with_causes(&error));

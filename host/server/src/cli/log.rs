@@ -1,4 +1,4 @@
-//! The log. A thread of its own writes it, so a reader that stalls costs lines and not requests.
+//! The log. A dedicated thread writes it, so a reader that stalls loses log lines but holds up no request.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use super::progress;
 const MAX_WAITING_LINES: usize = 4096;
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
-/// Dropping it waits briefly for the lines that are not yet written.
-pub struct Log(Arc<Queue>);
+/// Dropping this guard waits briefly for the lines that are not yet written.
+pub struct LogGuard(Arc<Queue>);
 
 struct Queue {
     entries: SyncSender<Entry>,
@@ -28,7 +28,7 @@ enum Entry {
 }
 
 /// `BULKHEAD_LOG` overrides `level`, in the syntax of `RUST_LOG`.
-pub fn start(level: &str) -> anyhow::Result<Log> {
+pub fn start(level: &str) -> anyhow::Result<LogGuard> {
     let (entries, waiting) = mpsc::sync_channel(MAX_WAITING_LINES);
     let queue = Arc::new(Queue { entries, lost_lines: AtomicU64::new(0) });
     let filter =
@@ -39,7 +39,7 @@ pub fn start(level: &str) -> anyhow::Result<Log> {
         "json" => log.json().flatten_event(true).init(),
         other => bail!("BULKHEAD_LOG_FORMAT must be `text` or `json`, not {other:?}"),
     }
-    let log = Log(queue.clone());
+    let log = LogGuard(queue.clone());
     std::thread::Builder::new().name("log".into()).spawn(move || queue.write_out(&waiting))?;
     Ok(log)
 }
@@ -49,7 +49,7 @@ impl Queue {
         while let Ok(first) = waiting.recv() {
             for entry in std::iter::once(first).chain(waiting.try_iter()) {
                 match entry {
-                    Entry::Line(line) => _ = progress::below_bars(|| io::stderr().write_all(&line)),
+                    Entry::Line(line) => _ = progress::with_bars_hidden(|| io::stderr().write_all(&line)),
                     Entry::Flush(done) => _ = done.send(()),
                 }
             }
@@ -74,7 +74,7 @@ impl Write for &Queue {
     }
 }
 
-impl Drop for Log {
+impl Drop for LogGuard {
     fn drop(&mut self) {
         let (done, flushed) = mpsc::sync_channel(1);
         _ = self.0.entries.try_send(Entry::Flush(done));

@@ -30,9 +30,9 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Add a name, or replace its options
+    /// Add a model, or replace its options
     Add(Box<AddArgs>),
-    /// List the names
+    /// List the models
     Ls {
         /// Print the server's /models as it is
         #[arg(long)]
@@ -42,7 +42,7 @@ enum Command {
     Load { name: String },
     /// Let a model's running requests finish, then free its memory
     Unload { name: String },
-    /// Remove a name
+    /// Remove a model
     Rm { name: String },
 }
 
@@ -83,7 +83,7 @@ struct AddArgs {
     /// Apply this filter to every request
     #[arg(long, value_name = "NAME[=JSON]", value_parser = parse_call)]
     filter: Vec<PluginCall>,
-    /// Make it a name that routes to other models
+    /// Route its requests to other models with this plugin
     #[arg(long, value_name = "NAME[=JSON]", value_parser = parse_call, conflicts_with = "source")]
     router: Option<PluginCall>,
 }
@@ -163,7 +163,7 @@ fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
 
 impl AddArgs {
     fn options(&self) -> anyhow::Result<Value> {
-        // The server has a working directory of its own.
+        // The server has a working directory of its own, so send an absolute path.
         let source = match self.source.as_deref().map(Path::new) {
             Some(path) if path.exists() => json!(std::path::absolute(path)?.to_string_lossy()),
             _ => json!(self.source),

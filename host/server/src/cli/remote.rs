@@ -16,7 +16,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// Each of `path` is escaped as one segment.
+    /// The URL of a route. Each element of `path` is escaped as one segment.
     pub fn url(&self, path: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("it is an HTTP URL").pop_if_empty().extend(path);
@@ -35,7 +35,7 @@ impl Remote {
         self.send(method, self.url(path), body.to_string())
     }
 
-    /// Waits as long as it takes, which for a download may be long.
+    /// Sends a request with no timeout, since the server may have to download a model first.
     pub fn send(&self, method: Method, url: Url, body: impl Into<Body>) -> anyhow::Result<Value> {
         let mut request = Client::builder().timeout(None).build()?.request(method, url).body(body);
         if let Some(key) = &self.key {

@@ -5,7 +5,7 @@ use std::io::Write;
 use bulkhead_engine::{Chat, Engine, FinishReason, Message, PluginCall, Request};
 use serde_json::Value;
 
-use super::settings::Local;
+use super::settings::local::LocalSettings;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,14 +27,14 @@ pub struct Args {
     #[arg(long)]
     seed: Option<u64>,
     #[command(flatten)]
-    local: Local,
+    local: LocalSettings,
 }
 
 /// A small model that is given no limit may ramble to the end of its context.
 const DEFAULT_TOKENS: usize = 256;
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let engine = Engine::new(args.local.engine()?)?;
+    let engine = Engine::new(args.local.engine_config()?)?;
     let mut request = match args.chat {
         true => Request::new(Chat::new(vec![Message::new("user", args.prompt)])),
         false => Request::new(args.prompt),

@@ -12,7 +12,8 @@ use tokio::sync::oneshot;
 
 use super::settings::Settings;
 use crate::flags;
-use crate::http::{self, App};
+use crate::http::app::App;
+use crate::http::listen;
 use crate::units::size;
 
 const DEFAULT_SHUTDOWN_WAIT: Duration = Duration::from_secs(30);
@@ -29,16 +30,17 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let settings = match &args.config {
-        Some(path) => args.settings.over_file(path)?,
+        Some(path) => args.settings.fill_from_file(path)?,
         None => args.settings,
     };
-    // The port is taken first, so that a clash is reported before a download and not after it.
+    // The port is taken first, so that a clash is reported before a long download and not after.
     let socket = bind(&settings).await?;
     let address = socket.local_addr()?;
-    let (access, limits) = (settings.access(address.ip().is_loopback())?, settings.http_limits()?);
+    let (access, limits) =
+        (settings.access(address.ip().is_loopback())?, settings.limits.http(&settings.key_lines)?);
     _ = rlimit::increase_nofile_limit(u64::from(limits.connections) * 2);
-    let config = settings.engine()?;
-    let engine = settings.start(config.clone())?;
+    let config = settings.engine_config()?;
+    let engine = settings.start_engine(config.clone())?;
     let mut signals = Signals::new()?;
     tokio::select! {
         loaded = load_at_start(&engine, &config, &settings) => loaded?,
@@ -57,9 +59,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
 
     let (stop, stopped) = oneshot::channel();
-    let serving = http::serve(socket, App::new(engine, config, limits, access), async { _ = stopped.await });
+    let serving =
+        listen::serve(socket, App::new(engine, config, limits, access), async { _ = stopped.await });
     let wait = settings.shutdown_wait.unwrap_or(DEFAULT_SHUTDOWN_WAIT);
-    let patience = async {
+    let shutdown = async {
         signals.next().await;
         tracing::info!(
             "stopping; running requests have {}, or signal again",
@@ -69,7 +72,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         _ = tokio::time::timeout(wait, signals.next()).await;
         tracing::warn!("stopped with requests unfinished");
     };
-    tokio::select! { () = serving => {}, () = patience => {} }
+    tokio::select! { () = serving => {}, () = shutdown => {} }
     Ok(())
 }
 
@@ -85,12 +88,14 @@ async fn bind(settings: &Settings) -> anyhow::Result<TcpSocket> {
     bind.await.map_err(|error| {
         let is_ports_fault = matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied);
         let key = if is_ports_fault { "port" } else { "host" };
-        settings.blame(key, anyhow!("cannot listen on {host}:{port}: {error}; try another --{key}"))
+        settings
+            .key_lines
+            .locate(key, anyhow!("cannot listen on {host}:{port}: {error}; try another --{key}"))
     })
 }
 
-/// Only the default model of the flags or the file is worth stopping for. A stored one can be
-/// mended or removed only while the server runs.
+/// Loads the default model and the pinned models. A failure stops the server only if it is the default model
+/// as the flags or the file give it, because a stored model can be fixed or removed only on a running server.
 async fn load_at_start(engine: &Engine, config: &Config, settings: &Settings) -> anyhow::Result<()> {
     for (index, model) in engine.status()?.models.into_iter().enumerate() {
         if model.options.router.is_some() || !(index == 0 || model.options.pinned) {
@@ -101,7 +106,7 @@ async fn load_at_start(engine: &Engine, config: &Config, settings: &Settings) ->
             Err(error) if index == 0 && *model.options == config.models[0].1 => {
                 let problem =
                     anyhow!(error.clone()).context(format!("cannot load the default model {:?}", model.name));
-                return Err(settings.blame_model(&model.name, error.field(), problem));
+                return Err(settings.locate_model_error(&model.name, error.field(), problem));
             }
             Err(error) => tracing::error!(model = model.name, "cannot load it: {}", flags::message(&error)),
         }

@@ -25,7 +25,7 @@ pub fn print_json(value: &Value) -> io::Result<()> {
     writeln!(io::stdout(), "{value}")
 }
 
-/// A value as a cell. Control characters are escaped, so that it cannot steer the terminal.
+/// Formats a value as a cell. Control characters are escaped, so that the value cannot control the terminal.
 pub fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),

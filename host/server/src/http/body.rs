@@ -14,17 +14,18 @@ use serde::de::value::MapDeserializer;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{ApiError, App};
+use super::app::App;
+use super::error::ApiError;
 
-/// What one parsed JSON value may take, apart from its text. `[0,0,0]` is far larger parsed than sent.
+/// The most memory that one parsed JSON value takes, apart from its text. `[0,0,0]` is far larger parsed than sent.
 const NODE_BYTES: usize = 160;
 /// A longer body takes long enough to parse that other requests should move to another thread.
-const QUICK_BYTES: usize = 128 << 10;
+const INLINE_PARSE_BYTES: usize = 128 << 10;
 
 /// A JSON body, whatever its content type says.
 pub struct JsonBody {
     bytes: Vec<u8>,
-    /// Also covers what is parsed from it.
+    /// Covers the bytes, and also the values that are parsed from them.
     reservation: Reservation,
 }
 
@@ -39,7 +40,7 @@ impl FromRequest<Arc<App>> for JsonBody {
         }
         let bytes = transfer.into_bytes()?;
         let mut body = Self { reservation: app.engine.reserve_intake(bytes.len())?, bytes };
-        let (nodes, depth) = body.work(measure);
+        let (nodes, depth) = body.with_text(measure);
         if depth > app.limits.json_depth {
             let limit = app.limits.json_depth;
             return Err(ApiError::malformed(format!(
@@ -54,7 +55,7 @@ impl FromRequest<Arc<App>> for JsonBody {
 impl JsonBody {
     /// Reads the fields that `T` has. The body must be an object, and a field that is null is absent.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
-        self.work(|text| {
+        self.with_text(|text| {
             serde_path_to_error::deserialize(MapDeserializer::new(fields(text)?.into_iter()))
                 .map_err(wrong_field)
         })
@@ -62,7 +63,7 @@ impl JsonBody {
 
     /// Refuses the first field that is not one of `known`.
     pub fn allow_only(&self, known: &[&str]) -> Result<(), ApiError> {
-        match self.work(|text| {
+        match self.with_text(|text| {
             fields(text).map(|fields| fields.into_keys().find(|name| !known.contains(&name.as_str())))
         })? {
             Some(name) => {
@@ -72,12 +73,12 @@ impl JsonBody {
         }
     }
 
-    /// Any JSON value.
+    /// Parses the body as any JSON value.
     pub fn value(&self) -> Result<Value, ApiError> {
-        self.work(|text| serde_json::from_slice(text).map_err(not_json))
+        self.with_text(|text| serde_json::from_slice(text).map_err(not_json))
     }
 
-    /// Frees the text. The reservation is to be kept for as long as what was parsed from it.
+    /// Frees the body's text. Keep the reservation for as long as the values that were parsed from the body.
     pub fn into_reservation(self) -> Reservation {
         self.reservation
     }
@@ -86,11 +87,12 @@ impl JsonBody {
         self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes)
     }
 
-    fn work<T>(&self, work: impl FnOnce(&[u8]) -> T) -> T {
-        if self.bytes.len() <= QUICK_BYTES {
-            work(self.text())
+    /// Runs `parse` on the text, without holding up a worker of the runtime if the text is long.
+    fn with_text<T>(&self, parse: impl FnOnce(&[u8]) -> T) -> T {
+        if self.bytes.len() <= INLINE_PARSE_BYTES {
+            parse(self.text())
         } else {
-            tokio::task::block_in_place(|| work(self.text()))
+            tokio::task::block_in_place(|| parse(self.text()))
         }
     }
 }
@@ -106,7 +108,7 @@ fn fields(text: &[u8]) -> Result<BTreeMap<String, &RawValue>, ApiError> {
 
 fn wrong_field(error: serde_path_to_error::Error<serde_json::Error>) -> ApiError {
     let (path, problem) = (error.path().to_string(), error.into_inner().to_string());
-    // The position would count from the start of the field.
+    // Drop serde's line and column, which count from the start of the field and not of the body.
     let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
     let problem = match problem.rsplit_once("expected ") {
         Some((found, "usize" | "u32" | "u64")) => format!("{found}expected a whole number, 0 or more"),
@@ -116,8 +118,8 @@ fn wrong_field(error: serde_path_to_error::Error<serde_json::Error>) -> ApiError
     };
     if path == "." {
         ApiError::malformed(problem)
-    } else if let Some(own_words) = problem.strip_prefix(&format!("`{path}` ")) {
-        ApiError::invalid(&path, own_words.to_owned())
+    } else if let Some(rest) = problem.strip_prefix(&format!("`{path}` ")) {
+        ApiError::invalid(&path, rest.to_owned())
     } else {
         ApiError::invalid(&path, format!("is wrong: {problem}"))
     }
@@ -127,7 +129,7 @@ fn not_json(error: serde_json::Error) -> ApiError {
     ApiError::malformed(format!("the body is not valid JSON: {error}"))
 }
 
-/// At least the number of values in JSON text, and its depth.
+/// Returns an upper bound on the number of values in JSON text, and the depth of their nesting.
 fn measure(text: &[u8]) -> (usize, usize) {
     let (mut nodes, mut depth, mut deepest) = (1, 0usize, 0);
     let (mut in_string, mut escaped) = (false, false);
@@ -139,7 +141,7 @@ fn measure(text: &[u8]) -> (usize, usize) {
             _ if in_string => {}
             b',' => nodes += 1,
             b'[' | b'{' => {
-                // A container has room for a few values from the start.
+                // A container allocates capacity for a few values from the start.
                 nodes += 3;
                 depth += 1;
                 deepest = deepest.max(depth);
@@ -151,7 +153,7 @@ fn measure(text: &[u8]) -> (usize, usize) {
     (nodes, deepest)
 }
 
-/// A body in pieces, bounded in size and in how long it may stall.
+/// Reads a body in chunks, within limits on its size and on how long it may stall.
 pub struct Chunks {
     stream: BodyDataStream,
     received_bytes: u64,

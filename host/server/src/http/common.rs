@@ -1,4 +1,4 @@
-//! What the generating routes of both dialects share.
+//! What the generating routes of TGI's and OpenAI's APIs share.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -12,27 +12,29 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::{ApiError, App, Role};
+use super::access::Role;
+use super::app::App;
+use super::error::ApiError;
 
 /// The fields that every generating route takes.
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Common {
-    /// A registered name. By default the first.
+    /// The name of a registered model. The default is the first that was registered.
     model: Option<String>,
-    /// Stacked on the model's own.
+    /// Filter plugins to apply after the model's own filters.
     filters: Vec<PluginCall>,
-    /// Renders a chat, or a plain prompt as one user message.
+    /// The template plugin that renders a chat, or a plain prompt as one user message.
     template: Option<PluginCall>,
-    /// For routers. Nothing vouches for it.
+    /// Who is asking. It is passed to routers, and is not authenticated.
     user: Option<String>,
-    /// For routers. Nothing vouches for it.
+    /// Free-form data that is passed to routers. It is not authenticated.
     metadata: BTreeMap<String, String>,
 }
 
 impl Common {
     pub fn request(self, input: Input, app: &App) -> Request {
-        // Hugging Face's clients send these when they were given a URL and no model.
+        // Hugging Face's clients send these names when they were given a URL and no model.
         let is_placeholder =
             |name: &String| ["dummy", "tgi"].contains(&name.as_str()) && app.engine.model(name).is_err();
         let mut request = Request::new(input);
@@ -91,7 +93,8 @@ pub fn schema_filter(schema: Value) -> PluginCall {
     PluginCall::new("grammar", json!({ "json_schema": schema }))
 }
 
-/// Refuses the first of these fields that is set. Ignoring it would change the result in silence.
+/// Refuses the first of these fields that is set, since ignoring the field would silently change the result.
+/// Each entry is a name, whether the field is set, and a remedy.
 pub fn refuse_unsupported(fields: &[(&str, bool, &str)]) -> Result<(), ApiError> {
     match fields.iter().find(|(_, is_set, _)| *is_set) {
         Some((field, _, remedy)) => Err(ApiError::invalid(field, format!("is not supported; {remedy}"))),
@@ -99,7 +102,7 @@ pub fn refuse_unsupported(fields: &[(&str, bool, &str)]) -> Result<(), ApiError>
     }
 }
 
-/// One server-sent event. JSON has no raw line breaks, so no text can forge another.
+/// One server-sent event. JSON has no raw line breaks, so generated text cannot forge another event.
 pub fn event(data: &impl Serialize) -> String {
     format!("data: {}\n\n", serde_json::to_string(data).unwrap_or_default())
 }

@@ -1,13 +1,13 @@
-//! The dashboard's files. They need no key, since the page asks the API for all that it shows.
+//! The dashboard's files. They need no key, since the page asks the API for all the data that it shows.
 
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 
-use super::ApiError;
+use super::error::ApiError;
 
-/// Only this server's own files run, and no string can become markup.
+/// The content security policy lets only this server's own files run, and lets no string become markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 

@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 use crate::flags;
 
-/// A message may quote what the caller sent, which may be megabytes.
+/// Longer messages are shortened, since a message may quote megabytes of what the caller sent.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Debug)]
@@ -53,7 +53,7 @@ impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         let mut message = message.to_string();
         if message.len() > MAX_MESSAGE_BYTES {
-            // The cause tends to come before the quotation and the remedy after it.
+            // Cut the middle, since the cause tends to come before the quotation and the remedy after it.
             let half = MAX_MESSAGE_BYTES / 2;
             message.replace_range(
                 message.floor_char_boundary(half)..message.ceil_char_boundary(message.len() - half),
@@ -72,12 +72,13 @@ impl ApiError {
         Self { field: Some(field.into()), ..Self::malformed(format!("`{field}` {problem}")) }
     }
 
-    /// Speaks of fields as the caller spelled them.
+    /// Replaces the engine's names for fields with the names that the caller used.
     pub fn renamed(mut self, names: &[(&str, &str)]) -> Self {
         if self.field.is_some() {
-            for (ours, theirs) in names {
-                self.message = self.message.replace(&format!("`{ours}`"), &format!("`{theirs}`"));
-                self.field = self.field.map(|field| if field == *ours { (*theirs).into() } else { field });
+            for (engine_name, wire_name) in names {
+                self.message = self.message.replace(&format!("`{engine_name}`"), &format!("`{wire_name}`"));
+                self.field =
+                    self.field.map(|field| if field == *engine_name { (*wire_name).into() } else { field });
             }
         }
         self
@@ -92,7 +93,7 @@ impl ApiError {
     }
 
     /// The message, if the failure is the server's own.
-    pub fn own_fault(&self) -> Option<&str> {
+    pub fn internal_message(&self) -> Option<&str> {
         (self.status == StatusCode::INTERNAL_SERVER_ERROR).then_some(&self.message)
     }
 
@@ -106,7 +107,7 @@ impl ApiError {
         }
     }
 
-    /// Its `error_type`, and OpenAI's broader `type`.
+    /// The error's `error_type`, and OpenAI's broader `type`.
     fn labels(&self) -> (&'static str, &'static str) {
         match self.status.as_u16() {
             401 => ("unauthorized", "authentication_error"),
@@ -169,8 +170,8 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Puts any failure under `/v1` in OpenAI's shape, whether a handler, a guard or the router made it.
-pub async fn in_dialect(request: Request, next: Next) -> Response {
+/// Puts any failure under `/v1` in OpenAI's shape, whether a handler, a guard or the router made the failure.
+pub async fn use_openai_shape(request: Request, next: Next) -> Response {
     let is_openai = request.uri().path().starts_with("/v1/");
     let mut response = next.run(request).await;
     if let Some(error) = response.extensions().get::<ApiError>().filter(|_| is_openai).cloned() {

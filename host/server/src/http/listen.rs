@@ -19,34 +19,35 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::App;
-use super::ending::on_end;
+use super::app::App;
+use super::body_end::on_body_end;
+use super::routes::router;
 
-/// For a connection's headers, and for the output that it has not taken.
+/// The limit on a request's headers, and on the output that is buffered for a connection.
 const BUFFER_BYTES: usize = 32 << 10;
+/// How long a closing connection goes on reading, so that the client sees the last response.
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// How long a stopping server keeps an idle connection. A client that was told that it could reuse
-/// one may be doing so, and is then answered and told to close.
-const LAST_CALL: Duration = Duration::from_millis(500);
-/// More than a listener's backlog.
-const MAX_LATECOMERS: usize = 2048;
+/// How long a stopping server keeps an idle connection. Its client may be about to reuse the
+/// connection, and then gets an answer with `Connection: close` instead of a reset.
+const IDLE_GRACE: Duration = Duration::from_millis(500);
+/// The most connections to accept while stopping. This is more than a listener's backlog holds.
+const MAX_DRAINED_CONNECTIONS: usize = 2048;
 
-/// Serves until `stop`, and then until the requests that have begun are answered.
+/// Serves until `stop` completes, and then until the requests that have begun are answered.
 pub async fn serve(listener: TcpListener, app: App, stop: impl Future<Output = ()>) {
     let app = Arc::new(app);
-    let (router, places) =
-        (super::router(app.clone()), Arc::new(Semaphore::new(app.limits.connections as usize)));
-    let converse =
-        |stream| converse(stream, router.clone(), app.config.limits.stall, app.stopping.subscribe());
+    let (router, slots) = (router(app.clone()), Arc::new(Semaphore::new(app.limits.connections as usize)));
+    let start =
+        |stream| serve_connection(stream, router.clone(), app.config.limits.stall, app.stopping.subscribe());
     let accept = async {
-        while let Ok(place) = places.clone().acquire_owned().await {
+        while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let connection = converse(stream);
+                    let connection = start(stream);
                     tokio::spawn(async move {
                         connection.await;
-                        drop(place);
+                        drop(slot);
                     });
                 }
                 Err(error) => {
@@ -56,29 +57,34 @@ pub async fn serve(listener: TcpListener, app: App, stop: impl Future<Output = (
             }
         }
     };
-    tokio::select! { () = accept => {}, () = app.history.keep(&app.engine) => {}, () = stop => {} }
+    tokio::select! { () = accept => {}, () = app.history.run(&app.engine) => {}, () = stop => {} }
     app.stopping.send_replace(true);
-    for stream in close(listener) {
-        tokio::spawn(converse(stream));
+    for stream in close_listener(listener) {
+        tokio::spawn(start(stream));
     }
     app.stopping.closed().await;
 }
 
-/// Gives the connections that were waiting to be accepted. Their clients may have sent a request,
+/// Closes the listener, and returns the connections that were waiting to be accepted. Their clients may have sent a request,
 /// which a proxy could not safely send again.
-fn close(listener: TcpListener) -> Vec<TcpStream> {
+fn close_listener(listener: TcpListener) -> Vec<TcpStream> {
     let Ok(listener) = listener.into_std() else { return Vec::new() };
-    let waiting: Vec<_> = listener.incoming().map_while(Result::ok).take(MAX_LATECOMERS).collect();
+    let waiting: Vec<_> = listener.incoming().map_while(Result::ok).take(MAX_DRAINED_CONNECTIONS).collect();
     drop(listener);
     let adopt =
         |stream: std::net::TcpStream| stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream));
     waiting.into_iter().flat_map(adopt).collect()
 }
 
-/// When the client hangs up, hyper drops the handler or the stream, and that cancels the request.
-async fn converse(mut stream: TcpStream, router: Router, stall: Duration, stopping: watch::Receiver<bool>) {
+/// Serves one connection. When the client hangs up, hyper drops the handler or the stream, and that cancels the request.
+async fn serve_connection(
+    mut stream: TcpStream,
+    router: Router,
+    stall: Duration,
+    stopping: watch::Receiver<bool>,
+) {
     _ = stream.set_nodelay(true);
-    // Has a receiver for each reply that is under way.
+    // Each reply that is under way holds a receiver of this channel.
     let replies = watch::Sender::new(());
     let router = TowerToHyperService::new(router);
     let service = service_fn(|request: Request<Incoming>| {
@@ -87,50 +93,51 @@ async fn converse(mut stream: TcpStream, router: Router, stall: Duration, stoppi
             if *stopping.borrow() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
-            on_end(response, move |_| drop(under_way))
+            on_body_end(response, move |_| drop(under_way))
         })
     });
-    let unwanted = async {
+    let idle_at_shutdown = async {
         _ = stopping.clone().wait_for(|&is_stopping| is_stopping).await;
         replies.closed().await;
-        sleep(LAST_CALL).await;
+        sleep(IDLE_GRACE).await;
     };
-    let ended_well = {
-        let io = TokioIo::new(Impatient { stream: &mut stream, stall, stalled: None });
+    let closed_cleanly = {
+        let io = TokioIo::new(WriteTimeout { stream: &mut stream, stall, deadline: None });
         let mut options = http1::Builder::new();
         options.timer(TokioTimer::new()).header_read_timeout(stall).max_buf_size(BUFFER_BYTES);
         let mut connection = pin!(options.serve_connection(io, service));
         tokio::select! {
             biased;
             result = &mut connection => result.is_ok(),
-            () = unwanted => {
+            () = idle_at_shutdown => {
                 connection.as_mut().graceful_shutdown();
                 _ = connection.await;
                 return;
             }
         }
     };
-    // Closing on a body that was refused unread would reset the connection and lose the refusal.
-    if ended_well && stream.shutdown().await.is_ok() {
+    // Closing a socket with unread input resets the connection, and the client may then lose the response.
+    // That matters when a request's body was refused without being read.
+    if closed_cleanly && stream.shutdown().await.is_ok() {
         _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
     }
 }
 
-/// Fails a write that has made no progress for `stall`.
-struct Impatient<'a> {
+/// A stream that fails any write that has made no progress for `stall`.
+struct WriteTimeout<'a> {
     stream: &'a mut TcpStream,
     stall: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
+    deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncWrite for Impatient<'_> {
+impl AsyncWrite for WriteTimeout<'_> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         if let Poll::Ready(result) = Pin::new(&mut self.stream).poll_write(cx, bytes) {
-            self.stalled = None;
+            self.deadline = None;
             return Poll::Ready(result);
         }
         let stall = self.stall;
-        ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(stall))).as_mut().poll(cx));
+        ready!(self.deadline.get_or_insert_with(|| Box::pin(sleep(stall))).as_mut().poll(cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 
@@ -143,7 +150,7 @@ impl AsyncWrite for Impatient<'_> {
     }
 }
 
-impl AsyncRead for Impatient<'_> {
+impl AsyncRead for WriteTimeout<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

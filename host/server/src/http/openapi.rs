@@ -18,7 +18,7 @@ use super::{dashboard, models, observe, openai, plugins, tgi};
         openai::models::list, openai::models::show,
         models::list, models::show, models::add, models::remove, models::load, models::unload,
         plugins::list, plugins::show, plugins::upload, plugins::configure, plugins::remove,
-        observe::health, observe::status, observe::status_history, observe::info, observe::metrics::scrape,
+        observe::status::health, observe::status::status, observe::status::status_history, observe::status::info, observe::metrics::scrape,
         dashboard::page, dashboard::file, document,
     ),
     components(schemas(ErrorBody, OpenAiErrorBody)),
@@ -58,7 +58,8 @@ pub async fn document() -> Json<Value> {
     Json(api)
 }
 
-/// A handler describes an event's data. The event holds that as text, or else a failure.
+/// A handler's annotation gives the schema of an event's data. This wraps it in the schema of a server-sent
+/// event, whose `data` is JSON text that holds either that data or a failure.
 fn event_schema(data: &Value, failure: &Value) -> Value {
     let data = match data.get("$ref") {
         Some(_) => {

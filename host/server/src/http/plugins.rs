@@ -12,15 +12,17 @@ use serde::Deserialize;
 use tokio::io::AsyncWriteExt;
 use utoipa::IntoParams;
 
+use super::access::Role;
+use super::app::{App, State};
 use super::body::{Chunks, JsonBody};
+use super::error::ApiError;
 use super::models::Deleted;
-use super::{ApiError, App, Role, State};
 use crate::units::read_size;
 
-/// The plugin in the path, which the caller may manage.
-pub struct Managed(String);
+/// Extracts the plugin's name from the path, and refuses a caller who may not manage that plugin.
+pub struct ManagedPlugin(String);
 
-impl FromRequestParts<Arc<App>> for Managed {
+impl FromRequestParts<Arc<App>> for ManagedPlugin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
@@ -37,7 +39,7 @@ impl FromRequestParts<Arc<App>> for Managed {
 
 const NEEDS_KEY: &str = "managing plugins needs the key given as --admin-key, or a team's --plugin-key";
 
-/// A plugin's own limits, up to the operator's.
+/// A plugin's own limits, which may not exceed the server's.
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
@@ -58,18 +60,18 @@ pub struct UploadOptions {
     responses((status = OK, body = PluginInfo)))]
 pub async fn upload(
     app: State,
-    Managed(name): Managed,
+    ManagedPlugin(name): ManagedPlugin,
     options: Result<Query<UploadOptions>, QueryRejection>,
     request: Request,
 ) -> Result<Json<PluginInfo>, ApiError> {
     let Query(UploadOptions { memory, start_ms, step_ms }) = options?;
     let mut limits = PluginLimits::default();
     (limits.memory_bytes, limits.start_ms, limits.step_ms) = (memory, start_ms, step_ms);
-    let _turn = app.uploads.try_acquire().map_err(|_| {
+    let _permit = app.uploads.try_acquire().map_err(|_| {
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many uploads are under way; try again shortly")
     })?;
 
-    // Straight to disk, so that an upload takes nothing from the budget.
+    // The upload goes straight to disk, so that it takes nothing from the memory budget.
     let cannot_spool =
         |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot keep the upload: {error}"));
     let (file, path) = tempfile::NamedTempFile::new().map_err(cannot_spool)?.into_parts();
@@ -87,7 +89,7 @@ pub async fn upload(
     request_body = Value, responses((status = OK, body = PluginInfo)))]
 pub async fn configure(
     app: State,
-    Managed(name): Managed,
+    ManagedPlugin(name): ManagedPlugin,
     body: JsonBody,
 ) -> Result<Json<PluginInfo>, ApiError> {
     Ok(Json(app.engine.configure_plugin(&name, &body.value()?).await?))
@@ -108,14 +110,14 @@ pub async fn list(app: State, Extension(role): Extension<Role>) -> Result<Json<V
 /// One plugin, as `NAME` or `NAME@sha256:DIGEST`.
 #[utoipa::path(get, path = "/plugins/{name}", tag = "Plugins", operation_id = "show_plugin",
     params(("name" = String, Path)), responses((status = OK, body = PluginInfo)))]
-pub async fn show(app: State, Managed(name): Managed) -> Result<Json<PluginInfo>, ApiError> {
+pub async fn show(app: State, ManagedPlugin(name): ManagedPlugin) -> Result<Json<PluginInfo>, ApiError> {
     Ok(Json(app.engine.plugin(&name)?))
 }
 
 /// Remove a plugin, or one old version of it.
 #[utoipa::path(delete, path = "/plugins/{name}", tag = "Plugins", operation_id = "remove_plugin",
     params(("name" = String, Path)), responses((status = OK, body = Deleted)))]
-pub async fn remove(app: State, Managed(name): Managed) -> Result<Json<Deleted>, ApiError> {
+pub async fn remove(app: State, ManagedPlugin(name): ManagedPlugin) -> Result<Json<Deleted>, ApiError> {
     app.engine.remove_plugin(&name).await?;
     Ok(Json(Deleted { deleted: name }))
 }

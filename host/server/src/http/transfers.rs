@@ -1,25 +1,26 @@
-//! Memory for bodies on their way in and replies on their way out.
+//! Buffers for request bodies that are being received and responses that are being sent.
 //!
-//! How long those stay is up to the client, so they have a share of their own, and when it is
-//! full the oldest are dropped. A client that stalls or trickles then costs only its own request.
+//! The client decides how long such a buffer lives, so these buffers have a budget of their own. When that
+//! budget is full, the oldest buffers are evicted. A slow or stalled client then fails only its own request.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes, HttpBody};
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 
-use super::{ApiError, State};
+use super::error::ApiError;
 
-/// This much counts as part of the connection, so ordinary requests are never refused or dropped.
+/// A buffer up to this size counts as part of its connection, so ordinary requests are never refused or evicted.
 const SMALL_BYTES: usize = 16 << 10;
-/// A client that keeps up is done by then.
+/// A buffer younger than this is not evicted. A client that keeps up has finished by then.
 const GRACE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
@@ -28,14 +29,15 @@ pub struct Transfers(Arc<Mutex<Pool>>);
 struct Pool {
     capacity_bytes: usize,
     used_bytes: usize,
-    /// By id, so oldest first. They are kept here so that dropping one frees it at once.
+    /// Ids increase, so the oldest buffer is first. The pool owns the buffers, so that eviction frees the
+    /// memory at once even if the buffer's request is not being polled.
     buffers: BTreeMap<u64, (Instant, Vec<u8>)>,
     next_id: u64,
 }
 
-/// One buffer, unless it has been dropped to make room.
+/// A handle to one buffer. Its methods fail once the buffer has been evicted.
 pub struct Transfer {
-    pool: Transfers,
+    pool: Arc<Mutex<Pool>>,
     id: u64,
 }
 
@@ -49,27 +51,25 @@ impl Transfers {
         })))
     }
 
-    /// Never refuses: a reply exists already. The share is overdrawn only by those within their grace.
+    /// Adds a buffer. This never fails, because a response is already in memory by now. So the budget can be
+    /// exceeded, but only by buffers that are younger than [`GRACE`].
     pub fn begin(&self, bytes: Vec<u8>) -> Transfer {
-        let mut pool = self.lock();
+        let mut pool = self.0.lock();
         let id = pool.next_id;
         pool.next_id += 1;
-        pool.used_bytes += charge(&bytes);
+        pool.used_bytes += charged_bytes(&bytes);
         pool.buffers.insert(id, (Instant::now(), bytes));
-        pool.make_room(id);
-        Transfer { pool: self.clone(), id }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Pool> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        pool.evict_to_fit(id);
+        Transfer { pool: self.0.clone(), id }
     }
 }
 
 impl Pool {
-    /// Whether the buffers fit now, or the one that is `kept` is alone.
-    fn make_room(&mut self, kept: u64) -> bool {
+    /// Evicts old buffers other than `kept` until all fit. Returns false if that needs a buffer which is too young.
+    fn evict_to_fit(&mut self, kept: u64) -> bool {
         while self.used_bytes > self.capacity_bytes {
-            let mut others = self.buffers.iter().filter(|(id, (_, bytes))| **id != kept && charge(bytes) > 0);
+            let mut others =
+                self.buffers.iter().filter(|(id, (_, bytes))| **id != kept && charged_bytes(bytes) > 0);
             match others.next() {
                 Some((&id, (began, _))) if began.elapsed() >= GRACE => drop(self.remove(id)),
                 oldest => return oldest.is_none(),
@@ -80,7 +80,7 @@ impl Pool {
 
     fn remove(&mut self, id: u64) -> Option<Vec<u8>> {
         let (_, bytes) = self.buffers.remove(&id)?;
-        self.used_bytes -= charge(&bytes);
+        self.used_bytes -= charged_bytes(&bytes);
         Some(bytes)
     }
 }
@@ -88,16 +88,16 @@ impl Pool {
 impl Transfer {
     pub fn append(&self, chunk: &[u8]) -> Result<(), ApiError> {
         let mut pool = self.pool.lock();
-        let (_, bytes) = pool.buffers.get_mut(&self.id).ok_or_else(crowded_out)?;
-        let before = charge(bytes);
+        let (_, bytes) = pool.buffers.get_mut(&self.id).ok_or_else(pool_full)?;
+        let before = charged_bytes(bytes);
         bytes.extend_from_slice(chunk);
-        let added_bytes = charge(bytes) - before;
+        let added_bytes = charged_bytes(bytes) - before;
         pool.used_bytes += added_bytes;
-        if added_bytes == 0 || pool.make_room(self.id) { Ok(()) } else { Err(crowded_out()) }
+        if added_bytes == 0 || pool.evict_to_fit(self.id) { Ok(()) } else { Err(pool_full()) }
     }
 
     pub fn into_bytes(self) -> Result<Vec<u8>, ApiError> {
-        self.pool.lock().remove(self.id).ok_or_else(crowded_out)
+        self.pool.lock().remove(self.id).ok_or_else(pool_full)
     }
 
     fn piece(&self, start: usize) -> io::Result<Bytes> {
@@ -113,26 +113,25 @@ impl Drop for Transfer {
     }
 }
 
-fn charge(bytes: &[u8]) -> usize {
+fn charged_bytes(bytes: &[u8]) -> usize {
     if bytes.len() > SMALL_BYTES { bytes.len() } else { 0 }
 }
 
-fn crowded_out() -> ApiError {
+fn pool_full() -> ApiError {
     ApiError::new(
         StatusCode::TOO_MANY_REQUESTS,
         "too many large bodies are arriving at once; try again shortly",
     )
 }
 
-/// Holds each large part of a reply in the share, and gives the connection a little at a time.
-pub async fn meter_reply(app: State, request: Request, next: Next) -> Response {
+/// Moves each large part of a response into the pool, and hands it to the connection in small pieces.
+pub async fn meter_reply(State(transfers): State<Transfers>, request: Request, next: Next) -> Response {
     let (mut head, body) = next.run(request).await.into_parts();
     match body.size_hint().exact() {
         Some(bytes) if bytes <= SMALL_BYTES as u64 => return Response::from_parts(head, body),
         Some(bytes) => _ = head.headers.insert(header::CONTENT_LENGTH, bytes.into()),
         None => {}
     }
-    let transfers = app.transfers.clone();
     let pieces = body.into_data_stream().map_err(io::Error::other).map_ok(move |part| {
         if part.len() <= SMALL_BYTES {
             return stream::iter([Ok(part)]).left_stream();

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::cli::table;
 
-/// Of a whole reply, or of one line of a stream.
+/// The limit on a whole reply, or on one line of a stream.
 const MAX_REPLY_BYTES: usize = 16 << 20;
 const MAX_MESSAGE_CHARS: usize = 400;
 
@@ -20,16 +20,16 @@ pub struct Api {
     key: Option<String>,
 }
 
-/// An answer whose status is not a success.
+/// A response whose status is not a success.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct StatusError {
     pub status: StatusCode,
     message: String,
 }
 
-/// A stream that ended well.
+/// The timings and token counts of a stream that ended without an error.
 #[derive(Default)]
-pub struct Streamed {
+pub struct StreamStats {
     /// When each event with text came, from the request's start.
     pub arrivals: Vec<Duration>,
     pub prompt_tokens: Option<u64>,
@@ -38,11 +38,11 @@ pub struct Streamed {
 }
 
 impl Api {
-    /// `url` may end in `/v1`, as OpenAI's clients have it.
+    /// `url` may end in `/v1`, as it does for OpenAI's clients.
     pub fn new(mut url: Url, key: Option<String>) -> anyhow::Result<Self> {
         let path = url.path().trim_end_matches('/');
         url.set_path(&format!("{}/", path.strip_suffix("/v1").unwrap_or(path)));
-        // A proxy would be measured too.
+        // Proxy settings are ignored, since a proxy's delay would be measured too.
         Ok(Self { client: Client::builder().no_proxy().build()?, root: url, key })
     }
 
@@ -68,7 +68,7 @@ impl Api {
     }
 
     /// Reads a completion or a chat reply to its end.
-    pub async fn stream(&self, path: &str, body: &Value) -> anyhow::Result<Streamed> {
+    pub async fn stream(&self, path: &str, body: &Value) -> anyhow::Result<StreamStats> {
         let started = Instant::now();
         let mut response = self.send(self.request(Method::POST, path).json(body)).await?;
         let kind = response.headers().get("content-type");
@@ -77,20 +77,20 @@ impl Api {
             "the reply is not a stream of events: {}",
             message(&read(response).await?)
         );
-        let (mut streamed, mut line) = (Streamed::default(), Vec::new());
+        let (mut stats, mut line) = (StreamStats::default(), Vec::new());
         while let Some(bytes) = response.chunk().await.context("the stream broke off")? {
             let arrival = started.elapsed();
             for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
                 line.extend(piece);
                 ensure!(line.len() <= MAX_REPLY_BYTES, "a line of the stream does not end");
                 if line.ends_with(b"\n") {
-                    streamed.note(&line, arrival)?;
+                    stats.read_line(&line, arrival)?;
                     line.clear();
                 }
             }
         }
-        ensure!(streamed.has_ended, "the stream ended with neither a finish reason nor [DONE]");
-        Ok(streamed)
+        ensure!(stats.has_ended, "the stream ended with neither a finish reason nor [DONE]");
+        Ok(stats)
     }
 
     async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
@@ -100,14 +100,14 @@ impl Api {
         })?;
         let status = response.status();
         if !status.is_success() {
-            bail!(Refusal { status, message: message(&read(response).await.unwrap_or_default()) });
+            bail!(StatusError { status, message: message(&read(response).await.unwrap_or_default()) });
         }
         Ok(response)
     }
 }
 
-impl Streamed {
-    fn note(&mut self, line: &[u8], arrival: Duration) -> anyhow::Result<()> {
+impl StreamStats {
+    fn read_line(&mut self, line: &[u8], arrival: Duration) -> anyhow::Result<()> {
         let Some(data) = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii) else { return Ok(()) };
         if data == b"[DONE]" {
             self.has_ended = true;
@@ -132,14 +132,14 @@ impl Streamed {
     }
 }
 
-impl Refusal {
-    /// The status, if `error` is a refusal.
+impl StatusError {
+    /// The HTTP status, if that is what `error` is about.
     pub fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
-        error.downcast_ref::<Self>().map(|refusal| refusal.status)
+        error.downcast_ref::<Self>().map(|error| error.status)
     }
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for StatusError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "the server answered {}: {}", self.status, self.message)
     }

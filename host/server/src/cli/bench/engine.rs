@@ -5,13 +5,14 @@ use std::io::{Write, stdout};
 use bulkhead_engine::unstable;
 use serde_json::json;
 
-use crate::cli::settings::Local;
+use super::figures::print_figures;
+use crate::cli::settings::local::LocalSettings;
 use crate::cli::table::{self, text};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    local: Local,
+    local: LocalSettings,
     /// Measure one sequence of this many tokens instead
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
     context: Option<u32>,
@@ -21,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let (config, context) = (args.local.engine()?, args.context.map(|tokens| tokens as usize));
+    let (config, context) = (args.local.engine_config()?, args.context.map(|tokens| tokens as usize));
     let speeds = unstable::bench_engine(&config, context)?;
     // Only the `cpu` back end knows its hardware.
     let limits = unstable::bench_limits(&config, context).unwrap_or_default();
@@ -30,7 +31,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
     if args.json {
         let limits = limits.into_iter().map(|(work, limit)| (format!("{work}_limit"), limit));
-        return Ok(super::print(&[speeds, limits.collect(), hardware].concat(), 1, true)?);
+        return Ok(print_figures(&[speeds, limits.collect(), hardware].concat(), 1, true)?);
     }
     let rows = speeds.iter().map(|(work, speed)| {
         let limit = limits.iter().find(|(name, _)| name == work);
@@ -46,5 +47,5 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ],
     )?;
     writeln!(stdout())?;
-    Ok(super::print(&hardware, 1, false)?)
+    Ok(print_figures(&hardware, 1, false)?)
 }

@@ -9,8 +9,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::{StatusCode, Url};
 use serde_json::{Map, Value, json};
 
-use super::api::{Api, Refusal, Streamed};
-use super::{percentile, prompt};
+use super::api::{Api, StatusError, StreamStats};
+use super::figures::{percentile, print_figures, progress_bar};
+use super::prompt;
 use crate::cli::remote::parse_url;
 
 const WARM_UP_TOKENS: u32 = 4;
@@ -20,8 +21,8 @@ pub struct Args {
     /// The server, with or without /v1
     #[arg(long, env = "BULKHEAD_URL", default_value = "http://127.0.0.1:8080", value_parser = parse_url)]
     url: Url,
-    /// Its API key
-    // Not from the environment, since the server may be someone else's.
+    /// The server's API key
+    // The key is not read from the environment, since the server may be someone else's.
     #[arg(long)]
     key: Option<String>,
     /// [default: the first that the server lists]
@@ -55,27 +56,27 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     _ = rlimit::increase_nofile_limit(u64::from(args.clients) * 2);
-    let figures = measure(&args).await.map_err(|error| match Refusal::status_of(&error) {
+    let figures = measure(&args).await.map_err(|error| match StatusError::status_of(&error) {
         Some(StatusCode::UNAUTHORIZED) => error.context("the server needs a key that it knows; give --key"),
         _ => error,
     })?;
-    Ok(super::print(&figures, 1, args.json)?)
+    Ok(print_figures(&figures, 1, args.json)?)
 }
 
 async fn measure(args: &Args) -> anyhow::Result<Vec<(&'static str, f64)>> {
     let api = Api::new(args.url.clone(), args.key.clone())?;
     let model = match &args.model {
         Some(model) => model.clone(),
-        None => args.in_time(first_model(&api)).await.context("cannot choose a --model")?,
+        None => args.with_timeout(first_model(&api)).await.context("cannot choose a --model")?,
     };
     let requests = args.requests.unwrap_or(4 * args.clients);
-    let bar = super::progress_bar(requests.into(), "{pos}/{len} requests");
-    // This one may have to wait for the model to load.
-    args.ask(&api, &model, WARM_UP_TOKENS).await?;
+    let bar = progress_bar(requests.into(), "{pos}/{len} requests");
+    // This warm-up request may have to wait for the model to load.
+    args.generate(&api, &model, WARM_UP_TOKENS).await?;
 
     bar.reset();
     let started = Instant::now();
-    let replies = stream::iter(0..requests).map(|_| args.ask(&api, &model, args.output_tokens));
+    let replies = stream::iter(0..requests).map(|_| args.generate(&api, &model, args.output_tokens));
     let replies = replies.buffer_unordered(args.clients as usize).inspect_ok(|_| bar.inc(1));
     let replies: Vec<_> = replies.try_collect().await?;
     let elapsed = started.elapsed();
@@ -88,7 +89,7 @@ async fn measure(args: &Args) -> anyhow::Result<Vec<(&'static str, f64)>> {
 }
 
 impl Args {
-    async fn ask(&self, api: &Api, model: &str, max_tokens: u32) -> anyhow::Result<Streamed> {
+    async fn generate(&self, api: &Api, model: &str, max_tokens: u32) -> anyhow::Result<StreamStats> {
         let mut body = json!({
             "model": model, "max_tokens": max_tokens, "temperature": 0.7, "top_p": 0.95,
             "stream": true, "stream_options": { "include_usage": true },
@@ -104,10 +105,10 @@ impl Args {
         for (key, value) in &self.extra_body {
             body[key] = value.clone();
         }
-        self.in_time(api.stream(path, &body)).await
+        self.with_timeout(api.stream(path, &body)).await
     }
 
-    async fn in_time<T>(&self, request: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    async fn with_timeout<T>(&self, request: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
         let late = || format!("a request took over the --timeout of {:?}", self.timeout);
         tokio::time::timeout(self.timeout, request).await.ok().with_context(late)?
     }
@@ -118,9 +119,9 @@ async fn first_model(api: &Api) -> anyhow::Result<String> {
     Ok(models["data"][0]["id"].as_str().context("the server lists none")?.into())
 }
 
-fn summarize(replies: &[Streamed], elapsed: Duration) -> anyhow::Result<Vec<(&'static str, f64)>> {
+fn summarize(replies: &[StreamStats], elapsed: Duration) -> anyhow::Result<Vec<(&'static str, f64)>> {
     let ms = |time: Duration| time.as_secs_f64() * 1e3;
-    let tokens = |reply: &Streamed| reply.output_tokens.unwrap_or(reply.arrivals.len() as u64) as f64;
+    let tokens = |reply: &StreamStats| reply.output_tokens.unwrap_or(reply.arrivals.len() as u64) as f64;
     let mut firsts: Vec<_> =
         replies.iter().filter_map(|reply| reply.arrivals.first().copied().map(ms)).collect();
     ensure!(!firsts.is_empty(), "no reply had any text");
@@ -163,7 +164,7 @@ mod tests {
 
     #[test]
     fn an_event_that_holds_four_tokens_counts_as_four() {
-        let mut reply = Streamed::default();
+        let mut reply = StreamStats::default();
         reply.arrivals = [100, 140, 180, 580].map(Duration::from_millis).into();
         reply.output_tokens = Some(16);
         assert_eq!(

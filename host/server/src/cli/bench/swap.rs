@@ -1,4 +1,4 @@
-//! `bulkhead bench swap`: a server with room for one model is asked for two in turn.
+//! `bulkhead bench swap`: a server that holds one model at a time is asked for two in turn.
 
 use std::time::Instant;
 
@@ -9,16 +9,18 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::api::Api;
-use super::percentile;
+use super::figures::{percentile, print_figures};
 use crate::cli::remote::parse_url;
-use crate::cli::settings::Local;
-use crate::http::{self, Access, App};
+use crate::cli::settings::local::LocalSettings;
+use crate::http::access::Access;
+use crate::http::app::{App, Limits};
+use crate::http::listen;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    local: Local,
-    /// The model that is in its place
+    local: LocalSettings,
+    /// The model that is loaded when --model is asked for
     #[arg(long, value_name = "SOURCE", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     other: String,
     /// Also measure this OpenAI-compatible server, which must hold one model at a time
@@ -30,7 +32,7 @@ pub struct Args {
     /// The peer's name for --other
     #[arg(long, value_name = "NAME", requires = "peer")]
     peer_other: Option<String>,
-    /// Swaps to take the median of, after one that fills the page cache
+    /// How many swaps to take the median of, after a first swap that fills the page cache
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// Print one JSON object
@@ -38,7 +40,7 @@ pub struct Args {
     json: bool,
 }
 
-struct Contender {
+struct Target {
     api: Api,
     model: String,
     other: String,
@@ -46,7 +48,7 @@ struct Contender {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let mut config = args.local.engine()?;
+    let mut config = args.local.engine_config()?;
     config.data_dir = None;
     config.max_loaded_models = Some(1);
     config.models[0].0 = "model".into();
@@ -54,20 +56,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let engine = Engine::new(config.clone())?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let api = Api::new(format!("http://{}", listener.local_addr()?).parse()?, None)?;
-    let app = App::new(engine.clone(), config, http::Limits::default(), Access::new(Vec::new(), true));
-    tokio::spawn(http::serve(listener, app, std::future::pending()));
+    let app = App::new(engine.clone(), config, Limits::default(), Access::new(Vec::new(), true));
+    tokio::spawn(listen::serve(listener, app, std::future::pending()));
 
-    let mut contenders =
-        vec![Contender { api, model: "model".into(), other: "other".into(), seconds: Vec::new() }];
+    let mut targets = vec![Target { api, model: "model".into(), other: "other".into(), seconds: Vec::new() }];
     if let (Some(url), Some(model), Some(other)) = (args.peer, args.peer_model, args.peer_other) {
-        contenders.push(Contender { api: Api::new(url, None)?, model, other, seconds: Vec::new() });
+        targets.push(Target { api: Api::new(url, None)?, model, other, seconds: Vec::new() });
     }
     for _ in 0..=args.rounds {
-        for contender in &mut contenders {
-            ask(&contender.api, &contender.other).await?;
+        for target in &mut targets {
+            generate_one_token(&target.api, &target.other).await?;
             let started = Instant::now();
-            ask(&contender.api, &contender.model).await?;
-            contender.seconds.push(started.elapsed().as_secs_f64());
+            generate_one_token(&target.api, &target.model).await?;
+            target.seconds.push(started.elapsed().as_secs_f64());
         }
     }
     ensure!(
@@ -76,15 +77,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
 
     let medians: Vec<_> =
-        contenders.iter_mut().filter_map(|contender| percentile(&mut contender.seconds[1..], 50)).collect();
+        targets.iter_mut().filter_map(|target| percentile(&mut target.seconds[1..], 50)).collect();
     let mut figures = vec![("swap_seconds", medians[0])];
     figures.extend(
         medians.get(1).into_iter().flat_map(|&peer| [("peer_seconds", peer), ("ratio", medians[0] / peer)]),
     );
-    Ok(super::print(&figures, 3, args.json)?)
+    Ok(print_figures(&figures, 3, args.json)?)
 }
 
-async fn ask(api: &Api, model: &str) -> anyhow::Result<()> {
+async fn generate_one_token(api: &Api, model: &str) -> anyhow::Result<()> {
     let request =
         json!({ "model": model, "prompt": "The capital of France is", "max_tokens": 1, "temperature": 0 });
     api.post("v1/completions", &request).await.with_context(|| format!("cannot ask {model:?}"))?;

@@ -7,6 +7,8 @@ use std::{fs, io};
 use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 
+use super::files::read_text;
+
 const TARGET: &str = "wasm32-unknown-unknown";
 
 pub struct Built {
@@ -35,7 +37,8 @@ pub fn run(dir: &Path) -> anyhow::Result<Built> {
     check_target(dir)?;
 
     let (wasm, was_fresh) = compile(dir, &manifest, &name)?;
-    // In a shared target folder, cargo takes another crate of the same name for this one.
+    // In a shared target folder, cargo may mistake the build of another crate with the same name for a fresh
+    // build of this crate. A stamp beside the output records which crate it came from.
     let (stamp, origin) = (wasm.with_extension("origin"), manifest.as_os_str().as_encoded_bytes());
     if was_fresh && !fs::read(&stamp).is_ok_and(|stamped| stamped == origin) {
         cargo(dir, &name, &["clean", "--quiet", "--package", &name])?;
@@ -45,7 +48,7 @@ pub fn run(dir: &Path) -> anyhow::Result<Built> {
     Ok(Built { name, wasm })
 }
 
-/// The `.wasm` file, and whether cargo found it up to date.
+/// Returns the `.wasm` file, and whether cargo found it up to date.
 fn compile(dir: &Path, manifest: &Path, name: &str) -> anyhow::Result<(PathBuf, bool)> {
     let messages = cargo(dir, name, &["build", "--lib", "--message-format=json-render-diagnostics"])?;
     (messages.split(|&byte| byte == b'\n'))
@@ -74,18 +77,17 @@ fn cargo(dir: &Path, name: &str, args: &[&str]) -> anyhow::Result<Vec<u8>> {
 
 fn package_name(manifest: &Path) -> anyhow::Result<String> {
     let shown = manifest.display();
-    let table: toml::Table =
-        super::read_text(manifest)?.parse().with_context(|| format!("cannot read {shown}"))?;
+    let table: toml::Table = read_text(manifest)?.parse().with_context(|| format!("cannot read {shown}"))?;
     let name = table.get("package").and_then(|package| package.get("name")?.as_str());
     Ok(name.with_context(|| format!("{shown} names no package; give the folder of one plugin"))?.into())
 }
 
-/// Without this, a missing target shows as a page of errors about `core`.
+/// Checks that the Wasm target is installed. Without this check, a missing target shows as a page of errors about `core`.
 fn check_target(dir: &Path) -> anyhow::Result<()> {
     let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
     let asked =
         Command::new(rustc).current_dir(dir).args(["--print=target-libdir", "--target", TARGET]).output();
-    // If rustc cannot say, cargo will.
+    // If rustc fails, leave it to cargo to report why.
     let Some(answer) = asked.ok().filter(|answer| answer.status.success()) else { return Ok(()) };
     ensure!(
         Path::new(String::from_utf8_lossy(&answer.stdout).trim()).is_dir(),

@@ -8,6 +8,7 @@ use anyhow::Context;
 use reqwest::Method;
 
 use super::build::{self, Built};
+use super::files::read_config;
 use crate::cli::remote::Remote;
 use crate::cli::table::{self, Column, size, text};
 use crate::units::parse_size;
@@ -38,8 +39,8 @@ pub struct PushArgs {
 
 pub fn push(args: &PushArgs) -> anyhow::Result<()> {
     let PushArgs { plugin, remote, .. } = args;
-    // Read first, so that a slip in it leaves the server as it was.
-    let config = args.config.as_deref().map(super::read_config).transpose()?;
+    // Read the config first, so that a mistake in it leaves the server as it was.
+    let config = args.config.as_deref().map(read_config).transpose()?;
     let Built { name, wasm } = match plugin.is_dir() {
         true => build::run(plugin)?,
         false => Built {

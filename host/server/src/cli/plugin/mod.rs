@@ -1,14 +1,13 @@
 //! `bulkhead plugin`.
 
 mod build;
+mod files;
 mod manage;
 mod new;
 mod test;
 
 use std::io::{Write, stdout};
-use std::path::{Path, PathBuf};
-
-use anyhow::Context;
+use std::path::PathBuf;
 
 use super::remote::Remote;
 
@@ -58,13 +57,4 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Command::Ls { json, remote } => manage::list(&remote, json),
         Command::Rm { name, remote } => manage::remove(&remote, &name),
     }
-}
-
-fn read_text(path: &Path) -> anyhow::Result<String> {
-    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn read_config(path: &Path) -> anyhow::Result<serde_json::Value> {
-    serde_json::from_str(read_text(path)?.trim_start_matches('\u{feff}'))
-        .with_context(|| format!("{} must hold JSON", path.display()))
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-/// As long as a server lets a plugin's name be.
+/// The longest name that a server accepts for a plugin.
 const MAX_NAME_BYTES: usize = 64;
 
 #[derive(clap::Args)]
@@ -80,7 +80,7 @@ pub fn run(Args { dir, kind }: &Args) -> anyhow::Result<()> {
         Err(error) => bail!("cannot use {shown}: {error}; give a new folder"),
     }
 
-    // The copy leaves this repository's workspace for that of the new crate.
+    // The SDK's copy belongs to the new crate's workspace, so drop its reference to this repository's.
     let sdk_manifest: String = scaffold!("sdk/manifest.toml")
         .split_inclusive('\n')
         .filter(|line| !line.starts_with("workspace"))

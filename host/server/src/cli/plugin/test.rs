@@ -8,8 +8,9 @@ use bulkhead_engine::Engine;
 use bulkhead_engine::unstable::{self, CaseResult, Findings, Outcome, PluginTest, Summary, Walks};
 use serde_json::json;
 
-use super::{build, read_config, read_text};
-use crate::cli::settings::Local;
+use super::build;
+use super::files::{read_config, read_text};
+use crate::cli::settings::local::LocalSettings;
 use crate::cli::table::{print_json, text};
 use crate::runtime::block_on;
 use crate::units::size;
@@ -37,12 +38,12 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    local: Local,
+    local: LocalSettings,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let dir = Path::new(&args.plugin);
-    // A plain word may name a built-in, even beside a folder of that name which is no crate.
+    // A plain word may name a built-in, even beside a folder of that name which is not a crate.
     let is_crate = dir.is_dir() && (dir.join("Cargo.toml").exists() || args.plugin.contains(['/', '.']));
     let cases = args.cases.or_else(|| Some(dir.join("cases.jsonl")).filter(|file| is_crate && file.exists()));
     let test = PluginTest {
@@ -57,7 +58,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         bail!("{} has no cases; write one JSON object a line", file.display());
     }
     let summary = block_on(async {
-        let engine = Engine::new(args.local.engine()?)?;
+        let engine = Engine::new(args.local.engine_config()?)?;
         Ok(unstable::test_plugin(&engine, &test, &mut |case| _ = print_case(case, args.json)).await?)
     })?;
 

@@ -6,6 +6,8 @@ use bulkhead_engine::{Config, Device, Error};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use super::values::one_or_many;
+
 /// Written with commas, as in `cuda:0,cuda:1`. The file may also give a list.
 #[derive(Clone)]
 pub struct DeviceList(Vec<Device>);
@@ -30,6 +32,6 @@ impl FromStr for DeviceList {
 
 impl<'de> Deserialize<'de> for DeviceList {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        super::file::one_or_many(from)?.join(",").parse().map_err(D::Error::custom)
+        one_or_many(from)?.join(",").parse().map_err(D::Error::custom)
     }
 }

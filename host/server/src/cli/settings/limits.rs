@@ -5,16 +5,16 @@ use std::time::Duration;
 use anyhow::anyhow;
 use serde::Deserialize;
 
-use super::{Settings, set};
-use crate::http;
+use super::key_lines::KeyLines;
+use crate::http::app;
 use crate::units::{read_duration, read_size};
 
-/// As deep as serde_json reads, here and in plugins.
+/// serde_json refuses deeper nesting, both in the server and in plugins.
 const MAX_JSON_DEPTH: usize = 128;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Limits {
+pub struct FileLimits {
     #[serde(deserialize_with = "read_size")]
     body: Option<u64>,
     json_depth: Option<usize>,
@@ -49,62 +49,68 @@ pub(super) struct Limits {
     plugin_cache: Option<u64>,
 }
 
-impl Settings {
-    pub(super) fn engine_limits(&self) -> anyhow::Result<bulkhead_engine::Limits> {
-        let (mut limits, given) = (bulkhead_engine::Limits::default(), &self.limits);
-        limits.intake_bytes = given.intake;
-        set(&mut limits.waiting_requests, given.waiting_requests);
-        set(&mut limits.filters, given.filters);
-        set(&mut limits.stop_strings, given.stop_strings);
-        set(&mut limits.stall, given.stall);
-        set(&mut limits.progress, given.progress);
-        set(&mut limits.plugin_upload_bytes, given.plugin_upload);
-        set(&mut limits.plugin_instance_bytes, given.plugin_instance);
-        set(&mut limits.plugin_start, given.plugin_start);
-        set(&mut limits.plugin_step, given.plugin_step);
-        set(&mut limits.plugin_value_bytes, given.plugin_value);
-        set(&mut limits.plugin_log_bytes, given.plugin_log);
-        set(&mut limits.plugin_compile_bytes, given.plugin_compile_memory);
-        set(&mut limits.plugin_compile, given.plugin_compile_time);
-        set(&mut limits.plugin_cache_bytes, given.plugin_cache);
-        self.refuse_zeros(&[
-            ("stall", limits.stall.is_zero()),
-            ("progress", limits.progress.is_zero()),
-            ("plugin_start", limits.plugin_start.is_zero()),
-            ("plugin_step", limits.plugin_step.is_zero()),
-            ("plugin_instance", limits.plugin_instance_bytes == 0),
-            ("plugin_value", limits.plugin_value_bytes == 0),
-            ("plugin_compile_memory", limits.plugin_compile_bytes == 0),
-            ("plugin_compile_time", limits.plugin_compile.is_zero()),
-        ])?;
+impl FileLimits {
+    pub fn engine(&self, key_lines: &KeyLines) -> anyhow::Result<bulkhead_engine::Limits> {
+        let mut limits = bulkhead_engine::Limits::default();
+        limits.intake_bytes = self.intake;
+        limits.waiting_requests = self.waiting_requests.unwrap_or(limits.waiting_requests);
+        limits.filters = self.filters.unwrap_or(limits.filters);
+        limits.stop_strings = self.stop_strings.unwrap_or(limits.stop_strings);
+        limits.stall = self.stall.unwrap_or(limits.stall);
+        limits.progress = self.progress.unwrap_or(limits.progress);
+        limits.plugin_upload_bytes = self.plugin_upload.unwrap_or(limits.plugin_upload_bytes);
+        limits.plugin_instance_bytes = self.plugin_instance.unwrap_or(limits.plugin_instance_bytes);
+        limits.plugin_start = self.plugin_start.unwrap_or(limits.plugin_start);
+        limits.plugin_step = self.plugin_step.unwrap_or(limits.plugin_step);
+        limits.plugin_value_bytes = self.plugin_value.unwrap_or(limits.plugin_value_bytes);
+        limits.plugin_log_bytes = self.plugin_log.unwrap_or(limits.plugin_log_bytes);
+        limits.plugin_compile_bytes = self.plugin_compile_memory.unwrap_or(limits.plugin_compile_bytes);
+        limits.plugin_compile = self.plugin_compile_time.unwrap_or(limits.plugin_compile);
+        limits.plugin_cache_bytes = self.plugin_cache.unwrap_or(limits.plugin_cache_bytes);
+        refuse_zeros(
+            key_lines,
+            &[
+                ("stall", limits.stall.is_zero()),
+                ("progress", limits.progress.is_zero()),
+                ("plugin_start", limits.plugin_start.is_zero()),
+                ("plugin_step", limits.plugin_step.is_zero()),
+                ("plugin_instance", limits.plugin_instance_bytes == 0),
+                ("plugin_value", limits.plugin_value_bytes == 0),
+                ("plugin_compile_memory", limits.plugin_compile_bytes == 0),
+                ("plugin_compile_time", limits.plugin_compile.is_zero()),
+            ],
+        )?;
         Ok(limits)
     }
 
-    pub fn http_limits(&self) -> anyhow::Result<http::Limits> {
-        let mut limits = http::Limits::default();
-        set(&mut limits.body_bytes, self.limits.body);
-        set(&mut limits.json_depth, self.limits.json_depth);
-        set(&mut limits.choices, self.limits.choices);
-        set(&mut limits.connections, self.limits.connections);
-        self.refuse_zeros(&[
-            ("body", limits.body_bytes == 0),
-            ("choices", limits.choices == 0),
-            ("connections", limits.connections == 0),
-        ])?;
+    pub fn http(&self, key_lines: &KeyLines) -> anyhow::Result<app::Limits> {
+        let mut limits = app::Limits::default();
+        limits.body_bytes = self.body.unwrap_or(limits.body_bytes);
+        limits.json_depth = self.json_depth.unwrap_or(limits.json_depth);
+        limits.choices = self.choices.unwrap_or(limits.choices);
+        limits.connections = self.connections.unwrap_or(limits.connections);
+        refuse_zeros(
+            key_lines,
+            &[
+                ("body", limits.body_bytes == 0),
+                ("choices", limits.choices == 0),
+                ("connections", limits.connections == 0),
+            ],
+        )?;
         match limits.json_depth {
             1..=MAX_JSON_DEPTH => Ok(limits),
-            depth => Err(self.blame(
+            depth => Err(key_lines.locate(
                 "json_depth",
                 anyhow!("`json_depth` must be from 1 to {MAX_JSON_DEPTH}, not {depth}"),
             )),
         }
     }
+}
 
-    /// Elsewhere 0 often means no limit. Here it would start a server that fails its requests.
-    fn refuse_zeros(&self, keys: &[(&str, bool)]) -> anyhow::Result<()> {
-        match keys.iter().find(|(_, is_zero)| *is_zero) {
-            Some((key, _)) => Err(self.blame(key, anyhow!("`{key}` must be more than 0"))),
-            None => Ok(()),
-        }
+/// In other servers 0 often means no limit. Here a limit of 0 would start a server that fails its requests.
+fn refuse_zeros(key_lines: &KeyLines, keys: &[(&str, bool)]) -> anyhow::Result<()> {
+    match keys.iter().find(|(_, is_zero)| *is_zero) {
+        Some((key, _)) => Err(key_lines.locate(key, anyhow!("`{key}` must be more than 0"))),
+        None => Ok(()),
     }
 }

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use bulkhead_engine::Config;
 
-use super::{Backend, DEFAULT_MODEL, DeviceList, Quantize, Settings};
+use super::devices::DeviceList;
+use super::{Backend, DEFAULT_MODEL, Quantize, Settings};
 
 #[derive(clap::Args)]
-pub struct Local {
+pub struct LocalSettings {
     /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file
     #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
     model: String,
@@ -31,8 +32,8 @@ pub struct Local {
     cache_dir: Option<PathBuf>,
 }
 
-impl Local {
-    pub fn engine(self) -> anyhow::Result<Config> {
+impl LocalSettings {
+    pub fn engine_config(self) -> anyhow::Result<Config> {
         let Self { model, device, backend, quantize, threads, data_dir, cache_dir } = self;
         let mut config = Settings {
             model: vec![model],
@@ -44,8 +45,9 @@ impl Local {
             cache_dir,
             ..Settings::default()
         }
-        .engine()?;
-        // A server on the same data folder may have stored, or removed, a model of the usual name.
+        .engine_config()?;
+        // A server on the same data folder may have stored or removed a model under the name that this model
+        // would normally get, so use a name of our own.
         config.models[0].0 = "(local)".into();
         Ok(config)
     }

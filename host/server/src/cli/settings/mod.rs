@@ -2,28 +2,25 @@
 
 mod access;
 mod devices;
+mod engine;
 mod file;
+mod key_lines;
 mod limits;
-mod local;
+pub mod local;
 mod models;
+mod values;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
-use bulkhead_engine::{Config, Engine, ModelOptions, parse_duration};
+use bulkhead_engine::{ModelOptions, parse_duration};
 use serde::Deserialize;
 
-pub use local::Local;
-
-use super::progress;
-use crate::flags;
 use crate::units::{parse_size, read_duration, read_size};
 use devices::DeviceList;
-use file::Places;
-use limits::Limits;
+use key_lines::KeyLines;
+use limits::FileLimits;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
@@ -33,27 +30,27 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 pub struct Settings {
     /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file to serve; the first is the default
     #[arg(long, env = "BULKHEAD_MODEL", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
-    #[serde(deserialize_with = "file::one_or_many")]
+    #[serde(deserialize_with = "values::one_or_many")]
     pub model: Vec<String>,
     /// The address to listen on [default: 127.0.0.1]
     #[arg(long, env = "BULKHEAD_HOST")]
     pub host: Option<String>,
-    /// [default: 8080]
+    /// The port to listen on [default: 8080]
     #[arg(long, env = "BULKHEAD_PORT")]
     pub port: Option<u16>,
     /// Where added models and uploaded plugins are kept [default: ~/.local/share/bulkhead]
     #[arg(long, env = "BULKHEAD_DATA_DIR", value_name = "DIR")]
-    #[serde(deserialize_with = "file::folder")]
+    #[serde(deserialize_with = "values::folder")]
     pub data_dir: Option<PathBuf>,
     /// Where compiled plugins are kept [default: ~/.cache/bulkhead]
     #[arg(long, env = "BULKHEAD_CACHE_DIR", value_name = "DIR")]
-    #[serde(deserialize_with = "file::folder")]
+    #[serde(deserialize_with = "values::folder")]
     pub cache_dir: Option<PathBuf>,
     /// The memory budget, such as 8GiB [default: 80% of the machine's or its cgroup's]
     #[arg(long, env = "BULKHEAD_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     #[serde(deserialize_with = "read_size")]
     pub memory: Option<u64>,
-    /// The part of it that plugin instances may hold [default: a quarter]
+    /// The part of --memory that plugin instances may hold [default: a quarter]
     #[arg(long, env = "BULKHEAD_PLUGIN_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     #[serde(deserialize_with = "read_size")]
     pub plugin_memory: Option<u64>,
@@ -86,7 +83,7 @@ pub struct Settings {
     /// Models in memory at once [default: as many as fit]
     #[arg(long, env = "BULKHEAD_MAX_LOADED_MODELS", value_name = "N")]
     pub max_loaded_models: Option<usize>,
-    /// How long a request waits before a busy model is drained for it [default: 2s]
+    /// How long a request waits before a busy model is drained to load the requested one [default: 2s]
     #[arg(long, env = "BULKHEAD_SWAP_WAIT", value_name = "TIME", value_parser = parse_duration)]
     #[serde(deserialize_with = "read_duration")]
     pub swap_wait: Option<Duration>,
@@ -108,11 +105,11 @@ pub struct Settings {
         value_delimiter = ',',
         hide_env_values = true
     )]
-    #[serde(deserialize_with = "file::one_or_many")]
+    #[serde(deserialize_with = "values::one_or_many")]
     pub plugin_key: Vec<String>,
     /// Let web pages on this origin call the server, such as http://localhost:3000
     #[arg(long, env = "BULKHEAD_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
-    #[serde(deserialize_with = "file::one_or_many")]
+    #[serde(deserialize_with = "values::one_or_many")]
     pub allow_origin: Vec<String>,
     /// Listen beyond this machine even with no admin key
     #[arg(long, env = "BULKHEAD_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
@@ -121,10 +118,10 @@ pub struct Settings {
     #[arg(skip)]
     models: BTreeMap<String, ModelOptions>,
     #[arg(skip)]
-    limits: Limits,
+    pub limits: FileLimits,
     #[arg(skip)]
     #[serde(skip)]
-    places: Places,
+    pub key_lines: KeyLines,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
@@ -139,50 +136,4 @@ pub enum Backend {
 #[serde(rename_all = "lowercase")]
 pub enum Quantize {
     Q8,
-}
-
-impl Settings {
-    pub fn engine(&self) -> anyhow::Result<Config> {
-        let mut config = Config::default();
-        config.limits = self.engine_limits()?;
-        config.models = self.models(&config.limits)?;
-        config.memory_bytes = self.memory;
-        config.plugin_memory_bytes = self.plugin_memory;
-        if let Some(devices) = &self.device {
-            devices.apply(&mut config);
-        }
-        config.gpu_memory_bytes = self.gpu_memory;
-        config.backend = match self.backend.unwrap_or(Backend::Auto) {
-            Backend::Auto => bulkhead_engine::Backend::Auto,
-            Backend::Cpu => bulkhead_engine::Backend::Cpu,
-            Backend::Candle => bulkhead_engine::Backend::Candle,
-        };
-        config.quantize = self.quantize.map(|Quantize::Q8| bulkhead_engine::Quantize::Q8);
-        config.threads = self.threads;
-        config.max_input_tokens = self.max_input_tokens;
-        config.max_total_tokens = self.max_total_tokens;
-        config.max_loaded_models = self.max_loaded_models;
-        config.data_dir = self.data_dir.clone().or_else(|| Some(dirs::data_dir()?.join("bulkhead")));
-        config.cache_dir = self.cache_dir.clone();
-        config.on_download = Some(Arc::new(progress::show_download));
-        set(&mut config.max_batch_size, self.max_batch_size);
-        set(&mut config.swap_wait, self.swap_wait);
-        Ok(config)
-    }
-
-    /// Starts an engine on what [`engine`](Self::engine) gave.
-    pub fn start(&self, config: Config) -> anyhow::Result<Engine> {
-        for (key, folder) in [("data_dir", &config.data_dir), ("cache_dir", &config.cache_dir)] {
-            let Some(folder) = folder else { continue };
-            std::fs::create_dir_all(folder)
-                .map_err(|error| self.blame(key, anyhow!("cannot create `{key}` {folder:?}: {error}")))?;
-        }
-        Engine::new(config).map_err(|error| self.blame(error.setting().map_or("", flags::key), error))
-    }
-}
-
-fn set<T>(setting: &mut T, given: Option<T>) {
-    if let Some(value) = given {
-        *setting = value;
-    }
 }

@@ -5,22 +5,25 @@ use std::path::Path;
 use anyhow::anyhow;
 use bulkhead_engine::{Limits, ModelOptions};
 
-use super::{DEFAULT_MODEL, Settings, file};
+use super::values::expand_home;
+use super::{DEFAULT_MODEL, Settings};
 
 impl Settings {
-    /// Those of `--model` and then the file's tables, in the order written. For a name that has a
+    /// The models of `--model` and then those of the file, in the order written. For a name that has a
     /// table, `--model` changes only the source.
     pub(super) fn models(&self, limits: &Limits) -> anyhow::Result<Vec<(String, ModelOptions)>> {
         let mut tables: Vec<_> = self.models.clone().into_iter().collect();
-        tables.sort_by_key(|(name, _)| self.places.offset(&["models", name]));
+        tables.sort_by_key(|(name, _)| self.key_lines.offset(&["models", name]));
         for source in tables.iter_mut().filter_map(|(_, options)| options.source.as_mut()) {
-            *source = file::expand_home(source);
+            *source = expand_home(source);
         }
         let mut models: Vec<(String, ModelOptions)> = Vec::new();
         for (name, source) in self.model.iter().map(|flag| name_and_source(flag)) {
             if models.iter().any(|(other, _)| *other == name) {
                 let advice = "tell them apart with NAME=SOURCE";
-                return Err(self.blame("model", anyhow!("the model name {name:?} is given twice; {advice}")));
+                return Err(self
+                    .key_lines
+                    .locate("model", anyhow!("the model name {name:?} is given twice; {advice}")));
             }
             let table = tables.extract_if(.., |(other, _)| *other == name).next();
             let mut options = table.map(|(_, options)| options).unwrap_or_default();
@@ -33,7 +36,7 @@ impl Settings {
         }
         for (name, options) in &models {
             options.validate(name, limits).map_err(|error| {
-                self.blame_model(
+                self.locate_model_error(
                     name,
                     error.field(),
                     anyhow!(error.clone()).context(format!("model {name:?}")),
@@ -43,23 +46,28 @@ impl Settings {
         Ok(models)
     }
 
-    /// Like [`blame`](Self::blame), for one of a model's options. By default that is its source.
-    pub fn blame_model(&self, name: &str, option: Option<&str>, error: anyhow::Error) -> anyhow::Error {
+    /// Prefixes an error with the line that sets a model's `option`, or its source if no option is given.
+    pub fn locate_model_error(
+        &self,
+        name: &str,
+        option: Option<&str>,
+        error: anyhow::Error,
+    ) -> anyhow::Error {
         let option = option.unwrap_or("source");
-        let is_flags = self.model.iter().any(|flag| name_and_source(flag).0 == name);
-        if is_flags && ["name", "source"].contains(&option) {
-            return self.blame("model", error);
+        let is_from_flag = self.model.iter().any(|flag| name_and_source(flag).0 == name);
+        if is_from_flag && ["name", "source"].contains(&option) {
+            return self.key_lines.locate("model", error);
         }
-        self.places.annotate(&[&["models", name, option], &["models", name]], error)
+        self.key_lines.locate_first(&[&["models", name, option], &["models", name]], error)
     }
 }
 
 /// The name defaults to the Hub id, or a path's last component.
 fn name_and_source(flag: &str) -> (String, String) {
-    let flag = &file::expand_home(flag);
+    let flag = &expand_home(flag);
     let path = Path::new(flag);
     let name = match flag.split_once('=') {
-        Some((name, source)) if !path.exists() => return (name.into(), file::expand_home(source)),
+        Some((name, source)) if !path.exists() => return (name.into(), expand_home(source)),
         _ if path.exists() || path.is_absolute() || flag.starts_with('.') => {
             let named = if path.file_name().is_some() {
                 path.into()

@@ -14,23 +14,26 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
+use super::status::check_health;
 use super::traffic::{Counts, Latencies, Timer};
-use crate::http::{ApiError, State};
+use crate::http::app::State;
+use crate::http::error::ApiError;
+use crate::process_memory::ProcessMemory;
 
 const NO_LABELS: [(&str, &str); 0] = [];
 
-/// For Prometheus. Without a key, only the three `vllm:` series that a router balances by.
+/// For Prometheus. Without a key, only the three `vllm:` series that a load balancer needs.
 #[utoipa::path(get, path = "/metrics", tag = "Server",
     responses((status = OK, body = String, content_type = "text/plain")))]
 pub async fn scrape(app: State, headers: HeaderMap) -> Result<Response, ApiError> {
     let status = app.engine.recent_status().await;
     let mut registry = Registry::default();
-    registry.register_collector(Box::new(Load(status.clone())));
+    registry.register_collector(Box::new(LoadMetrics(status.clone())));
     if let Some(role) = app.access.identify(&headers)? {
         let mut plugins = app.engine.plugin_totals();
         plugins.retain(|name, totals| role.manages_plugin(name) || totals.builtin);
-        let (counts, is_healthy) = (app.traffic.counts(&status), super::check_health(&app).is_ok());
-        registry.register_collector(Box::new(Details { status, counts, plugins, is_healthy }));
+        let (counts, is_healthy) = (app.traffic.counts(&status), check_health(&app).is_ok());
+        registry.register_collector(Box::new(DetailedMetrics { status, counts, plugins, is_healthy }));
     }
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry)
@@ -38,110 +41,117 @@ pub async fn scrape(app: State, headers: HeaderMap) -> Result<Response, ApiError
     Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response())
 }
 
+/// The series that need no key. They have vLLM's names, which load balancers already know.
 #[derive(Debug)]
-struct Load(Arc<Status>);
+struct LoadMetrics(Arc<Status>);
 
-impl Collector for Load {
+impl Collector for LoadMetrics {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (mut page, requests) = (Page(encoder), self.0.requests);
-        page.one(
+        let (mut writer, requests) = (MetricWriter(encoder), self.0.requests);
+        writer.single(
             "vllm:num_requests_waiting",
-            "Requests that wait for room or for their model.",
+            "Requests that wait for memory or for their model to load.",
             ConstGauge::new(requests.waiting),
         )?;
-        page.one(
+        writer.single(
             "vllm:num_requests_running",
             "Requests that are generating.",
             ConstGauge::new(requests.running),
         )?;
-        page.one(
+        writer.single(
             "vllm:kv_cache_usage_perc",
-            "The part of the room for KV pages that is in use, from 0 to 1.",
+            "The fraction of the memory for KV pages that is in use, from 0 to 1.",
             ConstGauge::new(self.0.kv_usage),
         )
     }
 }
 
+/// The series that need a key.
 #[derive(Debug)]
-struct Details {
+struct DetailedMetrics {
     status: Arc<Status>,
     counts: Counts,
     plugins: BTreeMap<String, PluginTotals>,
     is_healthy: bool,
 }
 
-impl Collector for Details {
+impl Collector for DetailedMetrics {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let page = &mut Page(encoder);
+        let writer = &mut MetricWriter(encoder);
         let build = [("version", env!("CARGO_PKG_VERSION")), ("backend", &self.status.backend)];
-        page.many("bulkhead_build_info", "Always 1.", [(build, ConstGauge::new(1))])?;
-        page.one(
+        writer.family("bulkhead_build_info", "Always 1.", [(build, ConstGauge::new(1))])?;
+        writer.single(
             "bulkhead_healthy",
             "1 while /health answers 200.",
             ConstGauge::new(u32::from(self.is_healthy)),
         )?;
-        self.memory(page)?;
-        self.devices(page)?;
-        self.requests(page)?;
-        self.latencies(page)?;
-        self.models(page)?;
-        self.plugins(page)
+        self.memory(writer)?;
+        self.devices(writer)?;
+        self.requests(writer)?;
+        self.latencies(writer)?;
+        self.models(writer)?;
+        self.plugins(writer)
     }
 }
 
-fn accounts(ledger: MemoryStatus) -> [(&'static str, u64); 5] {
+fn bytes_by_kind(ledger: MemoryStatus) -> [(&'static str, u64); 5] {
     let MemoryStatus { weights, kv, prefix_cache, plugins, other, .. } = ledger;
     [("weights", weights), ("kv", kv), ("prefix_cache", prefix_cache), ("plugins", plugins), ("other", other)]
 }
 
-impl Details {
-    fn memory(&self, page: &mut Page) -> fmt::Result {
+impl DetailedMetrics {
+    fn memory(&self, writer: &mut MetricWriter) -> fmt::Result {
         let ledgers = [("host", Some(self.status.memory)), ("gpu", self.status.gpu_memory)];
         let ledgers = ledgers.into_iter().filter_map(|(device, ledger)| Some((device, ledger?)));
         let budgets =
             ledgers.clone().map(|(device, ledger)| ([("device", device)], ConstGauge::new(ledger.budget)));
-        page.many("bulkhead_memory_budget_bytes", "The most that may be charged.", budgets)?;
+        writer.family("bulkhead_memory_budget_bytes", "The most that may be charged.", budgets)?;
         let charges = ledgers.flat_map(|(device, ledger)| {
-            accounts(ledger)
+            bytes_by_kind(ledger)
                 .map(|(kind, bytes)| ([("device", device), ("kind", kind)], ConstGauge::new(bytes)))
         });
-        page.many("bulkhead_memory_bytes", "What is charged to the budget.", charges)?;
-        let resident = resident_bytes().map(|bytes| (NO_LABELS, ConstGauge::new(bytes)));
-        page.many("process_resident_memory_bytes", "What the kernel counts.", resident)
+        writer.family("bulkhead_memory_bytes", "What is charged to the budget.", charges)?;
+        let resident =
+            ProcessMemory::read("self").map(|memory| (NO_LABELS, ConstGauge::new(memory.resident_bytes)));
+        writer.family(
+            "process_resident_memory_bytes",
+            "Resident memory, as the operating system counts it.",
+            resident,
+        )
     }
 
-    /// These have names of their own, so that a sum over `bulkhead_memory_bytes` counts each GPU once.
-    fn devices(&self, page: &mut Page) -> fmt::Result {
+    /// These series have names of their own, so that a sum over `bulkhead_memory_bytes` counts each GPU once.
+    fn devices(&self, writer: &mut MetricWriter) -> fmt::Result {
         let names: Vec<_> = self.status.devices.iter().map(|device| device.name.to_string()).collect();
         let devices = names.iter().map(|name| [("device", name.as_str())]).zip(&self.status.devices);
         let budgets = devices.clone().map(|(name, device)| (name, ConstGauge::new(device.memory.budget)));
-        page.many(
+        writer.family(
             "bulkhead_device_memory_budget_bytes",
             "The most that may be charged to a device.",
             budgets,
         )?;
         let charges = devices.clone().flat_map(|([name], device)| {
-            accounts(device.memory).map(|(kind, bytes)| ([name, ("kind", kind)], ConstGauge::new(bytes)))
+            bytes_by_kind(device.memory).map(|(kind, bytes)| ([name, ("kind", kind)], ConstGauge::new(bytes)))
         });
-        page.many("bulkhead_device_memory_bytes", "What is charged to a device's budget.", charges)?;
+        writer.family("bulkhead_device_memory_bytes", "What is charged to a device's budget.", charges)?;
         let steps = devices.clone().map(|(name, device)| (name, ConstCounter::new(device.steps.count)));
-        page.many("bulkhead_device_steps", "Forward passes.", steps)?;
+        writer.family("bulkhead_device_steps", "Forward passes.", steps)?;
         let busy = devices.clone().map(|(name, device)| (name, ConstCounter::new(device.steps.seconds)));
-        page.many("bulkhead_device_step_seconds", "Time in forward passes, with sampling.", busy)?;
+        writer.family("bulkhead_device_step_seconds", "Time in forward passes, with sampling.", busy)?;
         let gaps = devices.map(|(name, device)| (name, ConstCounter::new(device.steps.gap_seconds)));
-        page.many(
+        writer.family(
             "bulkhead_device_step_gap_seconds",
             "Time between passes that follow each other at once.",
             gaps,
         )
     }
 
-    fn requests(&self, page: &mut Page) -> fmt::Result {
+    fn requests(&self, writer: &mut MetricWriter) -> fmt::Result {
         let requests = self.counts.requests.iter().map(|(&(method, route, status), &count)| {
             (([("method", method), ("route", route)], [("status", status)]), ConstCounter::new(count))
         });
-        page.many("bulkhead_http_requests", "Requests that have ended.", requests)?;
-        page.one(
+        writer.family("bulkhead_http_requests", "Requests that have ended.", requests)?;
+        writer.single(
             "bulkhead_cancellations",
             "Requests whose client left first.",
             ConstCounter::new(self.counts.cancellations),
@@ -152,29 +162,29 @@ impl Details {
             };
             counts.generations.iter().map(row)
         });
-        page.many("bulkhead_generations", "Requests to generate, by how they ended.", generations)?;
+        writer.family("bulkhead_generations", "Requests to generate, by how they ended.", generations)?;
         let tokens = self.status.tokens;
         let tokens =
             [("prefilled", tokens.prefilled), ("cached", tokens.cached), ("generated", tokens.generated)];
         let tokens = tokens.map(|(kind, count)| ([("kind", kind)], ConstCounter::new(count)));
-        page.many("bulkhead_tokens", "Tokens of prompts, computed or cached, and of replies.", tokens)?;
-        page.one(
+        writer.family("bulkhead_tokens", "Tokens of prompts, computed or cached, and of replies.", tokens)?;
+        writer.single(
             "bulkhead_preemptions",
             "Sequences that gave up their KV pages.",
             ConstCounter::new(self.status.preemptions),
         )
     }
 
-    fn latencies(&self, page: &mut Page) -> fmt::Result {
+    fn latencies(&self, writer: &mut MetricWriter) -> fmt::Result {
         let mut histogram = |name, help, timer: fn(&Latencies) -> &Timer| {
             let models = self.counts.models.iter();
-            page.many(
+            writer.family(
                 name,
                 help,
                 models.map(|(model, counts)| ([("model", model)], timer(&counts.latencies).0.clone())),
             )
         };
-        histogram("bulkhead_queue_seconds", "From arrival to having room and a loaded model.", |all| {
+        histogram("bulkhead_queue_seconds", "From arrival to having memory and a loaded model.", |all| {
             &all.queue
         })?;
         histogram("bulkhead_time_to_first_token_seconds", "From arrival to the first token.", |all| {
@@ -186,61 +196,69 @@ impl Details {
         histogram(
             "bulkhead_request_duration_seconds",
             "From arrival to the end of a complete reply.",
-            |all| &all.whole,
+            |all| &all.total,
         )
     }
 
-    fn models(&self, page: &mut Page) -> fmt::Result {
+    fn models(&self, writer: &mut MetricWriter) -> fmt::Result {
         let models = self.status.models.iter().filter(|model| model.options.router.is_none());
         let models = || models.clone().map(|model| ([("model", model.name.as_str())], model));
         let loaded = models()
             .map(|(name, model)| (name, ConstGauge::new(u32::from(model.state == ModelState::Loaded))));
-        page.many("bulkhead_model_loaded", "1 while its state is loaded.", loaded)?;
+        writer.family("bulkhead_model_loaded", "1 while the model is loaded.", loaded)?;
         let bytes = models().map(|(name, model)| (name, ConstGauge::new(model.bytes)));
-        page.many("bulkhead_model_bytes", "What its weights hold.", bytes)?;
+        writer.family("bulkhead_model_bytes", "The memory that the model's weights take.", bytes)?;
         let requests = models().flat_map(|(name, model)| {
             let states = [("running", model.requests.running), ("waiting", model.requests.waiting)];
             states.map(|(state, count)| ((name, [("state", state)]), ConstGauge::new(count)))
         });
-        page.many("bulkhead_model_requests", "Its requests now.", requests)?;
+        writer.family("bulkhead_model_requests", "The model's current requests.", requests)?;
         let loads = models().map(|(name, model)| (name, ConstCounter::new(model.loads)));
-        page.many("bulkhead_model_loads", "Times that it was loaded.", loads)?;
+        writer.family("bulkhead_model_loads", "Times that the model was loaded.", loads)?;
         let evictions = models().map(|(name, model)| (name, ConstCounter::new(model.evictions)));
-        page.many("bulkhead_model_evictions", "Times that it was unloaded without being asked to.", evictions)
+        writer.family(
+            "bulkhead_model_evictions",
+            "Times that the model was unloaded without being asked to.",
+            evictions,
+        )
     }
 
-    fn plugins(&self, page: &mut Page) -> fmt::Result {
-        page.one(
+    fn plugins(&self, writer: &mut MetricWriter) -> fmt::Result {
+        writer.single(
             "bulkhead_live_plugin_instances",
-            "Instances now.",
+            "Plugin instances that exist now.",
             ConstGauge::new(self.status.plugin_instances),
         )?;
         let plugins = || self.plugins.iter().map(|(name, totals)| ([("plugin", name.as_str())], totals));
         let instances = plugins().map(|(name, totals)| (name, ConstCounter::new(totals.instances)));
-        page.many("bulkhead_plugin_instances", "Instances that were made.", instances)?;
+        writer.family(
+            "bulkhead_plugin_instances",
+            "Instances of the plugin that were created.",
+            instances,
+        )?;
         let cpu = plugins().map(|(name, totals)| (name, ConstCounter::new(totals.cpu_ms / 1000.0)));
-        page.many("bulkhead_plugin_cpu_seconds", "CPU time of its instances.", cpu)?;
+        writer.family("bulkhead_plugin_cpu_seconds", "CPU time of the plugin's instances.", cpu)?;
         let peaks = plugins().map(|(name, totals)| (name, ConstGauge::new(totals.peak_bytes)));
-        page.many("bulkhead_plugin_peak_bytes", "The most memory that one instance had.", peaks)?;
+        writer.family("bulkhead_plugin_peak_bytes", "The most memory that one instance had.", peaks)?;
         let failures = plugins().flat_map(|(name, totals)| {
             totals
                 .failures
                 .iter()
                 .map(move |(&cause, &count)| ((name, [("cause", cause)]), ConstCounter::new(count)))
         });
-        page.many("bulkhead_plugin_failures", "Requests that it failed.", failures)
+        writer.family("bulkhead_plugin_failures", "Requests that the plugin failed.", failures)
     }
 }
 
-/// Escapes labels, and adds `_total` to a counter's name.
-struct Page<'a>(DescriptorEncoder<'a>);
+/// Writes metric families. The encoder escapes labels, and adds `_total` to a counter's name.
+struct MetricWriter<'a>(DescriptorEncoder<'a>);
 
-impl Page<'_> {
-    fn one(&mut self, name: &str, help: &str, metric: impl EncodeMetric) -> fmt::Result {
-        self.many(name, help, [(NO_LABELS, metric)])
+impl MetricWriter<'_> {
+    fn single(&mut self, name: &str, help: &str, metric: impl EncodeMetric) -> fmt::Result {
+        self.family(name, help, [(NO_LABELS, metric)])
     }
 
-    fn many<L: EncodeLabelSet, M: EncodeMetric>(
+    fn family<L: EncodeLabelSet, M: EncodeMetric>(
         &mut self,
         name: &str,
         help: &str,
@@ -251,11 +269,4 @@ impl Page<'_> {
         let mut family = self.0.encode_descriptor(name, help, None, first.metric_type())?;
         series.try_for_each(|(labels, metric)| metric.encode(family.encode_family(&labels)?))
     }
-}
-
-/// Only on Linux.
-fn resident_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"))?;
-    Some(kib.trim().parse::<u64>().ok()? << 10)
 }

@@ -1,37 +1,30 @@
-//! Follows a request to its end, and then counts it and writes its line in the log.
+//! Records what happens to a request, and at its end updates the metrics and writes a line in the log.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
-use axum::middleware::Next;
-use axum::response::Response;
-use bulkhead_engine::{Engine, Error, FinishReason, Generation, Update};
+use axum::http::StatusCode;
+use bulkhead_engine::{Engine, Error, FinishReason, Generation, Request, Update};
 use futures::stream::{self, Stream};
-use tokio::sync::watch;
+use parking_lot::Mutex;
 use tracing::Level;
 
-use super::lock;
 use super::traffic::Latencies;
-use crate::http::ending::on_end;
-use crate::http::{ApiError, App, Role, State, openapi};
+use crate::http::access::Role;
+use crate::http::app::App;
+use crate::http::error::ApiError;
 
-pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-const MAX_ID_BYTES: usize = 128;
-/// More than any model's name has.
-const MAX_ASKED_BYTES: usize = 256;
-/// As nginx logs a client that left before it had a status.
+/// A requested model name is cut to this length, which is longer than any registered name.
+const MAX_MODEL_NAME_BYTES: usize = 256;
+/// nginx's status for a client that hung up before the response began.
 const CLIENT_LEFT: u16 = 499;
-/// Any other is counted as `other`, since a caller can make methods up.
-const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"];
 
-/// One request. The last clone to be dropped writes the line, so every exit does.
+/// A handle to one request's record. Dropping the last clone writes the log line, so no way out skips it.
 #[derive(Clone)]
-pub struct Trace(Arc<Record>);
+pub struct Trace(Arc<RequestRecord>);
 
-struct Record {
+struct RequestRecord {
     app: Arc<App>,
     id: String,
     method: &'static str,
@@ -39,17 +32,18 @@ struct Record {
     /// What stands for `{name}` in the route.
     name: Option<String>,
     began: Instant,
-    facts: Mutex<Facts>,
-    _sampling: Option<watch::Receiver<()>>,
+    fields: Mutex<Fields>,
 }
 
 #[derive(Default)]
-struct Facts {
+struct Fields {
     role: Option<Role>,
-    /// Only ever a registered name.
+    /// Always a registered name, since it becomes a metric label.
     model: Option<String>,
-    /// Set if it generates: the name that it gave, which may be anything.
-    asked: Option<Option<String>>,
+    /// Whether the request asked the engine to generate.
+    generates: bool,
+    /// The model that such a request named, which may be any text.
+    requested_model: Option<String>,
     queued: Option<Duration>,
     first_token: Option<Duration>,
     prompt_tokens: Option<usize>,
@@ -61,40 +55,8 @@ struct Facts {
     is_delivered: bool,
 }
 
-/// Gives the request a [`Trace`], and the reply its id.
-pub async fn follow(app: State, mut request: Request, next: Next) -> Response {
-    let method = METHODS.iter().find(|&&known| known == request.method()).unwrap_or(&"other");
-    let (route, name) = openapi::route_of(request.uri().path()).unwrap_or(("other", None));
-    let trace = Trace(Arc::new(Record {
-        id: given_id(request.headers()).unwrap_or_else(|| format!("{:016x}", rand::random::<u64>())),
-        method,
-        route,
-        name: name.map(Into::into),
-        began: Instant::now(),
-        facts: Mutex::default(),
-        _sampling: (!request.method().is_safe()).then(|| app.history.wake()),
-        app: app.0,
-    }));
-    let is_head = request.method() == Method::HEAD;
-    request.extensions_mut().insert(trace.clone());
-
-    let mut response = next.run(request).await;
-    response.headers_mut().extend(HeaderValue::from_str(&trace.0.id).map(|id| (REQUEST_ID, id)));
-    trace.note(|facts| {
-        facts.status = Some(response.status().as_u16());
-        facts.error = response.extensions_mut().remove().or(facts.error.take());
-    });
-    on_end(response, move |is_whole| trace.note(|facts| facts.is_delivered = is_whole || is_head))
-}
-
-fn given_id(headers: &HeaderMap) -> Option<String> {
-    let id = headers.get(REQUEST_ID)?.to_str().ok()?;
-    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:=+/".contains(&byte));
-    (is_plain && (1..=MAX_ID_BYTES).contains(&id.len())).then(|| id.into())
-}
-
-fn registered_name(engine: &Engine, asked: Option<&str>) -> Option<String> {
-    let model = match asked {
+fn registered_name(engine: &Engine, requested: Option<&str>) -> Option<String> {
+    let model = match requested {
         Some(name) => engine.model(name).ok(),
         None => engine.status().ok()?.models.into_iter().next(),
     };
@@ -102,40 +64,63 @@ fn registered_name(engine: &Engine, asked: Option<&str>) -> Option<String> {
 }
 
 impl Trace {
+    pub fn new(
+        app: Arc<App>,
+        id: String,
+        method: &'static str,
+        route: &'static str,
+        name: Option<&str>,
+    ) -> Self {
+        let (name, began) = (name.map(Into::into), Instant::now());
+        Self(Arc::new(RequestRecord { app, id, method, route, name, began, fields: Mutex::default() }))
+    }
+
     /// Starts one of the request's sequences.
-    pub async fn generate(&self, request: bulkhead_engine::Request) -> Result<Traced, Error> {
-        let Record { app, began, .. } = &*self.0;
-        let asked =
-            request.model.as_ref().map(|name| name[..name.floor_char_boundary(MAX_ASKED_BYTES)].into());
-        self.note(|facts| facts.asked = Some(asked));
+    pub async fn generate(&self, request: Request) -> Result<Traced, Error> {
+        let RequestRecord { app, began, .. } = &*self.0;
+        let requested =
+            request.model.as_ref().map(|name| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into());
+        self.record(|fields| (fields.generates, fields.requested_model) = (true, requested));
         let generation = app.engine.generate(request).await.inspect_err(|error| self.fail(error))?;
         let latencies = app.traffic.latencies(generation.model(), &app.engine);
-        self.note(|facts| {
-            facts.model = Some(generation.model().into());
-            facts.queued.get_or_insert_with(|| latencies.queue.time(began.elapsed()));
+        self.record(|fields| {
+            fields.model = Some(generation.model().into());
+            fields.queued.get_or_insert_with(|| latencies.queue.observe(began.elapsed()));
         });
         Ok(Traced { generation, trace: self.clone(), latencies, last_token: None })
     }
 
     pub fn set_role(&self, role: &Role) {
-        self.note(|facts| facts.role = Some(role.clone()));
+        self.record(|fields| fields.role = Some(role.clone()));
     }
 
-    /// `model` must be registered.
+    /// `model` must be a registered name.
     pub fn set_model(&self, model: &str) {
-        self.note(|facts| facts.model = Some(model.into()));
+        self.record(|fields| fields.model = Some(model.into()));
+    }
+
+    pub fn set_response(&self, status: StatusCode, error: Option<ApiError>) {
+        self.record(|fields| {
+            fields.status = Some(status.as_u16());
+            fields.error = error.or(fields.error.take());
+        });
+    }
+
+    /// Records whether the connection took the whole response.
+    pub fn set_delivered(&self, is_delivered: bool) {
+        self.record(|fields| fields.is_delivered = is_delivered);
     }
 
     fn fail(&self, error: &Error) {
-        self.note(|facts| _ = facts.error.get_or_insert_with(|| error.clone().into()));
+        self.record(|fields| _ = fields.error.get_or_insert_with(|| error.clone().into()));
     }
 
-    fn note(&self, change: impl FnOnce(&mut Facts)) {
-        change(&mut lock(&self.0.facts));
+    fn record(&self, change: impl FnOnce(&mut Fields)) {
+        change(&mut self.0.fields.lock());
     }
 }
 
-/// A sequence that reports to its request's [`Trace`] as it is read.
+/// A generation that reports its tokens and timings to the request's [`Trace`] as it is read.
 pub struct Traced {
     generation: Generation,
     trace: Trace,
@@ -171,25 +156,25 @@ impl Traced {
 
     fn count(&mut self, update: &Update) {
         let (now, tokens) = (Instant::now(), update.tokens.len());
-        // Tokens that filters forced come together, and share the wait for them.
+        // Tokens that filters forced arrive together, so the time since the last update is divided among them.
         if let Some(last) = self.last_token.replace(now) {
-            (0..tokens).for_each(|_| _ = self.latencies.between_tokens.time((now - last) / tokens as u32));
+            (0..tokens).for_each(|_| _ = self.latencies.between_tokens.observe((now - last) / tokens as u32));
         }
-        self.trace.note(|facts| {
-            facts
+        self.trace.record(|fields| {
+            fields
                 .first_token
-                .get_or_insert_with(|| self.latencies.first_token.time(now - self.trace.0.began));
-            *facts.generated_tokens.get_or_insert(0) += tokens;
+                .get_or_insert_with(|| self.latencies.first_token.observe(now - self.trace.0.began));
+            *fields.generated_tokens.get_or_insert(0) += tokens;
             if let Some(finish) = &update.finish {
-                *facts.prompt_tokens.get_or_insert(0) += finish.prompt_tokens;
-                *facts.cached_tokens.get_or_insert(0) += finish.cached_tokens;
-                facts.reason = Some(finish.reason);
+                *fields.prompt_tokens.get_or_insert(0) += finish.prompt_tokens;
+                *fields.cached_tokens.get_or_insert(0) += finish.cached_tokens;
+                fields.reason = Some(finish.reason);
             }
         });
     }
 }
 
-impl Facts {
+impl Fields {
     fn finish(&self) -> Option<&'static str> {
         Some(match self.reason {
             _ if self.error.is_some() => "error",
@@ -202,20 +187,21 @@ impl Facts {
     }
 }
 
-impl Drop for Record {
+impl Drop for RequestRecord {
     fn drop(&mut self) {
-        let (facts, total) = (std::mem::take(&mut *lock(&self.facts)), self.began.elapsed());
-        let (status, finish) = (facts.status.unwrap_or(CLIENT_LEFT), facts.finish());
+        let (fields, total) = (std::mem::take(&mut *self.fields.lock()), self.began.elapsed());
+        let (status, finish) = (fields.status.unwrap_or(CLIENT_LEFT), fields.finish());
         let App { traffic, engine, .. } = &*self.app;
         traffic.count_request(self.method, self.route, status, finish == Some("cancelled"));
-        let model = facts.model.or_else(|| registered_name(engine, facts.asked.as_ref()?.as_deref()));
-        if let (Some(_), Some(model), Some(finish)) = (&facts.asked, &model, finish) {
-            let completed = (facts.is_delivered && facts.error.is_none()).then_some(total);
+        let requested = || registered_name(engine, fields.requested_model.as_deref());
+        let model = fields.model.or_else(|| fields.generates.then(requested)?);
+        if let (true, Some(model), Some(finish)) = (fields.generates, &model, finish) {
+            let completed = (fields.is_delivered && fields.error.is_none()).then_some(total);
             traffic.count_generation(model, finish, completed, engine);
         }
 
-        // Any other message may quote the prompt.
-        let cause = facts.error.as_ref().and_then(ApiError::own_fault);
+        // Only the server's own failures are logged in full, since any other message may quote the prompt.
+        let cause = fields.error.as_ref().and_then(ApiError::internal_message);
         let ms = |time: Duration| (time.as_micros() / 100) as f64 / 10.0;
         macro_rules! line {
             ($level:expr) => {
@@ -225,26 +211,27 @@ impl Drop for Record {
                     id = self.id,
                     method = self.method,
                     route = self.route,
-                    // That of a refused request could be anything.
+                    // The name in a refused request could be any text.
                     name = self.name.as_ref().filter(|_| status == 200),
                     status,
-                    role = facts.role.as_ref().map(Role::to_string),
+                    role = fields.role.as_ref().map(Role::to_string),
                     model,
-                    prompt_tokens = facts.prompt_tokens,
-                    cached_tokens = facts.cached_tokens,
-                    generated_tokens = facts.generated_tokens,
-                    queue_ms = facts.queued.map(ms),
-                    first_token_ms = facts.first_token.map(ms),
+                    prompt_tokens = fields.prompt_tokens,
+                    cached_tokens = fields.cached_tokens,
+                    generated_tokens = fields.generated_tokens,
+                    queue_ms = fields.queued.map(ms),
+                    first_token_ms = fields.first_token.map(ms),
                     total_ms = ms(total),
                     finish,
-                    error = facts.error.as_ref().map(ApiError::error_type),
+                    error = fields.error.as_ref().map(ApiError::error_type),
                     cause,
                     "request"
                 )
             };
         }
-        // Probes, scrapes and dashboards read all day. The first two do so even while they fail.
-        let is_read = ["GET", "HEAD"].contains(&self.method) && facts.error.is_none();
+        // Probes, scrapes and dashboards poll constantly, so successful reads are logged only at debug level.
+        // The same goes for failed probes and scrapes.
+        let is_read = ["GET", "HEAD"].contains(&self.method) && fields.error.is_none();
         match cause {
             Some(_) => line!(Level::ERROR),
             None if is_read || ["/health", "/metrics"].contains(&self.route) => line!(Level::DEBUG),

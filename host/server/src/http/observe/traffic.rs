@@ -1,13 +1,11 @@
 //! Counts and latencies of requests. Their labels come from fixed lists and from registered names.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use bulkhead_engine::{Engine, Status};
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
-
-use super::lock;
 
 const WAIT_BUCKETS_SECONDS: &[f64] =
     &[0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
@@ -27,7 +25,7 @@ pub struct Counts {
 
 #[derive(Clone, Debug, Default)]
 pub struct ModelCounts {
-    /// By how they finished.
+    /// By finish reason.
     pub generations: BTreeMap<&'static str, u64>,
     pub latencies: Latencies,
 }
@@ -38,20 +36,21 @@ pub struct Latencies {
     pub queue: Timer,
     pub first_token: Timer,
     pub between_tokens: Timer,
-    pub whole: Timer,
+    pub total: Timer,
 }
 
+/// A histogram of durations.
 #[derive(Clone, Debug)]
 pub struct Timer(pub Histogram);
 
 impl Traffic {
     pub fn count_request(&self, method: &'static str, route: &'static str, status: u16, is_cancelled: bool) {
-        let mut counts = lock(&self.0);
+        let mut counts = self.0.lock();
         *counts.requests.entry((method, route, status)).or_default() += 1;
         counts.cancellations += u64::from(is_cancelled);
     }
 
-    /// `completed` is the time that it took, unless it failed or was cancelled.
+    /// `completed` is the request's duration, or `None` if it failed or was cancelled.
     pub fn count_generation(
         &self,
         model: &str,
@@ -61,7 +60,7 @@ impl Traffic {
     ) {
         self.with_model(model, engine, |counts| {
             *counts.generations.entry(finish).or_default() += 1;
-            completed.map(|time| counts.latencies.whole.time(time))
+            completed.map(|time| counts.latencies.total.observe(time))
         });
     }
 
@@ -70,18 +69,19 @@ impl Traffic {
     }
 
     pub fn counts(&self, status: &Status) -> Counts {
-        let mut counts = lock(&self.0).clone();
+        let mut counts = self.0.lock().clone();
         counts.forget_removed(status);
         counts
     }
 
-    /// A new name clears out those that are gone. A scrape must not wait while the engine is asked.
+    /// Seeing a new model drops the counts of removed models, which bounds the map. The lock is released
+    /// while the engine is asked for its status, so that a scrape never waits for the engine.
     fn with_model<T>(&self, name: &str, engine: &Engine, work: impl FnOnce(&mut ModelCounts) -> T) -> T {
-        let is_new = !lock(&self.0).models.contains_key(name);
+        let is_new = !self.0.lock().models.contains_key(name);
         if is_new && let Ok(status) = engine.status() {
-            lock(&self.0).forget_removed(&status);
+            self.0.lock().forget_removed(&status);
         }
-        work(lock(&self.0).models.entry(name.into()).or_default())
+        work(self.0.lock().models.entry(name.into()).or_default())
     }
 }
 
@@ -99,14 +99,14 @@ impl Default for Latencies {
             queue: timer(WAIT_BUCKETS_SECONDS),
             first_token: timer(WAIT_BUCKETS_SECONDS),
             between_tokens: timer(TOKEN_BUCKETS_SECONDS),
-            whole: timer(WAIT_BUCKETS_SECONDS),
+            total: timer(WAIT_BUCKETS_SECONDS),
         }
     }
 }
 
 impl Timer {
-    /// Counts a time and gives it back.
-    pub fn time(&self, time: Duration) -> Duration {
+    /// Adds a duration to the histogram, and returns the duration.
+    pub fn observe(&self, time: Duration) -> Duration {
         self.0.observe(time.as_secs_f64());
         time
     }

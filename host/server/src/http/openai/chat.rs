@@ -8,12 +8,15 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::chat_reply::{ChatChoice, ChatWriter};
-use super::choices::{Choices, Reply, Writer};
-use super::options::{ForeignOptions, Options};
+use super::choices::{ChoiceWriter, Choices, Reply};
+use super::options::{Options, UnsupportedOptions};
 use super::tools::{self, ToolChoice, ToolPlan};
+use crate::http::access::Role;
+use crate::http::app::State;
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, PluginReport, refuse_unsupported, reports};
-use crate::http::{ApiError, Role, State, Trace};
+use crate::http::error::ApiError;
+use crate::http::observe::trace::Trace;
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "documents a body that is parsed in parts")]
@@ -85,16 +88,16 @@ pub async fn complete(
 ) -> Result<Response, ApiError> {
     let mut fields: ChatFields = body.parse()?;
     body.parse::<UnsupportedFields>()?.refuse()?;
-    body.parse::<ForeignOptions>()?.refuse()?;
+    body.parse::<UnsupportedOptions>()?.refuse()?;
     let mut request = body.parse::<Common>()?.request("".into(), &app);
-    let mut shape = body.parse::<Options>()?.apply(&mut request, &app)?;
+    let mut reply_options = body.parse::<Options>()?.apply(&mut request, &app)?;
 
     request.logprobs = (fields.logprobs == Some(true)).then_some(fields.top_logprobs.unwrap_or(0));
     if request.logprobs.is_none() && fields.top_logprobs.is_some_and(|count| count > 0) {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
     let ToolPlan { filter, parse_options, is_call_forced } =
-        tools::plan(&fields.tools, fields.tool_choice.take(), shape.format.take())?;
+        tools::plan(&fields.tools, fields.tool_choice.take(), reply_options.format.take())?;
     request.filters.extend(filter);
     request.parse_reply = Some(parse_options);
     if is_call_forced {
@@ -104,9 +107,9 @@ pub async fn complete(
     let writer = || {
         ChatWriter::new(is_call_forced, request.logprobs.is_some(), fields.parallel_tool_calls != Some(false))
     };
-    let writers = std::iter::repeat_with(writer).take(shape.choices).collect();
+    let writers = std::iter::repeat_with(writer).take(reply_options.choices).collect();
     let (inputs, reservation) = (vec![fields.into_input()], body.into_reservation());
-    Choices { request, inputs, shape, writers, reservation }.respond(&app, role, trace).await
+    Choices { request, inputs, reply_options, writers, reservation }.respond(&app, role, trace).await
 }
 
 #[derive(Serialize, ToSchema)]

@@ -5,10 +5,10 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::choices::{Writer, finish_reason};
+use super::choices::{ChoiceWriter, finish_reason};
 use crate::http::error::FieldNames;
 
-/// Mistral's templates refuse any other length when the id comes back.
+/// Mistral's chat templates refuse a tool call whose id has any other length.
 const CALL_ID_CHARS: usize = 9;
 
 #[derive(Serialize, ToSchema)]
@@ -33,7 +33,7 @@ struct AssistantMessage {
     role: &'static str,
     /// Null if there are only tool calls.
     content: Option<String>,
-    /// The text between `<think>` and `</think>`.
+    /// The model's reasoning, such as the text between `<think>` and `</think>`.
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -99,7 +99,7 @@ struct ScoredToken {
 #[derive(Serialize, ToSchema)]
 struct TokenLogprob {
     token: String,
-    /// The model's own, before masks, biases and temperature.
+    /// The model's raw log-probability, before masks, biases and temperature.
     logprob: Option<f32>,
     #[schema(value_type = Vec<u32>)]
     bytes: Vec<u8>,
@@ -180,18 +180,21 @@ impl ChatWriter {
 
     fn finish_reason(&self, update: &Update) -> Option<&'static str> {
         let finish = update.finish.as_ref()?;
+        // The model may have been about to make another call, unless a grammar held it to a single call.
         let may_be_cut = finish.reason == FinishReason::Length && !self.is_call_forced;
         Some(if self.calls > 0 && !may_be_cut { "tool_calls" } else { finish_reason(finish) })
     }
 }
 
-impl Writer for ChatWriter {
-    const LABELS: (&str, &str, &str) = ("chatcmpl", "chat.completion", "chat.completion.chunk");
+impl ChoiceWriter for ChatWriter {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const FIELD_NAMES: FieldNames = &[("input", "messages"), ("logprobs", "top_logprobs")];
-    type Whole = ChatChoice;
+    type Complete = ChatChoice;
     type Chunk = ChatChunk;
 
-    fn whole(&mut self, index: usize, all: &Update) -> ChatChoice {
+    fn complete(&mut self, index: usize, all: &Update) -> ChatChoice {
         let Delta { content, reasoning_content, tool_calls, .. } = self.delta(all);
         let tool_calls =
             tool_calls.map(|calls| calls.into_iter().filter_map(ToolCallDelta::into_call).collect());

@@ -11,24 +11,30 @@ use futures::stream::{self, BoxStream, Stream, StreamExt};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::options::Shape;
+use super::options::ReplyOptions;
+use crate::http::access::Role;
+use crate::http::app::App;
 use crate::http::common::{PluginReport, event, event_stream, reports};
-use crate::http::error::FieldNames;
-use crate::http::observe::Traced;
-use crate::http::{ApiError, App, Role, Trace};
+use crate::http::error::{ApiError, FieldNames};
+use crate::http::observe::trace::{Trace, Traced};
 
-/// The rest wait their turn, so that one request cannot fill the queue.
-const CHOICES_AT_ONCE: usize = 16;
+/// How many of a request's choices run at once. The others wait, so that one request cannot fill the queue.
+const MAX_CONCURRENT_CHOICES: usize = 16;
 
 /// Turns one choice's updates into what a route puts in `choices`.
-pub trait Writer: Send + 'static {
-    /// The prefix of the reply's id, its `object`, and the `object` of a chunk.
-    const LABELS: (&str, &str, &str);
+pub trait ChoiceWriter: Send + 'static {
+    const ID_PREFIX: &str;
+    /// The `object` field of a complete reply.
+    const OBJECT: &str;
+    /// The `object` field of a streamed chunk.
+    const CHUNK_OBJECT: &str;
     const FIELD_NAMES: FieldNames;
-    type Whole: Serialize + Send;
+    type Complete: Serialize + Send;
     type Chunk: Serialize;
 
-    fn whole(&mut self, index: usize, all: &Update) -> Self::Whole;
+    /// Writes the choice of a reply that is not streamed, from all of its updates joined.
+    fn complete(&mut self, index: usize, all: &Update) -> Self::Complete;
+    /// Writes the chunks that stream one update.
     fn chunks(&mut self, index: usize, update: &Update) -> Vec<Self::Chunk>;
 }
 
@@ -37,7 +43,7 @@ pub struct Reply<Choice> {
     id: String,
     object: &'static str,
     created: u64,
-    /// The name that served the request, after routing.
+    /// The model that served the request, after routing.
     model: String,
     choices: Vec<Choice>,
     /// In a stream, only in a last chunk that `stream_options.include_usage` asks for.
@@ -60,48 +66,48 @@ struct PromptDetails {
     cached_tokens: usize,
 }
 
-/// `shape.choices` for each of `inputs`, all otherwise as `request` says.
+/// The sequences of one request: `reply_options.choices` copies of `request` for each of `inputs`.
 pub struct Choices<W> {
     pub request: Request,
     pub inputs: Vec<Input>,
-    pub shape: Shape,
-    /// One for each choice.
+    pub reply_options: ReplyOptions,
+    /// There is a writer for each choice.
     pub writers: Vec<W>,
     pub reservation: Reservation,
 }
 
 type Updates = BoxStream<'static, (usize, Result<Update, ApiError>)>;
 
-/// The reply so far.
+/// The parts of a reply that all its choices share.
 struct Envelope<W> {
     id: String,
     created: u64,
     model: String,
     usage: Usage,
     role: Role,
-    shape: Shape,
+    reply_options: ReplyOptions,
     writers: Vec<W>,
 }
 
-impl<W: Writer> Choices<W> {
+impl<W: ChoiceWriter> Choices<W> {
     pub async fn respond(self, app: &App, role: Role, trace: Trace) -> Result<Response, ApiError> {
-        let Self { request, inputs, shape, writers, mut reservation } = self;
+        let Self { request, inputs, reply_options, writers, mut reservation } = self;
         if writers.len() > 1 {
             // Each choice that is under way has a copy of the request and of its own input.
-            let copies = writers.len().min(CHOICES_AT_ONCE);
+            let copies = writers.len().min(MAX_CONCURRENT_CHOICES);
             reservation.grow(reservation.bytes() / 2 / inputs.len() * copies)?;
         }
-        let limit_field = shape.limit_field;
-        let explain = move |error| {
+        let limit_field = reply_options.limit_field;
+        let to_api_error = move |error| {
             ApiError::from(error).renamed(W::FIELD_NAMES).renamed(&[("max_new_tokens", limit_field)])
         };
         let (model, updates) =
-            run(trace, request, inputs, shape.choices, reservation).await.map_err(explain)?;
-        let updates = updates.map(move |(index, update)| (index, update.map_err(explain))).boxed();
+            run(trace, request, inputs, reply_options.choices, reservation).await.map_err(to_api_error)?;
+        let updates = updates.map(move |(index, update)| (index, update.map_err(to_api_error))).boxed();
         let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let id = format!("{}-{:032x}", W::LABELS.0, rand::random::<u128>());
-        let envelope = Envelope { id, created, model, usage: Usage::default(), role, shape, writers };
-        if envelope.shape.stream {
+        let id = format!("{}-{:032x}", W::ID_PREFIX, rand::random::<u128>());
+        let envelope = Envelope { id, created, model, usage: Usage::default(), role, reply_options, writers };
+        if envelope.reply_options.stream {
             envelope.stream(updates).await
         } else {
             envelope.collect(updates, app).await
@@ -115,12 +121,12 @@ async fn run(
     trace: Trace,
     request: Request,
     inputs: Vec<Input>,
-    each: usize,
+    per_input: usize,
     reservation: Reservation,
 ) -> Result<(String, impl Stream<Item = (usize, Result<Update, Error>)>), Error> {
     // The last choice takes the originals, so the reservation ends when every choice has started.
-    let requests = std::iter::repeat_n((request, Arc::new(reservation)), inputs.len() * each);
-    let inputs = inputs.into_iter().flat_map(move |input| std::iter::repeat_n(input, each).zip(0..));
+    let requests = std::iter::repeat_n((request, Arc::new(reservation)), inputs.len() * per_input);
+    let inputs = inputs.into_iter().flat_map(move |input| std::iter::repeat_n(input, per_input).zip(0..));
     let mut choices = inputs.zip(requests).map(|((input, nth), (mut request, reservation))| {
         request.input = input;
         request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(nth));
@@ -142,13 +148,13 @@ async fn run(
     });
     let choices = std::iter::once(first.into_stream().boxed()).chain(rest).enumerate();
     let choices = choices.map(|(index, choice)| choice.map(move |update| (index, update)));
-    Ok((model, stream::iter(choices).flatten_unordered(CHOICES_AT_ONCE)))
+    Ok((model, stream::iter(choices).flatten_unordered(MAX_CONCURRENT_CHOICES)))
 }
 
-impl<W: Writer> Envelope<W> {
+impl<W: ChoiceWriter> Envelope<W> {
     async fn collect(mut self, mut updates: Updates, app: &App) -> Result<Response, ApiError> {
         let mut choices = vec![Update::default(); self.writers.len()];
-        // A choice that has ended is no longer the engine's to charge for.
+        // The engine stops charging for a choice when it ends, so charge for its output until the reply is sent.
         let mut kept = app.engine.reserve_intake(0)?;
         let mut running = choices.len();
         while let Some((index, update)) = updates.next().await {
@@ -166,12 +172,12 @@ impl<W: Writer> Envelope<W> {
             .flat_map(|finish| finish.plugins.clone());
         let plugins = Some(reports(plugins.collect(), &self.role));
         let writers = self.writers.iter_mut().zip(&choices).enumerate();
-        let choices = writers.map(|(index, (writer, all))| writer.whole(index, all)).collect();
-        Ok(Json(Reply { object: W::LABELS.1, usage: Some(self.usage), plugins, ..self.chunk(choices) })
+        let choices = writers.map(|(index, (writer, all))| writer.complete(index, all)).collect();
+        Ok(Json(Reply { object: W::OBJECT, usage: Some(self.usage), plugins, ..self.chunk(choices) })
             .into_response())
     }
 
-    /// The status waits for the first token, so that whatever fails before it gets one.
+    /// The response waits for the first token, so that any earlier failure gets its own HTTP status.
     async fn stream(mut self, mut updates: Updates) -> Result<Response, ApiError> {
         let first = match updates.next().await {
             Some((index, update)) => Some(self.events(index, update?)),
@@ -191,7 +197,7 @@ impl<W: Writer> Envelope<W> {
     fn count_usage(&mut self, index: usize, update: &Update) {
         if let Some(finish) = &update.finish {
             // A prompt counts once, however many choices it has.
-            if index.is_multiple_of(self.shape.choices) {
+            if index.is_multiple_of(self.reply_options.choices) {
                 self.usage.prompt_tokens += finish.prompt_tokens;
                 self.usage.prompt_tokens_details.cached_tokens += finish.cached_tokens;
             }
@@ -212,12 +218,23 @@ impl<W: Writer> Envelope<W> {
 
     fn last_events(&self) -> String {
         let usage = Reply { usage: Some(self.usage), ..self.chunk(Vec::<()>::new()) };
-        format!("{}data: [DONE]\n\n", if self.shape.include_usage { event(&usage) } else { String::new() })
+        format!(
+            "{}data: [DONE]\n\n",
+            if self.reply_options.include_usage { event(&usage) } else { String::new() }
+        )
     }
 
     fn chunk<C>(&self, choices: Vec<C>) -> Reply<C> {
         let (id, model) = (self.id.clone(), self.model.clone());
-        Reply { id, object: W::LABELS.2, created: self.created, model, choices, usage: None, plugins: None }
+        Reply {
+            id,
+            object: W::CHUNK_OBJECT,
+            created: self.created,
+            model,
+            choices,
+            usage: None,
+            plugins: None,
+        }
     }
 }
 

@@ -8,14 +8,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::MAX_PROMPTS;
-use super::choices::{Choices, Reply, Writer, finish_reason};
-use super::options::{ForeignOptions, Options};
+use super::choices::{ChoiceWriter, Choices, Reply, finish_reason};
+use super::options::{Options, UnsupportedOptions};
+use crate::http::access::Role;
+use crate::http::app::State;
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, refuse_unsupported};
-use crate::http::error::FieldNames;
-use crate::http::{ApiError, Role, State, Trace};
+use crate::http::error::{ApiError, FieldNames};
+use crate::http::observe::trace::Trace;
 
+/// The most prompts in one request.
+pub const MAX_PROMPTS: usize = 64;
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 #[derive(ToSchema)]
@@ -34,11 +37,11 @@ struct CompletionFields {
     #[serde(deserialize_with = "read_prompts")]
     #[schema(value_type = Prompts)]
     prompt: Vec<Input>,
-    /// Start the text with the prompt, and with `logprobs` score it too.
+    /// Start the text with the prompt, and with `logprobs` give the prompt's log-probabilities too.
     echo: Option<bool>,
     /// Give log-probabilities, with this many alternatives.
     logprobs: Option<usize>,
-    /// Only empty.
+    /// Must be empty.
     suffix: Option<String>,
 }
 
@@ -76,11 +79,11 @@ struct CompletionChoice {
 #[derive(Default, Serialize, ToSchema)]
 struct CompletionLogprobs {
     tokens: Vec<String>,
-    /// The model's own, before masks, biases and temperature. A prompt's first token has none.
+    /// The model's raw log-probabilities, before masks, biases and temperature. A prompt's first token has none.
     token_logprobs: Vec<Option<f32>>,
     #[schema(value_type = Vec<Option<Object>>)]
     top_logprobs: Vec<Option<Map<String, Value>>>,
-    /// In characters of this choice's text.
+    /// Each token's offset, in characters of this choice's text.
     text_offset: Vec<usize>,
 }
 
@@ -101,10 +104,10 @@ pub async fn complete(
         suffix.is_some_and(|suffix| !suffix.is_empty()),
         "spell it out in the prompt",
     )])?;
-    body.parse::<ForeignOptions>()?.refuse()?;
+    body.parse::<UnsupportedOptions>()?.refuse()?;
     let mut request = body.parse::<Common>()?.request("".into(), &app);
-    let mut shape = body.parse::<Options>()?.apply(&mut request, &app)?;
-    request.filters.extend(shape.format.take());
+    let mut reply_options = body.parse::<Options>()?.apply(&mut request, &app)?;
+    request.filters.extend(reply_options.format.take());
     request.logprobs = logprobs;
     let max_tokens = *request.max_new_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
 
@@ -114,7 +117,7 @@ pub async fn complete(
     request.prompt_logprobs = echo == Some(true) && (logprobs.is_some() || max_tokens == 0 || !is_verbatim);
     let mut reservation = body.into_reservation();
     let mut writers = Vec::new();
-    for input in inputs.iter().flat_map(|input| std::iter::repeat_n(input, shape.choices)) {
+    for input in inputs.iter().flat_map(|input| std::iter::repeat_n(input, reply_options.choices)) {
         let echoed = match input {
             Input::Text(text) if echo == Some(true) && !request.prompt_logprobs => text,
             _ => "",
@@ -122,22 +125,26 @@ pub async fn complete(
         reservation.grow(echoed.len())?;
         writers.push(CompletionWriter { echoed: echoed.into(), logprobs: logprobs.is_some(), chars: 0 });
     }
-    Choices { request, inputs, shape, writers, reservation }.respond(&app, role, trace).await
+    Choices { request, inputs, reply_options, writers, reservation }.respond(&app, role, trace).await
 }
 
 struct CompletionWriter {
+    /// The prompt, if it is still to be echoed.
     echoed: String,
     logprobs: bool,
+    /// The length of the text so far, for `text_offset`.
     chars: usize,
 }
 
-impl Writer for CompletionWriter {
-    const LABELS: (&str, &str, &str) = ("cmpl", "text_completion", "text_completion");
+impl ChoiceWriter for CompletionWriter {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
     const FIELD_NAMES: FieldNames = &[("input", "prompt")];
-    type Whole = CompletionChoice;
+    type Complete = CompletionChoice;
     type Chunk = CompletionChoice;
 
-    fn whole(&mut self, index: usize, all: &Update) -> CompletionChoice {
+    fn complete(&mut self, index: usize, all: &Update) -> CompletionChoice {
         let mut text = std::mem::take(&mut self.echoed);
         let mut logprobs = self.logprobs.then(CompletionLogprobs::default);
         for token in all.prompt.iter().chain(&all.tokens) {
@@ -149,14 +156,14 @@ impl Writer for CompletionWriter {
     }
 
     fn chunks(&mut self, index: usize, update: &Update) -> Vec<CompletionChoice> {
-        vec![self.whole(index, update)]
+        vec![self.complete(index, update)]
     }
 }
 
 impl CompletionLogprobs {
     fn push(&mut self, token: &Token, offset: usize) {
-        let entry = |token: &Token| (spelling(token), token.logprob.into());
-        self.tokens.push(spelling(token));
+        let entry = |token: &Token| (token_label(token), token.logprob.into());
+        self.tokens.push(token_label(token));
         self.token_logprobs.push(token.logprob);
         self.top_logprobs
             .push(token.logprob.map(|_| token.alternatives.iter().chain([token]).map(entry).collect()));
@@ -164,7 +171,7 @@ impl CompletionLogprobs {
     }
 }
 
-/// As OpenAI spells tokens, so that parts of characters stay distinct as keys.
-fn spelling(token: &Token) -> String {
+/// Writes a token as OpenAI does, so that parts of characters stay distinct as keys.
+fn token_label(token: &Token) -> String {
     String::from_utf8(token.bytes.clone()).unwrap_or_else(|_| format!("bytes:{}", token.bytes.escape_ascii()))
 }

@@ -1,4 +1,4 @@
-//! The names, as OpenAI lists models.
+//! The list of models, in OpenAI's shape.
 
 use axum::Json;
 use axum::extract::Path;
@@ -7,7 +7,8 @@ use bulkhead_engine::ModelStatus;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::{ApiError, State};
+use crate::http::app::State;
+use crate::http::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
 pub struct ModelList {
@@ -19,19 +20,19 @@ pub struct ModelList {
 pub struct ModelCard {
     id: String,
     object: &'static str,
-    /// Always 0: it is not recorded.
+    /// Always 0, since the time is not recorded.
     created: u64,
     owned_by: &'static str,
 }
 
-/// Every name that a request may ask for, loaded or not.
+/// List every model that a request may ask for, loaded or not.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", operation_id = "list_model_cards",
     responses((status = OK, body = ModelList)))]
 pub async fn list(app: State) -> Result<Json<ModelList>, ApiError> {
     Ok(Json(ModelList { object: "list", data: app.engine.status()?.models.into_iter().map(card).collect() }))
 }
 
-/// One name.
+/// Show one model.
 #[utoipa::path(get, path = "/v1/models/{name}", tag = "OpenAI", operation_id = "show_model_card",
     params(("name" = String, Path)), responses((status = OK, body = ModelCard)))]
 pub async fn show(

@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use crate::http::app::App;
 use crate::http::common::{Strings, refuse_unsupported, schema_filter};
-use crate::http::tgi::Grammar;
-use crate::http::{ApiError, App};
+use crate::http::error::ApiError;
+use crate::http::tgi::request::Grammar;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
@@ -17,7 +18,7 @@ pub struct Options {
     max_completion_tokens: Option<usize>,
     #[schema(example = 20)]
     max_tokens: Option<usize>,
-    /// Choices for each prompt. Each has the seed after the one before.
+    /// How many choices to generate for each prompt. Each choice's seed is one more than the last.
     n: Option<usize>,
     /// By default the model's own, or else 1.
     temperature: Option<f32>,
@@ -34,22 +35,22 @@ pub struct Options {
     logit_bias: BTreeMap<String, f32>,
     #[schema(value_type = Option<i64>)]
     seed: Option<i128>,
-    /// Left out of the text.
+    /// Stop strings, which are left out of the text.
     stop: Option<Strings>,
     response_format: Option<ResponseFormat>,
     stream: Option<bool>,
     #[serde(default)]
     stream_options: StreamOptions,
-    /// Only equal to `n`.
+    /// Must be equal to `n`.
     best_of: Option<usize>,
     /// Keeps this many of the prompt's last tokens.
     #[serde(alias = "truncate_prompt_tokens")]
     pub truncate: Option<usize>,
 }
 
-/// Other servers' ways to constrain a reply. To ignore one would be to drop a constraint.
+/// Other servers' fields for constraining a reply. They are refused, since ignoring them would drop a constraint.
 #[derive(Deserialize)]
-pub struct ForeignOptions {
+pub struct UnsupportedOptions {
     guided_json: Option<Value>,
     guided_regex: Option<Value>,
     guided_choice: Option<Value>,
@@ -74,7 +75,7 @@ struct StreamOptions {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ResponseFormat {
     Text,
-    /// Any object, or as TGI has it, one that fits the schema in `value`.
+    /// Any object, or as in TGI, an object that fits the schema in `value`.
     #[serde(alias = "json")]
     JsonObject {
         #[serde(alias = "schema", alias = "json_schema")]
@@ -95,8 +96,9 @@ struct NamedSchema {
     schema: Value,
 }
 
-/// What the options say beyond the engine's request.
-pub struct Shape {
+/// The options that concern the HTTP reply and not the engine's request.
+pub struct ReplyOptions {
+    /// How many choices each prompt gets.
     pub choices: usize,
     pub stream: bool,
     pub include_usage: bool,
@@ -107,7 +109,7 @@ pub struct Shape {
 }
 
 impl Options {
-    pub fn apply(self, request: &mut Request, app: &App) -> Result<Shape, ApiError> {
+    pub fn apply(self, request: &mut Request, app: &App) -> Result<ReplyOptions, ApiError> {
         let choices = self.n.unwrap_or(1);
         if !(1..=app.limits.choices).contains(&choices) {
             return Err(ApiError::invalid(
@@ -160,11 +162,11 @@ impl Options {
             (self.stream == Some(true), self.stream_options.include_usage == Some(true));
         let limit_field =
             if self.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
-        Ok(Shape { choices, stream, include_usage, limit_field, format })
+        Ok(ReplyOptions { choices, stream, include_usage, limit_field, format })
     }
 }
 
-impl ForeignOptions {
+impl UnsupportedOptions {
     pub fn refuse(&self) -> Result<(), ApiError> {
         let (grammar, length) = ("use `response_format` or the `grammar` filter", "use the `length` filter");
         refuse_unsupported(&[

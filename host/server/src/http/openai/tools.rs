@@ -5,8 +5,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::http::ApiError;
 use crate::http::common::schema_filter;
+use crate::http::error::ApiError;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(
@@ -32,7 +32,7 @@ pub struct FunctionName {
 }
 
 struct Function<'a> {
-    /// In `tools`.
+    /// The function's position in `tools`.
     index: usize,
     name: &'a str,
     parameters: &'a Value,
@@ -106,10 +106,10 @@ fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {
     }
 }
 
-/// One `{"name", "arguments"}` for any of the functions, or else an `answer`.
+/// A JSON schema that allows one `{"name", "arguments"}` call of any of the functions, or else an `answer`.
 fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
     let mut definitions = Map::new();
-    // A refusal gives a path, so each schema is named for the field that it came from.
+    // The grammar's errors give a path in the schema, so each part is named after the field that it came from.
     let mut embed = |name: String, mut schema: Value| {
         let root = format!("#/$defs/{name}");
         rebase_references(&mut schema, &root);
@@ -119,7 +119,7 @@ fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
     let mut options = Vec::new();
     for Function { index, name, parameters } in functions {
         let mut arguments = parameters.as_object().cloned().unwrap_or_default();
-        // Arguments are always an object, and a function has no use for ones that it did not declare.
+        // Arguments are always an object, and a function has no use for arguments that it did not declare.
         if ["$ref", "allOf", "anyOf", "oneOf"].iter().all(|keyword| !arguments.contains_key(*keyword)) {
             arguments.entry("type").or_insert("object".into());
             let declared =
@@ -139,11 +139,11 @@ fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
     json!({ "anyOf": options, "$defs": definitions })
 }
 
-/// Points a schema's references to itself at `root`, where it is about to move.
+/// Rewrites a schema's internal references so that they still hold once the schema has moved to `root`.
 fn rebase_references(schema: &mut Value, root: &str) {
     match schema {
         Value::Array(schemas) => schemas.iter_mut().for_each(|schema| rebase_references(schema, root)),
-        // References inside it are relative to its own id, wherever it is.
+        // References inside a schema with its own `$id` are relative to that id, so moving the schema keeps them valid.
         Value::Object(keywords)
             if keywords.get("$id").and_then(Value::as_str).is_some_and(|id| !id.starts_with('#')) => {}
         Value::Object(keywords) => {

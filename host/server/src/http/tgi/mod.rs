@@ -1,22 +1,22 @@
 //! The routes of Text Generation Inference.
 
 mod reply;
-mod request;
+pub mod request;
 
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use bulkhead_engine::{Reservation, TokenSpan};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-pub use request::Grammar;
-
+use super::access::Role;
+use super::app::{App, State};
 use super::body::JsonBody;
 use super::common::{Common, event, event_stream};
-use super::error::FieldNames;
-use super::observe::Traced;
-use super::{ApiError, App, Role, State, Trace};
-use reply::{GenerateReply, StreamEvent, Writer};
+use super::error::{ApiError, FieldNames};
+use super::observe::trace::{Trace, Traced};
+use reply::{GenerateReply, ReplyWriter, StreamEvent};
 use request::GenerateFields;
 
 const FIELD_NAMES: FieldNames = &[("input", "inputs"), ("logprobs", "top_n_tokens")];
@@ -54,7 +54,7 @@ pub async fn generate_stream(
     respond(&app, role, trace, body, Some(true)).await
 }
 
-/// Generate a reply as a list of one, or as events if `stream` is set.
+/// Generate a reply as a list with one element, or as events if `stream` is set.
 #[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateRequest,
     responses((status = OK, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream")))))]
 pub async fn generate_or_stream(
@@ -66,6 +66,7 @@ pub async fn generate_or_stream(
     respond(&app, role, trace, body, None).await
 }
 
+/// `stream` is `None` for `POST /`, where the body decides whether to stream.
 async fn respond(
     app: &App,
     role: Role,
@@ -73,30 +74,30 @@ async fn respond(
     body: JsonBody,
     stream: Option<bool>,
 ) -> Result<Response, ApiError> {
-    let (request, shape) = request::parse(&body, stream, app)?;
+    let (request, options) = request::parse(&body, stream, app)?;
     let reservation = body.into_reservation();
     let generation =
         trace.generate(request).await.map_err(|error| ApiError::from(error).renamed(FIELD_NAMES))?;
     // An echoed prompt stays in memory, so it stays charged.
-    let reservation = (!shape.prefix.is_empty()).then_some(reservation);
+    let reservation = (!options.prefix.is_empty()).then_some(reservation);
 
-    let (streams, writer) = (shape.stream, Writer::new(shape, generation.model(), role));
+    let (streams, writer) = (options.stream, ReplyWriter::new(options, generation.model(), role));
     if streams {
         return stream_events(generation, writer, reservation).await;
     }
-    let reply = writer.whole(generation.collect().await?);
+    let reply = writer.complete(generation.collect().await?);
     Ok(if stream.is_none() { Json([reply]).into_response() } else { Json(reply).into_response() })
 }
 
-/// The status waits for the first token, so that whatever fails before it gets one.
+/// The response waits for the first token, so that any earlier failure gets its own HTTP status.
 async fn stream_events(
     mut generation: Traced,
-    mut writer: Writer,
-    held: impl Send + 'static,
+    mut writer: ReplyWriter,
+    reservation: Option<Reservation>,
 ) -> Result<Response, ApiError> {
     let first = generation.next().await.transpose()?;
-    let rest = stream::unfold((generation, held), async |(mut generation, held)| {
-        Some((generation.next().await?, (generation, held)))
+    let rest = stream::unfold((generation, reservation), async |(mut generation, reservation)| {
+        Some((generation.next().await?, (generation, reservation)))
     });
     Ok(event_stream(stream::iter(first.map(Ok)).chain(rest).map(move |update| match update {
         Ok(update) => writer.events(update),
@@ -108,7 +109,7 @@ async fn stream_events(
 pub struct Piece {
     id: u32,
     text: String,
-    /// In characters.
+    /// The token's offset in `inputs`, in characters.
     start: usize,
     stop: usize,
 }
@@ -123,7 +124,7 @@ pub async fn tokenize(app: State, body: JsonBody) -> Result<Json<Vec<Piece>>, Ap
     let tokens = app.engine.tokenize(request.model.as_deref(), &text).await;
 
     let (mut byte, mut char) = (0, 0);
-    let piece = |token: bulkhead_engine::TokenSpan| {
+    let piece = |token: TokenSpan| {
         // Tokens that share a character each cover all of it.
         let start = text.floor_char_boundary(token.span.start).max(byte);
         let piece = &text[start..text.ceil_char_boundary(token.span.end).max(start)];

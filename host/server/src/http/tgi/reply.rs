@@ -4,8 +4,8 @@ use bulkhead_engine::{Finish, FinishReason, Token, Update};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::request::Shape;
-use crate::http::Role;
+use super::request::ReplyOptions;
+use crate::http::access::Role;
 use crate::http::common::{PluginReport, event, reports};
 
 #[derive(Serialize, ToSchema)]
@@ -13,7 +13,7 @@ pub struct GenerateReply {
     generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details>,
-    /// The name that served the request, after routing.
+    /// The model that served the request, after routing.
     model: String,
     plugins: Vec<PluginReport>,
 }
@@ -21,7 +21,7 @@ pub struct GenerateReply {
 #[derive(Serialize, ToSchema)]
 struct Details {
     #[serde(flatten)]
-    ending: Ending,
+    stream_details: StreamDetails,
     prefill: Vec<TgiToken>,
     tokens: Vec<TgiToken>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,7 +29,8 @@ struct Details {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Ending {
+#[schema(as = Ending)]
+struct StreamDetails {
     /// `length`, `eos_token` or `stop_sequence`.
     finish_reason: &'static str,
     generated_tokens: usize,
@@ -41,16 +42,16 @@ struct Ending {
 #[derive(Serialize, ToSchema)]
 struct TgiToken {
     id: u32,
-    /// Those of the tokens that are not special join to the generated text.
+    /// Joining the text of all tokens that are not special gives the generated text.
     text: String,
-    /// The model's own, before masks, biases and temperature.
+    /// The model's raw log-probability, before masks, biases and temperature.
     logprob: Option<f32>,
     special: bool,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct StreamEvent<'a> {
-    /// From 1.
+    /// The token's position in the reply, counting from 1.
     index: usize,
     token: TgiToken,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,38 +59,38 @@ pub struct StreamEvent<'a> {
     /// Null until the last event.
     generated_text: Option<&'a str>,
     /// Null until the last event.
-    details: Option<Ending>,
+    details: Option<StreamDetails>,
     model: &'a str,
-    /// In the last event.
+    /// Only in the last event.
     #[serde(skip_serializing_if = "Option::is_none")]
     plugins: Option<Vec<PluginReport>>,
 }
 
 /// Turns one request's updates into its reply.
-pub struct Writer {
-    shape: Shape,
+pub struct ReplyWriter {
+    options: ReplyOptions,
     model: String,
     role: Role,
     text: String,
     index: usize,
 }
 
-impl Writer {
-    pub fn new(mut shape: Shape, model: &str, role: Role) -> Self {
-        Self { text: std::mem::take(&mut shape.prefix), shape, model: model.into(), role, index: 0 }
+impl ReplyWriter {
+    pub fn new(mut options: ReplyOptions, model: &str, role: Role) -> Self {
+        Self { text: std::mem::take(&mut options.prefix), options, model: model.into(), role, index: 0 }
     }
 
-    pub fn whole(self, update: Update) -> GenerateReply {
+    pub fn complete(self, update: Update) -> GenerateReply {
         let generated_text = format!("{}{}", self.text, update.text());
-        let details = update.finish.as_ref().filter(|_| self.shape.details).map(|finish| Details {
-            ending: self.ending(finish),
+        let details = update.finish.as_ref().filter(|_| self.options.details).map(|finish| Details {
+            stream_details: self.stream_details(finish),
             prefill: update
                 .prompt
                 .iter()
                 .map(|token| TgiToken { special: token.special, ..token.into() })
                 .collect(),
             tokens: update.tokens.iter().map(Into::into).collect(),
-            top_tokens: self.shape.top_tokens.then(|| update.tokens.iter().map(alternatives).collect()),
+            top_tokens: self.options.top_tokens.then(|| update.tokens.iter().map(alternatives).collect()),
         });
         let plugins = reports(update.finish.map(|finish| finish.plugins).unwrap_or_default(), &self.role);
         GenerateReply { generated_text, details, model: self.model, plugins }
@@ -104,9 +105,9 @@ impl Writer {
             events += &event(&StreamEvent {
                 index: self.index,
                 token: token.into(),
-                top_tokens: self.shape.top_tokens.then(|| alternatives(token)),
+                top_tokens: self.options.top_tokens.then(|| alternatives(token)),
                 generated_text: finish.is_some().then_some(&self.text),
-                details: finish.as_ref().map(|finish| self.ending(finish)),
+                details: finish.as_ref().map(|finish| self.stream_details(finish)),
                 model: &self.model,
                 plugins: finish.map(|finish| reports(finish.plugins, &self.role)),
             });
@@ -114,8 +115,8 @@ impl Writer {
         events
     }
 
-    fn ending(&self, finish: &Finish) -> Ending {
-        Ending {
+    fn stream_details(&self, finish: &Finish) -> StreamDetails {
+        StreamDetails {
             finish_reason: match finish.reason {
                 FinishReason::EndToken => "eos_token",
                 FinishReason::StopString => "stop_sequence",
@@ -123,7 +124,7 @@ impl Writer {
             },
             generated_tokens: finish.generated_tokens,
             input_length: finish.prompt_tokens,
-            seed: self.shape.sampled.then_some(finish.seed),
+            seed: self.options.sampled.then_some(finish.seed),
         }
     }
 }
@@ -133,7 +134,7 @@ fn alternatives(token: &Token) -> Vec<TgiToken> {
 }
 
 impl From<&Token> for TgiToken {
-    /// Clients skip special tokens, so one that releases held-back text does not count as special.
+    /// Clients skip special tokens, so a special token that releases held-back text does not count as special.
     fn from(token: &Token) -> Self {
         let special = token.special && token.text.is_empty();
         let text =

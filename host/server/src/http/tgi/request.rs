@@ -5,11 +5,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use crate::http::app::App;
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, Strings, refuse_unsupported, schema_filter};
-use crate::http::{ApiError, App};
+use crate::http::error::ApiError;
 
-/// Others are refused, so that a misspelled filter cannot leave a reply unconstrained. Clients of
+/// Other fields are refused, so that a misspelled filter cannot leave a reply unconstrained. Clients of
 /// Hugging Face's hosted API send `options`, which does not bear on the result.
 const FIELDS: &[&str] =
     &["inputs", "parameters", "stream", "model", "filters", "template", "user", "metadata", "options"];
@@ -50,11 +51,11 @@ struct Parameters {
     decoder_input_details: Option<bool>,
     top_n_tokens: Option<usize>,
     grammar: Option<Grammar>,
-    /// Only 1.
+    /// Must be 1.
     best_of: Option<u64>,
-    /// Only false.
+    /// Must be false.
     watermark: Option<bool>,
-    /// Only null.
+    /// Must be null.
     adapter_id: Option<String>,
 }
 
@@ -64,13 +65,13 @@ pub enum Grammar {
     /// A JSON schema, a string that holds one, or `{"name", "schema"}`.
     #[serde(alias = "json_object")]
     Json(Value),
-    /// The same.
+    /// The same as `json`.
     JsonSchema(Value),
     Regex(String),
 }
 
-/// How a reply is to look.
-pub struct Shape {
+/// The options that concern the HTTP reply and not the engine's request.
+pub struct ReplyOptions {
     pub stream: bool,
     pub details: bool,
     pub top_tokens: bool,
@@ -79,8 +80,8 @@ pub struct Shape {
     pub prefix: String,
 }
 
-/// `stream` is what the route says, if it says.
-pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Request, Shape), ApiError> {
+/// `stream` overrides the body's field of that name, for the routes that always or never stream.
+pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Request, ReplyOptions), ApiError> {
     body.allow_only(FIELDS)?;
     let GenerateFields { inputs, parameters: given, stream: flag } = body.parse()?;
     let on = |flag: Option<bool>| flag == Some(true);
@@ -98,7 +99,7 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     let samples = on(given.do_sample) || given.top_k.is_some() || given.top_p.or(given.typical_p).is_some();
     let temperature = given.temperature.or((!samples).then_some(0.0));
     let top_tokens = given.top_n_tokens.unwrap_or(0);
-    let shape = Shape {
+    let options = ReplyOptions {
         stream,
         details: on(given.details) || on(given.decoder_input_details),
         top_tokens: top_tokens > 0,
@@ -111,7 +112,7 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     request.truncate = given.truncate;
     request.stop = Strings::list(given.stop);
     request.include_stop = true;
-    request.logprobs = (stream || shape.details || shape.top_tokens).then_some(top_tokens);
+    request.logprobs = (stream || options.details || options.top_tokens).then_some(top_tokens);
     request.prompt_logprobs = on(given.decoder_input_details);
     request.filters.extend(given.grammar.map(|grammar| grammar.filter("grammar")).transpose()?);
     let sampling = &mut request.sampling;
@@ -122,7 +123,7 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     sampling.repetition_penalty = given.repetition_penalty;
     sampling.frequency_penalty = given.frequency_penalty.unwrap_or(0.0);
     sampling.seed = given.seed;
-    Ok((request, shape))
+    Ok((request, options))
 }
 
 impl Grammar {
@@ -134,7 +135,7 @@ impl Grammar {
                     |error| ApiError::invalid(field, format!("has a schema that is not valid JSON: {error}"));
                 serde_json::from_str(&text).map(schema_filter).map_err(not_json)
             }
-            // `schema` is no keyword of JSON Schema, so it can only be the wrapper.
+            // `schema` is not a keyword of JSON Schema, so this must be the `{"name", "schema"}` wrapper.
             Self::Json(mut wrapper) | Self::JsonSchema(mut wrapper) if wrapper.get("schema").is_some() => {
                 Ok(schema_filter(wrapper["schema"].take()))
             }

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use plotters::prelude::*;
 
-use super::verdict::PROGRAM_BYTES;
+use super::report::PROGRAM_BYTES;
 
-/// However long the soak is. Each is the highest sample of its stretch of time.
+/// The plot has this many points however long the soak is. Each point is the highest sample of its interval.
 const POINTS: u32 = 400;
 
 const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
@@ -16,37 +16,37 @@ const RESIDENT: RGBColor = RGBColor(0x0b, 0x5c, 0xad);
 const BUDGET: RGBColor = RGBColor(0xc6, 0x28, 0x28);
 
 #[derive(Clone, Copy)]
-pub struct Sample {
-    /// In the server's own ledger.
+pub struct MemorySample {
+    /// What the server's own ledger says is in use.
     pub charged_bytes: u64,
     pub resident_bytes: u64,
     /// The most that was ever resident.
     pub peak_bytes: u64,
 }
 
-pub struct History {
+pub struct MemoryHistory {
     pub peak_bytes: u64,
     budget_bytes: u64,
     started: Instant,
-    stretch: Duration,
-    points: Vec<(Duration, Sample)>,
+    interval: Duration,
+    points: Vec<(Duration, MemorySample)>,
 }
 
-impl History {
+impl MemoryHistory {
     pub fn new(budget_bytes: u64, duration: Duration) -> Self {
-        let stretch = duration / POINTS;
-        Self { peak_bytes: 0, budget_bytes, started: Instant::now(), stretch, points: Vec::new() }
+        let interval = duration / POINTS;
+        Self { peak_bytes: 0, budget_bytes, started: Instant::now(), interval, points: Vec::new() }
     }
 
     pub fn elapsed(&self) -> Duration {
         self.started.elapsed()
     }
 
-    pub fn add(&mut self, sample: Sample) {
+    pub fn add(&mut self, sample: MemorySample) {
         self.peak_bytes = self.peak_bytes.max(sample.peak_bytes);
         let now = self.elapsed();
         match self.points.last_mut() {
-            Some((since, highest)) if now - *since < self.stretch => {
+            Some((since, highest)) if now - *since < self.interval => {
                 highest.charged_bytes = highest.charged_bytes.max(sample.charged_bytes);
                 highest.resident_bytes = highest.resident_bytes.max(sample.resident_bytes);
             }
@@ -54,13 +54,13 @@ impl History {
         }
     }
 
-    /// As SVG.
+    /// Draws the history as SVG.
     pub fn plot(&self) -> anyhow::Result<String> {
         let mib = |bytes: u64| bytes as f64 / f64::from(1 << 20);
         let (unit, seconds) =
             if self.elapsed().as_secs() < 300 { ("seconds", 1.0) } else { ("minutes", 60.0) };
         let x = |time: Duration| time.as_secs_f64() / seconds;
-        let series = |bytes: fn(&Sample) -> u64| {
+        let series = |bytes: fn(&MemorySample) -> u64| {
             self.points.iter().map(move |(time, sample)| (x(*time), mib(bytes(sample))))
         };
         let (end, budget, peak) = (x(self.elapsed()), mib(self.budget_bytes), mib(self.peak_bytes));

@@ -1,9 +1,10 @@
-//! `bulkhead bench soak`: everything at once against a server of its own, and a verdict on how it held.
+//! `bulkhead bench soak`: starts a server, runs every kind of request against it at once, and checks that it holds up.
 
 mod clients;
 mod memory;
+mod report;
 mod server;
-mod verdict;
+mod workload;
 
 use std::fs::File;
 use std::io::Write;
@@ -17,17 +18,20 @@ use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
-use self::clients::{Act, Clients};
-use self::memory::{History, Sample};
+use self::clients::Clients;
+use self::memory::{MemoryHistory, MemorySample};
+use self::report::{Leftovers, Report};
 use self::server::Server;
-use self::verdict::{Leftovers, Report};
+use self::workload::Workload;
+use super::figures::progress_bar;
 use crate::cli::settings::DEFAULT_MODEL;
+use crate::process_memory::ProcessMemory;
 use crate::units::{parse_size, size};
 
 const MODELS: [&str; 3] = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"];
-const SAMPLE_EVERY: Duration = Duration::from_millis(200);
-/// For the server to notice the last client that hung up.
-const SETTLING: Duration = Duration::from_secs(30);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(200);
+/// How long the server gets to notice the last client that hung up.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -69,7 +73,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 async fn soak(args: &Args) -> anyhow::Result<Report> {
-    // Now, so that a wrong path does not waste the run.
+    // Open the file now, so that a wrong path does not waste the run.
     let cannot_plot = || format!("cannot write the --plot to {}", args.plot.display());
     let mut plot = File::options().create(true).append(true).open(&args.plot).with_context(cannot_plot)?;
     let names: Vec<_> = (1..=args.model.len()).map(|number| format!("model-{number}")).collect();
@@ -79,12 +83,12 @@ async fn soak(args: &Args) -> anyhow::Result<Report> {
     let clients = Clients::prepare(server.api.clone(), names, args.timeout).await?;
 
     let end = Instant::now().checked_add(args.duration).context("--duration is too long")?;
-    let mut history = History::new(args.memory, args.duration);
-    let trouble = tokio::select! {
-        _ = join_all(Act::ALL.map(|act| clients.repeat(act, end))) => None,
+    let mut history = MemoryHistory::new(args.memory, args.duration);
+    let server_error = tokio::select! {
+        _ = join_all(Workload::ALL.map(|workload| clients.repeat(workload, end))) => None,
         error = watch(&server, args, &mut history) => Some(error),
     };
-    let status = match trouble {
+    let status = match server_error {
         Some(error) => Err(error),
         None => settle(&server).await,
     };
@@ -95,11 +99,11 @@ async fn soak(args: &Args) -> anyhow::Result<Report> {
         seconds: history.elapsed().as_secs(),
         budget_bytes: args.memory,
         peak_resident_bytes: history.peak_bytes,
-        clients: clients.tallies(),
+        clients: clients.into_stats(),
         ..Report::default()
     };
     match status {
-        Ok(status) => report.note_last(&status),
+        Ok(status) => report.read_final_status(&status),
         Err(error) => report.server_error = Some(format!("{error:#}")),
     }
     report.panic = server.panic();
@@ -107,8 +111,8 @@ async fn soak(args: &Args) -> anyhow::Result<Report> {
 }
 
 /// Samples memory and shows progress, until the server stops answering.
-async fn watch(server: &Server, args: &Args, history: &mut History) -> anyhow::Error {
-    let bar = super::progress_bar(args.duration.as_secs(), "{msg}");
+async fn watch(server: &Server, args: &Args, history: &mut MemoryHistory) -> anyhow::Error {
+    let bar = progress_bar(args.duration.as_secs(), "{msg}");
     loop {
         match sample(server).await {
             Ok(sample) => history.add(sample),
@@ -116,24 +120,24 @@ async fn watch(server: &Server, args: &Args, history: &mut History) -> anyhow::E
         }
         bar.set_position(history.elapsed().as_secs());
         bar.set_message(format!("peak {} of {}", size(history.peak_bytes), size(args.memory)));
-        sleep(SAMPLE_EVERY).await;
+        sleep(SAMPLE_INTERVAL).await;
     }
 }
 
-async fn sample(server: &Server) -> anyhow::Result<Sample> {
+async fn sample(server: &Server) -> anyhow::Result<MemorySample> {
     let charged_bytes = server.status().await?["memory"]["used"].as_u64().unwrap_or_default();
-    let (resident_bytes, peak_bytes) = server.resident_and_peak_bytes()?;
-    Ok(Sample { charged_bytes, resident_bytes, peak_bytes })
+    let ProcessMemory { resident_bytes, peak_bytes } = server.memory()?;
+    Ok(MemorySample { charged_bytes, resident_bytes, peak_bytes })
 }
 
-/// The status once nothing is left over, or else the last.
+/// Waits until the server holds nothing for requests or the timeout passes, and returns its last status.
 async fn settle(server: &Server) -> anyhow::Result<Value> {
     let started = Instant::now();
     loop {
         let status = server.status().await?;
-        if Leftovers::of(&status) == Some(Leftovers::default()) || started.elapsed() > SETTLING {
+        if Leftovers::of(&status) == Some(Leftovers::default()) || started.elapsed() > SETTLE_TIMEOUT {
             return Ok(status);
         }
-        sleep(SAMPLE_EVERY).await;
+        sleep(SAMPLE_INTERVAL).await;
     }
 }

@@ -1,18 +1,20 @@
-//! The server under test. It is a process of its own, so that its memory is only its own.
+//! The server under test. It runs in a separate process, so that the clients' memory is not counted as its own.
 
+use std::io::ErrorKind;
 use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::cli::bench::api::Api;
+use crate::process_memory::ProcessMemory;
 
-const STATUS_PATIENCE: Duration = Duration::from_secs(60);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Server {
     pub api: Api,
@@ -22,7 +24,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// With none of the user's settings, models or plugins. Once it listens, its log shows only downloads.
+    /// Starts a server with none of the user's settings, models or plugins. Its log is shown until it
+    /// listens, and after that only the lines about downloads are.
     pub async fn start(flags: impl Iterator<Item = String>) -> anyhow::Result<Self> {
         let folder = tempfile::tempdir()?;
         let mut command = Command::new(std::env::current_exe()?);
@@ -57,27 +60,23 @@ impl Server {
             }
         });
         let server = Self { api: Api::new(url, None)?, process, panic, _folder: folder };
-        server.resident_and_peak_bytes()?;
+        server.memory()?;
         Ok(server)
     }
 
     pub async fn status(&self) -> anyhow::Result<Value> {
-        tokio::time::timeout(STATUS_PATIENCE, self.api.get("status")).await.ok().context("/status hung")?
+        tokio::time::timeout(STATUS_TIMEOUT, self.api.get("status")).await.ok().context("/status hung")?
     }
 
-    /// The kernel keeps the peak, so none falls between two samples.
-    pub fn resident_and_peak_bytes(&self) -> anyhow::Result<(u64, u64)> {
-        let path = format!("/proc/{}/status", self.process.id().unwrap_or_default());
-        let account = std::fs::read_to_string(&path)
-            .with_context(|| format!("cannot read {path}; the soak runs only on Linux"))?;
-        let bytes = |key| {
-            let kib = account.lines().find_map(|line| line.strip_prefix(key))?.trim().strip_suffix(" kB")?;
-            Some(kib.parse::<u64>().ok()? << 10)
-        };
-        bytes("VmRSS:").zip(bytes("VmHWM:")).context("the process has ended")
+    pub fn memory(&self) -> anyhow::Result<ProcessMemory> {
+        let memory = ProcessMemory::read(self.process.id().unwrap_or_default());
+        memory.map_err(|error| match error.kind() {
+            ErrorKind::NotFound => anyhow!(error).context("cannot read /proc; the soak runs only on Linux"),
+            _ => error.into(),
+        })
     }
 
-    /// The first in its log.
+    /// The first panic in the server's log.
     pub fn panic(&self) -> Option<String> {
         self.panic.get().cloned()
     }

@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::clients::Act;
-use crate::cli::bench::api::Refusal;
+use super::workload::{Workload, WorkloadStats};
 use crate::cli::table::{self, text};
 use crate::units::size;
 
-/// The program's code, stacks and connections, which are outside the budget.
+/// An allowance for the program's code, stacks and connections, which are outside the budget.
 pub const PROGRAM_BYTES: u64 = 96 << 20;
 
 #[derive(Default, Serialize)]
@@ -24,46 +22,19 @@ pub struct Report {
     pub loads: u64,
     pub evictions: u64,
     pub preemptions: u64,
-    pub clients: BTreeMap<Act, Tally>,
+    pub clients: BTreeMap<Workload, WorkloadStats>,
     /// Unknown if the server no longer answered.
     pub leftovers: Option<Leftovers>,
     pub server_error: Option<String>,
     pub panic: Option<String>,
 }
 
-/// One client's rounds, each counted once.
-#[derive(Default, Serialize)]
-pub struct Tally {
-    passed: u64,
-    failed: u64,
-    server_errors: u64,
-    hung: u64,
-    slowest_ms: u64,
-    first_fault: Option<String>,
-}
-
-/// What the server still holds for requests when there are none.
+/// What the server still holds for requests after they have all ended. It should all be zero.
 #[derive(Default, PartialEq, Serialize)]
 pub struct Leftovers {
     requests: u64,
     kv_bytes: u64,
     plugin_instances: u64,
-}
-
-impl Tally {
-    /// A round that hung has no outcome.
-    pub fn add(&mut self, outcome: Option<anyhow::Result<()>>, time: Duration) {
-        self.slowest_ms = self.slowest_ms.max(time.as_millis() as u64);
-        let is_5xx = |error| Refusal::status_of(error).is_some_and(|status| status.is_server_error());
-        let (count, fault) = match &outcome {
-            Some(Ok(())) => (&mut self.passed, None),
-            Some(Err(error)) if is_5xx(error) => (&mut self.server_errors, Some(format!("{error:#}"))),
-            Some(Err(error)) => (&mut self.failed, Some(format!("{error:#}"))),
-            None => (&mut self.hung, Some("a request hung".into())),
-        };
-        *count += 1;
-        self.first_fault = self.first_fault.take().or(fault);
-    }
 }
 
 impl Leftovers {
@@ -78,7 +49,8 @@ impl Leftovers {
 }
 
 impl Report {
-    pub fn note_last(&mut self, status: &Value) {
+    /// Takes the totals and the leftovers from the server's last `/status`.
+    pub fn read_final_status(&mut self, status: &Value) {
         let models = status["models"].as_array().into_iter().flatten();
         let total = |key: &str| models.clone().filter_map(|model| model[key].as_u64()).sum();
         (self.loads, self.evictions) = (total("loads"), total("evictions"));
@@ -87,13 +59,14 @@ impl Report {
         self.leftovers = Leftovers::of(status);
     }
 
-    /// Empty for a pass.
+    /// Everything that went wrong. The soak has passed if this is empty.
     pub fn faults(&self) -> Vec<String> {
         let mut faults = Vec::new();
         faults.extend(self.server_error.iter().map(|error| format!("the server stopped answering: {error}")));
         faults.extend(self.panic.clone());
-        for (act, tally) in &self.clients {
-            faults.extend(tally.first_fault.iter().map(|fault| format!("{}: {fault}", text(&json!(act)))));
+        for (workload, stats) in &self.clients {
+            faults
+                .extend(stats.first_fault.iter().map(|fault| format!("{}: {fault}", text(&json!(workload)))));
         }
         if self.peak_resident_bytes > self.budget_bytes.saturating_add(PROGRAM_BYTES) {
             faults.push(format!("resident memory passed the budget by more than {}", size(PROGRAM_BYTES)));
@@ -110,16 +83,20 @@ impl Report {
             report["passed"] = has_passed.into();
             return table::print_json(&report);
         }
-        let rows = self.clients.iter().map(|(act, tally)| json!({ "act": act, "tally": tally })).collect();
+        let rows = self
+            .clients
+            .iter()
+            .map(|(workload, stats)| json!({ "workload": workload, "stats": stats }))
+            .collect();
         table::print(
             &rows,
             &[
-                ("CLIENT", |row| text(&row["act"])),
-                ("PASSED", |row| text(&row["tally"]["passed"])),
-                ("FAILED", |row| text(&row["tally"]["failed"])),
-                ("5XX", |row| text(&row["tally"]["server_errors"])),
-                ("HUNG", |row| text(&row["tally"]["hung"])),
-                ("SLOWEST", |row| format!("{} ms", row["tally"]["slowest_ms"])),
+                ("CLIENT", |row| text(&row["workload"])),
+                ("PASSED", |row| text(&row["stats"]["passed"])),
+                ("FAILED", |row| text(&row["stats"]["failed"])),
+                ("5XX", |row| text(&row["stats"]["server_errors"])),
+                ("HUNG", |row| text(&row["stats"]["hung"])),
+                ("SLOWEST", |row| format!("{} ms", row["stats"]["slowest_ms"])),
             ],
         )?;
         let Self { seconds, generated_tokens, loads, evictions, preemptions, .. } = self;
@@ -152,13 +129,13 @@ impl Report {
 mod tests {
     use super::*;
 
-    /// A sound server cannot be brought to show these, so the end-to-end tests do not.
+    /// A sound server cannot be made to show these faults, so the end-to-end tests cannot cover them.
     #[test]
     fn memory_over_the_limit_and_anything_left_over_fail() {
         let faults = |over_bytes: u64, [waiting, kv, instances]: [u64; 3]| {
             let (budget_bytes, peak_resident_bytes) = (1 << 30, (1 << 30) + over_bytes);
             let mut report = Report { budget_bytes, peak_resident_bytes, ..Report::default() };
-            report.note_last(&json!({
+            report.read_final_status(&json!({
                 "requests": { "running": 0, "waiting": waiting }, "memory": { "kv": kv }, "plugin_instances": instances,
             }));
             report.faults().concat()

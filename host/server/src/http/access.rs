@@ -1,0 +1,122 @@
+//! Who may call the server: keys and their roles, and which web pages.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::error::ApiError;
+
+pub struct Access {
+    /// Keys are kept as digests, so that a comparison takes the same time whatever a key's length.
+    keys: Vec<([u8; 32], Role)>,
+    /// Pages on these origins may call. `*` allows any origin.
+    origins: Vec<String>,
+    /// Whether only this machine can connect.
+    is_local: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Role {
+    User,
+    /// May generate like a user, and also manages the plugins named `TEAM.*`.
+    Team(String),
+    Admin,
+}
+
+impl Access {
+    pub fn new(origins: Vec<String>, is_local: bool) -> Self {
+        Self { keys: Vec::new(), origins, is_local }
+    }
+
+    /// Returns false if the key already has another role.
+    pub fn add_key(&mut self, key: &str, role: Role) -> bool {
+        let is_new = self.role_of(key.as_bytes()).is_none_or(|other| other == role);
+        self.keys.push((Sha256::digest(key).into(), role));
+        is_new
+    }
+
+    /// Returns the caller's role, or `None` if no key was sent. On a server with no keys, everyone is an admin.
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Option<Role>, ApiError> {
+        let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the key is not one of this server's");
+        let credentials = headers.get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+        match credentials.and_then(|value| value.split_at_checked("bearer ".len())) {
+            _ if self.keys.is_empty() => Ok(Some(Role::Admin)),
+            Some((scheme, key)) if scheme.eq_ignore_ascii_case(b"bearer ") => {
+                self.role_of(key.trim_ascii()).map(Some).ok_or_else(unknown)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn role_of(&self, key: &[u8]) -> Option<Role> {
+        let digest = Sha256::digest(key);
+        // Every key is compared, so that the time taken does not reveal which key matched.
+        self.keys
+            .iter()
+            .fold(None, |found, (known, role)| if known.ct_eq(&digest).into() { Some(role) } else { found })
+            .cloned()
+    }
+
+    /// Whether `--allow-origin` covers this origin.
+    pub fn allows_origin(&self, origin: &str) -> bool {
+        self.origins.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(origin))
+    }
+
+    /// Returns the reason to refuse a request that a foreign web page may have made, if there is a reason.
+    /// A server with keys refuses nothing here, since such a page has no key.
+    pub fn browser_refusal(&self, headers: &HeaderMap) -> Option<String> {
+        if !self.keys.is_empty() {
+            return None;
+        }
+        let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        let host = text(header::HOST).unwrap_or("localhost".into());
+        let is_host =
+            |origin: &str| origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(&host));
+        // In DNS rebinding, a page points its own host name at this machine, so its requests are same-origin.
+        if self.is_local
+            && !cannot_be_rebound(&host)
+            && !self.origins.iter().any(|origin| origin == "*" || is_host(origin))
+        {
+            return Some(format!(
+                "this server is not known as {host:?}; use localhost, or set a key or --allow-origin"
+            ));
+        }
+        let origin = text(header::ORIGIN).filter(|origin| !is_host(origin) && !self.allows_origin(origin))?;
+        Some(format!(
+            "pages on {origin:?} may not call this server; start it with --allow-origin to let them"
+        ))
+    }
+}
+
+fn cannot_be_rebound(host: &str) -> bool {
+    host.parse::<Authority>().is_ok_and(|authority| {
+        let name = authority.host().to_ascii_lowercase();
+        name == "localhost"
+            || name.ends_with(".localhost")
+            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    })
+}
+
+impl Role {
+    pub fn manages_plugin(&self, name: &str) -> bool {
+        match self {
+            Self::User => false,
+            Self::Team(team) => name.strip_prefix(team).is_some_and(|rest| rest.starts_with('.')),
+            Self::Admin => true,
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::User => f.write_str("user"),
+            Self::Team(team) => write!(f, "team:{team}"),
+            Self::Admin => f.write_str("admin"),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The state that all handlers share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bulkhead_engine::{Config, Engine};
+use tokio::sync::{Semaphore, watch};
+
+use super::access::Access;
+use super::observe::history::History;
+use super::observe::traffic::Traffic;
+use super::transfers::Transfers;
+
+pub struct App {
+    pub(super) engine: Engine,
+    pub(super) config: Config,
+    pub(super) limits: Limits,
+    pub(super) access: Access,
+    pub(super) transfers: Transfers,
+    /// Has a permit for each plugin upload that may be under way.
+    pub(super) uploads: Semaphore,
+    pub(super) traffic: Traffic,
+    pub(super) history: History,
+    /// The result of the last health check, so that only a change is logged.
+    pub(super) was_healthy: AtomicBool,
+    /// Becomes true at shutdown. Each connection holds a receiver, so the server can wait for them all to close.
+    pub(super) stopping: watch::Sender<bool>,
+}
+
+/// Each upload takes up to the `plugin_upload` limit on disk while it waits for the compiler.
+const MAX_CONCURRENT_UPLOADS: usize = 16;
+
+impl App {
+    pub fn new(engine: Engine, config: Config, limits: Limits, access: Access) -> Self {
+        let transfers = Transfers::new(engine.transfer_budget_bytes());
+        Self {
+            engine,
+            config,
+            limits,
+            access,
+            transfers,
+            uploads: Semaphore::new(MAX_CONCURRENT_UPLOADS),
+            traffic: Traffic::default(),
+            history: History::default(),
+            was_healthy: AtomicBool::new(true),
+            stopping: watch::Sender::new(false),
+        }
+    }
+}
+
+/// The limits that apply only to HTTP. The engine has the others.
+pub struct Limits {
+    pub body_bytes: u64,
+    pub json_depth: usize,
+    /// The largest `n` in a request.
+    pub choices: usize,
+    pub connections: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { body_bytes: 8 << 20, json_depth: 128, choices: 16, connections: 4096 }
+    }
+}
+
+/// The extractor through which a handler reaches the [`App`].
+pub type State = axum::extract::State<Arc<App>>;
