@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulkhead_sandbox::{Cause, Init, Kind, Plugin, Totals};
+use bulkhead_sandbox::{FailureCause, Init, Kind, Plugin, Totals};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -211,7 +211,7 @@ fn summarise(totals: Totals, builtin: bool) -> PluginTotals {
         instances: totals.instances,
         cpu_ms: totals.cpu.as_micros() as f64 / 1000.0,
         peak_bytes: totals.peak_bytes,
-        failures: Cause::ALL.map(|cause| (cause.name(), totals.failures(cause))).into(),
+        failures: FailureCause::ALL.map(|cause| (cause.name(), totals.failures(cause))).into(),
         builtin,
     }
 }

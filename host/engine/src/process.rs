@@ -9,8 +9,9 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 /// Plugins are compiled in a child process, which is this same executable; in that child, this
 /// function does the work and exits. It also makes the allocator return large blocks to the system.
 pub fn init() {
-    bulkhead_sandbox::run_helper_if_asked();
+    bulkhead_sandbox::run_compiler_if_asked();
     bulkhead_cpu::map_large_allocations();
+    bulkhead_sandbox::run_compiler_if_asked();
 }
 
 thread_local! {

@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use crate::model::{MODEL, filter_request};
 
 fn main() -> ExitCode {
-    bulkhead_sandbox::run_helper_if_asked();
+    bulkhead_sandbox::run_compiler_if_asked();
     let times = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(measure());
 
     println!("{} texts, {} steps", times.compile.len(), times.step.len());

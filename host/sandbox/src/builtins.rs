@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::digest::digest_of;
-use crate::plugin::{Code, Source};
-use crate::{Kind, Limits, Plugin, PluginLimits};
+use crate::limits::{Limits, PluginLimits};
+use crate::plugin::{Code, Kind, Plugin};
 
 macro_rules! builtin {
     ($name:literal, $kind:ident, $memory_bytes:expr) => {
@@ -12,8 +11,9 @@ macro_rules! builtin {
     };
 }
 
-/// Name, kind, memory limit and code. An instance reserves its whole limit, so most are small.
-/// A filter must hold a copy of the prompt, and a router one of the request's body.
+/// The name, kind, memory limit and code of each built-in. An instance reserves its whole limit, so
+/// most limits are small. They leave a filter room for a copy of the prompt, and a router room for a
+/// copy of the request's body.
 const BUILTINS: &[(&str, Kind, Option<u64>, &[u8])] = &[
     builtin!("grammar", Filter, None),
     builtin!("prefix", Filter, Some(4 << 20)),
@@ -27,14 +27,8 @@ const BUILTINS: &[(&str, Kind, Option<u64>, &[u8])] = &[
 
 pub(crate) fn all(limits: &Limits) -> Vec<Plugin> {
     let plugin = |&(name, kind, memory_bytes, wasm): &(&str, _, _, &'static [u8])| {
-        let digest = digest_of(wasm);
-        Plugin {
-            name: name.to_owned(),
-            kind,
-            config_json: "{}".into(),
-            code: Arc::new(Code { digest, source: Source::Builtin(wasm) }),
-            limits: limits.lowered(PluginLimits { memory_bytes, ..PluginLimits::default() }),
-        }
+        let limits = limits.lowered(PluginLimits { memory_bytes, ..PluginLimits::default() });
+        Plugin::new(name, kind, Arc::new(Code::builtin(wasm)), "{}", limits)
     };
     BUILTINS.iter().map(plugin).collect()
 }

@@ -1,13 +1,13 @@
-//! A filter's verdict on the next token, once it has been checked.
+//! The mask and biases that a filter returns for the next token, checked against the vocabulary.
 
-use crate::Token;
 use crate::error::Fault;
 use crate::runtime::wit::filter as wit;
+use crate::vocabulary::Token;
 
 /// Far beyond any logit, and small enough that sums of biases stay finite.
 const MAX_BIAS: f32 = 1e9;
 
-/// Which tokens may come next, and what to add to their logits. The default allows all.
+/// Which tokens may come next, and what to add to their logits. The default allows every token.
 ///
 /// Every id is in the vocabulary and every bias is finite. One filter's constraint allows at
 /// least one token, but an intersection may be empty.
@@ -20,7 +20,7 @@ pub struct Constraint {
 }
 
 impl Constraint {
-    /// Keeps the tokens that both allow, and adds the biases.
+    /// Keeps only the tokens that both constraints allow, and adds their biases together.
     pub fn intersect(&mut self, other: Constraint) {
         match (&mut self.mask, other.mask) {
             (Some(ours), Some(theirs)) => {
@@ -33,16 +33,16 @@ impl Constraint {
         }
         if !other.bias.is_empty() {
             self.bias.extend(other.bias);
-            merge(&mut self.bias);
+            sum_by_token(&mut self.bias);
         }
     }
 
-    /// Token `i` is allowed when bit `i % 32` of word `i / 32` is set. `None` allows all.
+    /// Token `i` is allowed when bit `i % 32` of word `i / 32` is set. `None` allows every token.
     pub fn mask(&self) -> Option<&[u32]> {
         self.mask.as_deref()
     }
 
-    /// What to add to the logits, in order of token.
+    /// What to add to the logits, sorted by token.
     pub fn bias(&self) -> &[(Token, f32)] {
         &self.bias
     }
@@ -67,10 +67,10 @@ impl Constraint {
         })
     }
 
-    /// The only way from a plugin's value to a `Constraint`.
+    /// Validates what a filter returned. Every constraint but the default is made here.
     pub(crate) fn checked(given: wit::Constraint, vocabulary_size: usize) -> Result<Constraint, Fault> {
-        let mask = mask(given.allowed, vocabulary_size).map_err(Fault::Failed)?;
-        let bias = bias(given.bias, vocabulary_size).map_err(Fault::Failed)?;
+        let mask = checked_mask(given.allowed, vocabulary_size).map_err(Fault::Failed)?;
+        let bias = checked_bias(given.bias, vocabulary_size).map_err(Fault::Failed)?;
         let constraint = Constraint { mask, bias };
         if constraint.is_empty() {
             return Err(Fault::Failed("it allowed no token".into()));
@@ -79,9 +79,9 @@ impl Constraint {
     }
 }
 
-fn mask(allowed: wit::Allowed, size: usize) -> Result<Option<Vec<u32>>, String> {
+fn checked_mask(allowed: wit::Allowed, size: usize) -> Result<Option<Vec<u32>>, String> {
     let words = size.div_ceil(32);
-    let set = |tokens: Vec<Token>| {
+    let mask_of = |tokens: Vec<Token>| {
         let mut mask = vec![0u32; words];
         for token in tokens {
             mask[in_range(token, size)? as usize / 32] |= 1 << (token % 32);
@@ -90,8 +90,8 @@ fn mask(allowed: wit::Allowed, size: usize) -> Result<Option<Vec<u32>>, String> 
     };
     let mut mask = match allowed {
         wit::Allowed::All => return Ok(None),
-        wit::Allowed::Only(tokens) => set(tokens)?,
-        wit::Allowed::Except(tokens) => set(tokens)?.into_iter().map(|word| !word).collect(),
+        wit::Allowed::Only(tokens) => mask_of(tokens)?,
+        wit::Allowed::Except(tokens) => mask_of(tokens)?.into_iter().map(|word| !word).collect(),
         wit::Allowed::Bits(mask) if mask.len() == words => mask,
         wit::Allowed::Bits(mask) => {
             return Err(format!("its mask has {} words, but {size} tokens need exactly {words}", mask.len()));
@@ -103,7 +103,7 @@ fn mask(allowed: wit::Allowed, size: usize) -> Result<Option<Vec<u32>>, String> 
     Ok(Some(mask))
 }
 
-fn bias(given: Vec<wit::Bias>, size: usize) -> Result<Vec<(Token, f32)>, String> {
+fn checked_bias(given: Vec<wit::Bias>, size: usize) -> Result<Vec<(Token, f32)>, String> {
     if given.len() > size {
         return Err(format!("it gave {} biases for {size} tokens", given.len()));
     }
@@ -116,7 +116,7 @@ fn bias(given: Vec<wit::Bias>, size: usize) -> Result<Vec<(Token, f32)>, String>
         }
         bias.push((in_range(token, size)?, delta.clamp(-MAX_BIAS, MAX_BIAS)));
     }
-    merge(&mut bias);
+    sum_by_token(&mut bias);
     Ok(bias)
 }
 
@@ -128,7 +128,7 @@ fn in_range(token: Token, size: usize) -> Result<Token, String> {
     }
 }
 
-fn merge(bias: &mut Vec<(Token, f32)>) {
+fn sum_by_token(bias: &mut Vec<(Token, f32)>) {
     bias.sort_by_key(|&(token, _)| token);
     bias.dedup_by(|next, kept| {
         let same = next.0 == kept.0;

@@ -4,10 +4,11 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use sha2::{Digest as _, Sha256};
 
-pub(crate) type Key = [u8; 32];
+/// Identifies a compiled plugin, or one of the inputs that it was made from.
+pub(crate) type CacheKey = [u8; 32];
 
-/// Hashes a sequence of fields. Each carries its length, so no two sequences run together.
-pub(crate) fn key_of<T: AsRef<[u8]>>(fields: impl IntoIterator<Item = T>) -> Key {
+/// Hashes a sequence of fields. Each is prefixed with its length, so `ab, c` differs from `a, bc`.
+pub(crate) fn hash_fields<T: AsRef<[u8]>>(fields: impl IntoIterator<Item = T>) -> CacheKey {
     let mut hasher = Sha256::new();
     for field in fields {
         hasher.update((field.as_ref().len() as u64).to_le_bytes());

@@ -11,18 +11,18 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 /// Why the sandbox could not do what was asked.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    /// The caller's params, upload, config, name or limits are wrong.
+    /// The caller's params, upload, config or limits are wrong.
     #[error("{0}")]
     Invalid(String),
     /// An upload or a config is over its size limit.
     #[error("{0}")]
     TooLarge(String),
-    /// The plugin trapped, passed a limit, returned nonsense or gave up.
+    /// The plugin trapped, exceeded a limit, or returned an invalid value or an error of its own.
     #[error("plugin `{plugin}` failed: {cause}")]
     Failed {
         /// The plugin's name.
         plugin: String,
-        /// What it did.
+        /// What went wrong.
         cause: String,
     },
     /// A queue is full. The same call may succeed later.
@@ -40,7 +40,8 @@ impl Error {
     }
 }
 
-/// An [`Error`] before it has a plugin's name. Names that share code share its faults.
+/// An [`Error`] without the plugin's name. The name is added last, because several names may share
+/// the same code and so the result of one compile job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Fault {
     Invalid(String),
@@ -50,13 +51,17 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    pub(crate) fn blame(self, plugin: &str) -> Error {
+    pub(crate) fn for_plugin(self, plugin: &str) -> Error {
         match self {
-            Fault::Invalid(cause) => Error::Invalid(format!("plugin `{plugin}`: {}", clip(cause))),
-            Fault::Failed(cause) => Error::Failed { plugin: plugin.to_owned(), cause: clip(cause) },
+            Fault::Invalid(cause) => {
+                Error::Invalid(format!("plugin `{plugin}`: {}", truncate_message(cause)))
+            }
+            Fault::Failed(cause) => {
+                Error::Failed { plugin: plugin.to_owned(), cause: truncate_message(cause) }
+            }
             Fault::Busy(cause) => Error::Busy(format!("plugin `{plugin}` cannot run now: {cause}")),
             Fault::Internal(cause) => {
-                Error::Internal(format!("cannot run plugin `{plugin}`: {}", clip(cause)))
+                Error::Internal(format!("cannot run plugin `{plugin}`: {}", truncate_message(cause)))
             }
         }
     }
@@ -66,8 +71,8 @@ impl Fault {
     }
 }
 
-/// Shortens text that a plugin chose to a length fit for a message.
-pub(crate) fn clip(text: String) -> String {
+/// Bounds text that comes from a plugin before it goes into an error or a log.
+pub(crate) fn truncate_message(text: String) -> String {
     if text.len() <= MAX_MESSAGE_BYTES {
         return text;
     }

@@ -1,17 +1,17 @@
-//! Runs Bulkhead's plugins so that each can hurt only its own request.
+//! Compiles and runs Bulkhead's plugins, so that a plugin can hurt only its own request.
 //!
 //! A plugin goes through four forms on its way to a request:
 //!
 //! | Form | What it is | Made by |
 //! |---|---|---|
-//! | [`Plugin`] | Wasm code with its config and limits | [`Sandbox::open`], [`Sandbox::builtin`], [`Plugin::new`] |
-//! | [`Prepared`] | machine code and the memory that `init` left, on disk | [`Sandbox::prepare`] |
-//! | [`Image`] | the same, mapped into this process | [`Prepared::map`] |
-//! | an instance | a copy-on-write view of the image, for one request | [`Prepared::start_filter`], [`Prepared::render`], [`Prepared::route`] |
+//! | [`Plugin`] | Wasm with its config and limits | [`Sandbox::builtin`], [`Sandbox::open`], [`Plugin::new`] |
+//! | [`Prepared`] | A precompiled component on disk, with a Wizer snapshot of its memory after `init` | [`Sandbox::prepare`] |
+//! | [`Image`] | That file mapped into this process and linked, as wasmtime's `InstancePre` | [`Prepared::map`] |
+//! | An instance | A `Store` with a copy-on-write view of the image, for one request | [`Prepared::start_filter`], [`Prepared::render`], [`Prepared::route`] |
 //!
 //! Compiling and `init` happen in a child process, so a program that uses this crate must call
-//! [`run_helper_if_asked`] first in `main`. Calls into instances run on the sandbox's own threads.
-//! All that a plugin returns is checked before it leaves this crate.
+//! [`run_compiler_if_asked`] first in `main`. Calls into instances run on the sandbox's own threads.
+//! Everything that a plugin returns is checked before it leaves this crate.
 
 mod builtins;
 mod compile;
@@ -22,37 +22,24 @@ mod init;
 mod limits;
 mod plugin;
 mod prepared;
-mod records;
 mod runtime;
 mod sandbox;
-mod totals;
+mod types;
+mod usage;
+mod vocabulary;
 
-pub use compile::run_helper_if_asked;
+pub use compile::run_compiler_if_asked;
 pub use constraint::Constraint;
 pub use digest::digest_of_stream;
 pub use error::Error;
-pub use init::{Encoder, Init, TemplateModel, Tokenizer, Vocabulary};
+pub use init::{Init, TemplateModel};
 pub use limits::{Limits, PluginLimits};
 pub use plugin::{Code, Kind, Plugin, check_config};
 pub use prepared::{Filter, Image, Prepared};
-pub use records::{
-    Decision, Ending, FilterRequest, Message, Prompt, Residency, RouterModel, RouterRequest, Segment,
-    TemplateRequest, ToolCall, Usage,
-};
 pub use sandbox::{Config, Sandbox};
-pub use totals::{Cause, Totals};
-
-/// An index into a model's vocabulary.
-pub type Token = u32;
-
-/// Locks a mutex even after a panic elsewhere. Every critical section here leaves its data whole.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Runs file work where it cannot stall the caller's runtime.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Internal(error.to_string()))?
-}
+pub use types::{
+    Decision, Ending, FilterRequest, Message, Prompt, Residency, RouterModel, RouterRequest, Segment,
+    TemplateRequest, ToolCall,
+};
+pub use usage::{FailureCause, Totals, Usage};
+pub use vocabulary::{Encoder, Token, Tokenizer, Vocabulary};

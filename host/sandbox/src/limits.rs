@@ -1,31 +1,31 @@
-//! What the operator allows, and what one plugin may use of it.
+//! What the operator allows, and the lower limits that a plugin's owner may ask for.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 
 /// The operator's limits. A plugin's owner can lower some of them with [`PluginLimits`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Limits {
-    /// An instance's memory beyond its snapshot.
+    /// How much memory an instance may add to its snapshot.
     pub memory_bytes: u64,
     /// CPU time of `start`, `render` or `route`.
     pub start: Duration,
     /// CPU time of one `step`, or of `finish`.
     pub step: Duration,
-    /// One value that a plugin hands to the host.
+    /// The size of one value that a plugin passes to the host.
     pub value_bytes: u64,
-    /// An instance's log.
+    /// The size of an instance's log.
     pub log_bytes: u64,
-    /// An uploaded file.
+    /// The size of an uploaded file.
     pub upload_bytes: u64,
-    /// The process that compiles a plugin. A snapshot may be a quarter of this.
+    /// The memory of the process that compiles a plugin. A snapshot may take a quarter of this.
     pub compile_memory_bytes: u64,
-    /// How long that process may take.
+    /// The wall-clock time that the compiler process may take.
     pub compile_time: Duration,
-    /// Compiled plugins on disk.
+    /// The total size of the compiled plugins on disk.
     pub cache_bytes: u64,
 }
 
@@ -45,10 +45,10 @@ impl Default for Limits {
     }
 }
 
-/// One plugin's limits. Where one is absent, the operator's applies.
+/// One plugin's limits. Where a field is `None`, the operator's limit applies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PluginLimits {
-    /// An instance's memory beyond its snapshot.
+    /// How much memory an instance may add to its snapshot.
     pub memory_bytes: Option<u64>,
     /// CPU time of `start`, `render` or `route`. An upload's `init` gets ten times as much.
     pub start_ms: Option<u64>,
@@ -57,17 +57,17 @@ pub struct PluginLimits {
 }
 
 impl Limits {
-    /// Refuses what an owner may not ask for.
+    /// Checks that the limits which a plugin's owner asks for are within the operator's.
     pub fn check(&self, asked: PluginLimits) -> Result<(), Error> {
         let limits = [
             ("memory", asked.memory_bytes, self.memory_bytes, "bytes"),
             ("start_ms", asked.start_ms, self.start.as_millis() as u64, "ms"),
             ("step_ms", asked.step_ms, self.step.as_millis() as u64, "ms"),
         ];
-        for (name, asked, most, unit) in limits {
-            if let Some(asked) = asked.filter(|asked| !(1..=most).contains(asked)) {
+        for (name, asked, max, unit) in limits {
+            if let Some(asked) = asked.filter(|asked| !(1..=max).contains(asked)) {
                 return Err(Error::Invalid(format!(
-                    "`{name}` is {asked}, but this server allows 1 to {most} {unit}; \
+                    "`{name}` is {asked}, but this server allows 1 to {max} {unit}; \
                      choose a value in that range, or have the operator raise the limit"
                 )));
             }
@@ -75,9 +75,10 @@ impl Limits {
         Ok(())
     }
 
-    /// The limits for one plugin. The operator's win, since they may have fallen since the upload.
+    /// The limits for one plugin: the lower of each pair, since the operator may have reduced a limit
+    /// after the plugin was uploaded.
     pub fn lowered(&self, asked: PluginLimits) -> Limits {
-        let time = |asked_ms: Option<u64>, most| asked_ms.map_or(most, Duration::from_millis).min(most);
+        let time = |asked_ms: Option<u64>, max| asked_ms.map_or(max, Duration::from_millis).min(max);
         Limits {
             memory_bytes: asked.memory_bytes.unwrap_or(u64::MAX).min(self.memory_bytes),
             start: time(asked.start_ms, self.start),
@@ -86,7 +87,7 @@ impl Limits {
         }
     }
 
-    /// Taking a snapshot makes about three copies of the memory.
+    /// The most memory that `init` may leave. Taking a snapshot makes about three more copies of it.
     pub(crate) fn snapshot_bytes(&self) -> u64 {
         self.compile_memory_bytes / 4
     }

@@ -8,9 +8,11 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Limits, PluginLimits};
+use crate::digest::digest_of;
+use crate::error::Error;
+use crate::limits::{Limits, PluginLimits};
 
-/// A config is read and hashed for each request.
+/// Kept small because a config is read and hashed for each request.
 const MAX_CONFIG_BYTES: usize = 1 << 20;
 
 /// One version of a plugin. It stays usable after its name is replaced or deleted.
@@ -35,22 +37,22 @@ impl Plugin {
         &self.name
     }
 
-    /// What it decides.
+    /// Whether the plugin is a filter, a template or a router.
     pub fn kind(&self) -> Kind {
         self.kind
     }
 
-    /// `sha256:` and the hash of its file.
+    /// `sha256:` followed by the hash of the plugin's file.
     pub fn digest(&self) -> &str {
         &self.code.digest
     }
 
-    /// Whether it ships with the server.
+    /// Whether the plugin ships with the server.
     pub fn is_builtin(&self) -> bool {
-        matches!(self.code.source, Source::Builtin(_))
+        self.code.is_builtin()
     }
 
-    /// What its `init` is given.
+    /// The config that is passed to the plugin's `init`.
     pub fn config_json(&self) -> &str {
         &self.config_json
     }
@@ -60,7 +62,7 @@ impl Plugin {
         &self.code
     }
 
-    /// The limits in effect. None is absent.
+    /// The limits in effect. Every field is `Some`.
     pub fn limits(&self) -> PluginLimits {
         PluginLimits {
             memory_bytes: Some(self.limits.memory_bytes),
@@ -69,15 +71,16 @@ impl Plugin {
         }
     }
 
-    /// The same plugin with another config, which is not stored.
+    /// The same plugin with another config.
     pub fn with_config(&self, json: &str) -> Result<Plugin, Error> {
         Ok(Plugin { config_json: check_config(&self.name, json)?.into(), ..self.clone() })
     }
 
-    /// The CPU time of `init`. An upload's is short because others wait for the compiler meanwhile.
+    /// The CPU time limit of `init`. An upload gets less than a built-in, because other plugins wait
+    /// for the compiler while `init` runs.
     pub(crate) fn init_time(&self) -> Duration {
-        let most = self.limits.compile_time;
-        if self.is_builtin() { most } else { self.limits.start.saturating_mul(10).min(most) }
+        let max = self.limits.compile_time;
+        if self.is_builtin() { max } else { self.limits.start.saturating_mul(10).min(max) }
     }
 }
 
@@ -119,19 +122,23 @@ impl fmt::Display for Kind {
     }
 }
 
-/// A plugin's Wasm. This process never parses it.
+/// A plugin's Wasm. Only the compiler process parses it, so a parser bug cannot crash the server.
 pub struct Code {
-    pub(crate) digest: String,
-    pub(crate) source: Source,
+    digest: String,
+    source: Source,
 }
 
-pub(crate) enum Source {
+enum Source {
     Builtin(&'static [u8]),
     /// Held open, so that deleting the file does not fail a running request.
     File(File),
 }
 
 impl Code {
+    pub(crate) fn builtin(wasm: &'static [u8]) -> Code {
+        Code { digest: digest_of(wasm), source: Source::Builtin(wasm) }
+    }
+
     /// The Wasm in an open file. The digest is verified when the code is compiled.
     pub fn from_file(digest: &str, file: File) -> Code {
         Code { digest: digest.to_owned(), source: Source::File(file) }
@@ -142,6 +149,10 @@ impl Code {
         &self.digest
     }
 
+    pub(crate) fn is_builtin(&self) -> bool {
+        matches!(self.source, Source::Builtin(_))
+    }
+
     /// The size of the Wasm. This fails if its file can no longer be read.
     pub fn size_bytes(&self) -> io::Result<u64> {
         match &self.source {
@@ -150,7 +161,7 @@ impl Code {
         }
     }
 
-    /// Copies in pieces, and by offset because threads share the file.
+    /// Copies the Wasm to `out`. It reads at explicit offsets, because threads share the file's cursor.
     pub fn write_to(&self, out: &mut impl io::Write) -> io::Result<()> {
         let file = match &self.source {
             Source::Builtin(wasm) => return out.write_all(wasm),

@@ -38,6 +38,7 @@ mod out_of_memory;
 mod reference;
 mod residency;
 mod start;
+mod throttle;
 
 use stand_in_driver::{Device, Gpu, StandIn};
 

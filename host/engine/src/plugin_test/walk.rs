@@ -114,7 +114,8 @@ impl Walk {
         Ok(Ending::TokenLimit)
     }
 
-    /// Half the steps try a single byte first. A uniform choice among all tokens would almost never close a quote.
+    /// Half the steps try a single byte first. A uniform choice among all tokens would almost never
+    /// close a quote.
     fn choose(&mut self, choices: &Choices, constraint: &Constraint) -> Option<Token> {
         let wants_end = !self.avoids_end && self.random.random_ratio(1, 8);
         let wants_byte = self.random.random();
@@ -148,7 +149,8 @@ impl Choices {
     }
 }
 
-/// The average growth per step, if memory grew more than once and was still growing in the walk's second half.
+/// The average growth per step, if memory grew more than once and was still growing in the
+/// walk's second half.
 fn growth_bytes(memory_bytes: &[u64]) -> Option<u64> {
     let warm = memory_bytes.get(WARM_UP_STEPS..)?;
     let rises = warm.windows(2).filter(|pair| pair[0] < pair[1]).count();

@@ -1,6 +1,6 @@
 //! Compiled plugins on disk, named by key and limited in total size.
 //!
-//! A file is wasmtime's machine code followed by a trailer of [`Facts`]. The server runs what it
+//! A file is wasmtime's machine code followed by a trailer of [`Metadata`]. The server runs what it
 //! finds here, so the folder must be private, and a file is never changed once it has its name.
 
 use std::collections::VecDeque;
@@ -9,20 +9,21 @@ use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 use wasmtime::Engine;
 use wasmtime::component::Component;
 
-use super::protocol::Facts;
-use crate::digest::{Key, hex};
-use crate::{Error, lock};
+use super::protocol::Metadata;
+use crate::digest::{CacheKey, hex};
+use crate::error::Error;
 
-/// JSON, padded with spaces.
+/// The trailer is JSON, padded with spaces to this size.
 const TRAILER_BYTES: usize = 256;
-/// Each holds a file descriptor.
+/// How many artifacts are kept open. Each holds a file descriptor.
 const MAX_OPEN: usize = 128;
 const EXTENSION: &str = "cwasm";
 const TEMP_PREFIX: &str = ".tmp";
@@ -36,10 +37,10 @@ pub(super) struct Cache {
     open: Mutex<VecDeque<Arc<Artifact>>>,
 }
 
-/// A finished job's file. It is held open, so it outlasts its eviction.
+/// A finished job's file. It is held open, so it can be loaded even after the cache has deleted it.
 pub(crate) struct Artifact {
-    pub(crate) key: Key,
-    pub(crate) facts: Facts,
+    pub(crate) key: CacheKey,
+    pub(crate) metadata: Metadata,
     pub(crate) size_bytes: u64,
     file: File,
 }
@@ -59,8 +60,9 @@ impl Artifact {
 impl Cache {
     pub(super) fn open(dir: &Path, limit_bytes: u64) -> Result<Cache, Error> {
         create_private(dir).map_err(Error::io("create", dir))?;
-        // Later changes to links on the way here must not redirect the cache.
+        // Symbolic links are resolved once, so that changing one later cannot redirect the cache.
         let dir = dir.canonicalize().map_err(Error::io("open", dir))?;
+        // A new file's owner is this process's user, and creating the file proves that it can write here.
         let owners = || Ok((fs::metadata(&dir)?, tempfile::tempfile_in(&dir)?.metadata()?.uid()));
         let (folder, our_uid) = owners().map_err(Error::io("write to", &dir))?;
         if folder.uid() != our_uid || folder.mode() & 0o022 != 0 {
@@ -80,8 +82,8 @@ impl Cache {
     }
 
     /// Looks among the open files, without touching the disk.
-    pub(super) fn recall(&self, key: &Key) -> Option<Arc<Artifact>> {
-        let mut open = lock(&self.open);
+    pub(super) fn get_open(&self, key: &CacheKey) -> Option<Arc<Artifact>> {
+        let mut open = self.open.lock();
         let index = open.iter().position(|artifact| artifact.key == *key)?;
         let artifact = open.remove(index)?;
         open.push_front(artifact.clone());
@@ -89,40 +91,44 @@ impl Cache {
     }
 
     /// Looks on disk. A file that was cut short has no trailer, so it is a miss.
-    pub(super) fn find(&self, key: &Key) -> Option<Arc<Artifact>> {
+    pub(super) fn get_from_disk(&self, key: &CacheKey) -> Option<Arc<Artifact>> {
         let file = File::open(self.path(key)).ok()?;
         let size_bytes = file.metadata().ok()?.len();
         let mut trailer = [0; TRAILER_BYTES];
         file.read_exact_at(&mut trailer, size_bytes.checked_sub(TRAILER_BYTES as u64)?).ok()?;
-        let facts = serde_json::from_slice(&trailer).ok()?;
+        let metadata = serde_json::from_slice(&trailer).ok()?;
         _ = file.set_modified(SystemTime::now());
-        Some(self.keep_open(Artifact { key: *key, facts, size_bytes, file }))
+        Some(self.keep_open(Artifact { key: *key, metadata, size_bytes, file }))
     }
 
     pub(super) fn new_file(&self) -> io::Result<NamedTempFile> {
-        // People do empty their caches while a server runs.
+        // The folder may have been deleted since the server started.
         create_private(&self.dir)?;
         tempfile::Builder::new().prefix(TEMP_PREFIX).append(true).tempfile_in(&self.dir)
     }
 
     pub(super) fn insert(
         &self,
-        key: Key,
+        key: CacheKey,
         mut file: NamedTempFile,
-        facts: Facts,
+        metadata: Metadata,
     ) -> io::Result<Arc<Artifact>> {
-        file.write_all(format!("{:TRAILER_BYTES$}", serde_json::to_string(&facts)?).as_bytes())?;
+        file.write_all(format!("{:TRAILER_BYTES$}", serde_json::to_string(&metadata)?).as_bytes())?;
         file.as_file().sync_all()?;
         let read_only = File::open(file.path())?;
         file.persist(self.path(&key))?;
-        let artifact =
-            self.keep_open(Artifact { key, facts, size_bytes: read_only.metadata()?.len(), file: read_only });
+        let artifact = self.keep_open(Artifact {
+            key,
+            metadata,
+            size_bytes: read_only.metadata()?.len(),
+            file: read_only,
+        });
         self.trim()?;
         Ok(artifact)
     }
 
     fn keep_open(&self, artifact: Artifact) -> Arc<Artifact> {
-        let (mut open, artifact) = (lock(&self.open), Arc::new(artifact));
+        let (mut open, artifact) = (self.open.lock(), Arc::new(artifact));
         open.retain(|other| other.key != artifact.key);
         open.push_front(artifact.clone());
         open.truncate(MAX_OPEN);
@@ -131,7 +137,7 @@ impl Cache {
 
     /// Deletes the least recently used files until the rest fit.
     fn trim(&self) -> io::Result<()> {
-        let in_use: Vec<_> = lock(&self.open).iter().map(|artifact| self.path(&artifact.key)).collect();
+        let in_use: Vec<_> = self.open.lock().iter().map(|artifact| self.path(&artifact.key)).collect();
         let mut files = Vec::new();
         for entry in fs::read_dir(&self.dir)?.flatten() {
             let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else { continue };
@@ -144,22 +150,23 @@ impl Cache {
             }
         }
         files.sort();
-        let mut room_bytes = self.limit_bytes;
+        let mut available_bytes = self.limit_bytes;
         for (rank, _, size_bytes, path) in files {
-            if size_bytes <= room_bytes {
-                room_bytes -= size_bytes;
+            if size_bytes <= available_bytes {
+                available_bytes -= size_bytes;
                 continue;
             }
             _ = fs::remove_file(&path);
-            // The newest stays open even if it alone is too large, or each request would compile it.
+            // The most recently used artifact stays open even if it alone is over the limit. Otherwise
+            // every request would compile it again.
             if rank > 0 {
-                lock(&self.open).retain(|artifact| self.path(&artifact.key) != path);
+                self.open.lock().retain(|artifact| self.path(&artifact.key) != path);
             }
         }
         Ok(())
     }
 
-    fn path(&self, key: &Key) -> PathBuf {
+    fn path(&self, key: &CacheKey) -> PathBuf {
         self.dir.join(hex(key)).with_extension(EXTENSION)
     }
 }

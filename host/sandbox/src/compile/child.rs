@@ -1,131 +1,107 @@
-//! The server's side of a job: starts the child, serves it, and kills it when its time is up.
+//! The child process's side of a job: it limits itself, does the work and exits.
 
-use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::{process, thread};
 
-use super::Job;
-use super::protocol::{Facts, HELPER_FLAG, Order, Report, receive, send};
-use crate::error::Fault;
-use crate::runtime::thread_cpu_time;
+use parking_lot::Mutex;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
-const MAX_REPORT_BYTES: u64 = 1 << 20;
-const MAX_STDERR_BYTES: u64 = 4096;
+use super::protocol::{COMPILER_FLAG, ChildMessage, CompileRequest, receive, send};
+use super::snapshot;
+use crate::error::{Error, Fault, truncate_message};
+use crate::vocabulary::{Encoder, Token};
 
-/// Has a child write the job's machine code to `output`. Gives `None` if `must_yield` ended it.
-pub(super) fn run(
-    job: &Job,
-    output: &Path,
-    niceness: i32,
-    threads: usize,
-    must_yield: impl Fn() -> bool,
-) -> Result<Option<Facts>, Fault> {
-    let order = Order {
-        digest: job.code.digest.clone(),
-        wasm_bytes: job.code.size_bytes().map_err(Fault::internal)?,
-        init: job.init.as_ref().map(|(config_json, init)| (config_json.clone(), init.argument())),
-        init_time: job.init_time,
-        limits: job.limits.clone(),
-        niceness,
-        output: output.into(),
-    };
-    let mut child =
-        spawn(threads).map_err(|error| Fault::Internal(format!("cannot start the compiler: {error}")))?;
-    let (Some(stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
-        return Err(Fault::internal("the compiler has no pipes"));
-    };
+/// Whether `main` has called [`run_compiler_if_asked`]. If not, a child would start the whole program again.
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
-    let (started, time_limit) = (Instant::now(), job.limits.compile_time);
-    let (report, reported) = mpsc::sync_channel(1);
-    thread::scope(|scope| {
-        scope.spawn(move || report.send(converse(job, &order, stdin, stdout)));
-        let outcome = loop {
-            match reported.recv_timeout(POLL_INTERVAL) {
-                Ok(Ok(outcome)) => break Some(outcome.map(Some)),
-                Ok(Err(_)) => break None,
-                Err(RecvTimeoutError::Disconnected) => {
-                    break Some(Err(Fault::internal("the tokenizer panicked")));
-                }
-                Err(RecvTimeoutError::Timeout) if started.elapsed() > time_limit => {
-                    break Some(Err(Fault::Failed(format!(
-                        "compiling it passed the time limit of {time_limit:?}"
-                    ))));
-                }
-                Err(RecvTimeoutError::Timeout) if must_yield() => break Some(Ok(None)),
-                Err(RecvTimeoutError::Timeout) => {}
+/// Call this first in `main`. The sandbox compiles plugins in a copy of the running program, and
+/// in that copy this function does the work and never returns.
+pub fn run_compiler_if_asked() {
+    IS_INSTALLED.store(true, Ordering::Relaxed);
+    let mut arguments = std::env::args_os().skip(1);
+    if arguments.next().is_some_and(|argument| argument == COMPILER_FLAG) {
+        if let Err(error) = run_job(arguments.next().unwrap_or_default().as_ref()) {
+            eprintln!("{error}");
+            process::exit(1);
+        }
+        process::exit(0);
+    }
+}
+
+pub(super) fn check_installed() -> Result<(), Error> {
+    if IS_INSTALLED.load(Ordering::Relaxed) {
+        return Ok(());
+    }
+    Err(Error::Internal(
+        "plugins are compiled in a copy of this program; call `bulkhead_engine::init()` first in `main`"
+            .into(),
+    ))
+}
+
+fn run_job(output: &Path) -> io::Result<()> {
+    let request: CompileRequest = receive(io::stdin().lock(), u64::MAX)?;
+    limit_this_process(&request)?;
+    let mut wasm = vec![0; request.wasm_bytes as usize];
+    io::stdin().read_exact(&mut wasm)?;
+
+    let (answer, answers) = mpsc::sync_channel(1);
+    thread::Builder::new().spawn(move || {
+        while let Ok(tokens) = receive(io::stdin().lock(), u64::MAX) {
+            _ = answer.send(tokens);
+        }
+        // Standard input closes however the server ends, and then nobody wants the result.
+        process::exit(1);
+    })?;
+
+    let outcome = futures::executor::block_on(snapshot::build(
+        &request,
+        wasm,
+        output,
+        Arc::new(ServerEncoder(Mutex::new(answers))),
+    ));
+    let outcome = outcome.map_err(|fault| match fault {
+        Fault::Invalid(cause) => Fault::Invalid(truncate_message(cause)),
+        Fault::Failed(cause) => Fault::Failed(truncate_message(cause)),
+        fault => fault,
+    });
+    send(&mut io::stdout(), &ChildMessage::Done(outcome))
+}
+
+/// Must run before any thread starts, since on Linux a nice value belongs to one thread and is inherited.
+///
+/// The limit is on data and not on address space, of which each Wasm memory reserves gigabytes.
+#[expect(unsafe_code, reason = "the standard library cannot set limits or priority")]
+fn limit_this_process(request: &CompileRequest) -> io::Result<()> {
+    for (resource, max) in [(libc::RLIMIT_DATA, request.limits.compile_memory_bytes), (libc::RLIMIT_CORE, 0)]
+    {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` is a live `rlimit`, which the first call writes and the second reads.
+        let is_set = unsafe {
+            libc::getrlimit(resource, &mut limit) == 0 && {
+                limit.rlim_cur = limit.rlim_cur.min(max);
+                libc::setrlimit(resource, &limit) == 0
             }
         };
-        // This closes the pipes, which ends the other thread.
-        _ = child.kill();
-        _ = child.wait();
-        outcome.unwrap_or_else(|| Err(cause_of_death(&mut child, job)))
-    })
-}
-
-fn spawn(threads: usize) -> io::Result<Child> {
-    // This name still means the running program after an upgrade has replaced its file.
-    let program =
-        if cfg!(target_os = "linux") { PathBuf::from("/proc/self/exe") } else { std::env::current_exe()? };
-    Command::new(program)
-        .arg0("bulkhead")
-        .arg(HELPER_FLAG)
-        .env("RAYON_NUM_THREADS", threads.to_string())
-        .env("RUST_BACKTRACE", "0")
-        // Ctrl-C is for the server, which may want to finish its requests first.
-        .process_group(0)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-}
-
-/// The outer error means that the child is gone.
-fn converse(
-    job: &Job,
-    order: &Order,
-    stdin: impl Write,
-    stdout: impl Read,
-) -> io::Result<Result<Facts, Fault>> {
-    let (mut stdin, mut stdout) = (BufWriter::new(stdin), BufReader::new(stdout));
-    send(&mut stdin, order)?;
-    job.code.write_to(&mut stdin)?;
-    stdin.flush()?;
-
-    let encoder = job.init.as_ref().and_then(|(_, init)| init.encoder());
-    let started = thread_cpu_time();
-    loop {
-        let bytes = match receive(&mut stdout, MAX_REPORT_BYTES)? {
-            Report::Done(outcome) => return Ok(outcome),
-            Report::Encode(bytes) => bytes,
-        };
-        // The child cannot count the time that its calls take here.
-        if thread_cpu_time().saturating_sub(started) > job.init_time {
-            return Ok(Err(Fault::Failed(format!(
-                "`init` passed its CPU time limit of {:?}",
-                job.init_time
-            ))));
+        // Only Linux counts mappings as data, so elsewhere the limit would not hold anyway.
+        if !is_set && cfg!(target_os = "linux") {
+            return Err(io::Error::last_os_error());
         }
-        send(&mut stdin, &encoder.as_ref().map(|encoder| encoder.encode(&bytes)).unwrap_or_default())?;
     }
+    // SAFETY: `nice` takes no pointer.
+    unsafe { libc::nice(request.niceness) };
+    // If the machine runs out of memory, the kernel should kill this process and not the server.
+    _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    Ok(())
 }
 
-fn cause_of_death(child: &mut Child, job: &Job) -> Fault {
-    let mut stderr = Vec::new();
-    if let Some(pipe) = child.stderr.take() {
-        _ = pipe.take(MAX_STDERR_BYTES).read_to_end(&mut stderr);
+/// Asks the server, which has the tokenizer.
+struct ServerEncoder(Mutex<mpsc::Receiver<Vec<Token>>>);
+
+impl Encoder for ServerEncoder {
+    fn encode(&self, bytes: &[u8]) -> Vec<Token> {
+        let asked = send(&mut io::stdout(), &ChildMessage::Encode(bytes.to_vec()));
+        asked.ok().and_then(|()| self.0.lock().recv().ok()).unwrap_or_else(|| process::exit(1))
     }
-    let stderr = String::from_utf8_lossy(&stderr);
-    if stderr.contains("memory allocation of") {
-        let limit_bytes = job.limits.compile_memory_bytes;
-        return Fault::Failed(format!("compiling it passed the memory limit of {limit_bytes} bytes"));
-    }
-    let status = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
-    // What it printed may name the server's files, so only the operator sees it.
-    tracing::warn!(digest = job.code.digest, status, %stderr, "the plugin compiler died");
-    Fault::Failed(format!("the compiler died on it ({status}); the server's log has the details"))
 }

@@ -4,14 +4,15 @@ use wasmtime::component::Component;
 use wasmtime::{Engine, Module};
 use wit_component::ComponentEncoder;
 
-use crate::Kind;
 use crate::error::Fault;
+use crate::plugin::Kind;
 
 const PACKAGE: &str = "bulkhead:plugin/";
 /// Every patch release of the contract is compatible with the others.
 const VERSION_PREFIX: &str = "0.1.";
 
-/// Wraps a core module that carries its WIT world. A component is left as it is.
+/// Turns a core module into a component, using the WIT world that is embedded in it. A component is
+/// returned as it is.
 pub(super) fn as_component(engine: &Engine, wasm: Vec<u8>) -> Result<Vec<u8>, Fault> {
     match wasm.as_slice() {
         [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
@@ -36,11 +37,11 @@ pub(super) fn as_component(engine: &Engine, wasm: Vec<u8>) -> Result<Vec<u8>, Fa
 
 /// The kind of plugin that a component is, going by the names of its exports and imports.
 pub(super) fn kind_of(component: &Component) -> Result<Kind, Fault> {
-    let (shape, engine) = (component.component_type(), component.engine());
-    let exports: Vec<_> = shape.exports(engine).map(|(name, _)| name).collect();
+    let (component_type, engine) = (component.component_type(), component.engine());
+    let exports: Vec<_> = component_type.exports(engine).map(|(name, _)| name).collect();
     let mut kinds = Vec::new();
     for export in &exports {
-        kinds.extend(match our_interface(export)? {
+        kinds.extend(match plugin_interface(export)? {
             Some("filter") => Some(Kind::Filter),
             Some("template") => Some(Kind::Template),
             Some("router") => Some(Kind::Router),
@@ -54,8 +55,8 @@ pub(super) fn kind_of(component: &Component) -> Result<Kind, Fault> {
         )));
     };
 
-    for (import, _) in shape.imports(engine) {
-        let is_offered = match our_interface(import)? {
+    for (import, _) in component_type.imports(engine) {
+        let is_offered = match plugin_interface(import)? {
             Some("types" | "log") => true,
             Some("tokenizer") => kind == Kind::Filter,
             Some(_) => false,
@@ -70,8 +71,8 @@ pub(super) fn kind_of(component: &Component) -> Result<Kind, Fault> {
     Ok(kind)
 }
 
-/// The interface's own name, if it belongs to the plugin contract.
-fn our_interface(name: &str) -> Result<Option<&str>, Fault> {
+/// Gives `filter` for `bulkhead:plugin/filter@0.1.0`, and `None` for an interface of another package.
+fn plugin_interface(name: &str) -> Result<Option<&str>, Fault> {
     let Some(rest) = name.strip_prefix(PACKAGE) else { return Ok(None) };
     match rest.split_once('@') {
         Some((interface, version)) if version.starts_with(VERSION_PREFIX) => Ok(Some(interface)),

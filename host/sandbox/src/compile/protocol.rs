@@ -1,9 +1,8 @@
 //! What the server and its child say to each other, one JSON value a line.
 //!
-//! The server sends an [`Order`] and then the Wasm. The child sends [`Report`]s, and the server
+//! The server sends a [`CompileRequest`] and then the Wasm. The child sends [`ChildMessage`]s, and the server
 //! answers each `Encode` with a list of tokens.
 
-use std::ffi::OsString;
 use std::io::{self, BufRead, Write};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,38 +11,38 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Fault;
-use crate::init::Argument;
-use crate::{Kind, Limits};
+use crate::init::InitArgument;
+use crate::limits::Limits;
+use crate::plugin::Kind;
 
-/// The first argument of a process that is to be the child.
-pub(super) const HELPER_FLAG: &str = "--bulkhead-compile-helper";
+/// The first argument of the child process. The second is an empty file for the machine code.
+pub(super) const COMPILER_FLAG: &str = "--bulkhead-compile-plugin";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct CompileRequest {
     pub(super) digest: String,
     pub(super) wasm_bytes: u64,
     /// The config and argument of `init`. Without them the code is only checked.
-    pub(super) init: Option<(Arc<str>, Argument)>,
+    pub(super) init: Option<(Arc<str>, InitArgument)>,
     pub(super) init_time: Duration,
     pub(super) limits: Limits,
     pub(super) niceness: i32,
-    /// An empty file for the machine code.
-    pub(super) output: OsString,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Report {
+pub(super) enum ChildMessage {
+    /// The plugin's `init` has called `encode`, and only the server has the tokenizer.
     Encode(Vec<u8>),
-    Done(Result<Facts, Fault>),
+    Done(Result<Metadata, Fault>),
 }
 
 /// What the child learned about a plugin.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Facts {
+pub(crate) struct Metadata {
     pub(crate) kind: Kind,
-    /// If not, each instance must call `init` itself.
+    /// Whether the compiled component is a snapshot taken after `init`. If not, each instance calls `init`.
     pub(crate) is_snapshot: bool,
-    /// Its memories and tables after `init`.
+    /// The size of the plugin's memories and tables after `init`.
     pub(crate) memory_bytes: u64,
 }
 

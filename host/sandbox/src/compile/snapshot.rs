@@ -1,48 +1,58 @@
-//! The work of a job: check the code, run `init`, and compile what it leaves. Runs in the child.
+//! The work of a job: check the code, run `init`, and compile a snapshot of the result. Runs in the child.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use wasmtime::component::{Component, ComponentNamedList, Lift};
 use wasmtime_wizer::{ComponentInstanceState, Wizer};
 
 use super::inspect::{as_component, kind_of};
-use super::protocol::{Facts, Order};
-use crate::Encoder;
+use super::protocol::{CompileRequest, Metadata};
 use crate::digest::digest_of;
 use crate::error::Fault;
-use crate::runtime::{Allowance, Instance, Meter, Runtime};
+use crate::runtime::{Instance, InstanceLimits, Meter, Runtime};
+use crate::vocabulary::Encoder;
 
-pub(super) async fn build(order: &Order, wasm: Vec<u8>, encoder: Arc<dyn Encoder>) -> Result<Facts, Fault> {
-    if digest_of(&wasm) != order.digest {
+pub(super) async fn build(
+    request: &CompileRequest,
+    wasm: Vec<u8>,
+    output: &Path,
+    encoder: Arc<dyn Encoder>,
+) -> Result<Metadata, Fault> {
+    if digest_of(&wasm) != request.digest {
         return Err(Fault::internal("its stored file is damaged; upload it again"));
     }
-    let runtime = Runtime::new().map_err(Fault::internal)?;
+    // Only one call runs here, so the executor is sized for one core. Its stacks count against the
+    // memory limit.
+    let runtime = Runtime::new(1).map_err(Fault::internal)?;
     let wasm = as_component(&runtime.engine, wasm)?;
-    let write = |machine_code: Vec<u8>| std::fs::write(&order.output, machine_code).map_err(Fault::internal);
+    let write = |machine_code: Vec<u8>| std::fs::write(output, machine_code).map_err(Fault::internal);
 
-    // Wizer refuses some valid components, such as those that change their tables.
+    // Wizer refuses some valid components, such as those that change their tables, and a snapshot
+    // would lose any host resources. Such plugins are compiled as they are, further down.
     let wizer = Wizer::new();
-    if order.init.is_some()
+    if request.init.is_some()
         && let Ok((context, instrumented)) = wizer.instrument_component(&wasm)
     {
-        let (instance, facts) =
-            initialise(&runtime, &compile(&runtime, &instrumented)?, order, encoder.clone()).await?;
+        let (instance, metadata) =
+            instantiate_and_init(&runtime, &compile(&runtime, &instrumented)?, request, encoder.clone())
+                .await?;
         if !instance.holds_resources() {
-            let mut state = State { instance, error: None };
+            let mut state = WizerInstance { instance, error: None };
             let snapshot = wizer.snapshot_component(&context, &mut state).await;
             if let (Ok(snapshot), None) = (snapshot, state.into_error()) {
                 write(runtime.engine.precompile_component(&snapshot).map_err(uncompilable)?)?;
-                return Ok(Facts { is_snapshot: true, ..facts });
+                return Ok(Metadata { is_snapshot: true, ..metadata });
             }
         }
     }
 
     let component = compile(&runtime, &wasm)?;
-    let (_, facts) = initialise(&runtime, &component, order, encoder).await?;
-    if order.init.is_some() {
+    let (_, metadata) = instantiate_and_init(&runtime, &component, request, encoder).await?;
+    if request.init.is_some() {
         write(component.serialize().map_err(Fault::internal)?)?;
     }
-    Ok(facts)
+    Ok(metadata)
 }
 
 fn compile(runtime: &Runtime, wasm: &[u8]) -> Result<Component, Fault> {
@@ -53,40 +63,43 @@ fn uncompilable(error: wasmtime::Error) -> Fault {
     Fault::Failed(format!("it does not compile: {error:#}"))
 }
 
-/// Instantiates the component, which checks the types of its exports, and runs any `init`.
-async fn initialise(
+/// Instantiates the component, which checks the types of its exports, and runs `init` if the job has one.
+async fn instantiate_and_init(
     runtime: &Runtime,
     component: &Component,
-    order: &Order,
+    request: &CompileRequest,
     encoder: Arc<dyn Encoder>,
-) -> Result<(Instance, Facts), Fault> {
+) -> Result<(Instance, Metadata), Fault> {
     let kind = kind_of(component)?;
     let mismatch = |error| Fault::Failed(format!("it does not fit the world `{kind}-plugin`: {error:#}"));
     let linked = runtime.link(component, kind).map_err(mismatch)?;
 
-    let limits = &order.limits;
-    let allowance =
-        Allowance { base_bytes: 0, growth_bytes: limits.snapshot_bytes(), value_bytes: limits.value_bytes };
+    let limits = &request.limits;
+    let instance_limits = InstanceLimits {
+        base_bytes: 0,
+        growth_bytes: limits.snapshot_bytes(),
+        value_bytes: limits.value_bytes,
+    };
     let meter = Arc::new(Meter::new(limits.log_bytes, Arc::default()));
-    let (init, guest_meter) = (order.init.clone(), meter.clone());
+    let (init, instance_meter) = (request.init.clone(), meter.clone());
     let work = async move {
-        let mut instance = Instance::new(&linked, allowance, guest_meter, Some(encoder)).await?;
+        let mut instance = Instance::new(&linked, instance_limits, instance_meter, Some(encoder)).await?;
         if let Some((config_json, argument)) = init {
             instance.init(&config_json, &argument).await?;
         }
         Ok(instance)
     };
-    let instance = runtime.executor.run("init", order.init_time, meter.clone(), work).await?;
-    Ok((instance, Facts { kind, is_snapshot: false, memory_bytes: meter.memory_bytes() }))
+    let instance = runtime.executor.run("init", request.init_time, meter.clone(), work).await?;
+    Ok((instance, Metadata { kind, is_snapshot: false, memory_bytes: meter.memory_bytes() }))
 }
 
-/// Lets Wizer read an instance. Its trait has no way to fail, so the first error waits here.
-struct State {
+/// Lets Wizer read an instance. Wizer's trait cannot return an error, so the first one is kept here.
+struct WizerInstance {
     instance: Instance,
     error: Option<wasmtime::Error>,
 }
 
-impl State {
+impl WizerInstance {
     async fn read<T: Default>(&mut self, interface: &str, getter: &str) -> T
     where
         (T,): ComponentNamedList + Lift + 'static,
@@ -103,7 +116,7 @@ impl State {
     }
 }
 
-impl ComponentInstanceState for State {
+impl ComponentInstanceState for WizerInstance {
     async fn call_func_ret_list_u8(
         &mut self,
         interface: &str,

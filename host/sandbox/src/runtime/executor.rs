@@ -1,57 +1,55 @@
 //! Shares a few threads among plugin calls, so that no call can hold up another or the model.
 //!
-//! A call is a future that yields at each epoch and is always ready to go on. The [`Queue`] says
-//! which runs next.
+//! A call is a future that yields at each wasmtime epoch. It never waits for I/O, so it can always be
+//! polled again and needs no waker. The [`RunQueue`] decides which call runs next.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 use wasmtime::Engine;
 
-use super::Meter;
-use super::fairness::{Call, EPOCH, End, Queue};
+use super::fairness::{Call, Completion, EPOCH, Idle, RunQueue};
+use super::meter::Meter;
 use crate::error::Fault;
-use crate::{Cause, lock};
+use crate::usage::FailureCause;
 
 pub(crate) struct Executor(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
-    /// Wakes workers.
-    work: Condvar,
-    /// Wakes the thread that counts epochs.
-    activity: Condvar,
+    wake_worker: Condvar,
+    wake_ticker: Condvar,
+    /// Whether a forward pass is running on the CPU.
     contended: AtomicBool,
 }
 
 struct State {
-    queue: Queue,
+    queue: RunQueue,
+    /// Whether the ticker thread is incrementing the epoch, rather than sleeping until a call runs.
     is_ticking: bool,
     is_closed: bool,
 }
 
 impl Executor {
-    pub(super) fn new(engine: Engine) -> io::Result<Executor> {
-        let workers = thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
+    pub(super) fn new(engine: Engine, cores: usize) -> io::Result<Executor> {
+        let queue = RunQueue::new(cores, Instant::now());
+        let workers = queue.workers();
         let executor = Executor(Arc::new(Shared {
-            state: Mutex::new(State {
-                queue: Queue::new(workers, Instant::now()),
-                is_ticking: false,
-                is_closed: false,
-            }),
-            work: Condvar::new(),
-            activity: Condvar::new(),
+            state: Mutex::new(State { queue, is_ticking: false, is_closed: false }),
+            wake_worker: Condvar::new(),
+            wake_ticker: Condvar::new(),
             contended: AtomicBool::new(false),
         }));
         for _ in 0..workers {
             let shared = executor.0.clone();
-            thread::Builder::new().name("plugin".into()).spawn(move || shared.serve())?;
+            thread::Builder::new().name("plugin".into()).spawn(move || shared.run_worker())?;
         }
         let shared = executor.0.clone();
-        thread::Builder::new().name("plugin-epoch".into()).spawn(move || shared.count_epochs(&engine))?;
+        thread::Builder::new().name("plugin-epoch".into()).spawn(move || shared.run_ticker(&engine))?;
         Ok(executor)
     }
 
@@ -64,22 +62,22 @@ impl Executor {
         meter: Arc<Meter>,
         work: impl Future<Output = Result<T, Fault>> + Send + 'static,
     ) -> Result<T, Fault> {
-        let (give, mut returned) = oneshot::channel();
+        let (send_outcome, mut returned) = oneshot::channel();
         let (done, ended) = oneshot::channel();
         let work = Box::pin(async move {
             let outcome = work.await;
-            let end = if outcome.is_ok() { End::Returned } else { End::Failed };
-            _ = give.send(outcome);
-            end
+            let completion = if outcome.is_ok() { Completion::Returned } else { Completion::Failed };
+            _ = send_outcome.send(outcome);
+            completion
         });
-        lock(&self.0.state).queue.push(Call::new(work, limit, meter.clone(), done));
-        self.0.work.notify_one();
+        self.0.state.lock().queue.push(Call::new(work, limit, meter.clone(), done));
+        self.0.wake_worker.notify_one();
 
-        let mut waiter = Waiter { ended, shared: &self.0 };
+        let mut waiter = CancelOnDrop { ended, shared: &self.0 };
         match ((&mut waiter.ended).await, returned.try_recv()) {
-            (Ok(End::Returned | End::Failed), Ok(outcome)) => outcome,
-            (Ok(End::OutOfTime), _) => {
-                meter.note_cause(Cause::Time);
+            (Ok(Completion::Returned | Completion::Failed), Ok(outcome)) => outcome,
+            (Ok(Completion::OutOfTime), _) => {
+                meter.set_failure_cause(FailureCause::Time);
                 Err(Fault::Failed(format!("`{name}` passed its CPU time limit of {limit:?}")))
             }
             _ => Err(Fault::Internal(format!("the host panicked during `{name}`"))),
@@ -87,8 +85,11 @@ impl Executor {
     }
 
     pub(crate) fn set_contended(&self, contended: bool) {
-        // A throttled call wakes within a few epochs, so no one needs to be told.
-        self.0.contended.store(contended, Ordering::Relaxed);
+        // A worker that is holding back a throttled call checks again within a few epochs, so no
+        // worker needs to be woken.
+        if self.0.contended.swap(contended, Ordering::Relaxed) != contended {
+            tracing::debug!(contended, "the throttle on slow plugin calls changed");
+        }
     }
 
     pub(crate) fn is_contended(&self) -> bool {
@@ -98,85 +99,71 @@ impl Executor {
 
 impl Drop for Executor {
     fn drop(&mut self) {
-        lock(&self.0.state).is_closed = true;
-        self.0.work.notify_all();
-        self.0.activity.notify_all();
+        self.0.state.lock().is_closed = true;
+        self.0.wake_worker.notify_all();
+        self.0.wake_ticker.notify_all();
     }
 }
 
-/// Tells a worker when a call is abandoned, so that its memory is not held while it is throttled.
-struct Waiter<'a> {
-    ended: oneshot::Receiver<End>,
+/// Wakes a worker when a call's future is dropped, so that a throttled call frees its memory at once.
+struct CancelOnDrop<'a> {
+    ended: oneshot::Receiver<Completion>,
     shared: &'a Shared,
 }
 
-impl Drop for Waiter<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
         if !self.ended.is_terminated() {
             self.ended.close();
-            let _state = lock(&self.shared.state);
-            self.shared.work.notify_one();
+            // With the lock held, no worker is between looking at the queue and going to sleep.
+            let _state = self.shared.state.lock();
+            self.shared.wake_worker.notify_one();
         }
     }
 }
 
 impl Shared {
-    fn serve(&self) {
-        let mut state = lock(&self.state);
+    fn run_worker(&self) {
+        let mut state = self.state.lock();
         while !state.is_closed {
-            let contended = self.contended.load(Ordering::Relaxed);
-            let call = match state.queue.take_next(contended, Instant::now()) {
-                Ok(call) => call,
-                Err(pause) => {
-                    state = wait(&self.work, state, pause);
-                    continue;
+            let (contended, now) = (self.contended.load(Ordering::Relaxed), Instant::now());
+            match state.queue.take_next(contended, now) {
+                Ok(call) => {
+                    // When throttling lifts, several slow calls may become runnable at once, and
+                    // nothing else would wake the workers that went to sleep meanwhile.
+                    let has_more = state.queue.has_runnable(contended, now);
+                    let was_ticking = std::mem::replace(&mut state.is_ticking, true);
+                    let slice = MutexGuard::unlocked(&mut state, || {
+                        if has_more {
+                            self.wake_worker.notify_one();
+                        }
+                        if !was_ticking {
+                            self.wake_ticker.notify_one();
+                        }
+                        call.run_slice(contended)
+                    });
+                    state.queue.end_slice(slice, Instant::now());
                 }
-            };
-            let must_start_clock = !std::mem::replace(&mut state.is_ticking, true);
-            drop(state);
-            if must_start_clock {
-                self.activity.notify_one();
+                Err(Idle::For(pause)) => _ = self.wake_worker.wait_for(&mut state, pause),
+                Err(Idle::UntilWoken) => self.wake_worker.wait(&mut state),
             }
-            let slice = call.run_slice(contended);
-            state = lock(&self.state);
-            state.queue.settle(slice, Instant::now());
         }
     }
 
-    /// Sleeps while no call runs, so that it does not keep interrupting forward passes.
-    fn count_epochs(&self, engine: &Engine) {
-        let mut state = lock(&self.state);
+    /// Increments the epoch while any call is running. Otherwise it sleeps, so that it does not keep
+    /// interrupting forward passes.
+    fn run_ticker(&self, engine: &Engine) {
+        let mut state = self.state.lock();
         while !state.is_closed {
             if state.is_ticking {
-                drop(state);
-                thread::sleep(EPOCH);
-                engine.increment_epoch();
-                state = lock(&self.state);
+                MutexGuard::unlocked(&mut state, || {
+                    thread::sleep(EPOCH);
+                    engine.increment_epoch();
+                });
                 state.is_ticking = state.queue.is_running();
             } else {
-                state = wait(&self.activity, state, None);
+                self.wake_ticker.wait(&mut state);
             }
         }
     }
-}
-
-fn wait<'a>(
-    signal: &Condvar,
-    state: MutexGuard<'a, State>,
-    timeout: Option<Duration>,
-) -> MutexGuard<'a, State> {
-    match timeout {
-        Some(timeout) => signal.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0,
-        None => signal.wait(state).unwrap_or_else(PoisonError::into_inner),
-    }
-}
-
-/// The CPU time of the calling thread. Unlike the wall clock, it does not count a busy machine
-/// against a plugin.
-#[expect(unsafe_code, reason = "the standard library has no CPU clock")]
-pub(crate) fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a live `timespec`, and the call writes to nothing else.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -1,9 +1,12 @@
-//! Decides which call runs next. It has no threads, and takes the time as an argument.
+//! Decides which plugin call runs next. This module has no threads, and is told the time.
 //!
-//! The call that has used the least CPU goes first. One that passes [`QUICK`] is slow. Slow calls
-//! leave a thread free for the others, and while the model wants the CPU they run up a shared debt
-//! and pause until it is paid. A call that ends slow or fails waits for that too before it answers.
-//! Otherwise its caller could come straight back, and have the CPU a few milliseconds at a time.
+//! The call that has used the least CPU time goes first, and runs for one slice, until the next epoch.
+//! A call that has used more than [`SLOW_AFTER`] is slow. Slow calls always leave one worker free for
+//! the others. While a forward pass is running on the CPU, which is called contention, slow calls are
+//! also throttled: together they get a twelfth of the machine.
+//!
+//! Under contention, a call that ends slow or fails waits out the throttle before it replies too.
+//! Otherwise its caller could come straight back, and take the CPU a few milliseconds at a time.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -13,29 +16,47 @@ use std::time::{Duration, Instant};
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
 
-use super::{Meter, thread_cpu_time};
+use super::cpu_clock::thread_cpu_time;
+use super::meter::Meter;
 
 pub(super) const EPOCH: Duration = Duration::from_millis(1);
-/// Enough for all but the rarest steps of a grammar.
-const QUICK: Duration = Duration::from_millis(3);
-/// Under contention, slow calls run for one part in this many of the time.
-const SLOW_DIVISOR: u32 = 6;
-/// How much quiet time slow calls may save up. It lets a rare one run without a pause.
-const SLOW_CREDIT: Duration = Duration::from_millis(150);
+/// All but the rarest steps of a grammar take less than this.
+const SLOW_AFTER: Duration = Duration::from_millis(3);
+/// Under contention, slow calls together get the machine's CPU time divided by this.
+const SLOW_SHARE_DIVISOR: u32 = 12;
+/// Slow calls may save up their share of this much time, so that a rare slow call is not paused.
+const BURST_WINDOW: Duration = Duration::from_millis(150);
+/// How often a worker that is holding back a throttled call checks whether the contention has ended.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(6);
 
-pub(super) struct Queue {
-    /// In order of arrival. A request has one call here at most for each of its plugins.
+pub(super) struct RunQueue {
+    /// In order of arrival. A request has at most one call here for each of its plugins.
     ready: Vec<Call>,
-    workers: usize,
+    /// At least two, so that even on one core a slow call cannot occupy the only worker.
+    cores: u32,
     running: usize,
     running_slow: usize,
-    /// When slow calls will have paid for the CPU that they have used.
-    slow_resume: Instant,
+    /// Under contention no slow call runs before this time. Each throttled slice pushes it later.
+    throttled_until: Instant,
 }
 
-impl Queue {
-    pub(super) fn new(workers: usize, now: Instant) -> Queue {
-        Queue { ready: Vec::new(), workers, running: 0, running_slow: 0, slow_resume: now }
+/// How long a worker should sleep when no call may run.
+#[derive(Debug)]
+pub(super) enum Idle {
+    For(Duration),
+    UntilWoken,
+}
+
+impl RunQueue {
+    pub(super) fn new(cores: usize, now: Instant) -> RunQueue {
+        let cores = cores.max(2) as u32;
+        RunQueue { ready: Vec::new(), cores, running: 0, running_slow: 0, throttled_until: now }
+    }
+
+    /// How many threads take calls from this queue: one for each of the first eight cores, or one for
+    /// every four cores if that is more.
+    pub(super) fn workers(&self) -> usize {
+        self.cores.min(8).max(self.cores / 4) as usize
     }
 
     pub(super) fn push(&mut self, call: Call) {
@@ -46,132 +67,154 @@ impl Queue {
         self.running > 0
     }
 
-    /// The call to run now, or else how long to wait if nothing happens sooner.
-    pub(super) fn take_next(&mut self, contended: bool, now: Instant) -> Result<Call, Option<Duration>> {
-        let urgency = |(_, call): &(_, &Call)| (!call.is_abandoned(), call.is_slow(), call.used);
-        let (index, call) = self.ready.iter().enumerate().min_by_key(urgency).ok_or(None)?;
-        if call.is_slow() && !call.is_abandoned() {
-            if self.running_slow >= if contended { 1 } else { self.workers - 1 } {
-                return Err(None);
-            }
-            if contended && now < self.slow_resume {
-                // The contention may end first.
-                return Err(Some((self.slow_resume - now).min(EPOCH * SLOW_DIVISOR)));
-            }
-        }
-        self.running += 1;
-        self.running_slow += usize::from(call.is_slow());
-        Ok(self.ready.remove(index))
+    pub(super) fn has_runnable(&self, contended: bool, now: Instant) -> bool {
+        self.next_index(contended, now).is_ok()
     }
 
-    pub(super) fn settle(&mut self, slice: Slice, now: Instant) {
+    /// Takes the call to run now. The worker must report its slice to [`end_slice`](Self::end_slice).
+    pub(super) fn take_next(&mut self, contended: bool, now: Instant) -> Result<Call, Idle> {
+        let call = self.ready.remove(self.next_index(contended, now)?);
+        self.running += 1;
+        self.running_slow += usize::from(call.is_slow());
+        Ok(call)
+    }
+
+    pub(super) fn end_slice(&mut self, slice: Slice, now: Instant) {
         self.running -= 1;
         self.running_slow -= usize::from(slice.was_slow);
-        let oldest_credit = now.checked_sub(SLOW_CREDIT).unwrap_or(now);
-        self.slow_resume = self.slow_resume.max(oldest_credit) + slice.debt * SLOW_DIVISOR;
-        self.ready.extend(slice.rest);
+        let window_start = now.checked_sub(BURST_WINDOW).unwrap_or(now);
+        let pause = slice.throttled_cpu * SLOW_SHARE_DIVISOR / self.cores;
+        self.throttled_until = self.throttled_until.max(window_start) + pause;
+        self.ready.extend(slice.requeued);
+    }
+
+    fn next_index(&self, contended: bool, now: Instant) -> Result<usize, Idle> {
+        // A cancelled call goes first and is never throttled, because running it only frees its memory.
+        let order = |(_, call): &(_, &Call)| (!call.is_cancelled(), call.is_slow(), call.used);
+        let (index, call) = self.ready.iter().enumerate().min_by_key(order).ok_or(Idle::UntilWoken)?;
+        if call.is_slow() && !call.is_cancelled() {
+            if self.running_slow >= self.max_running_slow(contended) {
+                return Err(Idle::UntilWoken);
+            }
+            if contended && now < self.throttled_until {
+                return Err(Idle::For((self.throttled_until - now).min(RECHECK_INTERVAL)));
+            }
+        }
+        Ok(index)
+    }
+
+    /// Under contention, slow calls get only as many workers as they need to use their share.
+    fn max_running_slow(&self, contended: bool) -> usize {
+        if contended { self.cores.div_ceil(SLOW_SHARE_DIVISOR) as usize } else { self.workers() - 1 }
     }
 }
 
+/// One call into a plugin, from when it is queued until its caller has the reply.
 pub(super) struct Call {
     progress: Progress,
+    /// CPU time so far.
     used: Duration,
     limit: Duration,
     meter: Arc<Meter>,
-    done: oneshot::Sender<End>,
+    done: oneshot::Sender<Completion>,
 }
 
 enum Progress {
-    Running(BoxFuture<'static, End>),
-    /// It has ended, but may not answer yet.
-    Held(End),
+    Running(BoxFuture<'static, Completion>),
+    /// The call has ended, but must wait out the throttle before it replies.
+    Finished(Completion),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum End {
+pub(super) enum Completion {
     Returned,
     Failed,
     OutOfTime,
     Panicked,
 }
 
-/// What came of a call's turn.
+/// The result of running a call for one slice.
 pub(super) struct Slice {
-    rest: Option<Call>,
+    /// The call, unless it has replied.
+    requeued: Option<Call>,
     was_slow: bool,
-    debt: Duration,
+    /// The CPU time that counts against the slow calls' share.
+    throttled_cpu: Duration,
 }
 
 impl Call {
     pub(super) fn new(
-        work: BoxFuture<'static, End>,
+        work: BoxFuture<'static, Completion>,
         limit: Duration,
         meter: Arc<Meter>,
-        done: oneshot::Sender<End>,
+        done: oneshot::Sender<Completion>,
     ) -> Call {
         Call { progress: Progress::Running(work), used: Duration::ZERO, limit, meter, done }
     }
 
-    /// Runs to the next epoch.
+    /// Polls the call once, which runs it until it returns or the epoch changes.
     pub(super) fn run_slice(mut self, contended: bool) -> Slice {
-        let (started, is_abandoned) = (thread_cpu_time(), self.is_abandoned());
-        let end = match &mut self.progress {
-            Progress::Running(_) if is_abandoned => Some(End::Failed),
+        let (started, is_cancelled) = (thread_cpu_time(), self.is_cancelled());
+        let completion = match &mut self.progress {
+            Progress::Running(_) if is_cancelled => Some(Completion::Failed),
             Progress::Running(work) => {
                 match catch_unwind(AssertUnwindSafe(|| {
                     work.as_mut().poll(&mut Context::from_waker(Waker::noop()))
                 })) {
                     Ok(Poll::Pending) => None,
-                    Ok(Poll::Ready(end)) => Some(end),
-                    Err(_) => Some(End::Panicked),
+                    Ok(Poll::Ready(completion)) => Some(completion),
+                    Err(_) => Some(Completion::Panicked),
                 }
             }
-            &mut Progress::Held(end) => return self.answer(end, true),
+            &mut Progress::Finished(completion) => return self.reply(completion, true),
         };
-        self.book(thread_cpu_time().saturating_sub(started), end, contended)
+        self.charge(thread_cpu_time().saturating_sub(started), completion, contended)
     }
 
-    fn book(mut self, cpu: Duration, end: Option<End>, contended: bool) -> Slice {
+    /// Adds a slice's CPU time to the call, and decides whether the call replies or is queued again.
+    fn charge(mut self, cpu: Duration, completion: Option<Completion>, contended: bool) -> Slice {
         let was_slow = self.is_slow();
         self.used += cpu;
         self.meter.add_cpu(cpu);
-        let end = end.or((self.used > self.limit).then_some(End::OutOfTime));
-        let debt = match end {
+        let completion = completion.or((self.used > self.limit).then_some(Completion::OutOfTime));
+        let throttled_cpu = match completion {
             _ if !contended => Duration::ZERO,
             _ if self.is_slow() => cpu,
-            None | Some(End::Returned) => Duration::ZERO,
-            // At least an epoch, which stands for the work of the request around it.
+            None | Some(Completion::Returned) => Duration::ZERO,
+            // A quick failure counts too, and as at least an epoch to cover the rest of its request.
             Some(_) => self.used.max(EPOCH),
         };
-        if let Some(end) = end {
-            // This drops the instance, so its memory is free by the time the caller hears.
-            self.progress = Progress::Held(end);
-            if debt.is_zero() {
-                return self.answer(end, was_slow);
+        if let Some(completion) = completion {
+            // This drops the instance, so its memory is free by the time the caller gets the reply.
+            self.progress = Progress::Finished(completion);
+            if throttled_cpu.is_zero() {
+                return self.reply(completion, was_slow);
             }
         }
-        Slice { rest: Some(self), was_slow, debt }
+        Slice { requeued: Some(self), was_slow, throttled_cpu }
     }
 
-    fn answer(self, end: End, was_slow: bool) -> Slice {
-        _ = self.done.send(end);
-        Slice { rest: None, was_slow, debt: Duration::ZERO }
+    fn reply(self, completion: Completion, was_slow: bool) -> Slice {
+        _ = self.done.send(completion);
+        Slice { requeued: None, was_slow, throttled_cpu: Duration::ZERO }
     }
 
     fn is_slow(&self) -> bool {
-        self.used > QUICK || matches!(self.progress, Progress::Held(_))
+        self.used > SLOW_AFTER || matches!(self.progress, Progress::Finished(_))
     }
 
-    fn is_abandoned(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         self.done.is_closed()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
 
-    fn enqueue(queue: &mut Queue, used: Duration) -> oneshot::Receiver<End> {
+    fn enqueue(queue: &mut RunQueue, used: Duration) -> oneshot::Receiver<Completion> {
         let (done, ended) = oneshot::channel();
         let call = Call::new(
             Box::pin(std::future::pending()),
@@ -183,22 +226,39 @@ mod tests {
         ended
     }
 
-    /// The percentage of one thread that goes to four callers who never pause, if each slice of
-    /// their calls takes `cpu` and comes to `end`.
-    fn share_percent(cpu: Duration, end: Option<End>, contended: bool) -> u128 {
+    /// Simulates every worker of a machine with `cores`, and more callers than workers who never pause.
+    /// Each slice takes `cpu` and ends in `completion`. Returns the calls' share, in percent of one core.
+    fn share_percent(cores: usize, cpu: Duration, completion: Option<Completion>, contended: bool) -> u128 {
         let start = Instant::now();
-        let (mut queue, mut now, mut total) = (Queue::new(2, start), start, Duration::ZERO);
-        let mut callers: Vec<_> = (0..4).map(|_| enqueue(&mut queue, Duration::ZERO)).collect();
-        while now < start + Duration::from_secs(100) {
-            match queue.take_next(contended, now) {
-                Ok(call @ Call { progress: Progress::Held(_), .. }) => {
-                    queue.settle(call.run_slice(contended), now)
+        let (mut queue, mut now, mut total) = (RunQueue::new(cores, start), start, Duration::ZERO);
+        let mut callers: Vec<_> =
+            (0..=queue.workers()).map(|_| enqueue(&mut queue, Duration::ZERO)).collect();
+        // Every slice takes equally long, so the slices end in the order in which they began.
+        let mut running = VecDeque::new();
+        // The first second is left out, since every call is quick at first.
+        let warm = start + Duration::from_secs(1);
+        let measured = warm..warm + cpu * 4000;
+        while now < measured.end {
+            let next = if running.len() < queue.workers() {
+                queue.take_next(contended, now)
+            } else {
+                Err(Idle::UntilWoken)
+            };
+            match next {
+                Ok(call @ Call { progress: Progress::Finished(_), .. }) => {
+                    queue.end_slice(call.run_slice(contended), now)
                 }
-                Ok(call) => {
-                    (now, total) = (now + cpu, total + cpu);
-                    queue.settle(call.book(cpu, end, contended), now);
+                Ok(call) => running.push_back((now + cpu, call)),
+                Err(Idle::For(pause)) if running.front().is_none_or(|&(ends, _)| now + pause < ends) => {
+                    now += pause
                 }
-                Err(pause) => now += pause.expect("a throttled call has a time to resume"),
+                Err(_) => {
+                    let call;
+                    (now, call) =
+                        running.pop_front().expect("a worker sleeps for good only while another runs");
+                    total += if measured.contains(&now) { cpu } else { Duration::ZERO };
+                    queue.end_slice(call.charge(cpu, completion, contended), now);
+                }
             }
             for caller in &mut callers {
                 if caller.try_recv().is_ok() {
@@ -206,34 +266,59 @@ mod tests {
                 }
             }
         }
-        total.as_micros() * 100 / (now - start).as_micros()
+        total.as_micros() * 100 / (measured.end - measured.start).as_micros()
     }
 
+    const ENDLESS: (Duration, Option<Completion>) = (EPOCH, None);
+    const SLOW: (Duration, Option<Completion>) = (SLOW_AFTER.saturating_mul(5), Some(Completion::Returned));
+    const FAILING: (Duration, Option<Completion>) = (SLOW_AFTER, Some(Completion::Failed));
+
     #[test]
-    fn endless_slow_and_failing_calls_share_a_sixth_of_a_thread_under_contention() {
-        for (cpu, end) in [(EPOCH, None), (QUICK * 5, Some(End::Returned)), (QUICK, Some(End::Failed))] {
-            assert_eq!(share_percent(cpu, end, true), 16, "{cpu:?} {end:?}");
-            assert_eq!(share_percent(cpu, end, false), 100, "{cpu:?} {end:?}");
+    fn under_contention_endless_slow_and_failing_calls_share_a_twelfth_of_the_cores() {
+        for (cores, percent) in [(1, 16), (2, 16), (16, 133), (64, 533)] {
+            for (cpu, completion) in [ENDLESS, SLOW, FAILING] {
+                assert_eq!(
+                    share_percent(cores, cpu, completion, true),
+                    percent,
+                    "{cores} {cpu:?} {completion:?}"
+                );
+            }
         }
-        assert_eq!(share_percent(QUICK, Some(End::Returned), true), 100);
     }
 
     #[test]
-    fn a_new_call_passes_slow_ones_which_leave_it_a_thread() {
+    fn without_contention_nothing_is_throttled_but_slow_calls_leave_a_worker_free() {
+        for (cores, workers) in [(1, 2), (2, 2), (16, 8), (64, 16)] {
+            let share = |(cpu, completion)| share_percent(cores, cpu, completion, false);
+            // The slow and failing calls here end within their first slice, so they never count as slow.
+            assert_eq!([ENDLESS, SLOW, FAILING].map(share), [workers - 1, workers, workers].map(|n| n * 100));
+        }
+    }
+
+    #[test]
+    fn quick_calls_are_never_throttled() {
+        for (cores, workers) in [(1, 2), (2, 2), (16, 8), (64, 16)] {
+            let share = share_percent(cores, SLOW_AFTER, Some(Completion::Returned), true);
+            assert_eq!(share, workers * 100);
+        }
+    }
+
+    #[test]
+    fn a_new_call_passes_slow_ones_which_leave_it_a_worker() {
         let now = Instant::now();
-        let mut queue = Queue::new(2, now);
-        let _slow = [enqueue(&mut queue, QUICK * 3), enqueue(&mut queue, QUICK * 2)];
-        assert_eq!(queue.take_next(false, now).unwrap().used, QUICK * 2);
+        let mut queue = RunQueue::new(2, now);
+        let _slow = [enqueue(&mut queue, SLOW_AFTER * 3), enqueue(&mut queue, SLOW_AFTER * 2)];
+        assert_eq!(queue.take_next(false, now).unwrap().used, SLOW_AFTER * 2);
         assert!(queue.take_next(false, now).is_err());
         let _quick = enqueue(&mut queue, Duration::ZERO);
         assert_eq!(queue.take_next(true, now).unwrap().used, Duration::ZERO);
     }
 
     #[test]
-    fn an_abandoned_call_is_collected_while_throttled() {
+    fn a_cancelled_call_is_dropped_while_throttled() {
         let now = Instant::now();
-        let mut queue = Queue { slow_resume: now + Duration::from_secs(1), ..Queue::new(2, now) };
-        let caller = enqueue(&mut queue, QUICK * 2);
+        let mut queue = RunQueue { throttled_until: now + Duration::from_secs(1), ..RunQueue::new(2, now) };
+        let caller = enqueue(&mut queue, SLOW_AFTER * 2);
         assert!(queue.take_next(true, now).is_err());
         drop(caller);
         assert!(queue.take_next(true, now).is_ok());

@@ -1,29 +1,30 @@
-//! One instance of a plugin. Its methods must be run by the [`Executor`](super::Executor).
+//! One instance of a plugin. Its futures yield at each epoch, and must be run by the executor.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use tokio::sync::OwnedSemaphorePermit;
 use wasmtime::component::{ComponentNamedList, Lift};
 use wasmtime::{Store, Trap};
 
-use super::guest::Guest;
-use super::{Allowance, ExportIndices, Linked, Meter, wasi, wit};
+use super::host_state::{HostState, InstanceLimits};
+use super::linked::{ExportIndices, LinkedComponent};
+use super::meter::Meter;
+use super::{wasi, wit};
 use crate::error::Fault;
-use crate::init::Argument;
-use crate::{
-    Cause, Decision, Encoder, Ending, FilterRequest, Prompt, RouterModel, RouterRequest, TemplateRequest,
-    Token,
-};
+use crate::init::InitArgument;
+use crate::types::{Decision, Ending, FilterRequest, Prompt, RouterModel, RouterRequest, TemplateRequest};
+use crate::usage::FailureCause;
+use crate::vocabulary::{Encoder, Token};
 
-/// Each takes about eight of the 65,530 mappings that Linux gives a process.
-const MAX_INSTANCES: usize = 4096;
+/// An instance takes about eight of the 65,530 memory mappings that Linux allows a process.
+pub(super) const MAX_INSTANCES: usize = 4096;
 
 pub(crate) struct Instance {
-    store: Store<Guest>,
+    store: Store<HostState>,
     component: wasmtime::component::Instance,
     exports: Exports,
-    /// Last, so that an instance is counted until its memory is gone.
-    _place: Place,
+    /// Declared last, so that the permit is released only after the store has freed its memory.
+    _permit: OwnedSemaphorePermit,
 }
 
 enum Exports {
@@ -34,20 +35,24 @@ enum Exports {
 
 impl Instance {
     pub(crate) async fn new(
-        linked: &Linked,
-        allowance: Allowance,
+        linked: &LinkedComponent,
+        limits: InstanceLimits,
         meter: Arc<Meter>,
         encoder: Option<Arc<dyn Encoder>>,
     ) -> Result<Instance, Fault> {
-        let _place = Place::take(&linked.instances)?;
-        let mut store = Store::new(linked.pre.engine(), Guest { allowance, meter, encoder, wasi: None });
-        store.limiter(|guest| guest);
-        store.set_hostcall_fuel(allowance.value_bytes as usize);
+        let _permit = linked
+            .instance_permits
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| Fault::Busy(format!("{MAX_INSTANCES} instances are running; try again soon")))?;
+        let mut store = Store::new(linked.pre.engine(), HostState { limits, meter, encoder, wasi: None });
+        store.limiter(|state| state);
+        store.set_hostcall_fuel(limits.value_bytes as usize);
         store.set_max_component_handles(wasi::MAX_HANDLES);
         store.epoch_deadline_async_yield_and_update(1);
 
         let instantiated = async {
-            let component = linked.pre.instantiate_async(fresh_slice(&mut store)).await?;
+            let component = linked.pre.instantiate_async(with_new_deadline(&mut store)).await?;
             let exports = match &linked.exports {
                 ExportIndices::Filter(indices) => Exports::Filter(indices.load(&mut store, &component)?),
                 ExportIndices::Template(indices) => Exports::Template(indices.load(&mut store, &component)?),
@@ -56,64 +61,69 @@ impl Instance {
             Ok((component, exports))
         };
         match instantiated.await {
-            Ok((component, exports)) => Ok(Instance { store, component, exports, _place }),
+            Ok((component, exports)) => Ok(Instance { store, component, exports, _permit }),
             Err(error) => {
-                store.data().meter.note_cause(Cause::Trap);
-                Err(Fault::Failed(format!("it cannot be instantiated: {}", cause(&error, store.data()))))
+                store.data().meter.set_failure_cause(FailureCause::Trap);
+                Err(Fault::Failed(format!(
+                    "it cannot be instantiated: {}",
+                    describe_trap(&error, store.data())
+                )))
             }
         }
     }
 
-    /// The config is the owner's, so whatever goes wrong here is not the caller's fault.
-    pub(crate) async fn init(&mut self, config_json: &str, argument: &Argument) -> Result<(), Fault> {
-        let store = fresh_slice(&mut self.store);
+    /// The config comes from the plugin's owner, so even `invalid-params` is not the caller's fault here.
+    pub(crate) async fn init(&mut self, config_json: &str, argument: &InitArgument) -> Result<(), Fault> {
+        let store = with_new_deadline(&mut self.store);
         let returned = match (&self.exports, argument) {
-            (Exports::Filter(filter), Argument::Filter(vocabulary)) => {
+            (Exports::Filter(filter), InitArgument::Filter(vocabulary)) => {
                 filter.call_init(store, config_json, &wit::vocabulary(vocabulary)).await
             }
-            (Exports::Template(template), Argument::Template(model)) => {
+            (Exports::Template(template), InitArgument::Template(model)) => {
                 template.call_init(store, config_json, &wit::template_model(model)).await
             }
-            (Exports::Router(router), Argument::Router) => router.call_init(store, config_json).await,
-            _ => return Err(lacks("an `init` for this argument")),
+            (Exports::Router(router), InitArgument::Router) => router.call_init(store, config_json).await,
+            _ => return Err(missing_export("an `init` for this argument")),
         };
         if !matches!(returned, Ok(Ok(()))) {
-            self.store.data().meter.note_cause(Cause::Init);
+            self.store.data().meter.set_failure_cause(FailureCause::Init);
         }
-        self.outcome(returned).map_err(|fault| match fault {
+        self.flatten(returned).map_err(|fault| match fault {
             Fault::Invalid(cause) | Fault::Failed(cause) => Fault::Failed(format!("in `init`: {cause}")),
             fault => fault,
         })
     }
 
     pub(crate) async fn start(&mut self, request: FilterRequest) -> Result<(), Fault> {
-        let Exports::Filter(filter) = &self.exports else { return Err(lacks("`start`")) };
-        let returned = filter.call_start(fresh_slice(&mut self.store), &wit::filter_request(request)).await;
-        self.outcome(returned)
+        let Exports::Filter(filter) = &self.exports else { return Err(missing_export("`start`")) };
+        let returned =
+            filter.call_start(with_new_deadline(&mut self.store), &wit::filter_request(request)).await;
+        self.flatten(returned)
     }
 
     pub(crate) async fn step(&mut self, appended: &[Token]) -> Result<wit::filter::Constraint, Fault> {
-        let Exports::Filter(filter) = &self.exports else { return Err(lacks("`step`")) };
-        let returned = filter.call_step(fresh_slice(&mut self.store), appended).await;
-        self.outcome(returned)
+        let Exports::Filter(filter) = &self.exports else { return Err(missing_export("`step`")) };
+        let returned = filter.call_step(with_new_deadline(&mut self.store), appended).await;
+        self.flatten(returned)
     }
 
-    /// The inner result is the filter's own answer.
+    /// The outer error is a trap. The inner result is what the filter returned.
     pub(crate) async fn finish(
         &mut self,
         appended: &[Token],
         ending: Ending,
     ) -> Result<Result<(), Fault>, Fault> {
-        let Exports::Filter(filter) = &self.exports else { return Err(lacks("`finish`")) };
-        let returned = filter.call_finish(fresh_slice(&mut self.store), appended, wit::ending(ending)).await;
-        if returned.is_ok() { Ok(self.outcome(returned)) } else { self.outcome(returned).map(Ok) }
+        let Exports::Filter(filter) = &self.exports else { return Err(missing_export("`finish`")) };
+        let returned =
+            filter.call_finish(with_new_deadline(&mut self.store), appended, wit::ending(ending)).await;
+        if returned.is_ok() { Ok(self.flatten(returned)) } else { self.flatten(returned).map(Ok) }
     }
 
     pub(crate) async fn render(&mut self, request: TemplateRequest) -> Result<Prompt, Fault> {
-        let Exports::Template(template) = &self.exports else { return Err(lacks("`render`")) };
+        let Exports::Template(template) = &self.exports else { return Err(missing_export("`render`")) };
         let returned =
-            template.call_render(fresh_slice(&mut self.store), &wit::template_request(request)).await;
-        self.outcome(returned).map(wit::prompt)
+            template.call_render(with_new_deadline(&mut self.store), &wit::template_request(request)).await;
+        self.flatten(returned).map(wit::prompt)
     }
 
     pub(crate) async fn route(
@@ -121,20 +131,21 @@ impl Instance {
         request: RouterRequest,
         models: Vec<RouterModel>,
     ) -> Result<Decision, Fault> {
-        let Exports::Router(router) = &self.exports else { return Err(lacks("`route`")) };
+        let Exports::Router(router) = &self.exports else { return Err(missing_export("`route`")) };
         let models: Vec<_> = models.into_iter().map(wit::router_model).collect();
-        let returned =
-            router.call_route(fresh_slice(&mut self.store), &wit::router_request(request), &models).await;
-        self.outcome(returned).map(wit::decision)
+        let returned = router
+            .call_route(with_new_deadline(&mut self.store), &wit::router_request(request), &models)
+            .await;
+        self.flatten(returned).map(wit::decision)
     }
 
-    /// Whether it holds host resources, which a snapshot of its memory would lose.
+    /// Whether the instance holds host resources, which a snapshot of its memory would lose.
     pub(crate) fn holds_resources(&self) -> bool {
-        self.store.data().wasi.as_ref().is_some_and(|wasi| !wasi.table.is_empty())
+        self.store.data().wasi.as_ref().is_some_and(|wasi| wasi.holds_resources())
     }
 
     /// Calls one of the getters that Wizer adds. They run none of the plugin's code, and may return
-    /// a whole memory.
+    /// a whole memory, so the limit on values is lifted.
     pub(crate) async fn read_state<T>(&mut self, interface: &str, getter: &str) -> wasmtime::Result<T>
     where
         (T,): ComponentNamedList + Lift + 'static,
@@ -148,58 +159,42 @@ impl Instance {
         Ok(component.get_typed_func::<(), (T,)>(&mut *store, index)?.call_async(store, ()).await?.0)
     }
 
-    fn outcome<T>(&self, returned: wasmtime::Result<Result<T, wit::types::Error>>) -> Result<T, Fault> {
+    /// Turns a trap or an error that the plugin returned into a [`Fault`], and records its cause.
+    fn flatten<T>(&self, returned: wasmtime::Result<Result<T, wit::types::Error>>) -> Result<T, Fault> {
         let failed = |cause, message| {
-            self.store.data().meter.note_cause(cause);
+            self.store.data().meter.set_failure_cause(cause);
             Err(Fault::Failed(message))
         };
         match returned {
             Ok(Ok(value)) => Ok(value),
             Ok(Err(wit::types::Error::InvalidParams(message))) => Err(Fault::Invalid(message)),
-            Ok(Err(wit::types::Error::Failed(message))) => failed(Cause::Error, message),
-            Err(error) => failed(Cause::Trap, cause(&error, self.store.data())),
+            Ok(Err(wit::types::Error::Failed(message))) => failed(FailureCause::Error, message),
+            Err(error) => failed(FailureCause::Trap, describe_trap(&error, self.store.data())),
         }
     }
 }
 
-/// One in the count of live instances.
-struct Place(Arc<AtomicUsize>);
-
-impl Place {
-    fn take(instances: &Arc<AtomicUsize>) -> Result<Place, Fault> {
-        let place = Place(instances.clone());
-        if instances.fetch_add(1, Ordering::Relaxed) >= MAX_INSTANCES {
-            return Err(Fault::Busy(format!("{MAX_INSTANCES} instances are running; try again soon")));
-        }
-        Ok(place)
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-/// Epochs pass while an instance is idle, and must not make its next call yield at once.
-fn fresh_slice(store: &mut Store<Guest>) -> &mut Store<Guest> {
+/// Epochs pass while an instance is idle, so without a new deadline its next call would yield at once.
+fn with_new_deadline(store: &mut Store<HostState>) -> &mut Store<HostState> {
     store.set_epoch_deadline(1);
     store
 }
 
-fn lacks(function: &str) -> Fault {
+fn missing_export(function: &str) -> Fault {
     Fault::Invalid(format!("it is not the kind of plugin that has {function}"))
 }
 
 /// Says why a call did not return, in words for the plugin's author.
-fn cause(error: &wasmtime::Error, guest: &Guest) -> String {
+fn describe_trap(error: &wasmtime::Error, state: &HostState) -> String {
     let text = format!("{error:#}");
     match error.downcast_ref::<Trap>() {
-        Some(Trap::UnreachableCodeReached) => guest.meter.panic().map_or(text, |panic| format!("it {panic}")),
+        Some(Trap::UnreachableCodeReached) => {
+            state.meter.panic_message().map_or(text, |panic| format!("it {panic}"))
+        }
         Some(Trap::StackOverflow) => "it overflowed its stack".into(),
         // Wasmtime's type for this error is private.
         _ if text.contains("fuel allocated for hostcalls") => {
-            format!("it gave the host a value over the limit of {} bytes", guest.allowance.value_bytes)
+            format!("it gave the host a value over the limit of {} bytes", state.limits.value_bytes)
         }
         _ => text,
     }

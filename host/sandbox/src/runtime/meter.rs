@@ -1,19 +1,19 @@
-//! What an instance has used. It is kept outside the instance, so it outlives a failure.
+//! What an instance has used. The meter is kept outside the `Store`, so it outlives a trap.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::error::clip;
-use crate::totals::Account;
-use crate::{Cause, lock};
+use parking_lot::Mutex;
+
+use crate::error::truncate_message;
+use crate::usage::{FailureCause, SharedTotals};
 
 /// What a line costs besides its text, so that empty lines fill the log too.
 const LINE_OVERHEAD_BYTES: usize = size_of::<String>();
 
 pub(crate) struct Meter {
     readings: Mutex<Readings>,
-    /// Added to at once, so that it also counts a call that is abandoned.
-    account: Account,
+    /// The plugin's totals. They are updated as the instance runs, so that a cancelled call counts too.
+    totals: SharedTotals,
 }
 
 #[derive(Default)]
@@ -21,70 +21,72 @@ struct Readings {
     cpu: Duration,
     memory_bytes: u64,
     log: Vec<String>,
-    log_room_bytes: usize,
-    /// Kept apart, so that a full log does not hide why a plugin trapped.
-    panic: Option<String>,
-    cause: Option<Cause>,
+    log_available_bytes: usize,
+    /// Kept apart from the log, so that a full log does not hide why a plugin trapped.
+    panic_message: Option<String>,
+    cause: Option<FailureCause>,
 }
 
 impl Meter {
-    pub(crate) fn new(log_bytes: u64, account: Account) -> Meter {
-        lock(&account).instances += 1;
+    pub(crate) fn new(log_bytes: u64, totals: SharedTotals) -> Meter {
+        totals.lock().instances += 1;
         Meter {
-            readings: Mutex::new(Readings { log_room_bytes: log_bytes as usize, ..Readings::default() }),
-            account,
+            readings: Mutex::new(Readings { log_available_bytes: log_bytes as usize, ..Readings::default() }),
+            totals,
         }
     }
 
     pub(crate) fn cpu(&self) -> Duration {
-        lock(&self.readings).cpu
+        self.readings.lock().cpu
     }
 
     /// Wasm memory never shrinks, so this is the peak too.
     pub(crate) fn memory_bytes(&self) -> u64 {
-        lock(&self.readings).memory_bytes
+        self.readings.lock().memory_bytes
     }
 
     pub(crate) fn log(&self) -> Vec<String> {
-        lock(&self.readings).log.clone()
+        self.readings.lock().log.clone()
     }
 
-    pub(super) fn panic(&self) -> Option<String> {
-        lock(&self.readings).panic.clone()
+    pub(super) fn panic_message(&self) -> Option<String> {
+        self.readings.lock().panic_message.clone()
     }
 
     pub(super) fn add_cpu(&self, cpu: Duration) {
-        lock(&self.readings).cpu += cpu;
-        lock(&self.account).cpu += cpu;
+        self.readings.lock().cpu += cpu;
+        self.totals.lock().cpu += cpu;
     }
 
     pub(super) fn set_memory_bytes(&self, bytes: u64) {
-        lock(&self.readings).memory_bytes = bytes;
-        let mut totals = lock(&self.account);
+        self.readings.lock().memory_bytes = bytes;
+        let mut totals = self.totals.lock();
         totals.peak_bytes = totals.peak_bytes.max(bytes);
     }
 
-    /// The first cause stands, since passing the memory limit ends in a trap too.
-    pub(super) fn note_cause(&self, cause: Cause) {
-        lock(&self.readings).cause.get_or_insert(cause);
+    /// Only the first cause is kept, since exceeding the memory limit also ends in a trap.
+    pub(super) fn set_failure_cause(&self, cause: FailureCause) {
+        self.readings.lock().cause.get_or_insert(cause);
     }
 
-    /// A call that failed with no cause noted did return, so its value was at fault.
+    /// Adds a failure to the plugin's totals. If no cause was set, the call did return, so the value
+    /// that it returned must have been invalid.
     pub(crate) fn count_failure(&self) {
-        let cause = lock(&self.readings).cause.unwrap_or(Cause::Output);
-        lock(&self.account).count_failure(cause);
+        let cause = self.readings.lock().cause.unwrap_or(FailureCause::Output);
+        self.totals.lock().count_failure(cause);
     }
 
     pub(super) fn write_log(&self, line: String) {
-        let mut readings = lock(&self.readings);
-        if let Some(room_bytes) = readings.log_room_bytes.checked_sub(LINE_OVERHEAD_BYTES) {
-            let kept = &line[..line.floor_char_boundary(room_bytes)];
+        let mut readings = self.readings.lock();
+        if let Some(available_bytes) = readings.log_available_bytes.checked_sub(LINE_OVERHEAD_BYTES) {
+            let kept = &line[..line.floor_char_boundary(available_bytes)];
             tracing::debug!(line = ?kept, "plugin log");
-            readings.log_room_bytes = room_bytes.saturating_sub(line.len());
+            readings.log_available_bytes = available_bytes.saturating_sub(line.len());
             readings.log.push(kept.to_owned());
         }
+        // The SDK's panic hook logs the message just before the plugin traps.
         if line.starts_with("panicked") {
-            readings.panic = Some(clip(line));
+            readings.panic_message = Some(truncate_message(line));
         }
     }
 }

@@ -1,56 +1,49 @@
 //! Wasmtime, configured so that an instance is limited, interruptible and cheap to make.
 
+mod cpu_clock;
 mod executor;
 mod fairness;
-mod guest;
+mod host_state;
 mod instance;
+mod linked;
 mod meter;
 mod wasi;
 pub(crate) mod wit;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
+use tokio::sync::Semaphore;
+use wasmtime::component::{Component, HasSelf, Linker};
 use wasmtime::{Config, Engine};
 
-pub(crate) use self::executor::{Executor, thread_cpu_time};
-pub(crate) use self::guest::Allowance;
-use self::guest::Guest;
+pub(crate) use self::cpu_clock::thread_cpu_time;
+use self::executor::Executor;
+use self::host_state::HostState;
+pub(crate) use self::host_state::InstanceLimits;
 pub(crate) use self::instance::Instance;
+use self::instance::MAX_INSTANCES;
+pub(crate) use self::linked::LinkedComponent;
 pub(crate) use self::meter::Meter;
-use crate::Kind;
+use crate::plugin::Kind;
 
 const WASM_STACK_BYTES: usize = 512 << 10;
-/// Host calls, such as the tokenizer, run on what the guest leaves of this.
+/// Holds the Wasm stack. Host functions, such as the tokenizer, run on the rest of it.
 const FIBER_STACK_BYTES: usize = 1 << 20;
 /// What an instance can make resident besides its memories and tables: its stack, its handles
 /// and wasmtime's records of it.
-pub(crate) const OVERHEAD_BYTES: u64 = FIBER_STACK_BYTES as u64 + (256 << 10);
+pub(crate) const INSTANCE_OVERHEAD_BYTES: u64 = FIBER_STACK_BYTES as u64 + (256 << 10);
 
 pub(crate) struct Runtime {
     pub(crate) engine: Engine,
     pub(crate) executor: Executor,
-    linker: Linker<Guest>,
-    instances: Arc<AtomicUsize>,
-}
-
-/// A component with its imports resolved and its exports found.
-pub(crate) struct Linked {
-    pre: InstancePre<Guest>,
-    exports: ExportIndices,
-    instances: Arc<AtomicUsize>,
-}
-
-enum ExportIndices {
-    Filter(wit::filter::GuestIndices),
-    Template(wit::template::GuestIndices),
-    Router(wit::router::GuestIndices),
+    linker: Linker<HostState>,
+    instance_permits: Arc<Semaphore>,
 }
 
 impl Runtime {
-    pub(crate) fn new() -> wasmtime::Result<Runtime> {
+    /// `cores` decides how many threads run plugins, and how much CPU time slow calls get.
+    pub(crate) fn new(cores: usize) -> wasmtime::Result<Runtime> {
         let mut config = Config::new();
         config
             .epoch_interruption(true)
@@ -65,27 +58,26 @@ impl Runtime {
         let engine = Engine::new(&config)?;
 
         let mut linker = Linker::new(&engine);
-        wit::Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |guest| guest)?;
+        wit::Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         wasi::add_to_linker(&mut linker)?;
-        Ok(Runtime { executor: Executor::new(engine.clone())?, engine, linker, instances: Arc::default() })
+        Ok(Runtime {
+            executor: Executor::new(engine.clone(), cores)?,
+            engine,
+            linker,
+            instance_permits: Arc::new(Semaphore::new(MAX_INSTANCES)),
+        })
     }
 
-    pub(crate) fn link(&self, component: &Component, kind: Kind) -> wasmtime::Result<Linked> {
-        let pre = self.linker.instantiate_pre(component)?;
-        let exports = match kind {
-            Kind::Filter => ExportIndices::Filter(wit::filter::GuestIndices::new(&pre)?),
-            Kind::Template => ExportIndices::Template(wit::template::GuestIndices::new(&pre)?),
-            Kind::Router => ExportIndices::Router(wit::router::GuestIndices::new(&pre)?),
-        };
-        Ok(Linked { pre, exports, instances: self.instances.clone() })
+    pub(crate) fn link(&self, component: &Component, kind: Kind) -> wasmtime::Result<LinkedComponent> {
+        LinkedComponent::new(self.linker.instantiate_pre(component)?, kind, self.instance_permits.clone())
     }
 
     pub(crate) fn instances(&self) -> usize {
-        self.instances.load(Ordering::Relaxed)
+        MAX_INSTANCES - self.instance_permits.available_permits()
     }
 
-    /// Changes when this engine could not load what an earlier one compiled.
-    pub(crate) fn compatibility(&self) -> u64 {
+    /// Differs between two wasmtime engines if one cannot load the other's machine code.
+    pub(crate) fn compatibility_hash(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.engine.precompile_compatibility_hash().hash(&mut hasher);
         hasher.finish()

@@ -3,14 +3,16 @@
 pub(crate) use self::generated::Plugin;
 pub(crate) use self::generated::bulkhead::plugin::{log, tokenizer, types};
 pub(crate) use self::generated::exports::bulkhead::plugin::{filter, router, template};
-use crate::{
+use crate::init::TemplateModel;
+use crate::types::{
     Decision, Ending, FilterRequest, Message, Prompt, Residency, RouterModel, RouterRequest, Segment,
-    TemplateModel, TemplateRequest, ToolCall, Vocabulary,
+    TemplateRequest, ToolCall,
 };
+use crate::vocabulary::Vocabulary;
 
 mod generated {
-    // The union of the three worlds, so that they share their types. Exports are found one
-    // interface at a time.
+    // The bindings are generated for the union of the three worlds, so that all three share their
+    // types. No plugin implements the union, so exports are looked up one interface at a time.
     wasmtime::component::bindgen!({
         path: "wit",
         inline: "package bulkhead:host;
@@ -25,7 +27,8 @@ mod generated {
     });
 }
 
-/// No record has gained a field yet.
+/// `extra-json` lets a later release add fields to a record without breaking old plugins. None has
+/// been added to these records yet.
 fn no_extras() -> String {
     "{}".into()
 }

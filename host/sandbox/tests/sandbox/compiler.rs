@@ -8,13 +8,10 @@ use bulkhead_sandbox::{Code, Config, Init, Kind, Limits, Plugin, Sandbox};
 use serde_json::json;
 use tempfile::TempDir;
 
-#[path = "../../../../tests/plugins/costly.rs"]
-mod costly;
-
 use crate::common::{built, builtin_file, file_of};
 use crate::fixtures::*;
 use crate::model::{MODEL, filter_request};
-use crate::{assert_error, trials};
+use crate::{assert_error, costly, trials};
 
 trials! {
     quick: [
@@ -113,7 +110,7 @@ async fn a_snapshot_is_found_after_a_restart_unless_it_was_cut_short() {
     let (dir, split) = (TempDir::new().unwrap(), builtin("split"));
     private_cache(&dir, Limits::default()).prepare_in_background(&split, Init::Router).await;
 
-    // No child could finish in this time, so only the cache can answer.
+    // With no time to compile, only the cache can answer.
     let restart = async || {
         let sandbox = private_cache(&dir, Limits { compile_time: Duration::ZERO, ..Limits::default() });
         route(&sandbox, sandbox.builtin("split").unwrap(), json!({"weights": {"a": 1}}), None, 0).await

@@ -21,6 +21,7 @@ trials! {
     ],
 }
 
+/// What every kind of rogue plugin can be told to do, and part of the error that must follow.
 const ACTS: &[(&str, &str)] = &[
     ("loop", "CPU time limit"),
     ("hog", "memory limit of 8388608"),
@@ -37,7 +38,8 @@ const ACTS: &[(&str, &str)] = &[
     ("handle-flood", "resource table"),
 ];
 
-/// A sandbox of its own, so that its instances can be counted.
+/// Gives a new sandbox, so that its instances can be counted, and the plugin with tight limits and
+/// with the default ones.
 async fn rogue(name: &str) -> (Sandbox, Plugin, Plugin) {
     let sandbox = Sandbox::new(config()).unwrap();
     let limits = PluginLimits { memory_bytes: Some(8 << 20), start_ms: Some(100), step_ms: Some(100) };
@@ -160,6 +162,6 @@ async fn an_honest_call_finishes_beside_endless_ones_which_stop_when_dropped() {
     assert_eq!(sandbox.instances(), 13);
     loops.iter().for_each(|task| task.abort());
     while sandbox.instances() > 1 {
-        tokio::time::sleep(Duration::from_millis(1)).await;
+        tokio::task::yield_now().await;
     }
 }

@@ -1,11 +1,11 @@
-//! What goes into a call and what comes out, as `wit/plugin.wit` defines it.
+//! The arguments and results of a plugin's functions, which mirror the types in `wit/plugin.wit`.
 
-use std::time::Duration;
+use std::collections::HashSet;
 
 use serde::Deserialize;
 
-use crate::Token;
-use crate::error::{Fault, clip};
+use crate::error::{Fault, truncate_message};
+use crate::vocabulary::Token;
 
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -34,7 +34,7 @@ pub struct ToolCall {
     pub id: String,
     /// The tool's name.
     pub name: String,
-    /// As the model wrote them, so not always valid JSON.
+    /// The arguments as the model wrote them, which is not always valid JSON.
     pub arguments_json: String,
 }
 
@@ -87,16 +87,16 @@ pub struct TemplateRequest {
     pub tools_json: Option<String>,
     /// Whether the prompt should end by opening the assistant's turn.
     pub add_generation_prompt: bool,
-    /// Seconds since 1970.
+    /// The current time, in seconds since 1970.
     pub unix_time: u64,
 }
 
 /// A rendered conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prompt {
-    /// Tokenized as the one string that they make together.
+    /// The pieces of the prompt, which are joined before they are tokenized.
     pub segments: Vec<Segment>,
-    /// Strings that end the reply: at most 64, none empty or over 1 KiB.
+    /// Strings that end the reply: at most 64, each of 1 to 1,024 bytes.
     pub stop: Vec<String>,
 }
 
@@ -136,19 +136,19 @@ impl Prompt {
 pub struct RouterRequest {
     /// The parameters for this router.
     pub params_json: String,
-    /// A plain prompt goes as one `user` message.
+    /// The conversation. A plain prompt is given as one `user` message.
     pub messages: Vec<Message>,
     /// A JSON array of tools in OpenAI's shape.
     pub tools_json: Option<String>,
-    /// From the text's length, since no tokenizer is chosen yet.
+    /// Estimated from the text's length, since no tokenizer has been chosen yet.
     pub prompt_tokens_estimate: u32,
     /// The caller's limit on the reply.
     pub max_tokens: Option<u32>,
-    /// Whoever the caller claims to be.
+    /// The request's `user` field, which is not authenticated.
     pub user: Option<String>,
-    /// Whatever else the caller claims.
+    /// The request's `metadata` field, which is not authenticated.
     pub metadata: Vec<(String, String)>,
-    /// Fresh for each request.
+    /// A random number that is drawn for each request.
     pub random: u64,
 }
 
@@ -157,15 +157,15 @@ pub struct RouterRequest {
 pub struct RouterModel {
     /// The name that requests use.
     pub name: String,
-    /// Set by the operator.
+    /// The labels that the operator gave the model.
     pub labels: Vec<(String, String)>,
-    /// Whether its weights are in memory.
+    /// Whether the model's weights are in memory.
     pub residency: Residency,
     /// The most tokens in a prompt and its reply.
     pub context_tokens: u32,
-    /// Requests that it is generating for.
+    /// How many requests the model is generating for.
     pub running: u32,
-    /// Requests that wait for it.
+    /// How many requests are waiting for the model.
     pub waiting: u32,
     /// The models that loading this one now would evict.
     pub would_evict: Vec<String>,
@@ -177,11 +177,11 @@ pub struct RouterModel {
 pub enum Residency {
     /// Ready to serve.
     Loaded,
-    /// On its way in.
+    /// Being loaded.
     Loading,
     /// Finishing its requests before it is evicted.
     Draining,
-    /// On disk.
+    /// Not in memory.
     Unloaded,
 }
 
@@ -190,45 +190,25 @@ pub enum Residency {
 pub enum Decision {
     /// One or more of the offered models, each once, in order of preference.
     Serve(Vec<String>),
-    /// The reason to give the caller.
+    /// Refuses the request, with the reason to give the caller.
     Reject(String),
 }
 
 impl Decision {
     pub(crate) fn checked(self, offered: &[String]) -> Result<Decision, Fault> {
         let names = match self {
-            Decision::Reject(reason) => return Ok(Decision::Reject(clip(reason))),
+            Decision::Reject(reason) => return Ok(Decision::Reject(truncate_message(reason))),
             Decision::Serve(names) if names.is_empty() => {
                 return Err(Fault::Failed("it chose no model".into()));
             }
             Decision::Serve(names) => names,
         };
-        let mut unseen: std::collections::HashMap<_, _> = offered.iter().map(|name| (name, true)).collect();
-        let mut chosen = Vec::new();
-        for name in names {
-            match unseen.get_mut(&name).map(std::mem::take) {
-                Some(true) => chosen.push(name),
-                Some(false) => {}
-                None => {
-                    return Err(Fault::Failed(format!("it chose a model that was not offered: {name:?}")));
-                }
-            }
+        let offered: HashSet<_> = offered.iter().collect();
+        if let Some(name) = names.iter().find(|name| !offered.contains(name)) {
+            return Err(Fault::Failed(format!("it chose a model that was not offered: {name:?}")));
         }
+        let mut seen = HashSet::new();
+        let chosen = names.iter().filter(|&name| seen.insert(name)).cloned().collect();
         Ok(Decision::Serve(chosen))
     }
-}
-
-/// What one instance has used.
-#[derive(Clone, Debug)]
-pub struct Usage {
-    /// The plugin's name.
-    pub name: String,
-    /// The version that ran.
-    pub digest: String,
-    /// CPU time, with that of the host calls it made.
-    pub cpu: Duration,
-    /// The size of its memories and tables, with the snapshot.
-    pub peak_bytes: u64,
-    /// Its log, cut off at the limit.
-    pub log: Vec<String>,
 }
