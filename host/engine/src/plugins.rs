@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use bulkhead_sandbox::{FailureCause, Init, Kind, Plugin, Totals};
+use bulkhead_sandbox::{FailureCause, Init, Kind, Plugin, Sandbox, Tokenizer, Totals};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -19,9 +20,9 @@ use crate::{Engine, Error, ErrorKind, ModelOptions, PluginCall};
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct PluginInfo {
-    /// What requests call it.
+    /// The name that requests use.
     pub name: String,
-    /// Which world it implements.
+    /// Whether it is a filter, a template or a router.
     pub kind: PluginKind,
     /// `sha256:` and the digest of its bytes.
     pub digest: String,
@@ -29,11 +30,11 @@ pub struct PluginInfo {
     pub builtin: bool,
     /// Every digest that may follow `NAME@`.
     pub versions: Vec<String>,
-    /// What its `init` is given.
+    /// The config that is passed to the plugin's `init`.
     pub config: Value,
     /// The limits in force.
     pub limits: PluginLimits,
-    /// What it has cost.
+    /// What the plugin has used since the engine started.
     pub totals: PluginTotals,
 }
 
@@ -42,13 +43,13 @@ pub struct PluginInfo {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct PluginTotals {
-    /// Instances that were made for it.
+    /// How many instances were created.
     pub instances: u64,
-    /// Their CPU time.
+    /// The CPU time of all those instances.
     pub cpu_ms: f64,
-    /// The most memory that one of them had.
+    /// The most memory that any one instance had.
     pub peak_bytes: u64,
-    /// By cause: `init`, `time`, `memory`, `trap`, `error` or `output`.
+    /// How often the plugin failed, by cause: `init`, `time`, `memory`, `trap`, `error` or `output`.
     #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, u64>))]
     pub failures: BTreeMap<&'static str, u64>,
     /// Whether the plugin ships with Bulkhead.
@@ -97,7 +98,7 @@ impl Engine {
         Ok(self.describe(self.0.plugins.upload(name, file, limits).await?))
     }
 
-    /// Sets what a plugin's `init` is given.
+    /// Sets the config that is passed to a plugin's `init`.
     pub async fn configure_plugin(&self, name: &str, config: &Value) -> Result<PluginInfo, Error> {
         Ok(self.describe(self.0.plugins.configure(name, &config.to_string()).await?))
     }
@@ -105,17 +106,17 @@ impl Engine {
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
     pub async fn remove_plugin(&self, reference: &str) -> Result<(), Error> {
         let turn = self.0.registry.turn().await?;
-        let names_it =
+        let is_reference_to_plugin =
             |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
         let entries = self.0.registry.entries();
         if let Some(entry) =
-            entries.iter().find(|entry| entry.options.plugins().any(|(call, _)| names_it(call)))
+            entries.iter().find(|entry| entry.options.plugins().any(|(call, _)| is_reference_to_plugin(call)))
         {
             let (plugin, model) = (quoted(reference), quoted(&entry.name));
             let message = format!("plugin {plugin} is in the options of model {model}; change those first");
             return Err(Error::new(ErrorKind::Conflict, message));
         }
-        // The task keeps the turn, since the removal goes on if the caller leaves.
+        // The task holds the registry's lock, because the removal goes on even if this future is dropped.
         let (plugins, reference) = (self.0.plugins.clone(), reference.to_owned());
         let remove = async move {
             let _turn = turn;
@@ -135,7 +136,7 @@ impl Engine {
         Ok(plugins.into_iter().map(|plugin| describe(plugin, &totals)).collect())
     }
 
-    /// The totals of the plugins that requests have wanted, by name. Unlike
+    /// The totals of the plugins that have been prepared, by name. Unlike
     /// [`plugins`](Self::plugins), this reads no file.
     pub fn plugin_totals(&self) -> BTreeMap<String, PluginTotals> {
         let entry = |(name, totals): (String, _)| {
@@ -162,29 +163,37 @@ impl Engine {
         options.plugins().try_for_each(|(call, kind)| self.resolve(call, kind).map(drop))
     }
 
-    /// Snapshots the built-ins for a model in the background, so that a first request rarely waits.
+    /// Prepares the built-ins for a model in the background, so that a first request rarely waits for
+    /// the compiler. This does nothing if it has been done for the model before.
     ///
-    /// This holds no lease, so it delays no swap. It may keep one evicted tokenizer alive, which is
-    /// outside the budget like the compiler that reads it.
+    /// The task does not keep the model resident, so it delays no swap. Models take turns to prepare
+    /// their filters, and hold their tokenizers weakly until then. So at most one evicted tokenizer is
+    /// kept alive, outside the budget like the compiler that reads it.
     pub(crate) fn warm_builtins(&self, entry: &Entry, lexicon: &Lexicon) {
-        let Ok(turn) = self.0.warming.clone().try_lock_owned() else { return };
         let Some(model) = entry.inspected().filter(|model| model.begin_warming()) else { return };
-        let (sandbox, tokenizer) = (self.0.sandbox.clone(), lexicon.for_plugins.clone());
+        let (sandbox, warming) = (self.0.sandbox.clone(), self.0.warming.clone());
         let template_model = model.template_model(lexicon);
+        let Tokenizer { vocabulary, encoder } = &lexicon.for_plugins;
+        let (model, vocabulary, encoder) =
+            (Arc::downgrade(&model), Arc::downgrade(vocabulary), Arc::downgrade(encoder));
         tokio::spawn(async move {
-            let _turn = turn;
-            let mut builtins = sandbox.builtins().to_vec();
-            // Every chat needs the template.
-            builtins.sort_by_key(|plugin| plugin.kind() != Kind::Template);
-            for plugin in builtins {
-                let init = match plugin.kind() {
-                    Kind::Filter => Init::Filter(tokenizer.clone()),
-                    Kind::Template => Init::Template(template_model.clone()),
-                    Kind::Router => Init::Router,
-                };
-                sandbox.prepare_in_background(&plugin, init).await;
+            // Every chat needs the template, so it does not wait behind another model's filters.
+            prepare_builtins(&sandbox, Init::Template(template_model)).await;
+            let _turn = warming.lock().await;
+            if let Some((vocabulary, encoder)) = vocabulary.upgrade().zip(encoder.upgrade()) {
+                prepare_builtins(&sandbox, Init::Filter(Tokenizer { vocabulary, encoder })).await;
+            } else if let Some(model) = model.upgrade() {
+                model.abandon_warming();
             }
+            prepare_builtins(&sandbox, Init::Router).await;
         });
+    }
+}
+
+/// Prepares each built-in of the kind that takes `init`.
+async fn prepare_builtins(sandbox: &Sandbox, init: Init) {
+    for plugin in sandbox.builtins().iter().filter(|plugin| plugin.kind() == init.kind()) {
+        sandbox.prepare_in_background(plugin, init.clone()).await;
     }
 }
 

@@ -1,6 +1,7 @@
 //! Finds a source's files and learns what they would cost, without loading anything.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bulkhead_hub::{Files, Hub, Progress};
@@ -39,7 +40,7 @@ pub(crate) struct Inspected {
     path: PathBuf,
     fingerprint: [u8; 32],
     template_model: OnceLock<Arc<TemplateModel>>,
-    warming: OnceLock<()>,
+    has_begun_warming: AtomicBool,
 }
 
 impl Inspector {
@@ -69,7 +70,7 @@ impl Inspector {
             path,
             fingerprint,
             template_model: OnceLock::new(),
-            warming: OnceLock::new(),
+            has_begun_warming: AtomicBool::new(false),
         })
     }
 
@@ -96,9 +97,14 @@ impl Inspected {
             && self.weights.iter().all(|weights| weights.checkpoint.is_unchanged())
     }
 
-    /// True the first time only.
+    /// Whether the caller is the first to ask, and so should prepare the built-in plugins for this model.
     pub fn begin_warming(&self) -> bool {
-        self.warming.set(()).is_ok()
+        !self.has_begun_warming.swap(true, Ordering::Relaxed)
+    }
+
+    /// Lets the next caller of [`begin_warming`](Self::begin_warming) try again.
+    pub fn abandon_warming(&self) {
+        self.has_begun_warming.store(false, Ordering::Relaxed);
     }
 
     pub fn template_model(&self, lexicon: &Lexicon) -> Arc<TemplateModel> {

@@ -6,12 +6,13 @@ mod common;
 mod corpus;
 mod fixtures;
 mod store;
+mod warming;
 
 use libtest_mimic::Arguments;
 
 fn main() {
     bulkhead_engine::init();
     let corpus = corpus::trials().into_iter().map(|trial| trial.with_ignored_flag(true)).collect();
-    let trials = [cases::trials(), store::trials(), corpus];
+    let trials = [cases::trials(), store::trials(), warming::trials(), corpus];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }
