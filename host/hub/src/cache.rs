@@ -1,103 +1,135 @@
-//! One repository's part of the Hub cache, laid out and locked as `huggingface_hub` does it.
+//! One repository's folder in the Hub cache, laid out and locked as `huggingface_hub` does it.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
-pub(super) struct Cache {
+/// What Bulkhead writes into a `.no_exist` marker. `huggingface_hub` checks only that a marker exists.
+const CONFIRMED: &str = "confirmed\n";
+
+pub(crate) struct Cache {
     root: PathBuf,
     locks: PathBuf,
 }
 
-/// A blob that is being downloaded, which no other thread or process is writing.
-pub(super) struct Partial {
-    /// Open for appending, with whatever an earlier attempt left.
-    pub file: File,
+/// The marker in `.no_exist` that says that a commit lacks a file.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum NoExist {
+    Confirmed,
+    /// The marker is empty. `huggingface_hub` writes such markers, but the first release of Bulkhead also
+    /// wrote one after any 404, so the file may exist after all.
+    Unconfirmed,
+}
+
+/// The right to write one blob, which excludes other threads and processes until it is dropped.
+pub(crate) struct BlobLock {
     blob: PathBuf,
     _lock: File,
 }
 
 impl Cache {
-    pub(super) fn new(cache: &Path, repository: &str) -> Self {
+    pub(crate) fn new(cache: &Path, repository: &str) -> Self {
         let name = format!("models--{}", repository.replace('/', "--"));
         Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 
-    pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
+    pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
         self.root.join("snapshots").join(commit)
     }
 
-    pub(super) fn commit(&self, revision: &str) -> Option<String> {
+    /// The commit that `revision` stood for when it was last looked up.
+    pub(crate) fn commit(&self, revision: &str) -> Option<String> {
         if is_commit(revision) {
-            return Some(revision.to_owned());
+            return Some(revision.to_ascii_lowercase());
         }
         let commit = fs::read_to_string(self.root.join("refs").join(revision)).ok()?;
         is_commit(commit.trim()).then(|| commit.trim().to_owned())
     }
 
-    /// Whoever reads this half-written sees no commit, and asks the Hub.
-    pub(super) fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
-        fs::write(with_parents(self.root.join("refs").join(revision))?, commit)
+    /// The write need not be atomic: a reader who finds half a commit ignores it and asks the Hub.
+    pub(crate) fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        fs::write(create_parents(self.root.join("refs").join(revision))?, commit)
     }
 
-    pub(super) fn is_known_absent(&self, commit: &str, file: &str) -> bool {
-        self.absence(commit, file).exists()
+    pub(crate) fn no_exist(&self, commit: &str, file: &str) -> Option<NoExist> {
+        let marker = self.no_exist_path(commit, file).metadata().ok()?;
+        Some(if marker.len() > 0 { NoExist::Confirmed } else { NoExist::Unconfirmed })
     }
 
-    pub(super) fn set_absent(&self, commit: &str, file: &str) -> io::Result<()> {
-        fs::write(with_parents(self.absence(commit, file))?, "")
+    pub(crate) fn confirm_no_exist(&self, commit: &str, file: &str) -> io::Result<()> {
+        fs::write(create_parents(self.no_exist_path(commit, file))?, CONFIRMED)
     }
 
-    /// Waits for anyone who is downloading this blob, and returns `None` if it is then complete.
-    pub(super) fn begin_blob(&self, etag: &str) -> io::Result<Option<Partial>> {
-        let lock = File::create(with_parents(self.locks.join(format!("{etag}.lock")))?)?;
+    pub(crate) fn remove_no_exist(&self, commit: &str, file: &str) -> io::Result<()> {
+        fs::remove_file(self.no_exist_path(commit, file))
+    }
+
+    /// Waits for anyone else who is downloading this blob.
+    pub(crate) fn lock_blob(&self, etag: &str) -> io::Result<BlobLock> {
+        let lock = File::create(create_parents(self.locks.join(format!("{etag}.lock")))?)?;
         lock.lock()?;
-        let blob = with_parents(self.root.join("blobs").join(etag))?;
-        if blob.exists() {
-            return Ok(None);
-        }
-        let file = File::options().create(true).read(true).append(true).open(incomplete(&blob))?;
-        Ok(Some(Partial { file, blob, _lock: lock }))
+        Ok(BlobLock { blob: create_parents(self.root.join("blobs").join(etag))?, _lock: lock })
     }
 
-    pub(super) fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {
-        let (link, blob) =
-            (with_parents(self.snapshot(commit).join(file))?, Path::new("../../blobs").join(etag));
-        match std::os::unix::fs::symlink(blob, &link) {
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists && link.exists() => Ok(()),
-            result => result,
+    /// Makes `file` in the snapshot a relative link to a blob.
+    pub(crate) fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {
+        let link = create_parents(self.snapshot(commit).join(file))?;
+        if link.is_symlink() {
+            fs::remove_file(&link)?;
         }
+        let to_root = "../".repeat(file.split('/').count() + 1);
+        std::os::unix::fs::symlink(format!("{to_root}blobs/{etag}"), link)
     }
 
-    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+    fn no_exist_path(&self, commit: &str, file: &str) -> PathBuf {
         self.root.join(".no_exist").join(commit).join(file)
     }
 }
 
-impl Partial {
-    /// Only a whole file ever has a blob's name, even after a power cut.
-    pub(super) fn finish(self) -> io::Result<()> {
-        self.file.sync_all()?;
-        fs::rename(incomplete(&self.blob), &self.blob)
+impl BlobLock {
+    pub(crate) fn is_complete(&self) -> bool {
+        self.blob.exists()
+    }
+
+    /// Opens the blob's temporary file for appending, with whatever an earlier download left in it.
+    pub(crate) fn open_incomplete(&self) -> io::Result<File> {
+        File::options().create(true).read(true).append(true).open(self.incomplete_path())
+    }
+
+    /// Syncs before it renames, so that even after a power cut a blob is either whole or absent.
+    pub(crate) fn complete(&self, incomplete: &File) -> io::Result<()> {
+        incomplete.sync_all()?;
+        fs::rename(self.incomplete_path(), &self.blob)
+    }
+
+    /// Puts the blob's contents at `path` without a link. Only a new blob may be moved there, since other
+    /// snapshots may link to an older blob.
+    pub(crate) fn store_at(&self, path: PathBuf, is_new: bool) -> io::Result<()> {
+        let path = create_parents(path)?;
+        if is_new {
+            return fs::rename(&self.blob, path);
+        }
+        fs::copy(&self.blob, self.incomplete_path())?;
+        fs::rename(self.incomplete_path(), path)
+    }
+
+    fn incomplete_path(&self) -> PathBuf {
+        self.blob.with_added_extension("incomplete")
     }
 }
 
-pub(super) fn is_commit(revision: &str) -> bool {
+pub(crate) fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn incomplete(blob: &Path) -> PathBuf {
-    blob.with_added_extension("incomplete")
+/// Whether joining `name` to a folder gives a path directly inside that folder.
+pub(crate) fn is_path_component(name: &str) -> bool {
+    (1..=255).contains(&name.len())
+        && ![".", ".."].contains(&name)
+        && !name.contains(|c: char| c == '/' || c == '\\' || c.is_control())
 }
 
-fn with_parents(path: PathBuf) -> io::Result<PathBuf> {
+fn create_parents(path: PathBuf) -> io::Result<PathBuf> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     Ok(path)
-}
-
-/// Safe as one component of a path and of a URL.
-pub(super) fn is_plain_name(name: &str) -> bool {
-    (1..=128).contains(&name.len())
-        && !name.starts_with('.')
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }

@@ -3,13 +3,13 @@
 /// A failure to fetch a model.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    /// A source makes no sense, or names a model that cannot be had.
+    /// The source is malformed, or names a model that does not exist or is not accessible.
     #[error("{0}")]
     Input(String),
-    /// A file that has arrived is broken, or asks for something that is not supported.
+    /// A downloaded file is broken, or asks for something that is not supported.
     #[error(transparent)]
     Checkpoint(#[from] bulkhead_checkpoint::Error),
-    /// The Hub could not be reached, or its answer could not be kept. Trying again may help.
+    /// The Hub could not be reached, or the cache could not be written. Trying again may help.
     #[error("cannot download {file}: {cause}")]
     Download {
         /// The repository and the file.
@@ -20,7 +20,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the remedy is a different source.
+    /// Whether the fault is the caller's, so that trying again cannot help.
     pub fn is_callers(&self) -> bool {
         match self {
             Self::Input(_) => true,

@@ -1,14 +1,16 @@
-//! From a model's name to local files, by way of the Hugging Face Hub and its standard cache.
+//! Downloads models from the Hugging Face Hub into the cache that `huggingface_hub` also uses.
 //!
-//! Files are fetched here and not by `hf-hub`, whose downloads cannot resume or time out.
+//! The `hf-hub` crate is not used, because its downloads cannot resume or time out.
 
 mod cache;
+mod client;
 mod error;
 mod fetch;
 mod hub;
-mod remote;
+mod repository;
+mod retry;
 
 pub use error::Error;
 pub use fetch::Files;
 pub use hub::Hub;
-pub use remote::Progress;
+pub use repository::Progress;
