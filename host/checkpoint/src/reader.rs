@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::thread;
 
-use bulkhead_kernels::{Block, DType, Encoding, GROUP_COLUMNS, Group, PANEL_ROWS};
+use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Mapping, PANEL_ROWS};
 use bytemuck::cast_slice_mut;
 use parking_lot::Mutex;
 
@@ -58,7 +58,7 @@ impl<'a> Reader<'a> {
 
     /// The most memory that a reader uses beside its targets.
     pub fn scratch_bytes(submatrices: &[Vec<Submatrix>], threads: usize) -> u64 {
-        let buffer_bytes = Block::resident_bytes(buffer_bytes(submatrices.iter().flatten()));
+        let buffer_bytes = Mapping::resident_bytes(buffer_bytes(submatrices.iter().flatten()));
         (threads * (2 * buffer_bytes + THREAD_OVERHEAD_BYTES)) as u64
     }
 
@@ -79,7 +79,7 @@ impl<'a> Reader<'a> {
         let next_job = || jobs.lock().next();
 
         let work = || {
-            let buffer = || Block::new(buffer_bytes).map_err(Error::no_memory);
+            let buffer = || Mapping::new(buffer_bytes).map_err(Error::no_memory);
             let (mut encoded, mut stored) = (buffer()?, buffer()?);
             while let Some(Job {
                 submatrix: submatrix @ Submatrix { fused, encoding, .. },
@@ -101,8 +101,8 @@ impl<'a> Reader<'a> {
     }
 
     /// Room for [`Reader::rows`] to convert in.
-    pub fn scratch(&self) -> Result<Block, Error> {
-        Block::new(buffer_bytes(self.submatrices.iter().flatten())).map_err(Error::no_memory)
+    pub fn scratch(&self) -> Result<Mapping, Error> {
+        Mapping::new(buffer_bytes(self.submatrices.iter().flatten())).map_err(Error::no_memory)
     }
 
     /// Fills `out` with rows of a submatrix, in its encoding.
@@ -110,7 +110,7 @@ impl<'a> Reader<'a> {
         &self,
         submatrix: &Submatrix,
         first_row: usize,
-        scratch: &mut Block,
+        scratch: &mut Mapping,
         out: &mut [u8],
     ) -> Result<(), Error> {
         let row_bytes = submatrix.encoding.row_bytes(submatrix.fused.columns);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bulkhead_checkpoint::Reader;
-use bulkhead_kernels::{Isa, Kernels, Pool};
+use bulkhead_kernels::{Isa, Kernels, ThreadPool};
 use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
 use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Peak, Runtime};
 
@@ -50,7 +50,7 @@ impl CpuRuntime {
 
     /// The `cpu` back end on an instruction set of the caller's choice.
     pub fn with_isa(isa: Isa, threads: usize) -> Result<Self, Error> {
-        let pool = Pool::new(checked(threads)?)
+        let pool = ThreadPool::new(checked(threads)?)
             .map_err(|cause| Error::Internal(format!("cannot start {threads} threads: {cause}")))?;
         Ok(Self(Threads::Simd(Arc::new(Kernels { isa, pool }))))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_kernels::{
-    Activation, Attention, Bias, Block, Encoding, Heads, Kernels, Matrix, Normalization, Pool, Span,
+    Activation, Attention, Bias, Encoding, Heads, Kernels, Mapping, Matrix, Normalization, Span, ThreadPool,
 };
 use bulkhead_model::architecture::Architecture;
 use bulkhead_model::backend::AttentionParams;
@@ -29,11 +29,11 @@ pub(crate) struct SimdOps {
     page_bytes: usize,
     saved_width: usize,
     /// Every matrix, packed, in one mapping so that all but its last page can be huge.
-    packed: Block,
+    packed: Mapping,
     /// For each matrix, those of its submatrices.
     matrices: Vec<Vec<PackedSubmatrix>>,
     vectors: Vec<Vec<f32>>,
-    scratch: Mutex<Block>,
+    scratch: Mutex<Mapping>,
 }
 
 /// Where a submatrix lies in `packed`, and in its matrix.
@@ -46,7 +46,7 @@ struct PackedSubmatrix {
 }
 
 pub(crate) struct Rows {
-    block: Block,
+    block: Mapping,
     rows: usize,
     width: usize,
 }
@@ -57,16 +57,16 @@ impl SimdOps {
         submatrices: &[Vec<Submatrix>],
         step_tokens: usize,
     ) -> Footprint {
-        let scratch_bytes = Block::resident_bytes(scratch_bytes(model, step_tokens));
+        let scratch_bytes = Mapping::resident_bytes(scratch_bytes(model, step_tokens));
         let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
         let orders_bytes: usize = shuffled.map(|submatrix| submatrix.fused.columns * size_of::<u32>()).sum();
         Footprint {
-            weights_bytes: (Block::resident_bytes(packed_bytes(submatrices))
+            weights_bytes: (Mapping::resident_bytes(packed_bytes(submatrices))
                 + orders_bytes
                 + model.weights.vectors_bytes()) as u64,
             workspace_bytes: (workspace_bytes(model.shape, step_tokens) + scratch_bytes + BOOKKEEPING_BYTES)
                 as u64,
-            page_bytes: (Block::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
+            page_bytes: (Mapping::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
             host_bytes: 0,
         }
     }
@@ -77,7 +77,7 @@ impl SimdOps {
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let mut packed = Block::huge(packed_bytes(reader.submatrices)).map_err(Error::no_memory)?;
+        let mut packed = Mapping::huge(packed_bytes(reader.submatrices)).map_err(Error::no_memory)?;
         let (mut matrices, mut targets) = (Vec::new(), Vec::new());
         let (mut rest, mut offset_bytes) = (packed.get_mut::<u8>(), 0);
         for submatrices in reader.submatrices {
@@ -114,7 +114,7 @@ impl SimdOps {
             packed,
             matrices,
             vectors: model.weights.read_vectors(reader)?,
-            scratch: Mutex::new(Block::new(scratch_bytes(model, step_tokens)).map_err(Error::no_memory)?),
+            scratch: Mutex::new(Mapping::new(scratch_bytes(model, step_tokens)).map_err(Error::no_memory)?),
         })
     }
 
@@ -170,21 +170,21 @@ impl Rows {
 
 impl Operations for SimdOps {
     type Rows = Rows;
-    type Page = Block;
+    type Page = Mapping;
 
     fn rows(&self, rows: usize, width: usize) -> Result<Rows, Error> {
         Ok(Rows {
-            block: Block::huge(rows * width * size_of::<f32>()).map_err(Error::no_memory)?,
+            block: Mapping::huge(rows * width * size_of::<f32>()).map_err(Error::no_memory)?,
             rows: 0,
             width,
         })
     }
 
-    fn page(&self) -> Result<Block, Error> {
-        Block::populated(self.page_bytes).map_err(Error::no_memory)
+    fn page(&self) -> Result<Mapping, Error> {
+        Mapping::populated(self.page_bytes).map_err(Error::no_memory)
     }
 
-    fn pool(&self) -> Option<&Pool> {
+    fn pool(&self) -> Option<&ThreadPool> {
         Some(&self.kernels.pool)
     }
 
@@ -261,7 +261,7 @@ impl Operations for SimdOps {
         Ok(())
     }
 
-    fn store(&self, x: &Rows, layer: usize, spans: &[Span], pages: &mut [Block]) -> Result<(), Error> {
+    fn store(&self, x: &Rows, layer: usize, spans: &[Span], pages: &mut [Mapping]) -> Result<(), Error> {
         self.kernels.store(self.heads, layer, spans, x.get(), pages);
         Ok(())
     }
@@ -271,7 +271,7 @@ impl Operations for SimdOps {
         how: AttentionParams<'_>,
         x: &Rows,
         spans: &[Span],
-        pages: &[Block],
+        pages: &[Mapping],
         out: &mut Rows,
     ) -> Result<(), Error> {
         let AttentionParams { layer, window, scale, bias } = how;
@@ -281,14 +281,14 @@ impl Operations for SimdOps {
         Ok(())
     }
 
-    fn save(&self, hidden: &Rows, span: &Span, pages: &mut [Block]) -> Result<(), Error> {
+    fn save(&self, hidden: &Rows, span: &Span, pages: &mut [Mapping]) -> Result<(), Error> {
         for (row, (page, numbers)) in hidden.get().chunks(self.saved_width).zip(self.saved_rows(span)) {
             pages[page].get_mut()[numbers].copy_from_slice(row);
         }
         Ok(())
     }
 
-    fn restore(&self, span: &Span, pages: &[Block], hidden: &mut Rows) -> Result<(), Error> {
+    fn restore(&self, span: &Span, pages: &[Mapping], hidden: &mut Rows) -> Result<(), Error> {
         let rows = hidden.resize(span.rows, self.saved_width).chunks_mut(self.saved_width);
         for (row, (page, numbers)) in rows.zip(self.saved_rows(span)) {
             row.copy_from_slice(&pages[page].get()[numbers]);

@@ -148,7 +148,7 @@ impl RowKernels {
     /// Writes `tokens` rows of the output.
     pub fn norm(&self, stream: &mut StagedStream, tokens: usize, norm: NormArgs) -> Result<(), Error> {
         let NormArgs { how, hidden, width, selected, weight, bias, output } = norm;
-        let (centres, epsilon, width) = (how.centres.into(), how.epsilon, width as u32);
+        let (centres, epsilon, width) = (how.subtracts_mean.into(), how.epsilon, width as u32);
         let parameter =
             NormParameter { hidden, selected, weight, bias, output, centres, epsilon, width, unused: 0 };
         stream.launch(&self.norm, [tokens, 1, 1], parameter)
@@ -169,7 +169,7 @@ impl RowKernels {
             head_norms: store.head_norms,
             frequencies: store.rope.frequencies,
             heads,
-            centres: store.how.centres.into(),
+            centres: store.how.subtracts_mean.into(),
             epsilon: store.how.epsilon,
             rotated_pairs: store.rope.pairs as u32,
             amplitude: store.rope.amplitude,

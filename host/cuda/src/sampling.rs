@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_kernels::Draw;
+use bulkhead_kernels::SamplingParams;
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer, Context, Function, Module};
@@ -31,8 +31,8 @@ pub struct SampleArgs<'a> {
 pub enum TokenSource<'a> {
     /// The caller knows it.
     Given(u32),
-    /// It is the one that [`bulkhead_kernels::Isa::draw`] gives.
-    Draw(Draw<'a>),
+    /// It is the one that [`bulkhead_kernels::Isa::sample`] gives.
+    Draw(SamplingParams<'a>),
 }
 
 /// The answer to a [`SampleArgs`].

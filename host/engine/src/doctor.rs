@@ -29,7 +29,7 @@ pub fn examine() -> Vec<Finding> {
     let chosen = Isa::chosen();
     findings.extend(chosen.err().map(|cause| finding("kernels", Err(cause.to_owned()))));
     findings.extend(Isa::available().map(|isa| {
-        let result = match isa.is_sound() {
+        let result = match isa.passes_self_check() {
             true if chosen == Ok(isa) => Ok("passed, and is used".to_owned()),
             true => Ok("passed".to_owned()),
             false => Err("disagrees with the portable kernels".to_owned()),

@@ -1,4 +1,4 @@
-//! Attention over pages, with a running softmax, in a few KiB of stack at any length.
+//! Paged attention with an online softmax, as in FlashAttention, so any length needs only a few KiB of stack.
 //!
 //! Keys are taken in blocks that start at fixed positions, and a key that a query may not see gets
 //! a weight of exactly zero. So a query's result is the same alone and in the middle of a chunk.
@@ -7,29 +7,32 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use crate::isa::with_simd;
-use crate::page::Slot;
-use crate::pool::Shared;
+use crate::page::HeadLayout;
+use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
-use crate::tile::{Ahead, F16, F32, accumulate, pair_rows, row_tiles, tile_rows, with_height};
+use crate::tile::{
+    F16, F32, PrefetchPlan, accumulate, max_pair_rows, max_tile_rows, row_tiles, with_tile_rows,
+};
 use crate::window::row_width;
-use crate::{Attention, Bias, Block, Heads, Kernels, PAGE_TOKENS, Span};
+use crate::{Attention, Bias, Heads, Kernels, Mapping, PAGE_TOKENS, Span};
 
-/// The keys between two updates of the running softmax.
+/// The keys between two updates of the online softmax.
 const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 const BLOCK_PAGES: usize = 8;
 
-/// The queries that share a block of keys while it is in the cache.
+/// The most queries in one task. They all use a block of keys while that block is in the CPU's cache.
 const TASK_QUERIES: usize = 48;
 
 impl Kernels {
-    /// Attends with the queries that each row of `x` starts with.
+    /// Computes attention for the queries at the start of each row of `x`. The keys and values must be in
+    /// `pages` already.
     pub fn attend(
         &self,
         heads: Heads,
-        how: Attention<'_>,
+        params: Attention<'_>,
         spans: &[Span],
-        pages: &[Block],
+        pages: &[Mapping],
         x: &[f32],
         out: &mut [f32],
     ) {
@@ -47,15 +50,15 @@ impl Kernels {
             first_row += span.rows;
         }
 
-        let out = Shared::new(out);
-        let history = |task: usize| {
+        let out = SharedOutput::new(out);
+        let kv_view = |task: usize| {
             let (span, _, offsets) = &tasks[task % tasks.len()];
             let [first, last] =
-                [offsets.start, offsets.end - 1].map(|at| how.window.keys(span, span.position + at));
-            History {
+                [offsets.start, offsets.end - 1].map(|at| params.window.keys(span, span.position + at));
+            KvView {
                 table: &span.table[..last.end.div_ceil(PAGE_TOKENS)],
                 first_page: first.start / PAGE_TOKENS,
-                slot: Slot::new(heads, how.layer, task / tasks.len()),
+                layout: HeadLayout::new(heads, params.layer, task / tasks.len()),
             }
         };
         self.pool.run(heads.kv * tasks.len(), &|task| {
@@ -69,62 +72,63 @@ impl Kernels {
                     out.fill(0.0);
                     let q = &x[row * width + head * heads.dim..][..heads.dim];
                     let position = span.position + offset;
-                    let sees = how.window.keys(span, position);
-                    queries.push(Query { q, out, head, position, sees, max: f32::MIN, sum: 0.0 });
+                    let visible_keys = params.window.keys(span, position);
+                    queries.push(Query { q, out, head, position, visible_keys, max: f32::MIN, sum: 0.0 });
                 }
             }
-            let (history, next) = (history(task), history((task + 1).min(heads.kv * tasks.len() - 1)));
-            with_simd!(self.isa, s => Task { pages, heads, how, history, next }.attend(s, &mut queries));
+            let (kv_view, next) = (kv_view(task), kv_view((task + 1).min(heads.kv * tasks.len() - 1)));
+            with_simd!(self.isa, s => Task { pages, heads, params, kv_view, next }.attend(s, &mut queries));
         });
     }
 }
 
-/// One head of one row, part of the way through its keys.
+/// The online softmax state of one query head of one row.
 struct Query<'a> {
     q: &'a [f32],
-    /// The weighted sum of values so far. It and `sum` are scaled by `e^-max`.
+    /// The weighted sum of values so far. Both `out` and `sum` are scaled by `e^-max`.
     out: &'a mut [f32],
     head: usize,
     position: usize,
-    sees: Range<usize>,
+    visible_keys: Range<usize>,
     max: f32,
     sum: f32,
 }
 
-/// One KV head of one sequence, as far as a task sees it.
+/// The cached keys and values that a task reads: those of one KV head of one sequence.
 #[derive(Clone, Copy)]
-struct History<'a> {
+struct KvView<'a> {
     table: &'a [usize],
     first_page: usize,
-    slot: Slot,
+    layout: HeadLayout,
 }
 
-/// What some queries of one KV head attend to.
+/// The inputs that the queries of one task share.
 struct Task<'a> {
-    pages: &'a [Block],
+    pages: &'a [Mapping],
     heads: Heads,
-    how: Attention<'a>,
-    history: History<'a>,
-    /// That of the task which this thread is likely to take next.
-    next: History<'a>,
+    params: Attention<'a>,
+    kv_view: KvView<'a>,
+    /// The keys and values of the task that this thread is likely to take next, for prefetching.
+    next: KvView<'a>,
 }
 
 impl Task<'_> {
     /// `queries` are in order of position.
     #[inline(always)]
     fn attend<S: Simd>(&self, s: S, queries: &mut [Query<'_>]) {
-        let longest = queries.last().map_or(0, |query| query.sees.end);
+        let longest = queries.last().map_or(0, |query| query.visible_keys.end);
         for start in (0..longest).step_by(BLOCK_TOKENS) {
-            for tile in row_tiles(queries.len(), tile_rows::<S, F16>()) {
-                let first = queries[tile.start].sees.start / PAGE_TOKENS * PAGE_TOKENS;
-                let tokens = first.max(start)..queries[tile.end - 1].sees.end.min(start + BLOCK_TOKENS);
+            for tile in row_tiles(queries.len(), max_tile_rows::<S, F16>()) {
+                let first = queries[tile.start].visible_keys.start / PAGE_TOKENS * PAGE_TOKENS;
+                let tokens =
+                    first.max(start)..queries[tile.end - 1].visible_keys.end.min(start + BLOCK_TOKENS);
                 if tokens.is_empty() {
                     continue;
                 }
-                with_height!(tile.len(), tile_rows::<S, F16>(), R => if const { R <= pair_rows::<S, F16>() } {
-                    self.block::<S, R, 2>(s, &mut queries[tile], tokens)
+                with_tile_rows!(tile.len(), max_tile_rows::<S, F16>(), R => if const { R <= max_pair_rows::<S, F16>() } {
+                    self.attend_block::<S, R, 2>(s, &mut queries[tile], tokens)
                 } else {
-                    self.block::<S, R, 1>(s, &mut queries[tile], tokens)
+                    self.attend_block::<S, R, 1>(s, &mut queries[tile], tokens)
                 });
             }
         }
@@ -134,7 +138,7 @@ impl Task<'_> {
         }
     }
 
-    fn block<S: Simd, const R: usize, const P: usize>(
+    fn attend_block<S: Simd, const R: usize, const P: usize>(
         &self,
         s: S,
         queries: &mut [Query<'_>],
@@ -147,7 +151,7 @@ impl Task<'_> {
             #[inline(always)]
             || {
                 self.score::<S, R, P>(s, from_fn(|r| queries[r].q), pages.clone(), &mut weights);
-                let scale = self.how.scale;
+                let scale = self.params.scale;
                 for (r, query) in queries.iter_mut().enumerate() {
                     let weights = &mut weights[r][..pages.len() * PAGE_TOKENS];
                     self.bias_and_mask(query, tokens.clone(), weights);
@@ -156,26 +160,27 @@ impl Task<'_> {
                     query.sum = query.sum * corrections[r] + exp_and_sum(s, weights, max, scale);
                     query.max = max;
                 }
-                self.mix::<S, R, P>(s, queries, pages, &weights, corrections);
+                self.add_values::<S, R, P>(s, queries, pages, &weights, corrections);
             },
         );
     }
 
-    /// `scores` start at the first of `tokens`, and may go on past the last.
+    /// Adds the position bias and masks the keys that the query may not see. `scores` starts at the first of
+    /// `tokens`, and may go on past the last.
     #[inline(always)]
     fn bias_and_mask(&self, query: &Query<'_>, tokens: Range<usize>, scores: &mut [f32]) {
-        if let Some(Bias { buckets, weights }) = self.how.bias {
+        if let Some(Bias { buckets, weights }) = self.params.bias {
             for (key, score) in tokens.clone().zip(&mut *scores) {
                 let bucket = Bias::bucket(buckets, query.position, key) as usize;
                 *score += weights[bucket * self.heads.queries + query.head];
             }
         }
         let index = |position: usize| position.clamp(tokens.start, tokens.end) - tokens.start;
-        scores[..index(query.sees.start)].fill(f32::NEG_INFINITY);
-        scores[index(query.sees.end)..].fill(f32::NEG_INFINITY);
+        scores[..index(query.visible_keys.start)].fill(f32::NEG_INFINITY);
+        scores[index(query.visible_keys.end)..].fill(f32::NEG_INFINITY);
     }
 
-    /// `scores = q kᵀ`.
+    /// Computes `scores = q kᵀ`.
     #[inline(always)]
     fn score<S: Simd, const R: usize, const P: usize>(
         &self,
@@ -185,19 +190,25 @@ impl Task<'_> {
         scores: &mut [[f32; BLOCK_TOKENS]; R],
     ) {
         for (i, index) in pages.enumerate() {
-            let (page, later_bytes) = self.page(index);
+            let (page, prefetch_offset) = self.page(index);
             for panel in (0..PAGE_TOKENS / LANES).step_by(P) {
                 let mut sums = [[s.splat(0.0); P]; R];
                 if self.heads.wide_keys {
-                    let keys = from_fn(|p| self.history.slot.wide_keys(page, panel + p));
-                    accumulate::<S, F32, R, P>(s, &mut sums, q, keys, Ahead::in_step::<F32, P>(later_bytes));
+                    let keys = from_fn(|p| self.kv_view.layout.wide_keys(page, panel + p));
+                    accumulate::<S, F32, R, P>(
+                        s,
+                        &mut sums,
+                        q,
+                        keys,
+                        PrefetchPlan::at_read_rate::<F32, P>(prefetch_offset),
+                    );
                 } else {
                     accumulate::<S, F16, R, P>(
                         s,
                         &mut sums,
                         q,
-                        from_fn(|p| self.history.slot.keys(page, panel + p)),
-                        Ahead::in_step::<F16, P>(later_bytes),
+                        from_fn(|p| self.kv_view.layout.keys(page, panel + p)),
+                        PrefetchPlan::at_read_rate::<F16, P>(prefetch_offset),
                     );
                 }
                 for r in 0..R {
@@ -209,9 +220,9 @@ impl Task<'_> {
         }
     }
 
-    /// `out = out * correction + weights v`.
+    /// Computes `out = out * correction + weights v`.
     #[inline(always)]
-    fn mix<S: Simd, const R: usize, const P: usize>(
+    fn add_values<S: Simd, const R: usize, const P: usize>(
         &self,
         s: S,
         queries: &mut [Query<'_>],
@@ -222,14 +233,14 @@ impl Task<'_> {
         for panel in (0..self.heads.dim.div_ceil(LANES)).step_by(P) {
             let mut sums = [[s.splat(0.0); P]; R];
             for (i, index) in pages.clone().enumerate() {
-                let (page, later_bytes) = self.page(index);
+                let (page, prefetch_offset) = self.page(index);
                 let weights = from_fn(|r| &weights[r][i * PAGE_TOKENS..][..PAGE_TOKENS]);
                 accumulate::<S, F16, R, P>(
                     s,
                     &mut sums,
                     weights,
-                    from_fn(|p| self.history.slot.values(page, panel + p)),
-                    Ahead::in_step::<F16, P>(later_bytes),
+                    from_fn(|p| self.kv_view.layout.values(page, panel + p)),
+                    PrefetchPlan::at_read_rate::<F16, P>(prefetch_offset),
                 );
             }
             for (r, sums) in sums.into_iter().enumerate() {
@@ -240,18 +251,19 @@ impl Task<'_> {
         }
     }
 
-    /// A page, and the offset of the same place a block later, which no hardware prefetcher can guess.
+    /// Returns a page, and the distance from there to the page that will be read one block later. Pages are
+    /// scattered in memory, so no hardware prefetcher can guess that address.
     #[inline(always)]
-    fn page(&self, index: usize) -> (&Block, usize) {
-        let Self { history, next, .. } = self;
-        let (later, later_index) = if index + BLOCK_PAGES < history.table.len() {
-            (history, index + BLOCK_PAGES)
+    fn page(&self, index: usize) -> (&Mapping, usize) {
+        let Self { kv_view, next, .. } = self;
+        let (later, later_index) = if index + BLOCK_PAGES < kv_view.table.len() {
+            (kv_view, index + BLOCK_PAGES)
         } else {
-            (next, next.first_page + (index - history.first_page) % BLOCK_PAGES)
+            (next, next.first_page + (index - kv_view.first_page) % BLOCK_PAGES)
         };
-        let page = &self.pages[history.table[index]];
+        let page = &self.pages[kv_view.table[index]];
         let offset_bytes = later.table.get(later_index).map_or(0, |&wanted| {
-            later.slot.address(&self.pages[wanted]).wrapping_sub(history.slot.address(page))
+            later.layout.address(&self.pages[wanted]).wrapping_sub(kv_view.layout.address(page))
         });
         (page, offset_bytes)
     }

@@ -24,7 +24,7 @@ impl DType {
         }
     }
 
-    /// Rewrites little-endian numbers of this type as `to`, rounding to nearest.
+    /// Converts little-endian numbers of this type to the type `to`, rounding to nearest.
     pub fn convert(self, source: &[u8], to: DType, target: &mut [u8]) {
         assert_eq!(source.len() / self.size_bytes(), target.len() / to.size_bytes());
         let pairs = source.chunks_exact(self.size_bytes()).zip(target.chunks_exact_mut(to.size_bytes()));
@@ -38,7 +38,7 @@ impl DType {
         }
     }
 
-    /// The number that `bytes` starts with.
+    /// Reads the number at the start of `bytes`.
     #[inline]
     pub(crate) fn read(self, bytes: &[u8]) -> f32 {
         match self {

@@ -1,4 +1,4 @@
-//! Choosing an instruction set at run time.
+//! Chooses an instruction set at run time.
 
 use std::sync::LazyLock;
 
@@ -8,16 +8,16 @@ use crate::simd::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 use crate::{
-    Activation, Attention, AttentionWindow, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Kernels,
-    Matrix, Pool, Quant, Span,
+    Activation, Attention, AttentionWindow, DType, Encoding, GROUP_COLUMNS, Group, Heads, Kernels, Mapping,
+    Matrix, Quant, Span, ThreadPool,
 };
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(pub(crate) Choice);
+pub struct Isa(pub(crate) IsaKind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Choice {
+pub(crate) enum IsaKind {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
@@ -40,24 +40,24 @@ macro_rules! with_simd {
             Portable
         )
     };
-    ($isa:expr, $s:ident => $body:expr, $($(#[$target:meta])? $choice:ident)*) => {
+    ($isa:expr, $s:ident => $body:expr, $($(#[$target:meta])? $kind:ident)*) => {
         match $isa.0 {
-            $($(#[$target])? $crate::isa::Choice::$choice($s) => $s.enter(#[inline(always)] || $body),)*
+            $($(#[$target])? $crate::isa::IsaKind::$kind($s) => $s.enter(#[inline(always)] || $body),)*
         }
     };
 }
 pub(crate) use with_simd;
 
 impl Isa {
-    /// Runs anywhere.
-    pub const PORTABLE: Isa = Isa(Choice::Portable(Portable));
+    /// Plain Rust, which runs on any CPU.
+    pub const PORTABLE: Isa = Isa(IsaKind::Portable(Portable));
 
-    /// The one that `BULKHEAD_ISA` names, or else the fastest that passes a self-check.
+    /// The instruction set that `BULKHEAD_ISA` names, or else the fastest that passes a self-check.
     pub fn chosen() -> Result<Isa, &'static str> {
         static CHOSEN: LazyLock<Result<Isa, String>> =
             LazyLock::new(|| match std::env::var("BULKHEAD_ISA").as_deref() {
                 Ok("" | "auto") | Err(_) => {
-                    Ok(Isa::available().find(|isa| isa.is_sound()).unwrap_or(Isa::PORTABLE))
+                    Ok(Isa::available().find(|isa| isa.passes_self_check()).unwrap_or(Isa::PORTABLE))
                 }
                 Ok(name) => Isa::available().find(|isa| isa.name() == name).ok_or_else(|| {
                     let names: Vec<_> = Isa::available().map(Isa::name).collect();
@@ -67,41 +67,43 @@ impl Isa {
         CHOSEN.as_ref().copied().map_err(String::as_str)
     }
 
-    /// All that this CPU can run, fastest first.
+    /// Every instruction set that this CPU can run, fastest first.
     pub fn available() -> impl Iterator<Item = Isa> {
-        let choices = [
+        let kinds = [
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Choice::Avx512),
+            Avx512::detect().map(IsaKind::Avx512),
             #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Choice::Avx2),
+            Avx2::detect().map(IsaKind::Avx2),
             #[cfg(target_arch = "aarch64")]
-            Neon::detect().map(Choice::NeonDot),
+            Neon::detect().map(IsaKind::NeonDot),
             #[cfg(target_arch = "aarch64")]
-            Neon::detect().map(Choice::Neon),
-            Some(Choice::Portable(Portable)),
+            Neon::detect().map(IsaKind::Neon),
+            Some(IsaKind::Portable(Portable)),
         ];
-        choices.into_iter().flatten().map(Isa)
+        kinds.into_iter().flatten().map(Isa)
     }
 
-    /// Its name in `BULKHEAD_ISA`.
+    /// The name that `BULKHEAD_ISA` takes.
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx512(_) => "avx512",
+            IsaKind::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
-            Choice::Avx2(_) => "avx2",
+            IsaKind::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
-            Choice::NeonDot(_) => "neon-dot",
+            IsaKind::NeonDot(_) => "neon-dot",
             #[cfg(target_arch = "aarch64")]
-            Choice::Neon(_) => "neon",
-            Choice::Portable(_) => "portable",
+            IsaKind::Neon(_) => "neon",
+            IsaKind::Portable(_) => "portable",
         }
     }
 
-    /// Whether it agrees with the portable kernels on a tiny problem that uses every instruction.
-    pub fn is_sound(self) -> bool {
-        let (Ok(ours), Ok(plain)) = (self.exercise(), Isa::PORTABLE.exercise()) else { return false };
-        let agrees = ours.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 2e-3 * (1.0 + b.abs()));
+    /// Whether these kernels agree with the portable kernels on a tiny problem that uses every instruction.
+    pub fn passes_self_check(self) -> bool {
+        let (Ok(ours), Ok(portable)) = (self.self_check_outputs(), Isa::PORTABLE.self_check_outputs()) else {
+            return false;
+        };
+        let agrees = ours.iter().zip(&portable).all(|(a, b)| (a - b).abs() <= 2e-3 * (1.0 + b.abs()));
         if !agrees {
             tracing::warn!(
                 "the {} kernels disagree with the portable ones here, so they are not used",
@@ -111,10 +113,10 @@ impl Isa {
         agrees
     }
 
-    fn exercise(self) -> std::io::Result<Vec<f32>> {
+    fn self_check_outputs(self) -> std::io::Result<Vec<f32>> {
         const ROWS: usize = 7;
         const WIDTH: usize = 96;
-        let kernels = Kernels { isa: self, pool: Pool::new(1)? };
+        let kernels = Kernels { isa: self, pool: ThreadPool::new(1)? };
         // Multiples of 1/64 are exact in every dtype, so rounding the inputs changes nothing.
         let numbers: Vec<f32> = (0..WIDTH * WIDTH).map(|i| (i * 37 % 61) as f32 / 64.0 - 0.5).collect();
         let x = &numbers[..ROWS * WIDTH];
@@ -132,7 +134,7 @@ impl Isa {
             [Quant::Q8, Quant::Q6].map(|quant| (Encoding::Quantized(quant), bytemuck::cast_slice(&groups)));
         let sources = floats.iter().map(|(encoding, source)| (*encoding, &source[..])).chain(integers);
         for ((encoding, source), out) in sources.zip(products.chunks_mut(x.len())) {
-            let mut packed = Block::new(Matrix::size_bytes(encoding, WIDTH, WIDTH))?;
+            let mut packed = Mapping::new(Matrix::size_bytes(encoding, WIDTH, WIDTH))?;
             Matrix::pack(encoding, WIDTH, source, packed.get_mut());
             kernels.linear(x, Matrix::new(encoding, WIDTH, WIDTH, packed.get()), &mut [0; ROWS * WIDTH], out);
         }
@@ -140,11 +142,11 @@ impl Isa {
         let (gated, attended) = rest.split_at_mut(x.len());
         kernels.activate(Activation::Silu, x, WIDTH / 2, &mut gated[..x.len() / 2]);
         let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4, wide_keys: false };
-        let mut pages = [Block::new(heads.page_bytes(1))?];
+        let mut pages = [Mapping::new(heads.page_bytes(1))?];
         let spans = [Span { position: 0, rows: ROWS, encoder_tokens: 0, table: vec![0] }];
-        let how = Attention { layer: 0, window: AttentionWindow::Causal(ROWS), scale: 0.2, bias: None };
+        let params = Attention { layer: 0, window: AttentionWindow::Causal(ROWS), scale: 0.2, bias: None };
         kernels.store(heads, 0, &spans, x, &mut pages);
-        kernels.attend(heads, how, &spans, &pages, x, &mut attended[..x.len() / 2]);
+        kernels.attend(heads, params, &spans, &pages, x, &mut attended[..x.len() / 2]);
         Ok(results)
     }
 }

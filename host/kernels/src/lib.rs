@@ -3,14 +3,12 @@
 //! Every kernel keeps one rule: a row's result depends on that row alone. Each sum runs in one
 //! fixed order, whatever the batch, the tile or the thread that it falls in.
 //!
-//! Shapes are the caller's to get right. A wrong one panics, and is never undefined behaviour.
+//! The caller must pass the right shapes. A wrong shape panics, and never causes undefined behaviour.
 
 #![allow(unsafe_code, reason = "intrinsics, and tasks that share one output; the interface is safe")]
 
 mod attention;
-mod draw;
 mod dtype;
-mod integer;
 mod isa;
 mod linear;
 mod matrix;
@@ -19,27 +17,29 @@ mod page;
 mod peak;
 mod pool;
 mod quant;
+mod quant_tile;
 mod rowwise;
+mod sampling;
 mod simd;
 mod softmax;
 mod tile;
 mod window;
 
-pub use draw::{Draw, Edit, LOGIT_LIMIT, bounded};
 pub use dtype::DType;
 pub use isa::Isa;
 pub use matrix::{Encoding, Matrix, PANEL_ROWS};
-pub use memory::{Block, map_large_allocations, trim_heap};
+pub use memory::{Mapping, map_large_allocations, trim_heap};
 pub use page::{Heads, PAGE_TOKENS};
-pub use pool::{AwakeGuard, Pool};
+pub use pool::{AwakeGuard, ThreadPool};
 pub use quant::{GROUP_COLUMNS, Group, Quant};
 pub use rowwise::{Activation, Normalization};
+pub use sampling::{LOGIT_LIMIT, LogitEdit, SamplingParams, clamp_logit};
 pub use window::{Attention, AttentionWindow, Bias, Span};
 
-/// An instruction set and the threads that run it. The kernels are its methods.
+/// An instruction set and the threads that run it. The kernels are methods of this type.
 pub struct Kernels {
     /// The instruction set.
     pub isa: Isa,
     /// The threads.
-    pub pool: Pool,
+    pub pool: ThreadPool,
 }

@@ -1,50 +1,51 @@
-//! Rows times a packed matrix: nearly all of a forward pass's time.
+//! Multiplies rows by a packed matrix. This takes nearly all of a forward pass's time.
 
 use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::integer::{Q4, Q4Offset, Q5, Q5Offset, Q6, Q8, Rounded};
 use crate::isa::with_simd;
-use crate::pool::Shared;
+use crate::pool::SharedOutput;
+use crate::quant_tile::{Q4, Q4Offset, Q5, Q5Offset, Q6, Q8, QuantizedInput};
 use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{
-    Ahead, Bf16, Bf16Dot, F16, F32, Format, accumulate, pair_rows, row_tiles, tile_rows, with_height,
+    Bf16, Bf16Dot, F16, F32, Format, PrefetchPlan, accumulate, max_pair_rows, max_tile_rows, row_tiles,
+    with_tile_rows,
 };
 use crate::{DType, Encoding, GROUP_COLUMNS, Kernels, Matrix, Quant};
 
-/// What a stream of weights covers while the slowest requests to memory are under way.
-pub(crate) const LATENCY_BYTES: usize = 4 << 10;
+/// How far ahead weights are prefetched: about what a thread reads during the slowest access to memory.
+pub(crate) const PREFETCH_BYTES: usize = 4 << 10;
 
 impl Kernels {
-    /// `out = x wᵀ`. `scratch` has a word for every two numbers of `x`, at least.
+    /// Computes `out = x wᵀ`. `scratch` needs at least one word for every two numbers of `x`.
     pub fn linear(&self, x: &[f32], w: Matrix<'_>, scratch: &mut [u32], out: &mut [f32]) {
-        Product::new(self, x, w, out, false).run(x, scratch);
+        Matmul::new(self, x, w, out, false).run(x, scratch);
     }
 
-    /// `out += x wᵀ`, for a residual connection.
+    /// Computes `out += x wᵀ`, for a residual connection.
     pub fn add_linear(&self, x: &[f32], w: Matrix<'_>, scratch: &mut [u32], out: &mut [f32]) {
-        Product::new(self, x, w, out, true).run(x, scratch);
+        Matmul::new(self, x, w, out, true).run(x, scratch);
     }
 }
 
-struct Product<'a> {
+struct Matmul<'a> {
     kernels: &'a Kernels,
     rows: usize,
     w: Matrix<'a>,
-    out: Shared<'a, f32>,
+    out: SharedOutput<'a, f32>,
     out_width: usize,
-    adds: bool,
+    accumulates: bool,
 }
 
-impl<'a> Product<'a> {
-    fn new(kernels: &'a Kernels, x: &[f32], w: Matrix<'a>, out: &'a mut [f32], adds: bool) -> Self {
+impl<'a> Matmul<'a> {
+    fn new(kernels: &'a Kernels, x: &[f32], w: Matrix<'a>, out: &'a mut [f32], accumulates: bool) -> Self {
         let rows = x.len() / w.columns;
         let out_width = out.len() / rows;
         assert!(x.len() == rows * w.columns && out.len() == rows * out_width);
         assert!(w.first_output <= out_width && w.rows <= out_width - w.first_output);
-        Self { kernels, rows, w, out: Shared::new(out), out_width, adds }
+        Self { kernels, rows, w, out: SharedOutput::new(out), out_width, accumulates }
     }
 
     fn run(&self, x: &[f32], scratch: &mut [u32]) {
@@ -63,7 +64,7 @@ impl<'a> Product<'a> {
                 }
             }
             Encoding::Quantized(quant) => {
-                let x = self.round_to_bytes(s, quant, x, scratch);
+                let x = self.quantize_input(s, quant, x, scratch);
                 match quant {
                     Quant::Q8 => self.multiply::<S, Q8>(s, x),
                     Quant::Q6 => self.multiply::<S, Q6>(s, x),
@@ -78,7 +79,7 @@ impl<'a> Product<'a> {
 
     fn round_to_bf16<'x, S: Simd>(&self, s: S, x: &[f32], scratch: &'x mut [u32]) -> &'x [u32] {
         let (width, pairs) = (self.w.columns, &mut scratch[..x.len() / 2]);
-        self.kernels.each_row(cast_slice_mut::<_, u16>(pairs), width, |row, rounded| {
+        self.kernels.for_each_row(cast_slice_mut::<_, u16>(pairs), width, |row, rounded| {
             s.enter(
                 #[inline(always)]
                 || {
@@ -96,17 +97,18 @@ impl<'a> Product<'a> {
         pairs
     }
 
-    fn round_to_bytes<'x, S: Simd>(
+    fn quantize_input<'x, S: Simd>(
         &self,
         s: S,
         quant: Quant,
         x: &[f32],
         scratch: &'x mut [u32],
-    ) -> &'x [Rounded] {
+    ) -> &'x [QuantizedInput] {
         let (width, groups) = (self.w.columns, self.w.columns / GROUP_COLUMNS);
-        let rounded =
-            cast_slice_mut(&mut scratch[..self.rows * groups * size_of::<Rounded>() / size_of::<u32>()]);
-        self.kernels.each_row(rounded, groups, |row, rounded| {
+        let rounded = cast_slice_mut(
+            &mut scratch[..self.rows * groups * size_of::<QuantizedInput>() / size_of::<u32>()],
+        );
+        self.kernels.for_each_row(rounded, groups, |row, rounded| {
             let x = &x[row * width..][..width];
             s.enter(
                 #[inline(always)]
@@ -116,7 +118,7 @@ impl<'a> Product<'a> {
                             Some(order) => &from_fn(|i| x[order[group * GROUP_COLUMNS + i] as usize]),
                             None => &x.as_chunks().0[group],
                         };
-                        *rounded = Rounded::new::<S>(quant, numbers);
+                        *rounded = QuantizedInput::new::<S>(quant, numbers);
                     }
                 },
             );
@@ -125,37 +127,37 @@ impl<'a> Product<'a> {
     }
 
     fn multiply<S: Simd, F: Format>(&self, s: S, x: &[F::Input]) {
-        // With a single tile memory is the limit, and it is fastest when read from start to end.
-        let is_one_stream = F::KEEPS_UP && self.rows <= tile_rows::<S, F>();
-        if is_one_stream || self.rows.min(tile_rows::<S, F>()) > pair_rows::<S, F>() {
+        // With a single tile, memory bandwidth is the limit, and one sequential stream reads fastest.
+        let is_one_stream = F::SATURATES_MEMORY && self.rows <= max_tile_rows::<S, F>();
+        if is_one_stream || self.rows.min(max_tile_rows::<S, F>()) > max_pair_rows::<S, F>() {
             self.run_tasks::<S, F, 1>(s, x);
         } else {
             self.run_tasks::<S, F, 2>(s, x);
         }
     }
 
-    /// A task takes its `P` panels through every row, so each weight leaves memory once.
+    /// Each task multiplies its `P` panels by every row, so each weight is read from memory only once.
     fn run_tasks<S: Simd, F: Format, const P: usize>(&self, s: S, x: &[F::Input]) {
         self.kernels.pool.run(self.w.rows.div_ceil(P * LANES), &|task| {
-            let tiles = row_tiles(self.rows, tile_rows::<S, F>());
+            let tiles = row_tiles(self.rows, max_tile_rows::<S, F>());
             let count = tiles.len();
             for (tile, rows) in tiles.enumerate() {
-                let ahead = self.ahead::<F, P>(tile, count);
-                with_height!(rows.len(), if P == 1 { tile_rows::<S, F>() } else { pair_rows::<S, F>() }, R => {
-                    self.tile::<S, F, R, P>(s, x, rows, task * P..(task + 1) * P, ahead);
+                let plan = self.prefetch_plan::<F, P>(tile, count);
+                with_tile_rows!(rows.len(), if P == 1 { max_tile_rows::<S, F>() } else { max_pair_rows::<S, F>() }, R => {
+                    self.tile::<S, F, R, P>(s, x, rows, task * P..(task + 1) * P, plan);
                 });
             }
         });
     }
 
-    /// A lone panel that is read once needs only the latency hidden. Otherwise each tile fetches
+    /// A single panel that is read once only needs memory's latency hidden. Otherwise each tile prefetches
     /// its share of the next task's panels, so that memory and arithmetic overlap.
-    fn ahead<F: Format, const P: usize>(&self, tile: usize, tiles: usize) -> Ahead {
+    fn prefetch_plan<F: Format, const P: usize>(&self, tile: usize, tiles: usize) -> PrefetchPlan {
         if P == 1 && tiles == 1 {
-            return Ahead::in_step::<F, P>(LATENCY_BYTES);
+            return PrefetchPlan::at_read_rate::<F, P>(PREFETCH_BYTES);
         }
         let task_bytes = P * self.w.encoding.panel_bytes(self.w.columns);
-        Ahead {
+        PrefetchPlan {
             offset_bytes: task_bytes + tile * task_bytes / tiles,
             stride_bytes: size_of::<[F::Step; P]>().div_ceil(tiles),
         }
@@ -167,22 +169,22 @@ impl<'a> Product<'a> {
         x: &[F::Input],
         rows: Range<usize>,
         panels: Range<usize>,
-        ahead: Ahead,
+        plan: PrefetchPlan,
     ) {
         assert!(rows.len() == R && panels.len() == P);
         let steps = x.len() / self.rows;
         let packed: &[F::Step] = cast_slice(self.w.packed);
         let x = from_fn(|r| &x[(rows.start + r) * steps..][..steps]);
         let w = from_fn(|p| &packed[(panels.start + p) * steps..][..steps]);
-        // Another core had these lines last.
+        // Another core probably wrote these cache lines of the output last, so fetching them takes a while.
         for row in rows.clone() {
-            panels.clone().for_each(|panel| prefetch(self.out.address(self.output(row, panel))));
+            panels.clone().for_each(|panel| prefetch(self.out.address(self.output_index(row, panel))));
         }
         let sums = s.enter(
             #[inline(always)]
             || {
                 let mut sums = [[s.splat(0.0); P]; R];
-                accumulate::<S, F, R, P>(s, &mut sums, x, w, ahead);
+                accumulate::<S, F, R, P>(s, &mut sums, x, w, plan);
                 sums
             },
         );
@@ -190,13 +192,13 @@ impl<'a> Product<'a> {
         unsafe { self.write(s, rows, panels, sums.as_flattened()) };
     }
 
-    /// Where a panel's first sum for a row goes.
+    /// The index in `out` of a panel's first sum for a row.
     #[inline(always)]
-    fn output(&self, row: usize, panel: usize) -> usize {
+    fn output_index(&self, row: usize, panel: usize) -> usize {
         row * self.out_width + self.w.first_output + panel * LANES
     }
 
-    /// Writes a tile's sums, which are in order of rows.
+    /// Writes a tile's sums, which are in row-major order.
     ///
     /// # Safety
     ///
@@ -208,9 +210,9 @@ impl<'a> Product<'a> {
             || {
                 for (row, sums) in rows.zip(sums.chunks(panels.len())) {
                     // SAFETY: the caller has these panels, and `new` checked that no panel's outputs reach into the next row.
-                    let out = unsafe { self.out.slice(self.output(row, panels.start), outputs.len()) };
+                    let out = unsafe { self.out.slice(self.output_index(row, panels.start), outputs.len()) };
                     for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
-                        s.store(if self.adds { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
+                        s.store(if self.accumulates { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
                     }
                 }
             },

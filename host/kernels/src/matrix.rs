@@ -1,4 +1,4 @@
-//! Weights in the order that [`crate::tile`] reads them.
+//! Packs weights into the order in which [`crate::tile`] reads them.
 //!
 //! Sixteen rows make a panel, stored column by column. In bf16 two neighbouring columns share each
 //! 32-bit word, as `vdpbf16ps` wants them. Quantized columns come in blocks, as [`Quant`] lays them out.
@@ -44,12 +44,13 @@ impl<'a> Matrix<'a> {
         Self { encoding, rows, columns, packed, first_output: 0, column_order: None }
     }
 
-    /// As a band of a taller matrix, whose products fill only the outputs from this one on.
+    /// Treats the matrix as some rows of a taller matrix, so that its results are written from column
+    /// `first_output` of the output onwards.
     pub fn starting_at(self, first_output: usize) -> Self {
         Self { first_output, ..self }
     }
 
-    /// As a quantized matrix whose column `i` multiplies the input `order[i]`.
+    /// Makes column `i` of a quantized matrix multiply the input `order[i]`, for GPTQ's activation order.
     pub fn with_column_order(self, order: Option<&'a [u32]>) -> Self {
         assert!(order.is_none() || matches!(self.encoding, Encoding::Quantized(_)));
         Self { column_order: order, ..self }
@@ -82,7 +83,7 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// Copies one row out, as an embedding lookup does. Its columns are in the order that they are held in.
+    /// Copies one row out, as an embedding lookup does. The column order is not applied.
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() == self.columns);
         let panel = &self.packed[row / PANEL_ROWS * self.encoding.panel_bytes(self.columns)..];
@@ -100,7 +101,7 @@ impl<'a> Matrix<'a> {
                 for (numbers, block) in
                     out.as_chunks_mut().0.iter_mut().zip(panel.chunks(quant.block_bytes()))
                 {
-                    *numbers = quant.unpack(block, row % PANEL_ROWS).widen(quant);
+                    *numbers = quant.unpack(block, row % PANEL_ROWS).dequantize(quant);
                 }
             }
         }
@@ -121,13 +122,13 @@ impl Encoding {
         self.panel_bytes(columns) / PANEL_ROWS
     }
 
-    /// The weights that rows stand for, before they are packed.
-    pub fn widen(self, rows: &[u8], out: &mut [f32]) {
+    /// Converts rows that are not packed yet to `f32`.
+    pub fn dequantize(self, rows: &[u8], out: &mut [f32]) {
         match self {
             Self::Float(dtype) => dtype.convert(rows, DType::F32, bytemuck::cast_slice_mut(out)),
             Self::Quantized(quant) => {
                 for (numbers, group) in out.as_chunks_mut().0.iter_mut().zip(cast_slice::<_, Group>(rows)) {
-                    *numbers = group.widen(quant);
+                    *numbers = group.dequantize(quant);
                 }
             }
         }
@@ -142,7 +143,7 @@ impl Encoding {
 }
 
 fn transpose<const WORD_BYTES: usize>(rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
-    /// Few enough columns that their lines stay in the nearest cache while each row fills its lane.
+    /// Few enough columns that their cache lines stay in L1 while each row fills its lane.
     const STRIP_WORDS: usize = 128;
     let (steps, _) = panel.as_chunks_mut::<WORD_BYTES>().0.as_chunks_mut::<PANEL_ROWS>();
     for (strip, steps) in steps.chunks_mut(STRIP_WORDS).enumerate() {

@@ -6,44 +6,44 @@ use bytemuck::Pod;
 use memmap2::{MmapMut, MmapOptions};
 
 /// A zeroed anonymous mapping, which becomes resident as it is touched.
-pub struct Block(MmapMut);
+pub struct Mapping(MmapMut);
 
-impl Block {
+impl Mapping {
     /// Maps at least `size_bytes`.
     pub fn new(size_bytes: usize) -> io::Result<Self> {
         MmapMut::map_anon(Self::resident_bytes(size_bytes)).map(Self)
     }
 
-    /// Like [`Block::new`], and resident at once, which is cheaper than a fault for every page.
+    /// Like [`Mapping::new`], but resident at once, which is cheaper than a fault for every page.
     pub fn populated(size_bytes: usize) -> io::Result<Self> {
         MmapOptions::new().len(Self::resident_bytes(size_bytes)).populate().map_anon().map(Self)
     }
 
-    /// Like [`Block::new`], in huge pages where the system gives them. They fault in several times
+    /// Like [`Mapping::new`], but in huge pages where the system gives them. Huge pages fault in several times
     /// faster, and a pass over the weights misses the TLB far less.
     pub fn huge(size_bytes: usize) -> io::Result<Self> {
-        let block = Self::new(size_bytes)?;
+        let mapping = Self::new(size_bytes)?;
         #[cfg(target_os = "linux")]
-        if let Err(error) = block.0.advise(memmap2::Advice::HugePage) {
+        if let Err(error) = mapping.0.advise(memmap2::Advice::HugePage) {
             tracing::debug!(%error, "no huge pages");
         }
-        Ok(block)
+        Ok(mapping)
     }
 
-    /// The most that a block of `size_bytes` keeps resident.
+    /// The most that a mapping of `size_bytes` keeps resident.
     pub fn resident_bytes(size_bytes: usize) -> usize {
         // SAFETY: `sysconf` has no preconditions.
         let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
         size_bytes.max(1).next_multiple_of(usize::try_from(page_bytes).unwrap_or(1 << 16))
     }
 
-    /// The whole block as numbers, or as arrays of them whose size is a power of two.
+    /// The whole mapping as numbers, or as arrays of them whose size is a power of two.
     #[inline(always)]
     pub fn get<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.0)
     }
 
-    /// Like [`Block::get`], for writing.
+    /// Like [`Mapping::get`], for writing.
     #[inline(always)]
     pub fn get_mut<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.0)
@@ -51,7 +51,7 @@ impl Block {
 }
 
 /// Gives each large allocation of the process a mapping of its own from now on. Otherwise glibc
-/// raises that threshold as such blocks are freed, and each thread then keeps up to 64 MiB.
+/// raises that threshold as such allocations are freed, and each thread then keeps up to 64 MiB.
 pub fn map_large_allocations() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `mallopt` takes the allocator's own lock, and these settings only choose where memory comes from.
@@ -63,7 +63,7 @@ pub fn map_large_allocations() {
     }
 }
 
-/// Returns the allocator's free pages to the system, for memory that cannot be a [`Block`].
+/// Returns the allocator's free pages to the system, for memory that cannot be a [`Mapping`].
 pub fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `malloc_trim` has no preconditions and takes the allocator's own locks.

@@ -1,4 +1,4 @@
-//! How a page holds keys and values: as panels of f16, ready for [`crate::tile`].
+//! The layout of a KV cache page. Keys and values are stored as f16 panels, ready for [`crate::tile`].
 //!
 //! For each layer and KV head there are the keys, in panels of sixteen tokens, and then the values,
 //! in panels of sixteen dimensions.
@@ -8,27 +8,28 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 
 use crate::isa::with_simd;
-use crate::pool::Shared;
+use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::window::row_width;
-use crate::{Block, Kernels, Span};
+use crate::{Kernels, Mapping, Span};
 
 /// The tokens in a page.
 pub const PAGE_TOKENS: usize = 32;
 
-/// Attention takes panels two at a time at most.
+/// A value is padded to a multiple of this, because attention reads up to two panels at a time.
 const PADDED_DIM: usize = 2 * LANES;
 
+/// Sixteen f16 numbers: what a panel gives to one iteration of the inner loop.
 type Step = [u16; LANES];
 
 /// The shape of attention. A row of `qkv` holds the query heads, then the keys, then the values.
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
-    /// Query heads, a multiple of `kv`.
+    /// The number of query heads, which is a multiple of `kv`.
     pub queries: usize,
-    /// Key and value heads.
+    /// The number of key and value heads.
     pub kv: usize,
-    /// The numbers in a head, which is even.
+    /// The head dimension, which is even.
     pub dim: usize,
     /// Whether keys are kept in f32, for models whose scores are small differences of large products.
     pub wide_keys: bool,
@@ -55,21 +56,22 @@ impl Heads {
 }
 
 impl Kernels {
-    /// Writes to its page the keys and then the values that each row of `x` ends with.
-    pub fn store(&self, heads: Heads, layer: usize, spans: &[Span], x: &[f32], pages: &mut [Block]) {
+    /// Writes each row's keys and values to the KV cache. A row of `x` ends with its keys and then its values.
+    pub fn store(&self, heads: Heads, layer: usize, spans: &[Span], x: &[f32], pages: &mut [Mapping]) {
         let (width, kv_width) = (row_width(spans, x), heads.kv * heads.dim);
-        let pages: Vec<_> = pages.iter_mut().map(|page| Shared::new(page.get_mut())).collect();
-        // A token's key is scattered over lines that are seldom in a cache, so even one row is worth sharing out.
+        let pages: Vec<_> = pages.iter_mut().map(|page| SharedOutput::new(page.get_mut())).collect();
+        // A token's key is scattered over cache lines that are seldom in the CPU's cache, so even a single row
+        // is worth splitting among the threads.
         self.pool.run(heads.kv, &|head| {
-            let (slot, mut rows) = (Slot::new(heads, layer, head), x.chunks_exact(width));
+            let (layout, mut rows) = (HeadLayout::new(heads, layer, head), x.chunks_exact(width));
             with_simd!(self.isa, s => for span in spans {
                 for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
                     let key = &row[width - 2 * kv_width + head * heads.dim..][..heads.dim];
                     let value = &row[width - kv_width + head * heads.dim..][..heads.dim];
-                    let (page, steps) = (&pages[span.table[position / PAGE_TOKENS]], slot.steps());
+                    let (page, steps) = (&pages[span.table[position / PAGE_TOKENS]], layout.steps());
                     // SAFETY: no other task has this head, and no two heads share a step.
                     let steps = unsafe { page.slice(steps.start, steps.len()) };
-                    slot.write(s, steps, position % PAGE_TOKENS, key, value);
+                    layout.write(s, steps, position % PAGE_TOKENS, key, value);
                 }
             });
         });
@@ -78,81 +80,82 @@ impl Kernels {
 
 /// Where one KV head of one layer lies in every page.
 #[derive(Clone, Copy)]
-pub(crate) struct Slot {
+pub(crate) struct HeadLayout {
     keys: usize,
     values: usize,
     end: usize,
     dim: usize,
-    is_wide: bool,
+    wide_keys: bool,
 }
 
-impl Slot {
+impl HeadLayout {
     pub(crate) fn new(heads: Heads, layer: usize, head: usize) -> Self {
         let keys = (layer * heads.kv + head) * heads.head_steps();
         let (values, end) = (keys + heads.key_steps(), keys + heads.head_steps());
-        Self { keys, values, end, dim: heads.dim, is_wide: heads.wide_keys }
+        Self { keys, values, end, dim: heads.dim, wide_keys: heads.wide_keys }
     }
 
     /// The keys of sixteen tokens, a step for each dimension.
     #[inline(always)]
-    pub(crate) fn keys(self, page: &Block, panel: usize) -> &[Step] {
+    pub(crate) fn keys(self, page: &Mapping, panel: usize) -> &[Step] {
         &page.get()[self.key_panel(panel)]
     }
 
-    /// Like [`Slot::keys`], where they are wide.
+    /// Like [`HeadLayout::keys`], for keys in f32.
     #[inline(always)]
-    pub(crate) fn wide_keys(self, page: &Block, panel: usize) -> &[[f32; LANES]] {
+    pub(crate) fn wide_keys(self, page: &Mapping, panel: usize) -> &[[f32; LANES]] {
         &page.get()[self.key_panel(panel)]
     }
 
     /// Sixteen dimensions of the values, a step for each token.
     #[inline(always)]
-    pub(crate) fn values(self, page: &Block, panel: usize) -> &[Step] {
+    pub(crate) fn values(self, page: &Mapping, panel: usize) -> &[Step] {
         &page.get()[self.values + panel * PAGE_TOKENS..][..PAGE_TOKENS]
     }
 
-    /// Where it starts in a page, for a prefetch.
+    /// The address of this head in `page`, for a prefetch.
     #[inline(always)]
-    pub(crate) fn address(self, page: &Block) -> usize {
+    pub(crate) fn address(self, page: &Mapping) -> usize {
         page.get::<u8>().as_ptr().addr() + self.keys * size_of::<Step>()
     }
 
-    /// All of it, keys first.
+    /// The steps of a page that belong to this head, keys first.
     #[inline(always)]
     fn steps(self) -> Range<usize> {
         self.keys..self.end
     }
 
-    /// Writes a token to a page's [`Slot::steps`].
+    /// Writes a token to a page's [`HeadLayout::steps`].
     #[inline(always)]
     fn write<S: Simd>(self, s: S, steps: &mut [Step], token: usize, key: &[f32], value: &[f32]) {
         let ((keys, values), first) = (steps.split_at_mut(self.values - self.keys), token / LANES * self.dim);
-        if self.is_wide {
+        if self.wide_keys {
             let steps: &mut [[f32; LANES]] = &mut cast_slice_mut(keys)[first..];
             steps.iter_mut().zip(key).for_each(|(step, &number)| step[token % LANES] = number);
         } else {
             for (key, steps) in key.chunks(LANES).zip(keys[first..][..self.dim].chunks_mut(LANES)) {
-                for (step, number) in steps.iter_mut().zip(narrow(s, key)) {
+                for (step, number) in steps.iter_mut().zip(to_finite_f16(s, key)) {
                     step[token % LANES] = number;
                 }
             }
         }
         for (panel, value) in value.chunks(LANES).enumerate() {
-            values[panel * PAGE_TOKENS + token] = narrow(s, value);
+            values[panel * PAGE_TOKENS + token] = to_finite_f16(s, value);
         }
     }
 
-    /// In steps of the keys' own type.
+    /// The range of a panel of keys, counted in steps of the keys' own type.
     #[inline(always)]
     fn key_panel(self, panel: usize) -> Range<usize> {
-        let first = if self.is_wide { self.keys / 2 } else { self.keys };
+        let first = if self.wide_keys { self.keys / 2 } else { self.keys };
         first + panel * self.dim..first + (panel + 1) * self.dim
     }
 }
 
-/// Saturates, NaN included. A page then holds only finite values, so a masked token adds exactly zero.
+/// Clamps to the finite f16 range, NaN included. A page then holds only finite values, so a masked token
+/// adds exactly zero.
 #[inline(always)]
-fn narrow<S: Simd>(s: S, x: &[f32]) -> Step {
+fn to_finite_f16<S: Simd>(s: S, x: &[f32]) -> Step {
     let largest = half::f16::MAX.to_f32_const();
     s.to_f16(s.min(s.max(s.load_or(x, 0.0), s.splat(-largest)), s.splat(largest)))
 }

@@ -1,4 +1,4 @@
-//! The most that these threads can read and multiply, to hold the kernels' speed against.
+//! Measures peak memory bandwidth and arithmetic throughput: the roofline that benchmarks compare with.
 
 use std::array::from_fn;
 use std::hint::black_box;
@@ -6,11 +6,11 @@ use std::io;
 use std::time::Instant;
 
 use crate::isa::with_simd;
-use crate::linear::LATENCY_BYTES;
+use crate::linear::PREFETCH_BYTES;
 use crate::simd::{LANES, Simd, prefetch};
-use crate::{Block, DType, Encoding, Kernels};
+use crate::{DType, Encoding, Kernels, Mapping};
 
-/// Far more than a cache holds.
+/// Far more than a CPU's cache holds.
 const READ_BYTES: usize = 512 << 20;
 const READ_TASK_BYTES: usize = 1 << 18;
 
@@ -18,13 +18,13 @@ const READ_TASK_BYTES: usize = 1 << 18;
 const THREAD_TASKS: usize = 64;
 const TASK_STEPS: usize = 1 << 14;
 
-/// The best of these counts, since whatever else the machine does can only slow a round.
+/// Only the fastest round counts, since whatever else the machine does can only slow a round.
 const ROUNDS: usize = 10;
 
 impl Kernels {
-    /// Measures how fast memory is read, with the number of streams to a thread that suits it best.
+    /// Measures how fast memory is read, with whichever number of streams for each thread is fastest.
     pub fn peak_bytes_per_second(&self) -> io::Result<f64> {
-        let mut block = Block::huge(READ_BYTES)?;
+        let mut block = Mapping::huge(READ_BYTES)?;
         // Untouched pages would all be one page of zeros.
         block.get_mut::<u8>().fill(1);
         let lines = |task: usize| &block.get::<u8>()[task * READ_TASK_BYTES..][..READ_TASK_BYTES];
@@ -37,7 +37,8 @@ impl Kernels {
         Ok(READ_BYTES as f64 / seconds.into_iter().fold(f64::MAX, f64::min))
     }
 
-    /// Measures the multiplications and additions of the instruction that this encoding uses, on registers.
+    /// Measures multiplications and additions a second, with this encoding's instruction and all operands in
+    /// registers.
     pub fn peak_operations_per_second(&self, encoding: Encoding) -> f64 {
         let tasks = THREAD_TASKS * self.pool.threads();
         let task = || with_simd!(self.isa, s => multiply(s, encoding));
@@ -62,14 +63,14 @@ fn read<S: Simd, const STREAMS: usize>(s: S, bytes: &[u8]) {
     for step in 0..steps {
         for (stream, largest) in largest.iter_mut().enumerate() {
             let line = &lines[stream * steps + step];
-            prefetch(line.as_ptr().cast::<u8>().wrapping_add(LATENCY_BYTES / STREAMS));
+            prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES / STREAMS));
             *largest = s.max(s.load(line), *largest);
         }
     }
     black_box(largest);
 }
 
-/// Returns how many operations it did.
+/// Returns the number of operations done.
 #[inline(always)]
 fn multiply<S: Simd>(s: S, encoding: Encoding) -> usize {
     // Enough independent sums to fill the multipliers, and few enough to stay in registers.

@@ -1,10 +1,10 @@
-//! The compute threads.
+//! The thread pool that runs the kernels.
 //!
 //! A forward pass is a few hundred jobs of some microseconds each, too short for waking a thread
 //! every time. So workers spin between the jobs of a pass, briefly, and park when it ends.
 //!
-//! Each thread starts on a run of neighbouring tasks, which keeps its reads sequential, and then
-//! takes from the far end of the others' runs. A job waits only for tasks that were claimed, never
+//! Each thread starts on a range of neighbouring tasks, which keeps its reads sequential, and then
+//! steals from the far end of the other threads' ranges. A job waits only for tasks that were claimed, never
 //! for a thread, so a worker that loses its core holds up one task at most.
 
 use std::marker::PhantomData;
@@ -22,44 +22,46 @@ const WORKER_SPIN: Duration = Duration::from_micros(300);
 /// Longer than most tasks. A worker that takes longer may have lost its core.
 const CALLER_SPIN: Duration = Duration::from_micros(100);
 
-/// How often a caller that has spun in vain looks for the end of its job.
-const NAP: Duration = Duration::from_micros(50);
+/// How often a caller that has stopped spinning checks whether its job has ended.
+const CALLER_SLEEP: Duration = Duration::from_micros(50);
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// Threads that share out the tasks of one job at a time, together with its caller.
-pub struct Pool {
+/// Threads that run the tasks of one job at a time. The thread that submits a job works on it too.
+pub struct ThreadPool {
     state: Arc<State>,
     workers: Vec<JoinHandle<()>>,
-    turn: Mutex<()>,
+    job_lock: Mutex<()>,
 }
 
 struct State {
-    runs: Box<[Run]>,
+    ranges: Box<[TaskRange]>,
     /// Points to a [`Job`] on the caller's stack, while `unfinished` is not zero.
     job: AtomicPtr<()>,
     unfinished: AtomicUsize,
     panicked: AtomicBool,
-    passes: AtomicUsize,
+    awake_guards: AtomicUsize,
     closing: AtomicBool,
 }
 
-impl Pool {
-    /// A pool of `threads`, counting the caller of [`Pool::run`].
+impl ThreadPool {
+    /// A pool of `threads`, counting the caller of [`ThreadPool::run`].
     pub fn new(threads: usize) -> io::Result<Self> {
         let state = Arc::new(State {
-            runs: (0..threads.max(1)).map(|_| Run::default()).collect(),
+            ranges: (0..threads.max(1)).map(|_| TaskRange::default()).collect(),
             job: AtomicPtr::default(),
             unfinished: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
-            passes: AtomicUsize::new(0),
+            awake_guards: AtomicUsize::new(0),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { state, workers: Vec::new(), turn: Mutex::new(()) };
-        for home in 1..threads {
+        let mut pool = Self { state, workers: Vec::new(), job_lock: Mutex::new(()) };
+        for thread_index in 1..threads {
             let state = Arc::clone(&pool.state);
             pool.workers.push(
-                thread::Builder::new().name(format!("compute-{home}")).spawn(move || state.work(home))?,
+                thread::Builder::new()
+                    .name(format!("compute-{thread_index}"))
+                    .spawn(move || state.work(thread_index))?,
             );
         }
         Ok(pool)
@@ -67,44 +69,45 @@ impl Pool {
 
     /// How many threads work on a job.
     pub fn threads(&self) -> usize {
-        self.state.runs.len()
+        self.state.ranges.len()
     }
 
     /// Keeps the workers awake between jobs until the result is dropped.
     pub fn keep_awake(&self) -> AwakeGuard {
-        self.state.passes.fetch_add(1, Relaxed);
+        self.state.awake_guards.fetch_add(1, Relaxed);
         AwakeGuard(Arc::clone(&self.state))
     }
 
-    /// Calls `job` once with each of `0..tasks`, and returns when all have. A task must not use the pool.
+    /// Calls `job` once with each of `0..tasks`, and returns when all calls have returned.
+    /// A task must not use the pool.
     pub fn run(&self, tasks: usize, job: &(dyn Fn(usize) + Sync)) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(job);
         }
         assert!(u32::try_from(tasks).is_ok());
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _job_guard = self.job_lock.lock().unwrap_or_else(PoisonError::into_inner);
         let state = &*self.state;
         state.job.store((&raw const job).cast_mut().cast(), Relaxed);
         state.unfinished.store(tasks, Relaxed);
-        for (i, run) in state.runs.iter().enumerate() {
-            run.fill(i * tasks / self.threads(), (i + 1) * tasks / self.threads());
+        for (i, range) in state.ranges.iter().enumerate() {
+            range.fill(i * tasks / self.threads(), (i + 1) * tasks / self.threads());
         }
         // This is a system call only for a worker that is really parked.
         self.workers.iter().for_each(|worker| worker.thread().unpark());
 
-        state.drain(0);
+        state.run_tasks(0);
         let finished = || state.unfinished.load(Acquire) == 0;
         if !spin_until(CALLER_SPIN, hint::spin_loop, finished) {
             // Leave the core, so that the worker we are waiting for can have it.
             while !finished() {
-                thread::sleep(NAP);
+                thread::sleep(CALLER_SLEEP);
             }
         }
         assert!(!state.panicked.swap(false, Relaxed), "a compute task panicked");
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.state.closing.store(true, Release);
         for worker in self.workers.drain(..) {
@@ -120,29 +123,29 @@ pub struct AwakeGuard(Arc<State>);
 
 impl Drop for AwakeGuard {
     fn drop(&mut self) {
-        self.0.passes.fetch_sub(1, Relaxed);
+        self.0.awake_guards.fetch_sub(1, Relaxed);
     }
 }
 
 impl State {
-    fn work(&self, home: usize) {
+    fn work(&self, thread_index: usize) {
         while !self.closing.load(Acquire) {
-            self.drain(home);
-            // If others empty this run before we see it, they did not need us.
-            let has_work = || !self.runs[home].is_empty();
-            // Beside a busy process it may share a core with the caller, whose time it must not take.
-            spin_until(WORKER_SPIN, thread::yield_now, || has_work() || self.passes.load(Relaxed) == 0);
+            self.run_tasks(thread_index);
+            // Watching this worker's own range is enough: if other threads empty it first, they need no help.
+            let has_work = || !self.ranges[thread_index].is_empty();
+            // Beside a busy process the worker may share a core with the caller, so it yields as it spins.
+            spin_until(WORKER_SPIN, thread::yield_now, || has_work() || self.awake_guards.load(Relaxed) == 0);
             if !has_work() {
                 thread::park();
             }
         }
     }
 
-    fn drain(&self, home: usize) {
+    fn run_tasks(&self, thread_index: usize) {
         let mut done = 0;
-        for i in 0..self.runs.len() {
-            while let Some(task) = self.runs[(home + i) % self.runs.len()].claim(i == 0) {
-                // SAFETY: `run` stored the job before it filled the run that this task came from, and
+        for i in 0..self.ranges.len() {
+            while let Some(task) = self.ranges[(thread_index + i) % self.ranges.len()].claim(i == 0) {
+                // SAFETY: `run` stored the job before it filled the range that this task came from, and
                 // does not return until the task has been taken off `unfinished`, below.
                 let job = unsafe { *self.job.load(Relaxed).cast::<Job<'_>>() };
                 if catch_unwind(AssertUnwindSafe(|| job(task))).is_err() {
@@ -169,12 +172,13 @@ fn spin_until(limit: Duration, pause: impl Fn(), condition: impl Fn() -> bool) -
     true
 }
 
-/// A range of unclaimed tasks, its end in the high half and its start in the low, on a cache line of its own.
+/// A range of unclaimed tasks, on a cache line of its own. The end is in the high 32 bits and the start in
+/// the low 32 bits, so that one atomic operation can claim from either end.
 #[derive(Default)]
 #[repr(align(128))]
-struct Run(AtomicU64);
+struct TaskRange(AtomicU64);
 
-impl Run {
+impl TaskRange {
     fn fill(&self, start: usize, end: usize) {
         self.0.store((end as u64) << 32 | start as u64, Release);
     }
@@ -199,21 +203,21 @@ impl Run {
 }
 
 /// An output that the tasks of a job write to at once, each to its own parts.
-pub(crate) struct Shared<'a, T> {
+pub(crate) struct SharedOutput<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it hands out only disjoint `&mut [T]`, which may go to any thread when `T` may.
-unsafe impl<T: Send> Sync for Shared<'_, T> {}
+// SAFETY: this type hands out only disjoint `&mut [T]`, which may go to any thread when `T` may.
+unsafe impl<T: Send> Sync for SharedOutput<'_, T> {}
 
-impl<'a, T> Shared<'a, T> {
-    pub(crate) fn new(whole: &'a mut [T]) -> Self {
-        Self { start: whole.as_mut_ptr(), len: whole.len(), borrow: PhantomData }
+impl<'a, T> SharedOutput<'a, T> {
+    pub(crate) fn new(output: &'a mut [T]) -> Self {
+        Self { start: output.as_mut_ptr(), len: output.len(), borrow: PhantomData }
     }
 
-    /// Where an element is, or would be, for a prefetch.
+    /// The address of an element, for a prefetch. `offset` may be out of bounds.
     #[inline(always)]
     pub(crate) fn address(&self, offset: usize) -> *const u8 {
         self.start.wrapping_add(offset).cast()

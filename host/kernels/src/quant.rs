@@ -1,6 +1,6 @@
-//! Weights as small integers, in groups that share a scale.
+//! Quantized weights: small integer codes, in groups that share a scale.
 //!
-//! Every file format is rewritten into one of these as it loads, so there is one kernel for all.
+//! Every quantized file format is converted to a [`Quant`] as it loads, so one kernel serves them all.
 
 use std::array::from_fn;
 
@@ -13,7 +13,7 @@ use crate::simd::LANES;
 /// The weights in a [`Group`].
 pub const GROUP_COLUMNS: usize = 32;
 
-/// A step is four codes, which fill a word.
+/// A group is multiplied in steps of four codes, which fill a 32-bit word.
 pub(crate) const GROUP_STEPS: usize = GROUP_COLUMNS / 4;
 
 /// What a [`Group`]'s codes and its factors `[a, b]` mean.
@@ -41,13 +41,13 @@ pub struct Group {
     factors: [u16; 2],
 }
 
-/// Some bits of each of a step's codes, and where a packed block keeps them.
+/// Where a packed block keeps some of the bits of a step's four codes.
 #[derive(Clone, Copy)]
-pub(crate) struct Field {
+pub(crate) struct BitField {
     pub word: usize,
     pub word_shift: u32,
     pub code_shift: u32,
-    /// For all four bytes, before either shift.
+    /// Selects the bits in all four bytes, before either shift.
     pub mask: u32,
 }
 
@@ -65,14 +65,14 @@ impl Group {
             DType::F16 => from_fn(|i| DType::F16.read(&source[2 * i..])),
             DType::F32 => from_fn(|i| DType::F32.read(&source[4 * i..])),
         };
-        let (codes, scale) = round_to_bytes(&numbers);
+        let (codes, scale) = quantize_q8(&numbers);
         Self::new(codes, [scale, 0.0])
     }
 
-    /// The weights that it stands for.
-    pub fn widen(&self, quant: Quant) -> [f32; GROUP_COLUMNS] {
+    /// The weights that the codes and factors stand for.
+    pub fn dequantize(&self, quant: Quant) -> [f32; GROUP_COLUMNS] {
         let [a, b] = self.factors.map(|bits| f16::from_bits(bits).to_f32());
-        from_fn(|i| match (quant, f32::from(self.codes[i]) - quant.zero()) {
+        from_fn(|i| match (quant, f32::from(self.codes[i]) - quant.zero_point()) {
             (Quant::Q8, _) => a * f32::from(self.codes[i].cast_signed()),
             (Quant::Q6, code) if i >= GROUP_COLUMNS / 2 => b * code,
             (Quant::Q6 | Quant::Q5 | Quant::Q4, code) => a * code,
@@ -111,28 +111,29 @@ impl Quant {
     pub(crate) fn unpack(self, block: &[u8], lane: usize) -> Group {
         let (factors, words) = self.split(block);
         let bits =
-            |field: Field| (words[field.word][lane] >> field.word_shift & field.mask) << field.code_shift;
+            |field: BitField| (words[field.word][lane] >> field.word_shift & field.mask) << field.code_shift;
         let steps: [u32; GROUP_STEPS] = from_fn(|step| self.fields(step).map(bits).iter().sum());
         Group { codes: cast(steps), factors: [factors[0][lane], factors[factors.len() - 1][lane]] }
     }
 
-    /// The low and the high bits of a step. The second is empty where the first has them all.
+    /// Where the low and the high bits of a step's codes are. With 4 or 8 bits the second field is empty.
     #[inline(always)]
-    pub(crate) const fn fields(self, step: usize) -> [Field; 2] {
-        const NONE: Field = Field { word: 0, word_shift: 0, code_shift: 0, mask: 0 };
-        let low = Field { word: step % 4, word_shift: step as u32 / 4 * 4, code_shift: 0, mask: 0x0f0f_0f0f };
+    pub(crate) const fn fields(self, step: usize) -> [BitField; 2] {
+        const NONE: BitField = BitField { word: 0, word_shift: 0, code_shift: 0, mask: 0 };
+        let low =
+            BitField { word: step % 4, word_shift: step as u32 / 4 * 4, code_shift: 0, mask: 0x0f0f_0f0f };
         match self.bits() - 4 {
             0 => [low, NONE],
-            4 => [Field { word: step, mask: !0, ..NONE }, NONE],
+            4 => [BitField { word: step, mask: !0, ..NONE }, NONE],
             high_bits => {
                 let (at, mask) = (step * high_bits, 0x0101_0101 * ((1 << high_bits) - 1));
-                [low, Field { word: 4 + at / 8, word_shift: at as u32 % 8, code_shift: 4, mask }]
+                [low, BitField { word: 4 + at / 8, word_shift: at as u32 % 8, code_shift: 4, mask }]
             }
         }
     }
 
-    /// The code that stands for zero, or for the offset.
-    pub(crate) const fn zero(self) -> f32 {
+    /// The code that stands for a weight of zero, or for the offset in a format that has one.
+    pub(crate) const fn zero_point(self) -> f32 {
         match self {
             Self::Q6 | Self::Q5 | Self::Q4 => (1 << (self.bits() - 1)) as f32,
             Self::Q8 | Self::Q5Offset | Self::Q4Offset => 0.0,
@@ -156,9 +157,9 @@ impl Quant {
     }
 }
 
-/// Signed codes from -127 to 127, and the scale that takes them back to the numbers.
+/// Returns signed codes from -127 to 127, and the scale that takes them back to the numbers.
 #[inline(always)]
-pub(crate) fn round_to_bytes(numbers: &[f32; GROUP_COLUMNS]) -> ([u8; GROUP_COLUMNS], f32) {
+pub(crate) fn quantize_q8(numbers: &[f32; GROUP_COLUMNS]) -> ([u8; GROUP_COLUMNS], f32) {
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     // The bits of positive floats sort as the floats do, and that maximum vectorises.

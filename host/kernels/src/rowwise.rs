@@ -3,18 +3,18 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use crate::isa::with_simd;
-use crate::pool::Shared;
+use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::{Heads, Kernels, Matrix};
 
 /// Fewer rows than this are not worth handing to another thread.
 const TASK_ROWS: usize = 4;
 
-/// What a row is divided by.
+/// The parameters of an RMS norm or a layer norm.
 #[derive(Clone, Copy, Debug)]
 pub struct Normalization {
     /// Whether the mean is subtracted first, which makes an RMS norm a layer norm.
-    pub centres: bool,
+    pub subtracts_mean: bool,
     /// Added to the mean square.
     pub epsilon: f32,
 }
@@ -26,7 +26,7 @@ pub enum Activation {
     Silu,
     /// `x` times the normal distribution function.
     Gelu,
-    /// GPT-2's approximation of that.
+    /// GPT-2's approximation of GELU.
     GeluTanh,
     /// `max(x, 0)`.
     Relu,
@@ -35,32 +35,32 @@ pub enum Activation {
 impl Kernels {
     /// Looks up a row of `table` for each token.
     pub fn embed(&self, table: Matrix<'_>, tokens: &[u32], out: &mut [f32]) {
-        self.each_row(out, table.columns, |row, out| table.read_row(tokens[row] as usize, out));
+        self.for_each_row(out, table.columns, |row, out| table.read_row(tokens[row] as usize, out));
     }
 
-    /// Adds `addend` to `sum`. It has as many rows, or one that is added to each.
+    /// Adds `addend` to `sum`. `addend` has as many rows as `sum`, or one row that is added to each.
     pub fn add(&self, addend: &[f32], width: usize, sum: &mut [f32]) {
-        self.each_row(sum, width, |row, sum| {
+        self.for_each_row(sum, width, |row, sum| {
             let addend = &addend[row * width % addend.len()..][..width];
             with_simd!(self.isa, _s => sum.iter_mut().zip(addend).for_each(|(sum, addend)| *sum += addend));
         });
     }
 
     /// Normalizes each row and multiplies it by `weight`.
-    pub fn norm(&self, how: Normalization, x: &[f32], weight: &[f32], out: &mut [f32]) {
+    pub fn norm(&self, params: Normalization, x: &[f32], weight: &[f32], out: &mut [f32]) {
         let width = weight.len();
-        self.each_row(out, width, |row, out| {
+        self.for_each_row(out, width, |row, out| {
             out.copy_from_slice(&x[row * width..][..width]);
-            with_simd!(self.isa, s => how.apply(s, weight, out));
+            with_simd!(self.isa, s => params.apply(s, weight, out));
         });
     }
 
-    /// Normalizes each query and key head. `weights` has those of a query and then those of a key.
-    pub fn norm_heads(&self, how: Normalization, heads: Heads, weights: &[f32], qkv: &mut [f32]) {
-        let (of_query, of_key) = weights.split_at(heads.dim);
-        self.each_row(qkv, heads.qkv_width(), |_, qkv| {
+    /// Normalizes each query and key head. `weights` has the query norm's weights and then the key norm's.
+    pub fn norm_heads(&self, params: Normalization, heads: Heads, weights: &[f32], qkv: &mut [f32]) {
+        let (query_weight, key_weight) = weights.split_at(heads.dim);
+        self.for_each_row(qkv, heads.qkv_width(), |_, qkv| {
             for (index, head) in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv).enumerate() {
-                with_simd!(self.isa, s => how.apply(s, if index < heads.queries { of_query } else { of_key }, head));
+                with_simd!(self.isa, s => params.apply(s, if index < heads.queries { query_weight } else { key_weight }, head));
             }
         });
     }
@@ -70,7 +70,7 @@ impl Kernels {
     pub fn activate(&self, function: Activation, x: &[f32], width: usize, out: &mut [f32]) {
         assert!(x.len() == out.len() || x.len() == 2 * out.len());
         let x_width = if x.len() == out.len() { width } else { 2 * width };
-        self.each_row(out, width, |row, out| {
+        self.for_each_row(out, width, |row, out| {
             let (gates, ups) = x[row * x_width..][..x_width].split_at(width);
             with_simd!(self.isa, s => {
                 let mut ups = ups.chunks(LANES);
@@ -85,11 +85,11 @@ impl Kernels {
         });
     }
 
-    /// Turns the two halves of the start of each query and key head against each other. A row of
-    /// `rotations` is as wide as that start, with cosines and then the sines.
+    /// Applies rotary position embeddings to each query and key head, in the layout of GPT-NeoX. A row of
+    /// `rotations` holds cosines and then sines, and its width is the number of dimensions that rotate.
     pub fn rope(&self, heads: Heads, rotations: &[f32], qkv: &mut [f32]) {
         let width = rotations.len() / (qkv.len() / heads.qkv_width());
-        self.each_row(qkv, heads.qkv_width(), |row, qkv| {
+        self.for_each_row(qkv, heads.qkv_width(), |row, qkv| {
             let (cosines, sines) = rotations[row * width..][..width].split_at(width / 2);
             with_simd!(self.isa, s => for head in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv) {
                 let (firsts, seconds) = head[..width].split_at_mut(width / 2);
@@ -104,10 +104,15 @@ impl Kernels {
         });
     }
 
-    pub(crate) fn each_row<T: Send>(&self, out: &mut [T], width: usize, f: impl Fn(usize, &mut [T]) + Sync) {
+    pub(crate) fn for_each_row<T: Send>(
+        &self,
+        out: &mut [T],
+        width: usize,
+        f: impl Fn(usize, &mut [T]) + Sync,
+    ) {
         assert!(out.len().is_multiple_of(width));
         let rows = out.len() / width;
-        let out = Shared::new(out);
+        let out = SharedOutput::new(out);
         self.pool.run(rows.div_ceil(TASK_ROWS), &|task| {
             for row in task * TASK_ROWS..rows.min((task + 1) * TASK_ROWS) {
                 // SAFETY: each row belongs to one task.
@@ -120,7 +125,7 @@ impl Kernels {
 impl Normalization {
     #[inline(always)]
     fn apply<S: Simd>(self, s: S, weight: &[f32], x: &mut [f32]) {
-        if self.centres {
+        if self.subtracts_mean {
             let mut sum = s.splat(0.0);
             for x in x.chunks(LANES) {
                 sum = s.add(sum, s.load_or(x, 0.0));

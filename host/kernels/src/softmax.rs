@@ -5,7 +5,7 @@ use crate::isa::with_simd;
 use crate::simd::{LANES, Simd};
 
 impl Isa {
-    /// The largest number, skipping NaN. It is `-inf` if there is none.
+    /// The largest number, skipping NaN. The result is `-inf` if there is no number.
     pub fn max(self, x: &[f32]) -> f32 {
         with_simd!(self, s => max(s, x))
     }
@@ -18,9 +18,9 @@ impl Isa {
 
 #[inline(always)]
 pub(crate) fn max<S: Simd>(s: S, x: &[f32]) -> f32 {
-    let (whole, rest) = x.as_chunks::<LANES>();
+    let (vectors, rest) = x.as_chunks::<LANES>();
     let mut max = s.splat(f32::NEG_INFINITY);
-    for x in whole {
+    for x in vectors {
         max = s.max(s.load(x), max);
     }
     rest.iter().fold(s.max_lane(max), |max, &x| max.max(x))
@@ -30,8 +30,8 @@ pub(crate) fn max<S: Simd>(s: S, x: &[f32]) -> f32 {
 pub(crate) fn exp_and_sum<S: Simd>(s: S, x: &mut [f32], max: f32, scale: f32) -> f32 {
     let (max, scale) = (s.splat(max), s.splat(scale));
     let mut sum = s.splat(0.0);
-    let (whole, rest) = x.as_chunks_mut::<LANES>();
-    for x in whole {
+    let (vectors, rest) = x.as_chunks_mut::<LANES>();
+    for x in vectors {
         let weights = s.exp(s.mul(s.sub(s.load(x), max), scale));
         *x = s.to_array(weights);
         sum = s.add(sum, weights);

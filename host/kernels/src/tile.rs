@@ -1,4 +1,4 @@
-//! The one inner loop: a few rows times a few panels, summed in registers.
+//! The microkernel of every matrix product: a tile of a few rows times a few panels, summed in registers.
 //!
 //! A panel is sixteen outputs side by side, so each lane owns one sum from start to finish and adds
 //! its terms in order. No sum is split or reduced across lanes, which is why the shape of a tile
@@ -10,10 +10,10 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::Pod;
 
-use crate::simd::{LANES, LINE_BYTES, Simd, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch};
 
 /// The most rows in a tile: their sums leave just enough registers for the operands.
-pub(crate) const fn tile_rows<S: Simd, F: Format>() -> usize {
+pub(crate) const fn max_tile_rows<S: Simd, F: Format>() -> usize {
     match (S::WIDE, F::IS_INTEGER) {
         (true, false) => 12,
         (true, true) | (false, false) => 6,
@@ -22,9 +22,9 @@ pub(crate) const fn tile_rows<S: Simd, F: Format>() -> usize {
 }
 
 /// The most rows in a tile of two panels.
-pub(crate) const fn pair_rows<S: Simd, F: Format>() -> usize {
+pub(crate) const fn max_pair_rows<S: Simd, F: Format>() -> usize {
     match (S::WIDE, F::IS_INTEGER) {
-        (true, _) => tile_rows::<S, F>(),
+        (true, _) => max_tile_rows::<S, F>(),
         (false, false) => 2,
         (false, true) => 0,
     }
@@ -40,53 +40,55 @@ pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
     sums: &mut Sums<S, R, P>,
     x: [&[F::Input]; R],
     w: [&[F::Step]; P],
-    ahead: Ahead,
+    plan: PrefetchPlan,
 ) {
     let steps = w[0].len();
     assert!(x.iter().all(|row| row.len() >= steps) && w.iter().all(|panel| panel.len() == steps));
-    let mut wanted = w[0].as_ptr().cast::<u8>().wrapping_add(ahead.offset_bytes);
+    let mut prefetch_address = w[0].as_ptr().cast::<u8>().wrapping_add(plan.offset_bytes);
     for i in 0..steps {
-        for line in 0..size_of::<[F::Step; P]>().div_ceil(LINE_BYTES) {
-            prefetch(wanted.wrapping_add(line * LINE_BYTES));
+        for line in 0..size_of::<[F::Step; P]>().div_ceil(CACHE_LINE_BYTES) {
+            prefetch(prefetch_address.wrapping_add(line * CACHE_LINE_BYTES));
         }
-        wanted = wanted.wrapping_add(ahead.stride_bytes);
+        prefetch_address = prefetch_address.wrapping_add(plan.stride_bytes);
         // SAFETY: `i < steps`, and the assertion above gives every slice at least `steps` elements.
         let (x, w) = unsafe { (from_fn(|r| x[r].get_unchecked(i)), from_fn(|p| w[p].get_unchecked(i))) };
         F::step(s, sums, x, w);
     }
 }
 
-/// What to prefetch while panels are read: step `i` asks for the first one's address plus
-/// `offset_bytes + i * stride_bytes`, wrapping. It is one stream, to which memory gives more than to several.
+/// What to prefetch while panels are read: step `i` asks for the first panel's address plus
+/// `offset_bytes + i * stride_bytes`, wrapping. This makes one sequential stream, which gets more bandwidth
+/// than several streams do.
 #[derive(Clone, Copy)]
-pub(crate) struct Ahead {
+pub(crate) struct PrefetchPlan {
     pub offset_bytes: usize,
     pub stride_bytes: usize,
 }
 
-impl Ahead {
-    /// Asks for as much as `P` panels take.
+impl PrefetchPlan {
+    /// Prefetches at the rate at which `P` panels are read.
     #[inline(always)]
-    pub(crate) fn in_step<F: Format, const P: usize>(offset_bytes: usize) -> Self {
+    pub(crate) fn at_read_rate<F: Format, const P: usize>(offset_bytes: usize) -> Self {
         Self { offset_bytes, stride_bytes: size_of::<[F::Step; P]>() }
     }
 }
 
-/// Splits `rows` into the fewest tiles of at most `most`, of even height, since a short tile leaves the multipliers idle.
+/// Splits `rows` into the fewest tiles of at most `max_rows`. Their heights are about equal, since a short
+/// tile leaves the multipliers idle.
 #[inline(always)]
-pub(crate) fn row_tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let tiles = rows.div_ceil(most);
+pub(crate) fn row_tiles(rows: usize, max_rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.div_ceil(max_rows);
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
 }
 
-/// Evaluates `$body` with a tile's height, which is `$most` at most, as the constant `$R`.
-macro_rules! with_height {
-    ($rows:expr, $most:expr, $R:ident => $body:expr) => {
-        with_height!($rows, $most, $R => $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+/// Evaluates `$body` with a tile's height, which is at most `$max_rows`, as the constant `$R`.
+macro_rules! with_tile_rows {
+    ($rows:expr, $max_rows:expr, $R:ident => $body:expr) => {
+        with_tile_rows!($rows, $max_rows, $R => $body, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
-    ($rows:expr, $most:expr, $R:ident => $body:expr, $($height:literal)*) => {
+    ($rows:expr, $max_rows:expr, $R:ident => $body:expr, $($height:literal)*) => {
         match $rows {
-            $($height => if const { $height <= $most } {
+            $($height => if const { $height <= $max_rows } {
                 const $R: usize = $height;
                 $body
             } else {
@@ -96,7 +98,7 @@ macro_rules! with_height {
         }
     };
 }
-pub(crate) use with_height;
+pub(crate) use with_tile_rows;
 
 /// How a panel stores its numbers.
 pub(crate) trait Format {
@@ -106,8 +108,9 @@ pub(crate) trait Format {
     type Step: Pod + Sync;
     /// Whether a step adds up integers first, in registers of their own.
     const IS_INTEGER: bool = false;
-    /// Whether one panel keeps up with memory, although each of its steps waits for the one before.
-    const KEEPS_UP: bool = Self::IS_INTEGER;
+    /// Whether a tile of one panel can use all of memory's bandwidth, although each step depends on the step
+    /// before.
+    const SATURATES_MEMORY: bool = Self::IS_INTEGER;
 
     fn step<S: Simd, const R: usize, const P: usize>(
         s: S,
@@ -182,7 +185,8 @@ impl Format for Bf16 {
         w: [&Self::Step; P],
     ) {
         add_outer!(s, sums, r => x[r][0], p => s.load_low_bf16(w[p]));
-        // Left to itself the compiler keeps the words for this half, and so spills a sum on AVX2.
+        // Left to itself the compiler keeps the loaded words in registers for the second half, and so
+        // spills a sum on AVX2.
         compiler_fence(Ordering::SeqCst);
         add_outer!(s, sums, r => x[r][1], p => s.load_high_bf16(w[p]));
     }
@@ -194,7 +198,7 @@ pub(crate) struct Bf16Dot;
 impl Format for Bf16Dot {
     type Input = u32;
     type Step = [u32; LANES];
-    const KEEPS_UP: bool = true;
+    const SATURATES_MEMORY: bool = true;
 
     #[inline(always)]
     fn step<S: Simd, const R: usize, const P: usize>(

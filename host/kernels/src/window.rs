@@ -1,4 +1,4 @@
-//! Which keys a query sees, and how they are scored.
+//! The parameters of attention: which keys a query may see, and how they are scored.
 
 use std::ops::Range;
 
@@ -11,36 +11,37 @@ pub struct Span {
     pub rows: usize,
     /// The positions before this hold an encoder's input. It is 0 where there is no encoder.
     pub encoder_tokens: usize,
-    /// The sequence's pages, as indices into those of the pass.
+    /// The sequence's KV pages in order, as indices into the pages of the forward pass.
     pub table: Vec<usize>,
 }
 
-/// One use of attention.
+/// The parameters of one attention call.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
-    /// Whose keys and values in each page.
+    /// The layer whose keys and values are read from each page.
     pub layer: usize,
-    /// Which of them.
+    /// The positions that each row may see.
     pub window: AttentionWindow,
-    /// Multiplies a score, with its bias. It is positive.
+    /// A positive factor for each score, applied after the bias is added.
     pub scale: f32,
-    /// Added to each score.
+    /// The relative position bias, if the model has one.
     pub bias: Option<Bias<'a>>,
 }
 
 /// Which positions of its sequence a row attends to.
 #[derive(Clone, Copy, Debug)]
 pub enum AttentionWindow {
-    /// Its own and those before it, back to the end of the input, and at most this many.
+    /// The row's own position and earlier ones, at most this many in all. An encoder's input is left out.
     Causal(usize),
-    /// All of the input.
+    /// Every position of the encoder's input.
     EncoderInput,
 }
 
-/// A learned number for each head and each distance from a query to a key, as in T5.
+/// T5's relative position bias: a learned number for each head and each distance from a query to a key.
 #[derive(Clone, Copy, Debug)]
 pub struct Bias<'a> {
-    /// The bucket of each distance, with 0 in the middle. Further ones take those at the ends.
+    /// The bucket of each distance, with distance 0 in the middle. Greater distances use the first or
+    /// the last bucket.
     pub buckets: &'a [u32],
     /// A row for each bucket and a column for each head.
     pub weights: &'a [f32],
@@ -52,10 +53,12 @@ pub(crate) fn row_width(spans: &[Span], x: &[f32]) -> usize {
 }
 
 impl AttentionWindow {
-    /// The keys of the row at `position`. Neither end falls as that rises.
+    /// The keys that the row at `position` may see. Neither end of the range decreases as `position` grows.
     pub fn keys(self, span: &Span, position: usize) -> Range<usize> {
         match self {
-            Self::Causal(most) => (position + 1).saturating_sub(most).max(span.encoder_tokens)..position + 1,
+            Self::Causal(window_tokens) => {
+                (position + 1).saturating_sub(window_tokens).max(span.encoder_tokens)..position + 1
+            }
             Self::EncoderInput => 0..span.encoder_tokens,
         }
     }

@@ -5,16 +5,16 @@
 use std::array::from_fn;
 
 use bulkhead_kernels::{
-    Activation, Attention, AttentionWindow, Bias, Block, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa,
-    Kernels, Matrix, Normalization, PAGE_TOKENS, Pool, Quant, Span,
+    Activation, Attention, AttentionWindow, Bias, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa, Kernels,
+    Mapping, Matrix, Normalization, PAGE_TOKENS, Quant, Span, ThreadPool,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 #[test]
-fn the_chosen_one_exists_and_all_pass_the_start_up_check() {
+fn the_chosen_instruction_set_exists_and_all_pass_the_start_up_check() {
     assert!(Isa::available().any(|isa| Ok(isa) == Isa::chosen()), "{:?}", Isa::chosen());
-    assert!(Isa::available().all(Isa::is_sound));
+    assert!(Isa::available().all(Isa::passes_self_check));
 }
 
 #[test]
@@ -63,7 +63,8 @@ fn attention() {
         let (qkv, table) =
             (numbers(tokens * heads.qkv_width()), Vec::from_iter((0..tokens.div_ceil(PAGE_TOKENS)).rev()));
         compare(2e-5, |kernels| {
-            let mut pages: Vec<_> = table.iter().map(|_| Block::new(heads.page_bytes(2)).unwrap()).collect();
+            let mut pages: Vec<_> =
+                table.iter().map(|_| Mapping::new(heads.page_bytes(2)).unwrap()).collect();
             let span = |position, rows| [Span { position, rows, encoder_tokens: 0, table: table.clone() }];
             // What a reused page still holds must not matter.
             kernels.store(heads, 1, &span(0, tokens), &vec![f32::NAN; qkv.len()], &mut pages);
@@ -87,10 +88,10 @@ fn attention() {
 fn rowwise() {
     let (rows, width) = (5, 54);
     let (x, weight) = (Vec::from_iter(numbers(rows * 4 * width).iter().map(|x| 30.0 * x)), numbers(width));
-    for centres in [false, true] {
+    for subtracts_mean in [false, true] {
         compare(1e-6, |kernels| {
             let mut out = vec![f32::NAN; x.len()];
-            kernels.norm(Normalization { centres, epsilon: 1e-2 }, &x, &weight, &mut out);
+            kernels.norm(Normalization { subtracts_mean, epsilon: 1e-2 }, &x, &weight, &mut out);
             out
         });
     }
@@ -114,10 +115,10 @@ fn rowwise() {
     });
 }
 
-/// With every number of the first rows of `x`, and so every shape of tile.
+/// Multiplies the first row of `x`, then the first two, and so on, which covers every shape of tile.
 fn check_products(encoding: Encoding, columns: usize, source: &[u8], x: &[f32]) {
     let outputs = source.len() / encoding.row_bytes(columns);
-    let mut packed = Block::new(Matrix::size_bytes(encoding, outputs, columns)).unwrap();
+    let mut packed = Mapping::new(Matrix::size_bytes(encoding, outputs, columns)).unwrap();
     Matrix::pack(encoding, columns, source, packed.get_mut());
     let w = Matrix::new(encoding, outputs, columns, packed.get());
     compare(2e-5, |kernels| {
@@ -136,9 +137,9 @@ fn check_products(encoding: Encoding, columns: usize, source: &[u8], x: &[f32]) 
 
 #[track_caller]
 fn compare(tolerance: f32, run: impl Fn(&Kernels) -> Vec<f32>) {
-    let expected = run(&Kernels { isa: Isa::PORTABLE, pool: Pool::new(1).unwrap() });
+    let expected = run(&Kernels { isa: Isa::PORTABLE, pool: ThreadPool::new(1).unwrap() });
     for isa in Isa::available() {
-        let actual = run(&Kernels { isa, pool: Pool::new(3).unwrap() });
+        let actual = run(&Kernels { isa, pool: ThreadPool::new(3).unwrap() });
         for (i, (a, b)) in actual.iter().zip(&expected).enumerate() {
             assert!(
                 (a - b).abs() <= tolerance * (1.0 + b.abs()),
@@ -149,7 +150,7 @@ fn compare(tolerance: f32, run: impl Fn(&Kernels) -> Vec<f32>) {
     }
 }
 
-/// From -1 to 1, and exact in bf16, so that rounding the inputs changes nothing.
+/// Numbers from -1 to 1 that are exact in bf16, so that rounding the inputs changes nothing.
 fn numbers(len: usize) -> Vec<f32> {
     let mut random = StdRng::seed_from_u64(len as u64);
     (0..len).map(|_| f32::from(random.random_range(-255..=255i16)) / 256.0).collect()

@@ -1,12 +1,12 @@
-//! The compute threads.
+//! The thread pool.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use bulkhead_kernels::Pool;
+use bulkhead_kernels::ThreadPool;
 
 #[test]
 fn the_pool_runs_each_task_once_for_any_number_of_callers() {
-    let pool = Pool::new(4).unwrap();
+    let pool = ThreadPool::new(4).unwrap();
     std::thread::scope(|scope| {
         for is_pass in [false, true] {
             let pool = &pool;
@@ -24,7 +24,7 @@ fn the_pool_runs_each_task_once_for_any_number_of_callers() {
 
 #[test]
 fn a_stuck_thread_holds_up_only_its_own_task() {
-    let (pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+    let (pool, done) = (ThreadPool::new(2).unwrap(), AtomicUsize::new(0));
     for stuck in [0, 50] {
         done.store(0, Ordering::SeqCst);
         pool.run(100, &|task| {
@@ -39,7 +39,7 @@ fn a_stuck_thread_holds_up_only_its_own_task() {
 
 #[test]
 fn a_panic_reaches_the_caller_and_spares_the_pool() {
-    let pool = Pool::new(3).unwrap();
+    let pool = ThreadPool::new(3).unwrap();
     let run = |bad| {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| pool.run(9, &|task| assert_ne!(task, bad))))
     };
@@ -54,7 +54,7 @@ fn an_idle_worker_sleeps_and_never_wakes() {
     use std::time::Duration;
     use std::{fs, thread};
 
-    let (pool, both, worker) = (Pool::new(2).unwrap(), Barrier::new(2), OnceLock::new());
+    let (pool, both, worker) = (ThreadPool::new(2).unwrap(), Barrier::new(2), OnceLock::new());
     let (caller, pass) = (thread::current().id(), pool.keep_awake());
     pool.run(2, &|_| {
         both.wait();

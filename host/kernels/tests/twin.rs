@@ -1,8 +1,8 @@
 //! Every kernel against candle's tensor operations, on every instruction set, at awkward sizes.
 
 use bulkhead_kernels::{
-    Activation, Attention, AttentionWindow, Block, DType, Encoding, Group, Heads, Isa, Kernels, Matrix,
-    Normalization, PAGE_TOKENS, Pool, Quant, Span,
+    Activation, Attention, AttentionWindow, DType, Encoding, Group, Heads, Isa, Kernels, Mapping, Matrix,
+    Normalization, PAGE_TOKENS, Quant, Span, ThreadPool,
 };
 use candle_core::{D, Device, Result, Tensor};
 use rand::rngs::StdRng;
@@ -61,9 +61,9 @@ fn quantized_linear_and_embed() -> Result<()> {
             Group::new(codes, [0; 2].map(|_| random.random_range(-0.01..0.01)))
         };
         let groups: Vec<_> = (0..outputs * inputs / 32).map(|_| group()).collect();
-        let w: Vec<_> = groups.iter().flat_map(|group| group.widen(quant)).collect();
+        let w: Vec<_> = groups.iter().flat_map(|group| group.dequantize(quant)).collect();
         let w = Tensor::from_vec(w, (outputs, inputs), &Device::Cpu)?;
-        let mut packed = Block::new(Matrix::size_bytes(encoding, outputs, inputs))?;
+        let mut packed = Mapping::new(Matrix::size_bytes(encoding, outputs, inputs))?;
         Matrix::pack(encoding, inputs, bytemuck::cast_slice(&groups), packed.get_mut());
         let matrix = Matrix::new(encoding, outputs, inputs, packed.get());
 
@@ -129,7 +129,8 @@ fn attention() -> Result<()> {
 
         for kernels in all_kernels() {
             let table: Vec<usize> = (0..tokens.div_ceil(PAGE_TOKENS)).rev().collect();
-            let mut pages: Vec<_> = table.iter().map(|_| Block::new(heads.page_bytes(2)).unwrap()).collect();
+            let mut pages: Vec<_> =
+                table.iter().map(|_| Mapping::new(heads.page_bytes(2)).unwrap()).collect();
             let mut attend = |qkv: &[f32], chunk_tokens: usize| {
                 let mut out = vec![f32::NAN; tokens * queries * dim];
                 let chunks = qkv
@@ -164,13 +165,18 @@ fn rowwise() -> Result<()> {
         for (rows, width) in [(1, 2), (3, 30), (9, 64), (5, 250)] {
             let (x, weight, mut out) = (random(&[rows, width]), random(&[width]), vec![0.0; rows * width]);
             kernels.norm(
-                Normalization { centres: false, epsilon: 1e-2 },
+                Normalization { subtracts_mean: false, epsilon: 1e-2 },
                 &flat(&x),
                 &flat(&weight),
                 &mut out,
             );
             assert_close(&kernels, &out, &candle_nn::ops::rms_norm(&x, &weight, 1e-2)?, 1e-6);
-            kernels.norm(Normalization { centres: true, epsilon: 1e-2 }, &flat(&x), &flat(&weight), &mut out);
+            kernels.norm(
+                Normalization { subtracts_mean: true, epsilon: 1e-2 },
+                &flat(&x),
+                &flat(&weight),
+                &mut out,
+            );
             assert_close(
                 &kernels,
                 &out,
@@ -225,10 +231,10 @@ fn softmax() -> Result<()> {
 }
 
 fn all_kernels() -> impl Iterator<Item = Kernels> {
-    Isa::available().map(|isa| Kernels { isa, pool: Pool::new(3).unwrap() })
+    Isa::available().map(|isa| Kernels { isa, pool: ThreadPool::new(3).unwrap() })
 }
 
-/// The same numbers for the same shape.
+/// Seeded by the shape, so the same shape always gets the same numbers.
 fn random(shape: &[usize]) -> Tensor {
     let mut random = StdRng::seed_from_u64(shape.iter().fold(0, |seed, &len| seed * 1009 + len as u64));
     let numbers = (0..shape.iter().product()).map(|_: usize| random.random_range(-1.0..1.0f32));
@@ -243,11 +249,11 @@ fn rounded(x: &Tensor, dtype: candle_core::DType) -> Tensor {
     x.to_dtype(dtype).unwrap().to_dtype(candle_core::DType::F32).unwrap()
 }
 
-fn pack(w: &Tensor, dtype: DType) -> Block {
+fn pack(w: &Tensor, dtype: DType) -> Mapping {
     let (rows, columns) = w.dims2().unwrap();
     let mut source = vec![0; rows * columns * dtype.size_bytes()];
     DType::F32.convert(bytemuck::cast_slice(&flat(w)), dtype, &mut source);
-    let mut packed = Block::new(Matrix::size_bytes(Encoding::Float(dtype), rows, columns)).unwrap();
+    let mut packed = Mapping::new(Matrix::size_bytes(Encoding::Float(dtype), rows, columns)).unwrap();
     Matrix::pack(Encoding::Float(dtype), columns, &source, packed.get_mut());
     packed
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use bulkhead_kernels::Pool;
+use bulkhead_kernels::ThreadPool;
 
 use crate::error::Error;
 use crate::sampling::{Choice, SampleRequest, Sampled};
@@ -64,7 +64,7 @@ impl<'a> LogitsBatch<'a> {
     }
 
     /// Rows that lie end to end in host memory. With a pool, they are sampled in parallel.
-    pub fn on_host(rows: &'a [LogitsRow], numbers: Cow<'a, [f32]>, pool: Option<&'a Pool>) -> Self {
+    pub fn on_host(rows: &'a [LogitsRow], numbers: Cow<'a, [f32]>, pool: Option<&'a ThreadPool>) -> Self {
         Self::new(rows, HostLogits { width: numbers.len() / rows.len(), numbers, pool })
     }
 
@@ -142,7 +142,7 @@ impl Logits {
 struct HostLogits<'a> {
     numbers: Cow<'a, [f32]>,
     width: usize,
-    pool: Option<&'a Pool>,
+    pool: Option<&'a ThreadPool>,
 }
 
 impl HostLogits<'_> {

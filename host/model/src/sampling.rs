@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use bulkhead_kernels::{Draw, Edit, Isa, LOGIT_LIMIT, bounded};
+use bulkhead_kernels::{Isa, LOGIT_LIMIT, LogitEdit, SamplingParams, clamp_logit};
 
 use crate::token::Token;
 
@@ -122,7 +122,7 @@ impl Sampling {
         tokens: &[Token],
         prompt_len: usize,
     ) -> Option<Token> {
-        isa().draw(logits, self.prepare(logits.len(), mask, bias, tokens, prompt_len))
+        isa().sample(logits, self.prepare(logits.len(), mask, bias, tokens, prompt_len))
     }
 
     /// All of a choice that does not depend on the `len` logits, in a form that a GPU can take too.
@@ -133,17 +133,17 @@ impl Sampling {
         bias: &[(Token, f32)],
         tokens: &[Token],
         prompt_len: usize,
-    ) -> Draw<'a> {
+    ) -> SamplingParams<'a> {
         let penalties = (self.repetition_penalty, self.frequency_penalty, self.presence_penalty);
         let penalised = if penalties == (1.0, 0.0, 0.0) { &[] } else { tokens };
         let most = len.min(self.logit_bias.len() + bias.len() + penalised.len());
         // For each token, 1 more than the index of its edit.
         let (mut edits, mut slots) = (Vec::with_capacity(most), vec![0u32; if most > 0 { len } else { 0 }]);
-        let mut edit = |token: Token, change: &dyn Fn(&mut Edit, bool)| {
+        let mut edit = |token: Token, change: &dyn Fn(&mut LogitEdit, bool)| {
             let Some(slot) = slots.get_mut(token as usize) else { return };
             let is_new = *slot == 0;
             if is_new {
-                edits.push(Edit::of(token));
+                edits.push(LogitEdit::new(token));
                 *slot = edits.len() as u32;
             }
             change(&mut edits[*slot as usize - 1], is_new);
@@ -151,19 +151,29 @@ impl Sampling {
         // Going backwards meets a token in the output, if it is there, before it meets it in the prompt.
         for (position, &token) in penalised.iter().enumerate().rev() {
             edit(token, &|edit, is_new| {
-                edit.repeat();
+                edit.mark_repeated();
                 if position >= prompt_len {
                     edit.penalty += self.frequency_penalty + if is_new { self.presence_penalty } else { 0.0 };
                 }
             });
         }
         for &(token, delta) in self.logit_bias.iter().chain(bias) {
-            edit(token, &|edit, _| edit.bias = bounded(edit.bias + delta));
+            edit(token, &|edit, _| edit.bias = clamp_logit(edit.bias + delta));
         }
 
         let Self { repetition_penalty, temperature, top_p, min_p, typical_p, .. } = *self;
         let (top_k, random) = (self.top_k.unwrap_or(0), random(self.seed, tokens.len()));
-        Draw { edits, repetition_penalty, mask, temperature, top_k, top_p, min_p, typical_p, random }
+        SamplingParams {
+            edits,
+            repetition_penalty,
+            mask,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            typical_p,
+            random,
+        }
     }
 }
 
@@ -178,7 +188,7 @@ pub struct Logprobs {
 
 /// Scores `token` and the `top_n` likeliest by the model's own distribution.
 pub fn logprobs(logits: &[f32], token: Token, top_n: usize) -> Logprobs {
-    let mut scores: Vec<f32> = logits.iter().map(|&logit| bounded(logit)).collect();
+    let mut scores: Vec<f32> = logits.iter().map(|&logit| clamp_logit(logit)).collect();
     let own = scores.get(token as usize).copied().unwrap_or(-LOGIT_LIMIT);
     let mut top = largest(&scores, top_n);
     top.sort_unstable_by(rank);

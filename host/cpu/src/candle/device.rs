@@ -37,7 +37,7 @@ impl CandleThreads {
             reader.fill(
                 vec![(submatrix, bytemuck::cast_slice_mut(&mut numbers[start..]))],
                 |_| columns * size_of::<f32>(),
-                |_, rows, out| submatrix.encoding.widen(rows, bytemuck::cast_slice_mut(out)),
+                |_, rows, out| submatrix.encoding.dequantize(rows, bytemuck::cast_slice_mut(out)),
             )?;
             let Some(order) = reader.column_order(submatrix)? else { continue };
             for row in numbers[start..].chunks_mut(columns) {

@@ -58,7 +58,7 @@ impl CandleOps {
 }
 
 fn normalize(how: Normalization, x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
-    let x = if how.centres { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.contiguous()? };
+    let x = if how.subtracts_mean { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.contiguous()? };
     rms_norm(&x, weight, how.epsilon)
 }
 

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use bulkhead_kernels::{Activation, Normalization, Pool, Span};
+use bulkhead_kernels::{Activation, Normalization, Span, ThreadPool};
 use bulkhead_model::backend::AttentionParams;
 use bulkhead_model::weights::{MatrixId, VectorId};
 use bulkhead_model::{Error, Token};
@@ -19,7 +19,7 @@ pub(crate) trait Operations: Send + Sync + 'static {
     fn rows(&self, rows: usize, width: usize) -> Result<Self::Rows, Error>;
     fn page(&self) -> Result<Self::Page, Error>;
     /// The threads, if they are Bulkhead's own.
-    fn pool(&self) -> Option<&Pool> {
+    fn pool(&self) -> Option<&ThreadPool> {
         None
     }
 

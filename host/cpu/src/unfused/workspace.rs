@@ -1,6 +1,6 @@
 //! Everything that a pass on the CPU writes, apart from pages.
 
-use bulkhead_kernels::Block;
+use bulkhead_kernels::Mapping;
 use bulkhead_model::architecture::Shape;
 
 /// The rows of logits that exist at once.
@@ -42,7 +42,7 @@ impl<Rows> Workspace<Rows> {
 pub(crate) fn workspace_bytes(model: Shape, step_tokens: usize) -> usize {
     let mut total_bytes = 0;
     let Ok(_) = Workspace::new(model, step_tokens, |rows, width| {
-        total_bytes += Block::resident_bytes(rows * width * size_of::<f32>());
+        total_bytes += Mapping::resident_bytes(rows * width * size_of::<f32>());
         Ok::<(), std::convert::Infallible>(())
     });
     total_bytes

@@ -83,7 +83,7 @@ pub(super) fn check_store(trial: &mut Trial<'_>, rows: &RowKernels) -> Result<()
         &[page.address()],
         None,
     )?;
-    let (head_norms, how) = (Address::default(), Normalization { centres: false, epsilon: 0.0 });
+    let (head_norms, how) = (Address::default(), Normalization { subtracts_mean: false, epsilon: 0.0 });
     let store = StoreArgs { layout, layer: 0, qkv: qkv.address(), has_queries: true, head_norms, how, rope };
     rows.rope_and_store(trial.stream, &batch, store)?;
 

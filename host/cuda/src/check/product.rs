@@ -123,7 +123,7 @@ fn random_input(
     let hidden = trial.array(&numbers)?.address();
     let output =
         Operand::new(trial.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
-    let (how, null) = (Normalization { centres: false, epsilon: 1e-5 }, Address::default());
+    let (how, null) = (Normalization { subtracts_mean: false, epsilon: 1e-5 }, Address::default());
     let norm = NormArgs { how, hidden, width: columns, selected: null, weight: hidden, bias: null, output };
     rows.norm(trial.stream, tokens, norm).map(|()| output)
 }

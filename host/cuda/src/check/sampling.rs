@@ -1,6 +1,6 @@
 //! The sampling kernel against the host's draw.
 
-use bulkhead_kernels::{Draw, Edit, Isa};
+use bulkhead_kernels::{Isa, LogitEdit, SamplingParams};
 use rand::Rng;
 
 use super::trial::{Fault, Trial};
@@ -12,10 +12,10 @@ const LEN: usize = 32_000;
 pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Fault> {
     let logits: Vec<_> = trial.numbers(LEN).into_iter().map(|number| 8.0 * number).collect();
     let mask: Vec<u32> = (0..LEN / 32).map(|_| trial.random.random()).collect();
-    let mut edit = Edit::of(7);
+    let mut edit = LogitEdit::new(7);
     edit.bias = 12.0;
-    edit.repeat();
-    let greedy = Draw {
+    edit.mark_repeated();
+    let greedy = SamplingParams {
         edits: Vec::new(),
         repetition_penalty: 1.2,
         mask: None,
@@ -27,8 +27,8 @@ pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Faul
         random: trial.random.random(),
     };
     let draws = [
-        Draw { temperature: 0.8, top_k: 50, top_p: 0.9, mask: Some(&mask), ..greedy.clone() },
-        Draw { temperature: 1.5, min_p: 0.01, typical_p: 0.5, edits: vec![edit], ..greedy.clone() },
+        SamplingParams { temperature: 0.8, top_k: 50, top_p: 0.9, mask: Some(&mask), ..greedy.clone() },
+        SamplingParams { temperature: 1.5, min_p: 0.01, typical_p: 0.5, edits: vec![edit], ..greedy.clone() },
         greedy,
     ];
 
@@ -41,7 +41,7 @@ pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Faul
         alternatives: None,
     });
     for (outcome, draw) in sampler.sample(trial.stream, &scratch, &requests)?.into_iter().zip(draws) {
-        let expected = Isa::PORTABLE.draw(&logits, draw);
+        let expected = Isa::PORTABLE.sample(&logits, draw);
         if outcome.token != expected {
             return Err(Fault(format!("it draws {:?} where {expected:?} is right", outcome.token)));
         }

@@ -36,7 +36,11 @@ fn weights(random: &mut StdRng, encoding: Encoding) -> (Encoding, Vec<u8>, Vec<f
         Group::new(codes, [(); 2].map(|()| random.random_range(-0.5..0.5) / f32::from(largest)))
     };
     let groups: Vec<_> = (0..ROWS * COLUMNS / GROUP_COLUMNS).map(group).collect();
-    (encoding, cast_slice(&groups).to_vec(), groups.iter().flat_map(|group| group.widen(quant)).collect())
+    (
+        encoding,
+        cast_slice(&groups).to_vec(),
+        groups.iter().flat_map(|group| group.dequantize(quant)).collect(),
+    )
 }
 
 /// Where an operand has a number.

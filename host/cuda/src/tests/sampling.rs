@@ -1,4 +1,4 @@
-use bulkhead_kernels::{Draw, Edit, Isa};
+use bulkhead_kernels::{Isa, LogitEdit, SamplingParams};
 use proptest::collection::vec;
 use proptest::num::f32::{ANY, NEGATIVE, NORMAL, POSITIVE, SUBNORMAL, ZERO};
 use proptest::prelude::*;
@@ -49,17 +49,17 @@ proptest! {
         random in prop_oneof![8 => any::<u64>(), 1 => Just(0), 1 => Just(u64::MAX)],
     ) {
         let edits = (0..logits.len() as u32).step_by(3).zip(edits).map(|(token, (is_repeated, bias, penalty))| {
-            let mut edit = Edit::of(token);
+            let mut edit = LogitEdit::new(token);
             (edit.bias, edit.penalty) = (bias, penalty);
-            is_repeated.then(|| edit.repeat());
+            is_repeated.then(|| edit.mark_repeated());
             edit
         });
         let (edits, mask, row) = (edits.collect(), mask.as_deref(), GPU.array(&logits).unwrap());
-        let draw = Draw { edits, repetition_penalty, mask, temperature, top_k, top_p, min_p, typical_p, random };
+        let draw = SamplingParams { edits, repetition_penalty, mask, temperature, top_k, top_p, min_p, typical_p, random };
         let request = SampleArgs { logits: row.address(), len: logits.len(), choice: TokenSource::Draw(draw.clone()), alternatives: None };
         let token = GPU.sampler.as_ref().unwrap().sample(&mut GPU.urgent_stream(), &GPU.urgent_scratch, &[request]).unwrap()[0].token;
         for isa in Isa::available() {
-            prop_assert_eq!(isa.draw(&logits, draw.clone()), token, "{}", isa.name());
+            prop_assert_eq!(isa.sample(&logits, draw.clone()), token, "{}", isa.name());
         }
     }
 }

@@ -14,15 +14,16 @@ pub(crate) mod portable;
 use std::f32::consts::LOG2_E;
 
 pub(crate) const LANES: usize = 16;
-pub(crate) const LINE_BYTES: usize = 64;
+pub(crate) const CACHE_LINE_BYTES: usize = 64;
 
 /// An instruction set. Holding a value of the type proves that this CPU has it.
 ///
 /// Code that uses the methods must be `#[inline(always)]` all the way up to an [`enter`], or each
-/// becomes a function call.
+/// intrinsic becomes a function call.
 ///
 /// [`enter`]: Simd::enter
 pub(crate) trait Simd: Copy + Send + Sync {
+    /// Sixteen `f32` lanes.
     type V: Copy;
     /// Sixteen words, each an integer or four bytes.
     type W: Copy;
@@ -66,7 +67,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn dot_i8(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
     fn to_floats(self, integers: Self::W) -> Self::V;
 
-    /// Like [`Simd::dot_i8`] where no byte of `w` is negative, which can be faster, and with no excess.
+    /// Like [`Simd::dot_i8`] where no byte of `w` is negative, which can be faster, and without
+    /// [`Simd::I8_EXCESS`].
     #[inline(always)]
     fn dot_u7(self, sum: Self::W, w: Self::W, x: u32) -> Self::W {
         self.dot_i8(sum, w, x)
@@ -84,7 +86,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.mul_add(self.load_low_bf16(w), self.splat(f32::from_bits(x << 16)), sum)
     }
 
-    /// The first lanes of `x`, and `fill` where it is too short.
+    /// Loads the start of `x`, and fills the lanes past its end with `fill`.
     #[inline(always)]
     fn load_or(self, x: &[f32], fill: f32) -> Self::V {
         if let Some(whole) = x.first_chunk() {

@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use super::{LANES, Simd, intrinsics};
 
-/// With `DOT` it multiplies bytes by `sdot`: Cortex-A55 and A75, Neoverse, Apple's M1, and later.
+/// With `DOT`, bytes are multiplied by `sdot`: Cortex-A55 and A75, Neoverse, Apple's M1, and later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Neon<const DOT: bool>(());
 
@@ -85,7 +85,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 }
 
-/// Stable Rust has no intrinsic for it.
+/// Stable Rust has no intrinsic for `sdot`.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn sdot(mut sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {

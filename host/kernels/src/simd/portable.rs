@@ -40,7 +40,7 @@ impl Simd for Portable {
         [x.cast_unsigned(); LANES]
     }
 
-    // Inlined into every tile, it would take longer to compile than the rest of the crate.
+    // Inlined into every tile, this method would take longer to compile than the rest of the crate.
     #[inline(never)]
     fn dot_i8(self, sum: W, w: W, x: u32) -> W {
         std::array::from_fn(|i| sum[i].wrapping_add_signed(dot_bytes(w[i], x)))

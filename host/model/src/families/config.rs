@@ -76,9 +76,9 @@ impl<'a> Config<'a> {
         &self,
         epsilon: &str,
         default: f32,
-        centres: bool,
+        subtracts_mean: bool,
     ) -> Result<Normalization, String> {
-        Ok(Normalization { centres, epsilon: self.positive(epsilon, Some(default))? })
+        Ok(Normalization { subtracts_mean, epsilon: self.positive(epsilon, Some(default))? })
     }
 
     pub(super) fn activation(&self, name: &str, default: &str) -> Result<Activation, String> {

@@ -95,7 +95,7 @@ impl Description {
             embedding,
             encoder: None,
             layers,
-            final_norm: weights.norm(final_norm, shape.hidden_width, self.normalization.centres),
+            final_norm: weights.norm(final_norm, shape.hidden_width, self.normalization.subtracts_mean),
             output: Linear {
                 bias: biases.output.then(|| weights.vector(&output, "bias", 1)),
                 matrix: if is_tied {
@@ -123,7 +123,7 @@ impl Description {
         let up_rows = if self.is_gated { 2 * mlp } else { mlp } / names.up.len();
         let up: Vec<_> = names.up.iter().map(|module| part(module, up_rows)).collect();
         let head_norms = names.head_norms.map(|module| TensorPart::new(name(module), heads.dim));
-        let mixer_norm = weights.norm(name(names.attention_norm), hidden, self.normalization.centres);
+        let mixer_norm = weights.norm(name(names.attention_norm), hidden, self.normalization.subtracts_mean);
         let attention = SelfAttention {
             qkv: weights.linear(&qkv, hidden, biases.qkv),
             head_norms: self.has_head_norms.then(|| weights.vector(&head_norms, "weight", 1)),
@@ -135,7 +135,7 @@ impl Description {
             mixer_norm,
             mixer: Mixer::Attention(attention),
             cross_attention: None,
-            feed_forward_norm: weights.norm(name(names.mlp_norm), hidden, self.normalization.centres),
+            feed_forward_norm: weights.norm(name(names.mlp_norm), hidden, self.normalization.subtracts_mean),
             feed_forward: FeedForward::Dense(Mlp {
                 up: weights.linear(&up, hidden, biases.mlp),
                 down: weights.linear(&[part(names.down, hidden)], mlp, biases.mlp),

@@ -1,49 +1,51 @@
-//! Quantized panels, as formats for [`crate::tile`] that multiply in 8-bit integers.
+//! The formats of [`crate::tile`] for quantized weights, which multiply in 8-bit integers.
 //!
-//! The rows are rounded to bytes, a group at a time. A group's sum is exact, and the groups are
+//! The input rows are quantized to 8 bits, a group at a time. A group's sum is exact, and the groups are
 //! scaled and added in order, so here too a row's result depends on that row alone.
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast};
 
-use crate::quant::{GROUP_STEPS, round_to_bytes};
+use crate::quant::{GROUP_STEPS, quantize_q8};
 use crate::simd::{LANES, Simd};
 use crate::tile::{Format, Sums};
 use crate::{GROUP_COLUMNS, Quant};
 
-/// A group of a row of the input.
+/// One group of an input row, quantized to 8 bits. It plays the part of llama.cpp's `block_q8_1`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Rounded {
-    steps: [u32; GROUP_STEPS],
-    /// What the sum for each scale of the weights starts from. It cancels what their zero code adds.
-    starts: [i32; 2],
+pub(crate) struct QuantizedInput {
+    /// Four codes to a word.
+    codes: [u32; GROUP_STEPS],
+    /// The value that the integer sum starts from, for each scale of the weights. It cancels the weights'
+    /// zero point, so the codes can be multiplied as they are.
+    initial_sums: [i32; 2],
     scale: f32,
-    /// Of the rounded numbers, for weights that have an offset.
+    /// The sum of the quantized inputs, which multiplies the offset of weights that have one.
     sum: f32,
 }
 
-impl Rounded {
+impl QuantizedInput {
     #[inline(always)]
     pub(crate) fn new<S: Simd>(quant: Quant, numbers: &[f32; GROUP_COLUMNS]) -> Self {
-        let (codes, scale) = round_to_bytes(numbers);
-        let mut halves = [0; 2];
-        for (sum, codes) in halves.iter_mut().zip(codes.as_chunks::<{ GROUP_COLUMNS / 2 }>().0) {
+        let (codes, scale) = quantize_q8(numbers);
+        let mut half_sums = [0; 2];
+        for (sum, codes) in half_sums.iter_mut().zip(codes.as_chunks::<{ GROUP_COLUMNS / 2 }>().0) {
             *sum = codes.iter().map(|code| i32::from(code.cast_signed())).sum();
         }
-        let whole = halves[0] + halves[1];
-        let zero = if quant == Quant::Q8 { S::I8_EXCESS } else { quant.zero() as i32 };
-        let starts = if quant == Quant::Q6 { halves } else { [whole, 0] }.map(|sum| -zero * sum);
-        Self { steps: cast(codes), starts, scale, sum: whole as f32 * scale }
+        let code_sum = half_sums[0] + half_sums[1];
+        let zero = if quant == Quant::Q8 { S::I8_EXCESS } else { quant.zero_point() as i32 };
+        let initial_sums = if quant == Quant::Q6 { half_sums } else { [code_sum, 0] }.map(|sum| -zero * sum);
+        Self { codes: cast(codes), initial_sums, scale, sum: code_sum as f32 * scale }
     }
 }
 
-/// A type for each [`Quant`], so that its shifts and masks are constants in a loop of its own.
+/// Defines a type for each [`Quant`], so that each gets a loop in which the shifts and masks are constants.
 macro_rules! formats {
     ($($quant:ident)*) => {$(
         pub(crate) struct $quant;
 
         impl Format for $quant {
-            type Input = Rounded;
+            type Input = QuantizedInput;
             type Step = [[u32; 8]; Quant::$quant.block_bytes() / size_of::<[u32; 8]>()];
             const IS_INTEGER: bool = true;
 
@@ -51,10 +53,10 @@ macro_rules! formats {
             fn step<S: Simd, const R: usize, const P: usize>(
                 s: S,
                 sums: &mut Sums<S, R, P>,
-                x: [&Rounded; R],
+                x: [&QuantizedInput; R],
                 w: [&Self::Step; P],
             ) {
-                Blocks { s, quant: Quant::$quant, x, w: w.map(bytes_of) }.add_to(sums);
+                TileGroups { s, quant: Quant::$quant, x, w: w.map(bytes_of) }.add_to(sums);
             }
         }
     )*};
@@ -62,17 +64,17 @@ macro_rules! formats {
 formats!(Q8 Q6 Q5 Q4 Q5Offset Q4Offset);
 
 /// One group of each row and of each panel of a tile.
-struct Blocks<'a, S, const R: usize, const P: usize> {
+struct TileGroups<'a, S, const R: usize, const P: usize> {
     s: S,
     quant: Quant,
-    x: [&'a Rounded; R],
+    x: [&'a QuantizedInput; R],
     w: [&'a [u8]; P],
 }
 
-impl<S: Simd, const R: usize, const P: usize> Blocks<'_, S, R, P> {
+impl<S: Simd, const R: usize, const P: usize> TileGroups<'_, S, R, P> {
     #[inline(always)]
     fn add_to(&self, sums: &mut Sums<S, R, P>) {
-        let (s, mut integers) = (self.s, self.start(0));
+        let (s, mut integers) = (self.s, self.initial_sums(0));
         // The compiler would not unroll a loop this long, and the fields would then not be constants.
         macro_rules! multiply {
             ($($step:literal)*) => { $(self.multiply($step, &mut integers);)* };
@@ -80,7 +82,7 @@ impl<S: Simd, const R: usize, const P: usize> Blocks<'_, S, R, P> {
         multiply!(0 1 2 3);
         if self.quant == Quant::Q6 {
             self.scale(0, &integers, sums);
-            integers = self.start(1);
+            integers = self.initial_sums(1);
         }
         multiply!(4 5 6 7);
         self.scale(usize::from(self.quant == Quant::Q6), &integers, sums);
@@ -96,15 +98,15 @@ impl<S: Simd, const R: usize, const P: usize> Blocks<'_, S, R, P> {
     }
 
     #[inline(always)]
-    fn start(&self, factor: usize) -> [[S::W; P]; R] {
+    fn initial_sums(&self, factor: usize) -> [[S::W; P]; R] {
         let mut integers = [[self.s.splat_word(0); P]; R];
         for (integers, x) in integers.iter_mut().zip(self.x) {
-            *integers = [self.s.splat_word(x.starts[factor]); P];
+            *integers = [self.s.splat_word(x.initial_sums[factor]); P];
         }
         integers
     }
 
-    /// Unpacks four codes of each weight's row, once for all the rows of the tile.
+    /// Unpacks four codes of each row of weights, and multiplies them by every row of the tile.
     #[inline(always)]
     fn multiply(&self, step: usize, integers: &mut [[S::W; P]; R]) {
         let (s, [low, high]) = (self.s, self.quant.fields(step));
@@ -123,8 +125,8 @@ impl<S: Simd, const R: usize, const P: usize> Blocks<'_, S, R, P> {
         for (integers, x) in integers.iter_mut().zip(self.x) {
             for (sum, &codes) in integers.iter_mut().zip(&codes) {
                 *sum = match self.quant {
-                    Quant::Q8 => s.dot_i8(*sum, codes, x.steps[step]),
-                    _ => s.dot_u7(*sum, codes, x.steps[step]),
+                    Quant::Q8 => s.dot_i8(*sum, codes, x.codes[step]),
+                    _ => s.dot_u7(*sum, codes, x.codes[step]),
                 };
             }
         }
