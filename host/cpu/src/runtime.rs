@@ -101,21 +101,15 @@ impl Runtime for CpuRuntime {
                     Threads::Candle(candle) => candle.clone(),
                     Threads::Simd(_) => Arc::new(CandleThreads::new(self.threads())?),
                 };
-                Model::new(UnbatchedModel::load(candle, family, model, step_tokens, reader)?, None)
+                Model::new(UnbatchedModel::load(candle, family, model, step_tokens, reader)?)
             }
             (None, Threads::Simd(kernels)) => {
                 let operations = SimdOps::load(kernels.clone(), model, step_tokens, reader)?;
-                Model::new(
-                    Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens),
-                    None,
-                )
+                Model::new(Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens))
             }
             (None, Threads::Candle(candle)) => {
                 let operations = CandleOps::load(candle.clone(), model, reader)?;
-                Model::new(
-                    Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens),
-                    None,
-                )
+                Model::new(Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens))
             }
         })
     }

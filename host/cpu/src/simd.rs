@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_kernels::{
-    Activation, Attention, Bias, Encoding, Heads, Kernels, Mapping, Matrix, Normalization, Span, ThreadPool,
+    Activation, Attention, Bias, Encoding, Kernels, Mapping, Matrix, Normalization, Span, ThreadPool,
 };
-use bulkhead_model::architecture::Architecture;
-use bulkhead_model::backend::AttentionParams;
+use bulkhead_model::architecture::{Architecture, Shape};
+use bulkhead_model::backend::{AttentionParams, PageKind};
 use bulkhead_model::weights::{MatrixId, VectorId};
-use bulkhead_model::{DType, Error, Footprint, PAGE_TOKENS, Token};
+use bulkhead_model::{DType, Error, Footprint, PAGE_TOKENS, StateSlotSize, Token};
 use parking_lot::Mutex;
 
 use crate::unfused::operations::Operations;
@@ -25,9 +25,7 @@ const PAGE_ENTRIES_BYTES: usize = 256;
 
 pub(crate) struct SimdOps {
     kernels: Arc<Kernels>,
-    heads: Heads,
-    page_bytes: usize,
-    saved_width: usize,
+    shape: Shape,
     /// Every matrix, packed, in one mapping so that all but its last page can be huge.
     packed: Mapping,
     /// For each matrix, those of its submatrices.
@@ -60,13 +58,19 @@ impl SimdOps {
         let scratch_bytes = Mapping::resident_bytes(scratch_bytes(model, step_tokens));
         let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
         let orders_bytes: usize = shuffled.map(|submatrix| submatrix.fused.columns * size_of::<u32>()).sum();
+        let resident_bytes =
+            |kind| (Mapping::resident_bytes(page_bytes(model.shape, kind)) + PAGE_ENTRIES_BYTES) as u64;
         Footprint {
             weights_bytes: (Mapping::resident_bytes(packed_bytes(submatrices))
                 + orders_bytes
                 + model.weights.vectors_bytes()) as u64,
             workspace_bytes: (workspace_bytes(model.shape, step_tokens) + scratch_bytes + BOOKKEEPING_BYTES)
                 as u64,
-            page_bytes: (Mapping::resident_bytes(page_bytes(model)) + PAGE_ENTRIES_BYTES) as u64,
+            page_bytes: resident_bytes(PageKind::Kv),
+            state_slot: model
+                .encoder
+                .is_some()
+                .then(|| StateSlotSize::Encoder { page_bytes: resident_bytes(PageKind::Encoder) }),
             host_bytes: 0,
         }
     }
@@ -108,9 +112,7 @@ impl SimdOps {
 
         Ok(Self {
             kernels,
-            heads: model.shape.heads,
-            page_bytes: page_bytes(model),
-            saved_width: model.saved_width(),
+            shape: model.shape,
             packed,
             matrices,
             vectors: model.weights.read_vectors(reader)?,
@@ -126,10 +128,10 @@ impl SimdOps {
 
     /// The page of each of a span's rows, and the numbers of it that hold the saved row.
     fn saved_rows(&self, span: &Span) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let first = self.page_bytes / size_of::<f32>() - PAGE_TOKENS * self.saved_width;
+        let first = page_bytes(self.shape, PageKind::Kv) / size_of::<f32>();
         (span.position..span.position + span.rows).map(move |position| {
-            let start = first + position % PAGE_TOKENS * self.saved_width;
-            (span.table[position / PAGE_TOKENS], start..start + self.saved_width)
+            let start = first + position % PAGE_TOKENS * self.shape.hidden_width;
+            (span.table[position / PAGE_TOKENS], start..start + self.shape.hidden_width)
         })
     }
 }
@@ -142,9 +144,8 @@ fn packed_bytes(submatrices: &[Vec<Submatrix>]) -> usize {
     submatrices.iter().flatten().map(submatrix_bytes).sum()
 }
 
-/// The saved rows come after the keys and values.
-fn page_bytes(model: &Architecture) -> usize {
-    model.shape.heads.page_bytes(model.shape.layers) + PAGE_TOKENS * model.saved_width() * size_of::<f32>()
+fn page_bytes(shape: Shape, kind: PageKind) -> usize {
+    shape.heads.page_bytes(shape.layers) + kind.hidden_state_bytes(shape)
 }
 
 /// Room for the widest input of a matrix, rounded to bf16 or to bytes.
@@ -180,8 +181,8 @@ impl Operations for SimdOps {
         })
     }
 
-    fn page(&self) -> Result<Mapping, Error> {
-        Mapping::populated(self.page_bytes).map_err(Error::no_memory)
+    fn allocate_page(&self, kind: PageKind) -> Result<Mapping, Error> {
+        Mapping::populated(page_bytes(self.shape, kind)).map_err(Error::no_memory)
     }
 
     fn pool(&self) -> Option<&ThreadPool> {
@@ -226,7 +227,7 @@ impl Operations for SimdOps {
     }
 
     fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Rows) -> Result<(), Error> {
-        self.kernels.norm_heads(how, self.heads, &self.vectors[weights.0], qkv.get_mut());
+        self.kernels.norm_heads(how, self.shape.heads, &self.vectors[weights.0], qkv.get_mut());
         Ok(())
     }
 
@@ -257,12 +258,12 @@ impl Operations for SimdOps {
     }
 
     fn rope(&self, rotations: &Rows, qkv: &mut Rows) -> Result<(), Error> {
-        self.kernels.rope(self.heads, rotations.get(), qkv.get_mut());
+        self.kernels.rope(self.shape.heads, rotations.get(), qkv.get_mut());
         Ok(())
     }
 
     fn store(&self, x: &Rows, layer: usize, spans: &[Span], pages: &mut [Mapping]) -> Result<(), Error> {
-        self.kernels.store(self.heads, layer, spans, x.get(), pages);
+        self.kernels.store(self.shape.heads, layer, spans, x.get(), pages);
         Ok(())
     }
 
@@ -276,20 +277,28 @@ impl Operations for SimdOps {
     ) -> Result<(), Error> {
         let AttentionParams { layer, window, scale, bias } = how;
         let bias = bias.map(|bias| Bias { buckets: &bias.buckets, weights: &self.vectors[bias.weights.0] });
-        let out = out.resize(x.rows, self.heads.queries * self.heads.dim);
-        self.kernels.attend(self.heads, Attention { layer, window, scale, bias }, spans, pages, x.get(), out);
+        let out = out.resize(x.rows, self.shape.heads.queries * self.shape.heads.dim);
+        self.kernels.attend(
+            self.shape.heads,
+            Attention { layer, window, scale, bias },
+            spans,
+            pages,
+            x.get(),
+            out,
+        );
         Ok(())
     }
 
     fn save(&self, hidden: &Rows, span: &Span, pages: &mut [Mapping]) -> Result<(), Error> {
-        for (row, (page, numbers)) in hidden.get().chunks(self.saved_width).zip(self.saved_rows(span)) {
+        for (row, (page, numbers)) in hidden.get().chunks(self.shape.hidden_width).zip(self.saved_rows(span))
+        {
             pages[page].get_mut()[numbers].copy_from_slice(row);
         }
         Ok(())
     }
 
     fn restore(&self, span: &Span, pages: &[Mapping], hidden: &mut Rows) -> Result<(), Error> {
-        let rows = hidden.resize(span.rows, self.saved_width).chunks_mut(self.saved_width);
+        let rows = hidden.resize(span.rows, self.shape.hidden_width).chunks_mut(self.shape.hidden_width);
         for (row, (page, numbers)) in rows.zip(self.saved_rows(span)) {
             row.copy_from_slice(&pages[page].get()[numbers]);
         }

@@ -1,18 +1,19 @@
 //! candle-transformers' own models, for the families that the paged decoder does not describe.
 //!
-//! Such a model keeps one sequence's keys and values inside itself. So each sequence gets a clone,
-//! which shares the weights, and a pass runs them one at a time. Pages hold nothing: they are how
-//! the clone's memory is charged, and the first one's id is its name.
-//! They run only on the CPU.
+//! Such a model keeps one sequence's keys and values inside itself. So each sequence's state slot holds a
+//! clone of the network, which shares the weights, and a pass runs the sequences one at a time. KV pages hold
+//! nothing. They only charge for the clone's keys and values as those grow.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::slice;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
 use bulkhead_model::{
-    Chunk, Error, Footprint, Forward, LogitsBatch, LogitsRow, OnLogits, PAGE_TOKENS, Token, check_chunks,
+    Chunk, Error, Footprint, LogitsBatch, LogitsRow, ModelRunner, OnLogits, PAGE_TOKENS, StateSlotSize,
+    Token, check_chunks,
 };
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
@@ -25,6 +26,9 @@ use crate::candle::operations::CandleOps;
 /// How many copies of one layer's scores, and of its keys and values, can be resident at once.
 const LIVE_COPIES: usize = 4;
 
+/// Allows for a clone's handles to the tensors of one layer.
+const LAYER_HANDLES_BYTES: usize = 4 << 10;
+
 #[derive(Clone)]
 enum Network {
     Gemma2(gemma2::Model),
@@ -36,6 +40,7 @@ pub(crate) struct UnbatchedModel {
     step_tokens: usize,
     device: Arc<CandleThreads>,
     fresh: Network,
+    /// By the id of the state slot.
     sequences: Mutex<HashMap<u32, Sequence>>,
     _trim: TrimHeap,
 }
@@ -54,6 +59,8 @@ impl UnbatchedModel {
         footprint.workspace_bytes += (model.shape.context_tokens * per_key_bytes) as u64;
         // Each step replaces the keys with a longer copy, and the heap keeps some of the old ones.
         footprint.page_bytes += (3 * PAGE_TOKENS * kv_token_bytes(model) / 2) as u64;
+        footprint.state_slot =
+            Some(StateSlotSize::Fixed { bytes: (model.shape.layers * LAYER_HANDLES_BYTES) as u64 });
         footprint
     }
 
@@ -103,6 +110,18 @@ impl UnbatchedModel {
         })
     }
 
+    /// Takes out of the table the sequence that a chunk at `position` continues, or starts a new sequence.
+    fn take_sequence(&self, slot: u32, position: usize) -> Option<Sequence> {
+        if position == 0 {
+            drop(self.remove_state_slot(slot));
+            return Some(Sequence { network: self.fresh.clone(), len: 0, _trim: TrimHeap });
+        }
+        match self.sequences.lock().entry(slot) {
+            Entry::Occupied(held) if held.get().len == position => Some(held.remove()),
+            _ => None,
+        }
+    }
+
     /// The logits after the last of `tokens`, which are the only ones that these models give.
     fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Vec<f32>, Error> {
         sequence.len += tokens.len();
@@ -122,19 +141,14 @@ fn kv_token_bytes(model: &Architecture) -> usize {
     model.shape.layers * 2 * model.shape.heads.kv * model.shape.heads.dim * size_of::<f32>()
 }
 
-impl Forward for UnbatchedModel {
-    fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
-        check_chunks(chunks, &self.architecture, self.step_tokens)?;
+impl ModelRunner for UnbatchedModel {
+    fn step(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
+        check_chunks(chunks, &self.architecture, self.step_tokens, true)?;
         for (index, chunk) in chunks.iter().enumerate().filter(|(_, chunk)| !chunk.tokens.is_empty()) {
-            let mut sequences = self.sequences.lock();
-            let network = match sequences.get(&chunk.pages[0]).filter(|held| held.len == chunk.position) {
-                Some(held) => held.network.clone(),
-                None if chunk.position == 0 => self.fresh.clone(),
-                None => return Err(Error::Input(format!("chunk {index} does not continue its sequence"))),
-            };
-            let original = sequences.remove(&chunk.pages[0]);
-            drop((sequences, original));
-            let mut sequence = Sequence { network, len: chunk.position, _trim: TrimHeap };
+            let continued =
+                chunk.state_slot.and_then(|slot| Some((slot, self.take_sequence(slot, chunk.position)?)));
+            let (slot, mut sequence) = continued
+                .ok_or_else(|| Error::Input(format!("chunk {index} does not continue its sequence")))?;
             let (together, singly) =
                 chunk.tokens.split_at(chunk.tokens.len() - chunk.logits.saturating_sub(1));
             for tokens in [together].into_iter().chain(singly.chunks(1)) {
@@ -144,13 +158,16 @@ impl Forward for UnbatchedModel {
                     on_logits(&mut LogitsBatch::on_host(&rows, logits.into(), None))?;
                 }
             }
-            self.sequences.lock().insert(chunk.pages[0], sequence);
+            self.sequences.lock().insert(slot, sequence);
         }
         Ok(())
     }
 
-    fn free_page(&self, page: u32) {
-        let sequence = self.sequences.lock().remove(&page);
-        drop(sequence);
+    fn remove_page(&self, _: u32) -> Option<Box<dyn Send>> {
+        None
+    }
+
+    fn remove_state_slot(&self, slot: u32) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.sequences.lock().remove(&slot)?))
     }
 }

@@ -175,6 +175,17 @@ impl Gpu {
     }
 }
 
+/// Hands the memory that a model has freed back to its GPU's driver.
+pub struct TrimOnDrop(pub Arc<Gpu>);
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        if let Err(cause) = self.0.trim() {
+            tracing::warn!("cannot hand memory back to the GPU's driver: {cause}");
+        }
+    }
+}
+
 fn join<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

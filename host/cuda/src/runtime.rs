@@ -8,7 +8,7 @@ use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Runtime};
 
 use crate::backend::CudaBackend;
 use crate::check::KernelCheck;
-use crate::gpu::{DeviceMemory, Gpu};
+use crate::gpu::{DeviceMemory, Gpu, TrimOnDrop};
 
 /// A load to a GPU has no memory to fault in, and the bus takes more than eight threads can read.
 const MAX_LOAD_THREADS: usize = 16;
@@ -18,9 +18,6 @@ pub struct CudaRuntime {
     gpu: Arc<Gpu>,
     load_threads: usize,
 }
-
-/// Hands the memory that a model has freed back to its GPU's driver.
-struct TrimOnDrop(Arc<Gpu>);
 
 impl CudaRuntime {
     /// How many GPUs there are. It fails if the driver is missing or too old.
@@ -93,20 +90,7 @@ impl Runtime for CudaRuntime {
     }
 
     fn load(&self, plan: &LoadPlan<'_>, reader: &Reader<'_>) -> Result<Model, Error> {
-        // This is made first and so dropped last, which gives back what a failed load had allocated.
-        let trim = TrimOnDrop(self.gpu.clone());
         let backend = CudaBackend::load(self.gpu.clone(), plan.architecture, plan.options, reader)?;
-        Ok(Model::new(
-            Decoder::new(backend, plan.architecture, plan.options.step_tokens),
-            Some(Box::new(trim)),
-        ))
-    }
-}
-
-impl Drop for TrimOnDrop {
-    fn drop(&mut self) {
-        if let Err(cause) = self.0.trim() {
-            tracing::warn!("cannot hand memory back to the GPU's driver: {cause}");
-        }
+        Ok(Model::new(Decoder::new(backend, plan.architecture, plan.options.step_tokens)))
     }
 }

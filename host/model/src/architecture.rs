@@ -179,11 +179,6 @@ impl Architecture {
         let own = if let Positions::Relative(bias) = &self.positions { Some(bias) } else { None };
         own.into_iter().chain(self.encoder.as_ref().map(|encoder| &encoder.bias))
     }
-
-    /// The numbers that a page keeps for each token beside its keys and values.
-    pub fn saved_width(&self) -> usize {
-        if self.encoder.is_some() { self.shape.hidden_width } else { 0 }
-    }
 }
 
 impl SelfAttention {

@@ -2,9 +2,9 @@
 //!
 //! The steps are coarse, so that a GPU can fuse each into one or two kernels.
 
-use bulkhead_kernels::{AttentionWindow, Span};
+use bulkhead_kernels::{AttentionWindow, PAGE_TOKENS, Span};
 
-use crate::architecture::{Architecture, Mlp, RelativeBias};
+use crate::architecture::{Architecture, Mlp, RelativeBias, Shape};
 use crate::error::Error;
 use crate::logits::{LogitsBatch, LogitsRow};
 use crate::token::Token;
@@ -12,18 +12,37 @@ use crate::weights::{Linear, Norm, VectorId};
 
 /// One model's weights and workspace on a device.
 pub trait Backend: Send + Sync + 'static {
-    /// The keys and values of [`crate::PAGE_TOKENS`] tokens, for every layer, and
-    /// room for an encoder to [`ForwardPass::save`] their rows.
+    /// The keys and values of [`PAGE_TOKENS`] tokens, for every layer.
     type Page: Send;
 
     /// Allocates a page.
-    fn page(&self) -> Result<Self::Page, Error>;
+    fn allocate_page(&self, kind: PageKind) -> Result<Self::Page, Error>;
     /// Takes the workspace. The tables of the pass's spans index `pages`.
     fn begin_pass<'a>(
         &'a self,
         model: &'a Architecture,
         pages: &'a mut [Self::Page],
     ) -> impl ForwardPass + 'a;
+}
+
+/// What a page has room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageKind {
+    /// Keys and values.
+    Kv,
+    /// Keys and values, laid out in the same way, and after them the hidden state of each token. An encoder's
+    /// state slot is made of such pages, so the kernels need not know about slots.
+    Encoder,
+}
+
+impl PageKind {
+    /// The size of what a page of this kind holds after its keys and values.
+    pub fn hidden_state_bytes(self, shape: Shape) -> usize {
+        match self {
+            Self::Kv => 0,
+            Self::Encoder => PAGE_TOKENS * shape.hidden_width * size_of::<f32>(),
+        }
+    }
 }
 
 /// The steps of a forward pass. Each reads and writes arrays in the workspace, which have a row for
@@ -63,7 +82,7 @@ pub trait ForwardPass {
     fn add_attended(&mut self, linear: Linear) -> Result<(), Error>;
     /// `hidden += down(activation(up(normed)))`.
     fn feed_forward(&mut self, mlp: Mlp) -> Result<(), Error>;
-    /// Keeps `hidden` in the pages, exactly.
+    /// Keeps `hidden` exactly, in pages of the kind [`PageKind::Encoder`].
     fn save(&mut self) -> Result<(), Error>;
     /// Reads back into `hidden` what [`ForwardPass::save`] kept.
     fn restore(&mut self) -> Result<(), Error>;

@@ -105,7 +105,7 @@ pub fn limits(
 fn check(checkpoint: &Checkpoint, long_tokens: Option<usize>) -> Result<(), Error> {
     let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
     match long_tokens {
-        _ if !checkpoint.shares_pages() => Err(Error::Input(
+        _ if !checkpoint.is_paged_decoder_only() => Err(Error::Input(
             "the benchmark is for models that the paged decoder runs without an encoder".into(),
         )),
         Some(tokens) if !(1..=most_tokens).contains(&tokens) => Err(Error::Input(format!(
@@ -205,7 +205,8 @@ impl Sequence {
             position: start,
             pages: &self.pages,
             logits: wants_logits.into(),
-            input: &[],
+            state_slot: None,
+            encoder_input: &[],
         }
     }
 }

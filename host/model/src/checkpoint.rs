@@ -10,8 +10,9 @@ use bulkhead_kernels::DType;
 use crate::error::Error;
 use crate::families;
 use crate::families::spec::ModelSpec;
+use crate::footprint::Footprint;
 use crate::model::Model;
-use crate::runtime::{Footprint, LoadOptions, LoadPlan, Runtime};
+use crate::runtime::{LoadOptions, LoadPlan, Runtime};
 use crate::token::Token;
 
 const MAX_STEP_TOKENS: usize = 1 << 16;
@@ -51,14 +52,14 @@ impl Checkpoint {
         self.tensors.dtype
     }
 
-    /// For a model with an encoder, the token that follows its [input](crate::Chunk::input).
+    /// For a model with an encoder, the token that follows its [input](crate::Chunk::encoder_input).
     pub fn start_token(&self) -> Option<Token> {
         self.spec.architecture.encoder.as_ref().map(|encoder| encoder.start_token)
     }
 
-    /// Whether a full page depends only on the tokens up to its end, and so serves any sequence that starts with them.
-    pub fn shares_pages(&self) -> bool {
-        self.spec.unbatched.is_none() && self.start_token().is_none()
+    /// Whether the paged decoder runs it, with no encoder.
+    pub(crate) fn is_paged_decoder_only(&self) -> bool {
+        self.spec.unbatched.is_none() && self.spec.architecture.encoder.is_none()
     }
 
     /// Whether [`LoadOptions::q8`] is allowed.

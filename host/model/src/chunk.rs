@@ -1,5 +1,7 @@
 //! One sequence's part of a forward pass.
 
+use std::collections::HashSet;
+
 use bulkhead_kernels::PAGE_TOKENS;
 
 use crate::architecture::{Architecture, Positions};
@@ -11,40 +13,66 @@ use crate::token::Token;
 pub struct Chunk<'a> {
     /// The tokens to run.
     pub tokens: &'a [Token],
-    /// The position of the first of them in the sequence.
+    /// The position of the first of those tokens in the sequence. It counts an encoder's input too.
     pub position: usize,
-    /// The sequence's block table, which covers at least `position + tokens.len()` tokens.
+    /// The sequence's block table. It covers the tokens after the encoder's input, up to the end of this
+    /// chunk at least, so it may be empty while only the encoder runs.
     pub pages: &'a [u32],
-    /// Logits are wanted for this many of the last tokens.
+    /// The sequence's state slot, if the model's sequences [have one](crate::Footprint::state_slot_bytes).
+    /// Slots have ids of their own, apart from those of pages. A chunk at position 0 starts its slot afresh.
+    pub state_slot: Option<u32>,
+    /// Logits are wanted for this many of the last tokens. An encoder's input has no logits.
     pub logits: usize,
-    /// Empty unless the model has an encoder. Then it is all that the encoder reads, and the
-    /// sequence is these tokens, the [start token](crate::Checkpoint::start_token) and the output.
-    /// The block table covers the whole input from the first chunk on, and the input has no logits.
-    pub input: &'a [Token],
+    /// All that the encoder reads, or nothing if the model has no encoder. The sequence consists of these
+    /// tokens, the [start token](crate::Checkpoint::start_token) and the output.
+    pub encoder_input: &'a [Token],
+}
+
+impl Chunk<'_> {
+    /// The position after its last token.
+    pub(crate) fn end(&self) -> usize {
+        self.position.saturating_add(self.tokens.len())
+    }
+
+    /// The position of its first token that the decoder runs, or its end if the encoder takes them all.
+    pub(crate) fn decoder_start(&self) -> usize {
+        self.encoder_input.len().clamp(self.position, self.end())
+    }
 }
 
 /// Refuses what no pass of this model could run.
-pub fn check_chunks(chunks: &[Chunk<'_>], model: &Architecture, step_tokens: usize) -> Result<(), Error> {
+pub fn check_chunks(
+    chunks: &[Chunk<'_>],
+    model: &Architecture,
+    step_tokens: usize,
+    has_state_slots: bool,
+) -> Result<(), Error> {
     let rows: usize = chunks.iter().map(|chunk| chunk.tokens.len()).sum();
     if rows > step_tokens {
         return Err(Error::Input(format!("a pass has {rows} tokens, and the workspace holds {step_tokens}")));
     }
-    chunks.iter().enumerate().try_for_each(|(index, chunk)| {
-        check_chunk(chunk, model).map_err(|cause| Error::Input(format!("chunk {index}: {cause}")))
-    })
+    let mut slots = HashSet::new();
+    for (index, chunk) in chunks.iter().enumerate() {
+        let result = match chunk.state_slot {
+            None if has_state_slots => Err("this model's sequences need a state slot".to_owned()),
+            Some(_) if !has_state_slots => Err("this model's sequences have no state slot".to_owned()),
+            Some(slot) if !slots.insert(slot) => Err(format!("an earlier chunk has state slot {slot}")),
+            _ => check_chunk(chunk, model),
+        };
+        result.map_err(|cause| Error::Input(format!("chunk {index}: {cause}")))?;
+    }
+    Ok(())
 }
 
 fn check_chunk(chunk: &Chunk<'_>, model: &Architecture) -> Result<(), String> {
-    let (tokens, pages, shape) = (chunk.tokens.len(), chunk.pages.len(), model.shape);
-    let end = chunk.position.saturating_add(tokens);
-    let decoded = end - chunk.input.len().clamp(chunk.position, end);
-    if let Some(token) =
-        chunk.tokens.iter().chain(chunk.input).find(|&&token| token as usize >= shape.logits_len)
-    {
+    let (tokens, pages, shape, end) = (chunk.tokens.len(), chunk.pages.len(), model.shape, chunk.end());
+    let decoded = end - chunk.decoder_start();
+    let mut all_tokens = chunk.tokens.iter().chain(chunk.encoder_input);
+    if let Some(token) = all_tokens.find(|&&token| token as usize >= shape.logits_len) {
         Err(format!("token {token} is outside the model's {}", shape.logits_len))
-    } else if chunk.input.is_empty() == model.encoder.is_some() {
+    } else if chunk.encoder_input.is_empty() == model.encoder.is_some() {
         Err("an input goes with an encoder, and only with one".to_owned())
-    } else if end.max(chunk.input.len()).div_ceil(PAGE_TOKENS) > pages {
+    } else if end.saturating_sub(chunk.encoder_input.len()).div_ceil(PAGE_TOKENS) > pages {
         Err(format!("{pages} pages do not hold {tokens} tokens from position {}", chunk.position))
     } else if chunk.logits > decoded {
         Err(format!("logits are wanted for {} tokens of {decoded}", chunk.logits))

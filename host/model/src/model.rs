@@ -4,53 +4,54 @@ use crate::chunk::Chunk;
 use crate::error::Error;
 use crate::logits::LogitsBatch;
 
-/// Weights, a workspace and KV pages. Dropping it returns them all to the system.
-pub struct Model {
-    forward: Box<dyn Forward>,
-    /// After the weights, so that it is dropped after them.
-    trim: Option<Box<dyn Send + Sync>>,
-}
+/// Weights, a workspace, KV pages and state slots. Dropping it returns them all to the system, which takes
+/// time and may wait for a GPU.
+pub struct Model(Box<dyn ModelRunner>);
 
 /// Takes some of a pass's rows of logits.
 pub type OnLogits<'a> = &'a mut dyn FnMut(&mut LogitsBatch<'_>) -> Result<(), Error>;
 
 /// What a back end puts inside a [`Model`].
-pub trait Forward: Send + Sync {
+pub trait ModelRunner: Send + Sync {
     /// See [`Model::step`].
-    fn forward(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error>;
-    /// See [`Model::free_page`].
-    fn free_page(&self, page: u32);
+    fn step(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error>;
+    /// See [`Model::remove_page`].
+    fn remove_page(&self, page: u32) -> Option<Box<dyn Send>>;
+    /// See [`Model::remove_state_slot`].
+    fn remove_state_slot(&self, slot: u32) -> Option<Box<dyn Send>>;
 }
 
 impl Model {
-    /// `trim` is dropped after the model, and hands the freed memory back to a driver.
-    pub fn new(forward: impl Forward + 'static, trim: Option<Box<dyn Send + Sync>>) -> Self {
-        Self { forward: Box::new(forward), trim }
+    /// Wraps what a back end has loaded.
+    pub fn new(runner: impl ModelRunner + 'static) -> Self {
+        Self(Box::new(runner))
     }
 
-    /// Runs one pass over `chunks`, which hold at most `step_tokens` tokens together.
+    /// Runs one forward pass over `chunks`, which hold at most `step_tokens` tokens together.
     ///
-    /// A page is allocated when it is first written, and its id may be reused without freeing it.
-    /// If the model [allows it](crate::Checkpoint::shares_pages), chunks may share full pages, even
-    /// ones that this pass fills.
+    /// A page or a state slot is allocated when it is first written. A page's id may be reused without removing
+    /// the page. Chunks that have no state slot may share full pages, even pages that this pass fills.
     ///
     /// `on_logits` gets the rows of logits in order, as many at once as the workspace holds. A GPU may
-    /// still be computing them. It must not start another pass. If it fails, so does the pass.
+    /// still be computing them. The callback must not start another pass. If it fails, so does the pass.
     ///
-    /// After [`Error::OutOfDeviceMemory`] it is as if the pass had not run, except that it may have
-    /// allocated pages and called `on_logits`.
+    /// Only a model on a GPU fails with [`Error::OutOfDeviceMemory`], and the same chunks can then be run again.
+    /// The failed pass may have allocated pages and state slots, and may have called `on_logits`.
     pub fn step(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
-        self.forward.forward(chunks, on_logits)
+        self.0.step(chunks, on_logits)
     }
 
-    /// Returns a page's memory, if it has any. It does not wait for a pass, which must not be using the page.
-    pub fn free_page(&self, page: u32) {
-        self.forward.free_page(page);
+    /// Takes a page out of the model, if it has any memory. Dropping the result frees that memory.
+    ///
+    /// This is quick enough to call under a lock. It does not wait for a pass, which must not be using the page.
+    #[must_use = "dropping the result frees the memory, which is the slow part"]
+    pub fn remove_page(&self, page: u32) -> Option<Box<dyn Send>> {
+        self.0.remove_page(page)
     }
 
-    /// Frees it without waiting for the device. If that leaves memory to hand back to a driver, which
-    /// does wait, it happens when the result is dropped.
-    pub fn retire(self) -> Option<impl Send + 'static> {
-        self.trim
+    /// Like [`Model::remove_page`], for a state slot.
+    #[must_use = "dropping the result frees the memory, which is the slow part"]
+    pub fn remove_state_slot(&self, slot: u32) -> Option<Box<dyn Send>> {
+        self.0.remove_state_slot(slot)
     }
 }

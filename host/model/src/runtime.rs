@@ -5,6 +5,7 @@ use bulkhead_kernels::{DType, Encoding};
 
 use crate::architecture::{Architecture, UnbatchedFamily};
 use crate::error::Error;
+use crate::footprint::Footprint;
 use crate::model::Model;
 
 /// A back end on one device, with its threads. All the models on that device share it.
@@ -53,20 +54,6 @@ pub struct LoadOptions {
     pub step_tokens: usize,
     /// The most sequences in one pass. A GPU keeps room for so many rows of logits, and takes more in turns.
     pub step_sequences: usize,
-}
-
-/// Upper bounds on a model's resident memory, while it loads and afterwards. On a GPU all but
-/// `host_bytes` are in its memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Footprint {
-    /// The weights.
-    pub weights_bytes: u64,
-    /// All that a load or a pass needs besides.
-    pub workspace_bytes: u64,
-    /// Each KV page that has been written.
-    pub page_bytes: u64,
-    /// The host memory that a model on a GPU needs besides. Otherwise it is 0.
-    pub host_bytes: u64,
 }
 
 /// A limit of the hardware.

@@ -2,7 +2,8 @@
 
 use bulkhead_kernels::Heads;
 use bulkhead_model::architecture::Architecture;
-use bulkhead_model::{Footprint, PAGE_TOKENS};
+use bulkhead_model::backend::PageKind;
+use bulkhead_model::{Footprint, PAGE_TOKENS, StateSlotSize};
 
 use crate::candle::operations::CandleOps;
 use crate::candle::pages::{BLOCK_PAGES, COMPUTE, kv_dtype};
@@ -24,7 +25,11 @@ impl CandleOps {
             weights_bytes: f32_bytes(model) as u64,
             workspace_bytes: (LIVE_COPIES * results_bytes(model, step_tokens) + threads * THREAD_BYTES)
                 as u64,
-            page_bytes: (page_bytes(model) + TENSOR_OVERHEAD_BYTES) as u64,
+            page_bytes: page_bytes(model, PageKind::Kv),
+            state_slot: model
+                .encoder
+                .is_some()
+                .then(|| StateSlotSize::Encoder { page_bytes: page_bytes(model, PageKind::Encoder) }),
             host_bytes: 0,
         }
     }
@@ -36,10 +41,10 @@ fn f32_bytes(model: &Architecture) -> usize {
     matrices.map(|bytes| bytes + TENSOR_OVERHEAD_BYTES).sum::<usize>() + model.weights.vectors_bytes()
 }
 
-fn page_bytes(model: &Architecture) -> usize {
+fn page_bytes(model: &Architecture, kind: PageKind) -> u64 {
     let heads @ Heads { kv, dim, .. } = model.shape.heads;
     let kv_bytes = model.layers.len() * 2 * kv * dim * kv_dtype(heads).size_in_bytes();
-    PAGE_TOKENS * (kv_bytes + model.saved_width() * COMPUTE.size_in_bytes())
+    (PAGE_TOKENS * kv_bytes + kind.hidden_state_bytes(model.shape) + TENSOR_OVERHEAD_BYTES) as u64
 }
 
 /// One result of each operation of the largest step, with a block of attention.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bulkhead_checkpoint::Reader;
 use bulkhead_kernels::{Activation, Heads, Normalization, Span};
 use bulkhead_model::architecture::Architecture;
-use bulkhead_model::backend::AttentionParams;
+use bulkhead_model::backend::{AttentionParams, PageKind};
 use bulkhead_model::weights::{MatrixId, VectorId};
 use bulkhead_model::{Error, PAGE_TOKENS, Token};
 use candle_core::{D, Tensor};
@@ -21,7 +21,7 @@ pub(crate) struct CandleOps {
     device: Arc<CandleThreads>,
     heads: Heads,
     layers: usize,
-    saved_width: usize,
+    hidden_width: usize,
     matrices: Vec<Tensor>,
     vectors: Vec<Tensor>,
     _trim: TrimHeap,
@@ -39,7 +39,7 @@ impl CandleOps {
         Ok(Self {
             heads: model.shape.heads,
             layers: model.layers.len(),
-            saved_width: model.saved_width(),
+            hidden_width: model.shape.hidden_width,
             vectors: vectors.collect::<Result<_, _>>()?,
             matrices: matrices.collect::<Result<_, _>>()?,
             device,
@@ -71,11 +71,11 @@ impl Operations for CandleOps {
         self.device.run(|device| Tensor::zeros(1, COMPUTE, device))
     }
 
-    fn page(&self) -> Result<Page, Error> {
+    fn allocate_page(&self, kind: PageKind) -> Result<Page, Error> {
         let shape = (self.layers * PAGE_TOKENS, 2 * self.heads.kv * self.heads.dim);
         self.device.run(|device| {
-            let saved = (self.saved_width > 0)
-                .then(|| Tensor::zeros((PAGE_TOKENS, self.saved_width), COMPUTE, device));
+            let saved = (kind == PageKind::Encoder)
+                .then(|| Tensor::zeros((PAGE_TOKENS, self.hidden_width), COMPUTE, device));
             Ok(Page {
                 keys_values: Tensor::zeros(shape, kv_dtype(self.heads), device)?,
                 saved: saved.transpose()?,

@@ -20,7 +20,7 @@ const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 pub(crate) struct Page {
     /// A row for each layer and token, which holds the keys and then the values.
     pub(super) keys_values: Tensor,
-    /// A row for each token, if the model has an encoder.
+    /// In a page of an encoder's state slot, the hidden state of each token.
     pub(super) saved: Option<Tensor>,
     pub(super) _trim: TrimHeap,
 }

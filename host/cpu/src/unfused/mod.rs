@@ -5,7 +5,7 @@ pub(crate) mod workspace;
 
 use bulkhead_kernels::Span;
 use bulkhead_model::architecture::{Architecture, Mlp, Positions, Rope};
-use bulkhead_model::backend::{AttentionParams, Backend, ForwardPass};
+use bulkhead_model::backend::{AttentionParams, Backend, ForwardPass, PageKind};
 use bulkhead_model::weights::{Linear, Norm, VectorId};
 use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::{Mutex, MutexGuard};
@@ -44,8 +44,8 @@ impl<O: Operations> Unfused<O> {
 impl<O: Operations> Backend for Unfused<O> {
     type Page = O::Page;
 
-    fn page(&self) -> Result<O::Page, Error> {
-        self.operations.page()
+    fn allocate_page(&self, kind: PageKind) -> Result<O::Page, Error> {
+        self.operations.allocate_page(kind)
     }
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [O::Page]) -> impl ForwardPass + 'a {

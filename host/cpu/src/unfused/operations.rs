@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use bulkhead_kernels::{Activation, Normalization, Span, ThreadPool};
-use bulkhead_model::backend::AttentionParams;
+use bulkhead_model::backend::{AttentionParams, PageKind};
 use bulkhead_model::weights::{MatrixId, VectorId};
 use bulkhead_model::{Error, Token};
 
@@ -17,7 +17,7 @@ pub(crate) trait Operations: Send + Sync + 'static {
 
     /// Room for up to `rows` rows of up to `width` numbers.
     fn rows(&self, rows: usize, width: usize) -> Result<Self::Rows, Error>;
-    fn page(&self) -> Result<Self::Page, Error>;
+    fn allocate_page(&self, kind: PageKind) -> Result<Self::Page, Error>;
     /// The threads, if they are Bulkhead's own.
     fn pool(&self) -> Option<&ThreadPool> {
         None

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_model::architecture::Architecture;
-use bulkhead_model::backend::{Backend, ForwardPass};
-use bulkhead_model::{Error, Footprint, LoadOptions};
+use bulkhead_model::backend::{Backend, ForwardPass, PageKind};
+use bulkhead_model::{Error, Footprint, LoadOptions, StateSlotSize};
 use parking_lot::Mutex;
 
 use crate::backend::pass::CudaPass;
@@ -19,7 +19,7 @@ use crate::backend::plan::{MemoryPlan, Workspace};
 use crate::backend::weights::DeviceWeights;
 use crate::batch::DeviceBatch;
 use crate::driver::{Buffer, Graph};
-use crate::gpu::{Gpu, LOAD_BYTES, MAX_LOGITS};
+use crate::gpu::{Gpu, LOAD_BYTES, MAX_LOGITS, TrimOnDrop};
 
 /// Allows for the driver's record of one launch in a graph.
 const GRAPH_LAUNCH_BYTES: usize = 8 << 10;
@@ -34,6 +34,8 @@ pub(crate) struct CudaBackend {
     graphs: Mutex<HashMap<usize, Graph>>,
     weights: DeviceWeights,
     workspace: Workspace<Buffer>,
+    /// This is last so that it is dropped after all the buffers.
+    _trim: TrimOnDrop,
 }
 
 impl CudaBackend {
@@ -58,10 +60,15 @@ impl CudaBackend {
             Ok::<(), std::convert::Infallible>(())
         });
         let graphs_bytes = plan.graph_count() * model.layers.len() * LAYER_LAUNCHES * GRAPH_LAUNCH_BYTES;
+        let page_bytes = |kind| Buffer::resident_bytes(plan.page_bytes(kind)) as u64;
         Footprint {
             weights_bytes: DeviceWeights::resident_bytes(model, &plan, submatrices) as u64,
             workspace_bytes: workspace_bytes as u64,
-            page_bytes: Buffer::resident_bytes(plan.page_bytes) as u64,
+            page_bytes: page_bytes(PageKind::Kv),
+            state_slot: model
+                .encoder
+                .is_some()
+                .then(|| StateSlotSize::Encoder { page_bytes: page_bytes(PageKind::Encoder) }),
             // Without the sampling kernel, a row of logits is sampled on the host.
             host_bytes: (graphs_bytes + 5 * model.shape.logits_len * size_of::<f32>()) as u64,
         }
@@ -73,11 +80,13 @@ impl CudaBackend {
         options: LoadOptions,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
+        // This is made first and so dropped last, which gives back what a failed load had allocated.
+        let _trim = TrimOnDrop(gpu.clone());
         let plan = MemoryPlan::new(model, reader.submatrices, options);
         // It comes first, so that a load without room fails before it has read the weights.
         let workspace = plan.workspace(model, |len_bytes| gpu.zeros(len_bytes))?;
         let weights = DeviceWeights::load(&gpu, model, &plan, reader)?;
-        Ok(Self { gpu, plan, graphs: Mutex::default(), weights, workspace })
+        Ok(Self { gpu, plan, graphs: Mutex::default(), weights, workspace, _trim })
     }
 }
 
@@ -85,8 +94,8 @@ impl Backend for CudaBackend {
     type Page = Buffer;
 
     /// It starts as zeros because attention multiplies unwritten values by zero, which must not give NaN.
-    fn page(&self) -> Result<Buffer, Error> {
-        Ok(self.gpu.zeros(self.plan.page_bytes)?)
+    fn allocate_page(&self, kind: PageKind) -> Result<Buffer, Error> {
+        Ok(self.gpu.zeros(self.plan.page_bytes(kind))?)
     }
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [Buffer]) -> impl ForwardPass + 'a {

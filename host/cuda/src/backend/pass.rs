@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bulkhead_kernels::Span;
 use bulkhead_model::architecture::{Architecture, Mlp, Positions};
-use bulkhead_model::backend::{AttentionParams, ForwardPass};
+use bulkhead_model::backend::{AttentionParams, ForwardPass, PageKind};
 use bulkhead_model::weights::{Linear, Norm, VectorId};
 use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::Mutex;
@@ -257,6 +257,12 @@ impl CudaPass<'_> {
 
     fn exchange(&mut self, saves: bool) -> Result<(), Error> {
         let hidden = (self.workspace.hidden.address(), self.model.shape.hidden_width);
-        Ok(self.gpu.rows.exchange(&mut self.stream, &self.batch, hidden, self.plan.saved_at_bytes, saves)?)
+        Ok(self.gpu.rows.exchange(
+            &mut self.stream,
+            &self.batch,
+            hidden,
+            self.plan.page_bytes(PageKind::Kv),
+            saves,
+        )?)
     }
 }

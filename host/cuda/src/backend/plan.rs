@@ -2,8 +2,9 @@
 
 use bulkhead_checkpoint::Submatrix;
 use bulkhead_kernels::Encoding;
-use bulkhead_model::architecture::{Architecture, FeedForward};
-use bulkhead_model::{DType, LoadOptions, PAGE_TOKENS};
+use bulkhead_model::architecture::{Architecture, FeedForward, Shape};
+use bulkhead_model::backend::PageKind;
+use bulkhead_model::{DType, LoadOptions};
 
 use crate::batch::{PageLayout, Partials};
 use crate::matrix::{MatrixShape, input_dtype};
@@ -26,9 +27,7 @@ pub(super) struct MemoryPlan {
     /// Multiplies the activations of a feed-forward block, and divides its output.
     pub activation_scale: f32,
     pub layout: PageLayout,
-    /// Where in a page an encoder's rows start.
-    pub saved_at_bytes: usize,
-    pub page_bytes: usize,
+    model_shape: Shape,
     pub logits_rows: usize,
     /// Those of each matrix's submatrices.
     pub shapes: Vec<Vec<MatrixShape>>,
@@ -85,20 +84,22 @@ impl MemoryPlan {
         }
 
         let (layout, is_t5) = (PageLayout::new(model.shape.heads), model.encoder.is_some());
-        let saved_at_bytes = layout.page_bytes(model.layers.len());
         let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
         Self {
             dtype,
             activation_scale: if is_t5 && dtype == DType::F16 { T5_ACTIVATION_SCALE } else { 1.0 },
             layout,
-            saved_at_bytes,
-            page_bytes: saved_at_bytes + PAGE_TOKENS * model.saved_width() * size_of::<f32>(),
+            model_shape: model.shape,
             logits_rows: options.step_sequences.min(options.step_tokens).clamp(1, MAX_LOGITS_ROWS),
             shapes,
             step_tokens: options.step_tokens,
             projected_width,
             shuffled_width: shuffled.map(|submatrix| submatrix.fused.columns).max().unwrap_or(0),
         }
+    }
+
+    pub(super) fn page_bytes(&self, kind: PageKind) -> usize {
+        self.layout.page_bytes(self.model_shape.layers) + kind.hidden_state_bytes(self.model_shape)
     }
 
     /// `allocate` takes a length in bytes.

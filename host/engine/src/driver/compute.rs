@@ -107,7 +107,8 @@ fn forward(
         position: chunk.position,
         pages: &chunk.block_table,
         logits: chunk.logits,
-        input: &chunk.input,
+        state_slot: None,
+        encoder_input: &chunk.input,
     });
     let mut outcomes = Vec::with_capacity(samplers.len());
     let mut on_logits = |batch: &mut LogitsBatch<'_>| {

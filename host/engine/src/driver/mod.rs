@@ -220,7 +220,7 @@ impl Driver {
                 }
             }
             Action::Unload(key, reason) => state.unload(key, reason, now),
-            Action::FreePage(key, page) => state.model(key).free_page(page),
+            Action::FreePage(key, page) => drop(state.model(key).remove_page(page)),
             Action::Grant(job) => state.grant(job),
             Action::Refuse(job, refusal) => {
                 let error = self.explain(state, &state.seats[&job].recipes, refusal);

@@ -77,10 +77,10 @@ impl Recipe {
 }
 
 impl Loaded {
-    /// See [`Model::retire`].
+    /// The model, if nothing else holds it. Dropping a model may wait for its device.
     pub fn retire(self) -> Option<impl Send + 'static> {
         let Self::Model(model) = self else { return None };
-        Arc::into_inner(model)?.retire()
+        Arc::into_inner(model)
     }
 }
 

@@ -102,7 +102,7 @@ impl Engine {
             max_tokens: sequence_prompt.len() + max_new_tokens,
             prompt: sequence_prompt,
             input_tokens,
-            is_private: !weights.checkpoint.shares_pages(),
+            is_private: weights.candidates[0].footprint.state_slot.is_some(),
         });
         let name = attempt.served.name.clone();
         Ok(Plan {
@@ -176,7 +176,7 @@ impl Room<'_> {
     /// The longest sequence that fits in `eighths` of the room, and the device that sets that limit.
     /// Its pages are where the model is, and only its output needs `per_token_bytes`.
     fn tokens_in(&self, eighths: u64, prompt_tokens: usize) -> (usize, DeviceId) {
-        let (device, page_bytes) = (self.device, self.weights.on(self.device).page_bytes);
+        let (device, page_bytes) = (self.device, self.weights.on(self.device).footprint.page_bytes);
         let bytes = |device| self.bytes[device] / 8 * eighths;
         let host_page_bytes =
             device.bytes(page_bytes)[DeviceId::HOST] + (PAGE_TOKENS * self.per_token_bytes) as u64;

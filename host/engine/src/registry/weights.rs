@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_model::{Checkpoint, LoadOptions, PAGE_TOKENS, Runtime, bench};
+use bulkhead_model::{Checkpoint, Footprint, LoadOptions, PAGE_TOKENS, Runtime, bench};
 use bulkhead_scheduler::{DeviceId, Key, Kind, Need};
 
 use super::inspect::{Inspector, key};
@@ -29,7 +29,7 @@ pub(crate) struct Candidate {
     pub runtime: Arc<dyn Runtime>,
     pub options: LoadOptions,
     pub need: Need,
-    pub page_bytes: u64,
+    pub footprint: Footprint,
 }
 
 impl Inspector {
@@ -83,7 +83,7 @@ impl Inspector {
                 page_bytes: footprint.page_bytes,
             };
             let need = Need { key, kind, bytes: footprint.weights_bytes };
-            Candidate { device, runtime, options, need, page_bytes: footprint.page_bytes }
+            Candidate { device, runtime, options, need, footprint }
         });
         Ok(Weights { source, key, candidates: candidates.collect(), checkpoint })
     }
@@ -96,7 +96,7 @@ impl Weights {
 
     /// What a sequence of this length holds on a candidate's device: its pages and a row of logits.
     pub fn sequence_bytes(&self, candidate: &Candidate, tokens: usize) -> u64 {
-        let pages_bytes = candidate.page_bytes.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64);
+        let pages_bytes = candidate.footprint.page_bytes.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64);
         pages_bytes.saturating_add((self.checkpoint.logits_len() * size_of::<f32>()) as u64)
     }
 

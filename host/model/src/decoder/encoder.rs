@@ -1,46 +1,46 @@
-//! An encoder's pass over a prompt, cut into shares like any other prefill.
+//! An encoder's pass over a prompt, spread over steps like any other prefill.
 //!
-//! A layer needs the keys of the whole input before it can finish any of it. So the work is a list
-//! of sweeps over the input: two for each layer, and a last one that leaves the keys and values for
-//! cross-attention. A chunk of a tenth of the prompt does the next tenth of that list, and what
-//! must last until the next chunk is in the sequence's pages. That way a long input holds nobody
-//! up, can be cancelled or preempted at any step, and is charged as any other KV is.
+//! A layer needs the keys of the whole input before it can finish any token. So the work is a list of sweeps
+//! over the input: two for each layer, and a last one that leaves the keys and values for cross-attention.
+//! A chunk that holds a tenth of the input does the next tenth of that list, and what must last until the next
+//! chunk stays in the sequence's state slot. A long input therefore holds up no other sequence, and can be
+//! cancelled or preempted at any step.
 //!
-//! A sweep overwrites what the one before it left. So when a pass fails and is run again, it must go
-//! on from where it was, not from where its chunk starts.
-
-use std::slice;
+//! A sweep overwrites what the sweep before it left. So a pass that fails and is run again must go on from
+//! where it stopped, which the slot records, and not from where its chunk starts.
 
 use bulkhead_kernels::{AttentionWindow, Span};
 
 use crate::architecture::{Architecture, Encoder, Mixer};
 use crate::backend::{AttentionParams, ForwardPass};
-use crate::decoder::batch::Share;
+use crate::decoder::batch::SlotUse;
 use crate::decoder::layers::finish_layer;
 use crate::error::Error;
 
-/// Until the last sweep, an encoder's layer borrows the place of the decoder's first.
+/// Until the last sweep, each encoder layer keeps its keys and values where those of this decoder layer will go.
 const BORROWED_LAYER: usize = 0;
 
-/// `done` counts the rows of all sweeps that the sequence has behind it.
+/// Does one chunk's part of the sweeps, and counts the rows in `rows_done`.
 pub(super) fn encode(
     pass: &mut impl ForwardPass,
     model: &Architecture,
     encoder: &Encoder,
-    share: &Share<'_>,
+    slot: &SlotUse<'_>,
     step_tokens: usize,
-    done: &mut usize,
+    rows_done: &mut usize,
 ) -> Result<(), Error> {
-    let (sweeps, encoder_tokens) = (2 * encoder.layers.len() + 1, share.input.len());
-    let (start, end) = (share.positions.start * sweeps, share.positions.end * sweeps);
-    *done = if start == 0 { 0 } else { start.max(*done) };
-    let mut span = Span { position: 0, rows: 0, encoder_tokens, table: share.table.clone() };
-    while *done < end {
-        span.position = *done % encoder_tokens;
-        span.rows = (encoder_tokens - span.position).min(end - *done).min(step_tokens);
-        pass.lay_out(slice::from_ref(&span), &share.input[span.position..][..span.rows])?;
-        sweep(pass, model, encoder, *done / encoder_tokens)?;
-        *done += span.rows;
+    let (sweeps, encoder_tokens) = (2 * encoder.layers.len() + 1, slot.encoder_input.len());
+    let (start, end) = (slot.encoder_positions.start * sweeps, slot.encoder_positions.end * sweeps);
+    if *rows_done < start {
+        return Err(Error::Input(format!("the chunk with state slot {} skips part of its input", slot.id)));
+    }
+    while *rows_done < end {
+        let position = *rows_done % encoder_tokens;
+        let rows = (encoder_tokens - position).min(end - *rows_done).min(step_tokens);
+        let span = Span { position, rows, encoder_tokens, table: slot.pages.clone().collect() };
+        pass.lay_out(&[span], &slot.encoder_input[position..][..rows])?;
+        sweep(pass, model, encoder, *rows_done / encoder_tokens)?;
+        *rows_done += rows;
     }
     Ok(())
 }
@@ -66,7 +66,8 @@ fn sweep(
         }
         return Ok(());
     };
-    // Both sweeps project, which costs less than pages wide enough to keep the queries would.
+    // A layer's first sweep stores its keys and values, and the second attends. Both project, because keeping
+    // the queries in the slot would cost more.
     let Mixer::Attention(attention) = layer.mixer;
     pass.norm(layer.mixer_norm)?;
     pass.project(attention.qkv)?;

@@ -83,42 +83,45 @@ fn check_tokenizer(folder: &Path) {
 }
 
 fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
-    const PAGES: u32 = 12;
     println!("{}:", folder.display());
     let (checkpoint, runtime) = (Checkpoint::open(folder).unwrap(), CpuRuntime::new(backend, 2).unwrap());
     let options = LoadOptions { dtype: None, q8, step_tokens: 6 * PAGE_TOKENS, step_sequences: 6 };
     let footprint = checkpoint.footprint(&runtime, options);
-    let (fixed_bytes, pages_bytes) =
-        (footprint.weights_bytes + footprint.workspace_bytes, u64::from(PAGES) * footprint.page_bytes);
+    let sequence = vec![7; 2 * options.step_tokens];
+    let encoder_input = &sequence[..if checkpoint.start_token().is_some() { options.step_tokens } else { 0 }];
+    let pages = Vec::from_iter(0..((sequence.len() - encoder_input.len()) / PAGE_TOKENS) as u32);
+    let slot_bytes = footprint.state_slot_bytes(encoder_input.len());
+    let fixed_bytes = footprint.weights_bytes + footprint.workspace_bytes;
+    let sequence_bytes = pages.len() as u64 * footprint.page_bytes + slot_bytes.unwrap_or(0);
 
     let meter = Meter::start();
     let model = checkpoint.load(&runtime, options).unwrap();
     meter.assert_peak_within("load", fixed_bytes);
-    let (sequence, pages) = (vec![7; 2 * options.step_tokens], Vec::from_iter(0..PAGES));
-    let input = &sequence[..if checkpoint.start_token().is_some() { options.step_tokens } else { 0 }];
     for (position, logits) in [(0, 0), (options.step_tokens, 70)] {
         let chunk = Chunk {
             tokens: &sequence[position..][..options.step_tokens],
             position,
             pages: &pages,
             logits,
-            input,
+            state_slot: slot_bytes.map(|_| 0),
+            encoder_input,
         };
         model.forward(&[chunk], &mut |_, _, _| {}).unwrap();
     }
-    meter.assert_peak_within(&runtime.describe(), fixed_bytes + pages_bytes);
+    meter.assert_peak_within(&runtime.describe(), fixed_bytes + sequence_bytes);
     let full_bytes = meter.held_bytes();
     if backend == BackendKind::Cpu {
         assert!(
-            full_bytes + 4 * MIB >= fixed_bytes + pages_bytes,
+            full_bytes + 4 * MIB >= fixed_bytes + sequence_bytes,
             "the footprint is loose: {full_bytes} bytes are in use"
         );
     }
 
-    pages.iter().for_each(|&page| model.free_page(page));
-    // Over half of a long-tail model's page is charged for copies that last only a step.
-    let is_long_tail = !checkpoint.can_quantize();
-    let freed_bytes = if is_long_tail { pages_bytes / 3 } else { pages_bytes * 9 / 10 };
+    pages.iter().for_each(|&page| drop(model.remove_page(page)));
+    drop(model.remove_state_slot(0));
+    // Over half of an unbatched model's page is charged for copies that last only a step.
+    let is_unbatched = !checkpoint.can_quantize();
+    let freed_bytes = if is_unbatched { sequence_bytes / 3 } else { sequence_bytes * 9 / 10 };
     assert!(meter.held_bytes() <= full_bytes - freed_bytes, "{backend:?} keeps its pages");
     drop(model);
     assert!(

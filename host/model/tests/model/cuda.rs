@@ -38,7 +38,7 @@ pub const VARIANTS: [(&str, bool); 18] = [
     ("qwen3.gguf", false),
 ];
 
-static GPU: LazyLock<CudaRuntime> = LazyLock::new(|| match std::env::var_os("BULKHEAD_TEST_GPU") {
+pub static GPU: LazyLock<CudaRuntime> = LazyLock::new(|| match std::env::var_os("BULKHEAD_TEST_GPU") {
     Some(_) => CudaRuntime::open(0, 2).unwrap(),
     None => crate::device::open().0,
 });
@@ -125,7 +125,8 @@ fn every_graph_gives_what_a_sequence_gets_alone() {
         position: 0,
         pages,
         logits: 1,
-        input: &[],
+        state_slot: None,
+        encoder_input: &[],
     });
     let chunks: Vec<_> = chunks.collect();
     let alone: Vec<_> = chunks.chunks(1).flat_map(|chunk| logits_of(&model, chunk).unwrap()).collect();
@@ -147,7 +148,8 @@ fn a_long_context_is_split_without_changing_a_bit() {
         position,
         pages: &pages,
         logits,
-        input: &[],
+        state_slot: None,
+        encoder_input: &[],
     };
     let prefilled = |runtime: &dyn Runtime| {
         let model: Model = tiny.load(runtime, Some(DType::F32));
@@ -191,7 +193,14 @@ fn rows_are_sampled_as_on_the_host_in_the_step_and_after_the_model_has_gone() {
     assert!(kept[0].sample(Choice::Given(0), None).is_err());
     for runtime in [&CpuRuntime::new(BackendKind::Cpu, 2).unwrap() as &dyn Runtime, &*GPU, &*GPU, &twin()] {
         let (model, mut in_step) = (Tiny::default().load(runtime, None), Vec::new());
-        let chunks = [Chunk { tokens: &[1, 2, 3], position: 0, pages: &[0], logits: 2, input: &[] }];
+        let chunks = [Chunk {
+            tokens: &[1, 2, 3],
+            position: 0,
+            pages: &[0],
+            logits: 2,
+            state_slot: None,
+            encoder_input: &[],
+        }];
         let rows = logits_of(&model, &chunks).unwrap();
         let result = model.step(&chunks, &mut |batch| {
             assert!(batch.keep(0, &mut Logits::new(1 << 20)).unwrap_err().is_callers());

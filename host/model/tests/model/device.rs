@@ -10,7 +10,7 @@ use stand_in_driver::{Device, Gpu, StandIn};
 use crate::OPTIONS;
 use crate::cuda::{VARIANTS, error_of};
 use crate::families::fixture;
-use crate::pair::{PAGES, Pair, logits_of};
+use crate::pair::{PAGES, Pair, SLOTS, logits_of};
 use crate::tiny::VOCABULARY;
 
 const CAPACITY_BYTES: u64 = 1 << 30;
@@ -63,16 +63,22 @@ fn a_model_stays_within_its_footprint_and_gives_it_all_back() {
             let (checkpoint, options) =
                 (Checkpoint::open(&fixture(name)).unwrap(), LoadOptions { q8, ..OPTIONS });
             let footprint = checkpoint.footprint(runtime, options);
-            // Only the footprint is left, with three pages for each sequence.
-            let needed_bytes = footprint.weights_bytes + footprint.workspace_bytes + 6 * footprint.page_bytes;
+            // Only the footprint is left. Each sequence has 77 or 80 tokens, of which an encoder takes 60.
+            let pair = Pair::of(&checkpoint);
+            let sequence_bytes = match footprint.state_slot_bytes(pair.encoder_tokens) {
+                Some(slot_bytes) => slot_bytes + footprint.page_bytes,
+                None => 3 * footprint.page_bytes,
+            };
+            let needed_bytes = footprint.weights_bytes + footprint.workspace_bytes + 2 * sequence_bytes;
             leave_free(runtime, gpu, needed_bytes);
             let model = checkpoint.load(runtime, options).unwrap();
             let loaded_bytes = held_bytes(runtime);
 
-            Pair::of(&checkpoint).run(&model);
-            assert_eq!(held_bytes(runtime), loaded_bytes + 6 * footprint.page_bytes, "{name}");
+            pair.run(&model);
+            assert_eq!(held_bytes(runtime), loaded_bytes + 2 * sequence_bytes, "{name}");
             assert!(gpu.free_bytes() < needed_bytes / 20, "{name} takes much less than it says");
-            PAGES.concat().into_iter().for_each(|page| model.free_page(page));
+            PAGES.concat().into_iter().for_each(|page| drop(model.remove_page(page)));
+            SLOTS.into_iter().for_each(|slot| drop(model.remove_state_slot(slot)));
             assert_eq!(held_bytes(runtime), loaded_bytes, "{name}");
             drop(model);
             assert_eq!(gpu.free_bytes(), needed_bytes, "{name}");
@@ -101,7 +107,9 @@ fn a_pass_that_ran_out_of_memory_can_be_run_again() {
             let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
             gpu.take_memory(0);
             let (pair, model) = (Pair::of(&checkpoint), checkpoint.load(runtime, OPTIONS).unwrap());
-            let (page_bytes, mut failures) = (checkpoint.footprint(runtime, OPTIONS).page_bytes, 0);
+            let (footprint, mut failures) = (checkpoint.footprint(runtime, OPTIONS), 0);
+            // The pages of a state slot are the larger ones.
+            let page_bytes = footprint.state_slot_bytes(1).unwrap_or(footprint.page_bytes);
             let retried = pair.run_with(|chunks| {
                 // Each attempt gets one page further. The last has none to allocate, and no room to keep logits.
                 let mut is_late = false;
@@ -132,7 +140,14 @@ fn a_pass_that_ran_out_of_memory_can_be_run_again() {
 fn kept_logits_take_four_bytes_each() {
     on_own_gpu(|runtime, _| {
         let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
-        let chunks = [Chunk { tokens: &[1, 2, 3], position: 0, pages: &[0], logits: 1, input: &[] }];
+        let chunks = [Chunk {
+            tokens: &[1, 2, 3],
+            position: 0,
+            pages: &[0],
+            logits: 1,
+            state_slot: None,
+            encoder_input: &[],
+        }];
         let mut kept = Logits::new(VOCABULARY);
         model.step(&chunks, &mut |batch| batch.keep(0, &mut kept)).unwrap();
         drop(model);
@@ -143,7 +158,8 @@ fn kept_logits_take_four_bytes_each() {
 #[test]
 fn a_model_loads_while_another_is_in_a_pass() {
     let checkpoint = Checkpoint::open(&fixture("mistral")).unwrap();
-    let chunks = [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 1, input: &[] }];
+    let chunks =
+        [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 1, state_slot: None, encoder_input: &[] }];
     on_own_gpu(|runtime, gpu| {
         let first = checkpoint.load(runtime, OPTIONS).unwrap();
         gpu.pause_at("attention");
@@ -163,7 +179,14 @@ fn a_pass_launches_as_much_for_many_sequences_as_for_one() {
     on_own_gpu(|runtime, gpu| {
         let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
         let pages = Vec::from_iter((0..20).map(|page| [page]));
-        let chunk = |pages| Chunk { tokens: &[1, 2], position: 0, pages, logits: 1, input: &[] };
+        let chunk = |pages| Chunk {
+            tokens: &[1, 2],
+            position: 0,
+            pages,
+            logits: 1,
+            state_slot: None,
+            encoder_input: &[],
+        };
         let chunks: Vec<_> = pages.iter().map(|pages| chunk(&pages[..])).collect();
         let [one, many] = [1, 20].map(|count| {
             let before = gpu.counts();
@@ -212,7 +235,8 @@ fn a_gpu_that_is_too_old_or_not_there_is_refused_with_the_reason() {
 fn a_lost_gpu_fails_passes_and_loads() {
     let ((runtime, gpu), checkpoint) = (open(), Checkpoint::open(&fixture("mistral")).unwrap());
     let model = checkpoint.load(&runtime, OPTIONS).unwrap();
-    let chunks = [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 0, input: &[] }];
+    let chunks =
+        [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 0, state_slot: None, encoder_input: &[] }];
     logits_of(&model, &chunks).and_then(|_| runtime.check_device()).unwrap();
     gpu.lose();
     assert!(matches!(logits_of(&model, &chunks), Err(Error::Internal(_))));

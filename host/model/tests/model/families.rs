@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use crate::OPTIONS;
 use crate::checkpoints::assert_blames;
 use crate::support::HostForward;
-use crate::tiny::{logits, random_tokens};
+use crate::tiny::{logits, logits_in_slot, random_tokens};
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny").join(name)
@@ -51,11 +51,18 @@ fn a_long_tail_model_scores_a_prompt_as_it_would_generate_it() {
             .load(&CpuRuntime::new(BackendKind::Cpu, 1).unwrap(), OPTIONS)
             .unwrap();
         let tokens = random_tokens(0, 40);
-        let (singly, scored) = (logits(&model, &tokens, 1), logits(&model, &tokens, 25));
-        assert!(singly == scored);
-        model.free_page(0);
-        let next = Chunk { tokens: &[1], position: 40, pages: &[0, 1], logits: 0, input: &[] };
-        assert!(model.forward(&[next], &mut |_, _, _| {}).unwrap_err().is_callers());
+        let run = |chunk_tokens| logits_in_slot(&model, Some(5), &tokens, chunk_tokens);
+        assert!(run(1) == run(25));
+        let step = |position| {
+            let (pages, state_slot) = (&[0, 1], Some(5));
+            let next = Chunk { tokens: &[1], position, pages, state_slot, logits: 0, encoder_input: &[] };
+            model.step(&[next], &mut |_| Ok(()))
+        };
+        assert!(step(39).unwrap_err().is_callers());
+        assert!(model.remove_page(0).is_none());
+        step(40).unwrap();
+        assert!(model.remove_state_slot(5).is_some());
+        assert!(step(41).unwrap_err().is_callers());
     }
 }
 
@@ -127,7 +134,14 @@ fn a_gguf_file_that_is_unsupported_or_damaged_is_refused() {
         Manifest::read(&path)?.load_tokenizer()?;
         let model = Checkpoint::open(&path)?.load(&runtime, OPTIONS)?;
         model.forward(
-            &[Chunk { tokens: &[0], position: 0, pages: &[0], logits: 1, input: &[] }],
+            &[Chunk {
+                tokens: &[0],
+                position: 0,
+                pages: &[0],
+                logits: 1,
+                state_slot: None,
+                encoder_input: &[],
+            }],
             &mut |_, _, _| {},
         )
     };
@@ -190,7 +204,7 @@ pub fn run(
         (0..sequences.len() as u32).map(|i| (16 * i..16 * (i + 1)).collect()).collect();
     let mut all = vec![Vec::new(); sequences.len()];
     for start in (0..sequences[0].len()).step_by(chunk_tokens) {
-        let chunks = sequences.iter().zip(&pages).map(|(tokens, pages)| {
+        let chunks = sequences.iter().zip(&pages).zip(0..).map(|((tokens, pages), slot)| {
             let [position, end] = [start, start + chunk_tokens].map(|at| at.min(tokens.len()));
             let logits = end - encoder_tokens.clamp(position, end);
             Chunk {
@@ -198,7 +212,8 @@ pub fn run(
                 position,
                 pages,
                 logits,
-                input: &tokens[..encoder_tokens],
+                state_slot: (encoder_tokens > 0).then_some(slot),
+                encoder_input: &tokens[..encoder_tokens],
             }
         });
         model.forward(&chunks.collect::<Vec<_>>(), &mut |i, _, logits| all[i].push(logits.to_vec())).unwrap();

@@ -59,9 +59,17 @@ fn sequences_share_pages_even_in_the_pass_that_fills_them() {
             position: 2 * PAGE_TOKENS,
             pages: &[50, 51, 53],
             logits: 1,
-            input: &[],
+            state_slot: None,
+            encoder_input: &[],
         },
-        Chunk { tokens: &first, position: 0, pages: &[50, 51, 52], logits: 1, input: &[] },
+        Chunk {
+            tokens: &first,
+            position: 0,
+            pages: &[50, 51, 52],
+            logits: 1,
+            state_slot: None,
+            encoder_input: &[],
+        },
     ];
     let mut last = Vec::new();
     model.forward(&chunks, &mut |_, _, logits| last.push(logits.to_vec())).unwrap();
@@ -73,12 +81,19 @@ fn a_page_can_be_freed_during_a_pass() {
     for backend in [BackendKind::Cpu, BackendKind::Candle] {
         let model = Tiny::default().load(&CpuRuntime::new(backend, 2).unwrap(), None);
         logits(&model, &random_tokens(0, PAGE_TOKENS), PAGE_TOKENS);
-        let continues =
-            [Chunk { tokens: &[1], position: PAGE_TOKENS, pages: &[0, 1], logits: 0, input: &[] }];
+        let continues = [Chunk {
+            tokens: &[1],
+            position: PAGE_TOKENS,
+            pages: &[0, 1],
+            logits: 0,
+            state_slot: None,
+            encoder_input: &[],
+        }];
         model.forward(&continues, &mut |_, _, _| {}).unwrap();
 
-        let other = Chunk { tokens: &[1], position: 0, pages: &[7], logits: 1, input: &[] };
-        let free = || [0, 999].map(|page| model.free_page(page));
+        let other =
+            Chunk { tokens: &[1], position: 0, pages: &[7], logits: 1, state_slot: None, encoder_input: &[] };
+        let free = || [0, 999].map(|page| drop(model.remove_page(page)));
         model
             .forward(&[other], &mut |_, _, _| _ = std::thread::scope(|scope| scope.spawn(free).join()))
             .unwrap();
@@ -97,7 +112,8 @@ fn bad_chunks_are_refused_and_spoil_nothing() {
         position: PAGE_TOKENS,
         pages: &[0, 1],
         logits: 1,
-        input: &[],
+        state_slot: None,
+        encoder_input: &[],
     };
     for (bad, cause) in [
         (Chunk { tokens: &[VOCABULARY as Token], ..good }, "token 101 is outside"),
@@ -106,6 +122,7 @@ fn bad_chunks_are_refused_and_spoil_nothing() {
         (Chunk { pages: &[0], ..good }, "1 pages do not hold"),
         (Chunk { position: usize::MAX, ..good }, "2 pages do not hold"),
         (Chunk { pages: &[u32::MAX, 2], ..good }, "never written"),
+        (Chunk { state_slot: Some(0), ..good }, "have no state slot"),
     ] {
         let error = model.forward(&[good, bad], &mut |_, _, _| panic!("no logits are due")).unwrap_err();
         assert!(error.is_callers() && error.to_string().contains(cause), "{error}");
@@ -139,7 +156,14 @@ pub fn ragged(model: &Model, sequences: &[Vec<Token>], seed: u64) -> Vec<Vec<Vec
                 if random.random() { 2 } else { OPTIONS.step_tokens / count },
             );
             let tokens = &rest[..random.random_range(0..=most).min(rest.len())];
-            Chunk { tokens, position: all[i].len(), pages: &pages[i], logits: tokens.len(), input: &[] }
+            Chunk {
+                tokens,
+                position: all[i].len(),
+                pages: &pages[i],
+                logits: tokens.len(),
+                state_slot: None,
+                encoder_input: &[],
+            }
         });
         let chunks: Vec<_> = chunks.collect();
         let on_logits = &mut |i: usize, position, logits: &[f32]| {

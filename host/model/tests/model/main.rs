@@ -10,6 +10,7 @@ mod generation;
 mod gguf;
 mod pair;
 mod sampling;
+mod slots;
 mod slow;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,16 +1,18 @@
 //! A short piece of work that any model can do, for comparing one device with another.
 
-use bulkhead_model::{Checkpoint, Chunk, Error, Model, Token};
+use bulkhead_model::{Checkpoint, Chunk, Error, Model, PAGE_TOKENS, Token};
 
 use crate::support::HostForward;
 use crate::tiny::random_tokens;
 
 pub const PAGES: [[u32; 4]; 2] = [[7, 2, 5, 0], [1, 6, 3, 4]];
 
+pub const SLOTS: [u32; 2] = [2, 7];
+
 /// Two sequences that run side by side, in chunks of different lengths.
 pub struct Pair {
     tokens: [Vec<Token>; 2],
-    encoder_tokens: usize,
+    pub encoder_tokens: usize,
 }
 
 impl Pair {
@@ -31,9 +33,10 @@ impl Pair {
                 Chunk {
                     tokens: &self.tokens[i][position..end],
                     position,
-                    pages: &PAGES[i],
+                    pages: &PAGES[i][..end.saturating_sub(self.encoder_tokens).div_ceil(PAGE_TOKENS)],
+                    state_slot: (self.encoder_tokens > 0).then_some(SLOTS[i]),
                     logits: end.saturating_sub(self.encoder_tokens.max(position)).min(4),
-                    input: &self.tokens[i][..self.encoder_tokens],
+                    encoder_input: &self.tokens[i][..self.encoder_tokens],
                 }
             });
             all.extend(attempt(&chunks));

@@ -28,10 +28,25 @@ pub fn random_tokens(seed: u64, len: usize) -> Vec<Token> {
 
 /// The logits after each token of one sequence, run alone on the first pages.
 pub fn logits(model: &Model, tokens: &[Token], chunk_tokens: usize) -> Vec<Vec<f32>> {
+    logits_in_slot(model, None, tokens, chunk_tokens)
+}
+
+pub fn logits_in_slot(
+    model: &Model,
+    state_slot: Option<u32>,
+    tokens: &[Token],
+    chunk_tokens: usize,
+) -> Vec<Vec<f32>> {
     let (pages, mut all): (Vec<u32>, _) = ((0..32).collect(), Vec::new());
     for (i, tokens) in tokens.chunks(chunk_tokens).enumerate() {
-        let chunk =
-            Chunk { tokens, position: i * chunk_tokens, pages: &pages, logits: tokens.len(), input: &[] };
+        let chunk = Chunk {
+            tokens,
+            position: i * chunk_tokens,
+            pages: &pages,
+            logits: tokens.len(),
+            state_slot,
+            encoder_input: &[],
+        };
         model.forward(&[chunk], &mut |_, _, logits| all.push(logits.to_vec())).unwrap();
     }
     assert_eq!(all.len(), tokens.len());

@@ -96,7 +96,14 @@ fn follow(model: &Model, cases: &[Case]) -> Vec<Vec<(Token, f32)>> {
             let position = done[i];
             done[i] = case.prompt_ids.len().clamp(position + 1, position + 100).min(tokens[i].len() - 1);
             let logits = usize::from(done[i] > position && done[i] >= case.prompt_ids.len());
-            Chunk { input: &[], tokens: &tokens[i][position..done[i]], position, pages: &pages[i], logits }
+            Chunk {
+                state_slot: None,
+                encoder_input: &[],
+                tokens: &tokens[i][position..done[i]],
+                position,
+                pages: &pages[i],
+                logits,
+            }
         });
         let on_logits = &mut |i: usize, position: usize, logits: &[f32]| {
             let choice = Sampling::default().sample(logits, None, &[], &[], 0).unwrap();
