@@ -42,6 +42,7 @@ mod families;
 mod filters;
 mod gpu;
 mod limits;
+mod neighbours;
 mod observe;
 mod reference;
 mod registry;

@@ -31,8 +31,7 @@ impl Model {
 
     /// Starts a server with this as its default model, named `s`.
     pub fn serve(self, flags: &[&str]) -> Server {
-        // The default would end a held stream after a minute.
-        self.serve_with("[limits]\nstall = '10m'", flags)
+        self.serve_with("", flags)
     }
 
     /// Like [`Self::serve`], with a configuration file.

@@ -122,7 +122,7 @@ impl Server {
 
     fn launch(driver: Option<Environment>, toml: &str, flags: &[&str]) -> Self {
         let folder = scratch();
-        fs::write(folder.path().join("bulkhead.toml"), toml).unwrap();
+        fs::write(folder.path().join("bulkhead.toml"), with_patience(toml)).unwrap();
         let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).collect();
         let client =
             Client::builder().timeout(DEADLINE).no_proxy().pool_max_idle_per_host(0).build().unwrap();
@@ -254,6 +254,16 @@ impl Server {
             counts.iter().all(|count| **count == 0)
                 && status["devices"].list().iter().all(|device| device["memory"]["kv"] == 0)
         })
+    }
+}
+
+/// Unless the test sets `stall` itself, a held stream neither ends nor makes way for other requests.
+fn with_patience(toml: &str) -> String {
+    const LIMITS: &str = "[limits]\nstall = '1000h'";
+    match (toml.contains("stall ="), toml.contains("[limits]")) {
+        (true, _) => toml.into(),
+        (false, true) => toml.replace("[limits]", LIMITS),
+        (false, false) => format!("{toml}\n{LIMITS}"),
     }
 }
 

@@ -1,5 +1,6 @@
 //! An engine's settings.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,15 +9,19 @@ use bulkhead_cpu::MAX_THREADS;
 use bulkhead_model::PAGE_TOKENS;
 use bulkhead_scheduler::{DeviceConfig, DeviceId};
 
-use crate::device::{CPU_PREFILL_TOKENS, Devices, GPU_PREFILL_TOKENS};
-use crate::registry::Inspector;
+use crate::device::Device;
+use crate::error::Error;
+use crate::limits::Limits;
+use crate::model_options::{ModelOptions, Quantize};
+use crate::process;
 use crate::setting::Setting;
 use crate::units::size;
-use crate::{Device, Error, ModelOptions, Quantize, process};
 
 /// How long a step of prefill alone should take. A step that also decodes gets half as many prompt tokens.
 const TARGET_STEP_TIME: Duration = Duration::from_millis(200);
 const DRAIN_LIMIT: Duration = Duration::from_secs(30);
+/// A request with no output limit reserves memory this far ahead. Less would only make it ask more often.
+const HEADROOM_TOKENS: usize = 128;
 const MAX_BATCH_SIZE: usize = 4096;
 
 /// How an [`Engine`](crate::Engine) is set up.
@@ -93,43 +98,6 @@ pub struct Download<'a> {
     pub total_bytes: u64,
 }
 
-/// Bounds on requests and plugins.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The intake budget, which is the part of the memory budget for requests that have not started. By
-    /// default a sixteenth, but at least 56 MiB and at most 1 GiB.
-    pub intake_bytes: Option<u64>,
-    /// The most requests that may wait to start.
-    pub waiting_requests: usize,
-    /// The most filters in a request.
-    pub filters: usize,
-    /// The most stop strings in a request.
-    pub stop_strings: usize,
-    /// How long output may go unread before its request is dropped.
-    pub stall: Duration,
-    /// How long the engine may make no progress before it is [unhealthy](crate::Engine::health).
-    pub progress: Duration,
-    /// The largest plugin that may be uploaded.
-    pub plugin_upload_bytes: u64,
-    /// The most memory that a plugin instance may use beyond its snapshot.
-    pub plugin_instance_bytes: u64,
-    /// The CPU time limit of `start`, `render` or `route`.
-    pub plugin_start: Duration,
-    /// The CPU time limit of one `step`.
-    pub plugin_step: Duration,
-    /// The largest value that a plugin may return.
-    pub plugin_value_bytes: u64,
-    /// The most that a plugin instance may log.
-    pub plugin_log_bytes: u64,
-    /// The memory limit of the process that compiles and snapshots a plugin. That process is outside the budget.
-    pub plugin_compile_bytes: u64,
-    /// The time limit of the process that compiles and snapshots a plugin.
-    pub plugin_compile: Duration,
-    /// The most disk space that plugin snapshots may take.
-    pub plugin_cache_bytes: u64,
-}
-
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -155,29 +123,6 @@ impl Default for Config {
     }
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        let plugin = bulkhead_sandbox::Limits::default();
-        Self {
-            intake_bytes: None,
-            waiting_requests: 1024,
-            filters: 8,
-            stop_strings: 64,
-            stall: Duration::from_secs(60),
-            progress: Duration::from_secs(120),
-            plugin_upload_bytes: plugin.upload_bytes,
-            plugin_instance_bytes: plugin.memory_bytes,
-            plugin_start: plugin.start,
-            plugin_step: plugin.step,
-            plugin_value_bytes: plugin.value_bytes,
-            plugin_log_bytes: plugin.log_bytes,
-            plugin_compile_bytes: plugin.compile_memory_bytes,
-            plugin_compile: plugin.compile_time,
-            plugin_cache_bytes: plugin.cache_bytes,
-        }
-    }
-}
-
 impl Config {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         for (setting, value, least, most) in [
@@ -198,17 +143,11 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn inspector(&self) -> Result<Inspector, Error> {
-        Ok(Inspector {
-            devices: Devices::open(self)?,
-            quantizes: self.quantize == Some(Quantize::Q8),
-            max_batch_size: self.max_batch_size,
-            max_total_tokens: self.max_total_tokens,
-            on_download: self.on_download.clone(),
-        })
-    }
-
-    pub(crate) fn scheduler(&self, devices: &Devices) -> Result<bulkhead_scheduler::Config, Error> {
+    pub(crate) fn scheduler(
+        &self,
+        cpu_prefill_tokens: RangeInclusive<usize>,
+        gpus: impl Iterator<Item = (DeviceId, DeviceConfig)>,
+    ) -> Result<bulkhead_scheduler::Config, Error> {
         let budget_bytes = self.memory_bytes.unwrap_or_else(|| process::machine_memory_bytes() / 5 * 4);
         let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(56 << 20, 1 << 30));
         if budget_bytes <= reserved_bytes {
@@ -224,11 +163,7 @@ impl Config {
                 ),
             });
         }
-        let host = (DeviceId::HOST, DeviceConfig { budget_bytes, prefill_tokens: CPU_PREFILL_TOKENS });
-        let gpus = devices.gpus.iter().map(|gpu| {
-            let budget_bytes = gpu.limit_bytes.min(gpu.memory().free_bytes);
-            (gpu.id, DeviceConfig { budget_bytes, prefill_tokens: GPU_PREFILL_TOKENS })
-        });
+        let host = (DeviceId::HOST, DeviceConfig { budget_bytes, prefill_tokens: cpu_prefill_tokens });
         Ok(bulkhead_scheduler::Config {
             devices: gpus.chain([host]).collect(),
             reserved_bytes,
@@ -238,6 +173,7 @@ impl Config {
             swap_wait: self.swap_wait,
             drain_limit: DRAIN_LIMIT,
             page_tokens: PAGE_TOKENS,
+            headroom_tokens: HEADROOM_TOKENS,
             target_step_time: TARGET_STEP_TIME,
         })
     }

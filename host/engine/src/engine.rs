@@ -6,32 +6,39 @@ use std::sync::atomic::AtomicU64;
 
 use bulkhead_hub::Files;
 use bulkhead_sandbox::Sandbox;
-use bulkhead_scheduler::Key;
+use bulkhead_scheduler::ResidentId;
+use parking_lot::Mutex;
 
-use crate::driver::{Demand, Driver, Recipe};
+use crate::config::Config;
+use crate::devices::Gpu;
+use crate::engine_core::{EngineCore, JobGuard, ResourceRequest};
+use crate::error::Error;
+use crate::inspect::{Inspector, ModelInfo};
 use crate::intake::{Intake, Reservation};
+use crate::model_options::ModelOptions;
 use crate::plugin_registry::PluginRegistry;
-use crate::registry::{Entry, Inspected, Registry, Turn};
-use crate::status::Recent;
-use crate::{Config, Error, ModelOptions};
+use crate::registry::{Entry, Registry, WriteLock};
+use crate::status::Status;
 
 /// Serves models within one memory budget for each device.
 ///
 /// Clones share one engine, which frees everything when the last of them and the last
 /// [`Generation`](crate::Generation) are dropped. Its async methods need a Tokio runtime.
 #[derive(Clone)]
-pub struct Engine(pub(crate) Arc<Parts>);
+pub struct Engine(pub(crate) Arc<EngineInner>);
 
-pub(crate) struct Parts {
+pub(crate) struct EngineInner {
     pub config: Config,
-    pub driver: Arc<Driver>,
+    pub core: Arc<EngineCore>,
     pub registry: Arc<Registry>,
     pub sandbox: Sandbox,
     pub plugins: PluginRegistry,
     pub intake: Intake,
     pub backend: String,
     pub generated_tokens: AtomicU64,
-    pub recent: Recent,
+    /// The last status that [`Engine::recent_status`] got.
+    pub recent_status: Mutex<Arc<Status>>,
+    pub refreshing_status: Arc<tokio::sync::Mutex<()>>,
     /// Held while a model's built-in plugins are prepared in the background.
     pub warming: Arc<tokio::sync::Mutex<()>>,
 }
@@ -40,24 +47,27 @@ impl Engine {
     /// Starts an engine with nothing loaded. [`init`](crate::init) must have been called.
     pub fn new(config: Config) -> Result<Self, Error> {
         config.validate()?;
-        let inspector = config.inspector()?;
-        let scheduler = config.scheduler(&inspector.devices)?;
+        let inspector = Inspector::new(&config)?;
+        let devices = &inspector.devices;
+        let scheduler = config
+            .scheduler(devices.cpu_prefill_tokens.clone(), devices.gpus.iter().map(Gpu::scheduler_config))?;
         let intake = Intake::new(scheduler.reserved_bytes, config.limits.waiting_requests)?;
         let sandbox = Sandbox::new(config.sandbox()?)?;
         let plugins = PluginRegistry::open(config.data_dir.as_deref(), &sandbox)?;
-        let backend = inspector.devices.describe();
-        let driver = Driver::start(scheduler, inspector.devices.gpus.clone(), &sandbox)?;
-        let registry = Registry::open(&config, inspector, driver.clone()).inspect_err(|_| driver.stop())?;
-        Ok(Self(Arc::new(Parts {
+        let backend = devices.describe();
+        let core = EngineCore::start(scheduler, devices.gpus.clone(), &sandbox)?;
+        let registry = Registry::open(&config, inspector, core.clone()).inspect_err(|_| core.stop())?;
+        Ok(Self(Arc::new(EngineInner {
             config,
-            driver,
+            core,
             registry: Arc::new(registry),
             sandbox,
             plugins,
             intake,
             backend,
             generated_tokens: AtomicU64::new(0),
-            recent: Recent::default(),
+            recent_status: Mutex::default(),
+            refreshing_status: Arc::default(),
             warming: Arc::default(),
         })))
     }
@@ -76,21 +86,12 @@ impl Engine {
         self.check_plugins(&entry.options)?;
         if entry.options.router.is_none() {
             let model = self.0.registry.inspect(&entry, Files::All).await?;
-            // Only a pinned model must fit beside the others now, and not beside what it replaces.
-            let mut beside = self.0.registry.entries();
-            beside.retain(|other| entry.options.pinned && other.options.pinned && other.name != name);
-            // One that was pinned through another replica holds no room here until it is loaded.
-            for other in &beside {
-                _ = self.load(&other.name).await;
-            }
-            let beside: Vec<_> = beside.iter().filter_map(|other| other.weights_key()).collect();
-            let stay = |key| beside.contains(&key);
-            self.0.driver.room_beside(&self.demand_to_load(model, stay)?, stay)?;
+            self.check_fits(&entry, model).await?;
         }
         let added = entry.clone();
-        self.manage(move |engine, turn| {
+        self.change_registry(move |engine, lock| {
             engine.check_plugins(&added.options)?;
-            engine.0.registry.insert(turn, added)
+            engine.0.registry.insert(lock, added)
         })
         .await?;
         if entry.options.pinned { self.load(name).await } else { Ok(()) }
@@ -99,24 +100,25 @@ impl Engine {
     /// Removes a name. Its running requests finish, and then its memory is freed.
     pub async fn remove_model(&self, name: &str) -> Result<(), Error> {
         let name = name.to_owned();
-        self.manage(move |engine, turn| engine.0.registry.remove(turn, &name)).await
+        self.change_registry(move |engine, lock| engine.0.registry.remove(lock, &name)).await
     }
 
-    /// Loads a model ahead of its requests, making room as a request would. There is never a need to.
+    /// Loads a model ahead of its requests, evicting others as a request would. This is never necessary.
     pub async fn load(&self, name: &str) -> Result<(), Error> {
-        let _place = self.0.intake.enter()?;
-        let entry = self.with_weights(name)?;
+        let _queue_slot = self.0.intake.enter()?;
+        let entry = self.entry_with_weights(name)?;
         let model = self.0.registry.inspect(&entry, Files::All).await?;
-        let claim = self.0.driver.claim(self.demand_to_load(model, |_| true)?).await?;
-        self.warm_builtins(&entry, claim.lexicon());
+        let mut guard = JobGuard::new(&self.0.core);
+        guard.acquire(self.resources_to_load(model.clone(), |_| true)?).await?;
+        self.warm_builtins(&model, guard.tokenizer());
         Ok(())
     }
 
     /// Lets a model's running requests finish, and returns when its memory is free. Requests that
     /// come meanwhile wait and load it again.
     pub async fn unload(&self, name: &str) -> Result<(), Error> {
-        match self.with_weights(name)?.weights_key() {
-            Some(key) => self.0.driver.unload(key).await,
+        match self.entry_with_weights(name)?.weights_id() {
+            Some(id) => self.0.core.unload(id).await,
             None => Ok(()),
         }
     }
@@ -136,7 +138,7 @@ impl Engine {
         self.0.intake.transfer_bytes
     }
 
-    fn with_weights(&self, name: &str) -> Result<Arc<Entry>, Error> {
+    fn entry_with_weights(&self, name: &str) -> Result<Arc<Entry>, Error> {
         let entry = self.0.registry.get(Some(name))?;
         match entry.options.router {
             Some(_) => {
@@ -146,25 +148,42 @@ impl Engine {
         }
     }
 
-    /// The model's device is chosen with regard to the pinned models that `stay`.
-    fn demand_to_load(&self, model: Arc<Inspected>, stay: impl Fn(Key) -> bool) -> Result<Demand, Error> {
-        let placement = self.0.driver.place_beside(model.weights.clone()?, 0, stay)?;
-        let residents = vec![Recipe::Model(placement), Recipe::Tokenizer(model)];
-        Ok(Demand { arrival: self.0.driver.now(), residents, ..Demand::default() })
+    /// Fails unless a new entry's model fits the budget. A pinned model must also fit beside the other
+    /// pinned models, apart from the one that it replaces.
+    async fn check_fits(&self, entry: &Entry, model: Arc<ModelInfo>) -> Result<(), Error> {
+        let mut others = self.0.registry.entries();
+        others.retain(|other| entry.options.pinned && other.options.pinned && other.name != entry.name);
+        // A model that was pinned through another replica is not in this ledger until it is loaded.
+        for other in &others {
+            _ = self.load(&other.name).await;
+        }
+        let others: Vec<_> = others.iter().filter_map(|other| other.weights_id()).collect();
+        let counts = |id| others.contains(&id);
+        self.0.core.available_bytes_beside(&self.resources_to_load(model, counts)?, counts).map(drop)
+    }
+
+    /// The model's device is chosen with regard to the pinned models for which `counts` is true.
+    fn resources_to_load(
+        &self,
+        model: Arc<ModelInfo>,
+        counts: impl Fn(ResidentId) -> bool,
+    ) -> Result<ResourceRequest, Error> {
+        let placement = self.0.core.place_beside(model.weights.clone()?, 0, counts)?;
+        Ok(ResourceRequest { model: Some(placement), tokenizer: Some(model), ..ResourceRequest::default() })
     }
 
     /// Runs a change to the registry to its end, even if the caller leaves.
-    async fn manage(
+    async fn change_registry(
         &self,
-        change: impl FnOnce(&Self, &Turn) -> Result<(), Error> + Send + 'static,
+        change: impl FnOnce(&Self, &WriteLock) -> Result<(), Error> + Send + 'static,
     ) -> Result<(), Error> {
-        let (turn, engine) = (self.0.registry.turn().await?, self.clone());
-        tokio::task::spawn_blocking(move || change(&engine, &turn)).await?
+        let (lock, engine) = (self.0.registry.lock_for_writing().await?, self.clone());
+        tokio::task::spawn_blocking(move || change(&engine, &lock)).await?
     }
 }
 
-impl Drop for Parts {
+impl Drop for EngineInner {
     fn drop(&mut self) {
-        self.driver.stop();
+        self.core.stop();
     }
 }

@@ -176,7 +176,7 @@ impl From<bulkhead_sandbox::Error> for Error {
             TooLarge(_) => ErrorKind::TooLarge,
             Failed { .. } => ErrorKind::Plugin,
             Busy(_) => ErrorKind::Overloaded,
-            Internal(_) => ErrorKind::Internal,
+            TrialTooSmall | Internal(_) => ErrorKind::Internal,
         };
         Self::new(kind, error)
     }

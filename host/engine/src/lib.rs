@@ -33,14 +33,18 @@
 
 mod config;
 mod device;
+mod devices;
 #[cfg(feature = "unstable")]
 mod doctor;
-mod driver;
 mod engine;
+mod engine_core;
 mod error;
 mod generate;
+mod inspect;
 mod intake;
+mod limits;
 mod message;
+mod model_options;
 mod plugin_registry;
 #[cfg(feature = "unstable")]
 mod plugin_test;
@@ -48,24 +52,27 @@ mod plugins;
 mod process;
 mod registry;
 mod reply;
+mod report;
 mod request;
 mod setting;
 mod shared_folder;
 mod status;
+mod tokenizer;
 mod units;
 #[cfg(feature = "unstable")]
 pub mod unstable;
 
-pub use config::{Backend, Config, Download, Limits};
+pub use config::{Backend, Config, Download};
 pub use device::Device;
 pub use engine::Engine;
 pub use error::{Error, ErrorKind};
 pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt, Token, TokenSpan, Update};
 pub use intake::Reservation;
+pub use limits::Limits;
 pub use message::Message;
+pub use model_options::{DType, ModelOptions, Quantize};
 pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::{allow_block_in_place, init};
-pub use registry::{DType, ModelOptions, Quantize};
 pub use reply::event::{ParseOptions, ReplyEvent};
 pub use request::{Chat, Input, PluginCall, Request, Sampling};
 pub use setting::Setting;
@@ -74,8 +81,3 @@ pub use status::{
     StepTotals, TokenCounts,
 };
 pub use units::parse_duration;
-
-/// What these locks guard stays sound if a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -8,12 +8,14 @@ use bulkhead_sandbox::{FailureCause, Init, Kind, Plugin, Sandbox, Tokenizer, Tot
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::driver::Lexicon;
-use crate::error::quoted;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, quoted};
+use crate::inspect::ModelInfo;
+use crate::model_options::ModelOptions;
 use crate::plugin_registry::Registered;
 use crate::process::may_stall;
-use crate::registry::Entry;
-use crate::{Engine, Error, ErrorKind, ModelOptions, PluginCall};
+use crate::request::PluginCall;
+use crate::tokenizer::LoadedTokenizer;
 
 /// A stored or built-in plugin.
 #[derive(Clone, Debug, Serialize)]
@@ -105,7 +107,7 @@ impl Engine {
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
     pub async fn remove_plugin(&self, reference: &str) -> Result<(), Error> {
-        let turn = self.0.registry.turn().await?;
+        let write_lock = self.0.registry.lock_for_writing().await?;
         let is_reference_to_plugin =
             |call: &PluginCall| call.name == reference || call.name.split('@').next() == Some(reference);
         let entries = self.0.registry.entries();
@@ -119,7 +121,7 @@ impl Engine {
         // The task holds the registry's lock, because the removal goes on even if this future is dropped.
         let (plugins, reference) = (self.0.plugins.clone(), reference.to_owned());
         let remove = async move {
-            let _turn = turn;
+            let _write_lock = write_lock;
             plugins.remove(&reference).await
         };
         tokio::spawn(remove).await?
@@ -169,17 +171,19 @@ impl Engine {
     /// The task does not keep the model resident, so it delays no swap. Models take turns to prepare
     /// their filters, and hold their tokenizers weakly until then. So at most one evicted tokenizer is
     /// kept alive, outside the budget like the compiler that reads it.
-    pub(crate) fn warm_builtins(&self, entry: &Entry, lexicon: &Lexicon) {
-        let Some(model) = entry.inspected().filter(|model| model.begin_warming()) else { return };
+    pub(crate) fn warm_builtins(&self, model: &Arc<ModelInfo>, tokenizer: &LoadedTokenizer) {
+        if !model.begin_warming() {
+            return;
+        }
         let (sandbox, warming) = (self.0.sandbox.clone(), self.0.warming.clone());
-        let template_model = model.template_model(lexicon);
-        let Tokenizer { vocabulary, encoder } = &lexicon.for_plugins;
+        let template_model = model.template_model(tokenizer.vocabulary());
+        let Tokenizer { vocabulary, encoder } = &tokenizer.for_plugins;
         let (model, vocabulary, encoder) =
-            (Arc::downgrade(&model), Arc::downgrade(vocabulary), Arc::downgrade(encoder));
+            (Arc::downgrade(model), Arc::downgrade(vocabulary), Arc::downgrade(encoder));
         tokio::spawn(async move {
             // Every chat needs the template, so it does not wait behind another model's filters.
             prepare_builtins(&sandbox, Init::Template(template_model)).await;
-            let _turn = warming.lock().await;
+            let _warming = warming.lock().await;
             if let Some((vocabulary, encoder)) = vocabulary.upgrade().zip(encoder.upgrade()) {
                 prepare_builtins(&sandbox, Init::Filter(Tokenizer { vocabulary, encoder })).await;
             } else if let Some(model) = model.upgrade() {

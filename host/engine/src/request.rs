@@ -7,8 +7,8 @@ use bulkhead_model::Defaults;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::config::Limits;
 use crate::error::Error;
+use crate::limits::Limits;
 use crate::message::Message;
 use crate::reply::event::ParseOptions;
 

@@ -7,11 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bulkhead_hub::Files;
+use bulkhead_model::bench;
 use bulkhead_sandbox::{Init, Kind};
 
+use crate::config::Config;
+use crate::engine::Engine;
+use crate::engine_core::JobGuard;
+use crate::error::{Error, ErrorKind};
+use crate::inspect::{Candidate, Inspector, WeightsInfo};
 use crate::plugin_test::{self, Subject};
-use crate::registry::Weights;
-use crate::{Config, Engine, Error, ErrorKind};
 
 pub use crate::doctor::{Finding, examine};
 pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
@@ -19,19 +23,29 @@ pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 /// Measures the default model's forward pass, and returns tokens per second for each kind of work. With
 /// `long_tokens`, the work is a single prompt of that length and the decoding that follows it.
 pub fn bench_engine(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
-    default_weights(config)?.bench(long_tokens)
+    let weights = default_weights(config)?;
+    let Candidate { runtime, options, .. } = &weights.candidates[0];
+    let prefill_tokens = options.step_tokens - options.step_sequences;
+    Ok(match long_tokens {
+        None => bench::engine(&weights.checkpoint, &**runtime, *options, prefill_tokens),
+        Some(tokens) => {
+            bench::long_context(&weights.checkpoint, &**runtime, *options, prefill_tokens, tokens)
+        }
+    }?)
 }
 
 /// Measures this machine's memory bandwidth and arithmetic speed, and returns them together with the
 /// upper bound that they set on each figure of [`bench_engine`].
 pub fn bench_limits(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
-    default_weights(config)?.limits(long_tokens)
+    let weights = default_weights(config)?;
+    let Candidate { runtime, options, .. } = &weights.candidates[0];
+    Ok(bench::limits(&weights.checkpoint, &**runtime, *options, long_tokens)?)
 }
 
-fn default_weights(config: &Config) -> Result<Arc<Weights>, Error> {
+fn default_weights(config: &Config) -> Result<Arc<WeightsInfo>, Error> {
     config.validate()?;
     let (_, options) = config.models.first().ok_or_else(|| Error::invalid("model", "is missing"))?;
-    config.inspector()?.inspect(options, Files::All)?.weights
+    Inspector::new(config)?.inspect(options, Files::All)?.weights
 }
 
 /// A plugin and the cases to run it on.
@@ -64,15 +78,15 @@ pub async fn test_plugin(
     if let Some(config) = &test.config {
         plugin = plugin.with_config(&config.to_string())?;
     }
-    let claim;
+    let mut guard = JobGuard::new(&engine.0.core);
     let init = if plugin.kind() == Kind::Router {
         Init::Router
     } else {
         let model = engine.0.registry.inspect(&engine.0.registry.get(None)?, Files::Tokenizer).await?;
-        claim = engine.claim_tokenizer(&model, engine.0.driver.now()).await?;
+        guard.acquire_tokenizer(&model).await?;
         match plugin.kind() {
-            Kind::Filter => Init::Filter(claim.lexicon().for_plugins.clone()),
-            _ => Init::Template(model.template_model(claim.lexicon())),
+            Kind::Filter => Init::Filter(guard.tokenizer().for_plugins.clone()),
+            _ => Init::Template(model.template_model(guard.tokenizer().vocabulary())),
         }
     };
     Ok(plugin_test::run(sandbox, &Subject { plugin, init, walks: test.walks }, &test.cases, on_case).await?)

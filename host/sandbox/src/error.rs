@@ -28,6 +28,9 @@ pub enum Error {
     /// A queue is full. The same call may succeed later.
     #[error("{0}")]
     Busy(String),
+    /// An instance [on trial](crate::Prepared::on_trial) needs more memory than it was tried with.
+    #[error("the plugin needs its whole memory limit")]
+    TrialTooSmall,
     /// Neither the caller nor the plugin is to blame.
     #[error("{0}")]
     Internal(String),

@@ -16,7 +16,11 @@ use crate::vocabulary::{Encoder, Token, Tokenizer};
 
 /// A compiled plugin after `init`, on disk. It can be mapped even after the cache has evicted it.
 #[derive(Clone)]
-pub struct Prepared(Arc<Inner>);
+pub struct Prepared {
+    inner: Arc<Inner>,
+    /// How far an instance's memory may grow. See [`Prepared::on_trial`].
+    growth_bytes: u64,
+}
 
 struct Inner {
     runtime: Arc<Runtime>,
@@ -46,31 +50,40 @@ impl Prepared {
     ) -> Prepared {
         let keeps_argument = !artifact.metadata.is_snapshot && !matches!(init, Init::Filter(_));
         let argument = keeps_argument.then(|| init.argument());
-        Prepared(Arc::new(Inner { runtime, plugin, artifact, totals, init_key: init.key(), argument }))
+        let growth_bytes = plugin.limits.memory_bytes;
+        let inner = Arc::new(Inner { runtime, plugin, artifact, totals, init_key: init.key(), argument });
+        Prepared { inner, growth_bytes }
+    }
+
+    /// The same plugin with a memory limit of at most `growth_bytes`, which lowers its
+    /// [`instance_bytes`](Self::instance_bytes). A call that needs more is not the plugin's failure. It
+    /// ends with [`Error::TrialTooSmall`], and can be made again on the plugin with its whole limit.
+    pub fn on_trial(&self, growth_bytes: u64) -> Prepared {
+        Prepared { inner: self.inner.clone(), growth_bytes: growth_bytes.min(self.growth_bytes) }
     }
 
     /// Prepared plugins with equal keys can share an [`Image`].
     pub fn key(&self) -> [u8; 32] {
-        self.0.artifact.key
+        self.inner.artifact.key
     }
 
     /// The most memory that the plugin's image can make resident.
     pub fn image_bytes(&self) -> u64 {
-        self.0.artifact.size_bytes
+        self.inner.artifact.size_bytes
     }
 
     /// The most memory that one instance can make resident. The snapshot counts in full, because the
     /// instance may write to every copy-on-write page.
     pub fn instance_bytes(&self) -> u64 {
-        let limits = &self.0.plugin.limits;
-        [self.0.artifact.metadata.memory_bytes, limits.memory_bytes, limits.log_bytes]
+        let limits = &self.inner.plugin.limits;
+        [self.inner.artifact.metadata.memory_bytes, self.growth_bytes, limits.log_bytes]
             .into_iter()
             .fold(INSTANCE_OVERHEAD_BYTES, u64::saturating_add)
     }
 
     /// Maps the compiled file and links it. This blocks.
     pub fn map(&self) -> Result<Image, Error> {
-        let Inner { runtime, plugin, artifact, .. } = &*self.0;
+        let Inner { runtime, plugin, artifact, .. } = &*self.inner;
         let linked =
             artifact.load(&runtime.engine).and_then(|component| runtime.link(&component, plugin.kind));
         let linked = linked.map_err(|error| {
@@ -88,9 +101,9 @@ impl Prepared {
         request: FilterRequest,
     ) -> Result<Filter, Error> {
         let Tokenizer { vocabulary, encoder } = tokenizer.clone();
-        if Init::Filter(tokenizer).key() != self.0.init_key {
+        if Init::Filter(tokenizer).key() != self.inner.init_key {
             return Err(Fault::internal("it was not prepared as a filter for this vocabulary")
-                .for_plugin(&self.0.plugin.name));
+                .for_plugin(&self.inner.plugin.name));
         }
         let (invoker, vocabulary_size) = (Invoker::new(self), vocabulary.size());
         let instance = invoker.instantiate(image, Some(InitArgument::Filter(vocabulary)), Some(encoder));
@@ -105,7 +118,7 @@ impl Prepared {
     /// Renders a conversation in a fresh instance of a template.
     pub async fn render(&self, image: &Image, request: TemplateRequest) -> Result<(Prompt, Usage), Error> {
         let invoker = Invoker::new(self);
-        let instance = invoker.instantiate(image, self.0.argument.clone(), None);
+        let instance = invoker.instantiate(image, self.inner.argument.clone(), None);
         let render = async move { instance.await?.render(request).await?.checked() };
         Ok((invoker.call("render", self.start_limit(), render).await?, invoker.usage()))
     }
@@ -118,7 +131,7 @@ impl Prepared {
         models: Vec<RouterModel>,
     ) -> Result<(Decision, Usage), Error> {
         let invoker = Invoker::new(self);
-        let instance = invoker.instantiate(image, self.0.argument.clone(), None);
+        let instance = invoker.instantiate(image, self.inner.argument.clone(), None);
         let offered: Vec<_> = models.iter().map(|model| model.name.clone()).collect();
         let route = async move { instance.await?.route(request, models).await?.checked(&offered) };
         Ok((invoker.call("route", self.start_limit(), route).await?, invoker.usage()))
@@ -133,9 +146,9 @@ impl Prepared {
 
     /// The CPU time limit of the first call, which includes `init` if there is no snapshot.
     fn start_limit(&self) -> Duration {
-        let plugin = &self.0.plugin;
+        let plugin = &self.inner.plugin;
         let init_time =
-            if self.0.artifact.metadata.is_snapshot { Duration::ZERO } else { plugin.init_time() };
+            if self.inner.artifact.metadata.is_snapshot { Duration::ZERO } else { plugin.init_time() };
         plugin.limits.start.saturating_add(init_time)
     }
 }
@@ -200,7 +213,10 @@ impl Invoker {
     fn new(prepared: &Prepared) -> Invoker {
         Invoker {
             prepared: prepared.clone(),
-            meter: Arc::new(Meter::new(prepared.0.plugin.limits.log_bytes, prepared.0.totals.clone())),
+            meter: Arc::new(Meter::new(
+                prepared.inner.plugin.limits.log_bytes,
+                prepared.inner.totals.clone(),
+            )),
         }
     }
 
@@ -213,13 +229,13 @@ impl Invoker {
     ) -> impl Future<Output = Result<Instance, Fault>> + use<> {
         let (prepared, image, meter) = (self.prepared.clone(), image.clone(), self.meter.clone());
         async move {
-            let Inner { plugin, artifact, .. } = &*prepared.0;
+            let Inner { plugin, artifact, .. } = &*prepared.inner;
             if image.key != artifact.key {
                 return Err(Fault::internal("it was given another plugin's image"));
             }
             let limits = InstanceLimits {
                 base_bytes: artifact.metadata.memory_bytes,
-                growth_bytes: plugin.limits.memory_bytes,
+                growth_bytes: prepared.growth_bytes,
                 value_bytes: plugin.limits.value_bytes,
             };
             let mut instance = Instance::new(&image.linked, limits, meter, encoder).await?;
@@ -236,12 +252,16 @@ impl Invoker {
         limit: Duration,
         work: impl Future<Output = Result<T, Fault>> + Send + 'static,
     ) -> Result<T, Error> {
-        let outcome = self.prepared.0.runtime.executor.run(name, limit, self.meter.clone(), work).await;
+        let outcome = self.prepared.inner.runtime.executor.run(name, limit, self.meter.clone(), work).await;
         outcome.map_err(|fault| self.record_failure(fault))
     }
 
     /// Adds a fault to the plugin's totals if the plugin is to blame, and names the plugin in the error.
     fn record_failure(&self, fault: Fault) -> Error {
+        let is_on_trial = self.prepared.growth_bytes < self.plugin().limits.memory_bytes;
+        if is_on_trial && self.meter.ran_out_of_memory() {
+            return Error::TrialTooSmall;
+        }
         if matches!(fault, Fault::Failed(_)) {
             self.meter.count_failure();
         }
@@ -249,7 +269,7 @@ impl Invoker {
     }
 
     fn plugin(&self) -> &Plugin {
-        &self.prepared.0.plugin
+        &self.prepared.inner.plugin
     }
 
     fn usage(&self) -> Usage {

@@ -1,9 +1,8 @@
-//! The devices that hold memory and compute, and amounts of memory that have a part on each.
+//! Names for devices, and amounts of memory that have a part on each device.
 
 use std::fmt::{self, Debug};
 use std::iter::Sum;
-use std::ops::{Add, AddAssign, Index, Mul, RangeInclusive};
-use std::time::Duration;
+use std::ops::{Add, AddAssign, Index, Mul};
 
 /// The most GPUs that one scheduler manages.
 pub const MAX_GPUS: usize = 16;
@@ -11,24 +10,6 @@ pub const MAX_GPUS: usize = 16;
 /// The host or one GPU. Each has its own budget, and runs its own steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceId(u8);
-
-/// The limits of one device.
-#[derive(Clone, Debug)]
-pub struct DeviceConfig {
-    /// All that may be charged to it.
-    pub budget_bytes: u64,
-    /// The range within which a step's prompt tokens follow the measured step time.
-    pub prefill_tokens: RangeInclusive<usize>,
-}
-
-/// What the scheduler remembers about a device between its steps.
-#[derive(Default)]
-pub(crate) struct DeviceState {
-    /// The compute time of the model that ran last. No model starts behind it, so none saves up credit.
-    pub compute_floor: Duration,
-    /// A smaller budget, which takes hold when the running step has ended.
-    pub next_budget_bytes: Option<u64>,
-}
 
 impl DeviceId {
     /// The CPU and main memory.
@@ -41,8 +22,8 @@ impl DeviceId {
     }
 
     /// So many bytes on this device, and none on any other.
-    pub fn bytes(self, bytes: u64) -> Bytes {
-        let mut amounts = Bytes::default();
+    pub fn bytes(self, bytes: u64) -> DeviceBytes {
+        let mut amounts = DeviceBytes::default();
         amounts.0[usize::from(self.0)] = bytes;
         amounts
     }
@@ -55,11 +36,16 @@ impl DeviceId {
 
 /// An amount on each device. Sums saturate, since callers' requests go into them.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Bytes([u64; 1 + MAX_GPUS]);
+pub struct DeviceBytes([u64; 1 + MAX_GPUS]);
 
-impl Bytes {
+impl DeviceBytes {
     pub(crate) fn each(amount: impl Fn(DeviceId) -> u64) -> Self {
         Self(std::array::from_fn(|index| amount(DeviceId(index as u8))))
+    }
+
+    /// Applies `change` to the amount on each device.
+    pub fn map(self, change: impl FnMut(u64) -> u64) -> Self {
+        Self(self.0.map(change))
     }
 
     pub(crate) fn max(self, other: Self) -> Self {
@@ -67,23 +53,23 @@ impl Bytes {
     }
 
     /// A device on which this is more than `available`.
-    pub(crate) fn exceeds(self, available: Self) -> Option<DeviceId> {
+    pub(crate) fn short_device(self, available: Self) -> Option<DeviceId> {
         DeviceId::all().find(|&device| self[device] > available[device])
     }
 
     pub(crate) fn fits(self, available: Self) -> bool {
-        self.exceeds(available).is_none()
+        self.short_device(available).is_none()
     }
 }
 
-impl Debug for Bytes {
+impl Debug for DeviceBytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let amounts = DeviceId::all().map(|device| (device, self[device]));
         f.debug_map().entries(amounts.filter(|&(_, bytes)| bytes > 0)).finish()
     }
 }
 
-impl Index<DeviceId> for Bytes {
+impl Index<DeviceId> for DeviceBytes {
     type Output = u64;
 
     fn index(&self, device: DeviceId) -> &u64 {
@@ -91,7 +77,7 @@ impl Index<DeviceId> for Bytes {
     }
 }
 
-impl FromIterator<(DeviceId, u64)> for Bytes {
+impl FromIterator<(DeviceId, u64)> for DeviceBytes {
     fn from_iter<I: IntoIterator<Item = (DeviceId, u64)>>(amounts: I) -> Self {
         let mut total = Self::default();
         for (device, bytes) in amounts {
@@ -101,7 +87,7 @@ impl FromIterator<(DeviceId, u64)> for Bytes {
     }
 }
 
-impl Add for Bytes {
+impl Add for DeviceBytes {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -109,13 +95,13 @@ impl Add for Bytes {
     }
 }
 
-impl AddAssign for Bytes {
+impl AddAssign for DeviceBytes {
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
 }
 
-impl Mul<usize> for Bytes {
+impl Mul<usize> for DeviceBytes {
     type Output = Self;
 
     fn mul(self, count: usize) -> Self {
@@ -123,7 +109,7 @@ impl Mul<usize> for Bytes {
     }
 }
 
-impl Sum for Bytes {
+impl Sum for DeviceBytes {
     fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
         amounts.fold(Self::default(), Add::add)
     }

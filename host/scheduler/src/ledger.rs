@@ -1,19 +1,20 @@
-//! The books: every byte is charged to an account before it is allocated.
+//! The memory ledger. Every byte is charged to an account before it is allocated.
 
 use std::collections::BTreeMap;
 
-use crate::{Bytes, Config, DeviceId};
+use crate::config::Config;
+use crate::device::{DeviceBytes, DeviceId};
 
 /// One device's budget and what is charged to it, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Memory {
+pub struct MemoryUsage {
     /// All that may be charged.
     pub budget: u64,
     /// Weights of the models that are loading or loaded.
     pub weights: u64,
-    /// KV pages that sequences hold.
+    /// KV pages and state slots that sequences hold.
     pub kv: u64,
-    /// KV pages that nothing holds, kept until their room is wanted.
+    /// KV pages that nothing holds, kept until the memory is needed.
     pub prefix_cache: u64,
     /// Plugin images and instances.
     pub plugins: u64,
@@ -21,7 +22,7 @@ pub struct Memory {
     pub other: u64,
 }
 
-impl Memory {
+impl MemoryUsage {
     /// The sum of the accounts.
     pub fn used(&self) -> u64 {
         self.weights + self.kv + self.prefix_cache + self.plugins + self.other
@@ -48,49 +49,49 @@ pub(crate) enum Account {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Ledger(BTreeMap<DeviceId, Memory>);
+pub(crate) struct Ledger(BTreeMap<DeviceId, MemoryUsage>);
 
 impl Ledger {
     pub fn new(config: &Config) -> Self {
-        let books = config.devices.iter().map(|(&id, device)| {
+        let devices = config.devices.iter().map(|(&id, device)| {
             let budget = device.budget_bytes;
             let other = if id == DeviceId::HOST { config.reserved_bytes.min(budget) } else { 0 };
-            (id, Memory { budget, other, ..Memory::default() })
+            (id, MemoryUsage { budget, other, ..MemoryUsage::default() })
         });
-        Self(books.collect())
+        Self(devices.collect())
     }
 
-    pub fn memory(&self, device: DeviceId) -> Memory {
+    pub fn memory(&self, device: DeviceId) -> MemoryUsage {
         self.0[&device]
     }
 
-    pub fn free(&self) -> Bytes {
+    pub fn free(&self) -> DeviceBytes {
         self.each(|memory| memory.budget - memory.used())
     }
 
-    /// One figure from each device's books.
-    pub fn each(&self, figure: impl Fn(&Memory) -> u64) -> Bytes {
+    /// One figure from each device's accounts.
+    pub fn each(&self, figure: impl Fn(&MemoryUsage) -> u64) -> DeviceBytes {
         self.0.iter().map(|(&device, memory)| (device, figure(memory))).collect()
     }
 
-    /// Room must have been made first.
-    pub fn charge(&mut self, account: Account, bytes: Bytes) {
-        assert!(bytes.fits(self.free()), "{bytes:?} charged without room in {self:?}");
+    /// The caller must have freed enough memory first.
+    pub fn charge(&mut self, account: Account, bytes: DeviceBytes) {
+        assert!(bytes.fits(self.free()), "{bytes:?} charged over the budget in {self:?}");
         self.0.iter_mut().for_each(|(&device, memory)| *memory.balance(account) += bytes[device]);
     }
 
-    pub fn credit(&mut self, account: Account, bytes: Bytes) {
+    pub fn credit(&mut self, account: Account, bytes: DeviceBytes) {
         self.0.iter_mut().for_each(|(&device, memory)| *memory.balance(account) -= bytes[device]);
     }
 
-    pub fn transfer(&mut self, from: Account, to: Account, bytes: Bytes) {
+    pub fn transfer(&mut self, from: Account, to: Account, bytes: DeviceBytes) {
         self.credit(from, bytes);
         self.charge(to, bytes);
     }
 
-    /// Room must have been made first.
+    /// The caller must have freed enough memory first.
     pub fn resize(&mut self, device: DeviceId, budget_bytes: u64) {
-        assert!(self.memory(device).used() <= budget_bytes, "{self:?} cut to {budget_bytes} without room");
+        assert!(self.memory(device).used() <= budget_bytes, "{self:?} uses more than {budget_bytes}");
         self.0.entry(device).and_modify(|memory| memory.budget = budget_bytes);
     }
 }

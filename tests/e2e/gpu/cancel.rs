@@ -37,7 +37,9 @@ fn while_decoding(gpus: usize) {
         fixture.server.wait_for_status(|status| generated(status) > at_start + 5);
         fixture.gpu.pause_at("sample");
         hang_up_in_a_step(&fixture, socket);
-        assert_eq!(held(), before);
+        assert_eq!(held()[0], before[0]);
+        // The reclaimer frees the memory a moment after the ledger has been credited.
+        wait_for("the pages to be freed", || held() == before);
     }
     assert_eq!(fixture.complete(&tiny_completion("m", 10, 4, 4)), expected);
 }

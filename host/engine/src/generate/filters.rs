@@ -2,36 +2,36 @@
 
 use bulkhead_sandbox::{Constraint, Ending, Filter, FilterRequest, Prepared};
 
-use super::PluginUsage;
 use super::detokenizer::Marker;
-use super::route::saturate;
-use crate::driver::Claim;
-use crate::error::quoted;
-use crate::{Error, ErrorKind};
+use super::output::PluginUsage;
+use super::route::saturating_u32;
+use crate::engine_core::JobGuard;
+use crate::error::{Error, ErrorKind, quoted};
 
 pub(super) struct PlannedFilter {
     pub name: String,
     pub prepared: Prepared,
     pub params_json: String,
     pub after: Option<String>,
-    /// The name whose options it comes from, unless it is the request's own.
+    /// The model whose options name this filter. `None` if the request does.
     pub owner: Option<String>,
 }
 
 pub(super) struct Filters {
-    layers: Vec<Layer>,
+    stack: Vec<StackedFilter>,
     seed: u64,
     max_tokens: usize,
-    /// Tokens of the sequence that the stack has been told of.
-    seen: usize,
+    /// How many tokens of the sequence the filters have been told of.
+    seen_tokens: usize,
 }
 
-struct Layer {
+struct StackedFilter {
     plan: PlannedFilter,
-    state: State,
+    state: FilterState,
 }
 
-enum State {
+enum FilterState {
+    /// The filter starts once the output contains its `after` marker.
     Awaiting(Marker),
     Running(Filter),
 }
@@ -40,43 +40,44 @@ impl Filters {
     /// `max_tokens` counts the prompt.
     pub async fn start(
         plans: Vec<PlannedFilter>,
-        claim: &Claim,
+        guard: &JobGuard,
         prompt: &[u32],
         max_tokens: usize,
         seed: u64,
     ) -> Result<Self, Error> {
-        let mut layers = Vec::new();
+        let mut stack = Vec::new();
         for plan in plans {
-            // One that starts later is tried now too, so that bad parameters are refused up front.
-            let filter = plan.start(claim, prompt, max_tokens, seed).await?;
+            // A filter that starts after a marker is tried now too, so that bad parameters are refused up front.
+            let filter = plan.start(guard, prompt, max_tokens, seed).await?;
             let state = plan
                 .after
                 .as_deref()
-                .map_or(State::Running(filter), |after| State::Awaiting(Marker::new(after)));
-            layers.push(Layer { plan, state });
+                .map_or(FilterState::Running(filter), |after| FilterState::Awaiting(Marker::new(after)));
+            stack.push(StackedFilter { plan, state });
         }
-        Ok(Self { layers, seed, max_tokens, seen: prompt.len() })
+        Ok(Self { stack, seed, max_tokens, seen_tokens: prompt.len() })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.layers.is_empty()
+        self.stack.is_empty()
     }
 
-    /// What all the filters allow after `tokens`, which is the whole sequence. Never nothing.
-    pub async fn step(&mut self, claim: &Claim, tokens: &[u32]) -> Result<Constraint, Error> {
-        let appended = &tokens[std::mem::replace(&mut self.seen, tokens.len())..];
+    /// What all the filters allow after `tokens`, which is the whole sequence. It is an error if they
+    /// allow no token.
+    pub async fn step(&mut self, guard: &JobGuard, tokens: &[u32]) -> Result<Constraint, Error> {
+        let appended = &tokens[std::mem::replace(&mut self.seen_tokens, tokens.len())..];
         let mut constraint = Constraint::default();
-        for Layer { plan, state } in &mut self.layers {
+        for StackedFilter { plan, state } in &mut self.stack {
             match state {
-                State::Running(filter) => constraint.intersect(filter.step(appended).await?),
-                State::Awaiting(marker) => {
+                FilterState::Running(filter) => constraint.intersect(filter.step(appended).await?),
+                FilterState::Awaiting(marker) => {
                     if appended
                         .iter()
-                        .any(|&token| marker.completed_by(claim.lexicon().vocabulary().token_bytes(token)))
+                        .any(|&token| marker.completed_by(guard.tokenizer().vocabulary().token_bytes(token)))
                     {
-                        let mut filter = plan.start(claim, tokens, self.max_tokens, self.seed).await?;
+                        let mut filter = plan.start(guard, tokens, self.max_tokens, self.seed).await?;
                         constraint.intersect(filter.step(&[]).await?);
-                        *state = State::Running(filter);
+                        *state = FilterState::Running(filter);
                     }
                 }
             }
@@ -86,9 +87,9 @@ impl Filters {
 
     pub async fn finish(&mut self, tokens: &[u32], ending: Ending) -> Result<Vec<PluginUsage>, Error> {
         let mut usage = Vec::new();
-        for layer in std::mem::take(&mut self.layers) {
-            if let State::Running(mut filter) = layer.state {
-                filter.finish(&tokens[self.seen..], ending).await?;
+        for stacked in std::mem::take(&mut self.stack) {
+            if let FilterState::Running(mut filter) = stacked.state {
+                filter.finish(&tokens[self.seen_tokens..], ending).await?;
                 usage.push(filter.usage().into());
             }
         }
@@ -96,8 +97,8 @@ impl Filters {
     }
 
     pub fn allowed_nothing(&self) -> Error {
-        let running = self.layers.iter().filter(|layer| matches!(layer.state, State::Running(_)));
-        let names: Vec<_> = running.map(|layer| quoted(&layer.plan.name)).collect();
+        let running = self.stack.iter().filter(|stacked| matches!(stacked.state, FilterState::Running(_)));
+        let names: Vec<_> = running.map(|stacked| quoted(&stacked.plan.name)).collect();
         let message = match names.as_slice() {
             [] => return Error::internal("the model gave no usable logits"),
             [name] => format!("plugin {name} allowed no token"),
@@ -110,7 +111,7 @@ impl Filters {
 impl PlannedFilter {
     async fn start(
         &self,
-        claim: &Claim,
+        guard: &JobGuard,
         tokens: &[u32],
         max_tokens: usize,
         seed: u64,
@@ -118,11 +119,11 @@ impl PlannedFilter {
         let request = FilterRequest {
             params_json: self.params_json.clone(),
             prompt: tokens.to_vec(),
-            max_tokens: saturate(max_tokens - tokens.len()),
+            max_tokens: saturating_u32(max_tokens - tokens.len()),
             seed,
         };
-        let tokenizer = claim.lexicon().for_plugins.clone();
-        let started = self.prepared.start_filter(claim.image(&self.prepared), tokenizer, request).await;
+        let tokenizer = guard.tokenizer().for_plugins.clone();
+        let started = self.prepared.start_filter(guard.image(&self.prepared), tokenizer, request).await;
         started.map_err(|error| match &self.owner {
             Some(model) => Error::from(error).in_options_of(model),
             None => error.into(),

@@ -5,18 +5,22 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bulkhead_hub::Files;
-use bulkhead_sandbox::{Init, Kind, Segment, TemplateRequest};
-use bulkhead_scheduler::Time;
-use bulkhead_tokenizer::{Encoded, Overflow};
+use bulkhead_sandbox::{Image, Init, Kind, Prepared, Segment, TemplateRequest};
+use bulkhead_tokenizer::{Encoded, Overflow, Tokenizer};
 use serde_json::Value;
 
-use super::{Attempt, PluginUsage};
-use crate::driver::{Claim, Demand, Recipe};
+use super::output::PluginUsage;
+use super::route::RoutedRequest;
+use super::short_job;
+use crate::engine::Engine;
+use crate::engine_core::JobGuard;
+use crate::error::{Error, ErrorKind};
+use crate::inspect::ModelInfo;
 use crate::intake::Reservation;
-use crate::registry::Inspected;
-use crate::{Chat, Engine, Error, ErrorKind, Input, Message, PluginCall};
+use crate::message::Message;
+use crate::request::{Chat, Input, PluginCall, Request};
 
-/// For showing tokens, where no model's context bounds them.
+/// The most tokens that `tokenize` and `render` return for a model whose context is shorter than this.
 const MAX_SHOWN_TOKENS: usize = 1 << 16;
 
 /// A prompt as a model would get it.
@@ -43,20 +47,22 @@ pub struct TokenSpan {
     pub span: Range<usize>,
 }
 
-/// Text that is ready for the tokenizer.
-pub(super) struct Draft {
+/// A prompt that is ready for the tokenizer.
+pub(super) struct PromptText {
     segments: Vec<Segment>,
-    /// A template writes its own.
+    /// False for a template's output, since a template writes its own BOS token.
     add_bos: bool,
+    /// The stop strings that the template asks for.
     pub stop: Vec<String>,
-    pub usage: Option<PluginUsage>,
+    /// `None` if no template ran.
+    pub template_usage: Option<PluginUsage>,
     _reservation: Reservation,
 }
 
 impl Engine {
     /// Splits text as a plain prompt would be, without loading any weights.
     pub async fn tokenize(&self, model: Option<&str>, text: &str) -> Result<Vec<TokenSpan>, Error> {
-        let _place = self.0.intake.enter()?;
+        let _queue_slot = self.0.intake.enter()?;
         let entry = self.0.registry.get(model)?;
         if entry.options.router.is_some() {
             return Err(Error::invalid(
@@ -66,126 +72,120 @@ impl Engine {
         }
         let model = self.0.registry.inspect(&entry, Files::Tokenizer).await?;
         let reservation = self.0.intake.reserve(text.len())?;
-        let claim = self.claim_tokenizer(&model, self.0.driver.now()).await?;
-        let (text, limit) = (text.to_owned(), model.context_tokens.max(MAX_SHOWN_TOKENS));
-        let encode = |text: String| {
-            move || {
-                let _reservation = reservation;
-                claim.lexicon().tokenizer.encode_with_offsets(&text, true, limit)
-            }
+        let mut guard = JobGuard::new(&self.0.core);
+        guard.acquire_tokenizer(&model).await?;
+
+        let (lease, owned_text) = (guard.lease_tokenizer(), text.to_owned());
+        let limit = model.context_tokens.max(MAX_SHOWN_TOKENS);
+        let encode = move || {
+            let _reservation = reservation;
+            lease.tokenizer().encode_with_offsets(&owned_text, true, limit)
         };
-        let tokens = self.0.intake.encode(text.len(), encode(text)).await??;
+        let tokens = self.0.intake.encode(text.len(), encode).await??;
         let tokens = tokens
             .ok_or_else(|| Error::invalid("input", format!("has over {limit} tokens; send it in parts")))?;
         Ok(tokens.into_iter().map(|(id, span)| TokenSpan { id, span }).collect())
     }
 
-    pub(super) async fn show_prompt(&self, attempt: &Attempt<'_>) -> Result<RenderedPrompt, Error> {
-        let model = self.0.registry.inspect(attempt.served, Files::Tokenizer).await?;
-        let mut draft = self.draft(attempt, &model).await?;
-        let text = draft
+    pub(super) async fn show_prompt(
+        &self,
+        guard: &mut JobGuard,
+        routed: &RoutedRequest<'_>,
+        model: &Arc<ModelInfo>,
+    ) -> Result<RenderedPrompt, Error> {
+        guard.acquire_tokenizer(model).await?;
+        let mut prompt = self.prompt_text(guard, routed, model).await?;
+        let text = prompt
             .segments
             .iter()
             .map(|(Segment::Markup(text) | Segment::Text(text))| text.as_str())
             .collect();
-        let plugins = draft.usage.take().into_iter().collect();
-        let tokens = self.encode(attempt, &model, draft, model.context_tokens.max(MAX_SHOWN_TOKENS)).await?;
-        Ok(RenderedPrompt { model: attempt.served.name.clone(), text, tokens, plugins })
+        let plugins = prompt.template_usage.take().into_iter().collect();
+        let tokens =
+            self.encode(guard, routed.request, prompt, model.context_tokens.max(MAX_SHOWN_TOKENS)).await?;
+        Ok(RenderedPrompt { model: routed.served.name.clone(), text, tokens, plugins })
     }
 
-    pub(crate) async fn claim_tokenizer(
+    /// Runs the request's template, if it needs one. The guard must hold the model's tokenizer.
+    pub(super) async fn prompt_text(
         &self,
-        model: &Arc<Inspected>,
-        arrival: Time,
-    ) -> Result<Claim, Error> {
-        let residents = vec![Recipe::Tokenizer(model.clone())];
-        self.0.driver.claim(Demand { arrival, residents, ..Demand::default() }).await
-    }
-
-    pub(super) async fn draft(&self, attempt: &Attempt<'_>, model: &Arc<Inspected>) -> Result<Draft, Error> {
+        guard: &mut JobGuard,
+        routed: &RoutedRequest<'_>,
+        model: &Arc<ModelInfo>,
+    ) -> Result<PromptText, Error> {
         let plain = |text: &str| {
             let _reservation = self.0.intake.reserve(text.len())?;
             let segments = vec![Segment::Markup(text.into())];
-            Ok(Draft { segments, add_bos: true, stop: Vec::new(), usage: None, _reservation })
+            Ok(PromptText { segments, add_bos: true, stop: Vec::new(), template_usage: None, _reservation })
         };
-        match (&attempt.request.input, &attempt.request.template) {
+        match (&routed.request.input, &routed.request.template) {
             (Input::Text(text), None) => plain(text),
             (Input::Tokens(_), None) => plain(""),
             (Input::Tokens(_), Some(_)) => {
                 Err(Error::invalid("template", "cannot render a prompt of token ids"))
             }
             (Input::Text(text), Some(call)) => {
-                self.run_template(call, &Chat::new(vec![Message::new("user", text)]), model, attempt.arrival)
-                    .await
+                self.run_template(guard, call, &Chat::new(vec![Message::new("user", text)]), model).await
             }
             (Input::Chat(chat), call) => {
                 let jinja = PluginCall::new("jinja", Value::Null);
-                let calls = [call, &attempt.asked.options.template, &attempt.served.options.template];
-                self.run_template(
-                    calls.into_iter().flatten().next().unwrap_or(&jinja),
-                    chat,
-                    model,
-                    attempt.arrival,
-                )
-                .await
+                let calls = [call, &routed.requested.options.template, &routed.served.options.template];
+                self.run_template(guard, calls.into_iter().flatten().next().unwrap_or(&jinja), chat, model)
+                    .await
             }
         }
     }
 
     async fn run_template(
         &self,
+        guard: &mut JobGuard,
         call: &PluginCall,
         chat: &Chat,
-        model: &Arc<Inspected>,
-        arrival: Time,
-    ) -> Result<Draft, Error> {
+        model: &Arc<ModelInfo>,
+    ) -> Result<PromptText, Error> {
         let plugin = self.resolve(call, Kind::Template)?;
-        let init =
-            Init::Template(model.template_model(self.claim_tokenizer(model, arrival).await?.lexicon()));
+        let init = Init::Template(model.template_model(guard.tokenizer().vocabulary()));
         let template = self.0.sandbox.prepare(&plugin, init).await?;
-        let claim = self
-            .0
-            .driver
-            .claim(Demand { arrival, plugins: vec![template.clone()], ..Demand::default() })
-            .await?;
-        let request = TemplateRequest {
-            params_json: call.with_variables(&chat.variables).params_json(),
-            messages: chat.plugin_messages(),
-            tools_json: chat.tools_json(),
-            add_generation_prompt: chat.add_generation_prompt,
-            unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        let render = |template: Prepared, image: Image| {
+            let request = TemplateRequest {
+                params_json: call.with_variables(&chat.variables).params_json(),
+                messages: chat.plugin_messages(),
+                tools_json: chat.tools_json(),
+                add_generation_prompt: chat.add_generation_prompt,
+                unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            };
+            async move { template.render(&image, request).await }
         };
-        let (prompt, usage) = template.render(claim.image(&template), request).await?;
+        let (prompt, usage) = short_job::run(guard, &template, Some(model), render).await?;
         let _reservation =
             self.0.intake.reserve(text_bytes(&prompt.segments) + size_of_val(&*prompt.segments))?;
-        Ok(Draft {
+        Ok(PromptText {
             segments: prompt.segments,
             add_bos: false,
             stop: prompt.stop,
-            usage: Some(usage.into()),
+            template_usage: Some(usage.into()),
             _reservation,
         })
     }
 
-    /// At most `limit` tokens, after the request's `truncate`.
+    /// The prompt's tokens after the request's `truncate`, or an error if there are more than `limit`.
     pub(super) async fn encode(
         &self,
-        attempt: &Attempt<'_>,
-        model: &Arc<Inspected>,
-        draft: Draft,
+        guard: &JobGuard,
+        request: &Request,
+        prompt: PromptText,
         limit: usize,
     ) -> Result<Vec<u32>, Error> {
-        let truncate = attempt.request.truncate.filter(|&count| count <= limit);
-        let encoded = if let Input::Tokens(tokens) = &attempt.request.input {
+        let truncate = request.truncate.filter(|&count| count <= limit);
+        let encoded = if let Input::Tokens(tokens) = &request.input {
             match &tokens[truncate.map_or(0, |count| tokens.len().saturating_sub(count))..] {
                 kept if kept.len() <= limit => Encoded::Tokens(kept.to_vec()),
                 kept => Encoded::TooLong { at_least: kept.len(), exact: true },
             }
         } else {
-            let claim = self.claim_tokenizer(model, attempt.arrival).await?;
             let overflow = truncate.map_or(Overflow::Refuse(limit), Overflow::KeepLast);
-            let bytes = text_bytes(&draft.segments);
-            self.0.intake.encode(bytes, move || draft.encode(&claim, overflow)).await??
+            let (lease, bytes) = (guard.lease_tokenizer(), text_bytes(&prompt.segments));
+            self.0.intake.encode(bytes, move || prompt.encode(lease.tokenizer(), overflow)).await??
         };
         match encoded {
             Encoded::Tokens(tokens) => Ok(tokens),
@@ -200,13 +200,13 @@ impl Engine {
     }
 }
 
-impl Draft {
-    fn encode(self, claim: &Claim, overflow: Overflow) -> Result<Encoded, Error> {
+impl PromptText {
+    fn encode(self, tokenizer: &Tokenizer, overflow: Overflow) -> Result<Encoded, Error> {
         let segments = self.segments.iter().map(|segment| match segment {
             Segment::Markup(text) => bulkhead_tokenizer::Segment::Markup(text),
             Segment::Text(text) => bulkhead_tokenizer::Segment::Text(text),
         });
-        Ok(claim.lexicon().tokenizer.encode(&segments.collect::<Vec<_>>(), self.add_bos, overflow)?)
+        Ok(tokenizer.encode(&segments.collect::<Vec<_>>(), self.add_bos, overflow)?)
     }
 }
 

@@ -1,93 +1,116 @@
 //! Asks a name's router which models may serve a request.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_hub::Files;
-use bulkhead_sandbox::{Decision, Init, Kind, Residency, RouterModel, RouterRequest};
-use bulkhead_scheduler::Time;
+use bulkhead_sandbox::{Decision, Image, Init, Kind, Prepared, RouterModel, RouterRequest};
+use bulkhead_scheduler::{Residency, ResidentId};
 
-use super::PluginUsage;
-use crate::driver::Demand;
+use super::output::PluginUsage;
+use super::short_job;
+use crate::engine::Engine;
+use crate::engine_core::JobGuard;
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
 use crate::registry::Entry;
-use crate::status::model_status;
-use crate::{Chat, Engine, Error, ErrorKind, Input, Message, ModelState, Request};
+use crate::request::{Chat, Input, Request};
 
 /// About right for English, with today's tokenizers.
 const BYTES_PER_TOKEN: usize = 4;
-/// Enough for files on disk. A download goes on in the background.
+/// How long routing waits to learn of models that have not been inspected. That is enough for files on
+/// disk. A download goes on in the background.
 const INSPECTION_WAIT: Duration = Duration::from_millis(250);
 
+/// A request on its way to one model.
+pub(super) struct RoutedRequest<'a> {
+    pub request: &'a Request,
+    /// The name that the caller gave, which may be one that routes.
+    pub requested: &'a Entry,
+    pub served: &'a Arc<Entry>,
+}
+
 impl Engine {
-    /// At least one model, in order of preference.
+    /// At least one model, in order of preference. Also what the router cost, if one ran.
     pub(super) async fn route(
         &self,
-        asked: &Arc<Entry>,
+        guard: &mut JobGuard,
+        requested: &Arc<Entry>,
         request: &Request,
-        arrival: Time,
     ) -> Result<(Vec<Arc<Entry>>, Option<PluginUsage>), Error> {
-        let Some(call) = &asked.options.router else { return Ok((vec![asked.clone()], None)) };
+        let Some(call) = &requested.options.router else { return Ok((vec![requested.clone()], None)) };
         if let Some(name) = &request.routed_to {
             return Ok((vec![self.0.registry.get(Some(name))?], None));
         }
         let router = self.0.sandbox.prepare(&self.resolve(call, Kind::Router)?, Init::Router).await?;
         let mut entries = self.0.registry.entries();
         entries.retain(|entry| entry.options.router.is_none());
-        let unseen = entries.iter().filter(|entry| entry.inspected().is_none());
-        let inspections = unseen.map(|entry| self.0.registry.inspect(entry, Files::Tokenizer));
+        let uninspected = entries.iter().filter(|entry| entry.info().is_none());
+        let inspections = uninspected.map(|entry| self.0.registry.inspect(entry, Files::Tokenizer));
         _ = tokio::time::timeout(INSPECTION_WAIT, futures::future::join_all(inspections)).await;
 
-        let claim = self
-            .0
-            .driver
-            .claim(Demand { arrival, plugins: vec![router.clone()], ..Demand::default() })
-            .await?;
-        let question = router_request(request, call.params_json());
-        let decided = router.route(claim.image(&router), question, self.router_models(&entries)?).await;
-        let (decision, usage) = decided.map_err(|error| Error::from(error).in_options_of(&asked.name))?;
-
-        let names = match decision {
-            Decision::Reject(reason) => return Err(Error::new(ErrorKind::Rejected, reason)),
-            Decision::Serve(names) => names,
+        let (question, models) = (router_request(request, call.params_json()), self.router_models(&entries)?);
+        let ask = |router: Prepared, image: Image| {
+            let (question, models) = (question.clone(), models.clone());
+            async move { router.route(&image, question, models).await }
         };
-        // The sandbox has checked that they were offered.
-        let chosen = names
-            .iter()
-            .filter_map(|name| entries.iter().find(|entry| entry.name == *name).cloned())
-            .collect();
-        Ok((chosen, Some(usage.into())))
+        let answer = short_job::run(guard, &router, None, ask).await;
+        let (decision, usage) = answer.map_err(|error| error.in_options_of(&requested.name))?;
+
+        match decision {
+            Decision::Reject(reason) => Err(Error::new(ErrorKind::Rejected, reason)),
+            Decision::Serve(names) => {
+                let by_name: HashMap<_, _> = entries.iter().map(|entry| (&entry.name, entry)).collect();
+                // The sandbox has checked that the router chose among the names that it was offered.
+                Ok((names.iter().map(|name| by_name[name].clone()).collect(), Some(usage.into())))
+            }
+        }
     }
 
+    /// What a router is told of each model. The time that this takes is linear in the number of
+    /// names, and the scheduler's lock is held for none of it.
     fn router_models(&self, entries: &[Arc<Entry>]) -> Result<Vec<RouterModel>, Error> {
-        self.0.driver.read(|state| {
-            let describe = |entry: &Arc<Entry>| {
-                let status = model_status(entry, state);
-                let weights = entry.inspected().and_then(|model| model.weights.clone().ok());
-                let victims =
-                    weights.map(|weights| self.0.driver.would_evict(state, &weights)).unwrap_or_default();
-                let evicted =
-                    |other: &&Arc<Entry>| other.weights_key().is_some_and(|key| victims.contains(&key));
-                RouterModel {
-                    name: status.name,
-                    labels: status.options.labels.clone().into_iter().collect(),
-                    residency: match status.state {
-                        ModelState::Loaded => Residency::Loaded,
-                        ModelState::Loading => Residency::Loading,
-                        ModelState::Draining => Residency::Draining,
-                        ModelState::Unloaded => Residency::Unloaded,
-                    },
-                    // Where it is not known yet, the host's own check is what counts.
-                    context_tokens: status
-                        .context_tokens
-                        .or(status.options.context_tokens)
-                        .map_or(u32::MAX, saturate),
-                    running: saturate(status.requests.running),
-                    waiting: saturate(status.requests.waiting),
-                    would_evict: entries.iter().filter(evicted).map(|other| other.name.clone()).collect(),
-                }
-            };
-            entries.iter().map(describe).collect()
-        })
+        let snapshot = self.0.core.snapshot()?;
+        let mut names_of: HashMap<ResidentId, Vec<&String>> = HashMap::new();
+        for entry in entries {
+            entry.weights_id().into_iter().for_each(|id| names_of.entry(id).or_default().push(&entry.name));
+        }
+        let describe = |entry: &Arc<Entry>| {
+            let info = entry.info();
+            let weights = info.as_ref().and_then(|info| info.weights.as_ref().ok());
+            let victims =
+                weights.map(|weights| self.0.core.would_evict(&snapshot, weights)).unwrap_or_default();
+            let sequences =
+                weights.map(|weights| snapshot.scheduler.sequences(weights.id)).unwrap_or_default();
+            RouterModel {
+                name: entry.name.clone(),
+                labels: entry.options.labels.clone().into_iter().collect(),
+                residency: match weights
+                    .map_or(Residency::Unloaded, |weights| snapshot.scheduler.residency(weights.id))
+                {
+                    Residency::Loaded => bulkhead_sandbox::Residency::Loaded,
+                    Residency::Loading => bulkhead_sandbox::Residency::Loading,
+                    Residency::Draining => bulkhead_sandbox::Residency::Draining,
+                    Residency::Unloaded => bulkhead_sandbox::Residency::Unloaded,
+                },
+                // A context that is not known yet rules nothing out. The request is checked against it later.
+                context_tokens: (info
+                    .as_ref()
+                    .map(|info| info.context_tokens)
+                    .or(entry.options.context_tokens))
+                .map_or(u32::MAX, saturating_u32),
+                running: saturating_u32(sequences.running),
+                waiting: saturating_u32(sequences.waiting),
+                would_evict: victims
+                    .iter()
+                    .filter_map(|id| names_of.get(id))
+                    .flatten()
+                    .map(|&name| name.clone())
+                    .collect(),
+            }
+        };
+        Ok(entries.iter().map(describe).collect())
     }
 }
 
@@ -105,16 +128,16 @@ fn router_request(request: &Request, params_json: String) -> RouterRequest {
     let bytes: usize = texts.chain(&tools_json).map(String::len).sum();
     RouterRequest {
         params_json,
-        prompt_tokens_estimate: saturate(tokens.unwrap_or(bytes.div_ceil(BYTES_PER_TOKEN))),
+        prompt_tokens_estimate: saturating_u32(tokens.unwrap_or(bytes.div_ceil(BYTES_PER_TOKEN))),
         messages,
         tools_json,
-        max_tokens: request.max_new_tokens.map(saturate),
+        max_tokens: request.max_new_tokens.map(saturating_u32),
         user: request.user.clone(),
         metadata: request.metadata.clone().into_iter().collect(),
         random: rand::random(),
     }
 }
 
-pub(super) fn saturate(count: usize) -> u32 {
+pub(super) fn saturating_u32(count: usize) -> u32 {
     count.try_into().unwrap_or(u32::MAX)
 }

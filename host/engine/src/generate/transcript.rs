@@ -11,7 +11,7 @@ use bulkhead_tokenizer::Vocabulary;
 use super::detokenizer::Detokenizer;
 use super::output::{Finish, FinishReason, Token, Update};
 use super::plan::Plan;
-use crate::driver::Output;
+use crate::engine_core::SamplerOutput;
 use crate::reply::parser::ReplyParser;
 use crate::request::Request;
 
@@ -98,16 +98,19 @@ impl Transcript {
     }
 
     /// Records the sampler's output. Returns the finish reason if the sampled token ends the sequence.
-    pub fn accept(&mut self, output: Output, vocabulary: &Vocabulary) -> Option<FinishReason> {
+    pub fn accept(&mut self, output: SamplerOutput, vocabulary: &Vocabulary) -> Option<FinishReason> {
+        if output.is_truncated {
+            self.max_tokens = self.tokens.len() + 1;
+        }
         let reason = output.token.and_then(|id| self.append(id, vocabulary));
         (self.known_to_sampler, self.cached_tokens) = (self.tokens.len(), output.cached_tokens);
         let first_awaiting = self.tokens.len() - self.awaiting_logprobs.len();
-        for (position, (token, score)) in
-            (first_awaiting..).zip(self.awaiting_logprobs.drain(..).zip(output.scores))
+        for (position, (token, logprobs)) in
+            (first_awaiting..).zip(self.awaiting_logprobs.drain(..).zip(output.logprobs))
         {
             let list =
                 if position < self.prompt_tokens { &mut self.unsent.prompt } else { &mut self.unsent.tokens };
-            list.push(with_logprobs(token, score, vocabulary));
+            list.push(with_logprobs(token, logprobs, vocabulary));
         }
         reason
     }
@@ -181,14 +184,14 @@ fn token(id: u32, vocabulary: &Vocabulary) -> Token {
     Token { id, text: String::new(), bytes, special, logprob: None, alternatives: Vec::new() }
 }
 
-fn with_logprobs(chosen: Token, score: Logprobs, vocabulary: &Vocabulary) -> Token {
+fn with_logprobs(chosen: Token, logprobs: Logprobs, vocabulary: &Vocabulary) -> Token {
     let alternative = |(id, logprob)| {
         let text = String::from_utf8_lossy(vocabulary.token_bytes(id)).into_owned();
         Token { text, logprob: Some(logprob), ..token(id, vocabulary) }
     };
     Token {
-        logprob: Some(score.logprob),
-        alternatives: score.top.into_iter().map(alternative).collect(),
+        logprob: Some(logprobs.logprob),
+        alternatives: logprobs.top.into_iter().map(alternative).collect(),
         ..chosen
     }
 }

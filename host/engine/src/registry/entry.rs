@@ -1,61 +1,71 @@
 //! A name, and what is known of its files.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
-use bulkhead_scheduler::Key;
+use bulkhead_scheduler::ResidentId;
+use parking_lot::Mutex;
 
-use super::{Inspected, ModelOptions};
+use crate::inspect::ModelInfo;
+use crate::model_options::ModelOptions;
 
 /// A name with one set of options. A request keeps the entry that it started with.
 pub(crate) struct Entry {
     pub name: String,
     /// Shared, since they may be large and every status lists them.
     pub options: Arc<ModelOptions>,
-    sight: Mutex<Sight>,
+    inspection: Mutex<Inspection>,
+    /// Held while the entry's files are downloaded and inspected.
     pub(super) inspecting: Arc<tokio::sync::Mutex<()>>,
 }
 
-#[derive(Clone)]
-pub(super) enum Sight {
-    Unseen,
-    /// Under the name's earlier options. It keeps a loaded copy from being drained as nameless,
-    /// but no request is served from it.
-    Inherited(Arc<Inspected>),
-    Own(Arc<Inspected>),
+enum Inspection {
+    None,
+    /// Made under the name's earlier options. It keeps a loaded copy from being unloaded for having no
+    /// name, but no request is served from it.
+    Inherited(Arc<ModelInfo>),
+    Own(Arc<ModelInfo>),
 }
 
 impl Entry {
     pub fn new(name: &str, options: ModelOptions) -> Arc<Self> {
-        let sight = Mutex::new(Sight::Unseen);
-        Arc::new(Self { name: name.into(), options: Arc::new(options), sight, inspecting: Arc::default() })
+        let inspection = Mutex::new(Inspection::None);
+        Arc::new(Self {
+            name: name.into(),
+            options: Arc::new(options),
+            inspection,
+            inspecting: Arc::default(),
+        })
     }
 
-    /// The same name with options that another replica gave it.
-    pub(super) fn successor(&self, options: ModelOptions) -> Arc<Self> {
+    /// The same name with the options that another replica gave it.
+    pub(super) fn with_options(&self, options: ModelOptions) -> Arc<Self> {
         let weights =
             |of: &ModelOptions| (of.source.clone(), of.revision.clone(), of.device, of.dtype, of.quantize);
-        let successor = Self::new(&self.name, options);
-        if let Some(inspected) =
-            self.inspected().filter(|_| weights(&self.options) == weights(&successor.options))
-        {
-            *successor.sight() = Sight::Inherited(inspected);
+        let entry = Self::new(&self.name, options);
+        if let Some(info) = self.info().filter(|_| weights(&self.options) == weights(&entry.options)) {
+            *entry.inspection.lock() = Inspection::Inherited(info);
         }
-        successor
+        entry
     }
 
     /// What was last seen of its files.
-    pub fn inspected(&self) -> Option<Arc<Inspected>> {
-        match &*self.sight() {
-            Sight::Unseen => None,
-            Sight::Inherited(inspected) | Sight::Own(inspected) => Some(inspected.clone()),
+    pub fn info(&self) -> Option<Arc<ModelInfo>> {
+        match &*self.inspection.lock() {
+            Inspection::None => None,
+            Inspection::Inherited(info) | Inspection::Own(info) => Some(info.clone()),
         }
     }
 
-    pub fn weights_key(&self) -> Option<Key> {
-        self.inspected()?.weights_key()
+    /// The same, but only if it was seen under this entry's own options.
+    pub(super) fn own_info(&self) -> Option<Arc<ModelInfo>> {
+        if let Inspection::Own(info) = &*self.inspection.lock() { Some(info.clone()) } else { None }
     }
 
-    pub(super) fn sight(&self) -> MutexGuard<'_, Sight> {
-        crate::lock(&self.sight)
+    pub(super) fn set_info(&self, info: Arc<ModelInfo>) {
+        *self.inspection.lock() = Inspection::Own(info);
+    }
+
+    pub fn weights_id(&self) -> Option<ResidentId> {
+        self.info()?.weights_id()
     }
 }

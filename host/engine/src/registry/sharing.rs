@@ -1,95 +1,103 @@
 //! Keeps the names in step with the data folder, which other replicas change too.
 //!
-//! Nothing watches the folder. Each lookup reads its revision, and the records if that is new.
+//! Nothing watches the folder. Each lookup reads the folder's revision, and reads the records again if
+//! that has changed.
 
-use std::collections::HashMap;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
 use tokio::sync::OwnedMutexGuard;
 
-use super::store::{self, Contents, Record, Revision, Store};
-use super::{Entry, Registry};
+use super::Registry;
+use super::entry::Entry;
+use super::store::{self, Contents, Record, Store};
+use crate::error::{Error, ErrorKind};
+use crate::model_options::ModelOptions;
 use crate::process::may_stall;
 use crate::shared_folder::Writer;
-use crate::{Error, ErrorKind, ModelOptions};
 
 const MAX_MODELS: usize = 4096;
 
-/// The right to add or remove a model, or to remove a plugin, since each checks the other. One
-/// caller has it at a time, among all the replicas.
-pub(crate) struct Turn {
+/// The right to add or remove a model, or to remove a plugin. One caller has it at a time, among all
+/// the replicas, because a model's options may name a plugin and each change checks the other kind.
+pub(crate) struct WriteLock {
+    /// `None` without a data folder.
     writer: Option<Writer>,
-    _here: OwnedMutexGuard<()>,
+    _in_this_process: OwnedMutexGuard<()>,
 }
 
 impl Registry {
-    /// Waits for the turn, and for the names to be as its last holder left them.
-    pub async fn turn(self: &Arc<Self>) -> Result<Turn, Error> {
-        let (here, registry) = (self.turns.clone().lock_owned().await, self.clone());
-        let take = move || {
+    /// Waits for the lock, and for the names to be as its last holder left them.
+    pub async fn lock_for_writing(self: &Arc<Self>) -> Result<WriteLock, Error> {
+        let (_in_this_process, registry) = (self.writers.clone().lock_owned().await, self.clone());
+        let lock = move || {
             let writer = registry.store.as_ref().map(Store::writer).transpose()?;
             registry.catch_up(|_| false)?;
-            Ok(Turn { writer, _here: here })
+            Ok(WriteLock { writer, _in_this_process })
         };
-        tokio::task::spawn_blocking(take).await?
+        tokio::task::spawn_blocking(lock).await?
     }
 
-    /// Stores an entry, then serves it. Blocks.
-    pub fn insert(&self, turn: &Turn, entry: Arc<Entry>) -> Result<(), Error> {
-        let position = |entries: &[Arc<Entry>]| entries.iter().position(|other| other.name == entry.name);
-        let known = self.known();
-        if position(&known).is_none() && known.len() >= MAX_MODELS {
+    /// Stores an entry, and then serves it. This blocks.
+    pub fn insert(&self, lock: &WriteLock, entry: Arc<Entry>) -> Result<(), Error> {
+        if self.names.get(Some(&entry.name)).is_none() && self.names.len() >= MAX_MODELS {
             let message = format!("there are {MAX_MODELS} models; remove one first");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        if let (Some(store), Some(writer)) = (&self.store, &turn.writer) {
+        if let (Some(store), Some(writer)) = (&self.store, &lock.writer) {
             let rank = store.contents()?.rank(&entry.name);
             store::write(
                 writer,
                 &Record::new(&entry.name, &entry.options, self.configured(&entry.name), rank),
             )?;
         }
-        // This entry has been inspected, so it replaces one that a lookup made from the record.
-        let _seen = self.seen();
-        self.change(|entries| match position(entries) {
-            Some(index) => entries[index] = entry.clone(),
-            None => entries.push(entry.clone()),
+        // A lookup may have made an entry from the new record already. This one has been inspected, so it
+        // takes that entry's place.
+        self.edit(|entries| match entries.iter_mut().find(|other| other.name == entry.name) {
+            Some(other) => *other = entry,
+            None => entries.push(entry),
         })
     }
 
-    /// Blocks.
-    pub fn remove(&self, turn: &Turn, name: &str) -> Result<(), Error> {
+    /// This blocks.
+    pub fn remove(&self, lock: &WriteLock, name: &str) -> Result<(), Error> {
         self.get(Some(name))?;
-        if let Some(writer) = &turn.writer {
+        if let Some(writer) = &lock.writer {
             store::remove(writer, name, self.configured(name).is_some())?;
         }
-        let _seen = self.seen();
-        self.change(|entries| entries.retain(|entry| entry.name != name))
+        self.edit(|entries| entries.retain(|entry| entry.name != name))
     }
 
-    /// A folder that cannot be read leaves the names as they were, so that serving goes on.
+    fn edit(&self, edit: impl FnOnce(&mut Vec<Arc<Entry>>)) -> Result<(), Error> {
+        let _revision = self.revision.lock();
+        let mut entries = self.names.list(usize::MAX);
+        edit(&mut entries);
+        self.names.replace(entries)
+    }
+
+    /// If the folder cannot be read, the names stay as they were, so that serving goes on.
     pub(super) fn refresh(&self) {
         if let Err(error) = may_stall(|| self.catch_up(Store::is_being_written)) {
             tracing::warn!("other replicas' changes are not seen: {error}");
         }
     }
 
-    /// Does not wait for a writer. While one is at work, each call reads the records again.
-    fn catch_up(&self, is_changing: fn(&Store) -> bool) -> Result<(), Error> {
+    /// Reads the records if the revision is new. This does not wait for a writer. While one is at work,
+    /// the records may be half changed, so the revision is not noted and the next call reads them again.
+    fn catch_up(&self, is_being_written: fn(&Store) -> bool) -> Result<(), Error> {
         let Some(store) = &self.store else { return Ok(()) };
-        let revision = store.revision()?;
-        let mut seen = self.seen();
-        if seen.as_ref() == Some(&revision) {
+        let stored_revision = store.revision()?;
+        let mut revision = self.revision.lock();
+        if revision.as_ref() == Some(&stored_revision) {
             return Ok(());
         }
-        let is_final = !is_changing(store);
-        self.adopt(store.contents()?)?;
-        *seen = is_final.then_some(revision);
+        let is_complete = !is_being_written(store);
+        self.apply_records(store.contents()?)?;
+        *revision = is_complete.then_some(stored_revision);
         Ok(())
     }
 
-    /// Reads the folder for the first time, and says where it disagrees with the configuration.
-    pub(super) fn begin(&self, store: &Store) -> Result<(), Error> {
+    /// Reads the folder for the first time, and logs where it disagrees with the configuration.
+    pub(super) fn read_at_start(&self, store: &Store) -> Result<(), Error> {
         let contents = store.contents()?;
         for Record { name: model, overrides, .. } in &contents.records {
             match self.configured(model) {
@@ -100,11 +108,11 @@ impl Registry {
                 Some(_) => tracing::warn!(model, "the configuration overrides a stored registration"),
             }
         }
-        self.adopt(contents)
+        self.apply_records(contents)
     }
 
-    /// The configured names come first. An entry whose options are the same is kept.
-    fn adopt(&self, contents: Contents) -> Result<(), Error> {
+    /// The configured names come first. An entry whose options have not changed is kept.
+    fn apply_records(&self, contents: Contents) -> Result<(), Error> {
         let mut names = self.configured.clone();
         names.retain(|(name, _)| !contents.is_removed(name));
         let configured = names.len();
@@ -117,22 +125,15 @@ impl Registry {
                 Some(_) => {}
             }
         }
-        self.change(|entries| {
-            let old: HashMap<_, _> = entries.drain(..).map(|entry| (entry.name.clone(), entry)).collect();
-            entries.extend(names.into_iter().map(|(name, options)| match old.get(&name) {
-                Some(entry) if *entry.options == options => entry.clone(),
-                Some(entry) => entry.successor(options),
-                None => Entry::new(&name, options),
-            }));
-        })
+        let entry = |(name, options): (String, ModelOptions)| match self.names.get(Some(&name)) {
+            Some(entry) if *entry.options == options => entry,
+            Some(entry) => entry.with_options(options),
+            None => Entry::new(&name, options),
+        };
+        self.names.replace(names.into_iter().map(entry).collect())
     }
 
     fn configured(&self, name: &str) -> Option<&ModelOptions> {
         self.configured.iter().find(|(other, _)| other == name).map(|(_, options)| options)
-    }
-
-    /// Also keeps a slow reader from putting back names that a later change has replaced.
-    fn seen(&self) -> MutexGuard<'_, Option<Revision>> {
-        crate::lock(&self.seen)
     }
 }

@@ -13,8 +13,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::options::ModelOptions;
 use crate::error::Error;
+use crate::model_options::ModelOptions;
 use crate::shared_folder::{Folder, Writer, io_error};
 
 const VERSION: u32 = 1;

@@ -69,6 +69,10 @@ impl Meter {
         self.readings.lock().cause.get_or_insert(cause);
     }
 
+    pub(crate) fn ran_out_of_memory(&self) -> bool {
+        matches!(self.readings.lock().cause, Some(FailureCause::Memory))
+    }
+
     /// Adds a failure to the plugin's totals. If no cause was set, the call did return, so the value
     /// that it returned must have been invalid.
     pub(crate) fn count_failure(&self) {

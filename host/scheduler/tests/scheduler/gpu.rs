@@ -1,6 +1,5 @@
 //! A ledger for each device, and GPUs that another process shares.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bulkhead_scheduler::*;
@@ -24,9 +23,9 @@ fn a_model_is_evicted_only_for_its_own_device() {
     let mut machine = with_gpu(1000, 1000);
     machine.serve(generation(on_host, &[1; 40], 2));
     machine.serve(generation(a, &[1], 2));
-    assert_eq!(machine.scheduler.would_evict(b), [a.key]);
+    assert_eq!(machine.scheduler.snapshot().would_evict(b), [a.id]);
     machine.serve(generation(b, &[1], 2));
-    assert_eq!(machine.unloads, [(a.key, Reason::Memory(Some(b.key)))]);
+    assert_eq!(machine.unloads, [(a.id, UnloadReason::Memory(Some(b.id)))]);
     let [host, gpu] = [DeviceId::HOST, GPU].map(|device| machine.scheduler.memory(device));
     assert_eq!((host.used(), gpu.used()), (600 + STAGING_BYTES + 10 * PAGE_BYTES, 600));
 }
@@ -39,7 +38,7 @@ fn a_swap_on_the_gpu_drains_no_model_on_the_host() {
     machine.submit(generation(a, &[1], 300));
     machine.submit(generation(b, &[1], 1));
     machine.run_for(3 * SECOND);
-    let states = [on_host, a].map(|model| machine.scheduler.residency(model.key));
+    let states = [on_host, a].map(|model| machine.scheduler.residency(model.id));
     assert_eq!(states, [Residency::Loaded, Residency::Draining]);
 }
 
@@ -61,8 +60,8 @@ fn an_idle_model_makes_way_for_a_step_that_ran_out() {
     machine.taken_bytes = GPU.bytes(200);
     machine.run_until_idle();
     assert_eq!(ends(&machine), [End::Done; 2]);
-    assert_eq!(machine.unloads, [(idle.key, Reason::BudgetShrank)]);
-    assert_eq!((machine.gpu_failures, machine.scheduler.counters().preemptions), (1, 0));
+    assert_eq!(machine.unloads, [(idle.id, UnloadReason::BudgetShrank)]);
+    assert_eq!((machine.gpu_failures, machine.scheduler.snapshot().counters.preemptions), (1, 0));
 }
 
 #[test]
@@ -75,7 +74,7 @@ fn sequences_take_turns_in_what_is_left() {
     machine.taken_bytes = GPU.bytes(400);
     machine.run_until_idle();
     assert_eq!(ends(&machine), [End::Done; 4]);
-    assert!(machine.scheduler.counters().preemptions > 0);
+    assert!(machine.scheduler.snapshot().counters.preemptions > 0);
     assert_eq!(machine.loads.len(), 1);
 }
 
@@ -99,17 +98,15 @@ fn a_load_that_ran_out_evicts_and_is_tried_again() {
     machine.taken_bytes = GPU.bytes(300);
     machine.serve(generation(b, &[1], 1));
     assert_eq!(ends(&machine), [End::Done; 2]);
-    assert_eq!(machine.loads, [a.key, b.key, b.key]);
-    assert_eq!(machine.scheduler.residency(a.key), Residency::Unloaded);
+    assert_eq!(machine.loads, [a.id, b.id, b.id]);
+    assert_eq!(machine.scheduler.residency(a.id), Residency::Unloaded);
 }
 
 #[test]
 fn a_pinned_model_stays_and_serves_again_when_the_budget_grows() {
     let pinned = gpu_model(1, 600);
     let mut machine = with_gpu(1000, 1000);
-    machine
-        .scheduler
-        .set_policies(BTreeMap::from([(pinned.key, Policy { pinned: true, idle_timeout: None })]));
+    machine.scheduler.set_policy(pinned.id, EvictionPolicy { pinned: true, idle_timeout: None });
     machine.serve(generation(pinned, &[1], 1));
     machine.taken_bytes = GPU.bytes(400);
     machine.serve(generation(pinned, &[1], 1));
@@ -145,7 +142,7 @@ fn a_gpu_that_runs_out_takes_nothing_from_another() {
     machine.run_until_idle();
     assert!(matches!(ends(&machine)[..], [End::Refused(Refusal::Memory { device: GPU, .. }), End::Done]));
     assert_eq!(machine.scheduler.memory(OTHER_GPU).budget, 1000);
-    assert_eq!(machine.loads, [short.key, other.key]);
+    assert_eq!(machine.loads, [short.id, other.id]);
 }
 
 #[test]
@@ -159,9 +156,9 @@ fn a_sequence_is_alone_until_another_comes_to_its_device() {
 }
 
 /// Where a new model of this size would go.
-fn chosen(machine: &Machine, bytes: u64, placed: &[Need]) -> DeviceId {
+fn chosen(machine: &Machine, bytes: u64, placed: &[ResidentSpec]) -> DeviceId {
     let candidates = [GPU, OTHER_GPU].map(|device| model_on(device, 9, bytes));
-    machine.scheduler.choose_device(&candidates, placed, 0).unwrap().device()
+    machine.scheduler.snapshot().choose_device(&candidates, placed, 0).unwrap().device()
 }
 
 #[test]
@@ -180,11 +177,11 @@ fn a_model_goes_where_it_evicts_least() {
 }
 
 #[test]
-fn a_model_avoids_a_gpu_where_pins_leave_it_no_room() {
+fn a_model_avoids_a_gpu_where_pins_leave_too_little() {
     let mut machine = Machine::new(config_with_gpus(1000, &[1000, 1000]));
     let pinned = gpu_model(1, 500);
-    let policy = Policy { pinned: true, idle_timeout: None };
-    machine.scheduler.set_policies(BTreeMap::from([(pinned.key, policy)]));
+    let policy = EvictionPolicy { pinned: true, idle_timeout: None };
+    machine.scheduler.set_policy(pinned.id, policy);
     machine.serve(generation(pinned, &[1], 1));
     machine.submit(generation(model_on(OTHER_GPU, 2, 900), &[1], 50));
     assert_eq!(chosen(&machine, 600, &[]), OTHER_GPU);

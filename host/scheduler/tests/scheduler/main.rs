@@ -1,6 +1,9 @@
-//! The scheduler against a make-believe machine on a virtual clock.
+//! The scheduler against a simulated machine on a virtual clock.
 
 mod gpu;
+mod growth;
 mod machine;
 mod policy;
 mod simulation;
+mod stages;
+mod state_slots;

@@ -1,6 +1,5 @@
 //! One rule of the policy in each test.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bulkhead_scheduler::*;
@@ -24,10 +23,10 @@ fn the_least_recently_used_model_goes() {
     for model in [a, b, a] {
         machine.serve(generation(model, &[1], 2));
     }
-    assert_eq!(machine.scheduler.would_evict(c), [b.key]);
+    assert_eq!(machine.scheduler.snapshot().would_evict(c), [b.id]);
     machine.serve(generation(c, &[1], 2));
-    assert_eq!(machine.loads, [a.key, b.key, c.key]);
-    assert_eq!(machine.unloads, [(b.key, Reason::Memory(Some(c.key)))]);
+    assert_eq!(machine.loads, [a.id, b.id, c.id]);
+    assert_eq!(machine.unloads, [(b.id, UnloadReason::Memory(Some(c.id)))]);
 }
 
 #[test]
@@ -39,29 +38,29 @@ fn the_limit_on_models_is_given_as_the_reason() {
         machine.run_for(LOAD_TIME);
     }
     machine.run_until_idle();
-    assert_eq!(machine.unloads[0], (a.key, Reason::ModelLimit(b.key)));
+    assert_eq!(machine.unloads[0], (a.id, UnloadReason::ModelLimit(b.id)));
 }
 
 #[test]
-fn kv_usage_counts_what_could_be_freed_as_room() {
+fn kv_usage_counts_what_could_be_freed_as_available() {
     let mut machine = Machine::new(config(1000));
     machine.serve(generation(model(1, 400), &prompt(1, 40), 1));
-    assert_eq!(machine.scheduler.kv_usage(DeviceId::HOST), 0.0);
+    assert_eq!(machine.scheduler.snapshot().kv_usage(DeviceId::HOST), 0.0);
     machine.submit(generation(model(2, 200), &prompt(1, 200), 1));
     machine.run_for(LOAD_TIME + STEP_TIME);
-    assert_eq!(machine.scheduler.kv_usage(DeviceId::HOST), 200.0 / 800.0);
+    assert_eq!(machine.scheduler.snapshot().kv_usage(DeviceId::HOST), 200.0 / 800.0);
 }
 
 #[test]
 fn cached_pages_go_before_images_and_images_before_models() {
-    let (a, b, image) = (model(1, 400), model(2, 400), need(9, Kind::Image, 100));
+    let (a, b, image) = (model(1, 400), model(2, 400), resident(9, ResidentKind::Image, 100));
     let mut machine = Machine::new(config(1000));
-    machine.serve(JobSpec { needs: vec![image], ..JobSpec::default() });
+    machine.serve(JobSpec { residents: vec![image], ..JobSpec::default() });
     machine.serve(generation(a, &prompt(1, 80), 1));
     machine.serve(generation(b, &prompt(2, 90), 1));
     assert_eq!(machine.unloads, []);
     machine.serve(generation(b, &prompt(3, 190), 1));
-    assert_eq!(machine.unloads, [(image.key, Reason::Memory(None))]);
+    assert_eq!(machine.unloads, [(image.id, UnloadReason::Memory(None))]);
 }
 
 #[test]
@@ -85,12 +84,12 @@ fn a_busy_model_serves_for_swap_wait_and_then_drains() {
     machine.run_for(SECOND);
     let early = machine.submit(generation(busy, &[2], 1));
     machine.run_for(SECOND + STEP_TIME);
-    assert_eq!(machine.scheduler.residency(busy.key), Residency::Draining);
+    assert_eq!(machine.scheduler.residency(busy.id), Residency::Draining);
     let late = machine.submit(generation(busy, &[3], 1));
     machine.run_until_idle();
     assert_eq!(granted_at(&machine, early), 2 * SECOND);
     assert!(granted_at(&machine, waiter) < granted_at(&machine, late));
-    assert_eq!(machine.scheduler.counters().preemptions, 0);
+    assert_eq!(machine.scheduler.snapshot().counters.preemptions, 0);
 }
 
 #[test]
@@ -100,32 +99,30 @@ fn a_drain_is_called_off_when_its_waiter_leaves() {
     machine.submit(generation(busy, &[1], 390));
     let waiter = machine.submit(generation(other, &[1], 1));
     machine.run_for(3 * SECOND);
-    assert_eq!(machine.scheduler.residency(busy.key), Residency::Draining);
+    assert_eq!(machine.scheduler.residency(busy.id), Residency::Draining);
     machine.end(waiter, End::Cancelled);
     machine.run_until_idle();
-    assert_eq!(machine.scheduler.residency(busy.key), Residency::Loaded);
+    assert_eq!(machine.scheduler.residency(busy.id), Residency::Loaded);
 }
 
 #[test]
-fn a_long_drain_parks_what_is_left_and_resumes_it() {
+fn a_long_drain_suspends_what_is_left_and_resumes_it() {
     let (busy, other) = (model(1, 600), model(2, 600));
     let mut machine = Machine::new(config(1000));
     let spec = JobSpec { plugin_bytes: 50, ..generation(busy, &[1], 100) };
-    let slow = machine.submit_with(spec, Habits { delay: SECOND, ..Habits::default() });
+    let slow = machine.submit_with(spec, Behaviour { delay: SECOND, ..Behaviour::default() });
     let waiter = machine.submit(generation(other, &[1], 1));
     machine.run_until_idle();
     assert_eq!(granted_at(&machine, waiter), 2 * LOAD_TIME + 32 * SECOND);
     assert_eq!(machine.ended[&slow].0, End::Done);
-    assert_eq!(machine.loads, [busy.key, other.key, busy.key]);
+    assert_eq!(machine.loads, [busy.id, other.id, busy.id]);
 }
 
 #[test]
 fn a_pinned_model_shuts_out_what_cannot_fit_beside_it() {
     let (pinned, other) = (model(1, 600), model(2, 600));
     let mut machine = Machine::new(config(1000));
-    machine
-        .scheduler
-        .set_policies(BTreeMap::from([(pinned.key, Policy { pinned: true, idle_timeout: None })]));
+    machine.scheduler.set_policy(pinned.id, EvictionPolicy { pinned: true, idle_timeout: None });
     machine.serve(generation(pinned, &[1], 1));
     let refused = machine.submit(generation(other, &[1], 1));
     let refusal =
@@ -138,15 +135,15 @@ fn a_pinned_model_shuts_out_what_cannot_fit_beside_it() {
 fn an_idle_timeout_counts_from_the_last_use() {
     let a = model(1, 600);
     let mut machine = Machine::new(config(1000));
-    let policy = Policy { pinned: false, idle_timeout: Some(5 * SECOND) };
-    machine.scheduler.set_policies(BTreeMap::from([(a.key, policy)]));
+    let policy = EvictionPolicy { pinned: false, idle_timeout: Some(5 * SECOND) };
+    machine.scheduler.set_policy(a.id, policy);
     for _ in 0..3 {
         machine.serve(generation(a, &[1], 1));
         machine.run_for(4 * SECOND);
     }
     assert_eq!(machine.unloads, []);
     machine.run_for(SECOND);
-    assert_eq!(machine.unloads, [(a.key, Reason::TimedOut)]);
+    assert_eq!(machine.unloads, [(a.id, UnloadReason::TimedOut)]);
 }
 
 #[test]
@@ -156,8 +153,8 @@ fn prompts_that_arrive_together_share_their_prefill() {
         machine.submit(generation(model(1, 600), &[prompt(0, 200), vec![question]].concat(), 1))
     });
     machine.run_until_idle();
-    assert_eq!(machine.scheduler.counters().prefilled_tokens, 204);
-    assert_eq!(machine.scheduler.counters().cached_tokens, 600);
+    assert_eq!(machine.scheduler.snapshot().counters.prefilled_tokens, 204);
+    assert_eq!(machine.scheduler.snapshot().counters.cached_tokens, 600);
     assert_eq!(ids.map(|id| machine.ended[&id].1.cached_tokens), [0, 200, 200, 200]);
 }
 
@@ -176,10 +173,10 @@ fn models_share_the_compute_by_time() {
     let mut machine = Machine::new(config(100_000));
     machine.submit(generation(model(1, 600), &prompt(0, 20_000), 1));
     machine.run_for(10 * SECOND);
-    let before = machine.scheduler.counters().prefilled_tokens;
+    let before = machine.scheduler.snapshot().counters.prefilled_tokens;
     machine.submit(generation(model(2, 600), &[1], 5000));
     machine.run_for(10 * SECOND);
-    let beside = machine.scheduler.counters().prefilled_tokens - before;
+    let beside = machine.scheduler.snapshot().counters.prefilled_tokens - before;
     assert!((0.45..0.6).contains(&(beside as f64 / before as f64)), "{beside} after {before}");
 }
 
@@ -194,14 +191,33 @@ fn a_hungry_plugin_runs_alone_and_holds_up_no_plain_request() {
 }
 
 #[test]
-fn a_prompt_is_rendered_while_replies_hold_all_the_room() {
+fn a_prompt_is_rendered_while_replies_hold_all_the_memory() {
     let mut machine = Machine::new(config(1000));
     for _ in 0..2 {
         machine.submit(JobSpec { plugin_bytes: 250, ..generation(model(1, 100), &[1], 640) });
     }
     machine.run_for(SECOND);
-    let errands = [(); 2].map(|()| machine.submit(JobSpec { plugin_bytes: 100, ..JobSpec::default() }));
-    assert_eq!(errands.map(|id| machine.live[&id].granted_at), [Some(SECOND), None]);
+    let renders = [(); 2].map(|()| machine.submit(JobSpec { plugin_bytes: 100, ..JobSpec::default() }));
+    assert_eq!(renders.map(|id| machine.live[&id].granted_at), [Some(SECOND), None]);
     machine.run_until_idle();
-    assert_eq!(granted_at(&machine, errands[1]), SECOND);
+    assert_eq!(granted_at(&machine, renders[1]), SECOND);
+}
+
+#[test]
+fn a_sequence_that_nobody_reads_makes_way_and_resumes_when_it_is_read() {
+    let mut machine = Machine::new(Config { max_batch_size: 1, ..config(1000) });
+    let slow = Behaviour { delay: 10 * SECOND, ..Behaviour::default() };
+    let unread = machine.submit_with(generation(model(1, 100), &[1], 3), slow);
+    machine.run_for(11 * SECOND);
+    machine.scheduler.set_stalled(unread, true);
+    machine.run_for(SECOND);
+    assert_eq!(machine.scheduler.snapshot().suspended_jobs, 0, "nothing is waiting yet");
+
+    let other = machine.submit(generation(model(1, 100), &[2], 1));
+    machine.run_for(60 * SECOND);
+    assert_eq!(granted_at(&machine, other), 12 * SECOND);
+    assert_eq!(machine.scheduler.snapshot().suspended_jobs, 1);
+    machine.scheduler.set_stalled(unread, false);
+    machine.run_until_idle();
+    assert_eq!(machine.ended[&unread].0, End::Done);
 }

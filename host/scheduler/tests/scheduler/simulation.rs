@@ -2,7 +2,6 @@
 //!
 //! `SEEDS=5000..6000` runs other seeds.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bulkhead_scheduler::*;
@@ -17,28 +16,33 @@ const STORM: Duration = Duration::from_secs(30);
 const CALM: Duration = Duration::from_secs(60);
 
 #[test]
-fn the_books_balance_and_nobody_starves() {
+fn the_ledger_balances_and_nobody_starves() {
     let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
     let (from, to) = seeds.split_once("..").unwrap();
     let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
+    let (mut refilled_state_slots, mut truncations) = (0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut world = World::new(seed);
         world.storm();
         world.calm();
-        preemptions += world.machine.scheduler.counters().preemptions;
+        preemptions += world.machine.scheduler.snapshot().counters.preemptions;
+        refilled_state_slots += world.machine.refilled_state_slots;
+        truncations += world.machine.ended.values().filter(|(end, _)| *end == End::Truncated).count();
         swaps += world.machine.swaps;
         gpu_failures += world.machine.gpu_failures;
         steps_at_once = steps_at_once.max(world.machine.most_steps_at_once);
     }
     assert!(preemptions > 0 && swaps > 0 && gpu_failures > 0, "the budgets were not tight");
+    assert!(refilled_state_slots > 0, "no sequence lost its state slot");
+    assert!(truncations > 0, "no open-ended sequence outgrew its budget");
     assert!(steps_at_once > 1, "devices never ran at the same time");
 }
 
 struct World {
     rng: StdRng,
     config: Config,
-    models: Vec<Need>,
+    models: Vec<ResidentSpec>,
     machine: Machine,
 }
 
@@ -67,7 +71,7 @@ impl World {
 
     fn storm(&mut self) {
         while self.machine.now < STORM {
-            let key = self.models.choose(&mut self.rng).unwrap().key;
+            let key = self.models.choose(&mut self.rng).unwrap().id;
             match self.rng.random_range(0..100) {
                 0..45 if self.machine.live.len() < 3 * CLIENTS => {
                     let delay = Duration::from_millis(*[0, 0, 5, 250].choose(&mut self.rng).unwrap());
@@ -84,9 +88,8 @@ impl World {
                 60..63 => {
                     let pinned = self.rng.random_bool(0.4);
                     let idle_timeout = Some(Duration::from_millis(100)).filter(|_| !pinned);
-                    self.machine
-                        .scheduler
-                        .set_policies(BTreeMap::from([(key, Policy { pinned, idle_timeout })]));
+                    self.clear_policies();
+                    self.machine.scheduler.set_policy(key, EvictionPolicy { pinned, idle_timeout });
                 }
                 63..66 => {
                     let gpus = self.config.devices.iter().filter(|&(&id, _)| id != DeviceId::HOST);
@@ -94,6 +97,15 @@ impl World {
                     self.machine.taken_bytes = taken.collect();
                 }
                 66..69 => self.machine.free_the_gpus(),
+                // A client stops reading, or reads again.
+                69..77 => {
+                    let is_running =
+                        |request: &Request| request.spec.sequence.is_some() && request.granted_at.is_some();
+                    let running = self.machine.live.iter().filter(|(_, request)| is_running(request));
+                    if let Some((&id, _)) = running.choose(&mut self.rng) {
+                        self.machine.scheduler.set_stalled(id, self.rng.random_bool(0.5));
+                    }
+                }
                 _ => {}
             }
             self.machine.settle();
@@ -104,11 +116,18 @@ impl World {
         for id in slow.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.machine.end(id, End::Cancelled);
         }
-        self.machine.scheduler.set_policies(BTreeMap::new());
-        self.machine.taken_bytes = Bytes::default();
+        self.machine.live.keys().for_each(|&id| self.machine.scheduler.set_stalled(id, false));
+        self.clear_policies();
+        self.machine.taken_bytes = DeviceBytes::default();
         // A shrinking may still be waiting for its step to end.
         self.machine.run_for(LOAD_TIME);
         self.machine.free_the_gpus();
+    }
+
+    fn clear_policies(&mut self) {
+        self.models
+            .iter()
+            .for_each(|model| self.machine.scheduler.set_policy(model.id, EvictionPolicy::default()));
     }
 
     /// Clients keep the queue full, so a request that can be passed over for ever will be.
@@ -131,12 +150,14 @@ impl World {
         self.machine.run_until_idle();
 
         for (id, (end, request)) in self.machine.ended.range(first_calm..) {
-            let spec = &request.spec;
-            let pages =
-                spec.sequence.as_ref().map_or(0, |sequence| sequence.max_tokens.div_ceil(PAGE_TOKENS));
-            let room = self.machine.scheduler.room(spec, |_| true);
-            let fits = room.is_ok_and(|room| pages as u64 * PAGE_BYTES <= room[spec.needs[0].device()]);
-            assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
+            let fits = self.fits_alone(&request.spec);
+            let is_open_ended = request.spec.sequence.as_ref().is_some_and(|sequence| sequence.is_open_ended);
+            if is_open_ended {
+                // Its last token needs no page, so one that does not quite fit may be done all the same.
+                assert!(*end == End::Done || !fits || request.was_deadlocked, "{id:?} ended as {end:?}");
+            } else {
+                assert_eq!(*end == End::Done, fits, "{id:?} ended as {end:?}");
+            }
         }
         for key in self.machine.loads.clone() {
             self.machine.scheduler.unload(key, self.machine.now);
@@ -144,11 +165,26 @@ impl World {
         self.machine.settle();
         let used =
             self.machine.devices().into_iter().map(|id| (id, self.machine.scheduler.memory(id).used()));
-        assert_eq!(used.collect::<Bytes>(), DeviceId::HOST.bytes(self.config.reserved_bytes));
+        assert_eq!(used.collect::<DeviceBytes>(), DeviceId::HOST.bytes(self.config.reserved_bytes));
+    }
+
+    fn fits_alone(&self, spec: &JobSpec) -> bool {
+        let mut needed_bytes = DeviceBytes::default();
+        if let Some(sequence) = &spec.sequence {
+            let pages = (sequence.max_tokens - sequence.encoder_tokens).div_ceil(PAGE_TOKENS) as u64;
+            needed_bytes +=
+                spec.residents[0].device().bytes(pages * PAGE_BYTES + sequence.state_slot_bytes.unwrap_or(0));
+            needed_bytes += DeviceId::HOST.bytes(sequence.output_token_bytes)
+                * (sequence.max_tokens - sequence.prompt.len());
+        }
+        let available =
+            self.machine.scheduler.available_bytes(JobSpec { sequence: None, ..spec.clone() }, |_| true);
+        available
+            .is_ok_and(|bytes| self.machine.devices().into_iter().all(|id| needed_bytes[id] <= bytes[id]))
     }
 
     /// For the oldest waiter: a victim's load and turn, all the requests that exist run one after
-    /// another, and its own load. Parked requests may pay for a load after each `drain_limit` of that.
+    /// another, and its own load. Suspended requests may pay for a load after each `drain_limit` of that.
     fn bound(&self) -> Duration {
         let prefill = STEP_TIME * MAX_PROMPT_TOKENS.div_ceil(PREFILL_TOKENS) as u32;
         let request = prefill
@@ -175,22 +211,37 @@ impl World {
         match rng.random_range(0..10) {
             0 => spec.sequence = None,
             1 | 2 => spec = JobSpec::default(),
-            // As for a model with an encoder.
+            // A model with an encoder, whose state slot grows with its input.
             3 => {
-                spec.sequence = spec.sequence.map(|spec| SequenceSpec {
-                    is_private: true,
-                    input_tokens: length - 1,
-                    ..spec
+                spec = with_sequence(spec, |sequence| {
+                    (sequence.encoder_tokens, sequence.state_slot_bytes) = (length - 1, Some(length as u64));
                 })
             }
+            // A model with recurrent layers, whose state slots are all alike.
+            4 => spec = with_sequence(spec, |sequence| sequence.state_slot_bytes = Some(20)),
             _ => {}
         }
-        spec.needs.push(need(10 + index as u8 / 2, Kind::Tokenizer, 30));
+        if let Some(sequence) = &mut spec.sequence {
+            sequence.is_open_ended = rng.random_bool(0.4);
+            sequence.output_token_bytes = rng.random_range(0..2);
+        }
+        let tokenizer = resident(10 + index as u8 / 2, ResidentKind::Tokenizer, 30);
+        spec.residents.push(tokenizer);
         if rng.random_bool(0.3) {
-            spec.needs.push(need(rng.random_range(20..23), Kind::Image, 15));
+            spec.residents.push(resident(rng.random_range(20..23), ResidentKind::Image, 15));
             spec.plugin_bytes = *[10, 40, 40, 300].choose(rng).unwrap();
         }
         let forced_tokens = *[0, 0, 0, 6].choose(rng).unwrap();
-        self.machine.submit_with(spec, Habits { delay, forced_tokens, scores: rng.random_bool(0.2) })
+        // A chat first loads its tokenizer, then runs a template, and then tokenizes.
+        let tokenizing = JobSpec { residents: vec![tokenizer], ..JobSpec::default() };
+        let rendering = JobSpec {
+            residents: vec![tokenizer, resident(23, ResidentKind::Image, 15)],
+            plugin_bytes: 10,
+            ..JobSpec::default()
+        };
+        let is_chat = spec.sequence.is_some() && rng.random_bool(0.3);
+        let stages = if is_chat { vec![tokenizing.clone(), rendering, tokenizing, spec] } else { vec![spec] };
+        self.machine
+            .submit_stages(stages, Behaviour { delay, forced_tokens, wants_all_logits: rng.random_bool(0.2) })
     }
 }

@@ -1,0 +1,222 @@
+//! A device's compute thread: plan a step, run it, sample its tokens, and plan the next.
+//!
+//! The thread never waits for a request. Filters and text belong to each request's own task, so no
+//! plugin code runs here.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_model::{LogitsBatch, Model, Sampled};
+use bulkhead_sandbox::Sandbox;
+use bulkhead_scheduler::{DeviceId, Step, Time};
+
+use super::EngineCore;
+use super::load::Failure;
+use super::sampler::{Outbox, RowUse, Sampler};
+use super::state::State;
+use crate::error::Error;
+
+/// One for each chunk of a step. They are boxed because they move at every step.
+type Samplers = Vec<Box<Sampler>>;
+
+/// A step, with all that running it outside the lock needs.
+struct PlannedStep {
+    step: Step,
+    model: Arc<Model>,
+    samplers: Samplers,
+    /// Whether the thread had to sleep until there was work.
+    was_idle: bool,
+}
+
+/// What became of a row of logits.
+enum RowOutcome {
+    Sampled(RowUse, Sampled),
+    Saved,
+}
+
+impl EngineCore {
+    /// The body of a compute thread. It returns when the engine stops.
+    pub(super) fn run_steps(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) {
+        let stopwatch = &self.watchdog.devices[&device].step;
+        let (mut ended, mut outbox) = (self.now(), Outbox::default());
+        while let Some(PlannedStep { step, model, mut samplers, was_idle }) =
+            self.next_step(device, sandbox, &mut outbox)
+        {
+            // Waking a whole batch's tasks takes a while, so on a GPU it is put off until this pass has
+            // been queued, and overlaps the GPU's work. The callback for the logits marks that moment.
+            if device == DeviceId::HOST || step.chunks.iter().all(|chunk| chunk.logits == 0) {
+                outbox.flush();
+            }
+            self.reclaimers[&device].reclaim();
+
+            let started = self.now();
+            let gap = if was_idle { Duration::ZERO } else { started - ended };
+            stopwatch.start(started);
+            let result = forward_and_sample(model, &step, &mut samplers, &mut outbox);
+            outbox.flush();
+            stopwatch.stop();
+            ended = self.now();
+
+            let result = match result {
+                Ok(()) => Ok(ended - started),
+                Err(Failure::Other(error)) => {
+                    self.check_gpu(device);
+                    Err(error)
+                }
+                Err(Failure::GpuFull) => {
+                    let available_bytes = self.measure_gpu_budget(device);
+                    _ = self.update(|state, now| {
+                        state.note_gpu_full(device, available_bytes, now);
+                        state.retry_step(&step, samplers, available_bytes, now);
+                    });
+                    continue;
+                }
+            };
+            _ = self.update_locked(&mut self.state.lock(), |state, now| {
+                state.device(device).steps.add(ended - started, gap);
+                state.complete_step(&step, samplers, result, &mut outbox, now);
+            });
+        }
+    }
+
+    /// Sleeps until the device has a step to run. `None` once the engine has stopped.
+    fn next_step(
+        self: &Arc<Self>,
+        device: DeviceId,
+        sandbox: &Sandbox,
+        outbox: &mut Outbox,
+    ) -> Option<PlannedStep> {
+        let mut state = self.state.lock();
+        let mut was_idle = false;
+        loop {
+            let plan = |state: &mut State, _| {
+                self.watchdog.check_device(device).ok().and_then(|()| state.plan_step(device))
+            };
+            let planned = self.update_locked(&mut state, plan).ok()?;
+            // A pass on a GPU leaves the cores free, so slow plugins need not make way for it.
+            if device == DeviceId::HOST {
+                sandbox.set_contended(planned.is_some());
+            }
+            if let Some(planned) = planned {
+                return Some(PlannedStep { was_idle, ..planned });
+            }
+            was_idle = true;
+            outbox.flush();
+            let sleep = state.scheduler.deadline().map_or(Duration::MAX, |at| at.saturating_sub(self.now()));
+            self.has_work.wait_for(&mut state, sleep);
+        }
+    }
+}
+
+/// Takes the model by value, so that the step has let go of it by the time that it can be unloaded.
+fn forward_and_sample(
+    model: Arc<Model>,
+    step: &Step,
+    samplers: &mut [Box<Sampler>],
+    outbox: &mut Outbox,
+) -> Result<(), Failure> {
+    let chunks = step.chunks.iter().map(|chunk| bulkhead_model::Chunk {
+        tokens: &chunk.tokens,
+        position: chunk.position,
+        pages: &chunk.block_table,
+        state_slot: chunk.state_slot,
+        logits: chunk.logits,
+        encoder_input: &chunk.encoder_input,
+    });
+    let mut outcomes = Vec::with_capacity(samplers.len());
+    let mut on_logits = |batch: &mut LogitsBatch<'_>| {
+        outbox.flush();
+        sample(batch, samplers, &mut outcomes)
+    };
+    let pass = || model.step(&chunks.collect::<Vec<_>>(), &mut on_logits);
+    catch_unwind(AssertUnwindSafe(pass)).map_err(|_| Error::internal("the forward pass panicked"))??;
+
+    // A step that fails may be run again, so nothing is recorded until the whole of it has succeeded.
+    for (chunk, outcome) in outcomes {
+        match outcome {
+            RowOutcome::Sampled(row_use, sampled) => samplers[chunk].record(row_use, sampled),
+            RowOutcome::Saved => samplers[chunk].record_saved_logits(),
+        }
+    }
+    Ok(())
+}
+
+/// Samples a batch of rows at once, and adds each row's outcome with the index of its chunk.
+fn sample(
+    batch: &mut LogitsBatch<'_>,
+    samplers: &mut [Box<Sampler>],
+    outcomes: &mut Vec<(usize, RowOutcome)>,
+) -> Result<(), bulkhead_model::Error> {
+    // On a GPU the pass has only been queued, so filters that are late still have until it ends.
+    if !batch.rows().iter().all(|row| samplers[row.chunk].poll_filters()) {
+        batch.wait()?;
+        batch.rows().iter().for_each(|row| _ = samplers[row.chunk].poll_filters());
+    }
+    let rows: Vec<_> =
+        batch.rows().iter().map(|row| (row.chunk, samplers[row.chunk].row_use(row.position))).collect();
+    for (row, &(chunk, _)) in rows.iter().enumerate().filter(|(_, (_, row_use))| *row_use == RowUse::Save) {
+        batch.keep(row, &mut samplers[chunk].saved_logits)?;
+        outcomes.push((chunk, RowOutcome::Saved));
+    }
+    let requests = rows.iter().enumerate();
+    let requests: Vec<_> = requests
+        .filter_map(|(row, &(chunk, row_use))| Some((row, samplers[chunk].request(row_use)?)))
+        .collect();
+    if !requests.is_empty() {
+        for ((row, _), sampled) in requests.iter().zip(batch.sample(&requests)?) {
+            let (chunk, row_use) = rows[*row];
+            outcomes.push((chunk, RowOutcome::Sampled(row_use, sampled)));
+        }
+    }
+    Ok(())
+}
+
+impl State {
+    fn plan_step(&mut self, device: DeviceId) -> Option<PlannedStep> {
+        let step = self.scheduler.plan(device)?;
+        let take =
+            |job| self.job(job).sampler.take().expect("a sequence is resumed together with its sampler");
+        let samplers = step.chunks.iter().map(|chunk| chunk.job).map(take).collect();
+        Some(PlannedStep { model: self.model(step.model).clone(), step, samplers, was_idle: false })
+    }
+
+    fn retry_step(&mut self, step: &Step, samplers: Samplers, available_bytes: u64, now: Time) {
+        for (chunk, sampler) in step.chunks.iter().zip(samplers) {
+            if let Some(job) = self.live_job(chunk.job) {
+                job.sampler = Some(sampler);
+            }
+        }
+        self.scheduler.retry_step(step, available_bytes, now);
+    }
+
+    /// Passes each sequence's token on, and readies the sequences that go straight on to the next step.
+    fn complete_step(
+        &mut self,
+        step: &Step,
+        samplers: Samplers,
+        result: Result<Duration, Error>,
+        outbox: &mut Outbox,
+        now: Time,
+    ) {
+        self.scheduler.complete(step, result.as_ref().ok().copied(), now);
+        if let Err(error) = &result {
+            tracing::error!("a step of {} sequences failed: {error}", samplers.len());
+        }
+        let is_alone = matches!(&step.chunks[..], [only] if self.scheduler.is_alone_on_its_device(only.job));
+        for (chunk, mut sampler) in step.chunks.iter().zip(samplers) {
+            let Some(job) = self.live_job(chunk.job) else { continue };
+            sampler.cached_tokens = chunk.cached_tokens;
+            match &result {
+                Err(error) => job.fail(error.clone()),
+                Ok(_) if !chunk.is_last => job.sampler = Some(sampler),
+                Ok(_) => {
+                    let events = job.events.as_ref().expect("a sequence that has not failed has a task");
+                    if let Some(sampler) = sampler.report(is_alone, events, outbox) {
+                        self.resume(chunk.job, sampler);
+                    }
+                }
+            }
+        }
+    }
+}

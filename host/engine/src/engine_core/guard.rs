@@ -1,0 +1,173 @@
+//! The one owner of all that a request holds, so that every way of ending frees it alike.
+
+use std::sync::Arc;
+
+use bulkhead_sandbox::{Image, Prepared};
+use bulkhead_scheduler::{DeviceId, JobId, JobSpec, ResidentId, Time};
+use bulkhead_tokenizer::Tokenizer;
+use tokio::sync::{mpsc, oneshot};
+
+use super::EngineCore;
+use super::load::{Loaded, ResourceRequest};
+use super::sampler::{Sampler, SamplerEvent};
+use super::state::{Granted, JobState};
+use super::watchdog::stopped;
+use crate::error::Error;
+use crate::inspect::ModelInfo;
+use crate::tokenizer::LoadedTokenizer;
+
+/// A request's place in the queue, its leases and its memory, from routing to its end.
+///
+/// Whatever is made from the guard, such as a plugin instance, must be dropped before the guard is,
+/// and before it next acquires.
+pub(crate) struct JobGuard {
+    core: Arc<EngineCore>,
+    arrival: Time,
+    /// Before `job`, so that the guard has let go of these by the time that they can be evicted.
+    granted: Granted,
+    /// `None` until the guard first acquires something.
+    job: Option<Arc<Job>>,
+}
+
+/// Finishes the scheduler's job when it is dropped.
+struct Job {
+    core: Arc<EngineCore>,
+    id: JobId,
+}
+
+/// A guard's tokenizer for a blocking thread. That thread goes on if the request is cancelled, and
+/// the tokenizer stays charged until it is done.
+pub(crate) struct TokenizerLease {
+    tokenizer: Arc<Tokenizer>,
+    _job: Option<Arc<Job>>,
+}
+
+impl JobGuard {
+    /// A guard that holds nothing yet. It queues behind the guards that were made before it.
+    pub fn new(core: &Arc<EngineCore>) -> Self {
+        Self { core: core.clone(), arrival: core.now(), granted: Granted::new(), job: None }
+    }
+
+    /// Exchanges what the guard holds for `request`, and waits until all of that is charged and loaded.
+    /// A tokenizer that the guard holds and `request` needs too stays leased meanwhile.
+    pub async fn acquire(&mut self, mut request: ResourceRequest) -> Result<(), Error> {
+        let (residents, spec) = request.specs(self.arrival);
+        let spec = JobSpec { sequence: request.sequence.take(), ..spec };
+        drop(request);
+        let (on_grant, granted) = oneshot::channel();
+        self.submit(spec, JobState::new(residents, on_grant))?;
+        self.granted = granted.await.map_err(|_| stopped())??;
+
+        // The request is about to allocate, perhaps in memory that was evicted for it a moment ago.
+        let reclaimer = self.core.reclaimers[&DeviceId::HOST].clone();
+        if !reclaimer.is_idle() {
+            tokio::task::spawn_blocking(move || reclaimer.reclaim()).await?;
+        }
+        Ok(())
+    }
+
+    /// Holds a model's tokenizer and nothing else. If the guard has the tokenizer, this does not queue.
+    pub async fn acquire_tokenizer(&mut self, model: &Arc<ModelInfo>) -> Result<(), Error> {
+        self.acquire(ResourceRequest { tokenizer: Some(model.clone()), ..ResourceRequest::default() }).await
+    }
+
+    /// Gives back all that the guard holds. It keeps its place in the queue.
+    pub async fn release(&mut self) -> Result<(), Error> {
+        if self.job.is_some() { self.acquire(ResourceRequest::default()).await } else { Ok(()) }
+    }
+
+    fn submit(&mut self, spec: JobSpec, job: JobState) -> Result<(), Error> {
+        self.granted.clear();
+        let id = self.job.as_ref().map(|job| job.id);
+        let (id, _previous_stage) = self.core.update(|state, now| {
+            spec.residents
+                .iter()
+                .try_for_each(|resident| self.core.watchdog.check_device(resident.device()))?;
+            let id = match id {
+                Some(id) => {
+                    state.scheduler.resubmit(id, spec, now);
+                    id
+                }
+                None => state.scheduler.submit(spec),
+            };
+            Ok::<_, Error>((id, state.jobs.insert(id, job)))
+        })??;
+        self.job.get_or_insert_with(|| Arc::new(Job { core: self.core.clone(), id }));
+        Ok(())
+    }
+
+    pub fn tokenizer(&self) -> &LoadedTokenizer {
+        let mut tokenizers = self.granted.values().filter_map(|loaded| match loaded {
+            Loaded::Tokenizer(tokenizer) => Some(tokenizer),
+            _ => None,
+        });
+        tokenizers.next().expect("the guard has acquired a tokenizer")
+    }
+
+    pub fn lease_tokenizer(&self) -> TokenizerLease {
+        TokenizerLease { tokenizer: self.tokenizer().host.clone(), _job: self.job.clone() }
+    }
+
+    pub fn image(&self, plugin: &Prepared) -> &Image {
+        match &self.granted[&ResidentId(plugin.key())] {
+            Loaded::Image(image) => image,
+            _ => unreachable!("residents of different kinds have different ids"),
+        }
+    }
+
+    /// Says whether the sequence's reply cannot be delivered because nobody reads it. While that is so,
+    /// the sequence gives up its model and its KV as soon as another job is waiting.
+    pub fn set_stalled(&self, is_stalled: bool) -> Result<(), Error> {
+        self.core.update(|state, _| {
+            if state.live_job(self.id()).is_some() {
+                state.scheduler.set_stalled(self.id(), is_stalled);
+            }
+        })
+    }
+
+    /// Says where the events of the guard's sequence go.
+    pub(super) fn send_events_to(&self, events: mpsc::Sender<SamplerEvent>) -> Result<(), Error> {
+        self.core.update(|state, _| {
+            if let Some(job) = state.live_job(self.id()) {
+                job.events = Some(events);
+            }
+        })
+    }
+
+    /// Hands a sampler to the core, which runs its sequence until it next has to pause.
+    pub(super) fn resume(&self, sampler: Box<Sampler>) -> Result<(), Error> {
+        self.core.update(|state, _| {
+            if let Some(failure) = &state.job(self.id()).failure {
+                return Err(failure.clone());
+            }
+            state.resume(self.id(), sampler);
+            Ok(())
+        })?
+    }
+
+    /// Why the core has given up on the guard's sequence.
+    pub(super) fn failure(&self) -> Error {
+        let failure = self.core.read(|state| state.jobs.get(&self.id())?.failure.clone());
+        failure.ok().flatten().unwrap_or_else(stopped)
+    }
+
+    fn id(&self) -> JobId {
+        self.job.as_ref().expect("the guard has acquired a sequence").id
+    }
+}
+
+impl TokenizerLease {
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // The job's state is returned from the closure so that it is dropped outside the lock.
+        let _state = self.core.update(|state, now| {
+            state.scheduler.finish(self.id, now);
+            state.jobs.remove(&self.id)
+        });
+    }
+}

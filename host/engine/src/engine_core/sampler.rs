@@ -1,0 +1,279 @@
+//! All that choosing a sequence's next token needs, so that it can be done inside the step.
+//!
+//! A [`Sampler`] has one owner at a time. While its sequence runs, that is the core, which samples a
+//! token in each step, sends it to the request's task and goes straight on to the next step. When
+//! the sequence cannot go on, because a mask is late or the task has fallen behind, the sampler is
+//! sent to the task, which hands it back when it is ready.
+
+use bulkhead_model::{Choice, Logits, Logprobs, SampleRequest, Sampled, Sampling, Token};
+use bulkhead_sandbox::Constraint;
+use tokio::sync::mpsc;
+
+use crate::error::Error;
+
+/// What stays the same for the whole of a sequence.
+pub(crate) struct SamplerSpec {
+    pub sampling: Sampling,
+    /// With the prompt.
+    pub max_tokens: usize,
+    pub end_tokens: Vec<Token>,
+    pub vocabulary_len: usize,
+    /// If so, the model's sequence has a start token between the prompt and the output. The sampler's
+    /// tokens do not, so the model's positions are one higher than the sampler's indices.
+    pub has_encoder: bool,
+    /// If so, each token waits for a [`FilterOutput`].
+    pub has_filters: bool,
+    /// How many alternatives each token's log-probabilities list. `None` if none are wanted at all.
+    pub top_logprobs: Option<usize>,
+    pub prompt_logprobs: bool,
+}
+
+/// What the filters have decided since the last token was sampled.
+pub(super) struct FilterOutput {
+    /// The tokens that they left no choice about.
+    pub forced: Vec<Token>,
+    pub then: NextToken,
+}
+
+/// What to do with the logits after the last token.
+pub(super) enum NextToken {
+    /// The filters have not answered yet.
+    Pending,
+    Sample(Constraint),
+    /// The reply is complete, and only log-probabilities are still to be computed.
+    None,
+}
+
+/// What the model has added since the last output.
+pub(crate) struct SamplerOutput {
+    /// `None` if no token was asked for, or if no token was allowed.
+    pub token: Option<Token>,
+    /// For the tokens that had none yet, in order, up to and including `token`.
+    pub logprobs: Vec<Logprobs>,
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// Whether `token` is the last that there is memory for.
+    pub is_truncated: bool,
+}
+
+/// From the core to the request's task.
+pub(super) struct SamplerEvent {
+    pub output: Option<SamplerOutput>,
+    /// The sequence does not run until the task hands this back.
+    pub paused: Option<Box<Sampler>>,
+}
+
+/// Holds the outputs of sequences that go straight on, until it is a good moment to wake their tasks.
+///
+/// It must be flushed before the next step is completed, so that each sequence's events stay in order.
+#[derive(Default)]
+pub(super) struct Outbox(Vec<(mpsc::Sender<SamplerEvent>, SamplerOutput)>);
+
+impl Outbox {
+    pub fn flush(&mut self) {
+        for (events, output) in self.0.drain(..) {
+            _ = events.try_send(SamplerEvent { output: Some(output), paused: None });
+        }
+    }
+}
+
+/// What one row of logits is used for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RowUse {
+    /// The log-probability of a token that is known already, from the prompt or from a filter.
+    Logprob(Token),
+    Sample,
+    /// The row is saved, to be sampled when its mask has come.
+    Save,
+    Nothing,
+}
+
+pub(super) struct Sampler {
+    spec: SamplerSpec,
+    tokens: Vec<Token>,
+    prompt_tokens: usize,
+    /// How many of `tokens` the scheduler has been given.
+    scheduled_tokens: usize,
+    /// How many of `tokens` have their log-probabilities, or need none.
+    tokens_with_logprobs: usize,
+    next: NextToken,
+    pub saved_logits: Logits,
+    /// The index of the token that `saved_logits` predict, while they wait for a late mask.
+    saved_for: Option<usize>,
+    /// A result of sampling that has not been passed on yet. It holds `None` if no token was allowed.
+    sampled: Option<Option<Token>>,
+    logprobs: Vec<Logprobs>,
+    pub cached_tokens: usize,
+    is_truncated: bool,
+    filter_outputs: mpsc::Receiver<FilterOutput>,
+}
+
+impl Sampler {
+    /// Also returns the task's end of the channel for the filters' outputs.
+    pub fn new(prompt: Vec<Token>, spec: SamplerSpec) -> (Box<Self>, mpsc::Sender<FilterOutput>) {
+        // The filters answer once for each sampled token, and the next token uses that answer up.
+        let (sender, filter_outputs) = mpsc::channel(1);
+        let sampler = Self {
+            prompt_tokens: prompt.len(),
+            scheduled_tokens: prompt.len(),
+            tokens_with_logprobs: if spec.prompt_logprobs { 1 } else { prompt.len() },
+            tokens: prompt,
+            next: spec.after_sampling(),
+            saved_logits: Logits::new(spec.vocabulary_len),
+            saved_for: None,
+            sampled: None,
+            logprobs: Vec::new(),
+            cached_tokens: 0,
+            is_truncated: false,
+            filter_outputs,
+            spec,
+        };
+        (Box::new(sampler), sender)
+    }
+
+    /// Takes in the filters' output if it has come. False if the sampler still waits for it.
+    pub fn poll_filters(&mut self) -> bool {
+        if let Ok(FilterOutput { forced, then }) = self.filter_outputs.try_recv() {
+            self.tokens.extend(forced);
+            self.next = then;
+        }
+        !matches!(self.next, NextToken::Pending)
+    }
+
+    /// Makes the next sampled token the last.
+    pub fn truncate(&mut self) {
+        self.is_truncated = true;
+    }
+
+    /// The tokens that the scheduler does not have yet, and the first position whose logits are wanted.
+    pub fn take_unscheduled(&mut self) -> (&[Token], usize) {
+        let logits_from = self.position_predicting(self.first_without_logprobs());
+        let scheduled_tokens = std::mem::replace(&mut self.scheduled_tokens, self.tokens.len());
+        (&self.tokens[scheduled_tokens..], logits_from)
+    }
+
+    /// What to do with the logits at this position of the model's sequence.
+    pub fn row_use(&self, position: usize) -> RowUse {
+        let index = position + 1 - usize::from(self.spec.has_encoder);
+        match (self.tokens.get(index), &self.next) {
+            (Some(&token), _) if index >= self.first_without_logprobs() => RowUse::Logprob(token),
+            (Some(_), _) | (None, NextToken::None) => RowUse::Nothing,
+            (None, NextToken::Sample(_)) => RowUse::Sample,
+            (None, NextToken::Pending) => RowUse::Save,
+        }
+    }
+
+    /// What to ask the back end to do with a row. `None` if there is nothing.
+    pub fn request(&self, row_use: RowUse) -> Option<SampleRequest<'_>> {
+        let choice = match (row_use, &self.next) {
+            (RowUse::Logprob(token), _) => Choice::Given(token),
+            (RowUse::Sample, NextToken::Sample(constraint)) => {
+                // As in `transformers`, repetition penalties do not count the tokens that an encoder read.
+                let encoder_tokens = if self.spec.has_encoder { self.prompt_tokens } else { 0 };
+                Choice::Draw {
+                    sampling: &self.spec.sampling,
+                    mask: constraint.mask(),
+                    bias: constraint.bias(),
+                    tokens: &self.tokens[encoder_tokens..],
+                    prompt_len: self.prompt_tokens - encoder_tokens,
+                }
+            }
+            _ => return None,
+        };
+        Some(SampleRequest {
+            vocabulary_len: self.spec.vocabulary_len,
+            choice,
+            top_logprobs: self.spec.top_logprobs,
+        })
+    }
+
+    /// Takes in the answer to a [`request`](Self::request).
+    pub fn record(&mut self, row_use: RowUse, Sampled { token, logprobs }: Sampled) {
+        self.tokens_with_logprobs += usize::from(logprobs.is_some());
+        self.logprobs.extend(logprobs);
+        if row_use == RowUse::Sample {
+            self.tokens.extend(token);
+            self.sampled = Some(token);
+            self.next = self.spec.after_sampling();
+        }
+    }
+
+    /// Notes that `saved_logits` now hold the row after the last token.
+    pub fn record_saved_logits(&mut self) {
+        self.saved_for = Some(self.tokens.len());
+    }
+
+    /// Does with the saved logits what the step would have done if the filters had been on time.
+    pub fn use_saved_logits(&mut self) -> Result<(), Error> {
+        let Some(index) = self.saved_for.take() else { return Ok(()) };
+        let row_use = self.row_use(self.position_predicting(index));
+        if let Some(SampleRequest { choice, top_logprobs, .. }) = self.request(row_use) {
+            let sampled = self.saved_logits.sample(choice, top_logprobs)?;
+            self.record(row_use, sampled);
+        }
+        Ok(())
+    }
+
+    /// What the task is waiting for, if it is ready.
+    pub fn take_output(&mut self) -> Option<SamplerOutput> {
+        let has_ended =
+            matches!(self.next, NextToken::None) && self.first_without_logprobs() == self.tokens.len();
+        let token = self.sampled.take().or(has_ended.then_some(None))?;
+        let logprobs = std::mem::take(&mut self.logprobs);
+        Some(SamplerOutput {
+            token,
+            logprobs,
+            cached_tokens: self.cached_tokens,
+            is_truncated: self.is_truncated,
+        })
+    }
+
+    /// Tells the task what a step has added to the end of the sequence. The sampler comes back if
+    /// the sequence should go straight on, and otherwise goes to the task.
+    ///
+    /// A sequence with filters pauses when it `is_alone` on its device. Its filters may force a run of
+    /// tokens, and then one pass can serve for the sampled token and the whole run. Beside other
+    /// sequences, pausing would mean missing a step, which costs more than it can save.
+    pub fn report(
+        mut self: Box<Self>,
+        is_alone: bool,
+        events: &mpsc::Sender<SamplerEvent>,
+        outbox: &mut Outbox,
+    ) -> Option<Box<Self>> {
+        let output = self.take_output();
+        let goes_on = match &output {
+            Some(SamplerOutput { token: Some(token), .. }) => {
+                let is_full = self.is_truncated || self.tokens.len() == self.spec.max_tokens;
+                // The last free place in the channel is kept for the event that pauses the sequence.
+                let task_is_behind = events.capacity() == 1;
+                let waits_for_filters = is_alone && self.spec.has_filters;
+                !(self.spec.end_tokens.contains(token) || is_full || task_is_behind || waits_for_filters)
+            }
+            Some(_) => false,
+            // Either the mask is late, or the filters have forced tokens that the model must now read.
+            None => self.saved_for.is_none(),
+        };
+        if !goes_on {
+            // Sending fails only if the task has gone, and then its guard is about to be dropped.
+            _ = events.try_send(SamplerEvent { output, paused: Some(self) });
+            return None;
+        }
+        outbox.0.extend(output.map(|output| (events.clone(), output)));
+        Some(self)
+    }
+
+    fn first_without_logprobs(&self) -> usize {
+        if self.spec.top_logprobs.is_some() { self.tokens_with_logprobs } else { self.tokens.len() }
+    }
+
+    /// The position in the model's sequence whose logits predict the token at this index.
+    fn position_predicting(&self, index: usize) -> usize {
+        index - 1 + usize::from(self.spec.has_encoder)
+    }
+}
+
+impl SamplerSpec {
+    fn after_sampling(&self) -> NextToken {
+        if self.has_filters { NextToken::Pending } else { NextToken::Sample(Constraint::default()) }
+    }
+}

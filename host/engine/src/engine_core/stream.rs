@@ -1,0 +1,84 @@
+//! The task's end of a running sequence.
+
+use bulkhead_model::Token;
+use bulkhead_sandbox::Constraint;
+use tokio::sync::mpsc;
+
+use super::guard::JobGuard;
+use super::sampler::{FilterOutput, NextToken, Sampler, SamplerEvent, SamplerOutput, SamplerSpec};
+use crate::error::Error;
+
+/// How many tokens a sequence may get ahead of its task before it pauses.
+const MAX_UNREAD_EVENTS: usize = 32;
+
+/// Yields a sequence's tokens. Nothing runs until the first is asked for.
+pub(crate) struct TokenStream {
+    /// `None` while the core has the sampler.
+    paused: Option<Box<Sampler>>,
+    has_filters: bool,
+    filter_outputs: mpsc::Sender<FilterOutput>,
+    events: mpsc::Receiver<SamplerEvent>,
+}
+
+impl TokenStream {
+    pub fn new(guard: &JobGuard, prompt: Vec<Token>, spec: SamplerSpec) -> Result<Self, Error> {
+        let has_filters = spec.has_filters;
+        let (sampler, filter_outputs) = Sampler::new(prompt, spec);
+        let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
+        guard.send_events_to(sender)?;
+        Ok(Self { paused: Some(sampler), has_filters, filter_outputs, events })
+    }
+
+    /// The next token, sampled under `constraint` after the `forced` tokens. A sequence without
+    /// filters has neither, and its token may have been sampled already.
+    pub async fn next_token(
+        &mut self,
+        guard: &JobGuard,
+        forced: &[Token],
+        constraint: Constraint,
+    ) -> Result<SamplerOutput, Error> {
+        if self.has_filters {
+            self.send_filter_output(forced, NextToken::Sample(constraint));
+        }
+        self.next_output(guard).await
+    }
+
+    /// Ends the sequence after the `forced` tokens, and returns the log-probabilities that are missing.
+    pub async fn remaining_logprobs(
+        &mut self,
+        guard: &JobGuard,
+        forced: &[Token],
+    ) -> Result<SamplerOutput, Error> {
+        self.send_filter_output(forced, NextToken::None);
+        self.next_output(guard).await
+    }
+
+    /// Lets a paused sequence run its next pass, even if the filters have not answered yet.
+    pub fn resume(&mut self, guard: &JobGuard) -> Result<(), Error> {
+        self.paused.take().map_or(Ok(()), |sampler| guard.resume(sampler))
+    }
+
+    fn send_filter_output(&self, forced: &[Token], then: NextToken) {
+        // This fails only if the sequence has failed, which `next_output` then reports.
+        _ = self.filter_outputs.try_send(FilterOutput { forced: forced.to_vec(), then });
+    }
+
+    async fn next_output(&mut self, guard: &JobGuard) -> Result<SamplerOutput, Error> {
+        loop {
+            if let Some(sampler) = &mut self.paused {
+                sampler.poll_filters();
+                sampler.use_saved_logits()?;
+                if let Some(output) = sampler.take_output() {
+                    return Ok(output);
+                }
+            }
+            self.resume(guard)?;
+            // The core closes the channel of a sequence that fails.
+            let SamplerEvent { output, paused } = self.events.recv().await.ok_or_else(|| guard.failure())?;
+            self.paused = paused;
+            if let Some(output) = output {
+                return Ok(output);
+            }
+        }
+    }
+}

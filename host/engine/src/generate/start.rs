@@ -1,0 +1,99 @@
+//! Takes a request from its arrival to its first step. All of this runs in the caller's future, so
+//! dropping that future cancels the request.
+
+use bulkhead_hub::Files;
+
+use super::output::Generation;
+use super::plan::Plan;
+use super::prompt::RenderedPrompt;
+use super::route::RoutedRequest;
+use super::task::GenerationTask;
+use crate::engine::Engine;
+use crate::engine_core::JobGuard;
+use crate::error::{Error, ErrorKind};
+use crate::inspect::ModelInfo;
+use crate::request::Request;
+
+/// Why one of a router's choices did not serve a request.
+enum NotServed {
+    /// The fault lies with that model, or the request is too large for it. Another model may do.
+    ByThisModel(Error),
+    /// The request would fail in the same way on any model.
+    AtAll(Error),
+}
+
+impl Engine {
+    /// Queues a request, and returns when it has its memory, its model and its filters.
+    pub async fn generate(&self, request: Request) -> Result<Generation, Error> {
+        request.validate(&self.0.config.limits)?;
+        let _queue_slot = self.0.intake.enter()?;
+        let mut guard = JobGuard::new(&self.0.core);
+        let requested = self.0.registry.get(request.model.as_deref())?;
+        let (choices, router_usage) = self.route(&mut guard, &requested, &request).await?;
+
+        let mut first_error = None;
+        for served in &choices {
+            let routed = RoutedRequest { request: &request, requested: &requested, served };
+            match self.admit(&mut guard, &routed).await {
+                Ok(mut plan) => {
+                    plan.plugin_usage.splice(..0, router_usage);
+                    self.warm_builtins(&plan.model, guard.tokenizer());
+                    return GenerationTask::spawn(self.clone(), &request, plan, guard).await;
+                }
+                Err(NotServed::ByThisModel(error)) => _ = first_error.get_or_insert(error),
+                Err(NotServed::AtAll(error)) => return Err(error),
+            }
+        }
+        Err(first_error.unwrap_or_else(|| Error::internal("a request was routed nowhere")))
+    }
+
+    /// The prompt that [`generate`](Self::generate) would run, without loading any weights. For a
+    /// name that routes, it is that of the router's first choice whose files can be read.
+    pub async fn render(&self, request: &Request) -> Result<RenderedPrompt, Error> {
+        request.validate(&self.0.config.limits)?;
+        let _queue_slot = self.0.intake.enter()?;
+        let mut guard = JobGuard::new(&self.0.core);
+        let requested = self.0.registry.get(request.model.as_deref())?;
+        let (choices, _) = self.route(&mut guard, &requested, request).await?;
+
+        let mut first_error = None;
+        for served in &choices {
+            let routed = RoutedRequest { request, requested: &requested, served };
+            match self.0.registry.inspect(served, Files::Tokenizer).await {
+                Ok(model) => return self.show_prompt(&mut guard, &routed, &model).await,
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
+        }
+        Err(first_error.unwrap_or_else(|| Error::internal("a request was routed nowhere")))
+    }
+
+    /// Plans a request for one model, and waits until `guard` holds all that the plan needs.
+    async fn admit(&self, guard: &mut JobGuard, routed: &RoutedRequest<'_>) -> Result<Plan, NotServed> {
+        // Finding the model's files may take a long download, so nothing is held for an earlier choice.
+        guard.release().await.map_err(NotServed::AtAll)?;
+        let model =
+            self.0.registry.inspect(routed.served, Files::All).await.map_err(NotServed::ByThisModel)?;
+        let mut untried_gpus = gpu_count(&model).saturating_sub(1);
+        loop {
+            let (plan, resources) =
+                self.plan(guard, routed, &model).await.map_err(|error| match error.kind() {
+                    ErrorKind::DoesNotFit => NotServed::ByThisModel(error),
+                    _ => NotServed::AtAll(error),
+                })?;
+            let Err(error) = guard.acquire(resources).await else { return Ok(plan) };
+            match error.kind() {
+                // Only a failed allocation shows that another process has filled a GPU. The request
+                // that finds this out is planned again, for another GPU.
+                ErrorKind::Overloaded if untried_gpus > 0 => untried_gpus -= 1,
+                // Its weights turned out to be damaged, or another model was pinned meanwhile.
+                ErrorKind::Invalid | ErrorKind::DoesNotFit => return Err(NotServed::ByThisModel(error)),
+                _ => return Err(NotServed::AtAll(error)),
+            }
+            guard.release().await.map_err(NotServed::AtAll)?;
+        }
+    }
+}
+
+fn gpu_count(model: &ModelInfo) -> usize {
+    model.weights.as_ref().map_or(0, |weights| weights.gpu_count())
+}

@@ -1,0 +1,165 @@
+//! One request's task: ask the filters, take the next token from the model, pass it on.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bulkhead_sandbox::{Constraint, Ending};
+use tokio::sync::mpsc;
+use tokio::sync::mpsc::error::SendTimeoutError;
+
+use super::filters::Filters;
+use super::output::{Finish, FinishReason, Generation, PluginUsage, Update};
+use super::plan::Plan;
+use super::transcript::Transcript;
+use crate::engine::Engine;
+use crate::engine_core::{JobGuard, SamplerSpec, TokenStream};
+use crate::error::{Error, ErrorKind};
+use crate::request::Request;
+
+/// How long a paused sequence waits for its filters before it starts the next pass. If the filters
+/// force a run of tokens, one pass then serves for the whole run. Slower filters go on beside the pass.
+const FILTER_HEAD_START: Duration = Duration::from_millis(1);
+const MAX_UNREAD_UPDATES: usize = 64;
+/// A reply that is not read for the `stall` limit is ended. After this fraction of the limit, its
+/// sequence already makes way for any request that is waiting.
+const STALL_GRACE_DIVISOR: u32 = 100;
+
+pub(super) struct GenerationTask {
+    engine: Engine,
+    transcript: Transcript,
+    seed: u64,
+    /// Of the router and the template, and at the end of the filters too.
+    usage: Vec<PluginUsage>,
+    updates: mpsc::Sender<Update>,
+    filters: Filters,
+    stream: TokenStream,
+    /// Last, so that the memory of the filters and the logits is gone before it is credited.
+    guard: JobGuard,
+}
+
+impl GenerationTask {
+    /// Starts the filters, and then the task.
+    pub async fn spawn(
+        engine: Engine,
+        request: &Request,
+        mut plan: Plan,
+        guard: JobGuard,
+    ) -> Result<Generation, Error> {
+        let sampling = request.sampling.seeded(&plan.model.defaults);
+        let (planned, max_tokens) =
+            (std::mem::take(&mut plan.filters), plan.prompt.len() + plan.max_new_tokens);
+        let filters = Filters::start(planned, &guard, &plan.prompt, max_tokens, sampling.seed).await?;
+        let (model, usage) = (std::mem::take(&mut plan.name), std::mem::take(&mut plan.plugin_usage));
+        let vocabulary = guard.tokenizer().vocabulary();
+        // Filters are promised that the text is exactly the bytes of the tokens that they allowed.
+        let strips_space =
+            plan.starts_text && filters.is_empty() && guard.tokenizer().host.strips_first_space();
+        let seed = sampling.seed;
+        let spec = SamplerSpec {
+            sampling,
+            max_tokens,
+            end_tokens: plan.model.manifest.end_tokens.clone(),
+            vocabulary_len: plan.vocabulary_len,
+            has_encoder: plan.has_encoder,
+            has_filters: !filters.is_empty(),
+            top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
+            prompt_logprobs: request.prompt_logprobs,
+        };
+        let stream = TokenStream::new(&guard, plan.prompt.clone(), spec)?;
+        let transcript = Transcript::new(request, plan, vocabulary, strips_space);
+        let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
+        let task =
+            Self { engine: engine.clone(), transcript, seed, usage, updates: sender, filters, stream, guard };
+        Ok(Generation { model, updates, task: Some(tokio::spawn(task.run())), _engine: engine })
+    }
+
+    /// Returns the last update, so by the time that it is read the guard has been dropped. That frees
+    /// everything, except that a step which ran on past a stop string keeps its pages until it ends.
+    async fn run(mut self) -> Result<Update, Error> {
+        if self.transcript.is_full() {
+            return self.finish(FinishReason::Length, None).await;
+        }
+        let mut was_sampled = false;
+        loop {
+            let constraint = self.constraint(was_sampled).await;
+            let forced = constraint.as_ref().ok().and_then(Constraint::only_token);
+            if forced.is_some_and(|token| self.transcript.end_before(token)) {
+                return self.finish(FinishReason::EndToken, forced).await;
+            }
+            self.send().await?;
+            let forced = forced.filter(|&token| self.transcript.has_logit(token));
+            was_sampled = forced.is_none();
+            let reason = match forced {
+                Some(token) => self.transcript.append(token, self.guard.tokenizer().vocabulary()),
+                None => self.sample(constraint?).await?,
+            };
+            self.engine.0.generated_tokens.fetch_add(1, Ordering::Relaxed);
+            if let Some(reason) = reason {
+                return self.finish(reason, None).await;
+            }
+        }
+    }
+
+    /// Appends the model's next token. Says why the sequence ends, if that token ends it.
+    async fn sample(&mut self, constraint: Constraint) -> Result<Option<FinishReason>, Error> {
+        let output = self.stream.next_token(&self.guard, self.transcript.forced(), constraint).await?;
+        if output.token.is_none() {
+            return Err(self.filters.allowed_nothing());
+        }
+        Ok(self.transcript.accept(output, self.guard.tokenizer().vocabulary()))
+    }
+
+    /// Asks the filters what may come next. `was_sampled` is false if they forced the last token.
+    async fn constraint(&mut self, was_sampled: bool) -> Result<Constraint, Error> {
+        let mut step = std::pin::pin!(self.filters.step(&self.guard, self.transcript.tokens()));
+        // A run of forced tokens is likely to go on, so the model waits for its end however slow the filters are.
+        if !was_sampled {
+            return step.await;
+        }
+        match tokio::time::timeout(FILTER_HEAD_START, &mut step).await {
+            Ok(constraint) => constraint,
+            Err(_late) => {
+                self.stream.resume(&self.guard)?;
+                step.await
+            }
+        }
+    }
+
+    async fn send(&mut self) -> Result<(), Error> {
+        let Some(update) = self.transcript.take_update() else { return Ok(()) };
+        let stall = self.engine.0.config.limits.stall;
+        let grace = stall / STALL_GRACE_DIVISOR;
+        let sent = match self.updates.send_timeout(update, grace).await {
+            Err(SendTimeoutError::Timeout(update)) => {
+                self.guard.set_stalled(true)?;
+                let sent = self.updates.send_timeout(update, stall - grace).await;
+                if sent.is_ok() {
+                    self.guard.set_stalled(false)?;
+                }
+                sent
+            }
+            sent => sent,
+        };
+        let message = || format!("the reply was not read for {}", humantime::format_duration(stall));
+        sent.map_err(|_| Error::new(ErrorKind::Invalid, message()))
+    }
+
+    /// `forced_end` is not part of the reply, but the filters are told of it.
+    async fn finish(&mut self, reason: FinishReason, forced_end: Option<u32>) -> Result<Update, Error> {
+        let ending = match reason {
+            FinishReason::EndToken => Ending::EndToken,
+            FinishReason::StopString => Ending::StopString,
+            FinishReason::Length => Ending::TokenLimit,
+        };
+        let tokens = [self.transcript.tokens(), forced_end.as_slice()].concat();
+        self.usage.extend(self.filters.finish(&tokens, ending).await?);
+        if self.transcript.awaits_logprobs() {
+            let output = self.stream.remaining_logprobs(&self.guard, self.transcript.forced()).await?;
+            self.transcript.accept(output, self.guard.tokenizer().vocabulary());
+        }
+        let (prompt_tokens, cached_tokens, generated_tokens) = self.transcript.counts();
+        let (seed, plugins) = (self.seed, std::mem::take(&mut self.usage));
+        let finish = Finish { reason, prompt_tokens, cached_tokens, generated_tokens, seed, plugins };
+        Ok(self.transcript.take_last_update(finish))
+    }
+}

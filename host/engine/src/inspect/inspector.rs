@@ -1,0 +1,142 @@
+//! Downloads a model if need be, and reads its settings and the headers of its weights.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use bulkhead_hub::{Files, Hub, Progress};
+use bulkhead_model::{Checkpoint, Defaults, LoadOptions, Runtime};
+use bulkhead_scheduler::{DeviceId, ResidentId, ResidentKind, ResidentSpec};
+use bulkhead_tokenizer::Manifest;
+
+use super::model::{ModelInfo, digest, fingerprint};
+use super::weights::{Candidate, WeightsInfo};
+use crate::config::{Config, Download, DownloadObserver};
+use crate::device::Device;
+use crate::devices::{Devices, GPU_PREFILL_TOKENS};
+use crate::error::Error;
+use crate::model_options::{ModelOptions, Quantize};
+use crate::setting::Setting;
+
+pub(crate) struct Inspector {
+    pub devices: Devices,
+    /// Whether models that name no dtype are held in 8 bits.
+    quantizes: bool,
+    max_batch_size: usize,
+    max_total_tokens: Option<usize>,
+    on_download: Option<DownloadObserver>,
+}
+
+impl Inspector {
+    /// Opens the devices too, since what a model costs depends on its device.
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        Ok(Self {
+            devices: Devices::open(config)?,
+            quantizes: config.quantize == Some(Quantize::Q8),
+            max_batch_size: config.max_batch_size,
+            max_total_tokens: config.max_total_tokens,
+            on_download: config.on_download.clone(),
+        })
+    }
+
+    /// Blocks, and downloads whichever of `files` are missing.
+    pub fn inspect(&self, options: &ModelOptions, files: Files) -> Result<ModelInfo, Error> {
+        let source = options.source.clone().unwrap_or_default();
+        let path = self.fetch(&source, options.revision.as_deref(), files)?;
+        let fingerprint = fingerprint(&path);
+        let weights = self.inspect_weights(source.clone(), &path, &fingerprint, options).map(Arc::new);
+        let model_context_tokens = match &weights {
+            Ok(weights) => weights.checkpoint.context_tokens(),
+            Err(_) => bulkhead_model::context_tokens(&path)?,
+        };
+        let (manifest, defaults) = (Manifest::read(&path)?, Defaults::read(&path)?);
+        if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > model_context_tokens) {
+            let problem = format!("is {tokens}, but {source} has a context of {model_context_tokens}");
+            return Err(Error::invalid("context_tokens", problem));
+        }
+        let limits = [options.context_tokens, self.max_total_tokens];
+        Ok(ModelInfo {
+            // Plugins see the end tokens as part of the vocabulary.
+            tokenizer_id: ResidentId(digest(&manifest.tokenizer_digest, &manifest.end_tokens)),
+            context_tokens: limits.into_iter().flatten().fold(model_context_tokens, usize::min),
+            weights,
+            defaults,
+            manifest,
+            path,
+            fingerprint,
+            template_model: OnceLock::new(),
+            has_begun_warming: false.into(),
+        })
+    }
+
+    fn fetch(&self, source: &str, revision: Option<&str>, files: Files) -> Result<PathBuf, Error> {
+        let progress = |Progress { file, done_bytes, total_bytes }: Progress<'_>| {
+            if let Some(observer) = &self.on_download {
+                observer(Download { source, file, done_bytes, total_bytes });
+            }
+        };
+        let hub = Hub { check_config: bulkhead_model::check_config, ..Hub::from_env() };
+        let path = hub.fetch(source, revision, files, &progress)?;
+        Ok(path.canonicalize().unwrap_or(path))
+    }
+
+    /// Checks a checkpoint, and works out what it would take on each device that it may go to.
+    fn inspect_weights(
+        &self,
+        source: String,
+        path: &Path,
+        fingerprint: &[u8],
+        model: &ModelOptions,
+    ) -> Result<WeightsInfo, Error> {
+        let device = model.device.unwrap_or_default();
+        let mut gpus = self.devices.gpus_for(device)?;
+        let checkpoint = Checkpoint::open(path)?;
+        let dtype = model.dtype.map_or(checkpoint.dtype(), Into::into);
+        let q8 = model.quantize == Some(Quantize::Q8) || (self.quantizes && model.dtype.is_none());
+        if q8 && !checkpoint.can_quantize() {
+            let problem = format!("is not supported for the family of {source}; leave it out, or under ");
+            return Err(Error::invalid("quantize", problem)
+                .and_setting(Setting::Quantize)
+                .and_text(" give this model a `dtype`"));
+        }
+
+        if gpus.iter().any(|gpu| !checkpoint.runs_on(&*gpu.runtime)) {
+            if device != Device::Auto {
+                let problem =
+                    format!("is {device}, but {source} runs only on the CPU; leave it out, or set it to cpu");
+                return Err(Error::invalid("device", problem));
+            }
+            tracing::warn!(model = source, "the model goes to the CPU, since no GPU can run it");
+            gpus.clear();
+        }
+        let mut devices: Vec<_> = gpus
+            .iter()
+            .map(|gpu| (gpu.id, gpu.name, gpu.runtime.clone() as Arc<dyn Runtime>, GPU_PREFILL_TOKENS))
+            .collect();
+        if !matches!(device, Device::Cuda(_)) {
+            devices.push((
+                DeviceId::HOST,
+                Device::Cpu,
+                self.devices.cpu.clone(),
+                self.devices.cpu_prefill_tokens.clone(),
+            ));
+        }
+
+        let device_ids: Vec<_> = devices.iter().map(|&(id, ..)| id).collect();
+        let resident_id = ResidentId(digest(fingerprint, (dtype, q8, device_ids)));
+        let candidates = devices.into_iter().map(|(id, device, runtime, prefill_tokens)| {
+            let step_sequences = self.max_batch_size;
+            let step_tokens = step_sequences + prefill_tokens.end();
+            let options = LoadOptions { dtype: Some(dtype), q8, step_tokens, step_sequences };
+            let footprint = checkpoint.footprint(&*runtime, options);
+            let kind = ResidentKind::Model {
+                device: id,
+                workspace_bytes: footprint.workspace_bytes,
+                host_bytes: footprint.host_bytes,
+                page_bytes: footprint.page_bytes,
+            };
+            let resident = ResidentSpec { id: resident_id, kind, bytes: footprint.weights_bytes };
+            Candidate { device, runtime, options, resident, footprint }
+        });
+        Ok(WeightsInfo { source, id: resident_id, candidates: candidates.collect(), checkpoint })
+    }
+}

@@ -1,0 +1,53 @@
+//! A checkpoint's weights: which devices they may go to, and what they would cost there.
+
+use std::sync::Arc;
+
+use bulkhead_model::{Checkpoint, Footprint, LoadOptions, PAGE_TOKENS, Runtime};
+use bulkhead_scheduler::{DeviceId, ResidentId, ResidentSpec};
+
+use crate::device::Device;
+
+/// A model that names no device goes to the CPU rather than to a GPU that cannot hold a sequence this long.
+const LEAST_GPU_TOKENS: usize = 1024;
+
+pub(crate) struct WeightsInfo {
+    pub source: String,
+    /// The same for names with the same files, dtype, quantization and candidates, so they share one copy.
+    pub id: ResidentId,
+    pub checkpoint: Checkpoint,
+    /// The GPUs that it may go to, and last the CPU, unless its options name a GPU.
+    pub candidates: Vec<Candidate>,
+}
+
+/// A device that could hold the weights.
+pub(crate) struct Candidate {
+    pub device: Device,
+    pub runtime: Arc<dyn Runtime>,
+    pub options: LoadOptions,
+    pub resident: ResidentSpec,
+    pub footprint: Footprint,
+}
+
+impl WeightsInfo {
+    pub fn gpu_count(&self) -> usize {
+        self.candidates.iter().filter(|candidate| candidate.device != Device::Cpu).count()
+    }
+
+    /// What a sequence of this length holds on a candidate's device: its pages and a row of logits.
+    pub fn sequence_bytes(&self, candidate: &Candidate, tokens: usize) -> u64 {
+        let pages_bytes = candidate.footprint.page_bytes.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64);
+        pages_bytes.saturating_add((self.checkpoint.logits_len() * size_of::<f32>()) as u64)
+    }
+
+    /// The least memory with which a candidate's device is worth choosing.
+    pub fn least_bytes(&self, candidate: &Candidate) -> u64 {
+        let tokens = self.checkpoint.context_tokens().min(LEAST_GPU_TOKENS);
+        candidate.resident.total_bytes()[candidate.resident.device()]
+            .saturating_add(self.sequence_bytes(candidate, tokens))
+    }
+
+    pub fn on(&self, device: DeviceId) -> &Candidate {
+        let candidate = self.candidates.iter().find(|candidate| candidate.resident.device() == device);
+        candidate.expect("a model is placed on one of its candidates")
+    }
+}

@@ -1,0 +1,92 @@
+//! Recounts the ledger from what jobs and residents hold. The simulator calls this after every event.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Scheduler;
+use crate::job::{Job, Stage};
+use crate::ledger::{Account, Ledger};
+
+impl Scheduler {
+    /// Panics unless the ledger, the leases and the block tables agree, and every limit holds.
+    pub fn audit(&self) {
+        self.audit_accounts();
+        self.audit_limits();
+    }
+
+    fn audit_accounts(&self) {
+        let mut recount = Ledger::new(&self.config);
+        let mut leases = BTreeMap::new();
+        let mut ref_counts = BTreeMap::new();
+        let mut state_slots = BTreeSet::new();
+
+        for (id, job) in &self.jobs {
+            assert_eq!(
+                job.stage == Stage::Admitted,
+                self.admitted.contains(id),
+                "{id:?} is in the wrong list"
+            );
+            assert!(job.stage == Stage::Admitted || !job.holds_kv(), "{id:?} holds KV without a lease");
+            job.leases(job.stage).for_each(|spec| *leases.entry(spec.id).or_insert(0) += 1);
+            if job.stage != Stage::Waiting {
+                job.charges().into_iter().for_each(|(account, bytes)| recount.charge(account, bytes));
+            }
+            let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
+            sequence
+                .block_table
+                .iter()
+                .for_each(|&page| *ref_counts.entry((model, page as usize)).or_insert(0) += 1);
+            if let Some((slot, bytes)) = sequence.state_slot.zip(sequence.state_slot_bytes) {
+                assert!(state_slots.insert((model, slot)), "two sequences hold one state slot");
+                recount.charge(Account::Kv, bytes);
+            }
+        }
+        for (&id, resident) in &self.residents {
+            assert_eq!(resident.leases, leases.remove(&id).unwrap_or(0), "leases are miscounted");
+            resident.spec.charges().into_iter().for_each(|(account, bytes)| recount.charge(account, bytes));
+            let page_bytes = resident.spec.page_bytes();
+            recount.charge(Account::PrefixCache, page_bytes * resident.pages.cached_pages());
+            let mut held_pages = 0;
+            for (page, ref_count) in resident.pages.ref_counts().enumerate() {
+                assert_eq!(
+                    ref_count,
+                    ref_counts.remove(&(id, page)).unwrap_or(0),
+                    "references are miscounted"
+                );
+                held_pages += ref_count.min(1);
+            }
+            recount.charge(Account::Kv, page_bytes * held_pages);
+            let held_slots = state_slots.range((id, 0)..=(id, u32::MAX)).count();
+            assert_eq!(resident.state_slots.in_use(), held_slots, "a state slot has leaked");
+        }
+        assert!(leases.is_empty() && ref_counts.is_empty(), "a job holds something that is gone");
+        assert_eq!(recount, self.ledger, "the ledger does not balance");
+    }
+
+    fn audit_limits(&self) {
+        let config = &self.config;
+        let admitted = || self.admitted.iter().map(|id| &self.jobs[id]);
+        let mut usage = self.minimum_usage();
+        admitted().filter(|job| job.model().is_some()).for_each(|job| usage.add_job(job, Stage::Admitted));
+        self.jobs.values().for_each(|job| usage.add_job(job, Stage::Waiting));
+        assert!(usage.bytes_to_progress().fits(config.budget()), "the largest reservation does not fit");
+
+        assert!(self.models().count() <= config.max_loaded_models, "too many models are loaded");
+        for model in self.models() {
+            let batch = admitted()
+                .filter(|job| job.sequence.is_some() && !job.is_finished && job.needs(model.spec.id));
+            assert!(batch.count() <= config.max_batch_size, "a batch is too large");
+        }
+
+        let has_instances = |job: &&Job| job.stage != Stage::Waiting && job.plugin_bytes > 0;
+        let mut with_instances: Vec<_> = self.jobs.values().filter(has_instances).collect();
+        // One short job may be beyond the plugin budget.
+        if let Some(short) = with_instances.iter().position(|job| job.is_short()) {
+            with_instances.remove(short);
+        }
+        let plugin_bytes: u64 = with_instances.iter().map(|job| job.plugin_bytes).sum();
+        assert!(
+            with_instances.len() == 1 || plugin_bytes <= config.plugin_budget_bytes,
+            "plugin instances are over their budget"
+        );
+    }
+}

@@ -1,0 +1,142 @@
+//! Plans one step at a time for each device: KV for the sequences that lack it, then one model's batch.
+
+use std::time::Duration;
+
+use super::Scheduler;
+use crate::config::Time;
+use crate::device::DeviceId;
+use crate::job::{Job, JobId};
+use crate::resident::ResidentId;
+use crate::sequence::Token;
+use crate::step::Step;
+
+impl Scheduler {
+    /// Appends tokens to a granted job's sequence, and asks for the logits of every position from
+    /// `logits_from` to its end. Those positions must not have been asked for before.
+    pub fn append_tokens(&mut self, id: JobId, tokens: &[Token], logits_from: usize) {
+        let sequence = self.sequence_mut(id);
+        sequence.append(tokens, logits_from);
+        if sequence.needs_to_grow() {
+            self.reschedule();
+        }
+    }
+
+    /// A device's next step, for the model that has had the least compute time. Carry out what
+    /// [`poll`](Self::poll) returns before running the step, and [`complete`](Self::complete) the step
+    /// before planning another for the same device.
+    pub fn plan(&mut self, device: DeviceId) -> Option<Step> {
+        let ready = self.ready_sequences(device);
+        let models = ready.iter().map(|(_, model)| &self.residents[model]);
+        let model = models.min_by_key(|model| model.compute_time)?;
+
+        let ids = ready.iter().filter(|(_, other)| *other == model.spec.id).map(|&(id, _)| id);
+        let sequences: Vec<_> = ids.filter_map(|id| Some((id, self.jobs[&id].sequence.as_ref()?))).collect();
+        let step = Step::new(model.spec.id, &sequences, &model.token_budget);
+        let min_compute_time = self.devices[&device].min_compute_time.max(model.compute_time);
+        self.device_mut(device).min_compute_time = min_compute_time;
+        step.chunks.iter().for_each(|chunk| self.job_mut(chunk.job).is_in_step = true);
+        Some(step)
+    }
+
+    /// Records a step that took `elapsed`. `None` means that the step failed: what it wrote is not to
+    /// be trusted, and its jobs do not run again.
+    pub fn complete(&mut self, step: &Step, elapsed: Option<Duration>, now: Time) {
+        let page_tokens = self.config.page_tokens;
+        let model = self.residents.get_mut(&step.model).expect("a model stays while it runs");
+        model.compute_time =
+            self.devices[&model.spec.device()].min_compute_time + elapsed.unwrap_or_default();
+        if let Some(elapsed) = elapsed {
+            let tokens = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
+            model.token_budget.observe(tokens, elapsed, self.config.target_step_time);
+        }
+        for chunk in &step.chunks {
+            let job = self.jobs.get_mut(&chunk.job).expect("a job stays while it runs");
+            let Some(sequence) = &mut job.sequence else { continue };
+            if elapsed.is_none() {
+                sequence.logits_from = None;
+                continue;
+            }
+            let end = chunk.position + chunk.tokens.len();
+            for index in chunk.position / page_tokens..(end / page_tokens).min(sequence.page_hashes.len()) {
+                model.pages.register(sequence.block_table[index], sequence.page_hashes[index]);
+            }
+            sequence.computed_tokens = end;
+            sequence.logits_from = sequence.logits_from.max(Some(end)).filter(|_| !chunk.is_last);
+            self.counters.prefilled_tokens +=
+                end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
+        }
+        // A drain that has run out of time can suspend sequences only between steps.
+        if model.draining_since.is_some_and(|since| since.saturating_add(self.config.drain_limit) <= now) {
+            self.reschedule();
+        }
+        self.end_step(step, now);
+    }
+
+    /// Carries out what had to wait for a step to end.
+    pub(super) fn end_step(&mut self, step: &Step, now: Time) {
+        for chunk in &step.chunks {
+            let job = self.job_mut(chunk.job);
+            job.is_in_step = false;
+            if job.is_finished {
+                self.finish(chunk.job, now);
+            } else if job.is_stalled {
+                self.reschedule();
+            }
+        }
+        if self.devices.values().any(|device| device.next_budget_bytes.is_some()) {
+            self.reschedule();
+        }
+    }
+
+    /// Allocates KV for the sequences on a device that want logits, oldest first. Returns those that
+    /// have all they need, each with its model.
+    fn ready_sequences(&mut self, device: DeviceId) -> Vec<(JobId, ResidentId)> {
+        let waited_for_short_jobs = std::mem::take(&mut self.device_mut(device).waits_for_short_jobs);
+        let mut ready = Vec::new();
+        let mut older_lacks_memory = false;
+        for rank in 0..self.admitted.len() {
+            let id = self.admitted[rank];
+            let job = &self.jobs[&id];
+            let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
+            let wants_to_run = sequence.logits_from.is_some() && !sequence.needs_to_grow();
+            if job.device() != Some(device) || !wants_to_run || !self.is_loaded(model) {
+                continue;
+            }
+            // Memory that comes free goes to the older sequence that lacks it, and not to a new one.
+            let is_starting = !sequence.holds_kv();
+            if is_starting && older_lacks_memory {
+                continue;
+            }
+            self.share_cached_prefix(id, model);
+            if self.allocate_kv_or_preempt(rank, model, device) {
+                ready.push((id, model));
+            } else {
+                older_lacks_memory = true;
+                if is_starting {
+                    self.release_kv(id);
+                }
+            }
+        }
+        if waited_for_short_jobs && !self.devices[&device].waits_for_short_jobs {
+            self.reschedule();
+        }
+        ready
+    }
+
+    /// `rank` is the sequence's index in `admitted`. Only sequences after it may be preempted.
+    fn allocate_kv_or_preempt(&mut self, rank: usize, model: ResidentId, device: DeviceId) -> bool {
+        let id = self.admitted[rank];
+        let Some(bytes) = self.missing_kv_bytes(id) else { return true };
+        if self.should_wait_for_short_jobs(&self.jobs[&id], bytes) && bytes.fits(self.reclaimable_bytes()) {
+            self.device_mut(device).waits_for_short_jobs = true;
+            return false;
+        }
+        while !self.allocate_kv(id, model) {
+            let is_preemptible = |job: &Job| job.holds_kv() && job.device() == Some(device);
+            let newest = self.admitted[rank + 1..].iter().rfind(|id| is_preemptible(&self.jobs[id]));
+            let Some(&newest) = newest else { return false };
+            self.preempt(newest);
+        }
+        true
+    }
+}

@@ -1,0 +1,97 @@
+//! One forward pass, and how its tokens are shared among the sequences.
+
+use crate::job::JobId;
+use crate::resident::ResidentId;
+use crate::sequence::{Sequence, Token};
+use crate::token_budget::TokenBudget;
+
+/// One forward pass of one model.
+#[derive(Debug)]
+pub struct Step {
+    /// The model to run.
+    pub model: ResidentId,
+    /// At most one for each sequence. Together they hold at most `max_batch_size` tokens more than
+    /// the device's `prefill_tokens` allow.
+    pub chunks: Vec<Chunk>,
+}
+
+/// One sequence's part of a [`Step`].
+#[derive(Debug)]
+pub struct Chunk {
+    /// The job whose sequence it is.
+    pub job: JobId,
+    /// The tokens to compute.
+    pub tokens: Vec<Token>,
+    /// The position of the first of those tokens in the sequence.
+    pub position: usize,
+    /// All that the model's encoder reads, if it has one.
+    pub encoder_input: Vec<Token>,
+    /// The sequence's pages, in order. They hold the tokens after the encoder's.
+    pub block_table: Vec<u32>,
+    /// The sequence's state slot, if its model uses them.
+    pub state_slot: Option<u32>,
+    /// Logits are wanted for this many of the last tokens.
+    pub logits: usize,
+    /// Whether the chunk reaches the end of the sequence, which then waits for more tokens.
+    pub is_last: bool,
+    /// Prompt tokens that the sequence took from the prefix cache.
+    pub cached_tokens: usize,
+}
+
+impl Step {
+    /// `sequences` are those of `model` that are ready to run, oldest first.
+    pub(crate) fn new(model: ResidentId, sequences: &[(JobId, &Sequence)], budget: &TokenBudget) -> Self {
+        let chunks = std::iter::zip(sequences, share_tokens(sequences, budget))
+            .filter(|&(_, count)| count > 0)
+            .map(|(&(job, sequence), count)| Chunk::new(job, sequence, count));
+        Self { model, chunks: chunks.collect() }
+    }
+}
+
+impl Chunk {
+    fn new(job: JobId, sequence: &Sequence, count: usize) -> Self {
+        let (position, end) = (sequence.computed_tokens, sequence.computed_tokens + count);
+        Self {
+            job,
+            tokens: sequence.tokens[position..end].to_vec(),
+            position,
+            encoder_input: sequence.tokens[..sequence.encoder_tokens].to_vec(),
+            block_table: sequence.block_table.clone(),
+            state_slot: sequence.state_slot,
+            logits: sequence.logits_from.map_or(0, |from| end.saturating_sub(from)),
+            is_last: end == sequence.tokens.len(),
+            cached_tokens: sequence.cached_tokens,
+        }
+    }
+}
+
+/// How many tokens each sequence computes in this step.
+///
+/// Each decoding sequence gets its one token. The prompts share the token budget: the oldest gets a
+/// quarter, so that it is sure to end, and the rest goes to the shortest first, so that a short
+/// prompt is not stuck behind a long one.
+fn share_tokens(sequences: &[(JobId, &Sequence)], budget: &TokenBudget) -> Vec<usize> {
+    let remaining = |index: usize| sequences[index].1.uncomputed_tokens();
+    let mut shares: Vec<_> = (0..sequences.len()).map(|index| usize::from(remaining(index) == 1)).collect();
+    let mut budget = if shares.contains(&1) { budget.beside_decoding() } else { budget.for_prompts_alone() };
+
+    // A sequence whose next page an older one is about to compute waits, and then shares that page.
+    let waits_for_older = |index: usize| {
+        sequences[index].1.next_shareable_page().is_some_and(|(page, hash)| {
+            sequences[..index].iter().any(|(_, older)| older.will_compute(page, &hash))
+        })
+    };
+    let mut prefills: Vec<_> =
+        (0..sequences.len()).filter(|&index| remaining(index) > 1 && !waits_for_older(index)).collect();
+    if let Some(&oldest) = prefills.first() {
+        shares[oldest] = remaining(oldest).min(budget / 4);
+        budget -= shares[oldest];
+    }
+    prefills.sort_by_key(|&index| remaining(index));
+    for index in prefills {
+        let more = (remaining(index) - shares[index]).min(budget);
+        shares[index] += more;
+        budget -= more;
+    }
+    shares
+}
