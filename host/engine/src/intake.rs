@@ -18,7 +18,8 @@ const SHORT_TEXT_BYTES: usize = 1 << 10;
 const HUGE_TEXT_BYTES: usize = 128 << 10;
 
 pub(crate) struct Intake {
-    /// Set aside for the program that sends and receives over a network. The engine never charges to this part.
+    /// Set aside for the program that sends and receives over a network. The engine never charges to this
+    /// part.
     pub transfer_bytes: usize,
     capacity_bytes: usize,
     bytes: Arc<Semaphore>,
@@ -112,7 +113,8 @@ impl Reservation {
     /// After a failure the reservation is unchanged.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Error> {
         let total_bytes = self.bytes().saturating_add(bytes);
-        // Large requests must leave an eighth free, so that a few of them cannot shut out all the small requests.
+        // Large requests must leave an eighth free, so that a few of them cannot shut out all the small
+        // requests.
         let headroom_bytes = if total_bytes > HUGE_TEXT_BYTES { self.capacity_bytes / 8 } else { 0 };
         if total_bytes > self.capacity_bytes - headroom_bytes {
             let (total, available) =

@@ -57,7 +57,8 @@ impl Setting {
         }
     }
 
-    /// Whether the field belongs to [`Limits`](crate::Limits) rather than to [`Config`](crate::Config) itself.
+    /// Whether the field belongs to [`Limits`](crate::Limits) rather than to [`Config`](crate::Config)
+    /// itself.
     pub fn is_limit(self) -> bool {
         matches!(self, Self::IntakeBytes | Self::WaitingRequests)
     }

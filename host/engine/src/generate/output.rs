@@ -22,7 +22,8 @@ pub struct Generation {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Update {
-    /// The prompt's tokens. Only the first update has them, and only if [`prompt_logprobs`](crate::Request::prompt_logprobs) is set.
+    /// The prompt's tokens. Only the first update has them, and only if
+    /// [`prompt_logprobs`](crate::Request::prompt_logprobs) is set.
     pub prompt: Vec<Token>,
     /// The new tokens. There may be several, as when filters force a run of tokens.
     pub tokens: Vec<Token>,
@@ -45,7 +46,8 @@ pub struct Token {
     pub bytes: Vec<u8>,
     /// Whether this is a control token.
     pub special: bool,
-    /// The model's raw log-probability, before masks, biases and temperature. A prompt's first token has none.
+    /// The model's raw log-probability, before masks, biases and temperature. A prompt's first token has
+    /// none.
     pub logprob: Option<f32>,
     /// The likeliest tokens at this position, likeliest first.
     pub alternatives: Vec<Token>,

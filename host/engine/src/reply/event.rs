@@ -1,6 +1,7 @@
 //! What a request asks of the reply parser, and what the parser reports.
 
-/// What to look for in a reply, besides its content. See [`Request::parse_reply`](crate::Request::parse_reply).
+/// What to look for in a reply, besides its content. See
+/// [`Request::parse_reply`](crate::Request::parse_reply).
 ///
 /// The engine knows how models mark up reasoning and tool calls, and may learn more ways in any release.
 /// Parsing only reads the output. To force a tool call, add a filter to the request.

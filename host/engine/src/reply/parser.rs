@@ -3,8 +3,9 @@
 //! | Format | A call |
 //! |---|---|
 //! | Hermes, Qwen | `<tool_call>{"name": "f", "arguments": {}}</tool_call>` |
-//! | Llama 3, and enforced calls | the whole reply is `{"name": "f", "parameters": {}}`, perhaps after `<\|python_tag\|>` |
-//! | Mistral | `[TOOL_CALLS][{"name": "f", "arguments": {}}]` or `[TOOL_CALLS]f[ARGS]{}` |
+//! | Llama 3, and enforced calls | the whole reply is `{"name": "f", "parameters": {}}`, perhaps after
+//! `<\|python_tag\|>` | | Mistral | `[TOOL_CALLS][{"name": "f", "arguments": {}}]` or
+//! `[TOOL_CALLS]f[ARGS]{}` |
 //!
 //! Text that looks like a call stays content unless it is a well-formed call of one of the request's tools.
 
@@ -71,7 +72,8 @@ impl ReplyParser {
         events
     }
 
-    /// Consumes as much pending text as the current state can. Returns the next state, or `None` to wait for more text.
+    /// Consumes as much pending text as the current state can. Returns the next state, or `None` to wait
+    /// for more text.
     fn advance(&mut self, events: &mut Vec<ReplyEvent>, is_last: bool) -> Option<State> {
         if self.between_parts {
             self.take(self.pending.len() - self.pending.trim_start().len());

@@ -4,6 +4,7 @@ mod cases;
 #[path = "../../../sandbox/tests/common/mod.rs"]
 mod common;
 mod corpus;
+mod embedding;
 mod fixtures;
 mod store;
 mod warming;
@@ -13,6 +14,6 @@ use libtest_mimic::Arguments;
 fn main() {
     bulkhead_engine::init();
     let corpus = corpus::trials().into_iter().map(|trial| trial.with_ignored_flag(true)).collect();
-    let trials = [cases::trials(), store::trials(), warming::trials(), corpus];
+    let trials = [cases::trials(), embedding::trials(), store::trials(), warming::trials(), corpus];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

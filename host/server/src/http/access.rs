@@ -39,7 +39,8 @@ impl Access {
         is_new
     }
 
-    /// Returns the caller's role, or `None` if no key was sent. On a server with no keys, everyone is an admin.
+    /// Returns the caller's role, or `None` if no key was sent. On a server with no keys, everyone is an
+    /// admin.
     pub fn identify(&self, headers: &HeaderMap) -> Result<Option<Role>, ApiError> {
         let unknown = || ApiError::new(StatusCode::UNAUTHORIZED, "the key is not one of this server's");
         let credentials = headers.get(header::AUTHORIZATION).map(HeaderValue::as_bytes);

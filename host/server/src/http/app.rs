@@ -23,7 +23,8 @@ pub struct App {
     pub(super) history: History,
     /// The result of the last health check, so that only a change is logged.
     pub(super) was_healthy: AtomicBool,
-    /// Becomes true at shutdown. Each connection holds a receiver, so the server can wait for them all to close.
+    /// Becomes true at shutdown. Each connection holds a receiver, so the server can wait for them all to
+    /// close.
     pub(super) stopping: watch::Sender<bool>,
 }
 

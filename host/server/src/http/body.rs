@@ -17,7 +17,8 @@ use serde_json::value::RawValue;
 use super::app::App;
 use super::error::ApiError;
 
-/// The most memory that one parsed JSON value takes, apart from its text. `[0,0,0]` is far larger parsed than sent.
+/// The most memory that one parsed JSON value takes, apart from its text. `[0,0,0]` is far larger parsed
+/// than sent.
 const NODE_BYTES: usize = 160;
 /// A longer body takes long enough to parse that other requests should move to another thread.
 const INLINE_PARSE_BYTES: usize = 128 << 10;

@@ -48,7 +48,8 @@ pub async fn check_origin(app: State, request: Request, next: Next) -> Response 
     if let Some(reason) = app.access.browser_refusal(request.headers()) {
         return ApiError::new(StatusCode::FORBIDDEN, reason).into_response();
     }
-    // The layer answers every OPTIONS request and adds headers to every response, so other requests bypass it.
+    // The layer answers every OPTIONS request and adds headers to every response, so other requests bypass
+    // it.
     let origin = request.headers().get(header::ORIGIN).and_then(|origin| origin.to_str().ok());
     if !origin.is_some_and(|origin| app.access.allows_origin(origin)) {
         return next.run(request).await;

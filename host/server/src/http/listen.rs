@@ -65,8 +65,8 @@ pub async fn serve(listener: TcpListener, app: App, stop: impl Future<Output = (
     app.stopping.closed().await;
 }
 
-/// Closes the listener, and returns the connections that were waiting to be accepted. Their clients may have sent a request,
-/// which a proxy could not safely send again.
+/// Closes the listener, and returns the connections that were waiting to be accepted. Their clients may
+/// have sent a request, which a proxy could not safely send again.
 fn close_listener(listener: TcpListener) -> Vec<TcpStream> {
     let Ok(listener) = listener.into_std() else { return Vec::new() };
     let waiting: Vec<_> = listener.incoming().map_while(Result::ok).take(MAX_DRAINED_CONNECTIONS).collect();
@@ -76,7 +76,8 @@ fn close_listener(listener: TcpListener) -> Vec<TcpStream> {
     waiting.into_iter().flat_map(adopt).collect()
 }
 
-/// Serves one connection. When the client hangs up, hyper drops the handler or the stream, and that cancels the request.
+/// Serves one connection. When the client hangs up, hyper drops the handler or the stream, and that cancels
+/// the request.
 async fn serve_connection(
     mut stream: TcpStream,
     router: Router,

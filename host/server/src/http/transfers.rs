@@ -18,7 +18,8 @@ use parking_lot::Mutex;
 
 use super::error::ApiError;
 
-/// A buffer up to this size counts as part of its connection, so ordinary requests are never refused or evicted.
+/// A buffer up to this size counts as part of its connection, so ordinary requests are never refused or
+/// evicted.
 const SMALL_BYTES: usize = 16 << 10;
 /// A buffer younger than this is not evicted. A client that keeps up has finished by then.
 const GRACE: Duration = Duration::from_millis(250);
@@ -65,7 +66,8 @@ impl Transfers {
 }
 
 impl Pool {
-    /// Evicts old buffers other than `kept` until all fit. Returns false if that needs a buffer which is too young.
+    /// Evicts old buffers other than `kept` until all fit. Returns false if that needs a buffer which is
+    /// too young.
     fn evict_to_fit(&mut self, kept: u64) -> bool {
         while self.used_bytes > self.capacity_bytes {
             let mut others =

@@ -82,7 +82,8 @@ fn package_name(manifest: &Path) -> anyhow::Result<String> {
     Ok(name.with_context(|| format!("{shown} names no package; give the folder of one plugin"))?.into())
 }
 
-/// Checks that the Wasm target is installed. Without this check, a missing target shows as a page of errors about `core`.
+/// Checks that the Wasm target is installed. Without this check, a missing target shows as a page of errors
+/// about `core`.
 fn check_target(dir: &Path) -> anyhow::Result<()> {
     let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
     let asked =

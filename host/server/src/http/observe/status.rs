@@ -58,7 +58,8 @@ pub async fn status(app: State) -> Result<Json<Status>, ApiError> {
     Ok(Json(app.engine.status()?))
 }
 
-/// The last 900 samples of the status, oldest first. There is a sample each second, except while nothing changes.
+/// The last 900 samples of the status, oldest first. There is a sample each second, except while nothing
+/// changes.
 #[utoipa::path(get, path = "/status/history", tag = "Server", responses((status = OK, body = [Sample])))]
 pub async fn status_history(app: State) -> Json<Vec<Sample>> {
     Json(app.history.samples())

@@ -156,7 +156,8 @@ impl Traced {
 
     fn count(&mut self, update: &Update) {
         let (now, tokens) = (Instant::now(), update.tokens.len());
-        // Tokens that filters forced arrive together, so the time since the last update is divided among them.
+        // Tokens that filters forced arrive together, so the time since the last update is divided among
+        // them.
         if let Some(last) = self.last_token.replace(now) {
             (0..tokens).for_each(|_| _ = self.latencies.between_tokens.observe((now - last) / tokens as u32));
         }

@@ -72,6 +72,10 @@ struct FunctionDelta {
 
 #[derive(Serialize, ToSchema)]
 struct ToolCall {
+    /// Only in a stream.
+    // A stream sends `ToolCallDelta`, which the OpenAPI document describes with this schema too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
     id: String,
     r#type: &'static str,
     function: FunctionCall,
@@ -118,7 +122,7 @@ pub struct ChatWriter {
 impl ToolCallDelta {
     fn into_call(self) -> Option<ToolCall> {
         let function = FunctionCall { name: self.function.name?, arguments: self.function.arguments };
-        Some(ToolCall { id: self.id?, r#type: self.r#type?, function })
+        Some(ToolCall { index: None, id: self.id?, r#type: self.r#type?, function })
     }
 }
 

@@ -154,7 +154,8 @@ async fn run(
 impl<W: ChoiceWriter> Envelope<W> {
     async fn collect(mut self, mut updates: Updates, app: &App) -> Result<Response, ApiError> {
         let mut choices = vec![Update::default(); self.writers.len()];
-        // The engine stops charging for a choice when it ends, so charge for its output until the reply is sent.
+        // The engine stops charging for a choice when it ends, so charge for its output until the reply is
+        // sent.
         let mut kept = app.engine.reserve_intake(0)?;
         let mut running = choices.len();
         while let Some((index, update)) = updates.next().await {

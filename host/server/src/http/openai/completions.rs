@@ -79,7 +79,8 @@ struct CompletionChoice {
 #[derive(Default, Serialize, ToSchema)]
 struct CompletionLogprobs {
     tokens: Vec<String>,
-    /// The model's raw log-probabilities, before masks, biases and temperature. A prompt's first token has none.
+    /// The model's raw log-probabilities, before masks, biases and temperature. A prompt's first token has
+    /// none.
     token_logprobs: Vec<Option<f32>>,
     #[schema(value_type = Vec<Option<Object>>)]
     top_logprobs: Vec<Option<Map<String, Value>>>,

@@ -48,7 +48,8 @@ pub struct Options {
     pub truncate: Option<usize>,
 }
 
-/// Other servers' fields for constraining a reply. They are refused, since ignoring them would drop a constraint.
+/// Other servers' fields for constraining a reply. They are refused, since ignoring them would drop a
+/// constraint.
 #[derive(Deserialize)]
 pub struct UnsupportedOptions {
     guided_json: Option<Value>,

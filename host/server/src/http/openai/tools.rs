@@ -109,7 +109,8 @@ fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {
 /// A JSON schema that allows one `{"name", "arguments"}` call of any of the functions, or else an `answer`.
 fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
     let mut definitions = Map::new();
-    // The grammar's errors give a path in the schema, so each part is named after the field that it came from.
+    // The grammar's errors give a path in the schema, so each part is named after the field that it came
+    // from.
     let mut embed = |name: String, mut schema: Value| {
         let root = format!("#/$defs/{name}");
         rebase_references(&mut schema, &root);
@@ -143,7 +144,8 @@ fn call_schema(functions: &[Function<'_>], answer: Option<&Value>) -> Value {
 fn rebase_references(schema: &mut Value, root: &str) {
     match schema {
         Value::Array(schemas) => schemas.iter_mut().for_each(|schema| rebase_references(schema, root)),
-        // References inside a schema with its own `$id` are relative to that id, so moving the schema keeps them valid.
+        // References inside a schema with its own `$id` are relative to that id, so moving the schema keeps
+        // them valid.
         Value::Object(keywords)
             if keywords.get("$id").and_then(Value::as_str).is_some_and(|id| !id.starts_with('#')) => {}
         Value::Object(keywords) => {

@@ -134,7 +134,8 @@ fn alternatives(token: &Token) -> Vec<TgiToken> {
 }
 
 impl From<&Token> for TgiToken {
-    /// Clients skip special tokens, so a special token that releases held-back text does not count as special.
+    /// Clients skip special tokens, so a special token that releases held-back text does not count as
+    /// special.
     fn from(token: &Token) -> Self {
         let special = token.special && token.text.is_empty();
         let text =

@@ -45,7 +45,8 @@ pub struct Clients {
 }
 
 impl Clients {
-    /// Tries each model alone, so that a model that cannot work at all is not mistaken for a fault under load.
+    /// Tries each model alone, so that a model that cannot work at all is not mistaken for a fault under
+    /// load.
     pub async fn prepare(api: Api, models: Vec<String>, timeout: Duration) -> anyhow::Result<Self> {
         let is_exact =
             api.get("status").await?["backend"].as_str().is_some_and(|name| name.starts_with("cpu"));

@@ -1,4 +1,5 @@
-//! `bulkhead bench soak`: starts a server, runs every kind of request against it at once, and checks that it holds up.
+//! `bulkhead bench soak`: starts a server, runs every kind of request against it at once, and checks that
+//! it holds up.
 
 mod clients;
 mod memory;

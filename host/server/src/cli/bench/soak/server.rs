@@ -1,4 +1,5 @@
-//! The server under test. It runs in a separate process, so that the clients' memory is not counted as its own.
+//! The server under test. It runs in a separate process, so that the clients' memory is not counted as its
+//! own.
 
 use std::io::ErrorKind;
 use std::process::Stdio;

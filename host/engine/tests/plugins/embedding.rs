@@ -1,0 +1,60 @@
+//! What a program that embeds the engine sees, where that differs from what the server shows.
+
+use bulkhead_engine::{
+    Engine, ErrorKind, ModelOptions, ParseOptions, PluginCall, ReplyEvent, Request, Setting,
+};
+use serde_json::json;
+
+use crate::common::repository;
+use crate::fixtures::config;
+use crate::trials;
+
+trials! { quick: [a_reply_is_parsed_only_on_request_and_its_text_is_not, a_remedy_names_a_field_of_the_config] }
+
+fn tiny(name: &str) -> ModelOptions {
+    ModelOptions::new(repository().join("tests/data/tiny").join(name).to_str().unwrap())
+}
+
+async fn a_reply_is_parsed_only_on_request_and_its_text_is_not() {
+    let engine = Engine::new(config()).unwrap();
+    engine.add_model("tiny", tiny("llama3")).await.unwrap();
+    // The prompt opens the reasoning, as some chat templates do.
+    let reply = r#"hm</think>{"name":"f","arguments":{}}"#;
+    let mut request = Request::new("<think>\n");
+    request.filters.push(PluginCall::new("grammar", json!({ "choice": [reply] })));
+    let plain = engine.generate(request.clone()).await.unwrap().collect().await.unwrap();
+    assert_eq!((plain.text().as_str(), plain.events.len()), (reply, 0));
+
+    let mut options = ParseOptions::default();
+    options.tool_names.push("f".into());
+    request.parse_reply = Some(options);
+    let parsed = engine.generate(request).await.unwrap().collect().await.unwrap();
+    assert_eq!(parsed.text(), reply);
+    match parsed.events.as_slice() {
+        [
+            ReplyEvent::Reasoning(reasoning),
+            ReplyEvent::ToolCall { name, .. },
+            ReplyEvent::ToolArguments(json),
+        ] => {
+            assert_eq!([reasoning, name, json], ["hm", "f", "{}"]);
+        }
+        other => panic!("{other:?}"),
+    }
+}
+
+async fn a_remedy_names_a_field_of_the_config() {
+    let (mut config, mut pinned) = (config(), tiny("llama3"));
+    (config.max_loaded_models, pinned.pinned) = (Some(1), true);
+    config.models = vec![("pinned".into(), pinned), ("other".into(), tiny("llama2"))];
+    let engine = Engine::new(config).unwrap();
+    engine.load("pinned").await.unwrap();
+
+    let error = engine.load("other").await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::DoesNotFit);
+    assert!(error.to_string().starts_with("`Config::max_loaded_models` is 1"), "{error}");
+    let renamed = error.message_with(|setting| {
+        assert_eq!(setting, Setting::MaxLoadedModels);
+        "MAX_MODELS".into()
+    });
+    assert!(renamed.starts_with("MAX_MODELS is 1"), "{renamed}");
+}
