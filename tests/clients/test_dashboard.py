@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -10,6 +11,9 @@ from plain import DEADLINE_SECONDS, HOSTILE, KEYS, call, ok, prompt, wait_for
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=DEADLINE_SECONDS * 1000)
+
+WITHOUT_TEMPLATE = "distilbert/distilgpt2"
+BUILT_INS = ROOT / "host/sandbox/builtins"
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +69,10 @@ def run(page, constraint="None", detail=None):
 
 def row(page, section, name):
     return page.locator(f"#{section} tbody tr").filter(has_text=name)
+
+
+def answer(page, button):
+    page.get_by_role("dialog").get_by_role("button", name=button).click()
 
 
 def test_each_key_sees_what_it_may(visit, url):
@@ -168,7 +176,7 @@ def test_a_plugin_is_uploaded_used_and_blamed(visit, url, wasm):
     expect(note).to_contain_text("on purpose")
     expect(reply).not_to_be_empty()
     cells = row(page, "plugins", "red.rogue").locator("td")
-    expect(cells).to_have_text(["3", re.compile("s$"), re.compile("iB$"), "11 trapped"])
+    expect(cells).to_have_text(["3", re.compile("s$"), re.compile("iB$"), "11 trapped", "Remove"])
     assert page.locator("main img").count() == 0
 
 
@@ -215,7 +223,157 @@ def test_it_says_when_the_server_has_gone_and_recovers(visit, start_server, proc
     processes[url].kill()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     expect(run(page)[1]).to_contain_text("does not answer")
+    page.get_by_role("button", name="Unload s").click()
+    expect(page.locator("#models .note")).to_contain_text("does not answer")
 
     start_server("--memory=1GiB", port=url.rsplit(":", 1)[1])
     expect(page.locator("#tiles")).to_contain_text("of 1 GiB")
     expect(page.locator("#trouble")).to_be_hidden()
+    expect(page.locator("main .note")).to_have_text(["", "", ""])
+
+
+def test_a_model_is_added_replaced_and_removed(visit, start_server):
+    url = start_server()
+    page = visit(url)
+    note, name = page.locator("#models .note"), f"a/{HOSTILE}?#%"
+
+    def add(source, name):
+        page.get_by_label("Hub id").fill(source)
+        page.get_by_label("Name (optional)").fill(name)
+        page.keyboard.press("Enter")
+
+    def sources():
+        return {model["name"]: model["options"]["source"] for model in ok(url, "GET", "/models")}
+
+    add("/no/such/folder", "")
+    expect(note).to_contain_text(re.compile("Cannot add folder: .*neither a folder"))
+    add(f" {WITHOUT_TEMPLATE} ", "")
+    expect(note).to_have_text(f"Added {WITHOUT_TEMPLATE}.")
+    add(MODEL, name)
+    expect(note).to_have_text(f"Added {name}.")
+    add(WITHOUT_TEMPLATE, name)
+    answer(page, "Cancel")
+    assert sources() == {"s": MODEL, WITHOUT_TEMPLATE: WITHOUT_TEMPLATE, name: MODEL}
+    add(WITHOUT_TEMPLATE, name)
+    answer(page, "Replace")
+    expect(note).to_have_text(f"Replaced {name}.")
+    assert sources()[name] == WITHOUT_TEMPLATE
+
+    # By keyboard alone. Escape declines, even though the dialog's last answer was yes.
+    remove = page.get_by_role("button", name=f"Remove {name}")
+    remove.press("Enter")
+    expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text(f"Remove {name}?")
+    page.keyboard.press("Escape")
+    expect(remove).to_be_enabled()
+    expect(remove).to_be_focused()
+    assert name in sources()
+    for key in ["Enter", "Tab", "Enter"]:
+        page.keyboard.press(key)
+    expect(remove).to_have_count(0)
+    expect(page.get_by_role("group", name="Models")).to_be_focused()
+    assert list(sources()) == ["s", WITHOUT_TEMPLATE] and page.locator("main img, dialog img").count() == 0
+
+
+def test_a_plugin_is_named_after_its_file_and_replaced_or_removed_only_when_confirmed(visit, start_server, tmp_path):
+    url = start_server(*KEYS)
+    page = visit(url, key="admin")
+    file, name = page.get_by_label("Wasm file"), page.get_by_label("Name", exact=True)
+    note, upload = page.locator("#plugins .note"), page.get_by_role("button", name="Upload")
+    first, second = tmp_path / "first.wasm", tmp_path / "My filter (2).WASM"
+    shutil.copy(BUILT_INS / "ban.wasm", first)
+    shutil.copy(BUILT_INS / "length.wasm", second)
+
+    file.set_input_files(first)
+    upload.click()
+    expect(note).to_contain_text("Uploaded the filter first")
+    digest = ok(url, "GET", "/plugins/first")["digest"]
+
+    # Only a name that was typed before any file was chosen outlasts the choice.
+    name.fill("mine")
+    for chosen, expected in [(first, "mine"), (second, "My-filter-2"), (first, "first"), (second, "My-filter-2")]:
+        file.set_input_files(chosen)
+        expect(name).to_have_value(expected)
+
+    name.fill("first")
+    upload.click()
+    answer(page, "Cancel")
+    expect(upload).to_be_enabled()
+    assert ok(url, "GET", "/plugins/first")["digest"] == digest
+    upload.click()
+    answer(page, "Replace")
+    expect(name).to_have_value("")
+    assert ok(url, "GET", "/plugins/first")["digest"] != digest
+
+    expect(page.locator("#plugins").get_by_role("button", name="Remove")).to_have_count(1)
+    ok(url, "PUT", "/models/filtered", {"source": MODEL, "filters": [{"name": "first"}]})
+    page.get_by_role("button", name="Remove first").dblclick()
+    answer(page, "Remove")
+    expect(note).to_contain_text(re.compile("Cannot remove first: .*filtered"))
+    ok(url, "DELETE", "/models/filtered")
+    page.get_by_role("button", name="Remove first").click()
+    answer(page, "Remove")
+    expect(row(page, "plugins", "first").filter(has_not_text="warm-first")).to_have_count(0)
+    expect(note).to_have_text("Removed first.")
+
+    ok(url, "PUT", "/plugins/first", first.read_bytes())
+    expect(note).to_be_empty()
+
+
+def test_a_note_goes_when_it_is_no_longer_true(visit, url):
+    ok(url, "POST", "/models/unload", {"model": "s"})
+    page = visit(url, key="admin")
+    note = page.locator("#models .note")
+    page.get_by_role("button", name="Load s", exact=True).click()
+    page.get_by_role("button", name="Unload s", exact=True).wait_for()
+    expect(note).to_have_text("s is loaded.")
+    ok(url, "POST", "/models/load", {"model": HOSTILE})
+    expect(note).to_be_empty()
+
+    page.get_by_role("button", name=f"Unload {HOSTILE}").click()
+    expect(note).to_have_text(f"{HOSTILE} is unloaded.")
+    ok(url, "POST", "/models/load", {"model": HOSTILE})
+    expect(note).to_be_empty()
+
+
+def test_run_starts_one_reply_and_escape_stops_it_from_anywhere(visit, url):
+    page = visit(url, key="user")
+    requests = []
+    page.on("request", lambda request: request.method == "POST" and requests.append(request))
+    reply, note = page.get_by_label("Reply"), page.locator("#playground .note")
+    page.get_by_label("Send as").select_option("text")
+    page.get_by_label("Prompt").fill("1, 2, 3,")
+    page.get_by_label("Max tokens").fill("8000")
+    for replies, elsewhere in enumerate([reply, page.get_by_role("heading", level=1)], start=1):
+        page.get_by_role("button", name="Run").dblclick()
+        page.get_by_label("Max tokens").press("Enter")
+        page.keyboard.press("Control+Enter")
+        expect(reply).to_contain_text("4, 5, 6")
+        expect(note).to_have_text("Generating…")
+        elsewhere.click()
+        page.keyboard.press("Escape")
+        expect(note).to_have_text("Stopped.")
+        assert len(requests) == replies
+
+
+def test_comments_in_a_stream_are_skipped(visit, url):
+    page = visit(url, key="user")
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=f": waiting\n\n:\n\n{route.fetch().text()}"))
+    expect(run(page, "Regular expression", "yes|no")[1]).to_contain_text(re.compile("tokens? from s"))
+
+
+def test_no_figure_is_hidden_at_any_width(visit, url):
+    page = visit(url, key="admin")
+    expect(row(page, "models", HOSTILE)).to_be_visible()
+    find_hidden = """cells => cells.filter(cell => {
+        cell.scrollIntoView({block: "center"});
+        const box = cell.getBoundingClientRect(), scroller = cell.closest(".scroll");
+        const isOnTop = x => cell.contains(document.elementFromPoint(x, box.top + box.height / 2));
+        return scroller.scrollWidth > scroller.clientWidth || !isOnTop(box.left + 1) || !isOnTop(box.right - 1);
+    }).map(cell => cell.outerHTML)"""
+    for width in [320, 390, 780, 781, 960, 961, 1200, 1201, 1500]:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.locator("tbody :is(th, td.number, .state, button:visible)").evaluate_all(find_hidden) == [], width
+        # Each figure is labelled, by the table's header or else by itself.
+        label = page.locator("#models td.number").first.evaluate("cell => getComputedStyle(cell, '::before').content")
+        assert (label == '"Weights"') != page.get_by_role("columnheader", name="Weights").is_visible()

@@ -18,12 +18,8 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Puts a message in a section's note. The tone is "good", "bad" or none. */
-export function tell(section, message, tone = "") {
-  const note = $(".note", section);
-  note.className = `note ${tone}`;
-  note.textContent = message;
-}
+/** A cell for a figure. On a narrow screen the table has no header, and the cell shows its own label. */
+export const figureCell = (label, ...children) => html("td", { class: "number", "data-label": label }, ...children);
 
 /**
  * Gives a function that shows a list of named items in `parent`. Rows are kept between calls, and
@@ -34,7 +30,12 @@ export function keyedList(parent, makeRow) {
   return (items) => {
     const old = rows;
     rows = new Map(items.map(({ name }) => [name, old.get(name) ?? makeRow(name)]));
-    for (const [name, { node }] of old) if (!rows.has(name)) node.remove();
+    for (const [name, { node }] of old) {
+      if (rows.has(name)) continue;
+      // Otherwise a keyboard user would be sent back to the top of the page.
+      if (node.contains(document.activeElement)) parent.closest("[tabindex]")?.focus();
+      node.remove();
+    }
     let next = parent.firstElementChild;
     for (const item of items) {
       const { node, show } = rows.get(item.name);

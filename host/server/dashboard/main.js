@@ -1,8 +1,9 @@
 // Asks the server what this key may see, once a second while the tab is shown.
 
-import { get, key } from "./api.js";
+import { get, key, NoAnswerError } from "./api.js";
 import { $, setText } from "./dom.js";
 import { showEvictions, showModels } from "./models.js";
+import { beginNoteCheck } from "./notes.js";
 import { lacksHistory, setHistory, showOverview } from "./overview.js";
 import { offerFilters, offerModels } from "./playground.js";
 import { showPlugins } from "./plugins.js";
@@ -25,6 +26,7 @@ async function read(path) {
 }
 
 async function refresh() {
+  const checkNotes = beginNoteCheck();
   const status = await read("status");
   const [history, models, plugins] = await Promise.all([
     status && lacksHistory() && get("status/history"),
@@ -32,6 +34,7 @@ async function refresh() {
     read("plugins"),
   ]);
   showRole(status, plugins);
+  checkNotes({ models, plugins });
   offerModels(models);
   if (history) setHistory(history);
   if (status) {
@@ -80,7 +83,7 @@ async function poll() {
   $("main").classList.toggle("stale", Boolean(failure));
   failure ??= await get("health").catch((error) => error);
   if (!failure) showConnection("Live", "good");
-  else if (failure.status === 0) showConnection("Unreachable", "bad", `${failure.message} ${RETRYING}`);
+  else if (failure instanceof NoAnswerError) showConnection("Unreachable", "bad", `${failure.message} ${RETRYING}`);
   else showConnection("Unhealthy", "bad", `The server says: ${failure.message}`);
   setTimeout(poll, failure ? RETRY_MS : POLL_MS);
 }

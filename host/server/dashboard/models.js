@@ -1,41 +1,56 @@
-// The models, and why each was evicted.
+// The table of models, the form that adds a model, and the list of evictions.
 
-import { call } from "./api.js";
-import { $, html, keyedList, setText, tell } from "./dom.js";
-import { ago, bytes, count } from "./format.js";
+import { confirm, onActivate } from "./actions.js";
+import { call, get } from "./api.js";
+import { $, figureCell, html, keyedList, setText } from "./dom.js";
+import { ago, bytes, count, plural } from "./format.js";
+import { showError, showNote } from "./notes.js";
 
 const section = $("#models");
+const fields = $("form", section).elements;
 
-export const showModels = keyedList($("tbody", section), (name) => {
-  const [about, state, button] = [html("small", {}), html("span", {}), html("button", { type: "button" })];
-  const figures = Array.from({ length: 5 }, () => html("td", { class: "number" }));
-  const title = html("th", { scope: "row" }, html("bdi", {}, name), about);
-  const node = html("tr", {}, title, html("td", {}, state), ...figures, html("td", { class: "number" }, button));
+const path = (name) => `models/${encodeURIComponent(name)}`;
+const find = (models, name) => models.find((model) => model.name === name);
+
+const showRows = keyedList($("tbody", section), (name) => {
+  const [about, sharing, state] = [html("small", {}), html("small", { class: "sharing" }), html("span", {})];
+  const toggle = html("button", { type: "button" });
+  const remove = html("button", { type: "button", "aria-label": `Remove ${name}` }, "Remove");
+  const figures = ["Weights", "Running", "Waiting", "Loads", "Evictions"].map((label) => figureCell(label));
+  const title = html("th", { scope: "row" }, html("bdi", {}, name), about, sharing);
+  const buttons = html("td", { class: "actions" }, toggle, remove);
+  const node = html("tr", {}, title, html("td", { class: "status" }, state), ...figures, buttons);
   let action;
+  onActivate(toggle, () => loadOrUnload(action, name));
+  onActivate(remove, () => removeModel(name));
 
-  // A disabled button would lose the focus.
-  button.addEventListener("click", async () => {
-    if (button.ariaDisabled === "true") return;
-    button.ariaDisabled = "true";
-    await change(action, name);
-    button.ariaDisabled = "false";
-  });
-
-  function show({ options, ...model }) {
+  function show({ options, sharers, ...model }) {
     const routes = Boolean(options.router);
     action = ["loading", "loaded"].includes(model.state) ? "unload" : "load";
     setText(about, describe(options, model.device));
+    setText(sharing, describeSharing(model.shares_weights_with ? [model.shares_weights_with] : sharers));
     setText(state, routes ? "router" : model.state);
     state.className = `state ${state.textContent}`;
+    const weights = model.shares_weights_with ? "shared" : bytes(model.bytes);
     const counts = [model.running, model.waiting, model.loads, model.evictions].map(count);
-    const texts = routes ? [] : [model.bytes ? bytes(model.bytes) : "–", ...counts];
+    const texts = routes ? [] : [model.bytes ? weights : "–", ...counts];
     figures.forEach((cell, index) => setText(cell, texts[index] ?? ""));
-    button.hidden = routes;
-    setText(button, action === "load" ? "Load" : "Unload");
-    button.ariaLabel = `${button.textContent} ${name}`;
+    toggle.hidden = routes;
+    setText(toggle, action === "load" ? "Load" : "Unload");
+    toggle.ariaLabel = `${toggle.textContent} ${name}`;
   }
   return { node, show };
 });
+
+export function showModels(models) {
+  const sharers = Map.groupBy(models, (model) => model.shares_weights_with);
+  showRows(models.map((model) => ({ ...model, sharers: sharers.get(model.name)?.map(({ name }) => name) ?? [] })));
+}
+
+function describeSharing([first, ...others]) {
+  if (first === undefined) return "";
+  return `shares one copy with ${first}${others.length ? ` and ${plural(others.length, "other name")}` : ""}`;
+}
 
 function describe({ router, source, device: chosenDevice, quantize, dtype, pinned, idle_timeout }, device) {
   const parts = [
@@ -48,17 +63,55 @@ function describe({ router, source, device: chosenDevice, quantize, dtype, pinne
   return parts.filter(Boolean).join(" · ");
 }
 
-async function change(action, model) {
-  tell(section, action === "load" ? `Loading ${model}…` : `Unloading ${model} once its requests finish…`);
+async function loadOrUnload(action, name) {
+  const isInState = (state) => ({ models }) => find(models, name)?.state === state;
+  showNote(section, action === "load" ? `Loading ${name}…` : `Unloading ${name} once its requests finish…`);
   try {
-    await call(`models/${action}`, { method: "POST", body: JSON.stringify({ model }) });
-    tell(section, `${model} is ${action}ed.`, "good");
+    await call(`models/${action}`, { method: "POST", body: JSON.stringify({ model: name }) });
+    showNote(section, `${name} is ${action}ed.`, "good", isInState(`${action}ed`));
   } catch (error) {
-    tell(section, `Cannot ${action} ${model}: ${error.message}`, "bad");
+    const isUndone = ({ models }) => ![undefined, `${action}ed`].includes(find(models, name)?.state);
+    showError(section, `Cannot ${action} ${name}: `, error, isUndone);
   }
 }
 
-const showPlaces = keyedList($("#evictions ol"), () => {
+async function removeModel(name) {
+  if (!(await confirm("Remove", name, "Its running requests finish, and its files stay on disk."))) return;
+  showNote(section, `Removing ${name}…`);
+  try {
+    await call(path(name), { method: "DELETE" });
+    showNote(section, `Removed ${name}.`, "good", ({ models }) => !find(models, name));
+  } catch (error) {
+    showError(section, `Cannot remove ${name}: `, error, ({ models }) => find(models, name));
+  }
+}
+
+/** Like `--model`, the page names a model after its Hub id, or after the last part of its path. */
+function defaultName() {
+  const source = fields.source.value.trim();
+  return /^[/.]/.test(source) ? (source.split("/").findLast(Boolean) ?? "") : source;
+}
+
+fields.source.addEventListener("input", () => (fields.model.placeholder = defaultName()));
+
+onActivate(fields.add, async () => {
+  const [source, name] = [fields.source.value.trim(), fields.model.value.trim() || defaultName()];
+  let isReplacement;
+  try {
+    isReplacement = Boolean(find(await get("models"), name));
+    const warning = `A model of that name exists. It will serve ${source} and lose its other options.`;
+    if (isReplacement && !(await confirm("Replace", name, warning))) return;
+    showNote(section, `Downloading and checking ${name}…`);
+    await call(path(name), { method: "PUT", body: JSON.stringify({ source }) });
+    showNote(section, `${isReplacement ? "Replaced" : "Added"} ${name}.`, "good", ({ models }) => find(models, name));
+    fields.add.form.reset();
+    fields.model.placeholder = "";
+  } catch (error) {
+    showError(section, `Cannot add ${name}: `, error, ({ models }) => isReplacement || !find(models, name));
+  }
+});
+
+const showEvictionRows = keyedList($("#evictions ol"), () => {
   const [model, when, why] = [html("bdi", {}), html("span", { class: "muted" }), html("small", {})];
   const show = (eviction) => {
     setText(model, eviction.model);
@@ -71,7 +124,7 @@ const showPlaces = keyedList($("#evictions ol"), () => {
 export function showEvictions(evictions) {
   $("#evictions .empty").hidden = evictions.length > 0;
   $("#evictions ol").hidden = !evictions.length;
-  showPlaces(evictions.map((eviction, place) => ({ ...eviction, name: place })));
+  showEvictionRows(evictions.map((eviction, index) => ({ ...eviction, name: index })));
 }
 
 function explain({ reason, to_load }) {

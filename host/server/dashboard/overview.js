@@ -9,7 +9,7 @@ const RATE_SECONDS = 4.5;
 /** After a longer gap, the server's own samples replace this page's. */
 const GAP_SECONDS = 4;
 
-/** The steadiest are at the bottom. */
+/** From the bottom of the chart up, with the steadiest series first. */
 const LEDGER = [
   { field: "other", label: "Other", color: "gray" },
   { field: "weights", label: "Weights", color: "blue" },
@@ -60,7 +60,7 @@ function add(sample) {
 export function showOverview(status) {
   const [time, { gpu_memory, requests, tokens }] = [now(), status];
   add({ time, memory: status.memory, gpu_memory, requests, tokens });
-  // One that is older stays, for the left edge.
+  // One sample from before the longest span stays, so that the chart reaches its left edge.
   while (samples[1]?.time < time - SPANS_SECONDS.at(-1)) samples.shift();
 
   const points = (values) => samples.map((sample, at) => ({ age: time - sample.time, values: values(sample, at) }));
@@ -89,6 +89,7 @@ function tiles({ memory, gpu_memory, devices, requests, tokens, models, preempti
   });
   // The chart shows the GPUs together, and with several each has a tile of its own.
   const gpus = devices.slice(1);
+  const loaded = models.filter(({ state }) => state === "loaded");
   const [latest, prompted] = [samples.length - 1, tokens.prefilled + tokens.cached];
   return [
     usage("Memory", memory),
@@ -96,8 +97,8 @@ function tiles({ memory, gpu_memory, devices, requests, tokens, models, preempti
     ...(gpus.length > 1 ? gpus.map((gpu) => usage(gpu.name, gpu.memory)) : []),
     {
       name: "Models loaded",
-      figure: count(models.filter(({ state }) => state === "loaded").length),
-      detail: `of ${plural(models.length, "name")}`,
+      figure: count(loaded.filter(({ shares_weights_with }) => !shares_weights_with).length),
+      detail: `for ${count(loaded.length)} of ${plural(models.length, "name")}`,
     },
     {
       name: "Running",

@@ -1,15 +1,17 @@
 // Streams one reply, through OpenAI's routes.
 
+import { onActivate } from "./actions.js";
 import { stream } from "./api.js";
-import { $, options, tell } from "./dom.js";
+import { $, options } from "./dom.js";
 import { amount, milliseconds, plural } from "./format.js";
+import { showError, showNote } from "./notes.js";
 
 const SCHEMA = `{"type": "object", "additionalProperties": false,
  "properties": {"city": {"type": "string"},
                 "country": {"type": "string"}},
  "required": ["city", "country"]}`;
 
-/** Each keeps its own text while another is chosen. */
+/** Each constraint keeps its text while another constraint is chosen. */
 const CONSTRAINTS = {
   none: { text: "", filters: () => [] },
   schema: { label: "Schema", text: SCHEMA, filters: (text) => grammar({ json_schema: parse(text, "schema") }) },
@@ -26,9 +28,27 @@ const [form, reply] = [$("form", section), $("#reply")];
 const fields = form.elements;
 /** Aborts the reply that is under way. */
 let running;
+/** The names of the models that are known to have no chat template. */
+let withoutTemplate = new Set();
+/** What the user last chose under "Send as". A model without a chat template overrides it. */
+let preferredMode = fields.mode.value;
 
-export const offerModels = options(fields.model);
+const showModelOptions = options(fields.model);
 export const offerFilters = options($("#filters"));
+
+export function offerModels(models) {
+  showModelOptions(models);
+  withoutTemplate = new Set(models.filter((model) => model.has_chat_template === false).map(({ name }) => name));
+  showMode();
+}
+
+function showMode() {
+  const [chat, lacksTemplate] = [$("[value=chat]", fields.mode), withoutTemplate.has(fields.model.value)];
+  // Setting the value while the list is open would move the user's selection.
+  if (chat.disabled === lacksTemplate) return;
+  chat.disabled = lacksTemplate;
+  fields.mode.value = lacksTemplate ? "text" : preferredMode;
+}
 
 const grammar = (params) => [{ name: "grammar", params }];
 const chosen = () => CONSTRAINTS[fields.constraint.value];
@@ -50,10 +70,8 @@ function showConstraint() {
   $("#filter").hidden = !fields.filter.required;
 }
 
-function request() {
-  const [isChat, content] = [fields.mode.value === "chat", fields.prompt.value];
-  const body = {
-    ...(isChat ? { messages: [{ role: "user", content }] } : { prompt: content }),
+function readForm() {
+  const parameters = {
     model: fields.model.value,
     max_tokens: fields.max_tokens.valueAsNumber,
     temperature: fields.temperature.valueAsNumber,
@@ -61,16 +79,31 @@ function request() {
     stream: true,
     stream_options: { include_usage: true },
   };
-  return [isChat ? "v1/chat/completions" : "v1/completions", body];
+  return { parameters, prompt: fields.prompt.value, isChat: fields.mode.value === "chat" };
 }
 
-/** Gives a summary of the reply. */
-async function generate(signal) {
+/** Streams the reply into the page, and gives a summary of it. */
+async function run(signal) {
+  const { parameters, prompt, isChat } = readForm();
+  const asText = () => showReply(stream("v1/completions", { ...parameters, prompt }, signal));
+  if (!isChat) return asText();
+  try {
+    const messages = [{ role: "user", content: prompt }];
+    return await showReply(stream("v1/chat/completions", { ...parameters, messages }, signal));
+  } catch (error) {
+    // The page cannot know this in advance for a router, for a model that has not been downloaded, or
+    // without the admin key.
+    if (!error.message.includes("has no chat template")) throw error;
+    return `${await asText()}\nSent as plain text, since the model has no chat template.`;
+  }
+}
+
+async function showReply(chunks) {
   const began = performance.now();
   let first, last, finish;
   let plugins = [];
-  for await (const chunk of stream(...request(), signal)) {
-    if (!first) tell(section, "Generating…");
+  for await (const chunk of chunks) {
+    if (!first) showNote(section, "Generating…");
     first ??= performance.now();
     for (const { text, delta, finish_reason } of chunk.choices) {
       const isAtEnd = reply.scrollTop + reply.clientHeight >= reply.scrollHeight - 4;
@@ -93,34 +126,35 @@ async function generate(signal) {
   return [parts.filter(Boolean).join(" · "), ...logs].join("\n");
 }
 
-form.addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (running) return;
+onActivate(fields.run, async () => {
   running = new AbortController();
-  fields.run.textContent = "Stop";
+  fields.stop.hidden = false;
   reply.replaceChildren();
-  tell(section, "Waiting for the first token…");
+  showNote(section, "Waiting for the first token…");
   try {
-    tell(section, await generate(running.signal));
+    showNote(section, await run(running.signal));
   } catch (error) {
-    if (running.signal.aborted) tell(section, "Stopped.");
-    else tell(section, error.message, "bad");
+    if (running.signal.aborted) showNote(section, "Stopped.");
+    else showError(section, "", error);
   }
   running = undefined;
-  fields.run.textContent = "Run";
+  if (document.activeElement === fields.stop) fields.run.focus();
+  fields.stop.hidden = true;
 });
 
-fields.run.addEventListener("click", (event) => {
-  if (!running) return;
-  event.preventDefault();
-  running.abort();
+fields.stop.addEventListener("click", () => running?.abort());
+
+section.addEventListener("keydown", ({ key, ctrlKey, metaKey, repeat }) => {
+  if (key === "Enter" && (ctrlKey || metaKey) && !repeat) form.requestSubmit();
 });
 
-form.addEventListener("keydown", ({ key, ctrlKey, metaKey }) => {
-  if (key === "Enter" && (ctrlKey || metaKey)) form.requestSubmit();
-  if (key === "Escape") running?.abort();
+// Escape works wherever the focus is, unless it is meant to close a dialog or an input method.
+document.addEventListener("keydown", ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing && !$("dialog[open]")) running?.abort();
 });
 
+fields.model.addEventListener("change", showMode);
+fields.mode.addEventListener("change", () => (preferredMode = fields.mode.value));
 fields.detail.addEventListener("input", () => (chosen().text = fields.detail.value));
 fields.constraint.addEventListener("change", showConstraint);
 // A browser may have restored the form.

@@ -1,8 +1,10 @@
-// What each plugin has cost, and the upload.
+// The table of plugins with what each has cost, and the form that uploads a plugin.
 
-import { call } from "./api.js";
-import { $, html, keyedList, setText, tell } from "./dom.js";
+import { confirm, onActivate } from "./actions.js";
+import { call, get } from "./api.js";
+import { $, figureCell, html, keyedList, setText } from "./dom.js";
 import { bytes, count, milliseconds } from "./format.js";
+import { showError, showNote } from "./notes.js";
 
 const CAUSES = {
   init: "in init",
@@ -15,16 +17,25 @@ const CAUSES = {
 
 const section = $("#plugins");
 const { file, plugin, upload } = $("form", section).elements;
+/** A name that was typed before any file was chosen is kept. Otherwise the name follows the file. */
+let wasNamedFirst = false;
+
+const path = (name) => `plugins/${encodeURIComponent(name)}`;
+const find = (plugins, name) => plugins.find((plugin) => plugin.name === name);
 
 const showRows = keyedList($("tbody", section), (name) => {
   const [about, failed, causes] = [html("span", { class: "muted" }), html("span", {}), html("small", {})];
-  const [runs, cpu, peak] = Array.from({ length: 3 }, () => html("td", { class: "number" }));
+  const [runs, cpu, peak] = ["Runs", "CPU a run", "Peak memory"].map((label) => figureCell(label));
+  const remove = html("button", { type: "button", "aria-label": `Remove ${name}` }, "Remove");
   const title = html("th", { scope: "row" }, name, " ", about);
-  const node = html("tr", {}, title, runs, cpu, peak, html("td", { class: "number" }, failed, causes));
+  const cells = [runs, cpu, peak, figureCell("Failures", failed, causes), html("td", { class: "actions" }, remove)];
+  const node = html("tr", {}, title, ...cells);
+  onActivate(remove, () => removePlugin(name));
 
   function show({ kind, builtin, digest, totals }) {
     const failures = Object.entries(totals.failures).filter(([, times]) => times > 0);
     title.title = digest;
+    remove.hidden = builtin;
     setText(about, builtin ? `built-in ${kind}` : kind);
     setText(runs, count(totals.instances));
     setText(cpu, totals.instances ? milliseconds(totals.cpu_ms / totals.instances) : "–");
@@ -43,22 +54,42 @@ export function showPlugins(plugins) {
   showRows(plugins.toSorted((one, other) => rank(one) - rank(other)));
 }
 
+async function removePlugin(name) {
+  if (!(await confirm("Remove", name, "New requests that name this plugin will fail."))) return;
+  try {
+    await call(path(name), { method: "DELETE" });
+    showNote(section, `Removed ${name}.`, "good", ({ plugins }) => !find(plugins, name));
+  } catch (error) {
+    showError(section, `Cannot remove ${name}: `, error, ({ plugins }) => find(plugins, name));
+  }
+}
+
+/** Turns a file's name such as `My filter (2).wasm` into a name that the server accepts. */
+function nameFor(fileName) {
+  const words = fileName.replace(/\.wasm$/i, "").match(/[\w.-]+/g) ?? [];
+  return words.join("-").replace(/^[._-]+/, "").slice(0, plugin.maxLength);
+}
+
+plugin.addEventListener("input", () => (wasNamedFirst = !file.files.length && plugin.value !== ""));
+
 file.addEventListener("change", () => {
-  plugin.value ||= file.files[0]?.name.replace(/\.wasm$/, "") ?? "";
+  if (!wasNamedFirst) plugin.value = nameFor(file.files[0]?.name ?? "");
+  wasNamedFirst = false;
 });
 
-upload.form.addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (upload.ariaDisabled === "true") return;
-  const name = plugin.value;
-  upload.ariaDisabled = "true";
-  tell(section, `Uploading and compiling ${name}…`);
+onActivate(upload, async () => {
+  const [name, body] = [plugin.value, file.files[0]];
+  let old;
   try {
-    const { kind, digest } = await call(`plugins/${encodeURIComponent(name)}`, { method: "PUT", body: file.files[0] });
-    tell(section, `Uploaded the ${kind} ${name} as ${digest}.`, "good");
+    old = find(await get("plugins"), name);
+    const warning = `A ${old?.kind} of that name exists. New requests will run ${body.name} instead.`;
+    if (old && !old.builtin && !(await confirm("Replace", name, warning))) return;
+    showNote(section, `Uploading and compiling ${name}…`);
+    const { kind, digest } = await call(path(name), { method: "PUT", body });
+    const isCurrent = ({ plugins }) => find(plugins, name)?.digest === digest;
+    showNote(section, `Uploaded the ${kind} ${name} as ${digest}.`, "good", isCurrent);
     upload.form.reset();
   } catch (error) {
-    tell(section, `Cannot upload ${name}: ${error.message}`, "bad");
+    showError(section, `Cannot upload ${name}: `, error, ({ plugins }) => find(plugins, name)?.digest === old?.digest);
   }
-  upload.ariaDisabled = "false";
 });
