@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use crate::entry::{Entry, Kind, Location, MAX_TENSORS};
 use crate::error::Error;
-use crate::files::{self, SETTINGS_LIMIT_BYTES, Stamp, WEIGHTS, WEIGHTS_INDEX};
+use crate::files::{self, FileStamp, SETTINGS_LIMIT_BYTES, WEIGHTS, WEIGHTS_INDEX};
 use crate::foreign;
 use crate::gguf::header::Header;
 
@@ -21,29 +21,30 @@ const MAX_RANK: usize = 8;
 
 /// The tensors in a checkpoint's files, by name.
 pub struct Catalog {
-    pub(crate) files: Vec<Stamp>,
+    pub(crate) files: Vec<FileStamp>,
     /// The file to blame for a tensor that is missing.
-    pub listing: PathBuf,
+    pub index_path: PathBuf,
     pub(crate) entries: HashMap<String, Entry>,
 }
 
 impl Catalog {
     /// Lists the tensors of a GGUF file, whose stamp was taken before its header was read.
-    pub fn of_gguf(file: Stamp, header: Header) -> Self {
-        Self { files: vec![file], listing: header.path, entries: header.tensors }
+    pub fn of_gguf(file: FileStamp, header: Header) -> Self {
+        Self { files: vec![file], index_path: header.path, entries: header.tensors }
     }
 
     /// Reads the headers of a folder's safetensors files.
     pub fn read(folder: &Path) -> Result<Self, Error> {
-        let (listing, names) = match (folder.join(WEIGHTS), folder.join(WEIGHTS_INDEX)) {
+        let (index_path, names) = match (folder.join(WEIGHTS), folder.join(WEIGHTS_INDEX)) {
             (whole, _) if whole.exists() => (whole, BTreeSet::from([WEIGHTS.to_owned()])),
             (_, index) if index.exists() => (index.clone(), shard_names(&index)?),
             _ => return Err(foreign::lacks(folder, WEIGHTS)),
         };
-        let files = names.iter().map(|name| Stamp::of(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
+        let files =
+            names.iter().map(|name| FileStamp::of(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
 
         let mut entries = HashMap::new();
-        for (file, Stamp { path, .. }) in files.iter().enumerate() {
+        for (file, FileStamp { path, .. }) in files.iter().enumerate() {
             let (header, data_start) = read_header(path)?;
             // No model needs the others, which could fill any amount of memory.
             let plausible = header
@@ -62,13 +63,16 @@ impl Catalog {
                 entries.insert(name, Entry { location, shape: info.shape.clone(), kind });
             }
             if entries.len() > MAX_TENSORS {
-                return Err(Error::in_file(&listing, format!("there are more than {MAX_TENSORS} tensors")));
+                return Err(Error::in_file(
+                    &index_path,
+                    format!("there are more than {MAX_TENSORS} tensors"),
+                ));
             }
         }
         if entries.keys().any(|name| name.ends_with(".q_invperm")) {
-            return Err(Error::in_file(&listing, foreign::exl2()));
+            return Err(Error::in_file(&index_path, foreign::exl2()));
         }
-        Ok(Self { files, listing, entries })
+        Ok(Self { files, index_path, entries })
     }
 
     /// Whether there is a tensor of this name.
@@ -78,7 +82,7 @@ impl Catalog {
 
     /// A vector counts as a matrix of one column.
     pub(super) fn find(&self, name: &str, shape: [usize; 2]) -> Result<(Location, &Kind), Error> {
-        let missing = || Error::in_file(&self.listing, format!("the tensor {name} is missing"));
+        let missing = || Error::in_file(&self.index_path, format!("the tensor {name} is missing"));
         let Entry { location, shape: found, kind } = self.entries.get(name).ok_or_else(missing)?;
         let wanted = if shape[1] == 1 && found.len() == 1 { &shape[..1] } else { &shape };
         if found != wanted {

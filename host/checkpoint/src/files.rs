@@ -75,7 +75,7 @@ fn regular_file(path: &Path) -> Result<Metadata, Error> {
 
 /// Enough about a file to tell that it has been replaced or written to.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stamp {
+pub struct FileStamp {
     /// The file.
     pub path: PathBuf,
     size_bytes: u64,
@@ -84,7 +84,7 @@ pub struct Stamp {
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileStamp {
     /// Takes the stamp of a regular file.
     pub fn of(path: &Path) -> Result<Self, Error> {
         let metadata = regular_file(path)?;

@@ -30,9 +30,9 @@ pub enum Layout {
     /// The file has a row for each input.
     Transposed,
     /// The file has the query, key and value of one head of this size, and then those of the next.
-    HeadByHead(usize),
+    InterleavedQkv(usize),
     /// In each head of this size, the dimensions that rope turns against each other are neighbours.
-    Paired(usize),
+    InterleavedRope(usize),
 }
 
 impl FusedTensor {
@@ -62,11 +62,11 @@ impl TensorPart {
     pub(crate) fn stored_row(&self, row: usize) -> usize {
         match self.layout {
             Layout::Plain | Layout::Transposed => row,
-            Layout::HeadByHead(dim) => {
+            Layout::InterleavedQkv(dim) => {
                 let (third, within) = (row / (self.rows / 3), row % (self.rows / 3));
                 (within / dim * 3 + third) * dim + within % dim
             }
-            Layout::Paired(dim) => row / dim * dim + row % (dim / 2) * 2 + row % dim / (dim / 2),
+            Layout::InterleavedRope(dim) => row / dim * dim + row % (dim / 2) * 2 + row % dim / (dim / 2),
         }
     }
 }

@@ -24,7 +24,7 @@ pub struct GptqSettings {
     /// `None` for whole rows.
     group_columns: Option<usize>,
     /// Whether groups were formed in order of importance, and so are not runs of columns.
-    is_shuffled: bool,
+    is_act_order: bool,
     /// The first format stores each zero point less one.
     zero_offset: u32,
 }
@@ -77,7 +77,7 @@ impl GptqSettings {
                 return Err(format!("group_size must be -1 or a multiple of {GROUP_COLUMNS}, and is {size}"));
             }
         };
-        Ok(Some(Self { group_columns, is_shuffled: config.flag("desc_act", false)?, zero_offset }))
+        Ok(Some(Self { group_columns, is_act_order: config.flag("desc_act", false)?, zero_offset }))
     }
 
     pub(super) fn find(
@@ -108,7 +108,7 @@ impl GptqSettings {
         let words = |tensor, shape| find(tensor, shape, &[Kind::I32]).map(|(location, _)| location);
         let groups = columns.div_ceil(self.group_columns.unwrap_or(columns));
         let (scales, kind) = find("scales", [groups, rows], &[DType::F16, DType::Bf16].map(Kind::Float))?;
-        let has_groups = self.is_shuffled || catalog.has(&format!("{module}.g_idx"));
+        let has_groups = self.is_act_order || catalog.has(&format!("{module}.g_idx"));
         Ok(Gptq {
             settings: self,
             rows,
@@ -122,8 +122,8 @@ impl GptqSettings {
 }
 
 impl Gptq {
-    pub(super) fn is_shuffled(&self) -> bool {
-        self.settings.is_shuffled
+    pub(super) fn is_act_order(&self) -> bool {
+        self.settings.is_act_order
     }
 
     pub(super) fn file(&self) -> usize {
@@ -135,7 +135,7 @@ impl Gptq {
         let mut order = Vec::from_iter(0..self.columns as u32);
         let Some(location) = self.groups else { return Ok(order) };
         let groups: Vec<u32> = numbers(read, location, 0..self.columns)?;
-        if self.is_shuffled() {
+        if self.is_act_order() {
             order.sort_by_key(|&column| groups[column as usize]);
         }
         let is_regular =

@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
 
     /// Reads each submatrix into its target, in which a row takes `row_bytes`. `place` gets runs of rows
     /// in the submatrix's encoding, whole panels but for the last, with the matching part of the target.
-    pub fn fill(
+    pub fn read_into(
         &self,
         targets: Vec<(&Submatrix, &mut [u8])>,
         row_bytes: impl Fn(&Submatrix) -> usize + Sync,
@@ -91,7 +91,7 @@ impl<'a> Reader<'a> {
                 for (start, target) in (first_row..fused.rows()).step_by(run_rows(submatrix)).zip(runs) {
                     let rows = start..fused.rows().min(start + target.len() / row_bytes(submatrix));
                     let encoded = &mut encoded.get_mut()[..rows.len() * encoding.row_bytes(fused.columns)];
-                    self.read_rows(fused, *encoding, rows, stored.get_mut(), encoded)?;
+                    self.read_parts(fused, *encoding, rows, stored.get_mut(), encoded)?;
                     place(submatrix, encoded, target);
                 }
             }
@@ -100,13 +100,13 @@ impl<'a> Reader<'a> {
         self.in_parallel(work)
     }
 
-    /// Room for [`Reader::rows`] to convert in.
+    /// Room for [`Reader::read_rows`] to convert in.
     pub fn scratch(&self) -> Result<Mapping, Error> {
         Mapping::new(buffer_bytes(self.submatrices.iter().flatten())).map_err(Error::no_memory)
     }
 
     /// Fills `out` with rows of a submatrix, in its encoding.
-    pub fn rows(
+    pub fn read_rows(
         &self,
         submatrix: &Submatrix,
         first_row: usize,
@@ -117,7 +117,7 @@ impl<'a> Reader<'a> {
         let runs =
             (first_row..).step_by(run_rows(submatrix)).zip(out.chunks_mut(run_rows(submatrix) * row_bytes));
         for (start, out) in runs {
-            self.read_rows(
+            self.read_parts(
                 &submatrix.fused,
                 submatrix.encoding,
                 start..start + out.len() / row_bytes,
@@ -149,10 +149,10 @@ impl<'a> Reader<'a> {
     }
 
     /// All of a small tensor.
-    pub fn numbers(&self, fused: &FusedTensor) -> Result<Vec<f32>, Error> {
+    pub fn read_f32(&self, fused: &FusedTensor) -> Result<Vec<f32>, Error> {
         let (mut numbers, mut stored) =
             (vec![0.0; fused.element_count()], vec![0; fused.element_count() * size_of::<f32>()]);
-        self.read_rows(
+        self.read_parts(
             fused,
             Encoding::Float(DType::F32),
             0..fused.rows(),
@@ -166,7 +166,7 @@ impl<'a> Reader<'a> {
     pub fn column_order(&self, submatrix: &Submatrix) -> Result<Option<Vec<u32>>, Error> {
         let part = &submatrix.fused.parts[0];
         match &self.tensors.sources[&part.name] {
-            Source::Gptq(gptq) if submatrix.is_shuffled => {
+            Source::Gptq(gptq) if submatrix.is_act_order => {
                 let order = gptq.column_order(&|location, at_bytes, out| self.read(location, at_bytes, out));
                 order.map(Some).map_err(|cause| self.fault(part, cause))
             }
@@ -175,7 +175,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Takes as many rows at once as lie together in one tensor.
-    fn read_rows(
+    fn read_parts(
         &self,
         fused: &FusedTensor,
         encoding: Encoding,
@@ -286,7 +286,7 @@ fn whole_panels(rows: usize) -> usize {
 }
 
 fn run_rows(submatrix: &Submatrix) -> usize {
-    if submatrix.is_by_column {
+    if submatrix.is_column_major {
         COLUMN_READ_ROWS
     } else {
         whole_panels(READ_WEIGHTS / submatrix.fused.columns)

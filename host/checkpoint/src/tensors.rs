@@ -7,7 +7,7 @@ use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Quant};
 use crate::catalog::Catalog;
 use crate::entry::{Kind, Location};
 use crate::error::Error;
-use crate::files::Stamp;
+use crate::files::FileStamp;
 use crate::fused::{FusedTensor, Layout, TensorPart};
 use crate::gguf::blocks::Blocks;
 use crate::gptq::{Gptq, GptqSettings};
@@ -16,7 +16,7 @@ use crate::gptq::{Gptq, GptqSettings};
 #[derive(Debug)]
 pub struct Tensors {
     /// The files of weights, as they were when they were checked.
-    pub files: Vec<Stamp>,
+    pub files: Vec<FileStamp>,
     pub(crate) sources: HashMap<String, Source>,
     /// The type of most of the numbers that are not quantized.
     pub dtype: DType,
@@ -38,9 +38,9 @@ pub struct Submatrix {
     /// How its weights are held in memory.
     pub encoding: Encoding,
     /// Whether its columns are held in [another order](crate::Reader::column_order).
-    pub is_shuffled: bool,
+    pub is_act_order: bool,
     /// Whether the file has each column's numbers together.
-    pub is_by_column: bool,
+    pub is_column_major: bool,
 }
 
 impl Tensors {
@@ -82,14 +82,14 @@ impl Tensors {
                 Source::Blocks(_, blocks) => Encoding::Quantized(blocks.quant),
                 Source::Gptq(_) => Encoding::Quantized(Quant::Q4Offset),
             };
-            let is_shuffled = matches!(source, Source::Gptq(gptq) if gptq.is_shuffled());
-            let is_by_column =
+            let is_act_order = matches!(source, Source::Gptq(gptq) if gptq.is_act_order());
+            let is_column_major =
                 matches!(source, Source::Gptq(_)) || fused.parts[0].layout == Layout::Transposed;
             match submatrices.last_mut() {
-                Some(last) if last.encoding == encoding && !is_shuffled => {
+                Some(last) if last.encoding == encoding && !is_act_order => {
                     last.fused.parts.extend(fused.parts)
                 }
-                _ => submatrices.push(Submatrix { fused, encoding, is_shuffled, is_by_column }),
+                _ => submatrices.push(Submatrix { fused, encoding, is_act_order, is_column_major }),
             }
         }
         submatrices

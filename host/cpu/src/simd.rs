@@ -58,8 +58,8 @@ impl SimdOps {
         step_tokens: usize,
     ) -> Footprint {
         let scratch_bytes = Mapping::resident_bytes(scratch_bytes(model, step_tokens));
-        let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
-        let orders_bytes: usize = shuffled.map(|submatrix| submatrix.fused.columns * size_of::<u32>()).sum();
+        let act_order = submatrices.iter().flatten().filter(|submatrix| submatrix.is_act_order);
+        let orders_bytes: usize = act_order.map(|submatrix| submatrix.fused.columns * size_of::<u32>()).sum();
         Footprint {
             weights_bytes: (Mapping::resident_bytes(packed_bytes(submatrices))
                 + orders_bytes
@@ -100,7 +100,7 @@ impl SimdOps {
             }
             matrices.push(of_matrix);
         }
-        reader.fill(
+        reader.read_into(
             targets,
             |submatrix| submatrix.encoding.packed_row_bytes(submatrix.fused.columns),
             |submatrix, rows, panels| Matrix::pack(submatrix.encoding, submatrix.fused.columns, rows, panels),

@@ -75,7 +75,7 @@ impl UnbatchedModel {
             }
         }
         for fused in model.weights.vectors.iter().flat_map(|vector| vector.fused.split()) {
-            tensors.insert(fused.parts[0].name.clone(), device.vector(reader.numbers(&fused)?)?);
+            tensors.insert(fused.parts[0].name.clone(), device.vector(reader.read_f32(&fused)?)?);
         }
         let build = |device: &_| {
             let tensors = VarBuilder::from_tensors(tensors, DType::F32, device);

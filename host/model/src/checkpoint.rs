@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use bulkhead_checkpoint::files::{CONFIG, Stamp};
+use bulkhead_checkpoint::files::{CONFIG, FileStamp};
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Catalog, Reader, Tensors};
 use bulkhead_kernels::DType;
@@ -22,7 +22,7 @@ pub struct Checkpoint {
     spec: ModelSpec,
     tensors: Tensors,
     /// The files that say what the tensors are.
-    settings: Vec<Stamp>,
+    settings: Vec<FileStamp>,
 }
 
 impl Checkpoint {
@@ -30,14 +30,14 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Checkpoint, Error> {
         let (mut settings, spec, catalog);
         if path.is_file() {
-            settings = vec![Stamp::of(path)?];
+            settings = vec![FileStamp::of(path)?];
             let header = Header::read(path)?;
             spec = ModelSpec::from(families::gguf::describe(&header)?);
             catalog = Catalog::of_gguf(settings[0].clone(), header);
         } else {
-            settings = vec![Stamp::of(&path.join(CONFIG))?];
+            settings = vec![FileStamp::of(&path.join(CONFIG))?];
             catalog = Catalog::read(path)?;
-            settings.push(Stamp::of(&catalog.listing)?);
+            settings.push(FileStamp::of(&catalog.index_path)?);
             spec = families::describe(&settings[0].path, &|name| catalog.has(name))?;
         }
         let weights = &spec.architecture.weights;

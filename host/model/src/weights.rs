@@ -85,7 +85,7 @@ impl Weights {
     /// Reads every vector, at the precision that the checkpoint has.
     pub fn read_vectors(&self, reader: &Reader<'_>) -> Result<Vec<Vec<f32>>, Error> {
         let read = |Vector { fused, scale }: &Vector| {
-            Ok(reader.numbers(fused)?.into_iter().map(|number| number * scale).collect())
+            Ok(reader.read_f32(fused)?.into_iter().map(|number| number * scale).collect())
         };
         self.vectors.iter().map(read).collect()
     }

@@ -34,7 +34,7 @@ impl CandleThreads {
         for submatrix in submatrices {
             let (start, columns) = (numbers.len(), submatrix.fused.columns);
             numbers.resize(start + submatrix.fused.element_count(), 0.0f32);
-            reader.fill(
+            reader.read_into(
                 vec![(submatrix, bytemuck::cast_slice_mut(&mut numbers[start..]))],
                 |_| columns * size_of::<f32>(),
                 |_, rows, out| submatrix.encoding.dequantize(rows, bytemuck::cast_slice_mut(out)),

@@ -34,7 +34,7 @@ pub(super) struct MemoryPlan {
     pub shapes: Vec<Vec<MatrixShape>>,
     step_tokens: usize,
     projected_width: usize,
-    shuffled_width: usize,
+    act_order_width: usize,
 }
 
 /// Everything that a pass writes, apart from pages.
@@ -45,7 +45,7 @@ pub(super) struct Workspace<Memory> {
     pub projected: Memory,
     pub attended: Memory,
     pub activated: Memory,
-    /// The input of a matrix whose columns are shuffled.
+    /// The input of an act-order GPTQ matrix.
     pub reordered: Memory,
     pub partials: Memory,
     pub logits: Memory,
@@ -86,7 +86,7 @@ impl MemoryPlan {
 
         let (layout, is_t5) = (PageLayout::new(model.shape.heads), model.encoder.is_some());
         let saved_at_bytes = layout.page_bytes(model.layers.len());
-        let shuffled = submatrices.iter().flatten().filter(|submatrix| submatrix.is_shuffled);
+        let act_order = submatrices.iter().flatten().filter(|submatrix| submatrix.is_act_order);
         Self {
             dtype,
             activation_scale: if is_t5 && dtype == DType::F16 { T5_ACTIVATION_SCALE } else { 1.0 },
@@ -97,7 +97,7 @@ impl MemoryPlan {
             shapes,
             step_tokens: options.step_tokens,
             projected_width,
-            shuffled_width: shuffled.map(|submatrix| submatrix.fused.columns).max().unwrap_or(0),
+            act_order_width: act_order.map(|submatrix| submatrix.fused.columns).max().unwrap_or(0),
         }
     }
 
@@ -115,7 +115,7 @@ impl MemoryPlan {
             projected: allocate(tokens * self.projected_width * size_of::<f32>())?,
             attended: allocate(operand_bytes(shape.heads.queries * shape.heads.dim))?,
             activated: allocate(operand_bytes(shape.mlp_width))?,
-            reordered: allocate(operand_bytes(self.shuffled_width))?,
+            reordered: allocate(operand_bytes(self.act_order_width))?,
             partials: allocate(Partials::len_bytes(self.layout, self.logits_rows, shape.context_tokens))?,
             logits: allocate(self.logits_rows * shape.logits_len * size_of::<f32>())?,
             sampling: allocate(self.logits_rows * Sampler::scratch_bytes(shape.logits_len))?,

@@ -26,7 +26,7 @@ pub(super) struct DeviceWeights {
 
 pub(super) struct PackedSubmatrix {
     pub matrix: Matrix,
-    /// The input that each column multiplies, if they are shuffled.
+    /// The input that each column multiplies, for an act-order GPTQ matrix.
     pub column_order: Option<Buffer>,
 }
 
@@ -40,7 +40,7 @@ impl DeviceWeights {
         let orders = submatrices
             .iter()
             .flatten()
-            .filter(|submatrix| submatrix.is_shuffled)
+            .filter(|submatrix| submatrix.is_act_order)
             .map(|submatrix| submatrix.fused.columns);
         let vectors = model.weights.vectors.iter().map(|vector| vector.fused.element_count());
         let buckets = model.relative_biases().map(|bias| bias.buckets.len());
@@ -112,7 +112,7 @@ impl DeviceWeights {
             while let Some((submatrix, matrix, rows)) = next_job() {
                 let (first_row, mut stream) = (rows.start, gpu.load_stream());
                 let read = |pinned: &mut [u8]| {
-                    reader.rows(submatrix, first_row, &mut scratch, pinned).map_err(Error::from)
+                    reader.read_rows(submatrix, first_row, &mut scratch, pinned).map_err(Error::from)
                 };
                 gpu.matrices.pack(&mut stream, matrix, rows, submatrix.encoding, read)?;
                 stream.wait()?;

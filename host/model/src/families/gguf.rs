@@ -74,7 +74,7 @@ fn architecture(header: &Header) -> Result<Architecture, String> {
         }
     }
     if name == "llama" {
-        description.qk_layout = Layout::Paired(dim);
+        description.qk_layout = Layout::InterleavedRope(dim);
     }
     if let Some(rope) = description.rope.as_mut().filter(|_| header.tensor_shape(ROPE_DIVISORS).is_some()) {
         rope.frequencies

@@ -55,7 +55,7 @@ pub(super) fn neox(config: &Config<'_>) -> Result<Description, String> {
         is_gated: false,
         has_parallel_residual: config.flag("use_parallel_residual", true)?,
         biases: Biases { qkv: has_bias, attention_output: has_bias, ..BIASES },
-        qk_layout: Layout::HeadByHead(shape.heads.dim),
+        qk_layout: Layout::InterleavedQkv(shape.heads.dim),
         ..plain(config, shape, Some(0.25))?
     })
 }
