@@ -9,11 +9,11 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use crate::entry::{Entry, Kind, Location, MAX_TENSORS};
 use crate::error::Error;
 use crate::files::{self, FileStamp, SETTINGS_LIMIT_BYTES, WEIGHTS, WEIGHTS_INDEX};
 use crate::foreign;
 use crate::gguf::header::Header;
+use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
 
 const MAX_SHARDS: usize = 512;
 const MAX_NAME_BYTES: usize = 256;
@@ -22,13 +22,13 @@ const MAX_RANK: usize = 8;
 /// The tensors in a checkpoint's files, by name.
 pub struct Catalog {
     pub(crate) files: Vec<FileStamp>,
-    /// The file to blame for a tensor that is missing.
+    /// The file that lists the tensors: the index of the shards, or else the only weight file.
     pub index_path: PathBuf,
-    pub(crate) entries: HashMap<String, Entry>,
+    pub(crate) entries: HashMap<String, TensorInfo>,
 }
 
 impl Catalog {
-    /// Lists the tensors of a GGUF file, whose stamp was taken before its header was read.
+    /// Lists the tensors of a GGUF file. Take the stamp before reading the header, or a change may be missed.
     pub fn of_gguf(file: FileStamp, header: Header) -> Self {
         Self { files: vec![file], index_path: header.path, entries: header.tensors }
     }
@@ -36,7 +36,7 @@ impl Catalog {
     /// Reads the headers of a folder's safetensors files.
     pub fn read(folder: &Path) -> Result<Self, Error> {
         let (index_path, names) = match (folder.join(WEIGHTS), folder.join(WEIGHTS_INDEX)) {
-            (whole, _) if whole.exists() => (whole, BTreeSet::from([WEIGHTS.to_owned()])),
+            (single, _) if single.exists() => (single, BTreeSet::from([WEIGHTS.to_owned()])),
             (_, index) if index.exists() => (index.clone(), shard_names(&index)?),
             _ => return Err(foreign::lacks(folder, WEIGHTS)),
         };
@@ -46,21 +46,21 @@ impl Catalog {
         let mut entries = HashMap::new();
         for (file, FileStamp { path, .. }) in files.iter().enumerate() {
             let (header, data_start) = read_header(path)?;
-            // No model needs the others, which could fill any amount of memory.
+            // No model uses longer names or more dimensions, and keeping them could take any amount of memory.
             let plausible = header
                 .tensors()
                 .into_iter()
                 .filter(|(name, info)| name.len() <= MAX_NAME_BYTES && info.shape.len() <= MAX_RANK);
             for (name, info) in plausible {
                 let kind = match info.dtype {
-                    Dtype::BF16 => Kind::Float(DType::Bf16),
-                    Dtype::F16 => Kind::Float(DType::F16),
-                    Dtype::F32 => Kind::Float(DType::F32),
-                    Dtype::I32 => Kind::I32,
-                    other => Kind::Other(other),
+                    Dtype::BF16 => TensorType::Float(DType::Bf16),
+                    Dtype::F16 => TensorType::Float(DType::F16),
+                    Dtype::F32 => TensorType::Float(DType::F32),
+                    Dtype::I32 => TensorType::I32,
+                    other => TensorType::Other(other),
                 };
                 let location = Location { file, offset_bytes: data_start + info.data_offsets.0 as u64 };
-                entries.insert(name, Entry { location, shape: info.shape.clone(), kind });
+                entries.insert(name, TensorInfo { location, shape: info.shape.clone(), kind });
             }
             if entries.len() > MAX_TENSORS {
                 return Err(Error::in_file(
@@ -80,13 +80,13 @@ impl Catalog {
         self.entries.contains_key(name)
     }
 
-    /// A vector counts as a matrix of one column.
-    pub(super) fn find(&self, name: &str, shape: [usize; 2]) -> Result<(Location, &Kind), Error> {
+    /// Finds a tensor and checks its shape. Ask for a vector as a matrix of one column.
+    pub(super) fn find(&self, name: &str, shape: [usize; 2]) -> Result<(Location, &TensorType), Error> {
         let missing = || Error::in_file(&self.index_path, format!("the tensor {name} is missing"));
-        let Entry { location, shape: found, kind } = self.entries.get(name).ok_or_else(missing)?;
+        let TensorInfo { location, shape: found, kind } = self.entries.get(name).ok_or_else(missing)?;
         let wanted = if shape[1] == 1 && found.len() == 1 { &shape[..1] } else { &shape };
         if found != wanted {
-            return Err(self.fault(
+            return Err(self.tensor_error(
                 *location,
                 name,
                 format!("has the shape {found:?}, but the settings give it {wanted:?}"),
@@ -95,12 +95,12 @@ impl Catalog {
         Ok((*location, kind))
     }
 
-    pub(super) fn fault(&self, location: Location, name: &str, cause: String) -> Error {
+    pub(super) fn tensor_error(&self, location: Location, name: &str, cause: String) -> Error {
         Error::in_file(&self.files[location.file].path, format!("the tensor {name} {cause}"))
     }
 }
 
-/// The files that an index names. They lie beside it, so an index cannot lead anywhere else.
+/// The shards that an index names. A name with a path is refused, so that only the index's folder is read.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>, Error> {
     #[derive(Deserialize)]
     struct Index {
@@ -141,11 +141,17 @@ fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
             format!("it is not a safetensors file: its header would take {header_bytes} bytes"),
         ));
     }
+    let data_start = prefix.len() as u64 + header_bytes;
+    if data_start > file_bytes {
+        return Err(Error::in_file(
+            path,
+            format!("the header is cut short: it should have {header_bytes} bytes"),
+        ));
+    }
     let mut json = vec![0; header_bytes as usize];
     read(&mut json)?;
-    // Parsing also checks that the tensors tile the data, each with as many bytes as its shape needs.
-    let header: Metadata = files::parse_json(path, &json)?;
-    let data_start = prefix.len() as u64 + header_bytes;
+    // Parsing also checks that the tensors follow each other without gaps, and that each size fits its shape.
+    let header: Metadata = serde_json::from_slice(&json).map_err(|cause| Error::in_file(path, cause))?;
     let needed_bytes = data_start.saturating_add(header.data_len() as u64);
     if file_bytes != needed_bytes {
         let state = if file_bytes < needed_bytes { "cut short" } else { "too long" };

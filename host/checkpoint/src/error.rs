@@ -3,6 +3,9 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+/// A cause may quote the file, whose strings can be megabytes long.
+const MAX_CAUSE_BYTES: usize = 1 << 10;
+
 /// A failure to read a checkpoint.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -28,9 +31,13 @@ impl Error {
         !matches!(self, Self::Internal(_))
     }
 
-    /// Blames a file.
+    /// An error that names the file at fault.
     pub fn in_file(file: &Path, cause: impl Display) -> Self {
-        Self::File { file: file.to_owned(), cause: cause.to_string() }
+        let mut cause = cause.to_string();
+        if cause.len() > MAX_CAUSE_BYTES {
+            cause = format!("{}…", &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)]);
+        }
+        Self::File { file: file.to_owned(), cause }
     }
 
     /// Reports an allocation that failed.
@@ -39,7 +46,7 @@ impl Error {
     }
 }
 
-/// The one wording of a refusal by name.
+/// The message for a setting whose value is not supported, with the values that are.
 pub fn unsupported<'a>(what: &str, name: &str, supported: impl IntoIterator<Item = &'a str>) -> String {
     let supported = Vec::from_iter(supported).join(", ");
     format!(

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 
 use crate::error::Error;
+use crate::json;
 
 /// The architecture's settings.
 pub const CONFIG: &str = "config.json";
@@ -26,22 +27,19 @@ pub const WEIGHTS: &str = "model.safetensors";
 /// The list of shards, if the weights are in several files.
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-/// The most that a file of settings, or the header of a file of weights, may hold.
+/// The largest settings file or safetensors header that is read.
 pub const SETTINGS_LIMIT_BYTES: u64 = 4 << 20;
 
-/// Reads a file of settings.
+/// Reads a settings file. `Infinity`, `-Infinity` and `NaN` are accepted, and reach `T` as strings.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    parse_json(path, &read(path, SETTINGS_LIMIT_BYTES)?)
+    let object = json::parse_object(&read(path, SETTINGS_LIMIT_BYTES)?);
+    let object = object.map_err(|cause| Error::in_file(path, cause))?;
+    serde_path_to_error::deserialize(object).map_err(|cause| Error::in_file(path, cause))
 }
 
-/// Reads a file of settings, or gives the default if there is no such file.
+/// Reads a settings file, or returns the default if there is no such file.
 pub fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T, Error> {
     if path.exists() { read_json(path) } else { Ok(T::default()) }
-}
-
-pub(crate) fn parse_json<'a, T: serde::Deserialize<'a>>(path: &Path, json: &'a [u8]) -> Result<T, Error> {
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json))
-        .map_err(|cause| Error::in_file(path, cause))
 }
 
 /// Reads a whole file, unless it is larger than the limit.
@@ -52,7 +50,7 @@ pub fn read(path: &Path, limit_bytes: u64) -> Result<Vec<u8>, Error> {
     Ok(bytes)
 }
 
-/// Opens a regular file and gives its size. Opening a pipe would wait for ever.
+/// Opens a file and returns its size. Only regular files are opened, because opening a pipe would block.
 pub fn open_within(path: &Path, limit_bytes: u64) -> Result<(File, u64), Error> {
     let size_bytes = regular_file(path)?.len();
     if size_bytes > limit_bytes {
@@ -73,23 +71,23 @@ fn regular_file(path: &Path) -> Result<Metadata, Error> {
     }
 }
 
-/// Enough about a file to tell that it has been replaced or written to.
+/// A file's identity at one moment, which shows later whether the file has been replaced or written to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileStamp {
     /// The file.
     pub path: PathBuf,
     size_bytes: u64,
     inode: u64,
-    /// Unlike the time of modification, the time of change cannot be set back.
-    changed: (i64, i64),
+    /// Seconds and nanoseconds. Unlike mtime, ctime cannot be set back.
+    ctime: (i64, i64),
 }
 
 impl FileStamp {
     /// Takes the stamp of a regular file.
     pub fn of(path: &Path) -> Result<Self, Error> {
         let metadata = regular_file(path)?;
-        let changed = (metadata.ctime(), metadata.ctime_nsec());
-        Ok(Self { path: path.to_owned(), size_bytes: metadata.len(), inode: metadata.ino(), changed })
+        let ctime = (metadata.ctime(), metadata.ctime_nsec());
+        Ok(Self { path: path.to_owned(), size_bytes: metadata.len(), inode: metadata.ino(), ctime })
     }
 
     /// Whether the file is still as it was when the stamp was taken.

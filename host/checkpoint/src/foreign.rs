@@ -1,4 +1,4 @@
-//! Formats that Bulkhead does not read, known by their files' names, and what to do about each.
+//! Formats that Bulkhead does not read, recognised by their file names, each with a remedy.
 
 use std::path::Path;
 
@@ -19,7 +19,8 @@ const SENTENCEPIECE: &str = "there is only a SentencePiece model; in a folder of
      run `pip install transformers sentencepiece protobuf` and python -c \"import transformers as t; \
      t.AutoTokenizer.from_pretrained('.').save_pretrained('.')\"";
 
-/// Why a folder or a repository lacks the file `missing`, if its other files show that.
+/// Explains why the file `missing` is absent, if the other files show that the model is in another format.
+/// `has` says whether the folder or repository has a file.
 pub fn explain(missing: &str, has: impl Fn(&str) -> bool) -> Option<String> {
     let has_any = |files: &[&str]| files.iter().any(|file| has(file));
     if ![WEIGHTS, TOKENIZER].contains(&missing) {

@@ -1,6 +1,6 @@
 //! 4-bit GPTQ tensors, as AutoGPTQ and GPTQModel write them.
 //!
-//! `qweight` has a word for every eight columns of a row, stored column by column. `scales` and
+//! `qweight` packs eight columns of a row into a 32-bit word, and is stored column-major. `scales` and
 //! `qzeros` have an entry for each group of each row, and `g_idx` gives each column's group.
 
 use std::array::from_fn;
@@ -11,41 +11,41 @@ use bytemuck::{Pod, cast_slice_mut};
 use half::{bf16, f16};
 
 use crate::catalog::Catalog;
-use crate::entry::{Kind, Location};
 use crate::error::{Error, unsupported};
 use crate::foreign::EXL2_REMEDY;
 use crate::settings::Settings;
+use crate::tensor_info::{Location, TensorType};
 
-const WORD_CODES: usize = 8;
+const CODES_PER_WORD: usize = 8;
 
 /// The `quantization_config` of a GPTQ checkpoint.
 #[derive(Clone, Copy, Debug)]
 pub struct GptqSettings {
-    /// `None` for whole rows.
+    /// `group_size`, or `None` if each row is one group.
     group_columns: Option<usize>,
-    /// Whether groups were formed in order of importance, and so are not runs of columns.
+    /// `desc_act`: the columns were grouped by importance, so a group's columns are not adjacent.
     is_act_order: bool,
-    /// The first format stores each zero point less one.
+    /// Added to each zero point. The `gptq` format stores zero points minus one, and `gptq_v2` does not.
     zero_offset: u32,
 }
 
-/// One matrix.
+/// Where the tensors of one quantized matrix are.
 #[derive(Debug)]
-pub(super) struct Gptq {
+pub(super) struct GptqMatrix {
     settings: GptqSettings,
     rows: usize,
     columns: usize,
-    codes: Location,
-    zeros: Location,
+    qweight: Location,
+    qzeros: Location,
     scales: (Location, DType),
-    groups: Option<Location>,
+    g_idx: Option<Location>,
 }
 
-/// Fills a buffer from some bytes into a tensor on.
-pub(super) type Read<'a> = &'a dyn Fn(Location, usize, &mut [u8]) -> Result<(), String>;
+/// Fills a buffer from a tensor, starting at an offset in bytes.
+pub(super) type ReadAt<'a> = &'a dyn Fn(Location, usize, &mut [u8]) -> Result<(), String>;
 
 impl GptqSettings {
-    /// Reads them from `config.json`. Gives `None` for a checkpoint that is not quantized.
+    /// Reads the settings from `config.json`. Returns `None` for a checkpoint that is not quantized.
     pub fn read(config: Settings<'_>) -> Result<Option<Self>, String> {
         let config = Settings { json: &config.json["quantization_config"] };
         if config.json.is_null() {
@@ -86,94 +86,101 @@ impl GptqSettings {
         module: &str,
         rows: usize,
         columns: usize,
-    ) -> Result<Gptq, Error> {
-        let find = |tensor: &str, shape, kinds: &[Kind]| {
+    ) -> Result<GptqMatrix, Error> {
+        let find = |tensor: &str, shape, kinds: &[TensorType]| {
             let name = format!("{module}.{tensor}");
             match catalog.find(&name, shape)? {
                 (location, _)
-                    if !columns.is_multiple_of(GROUP_COLUMNS) || !rows.is_multiple_of(WORD_CODES) =>
+                    if !columns.is_multiple_of(GROUP_COLUMNS) || !rows.is_multiple_of(CODES_PER_WORD) =>
                 {
-                    Err(catalog.fault(
+                    Err(catalog.tensor_error(
                         location,
                         &name,
                         format!("is for {rows} by {columns} weights, which are not whole groups"),
                     ))
                 }
                 (location, kind) if kinds.contains(kind) => Ok((location, kind)),
-                (location, kind) => {
-                    Err(catalog.fault(location, &name, format!("is {kind}, and should be {}", kinds[0])))
-                }
+                (location, kind) => Err(catalog.tensor_error(
+                    location,
+                    &name,
+                    format!("is {kind}, and should be {}", kinds[0]),
+                )),
             }
         };
-        let words = |tensor, shape| find(tensor, shape, &[Kind::I32]).map(|(location, _)| location);
+        let words = |tensor, shape| find(tensor, shape, &[TensorType::I32]).map(|(location, _)| location);
         let groups = columns.div_ceil(self.group_columns.unwrap_or(columns));
-        let (scales, kind) = find("scales", [groups, rows], &[DType::F16, DType::Bf16].map(Kind::Float))?;
-        let has_groups = self.is_act_order || catalog.has(&format!("{module}.g_idx"));
-        Ok(Gptq {
+        let (scales, kind) =
+            find("scales", [groups, rows], &[DType::F16, DType::Bf16].map(TensorType::Float))?;
+        let has_g_idx = self.is_act_order || catalog.has(&format!("{module}.g_idx"));
+        Ok(GptqMatrix {
             settings: self,
             rows,
             columns,
-            codes: words("qweight", [columns / WORD_CODES, rows])?,
-            zeros: words("qzeros", [groups, rows / WORD_CODES])?,
-            scales: (scales, if *kind == Kind::Float(DType::F16) { DType::F16 } else { DType::Bf16 }),
-            groups: has_groups.then(|| words("g_idx", [columns, 1])).transpose()?,
+            qweight: words("qweight", [columns / CODES_PER_WORD, rows])?,
+            qzeros: words("qzeros", [groups, rows / CODES_PER_WORD])?,
+            scales: (scales, if *kind == TensorType::Float(DType::F16) { DType::F16 } else { DType::Bf16 }),
+            g_idx: has_g_idx.then(|| words("g_idx", [columns, 1])).transpose()?,
         })
     }
 }
 
-impl Gptq {
+impl GptqMatrix {
     pub(super) fn is_act_order(&self) -> bool {
         self.settings.is_act_order
     }
 
     pub(super) fn file(&self) -> usize {
-        self.codes.file
+        self.qweight.file
     }
 
     /// The columns, sorted by group.
-    pub(super) fn column_order(&self, read: Read<'_>) -> Result<Vec<u32>, String> {
+    pub(super) fn column_order(&self, read: ReadAt<'_>) -> Result<Vec<u32>, String> {
         let mut order = Vec::from_iter(0..self.columns as u32);
-        let Some(location) = self.groups else { return Ok(order) };
-        let groups: Vec<u32> = numbers(read, location, 0..self.columns)?;
+        let Some(location) = self.g_idx else { return Ok(order) };
+        let groups: Vec<u32> = read_elements(read, location, 0..self.columns)?;
         if self.is_act_order() {
             order.sort_by_key(|&column| groups[column as usize]);
         }
-        let is_regular =
+        let matches_settings =
             order.iter().enumerate().all(|(i, &column)| groups[column as usize] as usize == self.group_of(i));
-        if is_regular {
+        if matches_settings {
             Ok(order)
         } else {
             Err("g_idx does not agree with group_size and desc_act".to_owned())
         }
     }
 
-    /// Some rows as [`Quant::Q4Offset`](bulkhead_kernels::Quant), with the columns in that order.
+    /// Reads rows as [`Quant::Q4Offset`](bulkhead_kernels::Quant) groups, with the columns in
+    /// [`GptqMatrix::column_order`]. `words` is scratch space.
     pub(super) fn read(
         &self,
-        read: Read<'_>,
+        read: ReadAt<'_>,
         rows: Range<usize>,
         words: &mut [u32],
         out: &mut [Group],
     ) -> Result<(), String> {
-        for (line, words) in words.chunks_mut(rows.len()).take(self.columns / WORD_CODES).enumerate() {
-            read(self.codes, (line * self.rows + rows.start) * size_of::<u32>(), cast_slice_mut(words))?;
+        for (line, words) in words.chunks_mut(rows.len()).take(self.columns / CODES_PER_WORD).enumerate() {
+            read(self.qweight, (line * self.rows + rows.start) * size_of::<u32>(), cast_slice_mut(words))?;
         }
-        let nibble = |word: u32, index: usize| word >> (index % WORD_CODES * 4) & 0xf;
+        let nibble = |word: u32, index: usize| word >> (index % CODES_PER_WORD * 4) & 0xf;
         for (run, columns) in self.column_order(read)?.chunks(GROUP_COLUMNS).enumerate() {
             let first = self.group_of(run * GROUP_COLUMNS) * self.rows + rows.start;
-            let scales: Vec<u16> = numbers(read, self.scales.0, first..first + rows.len())?;
-            let zeros: Vec<u32> =
-                numbers(read, self.zeros, first / WORD_CODES..(first + rows.len()).div_ceil(WORD_CODES))?;
+            let scales: Vec<u16> = read_elements(read, self.scales.0, first..first + rows.len())?;
+            let zeros: Vec<u32> = read_elements(
+                read,
+                self.qzeros,
+                first / CODES_PER_WORD..(first + rows.len()).div_ceil(CODES_PER_WORD),
+            )?;
             for (row, bits) in scales.into_iter().enumerate() {
                 let scale = if self.scales.1 == DType::F16 {
                     f16::from_bits(bits).to_f32()
                 } else {
                     bf16::from_bits(bits).to_f32()
                 };
-                let zero = nibble(zeros[(first % WORD_CODES + row) / WORD_CODES], first + row);
+                let zero = nibble(zeros[(first % CODES_PER_WORD + row) / CODES_PER_WORD], first + row);
                 let zero = ((zero + self.settings.zero_offset) & 0xf) as f32;
                 let code =
-                    |column: usize| nibble(words[column / WORD_CODES * rows.len() + row], column) as u8;
+                    |column: usize| nibble(words[column / CODES_PER_WORD * rows.len() + row], column) as u8;
                 out[row * (self.columns / GROUP_COLUMNS) + run] =
                     Group::new(from_fn(|i| code(columns[i] as usize)), [scale, -scale * zero]);
             }
@@ -181,14 +188,18 @@ impl Gptq {
         Ok(())
     }
 
-    /// Of the column at this place in the sorted order.
-    fn group_of(&self, place: usize) -> usize {
-        place / self.settings.group_columns.unwrap_or(self.columns)
+    /// The group of the column at this index in [`GptqMatrix::column_order`].
+    fn group_of(&self, index: usize) -> usize {
+        index / self.settings.group_columns.unwrap_or(self.columns)
     }
 }
 
-fn numbers<T: Pod>(read: Read<'_>, location: Location, indices: Range<usize>) -> Result<Vec<T>, String> {
-    let mut numbers = vec![T::zeroed(); indices.len()];
-    read(location, indices.start * size_of::<T>(), cast_slice_mut(&mut numbers))?;
-    Ok(numbers)
+fn read_elements<T: Pod>(
+    read: ReadAt<'_>,
+    location: Location,
+    indices: Range<usize>,
+) -> Result<Vec<T>, String> {
+    let mut elements = vec![T::zeroed(); indices.len()];
+    read(location, indices.start * size_of::<T>(), cast_slice_mut(&mut elements))?;
+    Ok(elements)
 }

@@ -1,19 +1,20 @@
-//! Files in, named tensors out: safetensors, GGUF and GPTQ, and the files of settings beside them.
+//! Reads named tensors from safetensors, GGUF and GPTQ files, and the JSON settings beside them.
 //!
-//! A [`Catalog`] lists what the files hold. [`Tensors`] are those that a caller asked for, checked by name,
-//! type and shape. A [`Reader`] then copies their numbers. Nothing here knows a model's architecture, and no
-//! file is trusted.
+//! A [`Catalog`] lists every tensor in the files. [`Tensors`] holds those that a model needs, checked by name,
+//! type and shape, and a [`Reader`] copies their weights into memory. This crate knows no model architecture,
+//! and trusts no file.
 
 mod catalog;
-mod entry;
 mod error;
 pub mod files;
 pub mod foreign;
 mod fused;
 pub mod gguf;
 mod gptq;
+mod json;
 mod reader;
 mod settings;
+mod tensor_info;
 mod tensors;
 
 pub use catalog::{Catalog, shard_names};

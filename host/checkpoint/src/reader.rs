@@ -11,29 +11,30 @@ use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Mapping, PANEL_ROW
 use bytemuck::cast_slice_mut;
 use parking_lot::Mutex;
 
-use crate::entry::Location;
 use crate::error::Error;
 use crate::files;
 use crate::fused::{FusedTensor, Layout, TensorPart};
-use crate::tensors::{Source, Submatrix, Tensors};
+use crate::tensor_info::Location;
+use crate::tensors::{Submatrix, TensorSource, Tensors};
 
-/// The weights in one read. They are still in the nearest caches when they are repacked.
-const READ_WEIGHTS: usize = 64 << 10;
+/// Few enough that the weights are still in the CPU's caches when they are repacked.
+const WEIGHTS_PER_READ: usize = 64 << 10;
 
-/// Where each column takes a read of its own, the rows in that read.
-const COLUMN_READ_ROWS: usize = 128;
+/// A column-major tensor takes one system call for each column, so each call covers this many rows.
+const COLUMN_MAJOR_ROWS_PER_READ: usize = 128;
 
-/// What a thread claims at once: several huge pages, so that two threads seldom fault on the same one.
+/// How much of a target a thread takes at once. A job spans several huge pages, so that two threads seldom
+/// fault on the same page.
 const JOB_BYTES: usize = 16 << 20;
 
 /// Allows for a thread's stack and for the lists of jobs and tensors.
 const THREAD_OVERHEAD_BYTES: usize = 1 << 20;
 
-/// Copies the numbers of checked tensors out of their files.
+/// Copies the weights of checked tensors out of their files.
 pub struct Reader<'a> {
     tensors: &'a Tensors,
     files: Vec<File>,
-    /// Those of each matrix.
+    /// The submatrices of each matrix.
     pub submatrices: &'a [Vec<Submatrix>],
     threads: usize,
 }
@@ -46,7 +47,7 @@ struct Job<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Opens the files. `submatrices` has those of each matrix that will be read.
+    /// Opens the files. `submatrices` has an entry for each matrix that will be read.
     pub fn open(
         tensors: &'a Tensors,
         submatrices: &'a [Vec<Submatrix>],
@@ -62,17 +63,18 @@ impl<'a> Reader<'a> {
         (threads * (2 * buffer_bytes + THREAD_OVERHEAD_BYTES)) as u64
     }
 
-    /// Reads each submatrix into its target, in which a row takes `row_bytes`. `place` gets runs of rows
-    /// in the submatrix's encoding, whole panels but for the last, with the matching part of the target.
+    /// Reads each submatrix into its target, in which a row takes `row_bytes`. `repack` is called with a few
+    /// rows in the submatrix's encoding, and with the part of the target where they belong. Every call but the
+    /// last for a submatrix gets whole panels.
     pub fn read_into(
         &self,
         targets: Vec<(&Submatrix, &mut [u8])>,
         row_bytes: impl Fn(&Submatrix) -> usize + Sync,
-        place: impl Fn(&Submatrix, &[u8], &mut [u8]) + Sync,
+        repack: impl Fn(&Submatrix, &[u8], &mut [u8]) + Sync,
     ) -> Result<(), Error> {
         let buffer_bytes = buffer_bytes(targets.iter().map(|(submatrix, _)| *submatrix));
         let jobs = Mutex::new(targets.into_iter().flat_map(|(submatrix, target)| {
-            let rows = whole_panels(JOB_BYTES / row_bytes(submatrix));
+            let rows = round_to_panels(JOB_BYTES / row_bytes(submatrix));
             let jobs = target.chunks_mut(rows * row_bytes(submatrix)).enumerate();
             jobs.map(move |(i, target)| Job { submatrix, first_row: i * rows, target })
         }));
@@ -87,12 +89,12 @@ impl<'a> Reader<'a> {
                 target,
             }) = next_job()
             {
-                let runs = target.chunks_mut(run_rows(submatrix) * row_bytes(submatrix));
-                for (start, target) in (first_row..fused.rows()).step_by(run_rows(submatrix)).zip(runs) {
+                let runs = target.chunks_mut(rows_per_read(submatrix) * row_bytes(submatrix));
+                for (start, target) in (first_row..fused.rows()).step_by(rows_per_read(submatrix)).zip(runs) {
                     let rows = start..fused.rows().min(start + target.len() / row_bytes(submatrix));
                     let encoded = &mut encoded.get_mut()[..rows.len() * encoding.row_bytes(fused.columns)];
                     self.read_parts(fused, *encoding, rows, stored.get_mut(), encoded)?;
-                    place(submatrix, encoded, target);
+                    repack(submatrix, encoded, target);
                 }
             }
             Ok(())
@@ -100,7 +102,7 @@ impl<'a> Reader<'a> {
         self.in_parallel(work)
     }
 
-    /// Room for [`Reader::read_rows`] to convert in.
+    /// Allocates the scratch buffer that [`Reader::read_rows`] needs.
     pub fn scratch(&self) -> Result<Mapping, Error> {
         Mapping::new(buffer_bytes(self.submatrices.iter().flatten())).map_err(Error::no_memory)
     }
@@ -114,8 +116,9 @@ impl<'a> Reader<'a> {
         out: &mut [u8],
     ) -> Result<(), Error> {
         let row_bytes = submatrix.encoding.row_bytes(submatrix.fused.columns);
-        let runs =
-            (first_row..).step_by(run_rows(submatrix)).zip(out.chunks_mut(run_rows(submatrix) * row_bytes));
+        let runs = (first_row..)
+            .step_by(rows_per_read(submatrix))
+            .zip(out.chunks_mut(rows_per_read(submatrix) * row_bytes));
         for (start, out) in runs {
             self.read_parts(
                 &submatrix.fused,
@@ -137,10 +140,10 @@ impl<'a> Reader<'a> {
         thread::scope(|scope| {
             // If the system refuses a thread, the others do its share.
             let spawn = |_| thread::Builder::new().name("load".to_owned()).spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (1..self.threads).filter_map(spawn).collect();
-            helpers.into_iter().fold(work(), |result, helper| {
+            let workers: Vec<_> = (1..self.threads).filter_map(spawn).collect();
+            workers.into_iter().fold(work(), |result, worker| {
                 result.and(
-                    helper.join().unwrap_or_else(|_| {
+                    worker.join().unwrap_or_else(|_| {
                         Err(Error::Internal("a loading thread panicked".to_owned()).into())
                     }),
                 )
@@ -148,7 +151,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// All of a small tensor.
+    /// Reads a whole small tensor, such as a norm's weight.
     pub fn read_f32(&self, fused: &FusedTensor) -> Result<Vec<f32>, Error> {
         let (mut numbers, mut stored) =
             (vec![0.0; fused.element_count()], vec![0; fused.element_count() * size_of::<f32>()]);
@@ -162,19 +165,20 @@ impl<'a> Reader<'a> {
         Ok(numbers)
     }
 
-    /// For a shuffled submatrix, the input that each of its columns multiplies.
+    /// For an act-order submatrix, the index of the input that each column multiplies.
     pub fn column_order(&self, submatrix: &Submatrix) -> Result<Option<Vec<u32>>, Error> {
         let part = &submatrix.fused.parts[0];
         match &self.tensors.sources[&part.name] {
-            Source::Gptq(gptq) if submatrix.is_act_order => {
-                let order = gptq.column_order(&|location, at_bytes, out| self.read(location, at_bytes, out));
-                order.map(Some).map_err(|cause| self.fault(part, cause))
+            TensorSource::Gptq(gptq) if submatrix.is_act_order => {
+                let order =
+                    gptq.column_order(&|location, offset_bytes, out| self.read(location, offset_bytes, out));
+                order.map(Some).map_err(|cause| self.tensor_error(part, cause))
             }
             _ => Ok(None),
         }
     }
 
-    /// Takes as many rows at once as lie together in one tensor.
+    /// Fills `out` with rows of a fused tensor. Rows that are adjacent in the file are read together.
     fn read_parts(
         &self,
         fused: &FusedTensor,
@@ -193,8 +197,8 @@ impl<'a> Reader<'a> {
                     (row..end).zip(first..).take_while(|&(row, next)| part.stored_row(row) == next).count();
                 let run;
                 (run, out) = out.split_at_mut(count * encoding.row_bytes(fused.columns));
-                self.read_run(part, fused.columns, first..first + count, encoding, stored, run)
-                    .map_err(|cause| self.fault(part, cause))?;
+                self.read_contiguous(part, fused.columns, first..first + count, encoding, stored, run)
+                    .map_err(|cause| self.tensor_error(part, cause))?;
                 row += count;
             }
             part_start += part.rows;
@@ -202,8 +206,8 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Fills `out` with rows of a tensor, by way of `stored` if they need converting.
-    fn read_run(
+    /// Fills `out` with rows that are adjacent in the file. Rows that need converting pass through `stored`.
+    fn read_contiguous(
         &self,
         part: &TensorPart,
         columns: usize,
@@ -213,10 +217,10 @@ impl<'a> Reader<'a> {
         out: &mut [u8],
     ) -> Result<(), String> {
         match self.tensors.sources[&part.name] {
-            Source::Floats(location, dtype) if encoding == Encoding::Float(dtype) => {
+            TensorSource::Floats(location, dtype) if encoding == Encoding::Float(dtype) => {
                 self.read_floats(location, dtype, part, columns, rows, out)?;
             }
-            Source::Floats(location, dtype) => {
+            TensorSource::Floats(location, dtype) => {
                 let stored = &mut stored[..rows.len() * columns * dtype.size_bytes()];
                 self.read_floats(location, dtype, part, columns, rows, stored)?;
                 if let Encoding::Float(to) = encoding {
@@ -226,13 +230,13 @@ impl<'a> Reader<'a> {
                     groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
                 }
             }
-            Source::Blocks(location, blocks) => {
+            TensorSource::Blocks(location, blocks) => {
                 let stored = &mut stored[..rows.len() * blocks.row_bytes(columns)];
                 self.read(location, rows.start * blocks.row_bytes(columns), stored)?;
                 blocks.decode(stored, cast_slice_mut(out));
             }
-            Source::Gptq(ref gptq) => {
-                let read = |location, at_bytes, out: &mut [u8]| self.read(location, at_bytes, out);
+            TensorSource::Gptq(ref gptq) => {
+                let read = |location, offset_bytes, out: &mut [u8]| self.read(location, offset_bytes, out);
                 gptq.read(&read, rows, cast_slice_mut(stored), cast_slice_mut(out))?;
             }
         }
@@ -262,16 +266,16 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn read(&self, location: Location, at_bytes: usize, out: &mut [u8]) -> Result<(), String> {
+    fn read(&self, location: Location, offset_bytes: usize, out: &mut [u8]) -> Result<(), String> {
         self.files[location.file]
-            .read_exact_at(out, location.offset_bytes + at_bytes as u64)
+            .read_exact_at(out, location.offset_bytes + offset_bytes as u64)
             .map_err(|cause| cause.to_string())
     }
 
-    fn fault(&self, part: &TensorPart, cause: String) -> Error {
+    fn tensor_error(&self, part: &TensorPart, cause: String) -> Error {
         let file = match &self.tensors.sources[&part.name] {
-            Source::Floats(location, _) | Source::Blocks(location, _) => location.file,
-            Source::Gptq(gptq) => gptq.file(),
+            TensorSource::Floats(location, _) | TensorSource::Blocks(location, _) => location.file,
+            TensorSource::Gptq(gptq) => gptq.file(),
         };
         Error::in_file(
             &self.tensors.files[file].path,
@@ -280,23 +284,23 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// As many whole panels as fit in `rows`, or one.
-fn whole_panels(rows: usize) -> usize {
+/// Rounds down to a whole number of panels, but to at least one panel.
+fn round_to_panels(rows: usize) -> usize {
     (rows / PANEL_ROWS).max(1) * PANEL_ROWS
 }
 
-fn run_rows(submatrix: &Submatrix) -> usize {
+fn rows_per_read(submatrix: &Submatrix) -> usize {
     if submatrix.is_column_major {
-        COLUMN_READ_ROWS
+        COLUMN_MAJOR_ROWS_PER_READ
     } else {
-        whole_panels(READ_WEIGHTS / submatrix.fused.columns)
+        round_to_panels(WEIGHTS_PER_READ / submatrix.fused.columns)
     }
 }
 
-/// Room for any run of rows in any encoding.
+/// The size of a buffer that holds one read of any of these submatrices, in any encoding.
 fn buffer_bytes<'a>(submatrices: impl Iterator<Item = &'a Submatrix>) -> usize {
     submatrices
-        .map(|submatrix| run_rows(submatrix) * submatrix.fused.columns * size_of::<f32>())
+        .map(|submatrix| rows_per_read(submatrix) * submatrix.fused.columns * size_of::<f32>())
         .max()
         .unwrap_or(0)
 }

@@ -3,6 +3,8 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::json::NON_FINITE;
+
 /// An object such as `config.json`. A setting that is null counts as absent.
 #[derive(Clone, Copy)]
 pub struct Settings<'a> {
@@ -13,7 +15,11 @@ pub struct Settings<'a> {
 impl Settings<'_> {
     /// Reads a setting that may be absent.
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, String> {
-        serde::Deserialize::deserialize(&self.json[name]).map_err(|cause| format!("{name}: {cause}"))
+        let value = &self.json[name];
+        serde::Deserialize::deserialize(value).map_err(|cause| match value.as_str() {
+            Some(number) if NON_FINITE.contains(&number) => format!("{name} cannot be {number}"),
+            _ => format!("{name}: {cause}"),
+        })
     }
 
     /// Reads a setting that must be there.

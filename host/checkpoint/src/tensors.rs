@@ -1,45 +1,46 @@
-//! The tensors that a caller needs, each known to be there, whole and of the right shape.
+//! The tensors that a caller needs, each checked for its presence, type and shape.
 
 use std::collections::HashMap;
 
 use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Quant};
 
 use crate::catalog::Catalog;
-use crate::entry::{Kind, Location};
 use crate::error::Error;
-use crate::files::FileStamp;
+use crate::files::{CONFIG, FileStamp};
 use crate::fused::{FusedTensor, Layout, TensorPart};
-use crate::gguf::blocks::Blocks;
-use crate::gptq::{Gptq, GptqSettings};
+use crate::gguf::blocks::BlockType;
+use crate::gptq::{GptqMatrix, GptqSettings};
+use crate::tensor_info::{Location, TensorType};
 
-/// The tensors that were asked for, and where their numbers are.
+/// The tensors that were asked for, and where their weights are.
 #[derive(Debug)]
 pub struct Tensors {
-    /// The files of weights, as they were when they were checked.
+    /// The weight files, as they were when they were checked.
     pub files: Vec<FileStamp>,
-    pub(crate) sources: HashMap<String, Source>,
-    /// The type of most of the numbers that are not quantized.
+    pub(crate) sources: HashMap<String, TensorSource>,
+    /// The type that most of the unquantized weights have.
     pub dtype: DType,
 }
 
-/// Where a part's numbers come from.
+/// Where and how a tensor is stored.
 #[derive(Debug)]
-pub(super) enum Source {
+pub(super) enum TensorSource {
     Floats(Location, DType),
-    Blocks(Location, Blocks),
-    Gptq(Gptq),
+    Blocks(Location, BlockType),
+    Gptq(GptqMatrix),
 }
 
-/// Neighbouring parts of a matrix that are held alike. Most matrices are a single submatrix.
+/// Adjacent parts of a fused matrix that have the same encoding. Most matrices are a single submatrix, but a
+/// GGUF file may quantize `attn_v` differently from `attn_q`, for example.
 #[derive(Clone, Debug)]
 pub struct Submatrix {
-    /// Its parts.
+    /// The parts.
     pub fused: FusedTensor,
-    /// How its weights are held in memory.
+    /// How the weights are held in memory.
     pub encoding: Encoding,
-    /// Whether its columns are held in [another order](crate::Reader::column_order).
+    /// Whether the columns are [permuted](crate::Reader::column_order), as GPTQ's `desc_act` does.
     pub is_act_order: bool,
-    /// Whether the file has each column's numbers together.
+    /// Whether the file stores the weights column by column.
     pub is_column_major: bool,
 }
 
@@ -56,9 +57,9 @@ impl Tensors {
         let mut counts = [DType::F32, DType::F16, DType::Bf16].map(|dtype| (dtype, 0));
         for (fused, is_matrix) in matrices.chain(vectors.map(|fused| (fused, false))) {
             for part in &fused.parts {
-                let source = Source::find(&catalog, part, fused.columns, is_matrix, gptq)?;
+                let source = TensorSource::find(&catalog, part, fused.columns, is_matrix, gptq)?;
                 for (dtype, count) in &mut counts {
-                    if matches!(source, Source::Floats(_, stored) if stored == *dtype) {
+                    if matches!(source, TensorSource::Floats(_, stored) if stored == *dtype) {
                         *count += part.rows * fused.columns;
                     }
                 }
@@ -69,22 +70,24 @@ impl Tensors {
         Ok(Self { files: catalog.files, sources, dtype })
     }
 
-    /// What is quantized in the file stays as it is. The rest is in 8 bits if that is asked for and
-    /// its rows are whole groups, and otherwise in `dtype`.
+    /// Chooses an encoding for each part, and joins adjacent parts that have the same encoding.
+    ///
+    /// A part that is quantized in the file keeps its quantization. Any other part is held in 8 bits if `q8` is
+    /// set and its width is a multiple of the group size, and otherwise in `dtype`.
     pub fn submatrices(&self, fused: &FusedTensor, dtype: DType, q8: bool) -> Vec<Submatrix> {
         let q8 = q8 && !fused.stays_float && fused.columns.is_multiple_of(GROUP_COLUMNS);
         let mut submatrices: Vec<Submatrix> = Vec::new();
         for fused in fused.split() {
             let source = &self.sources[&fused.parts[0].name];
             let encoding = match source {
-                Source::Floats(..) if q8 => Encoding::Quantized(Quant::Q8),
-                Source::Floats(..) => Encoding::Float(dtype),
-                Source::Blocks(_, blocks) => Encoding::Quantized(blocks.quant),
-                Source::Gptq(_) => Encoding::Quantized(Quant::Q4Offset),
+                TensorSource::Floats(..) if q8 => Encoding::Quantized(Quant::Q8),
+                TensorSource::Floats(..) => Encoding::Float(dtype),
+                TensorSource::Blocks(_, blocks) => Encoding::Quantized(blocks.quant),
+                TensorSource::Gptq(_) => Encoding::Quantized(Quant::Q4Offset),
             };
-            let is_act_order = matches!(source, Source::Gptq(gptq) if gptq.is_act_order());
+            let is_act_order = matches!(source, TensorSource::Gptq(gptq) if gptq.is_act_order());
             let is_column_major =
-                matches!(source, Source::Gptq(_)) || fused.parts[0].layout == Layout::Transposed;
+                matches!(source, TensorSource::Gptq(_)) || fused.parts[0].layout == Layout::Transposed;
             match submatrices.last_mut() {
                 Some(last) if last.encoding == encoding && !is_act_order => {
                     last.fused.parts.extend(fused.parts)
@@ -96,7 +99,7 @@ impl Tensors {
     }
 }
 
-impl Source {
+impl TensorSource {
     fn find(
         catalog: &Catalog,
         part: &TensorPart,
@@ -113,17 +116,17 @@ impl Source {
         }
         if module.is_some() {
             let remedy = "copy quantize_config.json into config.json as quantization_config, with quant_method \"gptq\"";
-            return Err(Error::Input(format!(
-                "{} is quantized, but config.json does not say how; {remedy}",
-                part.name
-            )));
+            return Err(Error::in_file(
+                &catalog.index_path.with_file_name(CONFIG),
+                format!("{} is quantized, but this file does not say how; {remedy}", part.name),
+            ));
         }
         let shape =
             if part.layout == Layout::Transposed { [columns, part.rows] } else { [part.rows, columns] };
         match catalog.find(&part.name, shape)? {
-            (location, &Kind::Float(dtype)) => Ok(Self::Floats(location, dtype)),
-            (location, &Kind::Blocks(blocks)) if is_matrix => Ok(Self::Blocks(location, blocks)),
-            (location, other) => Err(catalog.fault(
+            (location, &TensorType::Float(dtype)) => Ok(Self::Floats(location, dtype)),
+            (location, &TensorType::Blocks(blocks)) if is_matrix => Ok(Self::Blocks(location, blocks)),
+            (location, other) => Err(catalog.tensor_error(
                 location,
                 &part.name,
                 format!("is {other}; the supported types are BF16, F16 and F32"),

@@ -42,7 +42,7 @@ impl Error {
     }
 
     pub(crate) fn in_file(file: &Path, cause: impl Display) -> Self {
-        Self::Checkpoint { file: file.to_owned(), cause: cause.to_string() }
+        bulkhead_checkpoint::Error::in_file(file, cause).into()
     }
 
     /// Reports an allocation of host memory that failed.

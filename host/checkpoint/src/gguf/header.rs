@@ -1,7 +1,7 @@
 //! The header of a GGUF file: settings, and a list of tensors.
 //!
-//! candle's reader holds every array and allows a gigabyte for each value. This one stays within a
-//! few MiB, because it runs before anything is charged: it notes where arrays lie and reads them on demand.
+//! A header is read before any memory is reserved for the model, so the parser must stay within a few MiB. It
+//! records where each array lies and reads the elements on demand. candle's parser would hold every array.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -13,15 +13,19 @@ use bulkhead_kernels::DType;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use crate::entry::{Entry, Kind, Location, MAX_TENSORS};
 use crate::error::{Error, unsupported};
 use crate::files::{self, SETTINGS_LIMIT_BYTES};
-use crate::gguf::blocks::{FLOATS, OTHERS, QUANTIZED};
+use crate::gguf::blocks::{BLOCK_TYPES, FLOAT_TYPES, UNSUPPORTED_TYPES};
+use crate::json::number_value;
+use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
 
 const HEADER_LIMIT_BYTES: u64 = 64 << 20;
 const MAX_KEYS: u64 = 1 << 12;
 const MAX_NAME_BYTES: u64 = 256;
 const MAX_DIMENSION: u64 = 1 << 24;
+const CUT_SHORT: &str = "the header is cut short";
+
+// The two values of `gguf_type` that have no fixed size.
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -29,10 +33,10 @@ const ARRAY: u32 = 9;
 pub struct Header {
     /// The file.
     pub path: PathBuf,
-    /// An object of all the values that are not arrays.
+    /// The metadata as a JSON object, without the arrays.
     pub settings: Value,
-    pub(crate) tensors: HashMap<String, Entry>,
-    /// Of the keys that start with `tokenizer.ggml.`, and their values.
+    pub(crate) tensors: HashMap<String, TensorInfo>,
+    /// The SHA-256 of the keys that start with `tokenizer.ggml.`, and their values.
     pub tokenizer_digest: [u8; 32],
     arrays: HashMap<String, Array>,
 }
@@ -50,16 +54,16 @@ pub struct Array {
 
 struct Cursor {
     file: BufReader<File>,
+    file_bytes: u64,
     offset_bytes: u64,
+    /// While this is set, every byte that is read goes into it.
     hasher: Option<Sha256>,
 }
 
 impl Header {
     /// Reads the header, and checks that every tensor lies within the file.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let (file, file_bytes) = files::open_within(path, u64::MAX)?;
-        let cursor = Cursor { file: BufReader::new(file), offset_bytes: 0, hasher: None };
-        Self::parse(path, cursor, file_bytes).map_err(|cause| Error::in_file(path, cause))
+        Self::parse(path, Cursor::open(path, 0)?).map_err(|cause| Error::in_file(path, cause))
     }
 
     /// The names of all the tensors, in no order.
@@ -72,9 +76,10 @@ impl Header {
         self.tensors.get(name).map(|entry| &entry.shape[..])
     }
 
-    /// Reads a small tensor. Gives `None` unless the tensor is a vector of `len` numbers in F32.
+    /// Reads a small tensor. Returns `None` unless the tensor is a vector of `len` numbers in F32.
     pub fn read_vector(&self, name: &str, len: usize) -> Result<Option<Vec<f32>>, Error> {
-        let is_vector = |entry: &&Entry| entry.shape == [len] && entry.kind == Kind::Float(DType::F32);
+        let is_vector =
+            |entry: &&TensorInfo| entry.shape == [len] && entry.kind == TensorType::Float(DType::F32);
         let Some(entry) = self.tensors.get(name).filter(is_vector) else { return Ok(None) };
         let ((file, _), mut numbers) = (files::open_within(&self.path, u64::MAX)?, vec![0.0; len]);
         let read = file.read_exact_at(bytemuck::cast_slice_mut(&mut numbers), entry.location.offset_bytes);
@@ -90,13 +95,11 @@ impl Header {
     pub fn elements(&self, key: &str) -> Result<impl Iterator<Item = Result<Value, String>>, String> {
         let Array { element_type, len, offset_bytes, .. } =
             self.array(key).ok_or_else(|| format!("{key} is missing"))?;
-        let (mut file, _) = files::open_within(&self.path, u64::MAX).map_err(|cause| cause.to_string())?;
-        file.seek(SeekFrom::Start(offset_bytes)).map_err(|cause| cause.to_string())?;
-        let mut cursor = Cursor { file: BufReader::new(file), offset_bytes, hasher: None };
+        let mut cursor = Cursor::open(&self.path, offset_bytes).map_err(|cause| cause.to_string())?;
         Ok((0..len).map(move |_| cursor.value(element_type)))
     }
 
-    fn parse(path: &Path, mut cursor: Cursor, file_bytes: u64) -> Result<Self, String> {
+    fn parse(path: &Path, mut cursor: Cursor) -> Result<Self, String> {
         if cursor.bytes() != Ok(*b"GGUF") {
             return Err("it is not a GGUF file; for safetensors, give the folder".to_owned());
         }
@@ -122,7 +125,9 @@ impl Header {
                     settings.insert(key, value);
                 }
             }
-            cursor.hasher.take().into_iter().for_each(|of_key| hasher.update(of_key.finalize()));
+            if let Some(key_hasher) = cursor.hasher.take() {
+                hasher.update(key_hasher.finalize());
+            }
             if kept_bytes > SETTINGS_LIMIT_BYTES {
                 return Err(format!("its settings take more than {SETTINGS_LIMIT_BYTES} bytes"));
             }
@@ -133,13 +138,16 @@ impl Header {
         let data_start =
             alignment.and_then(|alignment| cursor.offset_bytes.checked_next_multiple_of(alignment));
         let data_start = data_start.ok_or("general.alignment is not a positive number")?;
-        let mut tensors = HashMap::new();
+        let (mut tensors, file_bytes) = (HashMap::new(), cursor.file_bytes);
         for (name, mut entry, size_bytes) in listed {
             entry.location.offset_bytes = entry.location.offset_bytes.saturating_add(data_start);
             if entry.location.offset_bytes.saturating_add(size_bytes) > file_bytes {
                 return Err(format!(
                     "the file is cut short: the tensor {name} ends past its {file_bytes} bytes"
                 ));
+            }
+            if tensors.contains_key(&name) {
+                return Err(format!("the tensor {name} is listed twice"));
             }
             tensors.insert(name, entry);
         }
@@ -149,8 +157,14 @@ impl Header {
 }
 
 impl Cursor {
-    /// Its name, where it lies in the data, and its size.
-    fn tensor(&mut self) -> Result<(String, Entry, u64), String> {
+    fn open(path: &Path, offset_bytes: u64) -> Result<Self, Error> {
+        let (mut file, file_bytes) = files::open_within(path, u64::MAX)?;
+        file.seek(SeekFrom::Start(offset_bytes)).map_err(|cause| Error::in_file(path, cause))?;
+        Ok(Self { file: BufReader::new(file), file_bytes, offset_bytes, hasher: None })
+    }
+
+    /// Reads a tensor's name, its description and its size in bytes. The offset counts from the start of the data.
+    fn tensor(&mut self) -> Result<(String, TensorInfo, u64), String> {
         let (name, rank) = (self.string(MAX_NAME_BYTES)?, self.u32()?);
         if !(1..=4).contains(&rank) {
             return Err(format!("the tensor {name} has {rank} dimensions"));
@@ -162,14 +176,14 @@ impl Cursor {
         let (columns, rows) =
             (shape[0], shape[1..].iter().fold(1, |rows: u64, &len| rows.saturating_mul(len as u64)));
         shape.reverse();
-        let kind = tensor_kind(self.u32()?).map_err(|cause| format!("in the tensor {name}, {cause}"))?;
+        let kind = tensor_type(self.u32()?).map_err(|cause| format!("in the tensor {name}, {cause}"))?;
         let row_bytes = match kind {
-            Kind::Blocks(blocks) if columns.is_multiple_of(blocks.columns) => blocks.row_bytes(columns),
-            Kind::Float(dtype) => columns * dtype.size_bytes(),
+            TensorType::Blocks(blocks) if columns.is_multiple_of(blocks.columns) => blocks.row_bytes(columns),
+            TensorType::Float(dtype) => columns * dtype.size_bytes(),
             _ => return Err(format!("the rows of the tensor {name} are not whole blocks of {kind}")),
         };
         let location = Location { file: 0, offset_bytes: u64::from_le_bytes(self.bytes()?) };
-        Ok((name, Entry { location, shape, kind }, rows.saturating_mul(row_bytes as u64)))
+        Ok((name, TensorInfo { location, shape, kind }, rows.saturating_mul(row_bytes as u64)))
     }
 
     fn array(&mut self) -> Result<Array, String> {
@@ -187,12 +201,12 @@ impl Cursor {
             3 => i16::from_le_bytes(self.bytes()?).into(),
             4 => self.u32()?.into(),
             5 => i32::from_le_bytes(self.bytes()?).into(),
-            6 => f32::from_le_bytes(self.bytes()?).into(),
+            6 => number_value(f32::from_le_bytes(self.bytes()?).into()),
             7 => (self.bytes()? != [0]).into(),
             STRING => self.string(SETTINGS_LIMIT_BYTES)?.into(),
             10 => u64::from_le_bytes(self.bytes()?).into(),
             11 => i64::from_le_bytes(self.bytes()?).into(),
-            12 => f64::from_le_bytes(self.bytes()?).into(),
+            12 => number_value(f64::from_le_bytes(self.bytes()?)),
             other => {
                 return Err(format!("the header has a value of type {other}, which cannot be read there"));
             }
@@ -200,7 +214,11 @@ impl Cursor {
     }
 
     fn string(&mut self, limit_bytes: u64) -> Result<String, String> {
-        let mut bytes = vec![0; self.count("bytes in a string", limit_bytes)? as usize];
+        let size_bytes = self.count("bytes in a string", limit_bytes)?;
+        if self.offset_bytes + size_bytes > self.file_bytes {
+            return Err(CUT_SHORT.to_owned());
+        }
+        let mut bytes = vec![0; size_bytes as usize];
         self.fill(&mut bytes)?;
         Ok(String::from_utf8(bytes)
             .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
@@ -228,7 +246,7 @@ impl Cursor {
             return Err(format!("its header takes more than {HEADER_LIMIT_BYTES} bytes"));
         }
         self.file.read_exact(bytes).map_err(|cause| match cause.kind() {
-            ErrorKind::UnexpectedEof => "the header is cut short".to_owned(),
+            ErrorKind::UnexpectedEof => CUT_SHORT.to_owned(),
             _ => cause.to_string(),
         })?;
         self.hasher.iter_mut().for_each(|hasher| hasher.update(&*bytes));
@@ -236,16 +254,16 @@ impl Cursor {
     }
 }
 
-/// The type with this number.
-fn tensor_kind(id: u32) -> Result<Kind, String> {
-    let float = FLOATS.iter().find(|float| float.0 == id).map(|float| Kind::Float(float.2));
-    float.or(QUANTIZED.iter().find(|known| known.0 == id).map(|known| Kind::Blocks(known.1))).ok_or_else(
-        || {
-            let name =
-                OTHERS.iter().find(|other| other.0 == id).map_or(id.to_string(), |other| other.1.to_owned());
-            let supported =
-                FLOATS.map(|float| float.1).into_iter().chain(QUANTIZED.map(|known| known.1.name));
-            unsupported("the type", &name, supported)
-        },
-    )
+/// Looks up a `ggml_type`.
+fn tensor_type(id: u32) -> Result<TensorType, String> {
+    if let Some(&(.., dtype)) = FLOAT_TYPES.iter().find(|known| known.0 == id) {
+        return Ok(TensorType::Float(dtype));
+    }
+    if let Some(&(_, blocks)) = BLOCK_TYPES.iter().find(|known| known.0 == id) {
+        return Ok(TensorType::Blocks(blocks));
+    }
+    let name =
+        UNSUPPORTED_TYPES.iter().find(|known| known.0 == id).map_or(id.to_string(), |known| known.1.into());
+    let supported = FLOAT_TYPES.map(|known| known.1).into_iter().chain(BLOCK_TYPES.map(|known| known.1.name));
+    Err(unsupported("the type", &name, supported))
 }

@@ -5,32 +5,35 @@ use std::fmt;
 use bulkhead_kernels::DType;
 use safetensors::Dtype;
 
-use crate::gguf::blocks::Blocks;
+use crate::gguf::blocks::BlockType;
 
 pub(crate) const MAX_TENSORS: usize = 1 << 14;
 
-/// A tensor that lies wholly within its file.
-pub(crate) struct Entry {
+/// A tensor whose bytes are known to lie within its file.
+pub(crate) struct TensorInfo {
     pub location: Location,
     pub shape: Vec<usize>,
-    pub kind: Kind,
+    pub kind: TensorType,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Location {
+    /// An index into the list of weight files.
     pub file: usize,
     pub offset_bytes: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum TensorType {
     Float(DType),
-    Blocks(Blocks),
+    /// A quantized GGML type.
+    Blocks(BlockType),
+    /// GPTQ packs its codes into this type.
     I32,
     Other(Dtype),
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Float(dtype) => f.write_str(&dtype.to_string().to_uppercase()),
