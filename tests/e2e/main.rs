@@ -34,6 +34,7 @@ mod batching;
 mod bench;
 mod cancel;
 mod chat;
+mod checkpoint_files;
 mod cli;
 mod completions;
 mod config;

@@ -1,17 +1,23 @@
-//! Text to tokens, in bounded memory and with control tokens only where they are allowed.
+//! Turns text into tokens, in bounded memory and with control tokens only where they are allowed.
 //!
-//! The `tokenizers` crate supplies the parts. Its own `encode` needs hundreds of bytes for each
-//! byte of text and cannot tell markup from text, so this crate drives those parts itself.
+//! The `tokenizers` crate supplies the normalizers, pre-tokenizers and models. Its own `encode` needs hundreds
+//! of bytes of memory for each byte of text, and cannot tell a template's markup from a user's text. So this
+//! crate runs those stages itself, over a sliding window.
+//!
+//! Start with [`Manifest::read`], which is cheap, and then [`Manifest::load_tokenizer`].
 
-mod added;
+mod added_tokens;
 mod encode;
-mod file;
+mod end_tokens;
+mod estimate;
 mod gguf;
+mod load;
+mod lookup;
 mod manifest;
 mod pipeline;
+mod post_processor;
 mod scan;
 mod segment;
-mod survey;
 mod tokenizer;
 mod vocabulary;
 mod window;

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use bulkhead_checkpoint::files::{
-    self, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SETTINGS_LIMIT_BYTES, SPECIAL_TOKENS, TOKENIZER,
-    TOKENIZER_CONFIG,
+    self, CHAT_TEMPLATE, SETTINGS_LIMIT_BYTES, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG,
 };
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Error, foreign};
-use serde::Deserialize;
 use serde_json::Value;
 
-use crate::gguf::GgufVocabulary;
+use crate::end_tokens;
+use crate::estimate::Estimate;
+use crate::gguf::convert;
+use crate::gguf::special_tokens::SpecialTokens;
+use crate::gguf::vocabulary::GgufVocabulary;
 use crate::segment::Token;
-use crate::survey::Survey;
 use crate::tokenizer::Tokenizer;
 
 /// The names under which chat templates know control tokens.
@@ -30,26 +31,12 @@ pub struct Manifest {
     pub chat_template: Option<String>,
     /// Pairs such as `bos_token` and `<s>`.
     pub named_tokens: Vec<(String, String)>,
-    /// Models for which this is equal can share one [`Tokenizer`].
+    /// Models with the same digest can share one [`Tokenizer`].
     pub tokenizer_digest: [u8; 32],
     /// An upper bound on the resident memory of the [`Tokenizer`], while it loads and afterwards.
     pub tokenizer_bytes: u64,
     tokenizer_path: std::path::PathBuf,
     is_gguf: bool,
-}
-
-/// The fields of `config.json` that all families share. `generation_config.json` has the first too.
-#[derive(Default, Deserialize)]
-struct Config {
-    eos_token_id: Option<OneOrMany>,
-    vocab_size: Option<usize>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a token id or a list of them")]
-enum OneOrMany {
-    One(Token),
-    Many(Vec<Token>),
 }
 
 impl Manifest {
@@ -66,63 +53,42 @@ impl Manifest {
 
     fn of_gguf(path: &Path) -> Result<Manifest, Error> {
         let header = Header::read(path)?;
-        let vocabulary = GgufVocabulary::new(&header);
-        let survey = vocabulary.survey()?;
-        let controls = vocabulary.controls().map_err(|cause| Error::in_file(path, cause))?;
+        let vocabulary = GgufVocabulary::new(&header).map_err(|cause| Error::in_file(path, cause))?;
+        let special = SpecialTokens::read(&vocabulary).map_err(|cause| Error::in_file(path, cause))?;
+        let estimate = convert::estimate(&vocabulary);
         Ok(Self {
-            end_tokens: controls.end_tokens,
+            end_tokens: special.end_tokens,
             chat_template: header.settings["tokenizer.chat_template"].as_str().map(str::to_owned),
-            named_tokens: controls.named_tokens,
-            tokenizer_digest: survey.digest,
-            tokenizer_bytes: survey.resident_bytes,
+            named_tokens: special.named_tokens,
+            tokenizer_digest: estimate.digest,
+            tokenizer_bytes: estimate.resident_bytes,
             tokenizer_path: header.path,
             is_gguf: true,
         })
     }
 
     fn of_folder(folder: &Path) -> Result<Manifest, Error> {
-        let config: Config = files::read_json(&folder.join(CONFIG))?;
-        let generation: Config = files::read_optional_json(&folder.join(GENERATION_CONFIG))?;
-        let mut end_tokens = Vec::new();
-        for (file, ids) in [(CONFIG, config.eos_token_id), (GENERATION_CONFIG, generation.eos_token_id)] {
-            match ids {
-                Some(OneOrMany::One(id)) => end_tokens.push(id),
-                Some(OneOrMany::Many(ids)) => end_tokens.extend(ids),
-                None => {}
-            }
-            if let Some(id) =
-                end_tokens.iter().find(|&&id| config.vocab_size.is_some_and(|size| id as usize >= size))
-            {
-                return Err(Error::in_file(
-                    &folder.join(file),
-                    format!("eos_token_id {id} is outside the vocabulary"),
-                ));
-            }
-        }
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
-
         let settings: BTreeMap<String, Value> = files::read_optional_json(&folder.join(TOKENIZER_CONFIG))?;
         let older: BTreeMap<String, Value> = files::read_optional_json(&folder.join(SPECIAL_TOKENS))?;
-        let named_tokens = TOKEN_NAMES.into_iter().filter_map(|name| {
-            let spelling = |token: &Value| token.as_str().or(token["content"].as_str()).map(str::to_owned);
-            Some((
-                name.to_owned(),
-                [&settings, &older].into_iter().find_map(|file| spelling(file.get(name)?))?,
-            ))
-        });
+        let token_texts = |name: &'static str| {
+            let tokens = [&settings, &older].into_iter().filter_map(move |file| file.get(name));
+            tokens.filter_map(|token| token.as_str().or(token["content"].as_str()))
+        };
+        let named_tokens = TOKEN_NAMES
+            .into_iter()
+            .filter_map(|name| Some((name.to_owned(), token_texts(name).next()?.to_owned())));
 
         let tokenizer_path = folder.join(TOKENIZER);
         if !tokenizer_path.exists() {
             return Err(foreign::lacks(folder, TOKENIZER));
         }
-        let survey = Survey::of(&tokenizer_path)?;
+        let estimate = Estimate::of_file(&tokenizer_path)?;
         Ok(Self {
-            end_tokens,
+            end_tokens: end_tokens::read(folder, token_texts("eos_token").collect())?,
             chat_template: chat_template(folder, settings.get("chat_template"))?,
             named_tokens: named_tokens.collect(),
-            tokenizer_digest: survey.digest,
-            tokenizer_bytes: survey.resident_bytes,
+            tokenizer_digest: estimate.digest,
+            tokenizer_bytes: estimate.resident_bytes,
             tokenizer_path,
             is_gguf: false,
         })

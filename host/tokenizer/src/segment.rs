@@ -5,17 +5,17 @@ use std::ops::{ControlFlow, Range};
 /// An index into a model's vocabulary.
 pub type Token = u32;
 
-/// A piece of a prompt. The pieces are tokenized as the one string they make together.
+/// A piece of a prompt. The pieces are tokenized as if they were joined into one string.
 #[derive(Clone, Copy, Debug)]
 pub enum Segment<'a> {
-    /// It may spell control tokens.
+    /// Text in which control tokens are recognised, such as a chat template's own.
     Markup(&'a str),
-    /// It never gives a control token, whatever it spells.
+    /// Text that never becomes a control token, such as a user's message.
     Text(&'a str),
 }
 
-/// A token, and the bytes of the text that it came from.
-pub(crate) type Located = (Token, Range<usize>);
+/// A token, and its byte range in the text.
+pub(crate) type TokenWithOffsets = (Token, Range<usize>);
 
-/// Takes each token with the bytes of the text that it came from, until it has had enough.
+/// Receives each token with its byte range in the text, and breaks to stop tokenizing.
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(Token, Range<usize>) -> ControlFlow<()>;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::added::AddedTokens;
+use crate::added_tokens::AddedTokens;
 use crate::pipeline::Pipeline;
 use crate::segment::Token;
 use crate::vocabulary::Vocabulary;
@@ -11,7 +11,7 @@ use crate::vocabulary::Vocabulary;
 pub struct Tokenizer {
     pub(crate) added: AddedTokens,
     pub(crate) pipeline: Pipeline,
-    /// What the tokenizer puts before and after a text, such as a BOS.
+    /// The tokens that the post-processor puts before a text, such as a BOS, and after it.
     pub(crate) prefix: Vec<Token>,
     pub(crate) suffix: Vec<Token>,
     pub(crate) strips_first_space: bool,
@@ -19,12 +19,12 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Whether a space at the very start of a text only marks its first word, as in SentencePiece.
+    /// Whether decoding drops a space at the very start of a text, as SentencePiece does.
     pub fn strips_first_space(&self) -> bool {
         self.strips_first_space
     }
 
-    /// What each token spells.
+    /// Each token's bytes.
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
         &self.vocabulary
     }

@@ -1,32 +1,32 @@
-//! The true bytes of each token.
+//! The bytes that each token decodes to.
 
 use std::collections::HashMap;
 
 use tokenizers::{Model, ModelWrapper};
 
-use crate::added::AddedToken;
+use crate::added_tokens::AddedToken;
 use crate::segment::Token;
 
-/// What every token spells, which need not be whole UTF-8.
+/// The bytes of every token. One token's bytes need not be valid UTF-8.
 #[derive(Debug)]
 pub struct Vocabulary {
-    /// Token `i` spells `bytes[offsets[i]..offsets[i + 1]]`.
+    /// Token `i` decodes to `bytes[offsets[i]..offsets[i + 1]]`.
     pub bytes: Vec<u8>,
-    /// One more than there are tokens.
+    /// There is one more offset than there are tokens.
     pub offsets: Vec<u32>,
-    /// The control tokens, sorted. They spell their names but are not text. An id that the
-    /// tokenizer leaves unused is one too, and spells nothing.
+    /// The control tokens, sorted. Their bytes are their names, which are not part of a reply's text.
+    /// An id that the tokenizer leaves unused counts as a control token, and has no bytes.
     pub special: Vec<Token>,
     byte_tokens: [Option<Token>; 256],
 }
 
-/// How a tokenizer's file writes bytes.
+/// How `tokenizer.json` writes a token's bytes as text.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Spelling {
+pub(super) enum TokenFormat {
     /// Each byte as a printable character, as GPT-2 does.
     ByteLevel,
     /// Text with `▁` for a space, and `<0xC3>` for a lone byte, as SentencePiece does.
-    Pieces,
+    SentencePiece,
 }
 
 impl Vocabulary {
@@ -35,7 +35,7 @@ impl Vocabulary {
         self.offsets.len() - 1
     }
 
-    /// Whether there are none.
+    /// Whether there are no tokens.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -48,12 +48,12 @@ impl Vocabulary {
         }
     }
 
-    /// Whether it is a control token.
+    /// Whether the token is a control token.
     pub fn is_special(&self, token: Token) -> bool {
         self.special.binary_search(&token).is_ok()
     }
 
-    /// The token that spells this byte alone.
+    /// The token that decodes to exactly this byte.
     pub(super) fn byte_token(&self, byte: u8) -> Option<Token> {
         self.byte_tokens[usize::from(byte)]
     }
@@ -61,7 +61,7 @@ impl Vocabulary {
     pub(super) fn new(
         model: &ModelWrapper,
         added: &[AddedToken],
-        spelling: Spelling,
+        format: TokenFormat,
     ) -> Result<Self, String> {
         let entries = model.get_vocab_size() + added.len();
         let added: HashMap<Token, &AddedToken> = added.iter().map(|token| (token.id, token)).collect();
@@ -81,13 +81,14 @@ impl Vocabulary {
             Self { bytes: Vec::new(), offsets: vec![0], special: Vec::new(), byte_tokens: [None; 256] };
         for id in 0..len {
             let (bytes, is_special) = match (added.get(&id), model.id_to_token(id)) {
-                (Some(token), _) => (token.content.clone().into_bytes(), token.special),
-                (None, Some(written)) => (spelling.bytes(&written), false),
+                (Some(token), _) if token.special => (token.content.clone().into_bytes(), true),
+                (Some(token), _) => (format.decode_added(&token.content), false),
+                (None, Some(text)) => (format.decode(&text), false),
                 (None, None) => (Vec::new(), true),
             };
             match bytes[..] {
                 _ if is_special => vocabulary.special.push(id),
-                // The last wins, so a real piece is preferred to the `<0x41>` that comes before it.
+                // The highest id wins, so `A` is preferred to the fallback token `<0x41>`, which comes earlier.
                 [byte] => vocabulary.byte_tokens[usize::from(byte)] = Some(id),
                 _ => {}
             }
@@ -98,27 +99,35 @@ impl Vocabulary {
     }
 }
 
-impl Spelling {
-    fn bytes(self, written: &str) -> Vec<u8> {
+impl TokenFormat {
+    /// An added token goes through the decoder like any other, so Gemma 2's `▁▁` is two spaces. The exception is
+    /// a word such as `café` in a byte-level vocabulary, which the decoder would turn into invalid UTF-8.
+    fn decode_added(self, content: &str) -> Vec<u8> {
+        let bytes = self.decode(content);
+        if self == Self::ByteLevel && str::from_utf8(&bytes).is_err() { content.into() } else { bytes }
+    }
+
+    fn decode(self, text: &str) -> Vec<u8> {
         match self {
             Self::ByteLevel => {
-                written.chars().map(char_to_byte).collect::<Option<_>>().unwrap_or_else(|| written.into())
+                text.chars().map(char_to_byte).collect::<Option<_>>().unwrap_or_else(|| text.into())
             }
-            Self::Pieces => {
-                let digits = written
+            Self::SentencePiece => {
+                let digits = text
                     .strip_prefix("<0x")
                     .and_then(|rest| rest.strip_suffix('>'))
                     .filter(|hex| hex.len() == 2);
                 match digits.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
                     Some(byte) => vec![byte],
-                    None => written.replace('▁', " ").into_bytes(),
+                    None => text.replace('▁', " ").into_bytes(),
                 }
             }
         }
     }
 }
 
-/// A printable byte stands for itself. The others, in order, take the characters from U+0100 on.
+/// GPT-2's byte-level alphabet. A printable byte stands for itself, and the others take the characters from
+/// U+0100 on, in order.
 pub(super) fn byte_to_char(byte: u8) -> char {
     let unprintable_before = match byte {
         0x00..=0x20 => byte,

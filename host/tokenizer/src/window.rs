@@ -1,4 +1,4 @@
-//! A small view that slides forwards over the one string that some segments make together.
+//! A small buffer that slides forwards over a list of segments, as if they were one string.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use crate::segment::Segment;
 
 const WINDOW_BYTES: usize = 8 << 10;
 
-/// The end of a window, whose tokens may change with what follows. It is several times the longest
-/// token of real vocabularies.
+/// The margin is the end of a window, where tokens may change with the text that follows. It is several times
+/// as long as the longest token of real vocabularies.
 pub(super) const MARGIN_BYTES: usize = 1 << 10;
 
 /// Offsets count from the start of the first segment.
@@ -16,12 +16,12 @@ pub(super) struct Window<'a> {
     text: String,
     /// For each byte, whether it came from markup.
     is_markup: Vec<bool>,
-    /// The character that slid out last.
+    /// The character just before the window.
     before: Option<char>,
     /// What is left of the segment that the window ends in.
     current: Segment<'a>,
     later: std::slice::Iter<'a, Segment<'a>>,
-    /// Whether it reaches the end of the last segment.
+    /// Whether the window reaches the end of the last segment.
     pub is_last: bool,
 }
 
@@ -38,8 +38,8 @@ impl<'a> Window<'a> {
         self.start + self.text.len()
     }
 
-    /// Where the margin starts. The last window has none.
-    pub(super) fn trusted_end(&self) -> usize {
+    /// The last window has no margin, so this is its end.
+    pub(super) fn margin_start(&self) -> usize {
         if self.is_last {
             self.end()
         } else {
@@ -59,19 +59,19 @@ impl<'a> Window<'a> {
         !self.is_markup[bytes.start - self.start..bytes.end - self.start].contains(&false)
     }
 
-    /// Slides only if it must, so that `offset` lies before the margin.
+    /// Slides the window if `offset` is not before the margin.
     pub(super) fn reach(&mut self, offset: usize) {
-        if offset >= self.trusted_end() && !self.is_last {
+        if offset >= self.margin_start() && !self.is_last {
             self.slide_to(offset);
         }
     }
 
     pub(super) fn slide_to(&mut self, offset: usize) {
         while self.start < offset && !self.text.is_empty() {
-            let gone_bytes = (offset - self.start).min(self.text.len());
-            self.before = self.text.drain(..gone_bytes).next_back();
-            self.is_markup.drain(..gone_bytes);
-            self.start += gone_bytes;
+            let dropped_bytes = (offset - self.start).min(self.text.len());
+            self.before = self.text.drain(..dropped_bytes).next_back();
+            self.is_markup.drain(..dropped_bytes);
+            self.start += dropped_bytes;
             self.fill();
         }
     }

@@ -45,6 +45,32 @@ fn the_manifest_gathers_the_small_files() {
 }
 
 #[test]
+fn the_end_tokens_are_all_those_that_any_file_names() {
+    let added = json!([{"id": 3, "content": "<turn>"}, {"id": 4, "content": "<beyond the logits>"}]);
+    let bpe = json!({"a": 0, "b": 1, "<text>": 2});
+    let unigram = json!([["a", -1.0], ["b", -1.0], ["<text>", 0.0]]);
+    for vocab in [bpe, unigram] {
+        for (newer, older, expected) in [
+            ("<turn>", "<turn>", &[0, 3][..]),
+            ("<text>", "<turn>", &[0, 2, 3]),
+            ("<not a token>", "<text>", &[0, 2]),
+            ("<beyond the logits>", "<not a token>", &[0]),
+        ] {
+            let folder = TempDir::new().unwrap();
+            for (file, json) in [
+                ("config.json", json!({"eos_token_id": 0, "vocab_size": 4})),
+                ("tokenizer.json", json!({"added_tokens": added, "model": {"vocab": vocab}})),
+                ("tokenizer_config.json", json!({"eos_token": newer})),
+                ("special_tokens_map.json", json!({"eos_token": {"content": older}})),
+            ] {
+                fs::write(folder.path().join(file), json.to_string()).unwrap();
+            }
+            assert_eq!(Manifest::read(folder.path()).unwrap().end_tokens, expected, "{newer}, {older}");
+        }
+    }
+}
+
+#[test]
 fn text_cannot_spell_a_control_token_that_is_also_a_unigram_piece() {
     let tokenizer = Manifest::read(Path::new("../../tests/data/tiny/t5")).unwrap().load_tokenizer().unwrap();
     assert_eq!(tokenizer.encode_bytes(b"he t").len(), 2, "two pieces, with no space put in front");
@@ -59,7 +85,7 @@ fn text_cannot_spell_a_control_token_that_is_also_a_unigram_piece() {
 }
 
 #[track_caller]
-fn assert_blames<T>(result: Result<T, Error>, name: &str, part: &str) {
+pub fn assert_blames<T>(result: Result<T, Error>, name: &str, part: &str) {
     match result {
         Err(Error::File { file, cause }) => {
             assert!(file.ends_with(name) && cause.contains(part), "{}: {cause}", file.display());

@@ -1,13 +1,11 @@
 //! A GGUF vocabulary against the `tokenizer.json` that it stands for.
 
-#[path = "../../../../../tests/writers/gguf.rs"]
-mod writer;
-
 use bulkhead_tokenizer::{Encoded, Manifest, Overflow, Segment};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::smollm2::tokenizer_json;
+use crate::gguf_writer;
 
 /// From Llama 3's `tokenizer.json`.
 const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -34,7 +32,7 @@ fn llama_bpe_tokenizes_as_llama_3_does() {
         "tokenizer.ggml.merges": json["model"]["merges"],
         "tokenizer.ggml.bos_token_id": 1,
     });
-    writer::write(&path, 256, tokens.len(), &settings);
+    gguf_writer::write(&path, 256, tokens.len(), &settings);
     let ours = Manifest::read(&path).unwrap().load_tokenizer().unwrap();
     let encode =
         |text: &str| ours.encode(&[Segment::Markup(text)], true, Overflow::Refuse(usize::MAX)).unwrap();

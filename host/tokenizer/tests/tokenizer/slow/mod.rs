@@ -1,5 +1,6 @@
 //! The tests that download a tokenizer.
 
 mod gguf;
+mod phi;
 mod smollm2;
 mod windows;

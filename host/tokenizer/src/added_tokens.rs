@@ -1,11 +1,11 @@
-//! Added tokens, which are found by their spelling before the text between them is tokenized.
+//! Added tokens, which are matched in the raw text before the text between them is tokenized.
 
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use serde::Deserialize;
 
-use crate::segment::{Located, Token};
+use crate::segment::{Token, TokenWithOffsets};
 use crate::window::Window;
 
 /// An entry of `added_tokens` in `tokenizer.json`.
@@ -13,16 +13,16 @@ use crate::window::Window;
 pub(super) struct AddedToken {
     pub id: Token,
     pub content: String,
-    /// A control token, which only markup may spell.
+    /// A control token, which is matched only in markup.
     #[serde(default)]
     pub special: bool,
-    /// It does not count inside a word.
+    /// The token is not matched inside a word.
     #[serde(default)]
     single_word: bool,
-    /// It swallows the whitespace before it.
+    /// The token takes in the whitespace before it.
     #[serde(default)]
     lstrip: bool,
-    /// It swallows the whitespace after it.
+    /// The token takes in the whitespace after it.
     #[serde(default)]
     rstrip: bool,
 }
@@ -37,28 +37,28 @@ impl AddedTokens {
         tokens.retain(|token| !token.content.is_empty());
         let searcher = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
-            // Its size follows that of the spellings, which is what `Survey` allows for.
+            // This automaton's size is proportional to the patterns', as `Estimate` assumes. A DFA is far larger.
             .kind(Some(AhoCorasickKind::ContiguousNFA))
             .build(tokens.iter().map(|token| &token.content))?;
         Ok(Self { tokens, searcher })
     }
 
     /// The first added token at or after byte `from`. If there is none, `window` is left at the end.
-    pub(super) fn find(&self, window: &mut Window<'_>, from: usize) -> Option<Located> {
-        // All the text from `blank_from` to `offset` is whitespace, perhaps many windows of it.
-        let (mut offset, mut blank_from) = (from, from);
+    pub(super) fn find(&self, window: &mut Window<'_>, from: usize) -> Option<TokenWithOffsets> {
+        // The whitespace that ends at `offset` may have begun several windows ago, and `lstrip` takes all of it.
+        let (mut offset, mut whitespace_start) = (from, from);
         loop {
             window.reach(offset);
             let found = self.find_within(window, offset);
-            let start = found.as_ref().map_or(window.trusted_end(), |(_, bytes)| bytes.start);
+            let start = found.as_ref().map_or(window.margin_start(), |(_, bytes)| bytes.start);
             match window.text(offset..start).trim_end().len() {
                 0 => {}
-                text_bytes => blank_from = offset + text_bytes,
+                text_bytes => whitespace_start = offset + text_bytes,
             }
             match found {
                 Some((token, bytes)) => {
                     let end = if token.rstrip { skip_whitespace(window, bytes.end) } else { bytes.end };
-                    return Some((token.id, if token.lstrip { blank_from } else { start }..end));
+                    return Some((token.id, if token.lstrip { whitespace_start } else { start }..end));
                 }
                 None if window.is_last => return None,
                 None => offset = start,
@@ -66,22 +66,22 @@ impl AddedTokens {
         }
     }
 
-    /// The first spelling that counts, of those that start before the window's margin.
+    /// The first valid match that starts before the window's margin.
     fn find_within(&self, window: &Window<'_>, from: usize) -> Option<(&AddedToken, Range<usize>)> {
         let mut input = Input::new(window.text(from..window.end()));
         loop {
             let found = self
                 .searcher
                 .find(input.clone())
-                .filter(|found| from + found.start() < window.trusted_end())?;
+                .filter(|found| from + found.start() < window.margin_start())?;
             let (token, bytes) = (&self.tokens[found.pattern()], from + found.start()..from + found.end());
             let mut neighbours = window
                 .char_before(bytes.start)
                 .into_iter()
                 .chain(window.text(bytes.end..window.end()).chars().next());
-            let is_embedded = token.single_word && neighbours.any(regex_syntax::is_word_character);
-            let is_forged = token.special && !window.is_markup(bytes.clone());
-            if !is_embedded && !is_forged {
+            let is_inside_word = token.single_word && neighbours.any(regex_syntax::is_word_character);
+            let is_control_in_text = token.special && !window.is_markup(bytes.clone());
+            if !is_inside_word && !is_control_in_text {
                 return Some((token, bytes));
             }
             input.set_start(found.start() + 1);
