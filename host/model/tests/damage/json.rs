@@ -1,0 +1,143 @@
+//! The JSON files of a folder, and safetensors headers.
+
+use std::fs;
+use std::path::Path;
+
+use bulkhead_checkpoint::Catalog;
+use bulkhead_model::Defaults;
+use rand::Rng;
+use rand::rngs::StdRng;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{check_model, check_tokenizer, fixture, for_each_damage, mutate, parse};
+
+/// Settings that some family reads, and that the tiny checkpoints may leave out.
+#[rustfmt::skip]
+const OPTIONAL_SETTINGS: &[&str] = &[
+    "decoder_start_token_id", "head_dim", "layer_types", "max_window_layers", "n_inner", "n_positions",
+    "num_decoder_layers", "num_key_value_heads", "original_max_position_embeddings", "partial_rotary_factor",
+    "quantization_config", "rope_parameters/factor", "rope_parameters/rope_theta", "rope_scaling",
+    "rope_scaling/short_factor", "rotary_pct", "sliding_window", "use_sliding_window",
+];
+
+/// Sizes that are wrong for the weights show only when the tensors are looked up.
+const CONFIG_OR_WEIGHTS: &[&str] = &["/config.json", ".safetensors", ".safetensors.index.json"];
+
+macro_rules! config_of_each_family {
+    ($($family:ident),*) => {$(
+        #[test]
+        fn $family() {
+            damage_config(stringify!($family), OPTIONAL_SETTINGS);
+        }
+    )*};
+}
+
+config_of_each_family!(
+    gemma2, gpt2, gpt_neox, llama2, llama3, mistral, phi, phi3, qwen2, qwen3, starcoder2, t5
+);
+
+#[test]
+fn gptq_settings() {
+    let keys = ["bits", "checkpoint_format", "desc_act", "format", "group_size", "quant_method"];
+    let keys = keys.map(|key| format!("quantization_config/{key}"));
+    for name in ["gptq", "gptq-act-order"] {
+        damage_config(name, &keys.each_ref().map(String::as_str));
+    }
+}
+
+#[test]
+fn generation_config() {
+    let settings = json!({
+        "eos_token_id": [1, 2], "decoder_start_token_id": 0, "do_sample": true, "temperature": 0.7, "top_k": 20,
+        "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 9, "num_beams": 1,
+    });
+    damage_file("t5", "generation_config.json", Some(settings), check_model);
+}
+
+#[test]
+fn tokenizer_config() {
+    let settings = json!({
+        "bos_token": "<s>", "eos_token": {"content": "</s>"}, "add_bos_token": true, "model_max_length": 9,
+        "chat_template": [{"name": "default", "template": "{{ messages }}"}],
+    });
+    for file in ["tokenizer_config.json", "special_tokens_map.json"] {
+        damage_file("llama2", file, Some(settings.clone()), check_tokenizer);
+    }
+}
+
+#[test]
+fn tokenizer() {
+    for name in ["llama2", "llama3", "t5"] {
+        damage_file(name, "tokenizer.json", None, check_tokenizer);
+    }
+}
+
+#[test]
+fn safetensors_index() {
+    damage_file("mistral", "model.safetensors.index.json", None, |folder, _| {
+        check_model(folder, &[".safetensors.index.json", ".safetensors"])
+    });
+}
+
+#[test]
+fn safetensors_header() {
+    let folder = copy_of("gptq");
+    let damage = |original: &[u8], random: &mut StdRng| {
+        if random.random_ratio(1, 4) {
+            return mutate::bytes(original, &[0, 1, 2, 4], random);
+        }
+        let (size, rest) = original.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(u64::from_le_bytes(*size) as usize);
+        let header = mutate::json(header, &[], random);
+        [&(header.len() as u64).to_le_bytes(), &header[..], data].concat()
+    };
+    for_each_damage(&folder.path().join("model.safetensors"), 200, damage, || {
+        parse(512 << 10, &[".safetensors"], || Ok(Catalog::read(folder.path())?)).is_some()
+            && check_model(folder.path(), &[".safetensors"])
+    });
+}
+
+/// Parsed, each of these values takes some fifty times its bytes in the file.
+#[test]
+fn a_file_of_tiny_values_is_refused_before_it_fills_memory() {
+    let folder = copy_of("llama2");
+    fs::write(folder.path().join("config.json"), format!("{{\"a\": [{}0]}}", "0,".repeat(2_000_000)))
+        .unwrap();
+    assert_eq!(parse(40 << 20, &["config.json"], || Defaults::read(folder.path())), None);
+}
+
+fn damage_config(name: &str, extra_keys: &[&str]) {
+    let folder = copy_of(name);
+    for_each_damage(
+        &folder.path().join("config.json"),
+        100,
+        |original, random| mutate::json(original, extra_keys, random),
+        || check_model(folder.path(), CONFIG_OR_WEIGHTS),
+    );
+}
+
+/// `contents` is for a file that the tiny checkpoint lacks.
+fn damage_file(name: &str, file: &str, contents: Option<Value>, check: fn(&Path, &[&str]) -> bool) {
+    let folder = copy_of(name);
+    let path = folder.path().join(file);
+    if let Some(contents) = contents {
+        fs::write(&path, contents.to_string()).unwrap();
+    }
+    for_each_damage(
+        &path,
+        200,
+        |original, random| mutate::json(original, &[], random),
+        || check(folder.path(), &[file]),
+    );
+}
+
+/// The copy names an end token that is not an added token, so that the vocabulary is searched for it.
+fn copy_of(name: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    fs::write(folder.path().join("tokenizer_config.json"), r#"{"eos_token": "e"}"#).unwrap();
+    folder
+}

@@ -1,0 +1,102 @@
+//! Property tests of the parsers: a damaged file either loads or gets an error that names it, without a panic
+//! and in bounded memory. This is a binary of its own because it replaces the allocator with one that counts.
+
+mod gguf;
+mod json;
+mod mutate;
+
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+use bulkhead_cpu::{BackendKind, CpuRuntime};
+use bulkhead_model::{Checkpoint, Defaults, Error, LoadOptions};
+use bulkhead_tokenizer::{Manifest, Overflow, Segment};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+/// Enough to describe a model with the most layers that settings may ask for.
+const INSPECTION_LIMIT_BYTES: u64 = 8 << 20;
+
+const OPTIONS: LoadOptions = LoadOptions { dtype: None, q8: false, step_tokens: 8, step_sequences: 1 };
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny").join(name)
+}
+
+/// Replaces `file` by a damaged copy for each seed, and runs `check`, which says whether the copy was accepted.
+/// `DAMAGE_ROUNDS=100` multiplies the number of seeds, for a longer search.
+fn for_each_damage(
+    file: &Path,
+    seeds: u64,
+    damage: impl Fn(&[u8], &mut StdRng) -> Vec<u8>,
+    check: impl Fn() -> bool,
+) {
+    let seeds = seeds * std::env::var("DAMAGE_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
+    let (original, mut accepted) = (fs::read(file).unwrap(), 0);
+    assert!(check(), "{} is refused before it is damaged", file.display());
+    for seed in 0..seeds {
+        let damaged = damage(&original, &mut StdRng::seed_from_u64(seed));
+        fs::write(file, &damaged).unwrap();
+        let Ok(is_accepted) = catch_unwind(AssertUnwindSafe(&check)) else {
+            let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(file.file_name().unwrap());
+            fs::write(&kept, damaged).unwrap();
+            panic!("seed {seed} fails, and its file is kept as {}", kept.display());
+        };
+        accepted += u64::from(is_accepted);
+    }
+    assert!(accepted < seeds, "no damage to {} was noticed", file.display());
+    fs::write(file, original).unwrap();
+}
+
+/// Runs one parser. It must stay within `limit_bytes`, and its error must name a file that ends in one of
+/// `suspects`.
+fn parse<T>(limit_bytes: u64, suspects: &[&str], parser: impl FnOnce() -> Result<T, Error>) -> Option<T> {
+    let mut result = None;
+    let allocated = allocation_counter::measure(|| result = Some(parser()));
+    assert!(allocated.bytes_max <= limit_bytes, "{allocated:?} exceeds {limit_bytes} bytes");
+    result.unwrap().inspect_err(|error| assert_names(error, suspects)).ok()
+}
+
+fn assert_names(error: &Error, suspects: &[&str]) {
+    let Error::Checkpoint { file, cause } = error else { panic!("no file is named in: {error}") };
+    assert!(
+        suspects.iter().any(|name| file.to_str().unwrap().ends_with(name)),
+        "another file is named: {error}"
+    );
+    assert!(cause.len() < 2000, "the message has {} bytes", cause.len());
+    assert_ne!(cause, "it is malformed", "the `tokenizers` crate panicked");
+}
+
+/// Reads the settings and loads the weights, as the engine does. Returns whether all of that succeeded.
+fn check_model(path: &Path, suspects: &[&str]) -> bool {
+    let context = parse(INSPECTION_LIMIT_BYTES, suspects, || Ok(bulkhead_model::context_tokens(path)?));
+    let defaults = parse(INSPECTION_LIMIT_BYTES, suspects, || Defaults::read(path));
+    let manifest = parse(INSPECTION_LIMIT_BYTES, suspects, || Ok(Manifest::read(path)?));
+    let checkpoint = parse(INSPECTION_LIMIT_BYTES, suspects, || Checkpoint::open(path));
+    let model = checkpoint.and_then(|checkpoint| {
+        // With one thread, the whole load runs on the thread whose allocations are counted.
+        let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
+        let footprint = checkpoint.footprint(&runtime, OPTIONS);
+        parse(footprint.weights_bytes + footprint.workspace_bytes, suspects, || {
+            checkpoint.load(&runtime, OPTIONS)
+        })
+    });
+    context.is_some() && defaults.is_some() && manifest.is_some() && model.is_some()
+}
+
+/// Loads the tokenizer within the memory that its manifest promises, and uses it. Returns whether it loaded.
+fn check_tokenizer(path: &Path, suspects: &[&str]) -> bool {
+    let manifest = parse(INSPECTION_LIMIT_BYTES, suspects, || Ok(Manifest::read(path)?));
+    let tokenizer = manifest
+        .and_then(|manifest| parse(manifest.tokenizer_bytes, suspects, || Ok(manifest.load_tokenizer()?)));
+    let Some(tokenizer) = tokenizer else { return false };
+    let text = "The café's  12 boats</s>\n寿司";
+    // A damaged vocabulary may lack a token for this text, which is an error of the request.
+    _ = tokenizer.encode(&[Segment::Markup(text)], true, Overflow::KeepLast(9));
+    let spelled = tokenizer.encode_bytes(text.as_bytes()).into_iter();
+    let spelled =
+        Vec::from_iter(spelled.flat_map(|token| tokenizer.vocabulary().token_bytes(token)).copied());
+    assert!(text.as_bytes().starts_with(&spelled), "{spelled:?}");
+    true
+}
