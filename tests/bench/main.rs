@@ -54,7 +54,7 @@ fn main() -> ExitCode {
     if all_hold { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// One row of the table. It does not hold until it is given a bound.
+/// One row of the table. A row counts as missed until it is given a bound that it meets.
 struct Finding {
     work: String,
     value: f64,

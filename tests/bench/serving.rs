@@ -51,7 +51,7 @@ pub fn http() -> Vec<Finding> {
         let figures: Value = serde_json::from_str(&stdout_of(output.unwrap())).unwrap();
         figures["decode_batch_8"].as_f64().unwrap()
     };
-    // The same work differs by a third from one process to the next, so each side gets several, in turns.
+    // Speed differs by up to a third between processes, so each side runs in several, alternating.
     let (engine, served) = (0..ROUNDS).map(|_| (engine_speed(), decoding_speed(&start(), 8, 64))).unzip();
     let work = "Eight clients that sample and stream, timed while all of them decode";
     vec![Finding::share(work, median(served), median(engine), "of `bench engine`").at_least(0.9)]
@@ -113,7 +113,7 @@ pub fn transcript() -> Vec<Finding> {
         server.post("/v1/completions", &json!({ "prompt": prompt, "max_tokens": 8 })).ok()
     };
     let replies = concurrently(8, ask);
-    // Each has its question to itself, and the page in which the transcript ends.
+    // Each request prefills its own question, and the KV page in which the transcript ends.
     let own_tokens = |reply: &Value| {
         reply["usage"]["prompt_tokens"].number() as usize - TRANSCRIPT_TOKENS + bulkhead_model::PAGE_TOKENS
     };
@@ -133,7 +133,8 @@ pub fn forced() -> Vec<Finding> {
     let properties: Value = keys.iter().map(|&key| (key, json!({ "type": "boolean" }))).collect();
     let schema = json!({ "type": "object", "properties": properties, "required": keys, "additionalProperties": false });
     let (server, mut tokens) = (start(), 200);
-    // The schema goes first and sets the length. Stepping through it could be no faster than no filter at all.
+    // The constrained reply goes first and sets the length. The free reply is the baseline, because
+    // running one step for each forced token could be no faster than that.
     let (stepped, forced) = compare(|is_forced| {
         let mut request =
             json!({ "prompt": "The order's record as JSON:", "temperature": 0, "max_tokens": tokens });
@@ -158,7 +159,7 @@ pub fn idle() -> Vec<Finding> {
     let cpu_ms = || server.process().cpu_ms();
     let length = json!({ "filters": [{ "name": "length" }] });
     server.post("/v1/completions", &completion(0, 32, 8).with(length)).ok();
-    // Long enough for spare threads to end, whose time would leave the sum.
+    // Spare threads must end first, because a thread's time drops out of the sum when it ends.
     sleep(Duration::from_secs(12));
     let before_ms = cpu_ms();
     assert!(before_ms > 0.0, "this kernel does not account for threads' time");
@@ -174,7 +175,7 @@ pub fn busy() -> Vec<Finding> {
             let _spinner = is_busy.then(Spinner::start);
             decoding_speed(&server, clients, 48)
         });
-        // Its fair share of two cores leaves the server half to two thirds.
+        // When the spinning process gets its fair share of two cores, the server keeps half to two thirds.
         Finding::share(format!("{name} beside a process that spins"), beside, alone, "alone").at_least(0.4)
     };
     [(1, "One stream"), (8, "Eight streams")].map(finding).into()

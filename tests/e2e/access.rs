@@ -53,7 +53,7 @@ fn a_foreign_page_cannot_use_a_keyless_server() {
     for origin in ["https://evil.example", "null", "http://localhost:1", "https://app.example.evil.example"] {
         call("POST", &[("origin", origin)]).fails(403, &["--allow-origin"]);
     }
-    // DNS rebinding: the page's own name now leads here.
+    // With DNS rebinding, the foreign page's own host name resolves to this server.
     call("POST", &[("host", "evil.example:8080"), ("origin", "http://evil.example:8080")])
         .fails(403, &["evil.example"]);
     Reply::to(server.request("GET", "/status").header("host", "evil.example")).fails(403, &[]);
@@ -100,7 +100,7 @@ fn unsafe_settings_are_refused() {
     assert_fails(serve(&["--admin-key="]), "empty");
     assert_fails(serve(&["--admin-key=k", "--api-key=k"]), "two roles");
     assert_fails(serve(&["--plugin-key=a.b=k"]), "TEAM=KEY");
-    // These get as far as the model.
+    // These settings are accepted, so the start fails only later, on the missing model.
     assert_fails(serve(&["--host=0.0.0.0", "--admin-key=k"]), "default model");
     assert_fails(serve(&["--host=0.0.0.0", "--insecure"]), "default model");
 }

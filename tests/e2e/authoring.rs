@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-/// Someone with a folder, cargo and the Wasm target.
+/// A plugin author, who has an empty folder, cargo and the Wasm target.
 struct Author(TempDir);
 
 impl Author {
@@ -18,7 +18,7 @@ impl Author {
         Self(TempDir::new().unwrap())
     }
 
-    /// Makes `mine`, tests it natively and in the sandbox, and uploads it.
+    /// Creates a plugin, tests it natively and in the sandbox, and uploads it as `mine`.
     fn ships(kind: &str, server: &Server) -> Self {
         let author = Self::new();
         stdout_of(author.plugin(&["new", kind, "--kind", kind]));
@@ -109,7 +109,8 @@ mod slow {
             "the tutorial shows another filter"
         );
 
-        // After an x it wants a byte that the model has no token for. Only a walk can find that.
+        // After an x, the edited filter demands a byte that the model has no token for. No test case has
+        // an x there, so only the random walks can find this dead end.
         let trap = r#"if (wanted, byte) == (b'-', b'x') { return Some(Phone(b"\x04")) } let fits"#;
         author.edit("filter/src/lib.rs", "let fits", trap);
         let output = author.test("filter");

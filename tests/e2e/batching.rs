@@ -136,7 +136,7 @@ mod slow {
         let request = |index: usize| {
             tgi(&counting(100 * (index + 1), 50), 300).with(json!({ "parameters": { "truncate": 200 } }))
         };
-        // Each request also holds half a MiB of its own.
+        // Besides its KV pages, each of the four requests reserves half a MiB.
         let server = with_spare_bytes(Small, 1024 * Small.kv_bytes_per_token() + 2 * MIB);
         let alone: Vec<_> = (0..4).map(|index| tokens(&server, &request(index))).collect();
         assert!(alone.iter().all(|tokens| tokens.list().len() == 300));

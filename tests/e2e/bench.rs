@@ -124,7 +124,7 @@ mod slow {
         assert!((46.0..=50.0).contains(&prompt_tokens), "{plain}");
         assert!(plain["first_token_p50_ms"].as_f64() <= plain["first_token_p99_ms"].as_f64());
         assert!(plain["between_tokens_p50_ms"].as_f64() > Some(0.0));
-        // With the request that warms up, and with nothing from the prefix cache.
+        // The server's counts include the warm-up request, and no prompt came from the prefix cache.
         assert_eq!(tokens()["generated"], 4 + 3 * 5);
         assert!(tokens()["prefilled"].number() >= 4 * 46);
 
@@ -148,7 +148,7 @@ mod slow {
     }
 
     #[test]
-    fn a_sound_server_passes_the_soak() {
+    fn a_healthy_server_passes_the_soak() {
         let (folder, copy) = (scratch(), Small.copy());
         let flags = ["--duration=1s", "--timeout=10m", "--memory=500MiB", "--model", copy.path()];
         let report: Value =

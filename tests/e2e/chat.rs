@@ -4,7 +4,7 @@ use crate::support::*;
 
 on_tiny_and_real_models! {
     every_message_shape_renders,
-    a_template_comes_from_the_request_the_name_or_the_checkpoint,
+    a_template_comes_from_the_request_the_models_options_or_the_checkpoint,
 }
 
 pub const PATH: &str = "/v1/chat/completions";
@@ -105,7 +105,7 @@ fn every_message_shape_renders(model: Model) {
     }
 }
 
-fn a_template_comes_from_the_request_the_name_or_the_checkpoint(model: Model) {
+fn a_template_comes_from_the_request_the_models_options_or_the_checkpoint(model: Model) {
     let [in_file, without] = [model.copy(), model.copy()];
     for copy in [&in_file, &without] {
         copy.edit("tokenizer_config.json", |config| {
@@ -132,7 +132,7 @@ fn a_template_comes_from_the_request_the_name_or_the_checkpoint(model: Model) {
 
 #[test]
 fn a_template_bomb_fails_alone() {
-    let server = Tiny.serve(&[]);
+    let server = Tiny.serve_with("", &[]);
     let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     concurrently(2, |client| match client {
         0 => {
@@ -149,7 +149,7 @@ fn a_template_bomb_fails_alone() {
 }
 
 #[test]
-fn thinking_comes_back_apart() {
+fn reasoning_is_returned_apart_from_the_content() {
     let server = Tiny.serve(&[]);
     let expected = json!({ "role": "assistant", "content": "Yes.", "reasoning_content": "Let me see." });
     assert_eq!(

@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[test]
-fn it_reports_the_machine() {
+fn doctor_reports_the_machine() {
     let report =
         stdout_of(bulkhead(scratch().path()).arg("doctor").env("BULKHEAD_ISA", "portable").output().unwrap());
     let detail = |subject: &str| {
@@ -21,7 +21,7 @@ fn it_reports_the_machine() {
 }
 
 #[test]
-fn it_fails_with_the_cause_of_a_fault() {
+fn doctor_fails_with_the_cause_of_a_fault() {
     let output = bulkhead(scratch().path()).arg("doctor").env("BULKHEAD_ISA", "mmx").output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains(r#"FAILED: BULKHEAD_ISA is "mmx""#));
     assert_fails(output, "1 of the checks failed");

@@ -199,18 +199,20 @@ mod slow {
         server.post("/generate", &scored).fails(422, &["encoder"]);
 
         // The encoder's memory is charged, and comes back when the client leaves in the middle of its work.
-        let prefilled = server.wait_until_idle()["tokens"]["prefilled"].number();
-        let socket = server.open("/v1/completions", &long(2047, 1));
+        // The CPU cannot be paused, so this repeats until a hang-up arrives before the encoder is done.
         let (layers, heads_width, hidden_width) = (8, 384, 512);
-        server.wait_for_status(|status| {
-            status["memory"]["kv"].number() >= 2048 * (layers * 2 * heads_width * 2 + hidden_width * 4)
+        let encoder_bytes = 2048 * (layers * 2 * heads_width * 2 + hidden_width * 4);
+        let prefilled = |status: &Value| status["tokens"]["prefilled"].number();
+        wait_for("a hang-up in the middle of the encoder's work", || {
+            let when_done = prefilled(&server.wait_until_idle()) + 2048;
+            let socket = server.open("/v1/completions", &long(2047, 1));
+            server.wait_for_status(|status| {
+                status["memory"]["kv"].number() >= encoder_bytes || prefilled(status) >= when_done
+            });
+            drop(socket);
+            prefilled(&server.wait_until_idle()) < when_done
         });
-        drop(socket);
-        let status = server.wait_until_idle();
-        assert!(
-            status["tokens"]["prefilled"].number() < prefilled + 2048
-                && status["memory"]["prefix_cache"] == 0
-        );
+        assert_eq!(server.status()["memory"]["prefix_cache"], 0);
     }
 
     #[test]
@@ -231,11 +233,11 @@ mod slow {
             server.generate(&request.with(json!({ "model": GPT2 })));
         }
         assert_eq!(server.generate(&request(json!({ "choice": ["<b>", "bold"] }))), "bold");
-        // All that is forced here is the first byte of a character.
+        // After "caf", the pattern forces only the first byte of a two-byte character.
         assert!(
             ["café", "cafè"].contains(&server.generate(&request(json!({ "regex": "caf[éè]" }))).as_str())
         );
-        // There are too many ways to the line break to know beforehand.
+        // Too many paths lead to the line break to check them up front, so this fails while generating.
         server.post("/generate", &request(json!({ "regex": "[a-z]{3}\n" }))).fails(422, &["cannot spell"]);
     }
 

@@ -130,7 +130,7 @@ mod slow {
     }
 
     #[test]
-    fn a_names_own_filters_apply_and_keep_their_plugin() {
+    fn a_models_own_filters_apply_and_keep_their_plugin_from_being_deleted() {
         let server = Small.serve(&[]);
         server.upload("digits", build_plugin("digits"));
         server

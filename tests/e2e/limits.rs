@@ -10,7 +10,7 @@ fn completion(more: Value) -> Value {
 
 #[test]
 fn the_defaults() {
-    let server = Tiny.serve(&[]);
+    let server = Tiny.serve_with("", &[]);
     let padded =
         |bytes: usize| format!("{}{}", tgi("a", 1), " ".repeat(bytes - tgi("a", 1).to_string().len()));
     server.call("POST", "/generate", padded(8 << 20)).ok();
@@ -171,14 +171,14 @@ fn connections_beyond_the_limit_wait_their_turn() {
 
 #[test]
 fn a_plugins_limits_may_reach_the_operators() {
-    let server = Tiny.serve(&[]);
+    let server = Tiny.serve_with("", &[]);
     let limits =
         server.upload("rogue?memory=64MiB&start_ms=1000&step_ms=250", rogue_filter())["limits"].take();
     assert_eq!(limits, json!({ "memory": 64 << 20, "start_ms": 1000, "step_ms": 250 }));
     for (option, over) in [("memory", (64 << 20) + 1), ("start_ms", 1001), ("step_ms", 251)] {
         server.call("PUT", &format!("/plugins/rogue?{option}={over}"), rogue_filter()).fails(422, &[option]);
     }
-    // It leaks 4 MiB a step.
+    // The filter leaks 4 MiB a step, and may have 64 MiB.
     let leaking = |steps| {
         tgi("1, 2, 3,", steps).with(json!({ "filters": [{ "name": "rogue", "params": { "do": "leak" } }] }))
     };

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use crate::filters::filtered;
 use crate::support::*;
 
-/// The one line of the request with this id, once it has been written.
+/// Waits for the log line of the request with this id, and checks that there is only one.
 fn line_of(server: &Server, id: &str) -> String {
     let mark = format!(" id=\"{id}\" ");
     wait_for("a line in the log", || server.log().contains(&mark));

@@ -6,14 +6,14 @@ pub const GPT2: &str = "distilbert/distilgpt2";
 pub const PYTHIA: &str = "EleutherAI/pythia-160m";
 pub const T5: &str = "google/flan-t5-small";
 
-/// The most that a log-probability may be off, and a fifth of it on average. Below this lead over
-/// the runner-up, rounding may also choose another token.
+/// The largest error allowed in a log-probability. The mean error may be a fifth of this. Where the
+/// reference's token leads the runner-up by less than this, rounding may choose a different token.
 pub const TOLERANCE: f64 = 0.15;
 
-/// For the tiny models where nothing is rounded but keys and values.
+/// The tolerance for tiny models in which only keys and values are rounded.
 pub const EXACT_TOLERANCE: f64 = 0.01;
 
-/// For those whose scales and offsets are also rounded, to f16, as they are repacked.
+/// The tolerance for quantized tiny models, whose scales and offsets are also rounded to f16 as they load.
 pub const REPACKED_TOLERANCE: f64 = 0.03;
 
 pub fn cases(file: &str) -> Vec<Value> {
@@ -60,7 +60,7 @@ fn tiny_checkpoints_of_every_family() {
             let tolerance = match (name.starts_with("gptq") || name.ends_with(".gguf"), backend) {
                 (false, _) => EXACT_TOLERANCE,
                 (true, "candle") => REPACKED_TOLERANCE,
-                // It rounds the input of a quantized matrix to 8 bits.
+                // The `cpu` back end rounds the input of a quantized matrix to 8 bits.
                 (true, _) => TOLERANCE,
             };
             assert_matches(&server, case, tolerance);

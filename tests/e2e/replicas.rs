@@ -140,9 +140,9 @@ fn writers_at_once_lose_nothing_and_leave_no_model_without_its_plugin() {
     }
 }
 
-/// The test plays a writer that has announced a change and is killed just after making it.
+/// The test acts as a writer that has announced a change and is killed just after making it.
 #[test]
-fn a_writer_that_dies_holds_up_no_reader_and_is_tidied_after() {
+fn a_writer_that_dies_holds_up_no_reader_and_its_files_are_removed() {
     let [one, mut other] = replicas(&tiny("gpt2"));
     let folders = ["models", "plugins"].map(|folder| one.path("data").join(folder));
     let locks = folders.each_ref().map(|folder| File::create(folder.join(".lock")).unwrap());
@@ -183,7 +183,7 @@ mod slow {
             |events: &mut dyn Iterator<Item = Value>| events.last().unwrap()["generated_text"].take();
         let has_left = AtomicBool::new(false);
         let client = |index: usize| {
-            // One more request after the exit, when nginx's idle connections to it are dead.
+            // Each client sends one more request after the exit, when nginx's idle connections are dead.
             for is_last in std::iter::repeat_with(|| has_left.load(Ordering::SeqCst)) {
                 match index % 3 {
                     0 => assert_eq!(Reply::to(post("/generate", &filtered)).ok()["generated_text"], digits),

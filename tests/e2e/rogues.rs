@@ -26,13 +26,24 @@ const ACTS: &[(&str, &str)] = &[
     ("sleep", "may not sleep"),
 ];
 
-/// Streams an honest, constrained reply over and over for as long as `mischief` lasts.
-fn beside_an_honest_stream(model: Model, rogue: Vec<u8>, mischief: impl Fn(&Server) + Sync) {
+/// The plugin to use for an act that should fail with `cause`. Only the acts that should run out of
+/// time get a short limit, so that a slow machine cannot stop the others for the wrong reason.
+fn rogue_for(cause: &str) -> &'static str {
+    if cause == "CPU time limit" { "rogue-timed" } else { "rogue" }
+}
+
+/// Uploads `rogue`, and checks that another client's reply stays the same for as long as `mischief` runs.
+fn beside_a_well_behaved_stream(model: Model, rogue: Vec<u8>, mischief: impl Fn(&Server) + Sync) {
     let server = model.serve(&[]);
-    server.upload("rogue?start_ms=200&step_ms=200", rogue);
-    let honest = filtered(json!([{ "name": "grammar", "params": { "regex": "[ A-Za-z.]+" } }]));
-    let tokens =
-        || server.stream("/generate_stream", &honest).map(|event| event["token"].clone()).collect::<Value>();
+    server.upload("rogue", rogue.clone());
+    server.upload("rogue-timed?start_ms=200&step_ms=200", rogue);
+    let well_behaved = filtered(json!([{ "name": "grammar", "params": { "regex": "[ A-Za-z.]+" } }]));
+    let tokens = || {
+        server
+            .stream("/generate_stream", &well_behaved)
+            .map(|event| event["token"].clone())
+            .collect::<Value>()
+    };
     let (alone, is_over) = (tokens(), AtomicBool::new(false));
     std::thread::scope(|scope| {
         let rogue = scope.spawn(|| mischief(&server));
@@ -45,7 +56,7 @@ fn beside_an_honest_stream(model: Model, rogue: Vec<u8>, mischief: impl Fn(&Serv
 
 fn filters(model: Model) {
     let request = |params: Value| filtered(json!([{ "name": "rogue", "params": params }]));
-    beside_an_honest_stream(model, rogue_filter(), |server| {
+    beside_a_well_behaved_stream(model, rogue_filter(), |server| {
         let (first_unknown_token, mask_words) =
             if model == Tiny { ("token 291", "exactly 10") } else { ("token 49152", "exactly 1536") };
         let of_filters = [
@@ -57,11 +68,12 @@ fn filters(model: Model) {
             ("encode-flood", "CPU time limit"),
         ];
         for (act, cause) in ACTS.iter().chain(&of_filters) {
-            let reply =
-                server.post("/generate", &request(json!({ "do": act }))).fails(424, &["rogue", cause]);
+            let reply = server
+                .post("/generate", &filtered(json!([{ "name": rogue_for(cause), "params": { "do": act } }])))
+                .fails(424, &["rogue", cause]);
             assert_eq!(reply.body["error_type"], "plugin");
         }
-        // Before the first token a stream gets a status, and after it a last event.
+        // A stream that fails before its first token gets an HTTP error. Later it gets an error event.
         server.post("/generate_stream", &request(json!({ "do": "panic" }))).fails(424, &["rogue"]);
         server.post("/generate", &request(json!({ "do": "fail", "in": "finish" }))).fails(424, &["rogue"]);
         let late = request(json!({ "do": "panic", "after": 2 }));
@@ -96,10 +108,10 @@ mod slow {
 
     #[test]
     fn templates() {
-        beside_an_honest_stream(Small, build_plugin("rogue-template"), |server| {
+        beside_a_well_behaved_stream(Small, build_plugin("rogue-template"), |server| {
             for (act, cause) in ACTS.iter().chain(&[("stop-flood", "stop strings")]) {
-                let request =
-                    tgi("Hi", 1).with(json!({ "template": { "name": "rogue", "params": { "do": act } } }));
+                let request = tgi("Hi", 1)
+                    .with(json!({ "template": { "name": rogue_for(cause), "params": { "do": act } } }));
                 server.post("/generate", &request).fails(424, &["rogue", cause]);
             }
         });
@@ -107,11 +119,14 @@ mod slow {
 
     #[test]
     fn routers() {
-        beside_an_honest_stream(Small, build_plugin("rogue-router"), |server| {
+        beside_a_well_behaved_stream(Small, build_plugin("rogue-router"), |server| {
             for (act, cause) in ACTS.iter().chain(&[("out-of-range", "no-such-model"), ("empty", "no model")])
             {
                 server
-                    .put("/models/routed", &json!({ "router": { "name": "rogue", "params": { "do": act } } }))
+                    .put(
+                        "/models/routed",
+                        &json!({ "router": { "name": rogue_for(cause), "params": { "do": act } } }),
+                    )
                     .ok();
                 server
                     .post("/generate", &tgi("Hi", 1).with(json!({ "model": "routed" })))
@@ -130,7 +145,7 @@ mod slow {
 
     #[test]
     fn init_is_limited() {
-        let server = Small.serve(&[]);
+        let server = Small.serve_with("", &[]);
         for kind in ["filter", "template", "router"] {
             server.upload(kind, build_plugin(&format!("rogue-{kind}")));
             server.put(&format!("/plugins/{kind}/config"), &json!({ "do": "loop" })).ok();

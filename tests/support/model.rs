@@ -29,13 +29,13 @@ impl Model {
         }
     }
 
-    /// Starts a server with this as its default model, named `s`.
+    /// Starts a server with this as its default model, named `s`. Its time limits are so long that
+    /// neither a held stream nor a plugin on a slow machine reaches them.
     pub fn serve(self, flags: &[&str]) -> Server {
-        // The default would end a held stream after a minute.
-        self.serve_with("[limits]\nstall = '10m'", flags)
+        self.serve_with("[limits]\nstall = '10m'\nplugin_start = '1m'\nplugin_step = '1m'", flags)
     }
 
-    /// Like [`Self::serve`], with a configuration file.
+    /// Like [`Self::serve`], but with this configuration file and otherwise the default limits.
     pub fn serve_with(self, toml: &str, flags: &[&str]) -> Server {
         Server::start(toml, &[&[format!("--model=s={}", self.source()).as_str()], flags].concat())
     }

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::server::DEADLINE;
 use super::{Server, repository, stdout_of, wait_for};
 
-/// One process that keeps all its files in its own folder.
+/// The main configuration: a single process that keeps all its files in its own folder.
 ///
 /// Under root, nginx looks up the user that it was built with, whose group conda-forge's build does not
 /// find on Debian. Under any other user, it ignores `user`.

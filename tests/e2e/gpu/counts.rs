@@ -4,7 +4,7 @@ use stand_in_driver::Counts;
 
 use super::*;
 
-/// Of the tiny Llama.
+/// The number of layers in the tiny Llama.
 const LAYERS: u64 = 2;
 const TOKEN_BYTES: u64 = 4;
 
@@ -18,7 +18,7 @@ on_one_and_two_gpus! {
     only_tokens_and_the_scores_that_were_asked_for_reach_the_host,
 }
 
-/// With the model `m`, whose first graph has been captured.
+/// A server with the model `m`, whose first CUDA graph has been captured.
 fn warm(gpus: usize) -> GpuFixture {
     let fixture = GpuFixture::new(gpus, &[]);
     fixture.add("m", &tiny("llama3"));
@@ -26,7 +26,7 @@ fn warm(gpus: usize) -> GpuFixture {
     fixture
 }
 
-/// What `work` asks of the GPU, and in how many steps.
+/// The driver calls that `work` causes, and the number of steps that it takes.
 fn measure(fixture: &GpuFixture, work: impl FnOnce()) -> (Counts, u64) {
     let read = || (fixture.gpu.counts(), fixture.device()["steps"]["count"].number());
     let before = read();
@@ -39,12 +39,12 @@ fn a_steady_decode_step_is_one_graph_and_allocates_nothing(gpus: usize) {
     let fixture = warm(gpus);
     let reply =
         |new_tokens| measure(&fixture, || _ = fixture.complete(&tiny_completion("m", 10, 4, new_tokens)));
-    // Both stay within one page, so they differ by twenty steady steps and nothing else.
+    // Both replies fit in one KV page, so they differ by twenty steady steps and nothing else.
     let [(short, short_steps), (long, long_steps)] = [4, 24].map(reply);
     let steady = long - short;
     assert_eq!(long_steps - short_steps, 20);
     assert_eq!((steady.allocations, steady.frees), (0, 0));
-    // The one launch beside the graph samples.
+    // The only launch outside the graph is the sampling kernel.
     assert_eq!((steady.graph_launches, steady.kernel_launches), (20, 20));
     assert_eq!(steady.bytes_to_host, 20 * TOKEN_BYTES);
 
@@ -70,6 +70,6 @@ fn only_tokens_and_the_scores_that_were_asked_for_reach_the_host(gpus: usize) {
     for extras in [json!({}), sampled, masked] {
         assert_eq!(bytes_for(extras), 8 * 20 * TOKEN_BYTES);
     }
-    // A token, its log-probability, and three more of each.
+    // Each step returns the chosen token and three alternatives, each with its log-probability.
     assert_eq!(bytes_for(json!({ "logprobs": 3 })), 8 * 20 * 4 * (TOKEN_BYTES + 4));
 }

@@ -13,7 +13,7 @@ on_one_and_two_gpus! {
     a_gpu_with_no_room_says_so_and_recovers,
 }
 
-/// With `a`, which is loaded, and `b`, which is as large.
+/// A server with the loaded model `a`, and a model `b` of the same size that is not loaded.
 fn with_two_models(gpus: usize) -> (GpuFixture, [ModelCopy; 2]) {
     let (fixture, copies) = (GpuFixture::new(gpus, &[]), [long_context_llama(), long_context_llama()]);
     fixture.add("a", copies[0].path());
@@ -76,7 +76,7 @@ fn a_gpu_with_no_room_says_so_and_recovers(gpus: usize) {
     ask().fails(429, &["another process"]);
 
     fixture.leave_free(u64::MAX);
-    // The driver is asked at most once a second, and until then the answer stays the same.
+    // The server reads the GPU's free memory at most once a second, and refuses until it has.
     wait_for("the budget to grow", || {
         let reply = ask();
         let has_grown = reply.status == 200;

@@ -22,8 +22,8 @@ fn tiny_checkpoints_of_every_family(gpus: usize) {
             case,
             if is_quantized { REPACKED_TOLERANCE } else { EXACT_TOLERANCE },
         );
-        let is_long_tail = ["gemma2", "starcoder2"].contains(&name);
-        assert_eq!(fixture.server.model(name)["device"] == "cpu", is_long_tail, "{name}");
+        let is_unbatched = ["gemma2", "starcoder2"].contains(&name);
+        assert_eq!(fixture.server.model(name)["device"] == "cpu", is_unbatched, "{name}");
     }
     let status = fixture.server.status();
     assert!(status["devices"].list().iter().all(|device| device["steps"]["count"].number() > 0), "{status}");

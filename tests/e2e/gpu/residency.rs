@@ -12,7 +12,7 @@ on_one_and_two_gpus! {
     what_cannot_fit_its_gpu_is_refused_with_the_flag,
     what_no_gpu_can_hold_or_run_goes_to_the_cpu,
     a_model_that_would_leave_no_room_for_tokens_goes_to_the_cpu,
-    a_model_that_pins_crowd_out_goes_to_the_cpu,
+    a_model_that_does_not_fit_beside_pinned_ones_goes_to_the_cpu,
     a_model_serves_while_another_loads,
 }
 
@@ -88,7 +88,7 @@ fn a_model_that_would_leave_no_room_for_tokens_goes_to_the_cpu(gpus: usize) {
     assert_eq!(fixture.server.model("m")["device"], "cpu");
 }
 
-fn a_model_that_pins_crowd_out_goes_to_the_cpu(gpus: usize) {
+fn a_model_that_does_not_fit_beside_pinned_ones_goes_to_the_cpu(gpus: usize) {
     let (fixture, copies) = (tight(gpus), [(); 4].map(|()| ModelCopy::of(tiny("llama3").as_ref())));
     let pin = |name: &str, copy: &ModelCopy| {
         fixture.add_with(name, json!({ "source": copy.path(), "pinned": true }));
@@ -98,7 +98,7 @@ fn a_model_that_pins_crowd_out_goes_to_the_cpu(gpus: usize) {
     assert!((0..gpus).all(|index| pin(&format!("m{index}"), &copies[index]) != "cpu"));
     assert_eq!(pin("last", &copies[2]), "cpu");
     wait_for("the warning", || fixture.server.log().contains("beside the pinned models"));
-    // A model is not crowded out by the one that it replaces.
+    // The memory of a pinned model does not count against the model that replaces it.
     assert_ne!(pin("m0", &copies[3]), "cpu");
 }
 
@@ -131,7 +131,7 @@ mod slow {
         }
         let endless = long_context_llama();
         fixture.add_with("m", json!({ "source": endless.path() }));
-        // Its limit needs more pages than fit beside the pinned model, though it ends at once.
+        // The request ends at once, but its `max_tokens` needs more pages than fit beside the pinned model.
         let ends = json!({ "logit_bias": { "290": 100 } });
         fixture.complete(&tiny_completion("m", 10, 4, 10_000).with(ends));
         assert_eq!(fixture.server.model("m")["device"], "cuda:1");
@@ -157,7 +157,7 @@ mod slow {
         assert_eq!([&a["loads"], &b["loads"], &a["evictions"], &b["evictions"]], [1, 1, 0, 0]);
         assert_ne!(a["device"], b["device"]);
 
-        // A model that comes back is placed afresh.
+        // A model that is loaded again may go to a different GPU.
         fixture.unload("b");
         fixture.load("c");
         fixture.unload("a");

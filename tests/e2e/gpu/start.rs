@@ -18,7 +18,7 @@ fn the_binary_links_no_cuda_library() {
 
 #[test]
 fn without_a_driver_auto_takes_the_cpu_and_cuda_says_what_is_missing() {
-    // The loader gives up at a library that is empty, so these hide a driver that the machine may have.
+    // The dynamic loader stops at an empty library, so these files hide any real driver.
     let folder = scratch();
     for name in ["libcuda.so", "libcuda.so.1"] {
         std::fs::write(folder.path().join(name), "").unwrap();
