@@ -75,7 +75,7 @@ fn assert_queue_holds(server: &Server, requests: usize) {
 
 #[test]
 fn a_full_queue_answers_429() {
-    let limits = "[limits]\nwaiting_requests = 17\nstall = '10m'";
+    let limits = "[limits]\nwaiting_requests = 17\nstall = '100h'";
     assert_queue_holds(&Tiny.serve_with(limits, &["--max-batch-size=1"]), 17);
 }
 

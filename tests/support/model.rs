@@ -32,7 +32,7 @@ impl Model {
     /// Starts a server with this as its default model, named `s`. Its time limits are so long that
     /// neither a held stream nor a plugin on a slow machine reaches them.
     pub fn serve(self, flags: &[&str]) -> Server {
-        self.serve_with("[limits]\nstall = '10m'\nplugin_start = '1m'\nplugin_step = '1m'", flags)
+        self.serve_with("[limits]\nstall = '100h'\nplugin_start = '1m'\nplugin_step = '1m'", flags)
     }
 
     /// Like [`Self::serve`], but with this configuration file and otherwise the default limits.
