@@ -10,8 +10,8 @@ use crate::{check_model, check_tokenizer, fixture, for_each_damage, mutate, pars
 
 const FILE: &str = "model.gguf";
 
-/// Far below what a damaged length can claim.
-const HEADER_LIMIT_BYTES: u64 = 256 << 10;
+/// A damaged length may take in the rest of the file, about 200 KB, as a string. Decoding can triple that.
+const HEADER_LIMIT_BYTES: u64 = 1 << 20;
 
 #[test]
 fn headers() {
