@@ -319,6 +319,26 @@ def test_a_plugin_is_named_after_its_file_and_replaced_or_removed_only_when_conf
     expect(note).to_be_empty()
 
 
+def test_a_model_without_a_chat_template_is_sent_plain_text(visit, start_server):
+    url = start_server(*KEYS, f"--model=base={WITHOUT_TEMPLATE}")
+    for key in ["user", "admin"]:
+        page = visit(url, key=key)
+        page.get_by_label("Max tokens").fill("2")
+        model, mode = page.locator("select[name=model]"), page.get_by_label("Send as")
+        model.select_option("base")
+        # The API key cannot read which models have a template, so the page finds out by trying.
+        expect(mode).to_have_value("chat" if key == "user" else "text")
+        note = run(page)[1]
+        expect(note).to_contain_text("2 tokens from base")
+        assert ("Sent as plain text" in note.text_content()) == (key == "user")
+        model.select_option("s")
+        expect(mode).to_have_value("chat")
+
+    template = {"name": "jinja", "params": {"source": "{{ messages[0].content }}"}}
+    ok(url, "PUT", "/models/templated", {"source": WITHOUT_TEMPLATE, "template": template})
+    assert [model["has_chat_template"] for model in ok(url, "GET", "/status")["models"]] == [True, False, True]
+
+
 def test_a_note_goes_when_it_is_no_longer_true(visit, url):
     ok(url, "POST", "/models/unload", {"model": "s"})
     page = visit(url, key="admin")
@@ -377,3 +397,22 @@ def test_no_figure_is_hidden_at_any_width(visit, url):
         # Each figure is labelled, by the table's header or else by itself.
         label = page.locator("#models td.number").first.evaluate("cell => getComputedStyle(cell, '::before').content")
         assert (label == '"Weights"') != page.get_by_role("columnheader", name="Weights").is_visible()
+
+
+def test_names_that_share_a_copy_show_it(visit, start_server):
+    # No request has named `twin` yet, so the server has not looked at its files.
+    url = start_server(f"--model=twin={MODEL}")
+    ok(url, "PUT", f"/models/{HOSTILE}", {"source": MODEL, "context_tokens": 64})
+    ok(url, "PUT", "/models/other", {"source": MODEL, "dtype": "f16"})
+    page = visit(url)
+    expect(page.locator("#models .state")).to_have_text(["loaded", "loaded", "loaded", "unloaded"])
+    expect(page.locator("#tiles .card").filter(has_text="Models loaded").locator("dd")).to_have_text(
+        ["1", "for 3 of 4 names"]
+    )
+    expect(page.locator("#models .sharing")).to_have_text(
+        ["shares one copy with twin and 1 other name", "shares one copy with s", "shares one copy with s", ""]
+    )
+    expect(page.locator("#models [data-label=Weights]")).to_have_text([re.compile("MiB"), "shared", "shared", "–"])
+
+    page.get_by_role("button", name="Unload twin").click()
+    expect(page.locator("#models .state")).to_have_text(["unloaded"] * 4)

@@ -30,6 +30,21 @@ fn a_change_drains_a_model_only_if_its_weights_change() {
 }
 
 #[test]
+fn names_that_share_a_copy_say_so_before_their_first_use() {
+    let server = Tiny.serve(&[&format!("--model=twin={}", tiny_chat())]);
+    server.put("/models/base", &json!({ "source": tiny("gpt2") })).ok();
+    let column = |field| json!(server.status()["models"].each(field));
+    assert_eq!(column("state"), json!(["loaded", "loaded", "unloaded"]));
+    assert_eq!(column("shares_weights_with"), json!([null, "s", null]));
+    assert_eq!(column("has_chat_template"), json!([true, true, false]));
+    assert_eq!(server.model("twin")["shares_weights_with"], "s");
+    assert!(stdout_of(server.command(&["ps"])).contains("shared with s"));
+
+    server.post("/models/unload", &json!({ "model": "twin" })).ok();
+    assert_eq!(server.status()["memory"]["weights"], 0);
+}
+
+#[test]
 fn wrong_options_are_named() {
     let server = Tiny.serve(&[]);
     let source = json!({ "source": tiny_chat() });

@@ -17,7 +17,7 @@ use crate::inspect::{Inspector, ModelInfo};
 use crate::intake::{Intake, Reservation};
 use crate::model_options::ModelOptions;
 use crate::plugin_registry::PluginRegistry;
-use crate::registry::{Entry, Registry, WriteLock};
+use crate::registry::{Entry, Registry, SharedCopies, WriteLock};
 use crate::status::Status;
 
 /// Serves models within one memory budget for each device.
@@ -117,7 +117,9 @@ impl Engine {
     /// Lets a model's running requests finish, and returns when its memory is free. Requests that
     /// come meanwhile wait and load it again.
     pub async fn unload(&self, name: &str) -> Result<(), Error> {
-        match self.entry_with_weights(name)?.weights_id() {
+        let entry = self.entry_with_weights(name)?;
+        let id = SharedCopies::new(&self.0.registry.entries()).weights_id(&entry);
+        match id {
             Some(id) => self.0.core.unload(id).await,
             None => Ok(()),
         }

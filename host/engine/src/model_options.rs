@@ -64,7 +64,7 @@ pub struct ModelOptions {
 }
 
 /// How weights are held in memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -81,7 +81,7 @@ pub enum DType {
 }
 
 /// How weights are quantized as they load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -90,7 +90,28 @@ pub enum Quantize {
     Q8,
 }
 
+/// The options that decide which weights a name loads, and where.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct WeightsOptions<'a> {
+    source: Option<&'a str>,
+    revision: Option<&'a str>,
+    device: Option<Device>,
+    dtype: Option<DType>,
+    quantize: Option<Quantize>,
+}
+
 impl ModelOptions {
+    pub(crate) fn weights(&self) -> WeightsOptions<'_> {
+        let Self { device, dtype, quantize, .. } = *self;
+        WeightsOptions {
+            source: self.source.as_deref(),
+            revision: self.revision.as_deref(),
+            device,
+            dtype,
+            quantize,
+        }
+    }
+
     /// The defaults for a [`source`](Self::source).
     pub fn new(source: impl Into<String>) -> Self {
         Self { source: Some(source.into()), ..Self::default() }

@@ -1,17 +1,16 @@
 //! Builds the [`Status`] from a snapshot of the core and the registry's names.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bulkhead_scheduler::{DeviceId, MemoryUsage, Residency, ResidentId, UnloadReason};
+use bulkhead_scheduler::{DeviceId, MemoryUsage, Residency, UnloadReason};
 
 use crate::device::Device;
 use crate::engine::Engine;
 use crate::engine_core::CoreSnapshot;
 use crate::error::Error;
-use crate::registry::Entry;
+use crate::registry::{Entry, SharedCopies};
 use crate::status::{
     DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
     TokenCounts,
@@ -47,12 +46,14 @@ impl Engine {
     /// One name's part of the [`status`](Self::status).
     pub fn model(&self, name: &str) -> Result<ModelStatus, Error> {
         let entry = self.0.registry.get(Some(name))?;
-        Ok(self.model_status(&entry, &self.0.core.snapshot()?))
+        let entries = self.0.registry.entries();
+        Ok(self.model_status(&entry, &SharedCopies::new(&entries), &self.0.core.snapshot()?))
     }
 
     /// Does not wait for a forward pass or a load. Fails only if a bug has stopped the engine.
     pub fn status(&self) -> Result<Status, Error> {
         let entries = self.0.registry.entries();
+        let copies = SharedCopies::new(&entries);
         let snapshot = self.0.core.snapshot()?;
         let CoreSnapshot { scheduler, devices, .. } = &snapshot;
         let gpus =
@@ -78,18 +79,15 @@ impl Engine {
             },
             preemptions: scheduler.counters.preemptions,
             plugin_instances: self.0.sandbox.instances(),
-            models: entries.iter().map(|entry| self.model_status(entry, &snapshot)).collect(),
-            evictions: self.evictions(&entries, &snapshot),
+            models: entries.iter().map(|entry| self.model_status(entry, &copies, &snapshot)).collect(),
+            evictions: self.evictions(&copies, &snapshot),
             backend: self.0.backend.clone(),
         })
     }
 
     /// Leaves out the models that have no name any more.
-    fn evictions(&self, entries: &[Arc<Entry>], snapshot: &CoreSnapshot) -> Vec<Eviction> {
-        // In reverse, so that of the names that share a copy the first is kept.
-        let names = entries.iter().rev().filter_map(|entry| Some((entry.weights_id()?, &entry.name)));
-        let names: HashMap<_, _> = names.collect();
-        let name = |id: ResidentId| names.get(&id).map(|&name| name.clone());
+    fn evictions(&self, copies: &SharedCopies<'_>, snapshot: &CoreSnapshot) -> Vec<Eviction> {
+        let name = |id| copies.first_name(id).map(str::to_owned);
         let evictions = snapshot.recent_evictions.iter().filter_map(|&(id, reason, at)| {
             let (reason, to_load) = match reason {
                 UnloadReason::Memory(to_load) => (EvictionReason::Memory, to_load),
@@ -104,8 +102,8 @@ impl Engine {
         evictions.collect()
     }
 
-    fn model_status(&self, entry: &Entry, snapshot: &CoreSnapshot) -> ModelStatus {
-        let info = entry.info();
+    fn model_status(&self, entry: &Entry, copies: &SharedCopies<'_>, snapshot: &CoreSnapshot) -> ModelStatus {
+        let info = copies.info(entry);
         let weights = info.as_ref().and_then(|info| info.weights.as_ref().ok());
         let id = weights.map(|weights| weights.id);
         let placed = id.and_then(|id| snapshot.placements.get(&id));
@@ -125,15 +123,22 @@ impl Engine {
             }
             _ => entry.options.device.filter(|&device| device != Device::Auto),
         };
+        let first_name = id.and_then(|id| copies.first_name(id));
+        let has_chat_template = match entry.options.template {
+            Some(_) => Some(true),
+            None => info.as_ref().map(|info| info.manifest.chat_template.is_some()),
+        };
         ModelStatus {
             name: entry.name.clone(),
             state,
             device,
             bytes: placed.filter(|_| state != ModelState::Unloaded).map_or(0, |placed| placed.bytes),
+            shares_weights_with: first_name.filter(|&name| name != entry.name).map(str::to_owned),
+            has_chat_template,
             loads: counts.loads,
             evictions: counts.evictions,
             requests: RequestCounts { running: sequences.running, waiting: sequences.waiting },
-            context_tokens: info.map(|info| info.context_tokens),
+            context_tokens: entry.info().map(|info| info.context_tokens),
             options: entry.options.clone(),
         }
     }

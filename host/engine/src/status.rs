@@ -133,6 +133,12 @@ pub struct ModelStatus {
     pub device: Option<Device>,
     /// What its weights hold now.
     pub bytes: u64,
+    /// The first name that has the same copy of the weights, or `None` for that first name. Leave out the
+    /// names that have this field set when adding up figures.
+    pub shares_weights_with: Option<String>,
+    /// Whether the checkpoint or the name's options give a template for chats. `None` for a router, and
+    /// until the files have been inspected.
+    pub has_chat_template: Option<bool>,
     /// Times that it was loaded.
     pub loads: u64,
     /// Times that it was unloaded without being asked to.

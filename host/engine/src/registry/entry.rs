@@ -39,10 +39,8 @@ impl Entry {
 
     /// The same name with the options that another replica gave it.
     pub(super) fn with_options(&self, options: ModelOptions) -> Arc<Self> {
-        let weights =
-            |of: &ModelOptions| (of.source.clone(), of.revision.clone(), of.device, of.dtype, of.quantize);
         let entry = Self::new(&self.name, options);
-        if let Some(info) = self.info().filter(|_| weights(&self.options) == weights(&entry.options)) {
+        if let Some(info) = self.info().filter(|_| self.options.weights() == entry.options.weights()) {
             *entry.inspection.lock() = Inspection::Inherited(info);
         }
         entry

@@ -1,5 +1,6 @@
 //! The names that requests may ask for. Looking one up never takes the scheduler's lock.
 
+mod copies;
 mod entry;
 mod names;
 mod sharing;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use bulkhead_hub::Files;
 use parking_lot::Mutex;
 
+pub(crate) use copies::SharedCopies;
 pub(crate) use entry::Entry;
 pub(crate) use sharing::WriteLock;
 

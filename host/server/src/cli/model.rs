@@ -100,7 +100,10 @@ pub fn ps(args: &PsArgs) -> anyhow::Result<()> {
     let mut columns = vec![
         NAME,
         STATE,
-        ("WEIGHTS", |model| size(&model["bytes"])),
+        ("WEIGHTS", |model| match &model["shares_weights_with"] {
+            Value::Null => size(&model["bytes"]),
+            first => format!("shared with {}", text(first)),
+        }),
         ("RUNNING", |model| text(&model["running"])),
         ("WAITING", |model| text(&model["waiting"])),
         ("LOADS", |model| text(&model["loads"])),

@@ -52,7 +52,8 @@ impl Report {
     /// Takes the totals and the leftovers from the server's last `/status`.
     pub fn read_final_status(&mut self, status: &Value) {
         let models = status["models"].as_array().into_iter().flatten();
-        let total = |key: &str| models.clone().filter_map(|model| model[key].as_u64()).sum();
+        let copies = models.filter(|model| model["shares_weights_with"].is_null());
+        let total = |key: &str| copies.clone().filter_map(|model| model[key].as_u64()).sum();
         (self.loads, self.evictions) = (total("loads"), total("evictions"));
         self.generated_tokens = status["tokens"]["generated"].as_u64().unwrap_or_default();
         self.preemptions = status["preemptions"].as_u64().unwrap_or_default();
