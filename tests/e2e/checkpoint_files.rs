@@ -122,6 +122,37 @@ fn settings_may_hold_the_numbers_that_only_python_writes() {
         .fails(422, &["config.json", "rms_norm_eps cannot be NaN"]);
 }
 
+#[test]
+fn a_model_whose_tokenizer_cannot_load_is_not_added() {
+    let server = Server::start("", &["--model", &tiny("gpt2")]);
+    let refuses = |source: &str, file: &str, cause: &str| {
+        add(&server, source).fails(422, &[file, cause]);
+        assert_eq!(server.status()["models"].list().len(), 1);
+    };
+
+    let copy = copy_of("llama2");
+    let path = copy.make_writable("tokenizer.json");
+    fs::write(&path, &fs::read(&path).unwrap()[..1000]).unwrap();
+    refuses(copy.path(), "tokenizer.json", "EOF");
+
+    for (pointer, value, cause) in [
+        ("/post_processor/special_tokens", json!({}), "missing from its special_tokens"),
+        ("/post_processor/special_tokens/<s>/ids/0", json!(9999), "outside the vocabulary"),
+        ("/post_processor/single", json!([]), "the text exactly once"),
+        ("/model/merges", json!(["no such"]), "out of vocabulary"),
+    ] {
+        let copy = copy_of("llama2");
+        copy.edit("tokenizer.json", |tokenizer| *tokenizer.pointer_mut(pointer).unwrap() = value);
+        refuses(copy.path(), "tokenizer.json", cause);
+    }
+
+    let folder = scratch();
+    let path = folder.path().join("model.gguf");
+    let without_scores = json!({ "tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.token_type": [1] });
+    gguf_writer::write(&path, 256, 1, &without_scores);
+    refuses(path.to_str().unwrap(), "model.gguf", "tokenizer.ggml.scores");
+}
+
 mod slow {
     use super::*;
 

@@ -74,8 +74,9 @@ impl Engine {
 
     /// Adds a name or replaces its options, and stores that in the data folder.
     ///
-    /// The checkpoint is downloaded and checked first, and nothing changes if that fails. It is
-    /// loaded now only if it is pinned. A loaded model drains only if its weights have changed.
+    /// The checkpoint is downloaded and checked first, and nothing changes if that fails. The check
+    /// loads the tokenizer, and waits for memory as a request would. The weights are loaded now only if
+    /// the model is pinned. A loaded model drains only if its weights have changed.
     pub async fn add_model(&self, name: &str, mut options: ModelOptions) -> Result<(), Error> {
         options.validate(name, &self.0.config.limits)?;
         // The registration may be read from another working directory.
@@ -86,7 +87,10 @@ impl Engine {
         self.check_plugins(&entry.options)?;
         if entry.options.router.is_none() {
             let model = self.0.registry.inspect(&entry, Files::All).await?;
-            self.check_fits(&entry, model).await?;
+            self.check_fits(&entry, model.clone()).await?;
+            // Only loading a tokenizer shows whether it is sound, and that takes memory from the budget.
+            let _queue_slot = self.0.intake.enter()?;
+            JobGuard::new(&self.0.core).acquire_tokenizer(&model).await?;
         }
         let added = entry.clone();
         self.change_registry(move |engine, lock| {
