@@ -1,12 +1,13 @@
 //! GGUF headers and vocabularies.
 
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 
 use bulkhead_checkpoint::gguf::Header;
 use tempfile::TempDir;
 
-use crate::{check_model, check_tokenizer, fixture, for_each_damage, mutate, parse};
+use crate::{check_each, check_model, check_tokenizer, fixture, mutate, parse, seeded};
 
 const FILE: &str = "model.gguf";
 
@@ -15,35 +16,49 @@ const HEADER_LIMIT_BYTES: u64 = 1 << 20;
 
 #[test]
 fn headers() {
-    damage(1500, &["GGUF", "general.", "llama.", "qwen", "tokenizer.", ".weight"], |path| {
-        parse(HEADER_LIMIT_BYTES, &[FILE], || Ok(Header::read(path)?)).is_some()
-    });
+    damage(&[""], 500, |path| parse(HEADER_LIMIT_BYTES, &[FILE], || Ok(Header::read(path)?)).is_some());
 }
 
 #[test]
 fn settings_and_tensors() {
-    damage(250, &["llama.", "qwen", ".weight", ".bias"], |path| check_model(path, &[FILE]));
+    damage(&["llama.", "qwen2.", "blk.0.attn_q", "token_embd"], 60, |path| check_model(path, &[FILE]));
 }
 
 #[test]
 fn vocabularies() {
-    damage(200, &["tokenizer.ggml.", "</s>"], |path| check_tokenizer(path, &[FILE]));
+    damage(&["tokenizer.ggml."], 60, |path| check_tokenizer(path, &[FILE]));
 }
 
-/// Damages the bytes that follow any of `landmarks`, where the types, lengths and values are.
-fn damage(seeds: u64, landmarks: &[&str], check: impl Fn(&Path) -> bool) {
+/// Damages the keys and tensors whose names start with one of `prefixes`: first each field that follows a name, and then
+/// the bytes around the names at random.
+fn damage(prefixes: &[&str], seeds: u64, check: impl Fn(&Path) -> bool) {
     for name in ["llama.gguf", "qwen2.gguf"] {
         let (folder, original) = (TempDir::new().unwrap(), fs::read(fixture(name)).unwrap());
+        let is_chosen = |name: &Range<usize>| {
+            prefixes.iter().any(|prefix| original[name.start..].starts_with(prefix.as_bytes()))
+        };
+        let names = Vec::from_iter(names(&original).filter(is_chosen));
+        // These are a value or a string's length, an array's length, and the length of its first string.
+        let fields = names.iter().flat_map(|name| [4, 8, 16].map(|offset| name.end + offset));
+        let each_field = fields.flat_map(|at| {
+            [0u32, 4 << 20].map(|new| [&original[..at], &new.to_le_bytes(), &original[at + 4..]].concat())
+        });
+        let offsets =
+            Vec::from_iter((0..24).chain(names.iter().flat_map(|name| name.start - 8..name.end + 48)));
+        let at_random = seeded(seeds, |random| mutate::random_bytes(&original, &offsets, random));
+
         let path = folder.path().join(FILE);
         fs::write(&path, &original).unwrap();
-        let is_landmark =
-            |&at: &usize| landmarks.iter().any(|text| original[at..].starts_with(text.as_bytes()));
-        let offsets = Vec::from_iter((0..20_000).filter(is_landmark).flat_map(|at| at..at + 56));
-        for_each_damage(
-            &path,
-            seeds,
-            |bytes, random| mutate::bytes(bytes, &offsets, random),
-            || check(&path),
-        );
+        check_each(&path, each_field.chain(at_random), || check(&path));
     }
+}
+
+/// Finds the names of keys and tensors, as the strings in the header that have a dot and follow their length.
+fn names(file: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    (8..20_000).filter_map(|start| {
+        let len = u64::from_le_bytes(file[start - 8..start].try_into().unwrap());
+        let name = (8..64).contains(&len).then(|| start..start + len as usize)?;
+        let text = &file[name.clone()];
+        (text.contains(&b'.') && text.iter().all(u8::is_ascii_graphic)).then_some(name)
+    })
 }

@@ -10,7 +10,7 @@ use rand::rngs::StdRng;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{check_model, check_tokenizer, fixture, for_each_damage, mutate, parse};
+use crate::{check_each, check_model, check_tokenizer, fixture, mutate, parse, seeded};
 
 /// Settings that some family reads, and that the tiny checkpoints may leave out.
 #[rustfmt::skip]
@@ -83,16 +83,18 @@ fn safetensors_index() {
 #[test]
 fn safetensors_header() {
     let folder = copy_of("gptq");
-    let damage = |original: &[u8], random: &mut StdRng| {
+    let path = folder.path().join("model.safetensors");
+    let original = fs::read(&path).unwrap();
+    let damage = |random: &mut StdRng| {
         if random.random_ratio(1, 4) {
-            return mutate::bytes(original, &[0, 1, 2, 4], random);
+            return mutate::random_bytes(&original, &[0, 1, 2, 4], random);
         }
         let (size, rest) = original.split_first_chunk().unwrap();
         let (header, data) = rest.split_at(u64::from_le_bytes(*size) as usize);
-        let header = mutate::json(header, &[], random);
+        let header = mutate::random_json(header, &[], random);
         [&(header.len() as u64).to_le_bytes(), &header[..], data].concat()
     };
-    for_each_damage(&folder.path().join("model.safetensors"), 200, damage, || {
+    check_each(&path, seeded(200, damage), || {
         parse(512 << 10, &[".safetensors"], || Ok(Catalog::read(folder.path())?)).is_some()
             && check_model(folder.path(), &[".safetensors"])
     });
@@ -107,14 +109,18 @@ fn a_file_of_tiny_values_is_refused_before_it_fills_memory() {
     assert_eq!(parse(40 << 20, &["config.json"], || Defaults::read(folder.path())), None);
 }
 
+#[test]
+fn deep_nesting_is_refused_before_it_overflows_the_stack() {
+    let folder = copy_of("llama2");
+    fs::write(folder.path().join("config.json"), "{\"a\": ".repeat(100_000)).unwrap();
+    assert_eq!(parse(1 << 20, &["config.json"], || Defaults::read(folder.path())), None);
+}
+
 fn damage_config(name: &str, extra_keys: &[&str]) {
     let folder = copy_of(name);
-    for_each_damage(
-        &folder.path().join("config.json"),
-        100,
-        |original, random| mutate::json(original, extra_keys, random),
-        || check_model(folder.path(), CONFIG_OR_WEIGHTS),
-    );
+    damage_json(&folder.path().join("config.json"), extra_keys, || {
+        check_model(folder.path(), CONFIG_OR_WEIGHTS)
+    });
 }
 
 /// `contents` is for a file that the tiny checkpoint lacks.
@@ -124,12 +130,13 @@ fn damage_file(name: &str, file: &str, contents: Option<Value>, check: fn(&Path,
     if let Some(contents) = contents {
         fs::write(&path, contents.to_string()).unwrap();
     }
-    for_each_damage(
-        &path,
-        200,
-        |original, random| mutate::json(original, &[], random),
-        || check(folder.path(), &[file]),
-    );
+    damage_json(&path, &[], || check(folder.path(), &[file]));
+}
+
+fn damage_json(path: &Path, extra_keys: &[&str], check: impl Fn() -> bool) {
+    let original = fs::read(path).unwrap();
+    let at_random = seeded(50, |random| mutate::random_json(&original, extra_keys, random));
+    check_each(path, mutate::each_json_value(&original, extra_keys).chain(at_random), check);
 }
 
 /// The copy names an end token that is not an added token, so that the vocabulary is searched for it.

@@ -24,29 +24,26 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny").join(name)
 }
 
-/// Replaces `file` by a damaged copy for each seed, and runs `check`, which says whether the copy was accepted.
-/// `DAMAGE_ROUNDS=100` multiplies the number of seeds, for a longer search.
-fn for_each_damage(
-    file: &Path,
-    seeds: u64,
-    damage: impl Fn(&[u8], &mut StdRng) -> Vec<u8>,
-    check: impl Fn() -> bool,
-) {
+/// A damaged file for each seed. `DAMAGE_ROUNDS` multiplies the number of seeds, for a longer search.
+fn seeded(seeds: u64, damage: impl Fn(&mut StdRng) -> Vec<u8>) -> impl Iterator<Item = Vec<u8>> {
     let seeds = seeds * std::env::var("DAMAGE_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
-    let (original, mut accepted) = (fs::read(file).unwrap(), 0);
+    (0..seeds).map(move |seed| damage(&mut StdRng::seed_from_u64(seed)))
+}
+
+/// Replaces `file` by each of `cases`, and runs `check`, which says whether the file was accepted.
+fn check_each(file: &Path, cases: impl Iterator<Item = Vec<u8>>, check: impl Fn() -> bool) {
     assert!(check(), "{} is refused before it is damaged", file.display());
-    for seed in 0..seeds {
-        let damaged = damage(&original, &mut StdRng::seed_from_u64(seed));
+    let mut is_any_refused = false;
+    for (index, damaged) in cases.enumerate() {
         fs::write(file, &damaged).unwrap();
         let Ok(is_accepted) = catch_unwind(AssertUnwindSafe(&check)) else {
             let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(file.file_name().unwrap());
             fs::write(&kept, damaged).unwrap();
-            panic!("seed {seed} fails, and its file is kept as {}", kept.display());
+            panic!("case {index} fails, and its file is kept as {}", kept.display());
         };
-        accepted += u64::from(is_accepted);
+        is_any_refused |= !is_accepted;
     }
-    assert!(accepted < seeds, "no damage to {} was noticed", file.display());
-    fs::write(file, original).unwrap();
+    assert!(is_any_refused, "no damage to {} was noticed", file.display());
 }
 
 /// Runs one parser. It must stay within `limit_bytes`, and its error must name a file that ends in one of

@@ -1,9 +1,9 @@
-//! Random damage to a file.
+//! Ways to damage a file.
 
 use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// JSON texts that are at the edge of some range, or of an unexpected type.
 #[rustfmt::skip]
@@ -32,7 +32,7 @@ const NUMBERS: &[u64] = &[
 ];
 
 /// Cuts the file short, or overwrites or removes bytes, at one of `offsets`.
-pub fn bytes(original: &[u8], offsets: &[usize], random: &mut StdRng) -> Vec<u8> {
+pub fn random_bytes(original: &[u8], offsets: &[usize], random: &mut StdRng) -> Vec<u8> {
     let (before, after) = original.split_at(*offsets.choose(random).unwrap());
     let number = NUMBERS.choose(random).unwrap().to_le_bytes();
     let overwrite = |new: &[u8]| [before, new, after.get(new.len()..).unwrap_or_default()].concat();
@@ -48,32 +48,80 @@ pub fn bytes(original: &[u8], offsets: &[usize], random: &mut StdRng) -> Vec<u8>
 
 /// Replaces one or two values, or damages the text. `extra_keys` are the paths of values that the file
 /// may lack, but that the parser reads.
-pub fn json(original: &[u8], extra_keys: &[&str], random: &mut StdRng) -> Vec<u8> {
+pub fn random_json(original: &[u8], extra_keys: &[&str], random: &mut StdRng) -> Vec<u8> {
     if random.random_ratio(1, 8) {
-        return bytes(original, &Vec::from_iter(0..original.len()), random);
+        return random_bytes(original, &Vec::from_iter(0..original.len()), random);
     }
     let mut document: Value = serde_json::from_slice(original).unwrap();
     let mut replacements = Vec::new();
     for index in 0..random.random_range(1..=2) {
         let target = match extra_keys.choose(random).filter(|_| random.random_ratio(1, 3)) {
-            Some(pointer) => pointer.split('/').fold(&mut document, |object, key| {
-                if !object.is_object() {
-                    *object = Value::Null;
-                }
-                &mut object[key]
-            }),
+            Some(path) => entry(&mut document, path),
             None => descend(&mut document, random),
         };
         // A `Value` cannot hold all of the replacements, so they go into the text.
         let marker = format!("marker {index}");
         *target = marker.as_str().into();
-        replacements.push((format!("{marker:?}"), value(random)));
+        replacements.push((format!("{marker:?}"), random_value(random)));
     }
     let replace = |text: String, (marker, value): (String, String)| text.replace(&marker, &value);
     replacements.into_iter().fold(document.to_string(), replace).into_bytes()
 }
 
-fn value(random: &mut StdRng) -> String {
+/// Sets each value in turn to zero, to a huge number and to an empty object. Chance alone would miss most of the
+/// pairs of a setting and a value that break a parser.
+pub fn each_json_value(original: &[u8], extra_keys: &[&str]) -> impl Iterator<Item = Vec<u8>> + use<> {
+    let document: Value = serde_json::from_slice(original).unwrap();
+    let mut paths = Vec::from_iter(extra_keys.iter().map(|path| path.to_string()));
+    collect_paths(&document, "", &mut paths);
+    paths.sort();
+    paths.dedup();
+    let cases = paths
+        .into_iter()
+        .flat_map(|path| [json!(0), json!(u32::MAX), json!({})].map(|new| (path.clone(), new)));
+    cases.map(move |(path, new)| {
+        let mut damaged = document.clone();
+        *entry(&mut damaged, &path) = new;
+        damaged.to_string().into_bytes()
+    })
+}
+
+/// Of an array, or of a table such as a vocabulary, only the first two entries are taken.
+fn collect_paths(parent: &Value, prefix: &str, paths: &mut Vec<String>) {
+    let children: Vec<(String, &Value)> = match parent {
+        Value::Array(array) => {
+            array.iter().zip(0..2).map(|(child, index)| (index.to_string(), child)).collect()
+        }
+        Value::Object(object) => {
+            let is_table = !prefix.is_empty() && object.len() > 16;
+            object
+                .iter()
+                .map(|(key, child)| (key.clone(), child))
+                .take(if is_table { 2 } else { object.len() })
+                .collect()
+        }
+        _ => Vec::new(),
+    };
+    for (key, child) in children {
+        collect_paths(child, &format!("{prefix}{key}/"), paths);
+        paths.push(format!("{prefix}{key}"));
+    }
+}
+
+/// The value at a path such as `rope_scaling/factor`, which is created if it is missing.
+fn entry<'a>(document: &'a mut Value, path: &str) -> &'a mut Value {
+    path.split('/').fold(document, |parent, key| match key.parse::<usize>() {
+        Ok(index) if parent.is_array() => &mut parent[index],
+        _ => {
+            if !parent.is_object() {
+                *parent = json!({});
+            }
+            &mut parent[key]
+        }
+    })
+}
+
+fn random_value(random: &mut StdRng) -> String {
     match random.random_range(0..40) {
         0 => "[".repeat(20_000) + &"]".repeat(20_000),
         1 => format!("{:?}", "long ".repeat(1000)),
