@@ -394,6 +394,8 @@ def test_no_figure_is_hidden_at_any_width(visit, url):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("tbody :is(th, td.number, .state, button:visible)").evaluate_all(find_hidden) == [], width
+        figures = row(page, "plugins", "grammar").locator("td.number")
+        assert len(set(figures.evaluate_all("cells => cells.map(cell => cell.offsetTop)"))) == 1, width
         # Each figure is labelled, by the table's header or else by itself.
         label = page.locator("#models td.number").first.evaluate("cell => getComputedStyle(cell, '::before').content")
         assert (label == '"Weights"') != page.get_by_role("columnheader", name="Weights").is_visible()
