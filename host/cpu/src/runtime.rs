@@ -7,8 +7,8 @@ use bulkhead_kernels::{Isa, Kernels, ThreadPool};
 use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
 use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Peak, Runtime};
 
-use crate::candle::device::CandleThreads;
 use crate::candle::operations::CandleOps;
+use crate::candle::threads::CandleThreads;
 use crate::simd::SimdOps;
 use crate::unbatched::UnbatchedModel;
 use crate::unfused::Unfused;

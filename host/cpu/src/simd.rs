@@ -26,15 +26,15 @@ const PAGE_ENTRIES_BYTES: usize = 256;
 pub(crate) struct SimdOps {
     kernels: Arc<Kernels>,
     shape: Shape,
-    /// Every matrix, packed, in one mapping so that all but its last page can be huge.
-    packed: Mapping,
-    /// For each matrix, those of its submatrices.
+    /// Every matrix, packed for the kernels. They share one mapping, so that nearly all of it can be in huge pages.
+    weights: Mapping,
+    /// The submatrices of each matrix.
     matrices: Vec<Vec<PackedSubmatrix>>,
     vectors: Vec<Vec<f32>>,
     scratch: Mutex<Mapping>,
 }
 
-/// Where a submatrix lies in `packed`, and in its matrix.
+/// Where a submatrix lies in `weights`, and in its matrix.
 struct PackedSubmatrix {
     offset_bytes: usize,
     encoding: Encoding,
@@ -44,7 +44,7 @@ struct PackedSubmatrix {
 }
 
 pub(crate) struct Rows {
-    block: Mapping,
+    mapping: Mapping,
     rows: usize,
     width: usize,
 }
@@ -81,13 +81,13 @@ impl SimdOps {
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let mut packed = Mapping::huge(packed_bytes(reader.submatrices)).map_err(Error::no_memory)?;
+        let mut weights = Mapping::huge(packed_bytes(reader.submatrices)).map_err(Error::no_memory)?;
         let (mut matrices, mut targets) = (Vec::new(), Vec::new());
-        let (mut rest, mut offset_bytes) = (packed.get_mut::<u8>(), 0);
+        let (mut rest, mut offset_bytes) = (weights.get_mut::<u8>(), 0);
         for submatrices in reader.submatrices {
             let mut of_matrix: Vec<PackedSubmatrix> = Vec::new();
             for submatrix @ &Submatrix { ref fused, encoding, .. } in submatrices {
-                let first_row = of_matrix.last().map_or(0, |entry| entry.rows.end);
+                let first_row = of_matrix.last().map_or(0, |packed| packed.rows.end);
                 let (rows, column_order) =
                     (first_row..first_row + fused.rows(), reader.column_order(submatrix)?);
                 of_matrix.push(PackedSubmatrix {
@@ -113,21 +113,26 @@ impl SimdOps {
         Ok(Self {
             kernels,
             shape: model.shape,
-            packed,
+            weights,
             matrices,
             vectors: model.weights.read_vectors(reader)?,
             scratch: Mutex::new(Mapping::new(scratch_bytes(model, step_tokens)).map_err(Error::no_memory)?),
         })
     }
 
-    fn submatrix<'a>(&'a self, entry: &'a PackedSubmatrix) -> Matrix<'a> {
-        Matrix::new(entry.encoding, entry.rows.len(), entry.columns, &self.packed.get()[entry.offset_bytes..])
-            .starting_at(entry.rows.start)
-            .with_column_order(entry.column_order.as_deref())
+    fn submatrix<'a>(&'a self, packed: &'a PackedSubmatrix) -> Matrix<'a> {
+        Matrix::new(
+            packed.encoding,
+            packed.rows.len(),
+            packed.columns,
+            &self.weights.get()[packed.offset_bytes..],
+        )
+        .starting_at(packed.rows.start)
+        .with_column_order(packed.column_order.as_deref())
     }
 
-    /// The page of each of a span's rows, and the numbers of it that hold the saved row.
-    fn saved_rows(&self, span: &Span) -> impl Iterator<Item = (usize, Range<usize>)> {
+    /// For each row of a span, gives its page and the range of that page which holds the row's hidden state.
+    fn hidden_state_ranges(&self, span: &Span) -> impl Iterator<Item = (usize, Range<usize>)> {
         let first = page_bytes(self.shape, PageKind::Kv) / size_of::<f32>();
         (span.position..span.position + span.rows).map(move |position| {
             let start = first + position % PAGE_TOKENS * self.shape.hidden_width;
@@ -156,7 +161,7 @@ fn scratch_bytes(model: &Architecture, step_tokens: usize) -> usize {
 
 impl Rows {
     fn get(&self) -> &[f32] {
-        &self.block.get()[..self.rows * self.width]
+        &self.mapping.get()[..self.rows * self.width]
     }
 
     fn get_mut(&mut self) -> &mut [f32] {
@@ -165,7 +170,7 @@ impl Rows {
 
     fn resize(&mut self, rows: usize, width: usize) -> &mut [f32] {
         (self.rows, self.width) = (rows, width);
-        &mut self.block.get_mut()[..rows * width]
+        &mut self.mapping.get_mut()[..rows * width]
     }
 }
 
@@ -173,9 +178,9 @@ impl Operations for SimdOps {
     type Rows = Rows;
     type Page = Mapping;
 
-    fn rows(&self, rows: usize, width: usize) -> Result<Rows, Error> {
+    fn allocate_rows(&self, rows: usize, width: usize) -> Result<Rows, Error> {
         Ok(Rows {
-            block: Mapping::huge(rows * width * size_of::<f32>()).map_err(Error::no_memory)?,
+            mapping: Mapping::huge(rows * width * size_of::<f32>()).map_err(Error::no_memory)?,
             rows: 0,
             width,
         })
@@ -206,8 +211,8 @@ impl Operations for SimdOps {
     }
 
     fn embed(&self, table: MatrixId, tokens: &[Token], out: &mut Rows) -> Result<(), Error> {
-        let entry = &self.matrices[table.0][0];
-        self.kernels.embed(self.submatrix(entry), tokens, out.resize(tokens.len(), entry.columns));
+        let packed = &self.matrices[table.0][0];
+        self.kernels.embed(self.submatrix(packed), tokens, out.resize(tokens.len(), packed.columns));
         Ok(())
     }
 
@@ -221,30 +226,41 @@ impl Operations for SimdOps {
         Ok(())
     }
 
-    fn norm(&self, how: Normalization, x: &Rows, weight: VectorId, out: &mut Rows) -> Result<(), Error> {
-        self.kernels.norm(how, x.get(), &self.vectors[weight.0], out.resize(x.rows, x.width));
+    fn norm(
+        &self,
+        normalization: Normalization,
+        x: &Rows,
+        weight: VectorId,
+        out: &mut Rows,
+    ) -> Result<(), Error> {
+        self.kernels.norm(normalization, x.get(), &self.vectors[weight.0], out.resize(x.rows, x.width));
         Ok(())
     }
 
-    fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Rows) -> Result<(), Error> {
-        self.kernels.norm_heads(how, self.shape.heads, &self.vectors[weights.0], qkv.get_mut());
+    fn norm_heads(
+        &self,
+        normalization: Normalization,
+        weights: VectorId,
+        qkv: &mut Rows,
+    ) -> Result<(), Error> {
+        self.kernels.norm_heads(normalization, self.shape.heads, &self.vectors[weights.0], qkv.get_mut());
         Ok(())
     }
 
-    fn linear(&self, x: &Rows, w: MatrixId, out: &mut Rows) -> Result<(), Error> {
-        let matrices = &self.matrices[w.0];
-        let out = out.resize(x.rows, matrices.iter().map(|entry| entry.rows.len()).sum());
-        for entry in matrices {
-            self.kernels.linear(x.get(), self.submatrix(entry), self.scratch.lock().get_mut(), out);
+    fn linear(&self, x: &Rows, matrix: MatrixId, out: &mut Rows) -> Result<(), Error> {
+        let submatrices = &self.matrices[matrix.0];
+        let out = out.resize(x.rows, submatrices.iter().map(|packed| packed.rows.len()).sum());
+        for packed in submatrices {
+            self.kernels.linear(x.get(), self.submatrix(packed), self.scratch.lock().get_mut(), out);
         }
         Ok(())
     }
 
-    fn add_linear(&self, x: &Rows, w: MatrixId, sum: &mut Rows) -> Result<(), Error> {
-        for entry in &self.matrices[w.0] {
+    fn add_linear(&self, x: &Rows, matrix: MatrixId, sum: &mut Rows) -> Result<(), Error> {
+        for packed in &self.matrices[matrix.0] {
             self.kernels.add_linear(
                 x.get(),
-                self.submatrix(entry),
+                self.submatrix(packed),
                 self.scratch.lock().get_mut(),
                 sum.get_mut(),
             );
@@ -269,13 +285,13 @@ impl Operations for SimdOps {
 
     fn attend(
         &self,
-        how: AttentionParams<'_>,
+        params: AttentionParams<'_>,
         x: &Rows,
         spans: &[Span],
         pages: &[Mapping],
         out: &mut Rows,
     ) -> Result<(), Error> {
-        let AttentionParams { layer, window, scale, bias } = how;
+        let AttentionParams { layer, window, scale, bias } = params;
         let bias = bias.map(|bias| Bias { buckets: &bias.buckets, weights: &self.vectors[bias.weights.0] });
         let out = out.resize(x.rows, self.shape.heads.queries * self.shape.heads.dim);
         self.kernels.attend(
@@ -289,17 +305,18 @@ impl Operations for SimdOps {
         Ok(())
     }
 
-    fn save(&self, hidden: &Rows, span: &Span, pages: &mut [Mapping]) -> Result<(), Error> {
-        for (row, (page, numbers)) in hidden.get().chunks(self.shape.hidden_width).zip(self.saved_rows(span))
+    fn save_hidden(&self, hidden: &Rows, span: &Span, pages: &mut [Mapping]) -> Result<(), Error> {
+        for (row, (page, numbers)) in
+            hidden.get().chunks(self.shape.hidden_width).zip(self.hidden_state_ranges(span))
         {
             pages[page].get_mut()[numbers].copy_from_slice(row);
         }
         Ok(())
     }
 
-    fn restore(&self, span: &Span, pages: &[Mapping], hidden: &mut Rows) -> Result<(), Error> {
+    fn restore_hidden(&self, span: &Span, pages: &[Mapping], hidden: &mut Rows) -> Result<(), Error> {
         let rows = hidden.resize(span.rows, self.shape.hidden_width).chunks_mut(self.shape.hidden_width);
-        for (row, (page, numbers)) in rows.zip(self.saved_rows(span)) {
+        for (row, (page, numbers)) in rows.zip(self.hidden_state_ranges(span)) {
             row.copy_from_slice(&pages[page].get()[numbers]);
         }
         Ok(())

@@ -20,8 +20,8 @@ use candle_nn::VarBuilder;
 use candle_transformers::models::{gemma2, starcoder2};
 use parking_lot::Mutex;
 
-use crate::candle::device::{CandleThreads, TrimHeap};
 use crate::candle::operations::CandleOps;
+use crate::candle::threads::{CandleThreads, TrimHeapOnDrop};
 
 /// How many copies of one layer's scores, and of its keys and values, can be resident at once.
 const LIVE_COPIES: usize = 4;
@@ -38,17 +38,17 @@ enum Network {
 pub(crate) struct UnbatchedModel {
     architecture: Architecture,
     step_tokens: usize,
-    device: Arc<CandleThreads>,
-    fresh: Network,
-    /// By the id of the state slot.
+    threads: Arc<CandleThreads>,
+    empty_network: Network,
+    /// The running sequences, by the id of their state slot.
     sequences: Mutex<HashMap<u32, Sequence>>,
-    _trim: TrimHeap,
+    _trim: TrimHeapOnDrop,
 }
 
 struct Sequence {
     network: Network,
     len: usize,
-    _trim: TrimHeap,
+    _trim: TrimHeapOnDrop,
 }
 
 impl UnbatchedModel {
@@ -57,7 +57,7 @@ impl UnbatchedModel {
         // Attention is not tiled, and each query head gets a copy of its keys and values.
         let per_key_bytes = LIVE_COPIES * heads.queries * (step_tokens + 2 * heads.dim) * size_of::<f32>();
         footprint.workspace_bytes += (model.shape.context_tokens * per_key_bytes) as u64;
-        // Each step replaces the keys with a longer copy, and the heap keeps some of the old ones.
+        // Each step replaces the keys and values with a longer copy, and the heap keeps some of the old copies.
         footprint.page_bytes += (3 * PAGE_TOKENS * kv_token_bytes(model) / 2) as u64;
         footprint.state_slot =
             Some(StateSlotSize::Fixed { bytes: (model.shape.layers * LAYER_HANDLES_BYTES) as u64 });
@@ -65,24 +65,24 @@ impl UnbatchedModel {
     }
 
     pub(crate) fn load(
-        device: Arc<CandleThreads>,
+        threads: Arc<CandleThreads>,
         family: &UnbatchedFamily,
         model: &Architecture,
         step_tokens: usize,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let _trim = TrimHeap;
+        let _trim = TrimHeapOnDrop;
         let mut tensors = HashMap::new();
         for submatrix in reader.submatrices.iter().flatten() {
             for submatrix in submatrix.fused.split().map(|fused| Submatrix { fused, ..*submatrix }) {
                 tensors.insert(
                     submatrix.fused.parts[0].name.clone(),
-                    device.matrix(slice::from_ref(&submatrix), reader)?,
+                    threads.read_matrix(slice::from_ref(&submatrix), reader)?,
                 );
             }
         }
         for fused in model.weights.vectors.iter().flat_map(|vector| vector.fused.split()) {
-            tensors.insert(fused.parts[0].name.clone(), device.vector(reader.read_f32(&fused)?)?);
+            tensors.insert(fused.parts[0].name.clone(), threads.vector(reader.read_f32(&fused)?)?);
         }
         let build = |device: &_| {
             let tensors = VarBuilder::from_tensors(tensors, DType::F32, device);
@@ -99,12 +99,12 @@ impl UnbatchedModel {
                 }
             }
         };
-        let fresh = device.run(build)?;
+        let empty_network = threads.run(build)?;
         Ok(Self {
             architecture: model.clone(),
             step_tokens,
-            device,
-            fresh,
+            threads,
+            empty_network,
             sequences: Mutex::default(),
             _trim,
         })
@@ -114,7 +114,7 @@ impl UnbatchedModel {
     fn take_sequence(&self, slot: u32, position: usize) -> Option<Sequence> {
         if position == 0 {
             drop(self.remove_state_slot(slot));
-            return Some(Sequence { network: self.fresh.clone(), len: 0, _trim: TrimHeap });
+            return Some(Sequence { network: self.empty_network.clone(), len: 0, _trim: TrimHeapOnDrop });
         }
         match self.sequences.lock().entry(slot) {
             Entry::Occupied(held) if held.get().len == position => Some(held.remove()),
@@ -122,10 +122,10 @@ impl UnbatchedModel {
         }
     }
 
-    /// The logits after the last of `tokens`, which are the only ones that these models give.
-    fn extend(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Vec<f32>, Error> {
+    /// Appends tokens to a sequence, and gives the logits that follow the last token.
+    fn run_tokens(&self, sequence: &mut Sequence, tokens: &[Token]) -> Result<Vec<f32>, Error> {
         sequence.len += tokens.len();
-        self.device.run(|device| {
+        self.threads.run(|device| {
             let (position, tokens) =
                 (sequence.len - tokens.len(), Tensor::new(tokens, device)?.unsqueeze(0)?);
             let logits = match &mut sequence.network {
@@ -149,10 +149,11 @@ impl ModelRunner for UnbatchedModel {
                 chunk.state_slot.and_then(|slot| Some((slot, self.take_sequence(slot, chunk.position)?)));
             let (slot, mut sequence) = continued
                 .ok_or_else(|| Error::Input(format!("chunk {index} does not continue its sequence")))?;
-            let (together, singly) =
+            // The network gives logits only for its last token, so each further row takes a pass of its own.
+            let (in_one_pass, one_by_one) =
                 chunk.tokens.split_at(chunk.tokens.len() - chunk.logits.saturating_sub(1));
-            for tokens in [together].into_iter().chain(singly.chunks(1)) {
-                let logits = self.extend(&mut sequence, tokens)?;
+            for tokens in [in_one_pass].into_iter().chain(one_by_one.chunks(1)) {
+                let logits = self.run_tokens(&mut sequence, tokens)?;
                 if chunk.logits > 0 {
                     let rows = [LogitsRow { chunk: index, position: sequence.len - 1 }];
                     on_logits(&mut LogitsBatch::on_host(&rows, logits.into(), None))?;

@@ -19,17 +19,17 @@ const WARP: usize = 32;
 const BLOCK_VALUES: usize = 128;
 
 /// The kernels on tensor cores, with the smallest first.
-pub(crate) const VARIANTS: [Variant; 5] = [
-    Variant { name: "attention_64", dim: 64, key_planes: 1, stages: 4 },
-    Variant { name: "attention_128", dim: 128, key_planes: 1, stages: 3 },
-    Variant { name: "attention_256", dim: 256, key_planes: 1, stages: 2 },
-    Variant { name: "attention_64_wide", dim: 64, key_planes: 2, stages: 4 },
-    Variant { name: "attention_128_wide", dim: 128, key_planes: 2, stages: 2 },
+pub(crate) const FLASH_VARIANTS: [FlashVariant; 5] = [
+    FlashVariant { name: "attention_64", dim: 64, key_planes: 1, stages: 4 },
+    FlashVariant { name: "attention_128", dim: 128, key_planes: 1, stages: 3 },
+    FlashVariant { name: "attention_256", dim: 256, key_planes: 1, stages: 2 },
+    FlashVariant { name: "attention_64_wide", dim: 64, key_planes: 2, stages: 4 },
+    FlashVariant { name: "attention_128_wide", dim: 128, key_planes: 2, stages: 2 },
 ];
 
 /// The template arguments of `Flash`.
 #[derive(Clone, Copy)]
-pub(crate) struct Variant {
+pub(crate) struct FlashVariant {
     pub name: &'static str,
     /// The most dimensions in a head.
     pub dim: usize,
@@ -39,10 +39,10 @@ pub(crate) struct Variant {
 
 /// The kernels of paged attention.
 pub struct AttentionKernels {
-    /// It is empty if they have failed their check.
-    pub(crate) flash: Vec<(Variant, Function<Parameter>)>,
-    merge: Function<Parameter>,
-    plain: Function<Parameter>,
+    /// The kernels on tensor cores. There are none if they have failed their start-up check.
+    pub(crate) flash: Vec<(FlashVariant, Function<AttentionParameter>)>,
+    merge: Function<AttentionParameter>,
+    plain: Function<AttentionParameter>,
     multiprocessors: usize,
 }
 
@@ -51,9 +51,9 @@ pub struct AttentionKernels {
 pub struct AttentionArgs {
     /// How the pages are laid out.
     pub layout: PageLayout,
-    /// Whose keys and values in each page.
+    /// The layer whose keys and values are read from each page.
     pub layer: usize,
-    /// Which of them.
+    /// The positions that a query sees.
     pub window: AttentionWindow,
     /// Multiplies a score, with its bias.
     pub scale: f32,
@@ -80,7 +80,7 @@ pub struct DeviceBias {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Parameter {
+pub(crate) struct AttentionParameter {
     rows: Address,
     tasks: Address,
     task_count: Address,
@@ -98,7 +98,7 @@ pub(crate) struct Parameter {
     unused: u32,
 }
 
-impl Variant {
+impl FlashVariant {
     fn shared_bytes(self) -> usize {
         let row_bytes = |dim: usize| 2 * dim + 16;
         let key_bytes = self.key_planes * row_bytes(self.dim);
@@ -109,7 +109,8 @@ impl Variant {
 impl AttentionKernels {
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
         let module = Module::load(context, include_str!("../ptx/attention.ptx"))?;
-        let flash = VARIANTS.into_iter().filter(|variant| variant.shared_bytes() <= context.shared_bytes);
+        let flash =
+            FLASH_VARIANTS.into_iter().filter(|variant| variant.shared_bytes() <= context.shared_bytes);
         let flash = flash
             .map(|variant| Ok((variant, module.function(variant.name, THREADS, variant.shared_bytes())?)));
         Ok(Self {
@@ -120,7 +121,7 @@ impl AttentionKernels {
         })
     }
 
-    /// Heads that are too large for the kernels on tensor cores go to the plain one.
+    /// Launches attention. Heads that are too large for the kernels on tensor cores go to the plain kernel.
     pub fn attend(
         &self,
         stream: &mut StagedStream,
@@ -129,11 +130,12 @@ impl AttentionKernels {
     ) -> Result<(), Error> {
         let PageLayout { queries, kv, dim, key_planes } = attend.layout;
         let fits =
-            |variant: &Variant| dim as usize <= variant.dim && key_planes as usize == variant.key_planes;
+            |variant: &FlashVariant| dim as usize <= variant.dim && key_planes as usize == variant.key_planes;
         let Some((variant, flash)) = self.flash.iter().find(|(variant, _)| fits(variant)) else {
-            return self.attend_plainly(stream, batch, attend);
+            return self.attend_plain(stream, batch, attend);
         };
-        // Blocks loop over the tasks, so a graph has a fixed number: about as many as run at once.
+        // A graph must launch a fixed number of blocks, so it launches about as many as run at once, and each block
+        // loops over the tasks.
         let blocks = batch.known_tasks.map_or(2 * self.multiprocessors, |tasks| tasks * kv as usize);
         let parameter = attend.parameter(batch);
         stream.launch(flash, [blocks, variant.dim.div_ceil(BLOCK_VALUES), 1], parameter)?;
@@ -143,7 +145,7 @@ impl AttentionKernels {
         Ok(())
     }
 
-    pub(crate) fn attend_plainly(
+    pub(crate) fn attend_plain(
         &self,
         stream: &mut StagedStream,
         batch: &DeviceBatch,
@@ -155,9 +157,9 @@ impl AttentionKernels {
 }
 
 impl AttentionArgs {
-    fn parameter(self, batch: &DeviceBatch) -> Parameter {
+    fn parameter(self, batch: &DeviceBatch) -> AttentionParameter {
         let bias = self.bias.unwrap_or_default();
-        Parameter {
+        AttentionParameter {
             rows: batch.rows,
             tasks: batch.tasks,
             task_count: batch.task_count,

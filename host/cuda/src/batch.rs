@@ -19,8 +19,8 @@ const TASK_QUERIES: usize = 64;
 const SEGMENT_PAGES: usize = 4;
 const SEGMENTS_OF_A_SIZE: usize = 16;
 
-/// The segments that a step has room for. With so many, a GPU is busy, and the sequences that are left whole
-/// are the shortest.
+/// The most segments in a step. This many keep a GPU busy, and the sequences that are left unsplit are the
+/// shortest.
 const MAX_PARTIALS: usize = 2048;
 
 /// How a model's keys and values lie in a page.
@@ -48,7 +48,7 @@ pub struct DeviceBatch {
     pub(crate) task_count: Address,
     pub(crate) partials: Address,
     len: usize,
-    /// It is `None` in a padded batch, whose launches must suit any batch of its length.
+    /// The number of tasks. It is `None` in a padded batch, whose launches must suit any batch of the same length.
     pub(crate) known_tasks: Option<usize>,
     pub(crate) may_be_split: bool,
 }
@@ -92,12 +92,12 @@ impl PageLayout {
 }
 
 impl Partials {
-    /// The length of a buffer that is worth having for so many sequences of such a length.
+    /// The largest buffer that this many sequences of this length can make use of.
     pub fn len_bytes(layout: PageLayout, sequences: usize, context_tokens: usize) -> usize {
         MAX_PARTIALS.min(sequences * segments(context_tokens)) * layout.partial_bytes()
     }
 
-    /// Any length will do. A sequence that finds no room is not split, which gives the same result.
+    /// Uses a buffer of any length. A sequence that finds no room in it is not split, which gives the same result.
     pub fn new(layout: PageLayout, buffer: &Buffer) -> Self {
         Self { address: buffer.address(), len: buffer.len_bytes() / layout.partial_bytes() }
     }
@@ -120,10 +120,11 @@ impl DeviceBatch {
         let (mut rows, mut tasks) = plan(layout, partials.len, spans, tokens);
         let is_split = rows.iter().any(|row| row.first_partial != NONE);
 
-        // Starting from an empty buffer puts these three at addresses that depend only on `len`.
+        // Waiting empties the staging buffer, which puts the count, the rows and the tasks at addresses that depend
+        // only on `len`.
         stream.wait()?;
         let task_count = stream.push(&[tasks.len() as u32])?;
-        let (rows_slot, tasks_slot) = (stream.reserve(len)?, stream.reserve(tasks.len())?);
+        let (staged_rows, staged_tasks) = (stream.reserve(len)?, stream.reserve(tasks.len())?);
 
         let mut unaddressed = rows.iter_mut();
         for span in spans {
@@ -135,13 +136,13 @@ impl DeviceBatch {
         }
         tasks.iter_mut().for_each(|task| task.row = rows[task.row_index as usize]);
         rows.resize(len, Row { first_partial: NONE, ..Row::zeroed() });
-        stream.contents(&rows_slot).copy_from_slice(&rows);
-        stream.contents(&tasks_slot).copy_from_slice(&tasks);
+        stream.contents(&staged_rows).copy_from_slice(&rows);
+        stream.contents(&staged_tasks).copy_from_slice(&tasks);
         stream.send()?;
 
         Ok(Self {
-            rows: rows_slot.address,
-            tasks: tasks_slot.address,
+            rows: staged_rows.address,
+            tasks: staged_tasks.address,
             task_count,
             partials: partials.address,
             len,

@@ -10,19 +10,19 @@ use parking_lot::Mutex;
 
 use crate::attention::AttentionKernels;
 use crate::check::{self, Kernel, KernelCheck};
-use crate::driver::{Buffer, Context, Pool, Priority};
+use crate::driver::{Buffer, Context, MemoryPool, Priority};
 use crate::error::Error;
 use crate::matrix::{Matrix, MatrixShape};
-use crate::product::{self, Functions, MatrixKernels};
+use crate::product::{self, MatrixFunctions, MatrixKernels};
 use crate::rows::RowKernels;
-use crate::sampling::Sampler;
+use crate::sampling::SamplingKernel;
 use crate::staged::{StagedStream, StreamGuard};
 
 /// The most logits in a row. A draw may edit every one of them, and its edits must fit in a stream's buffer.
 pub const MAX_LOGITS: usize = 1 << 19;
 
 /// The most bytes of a checkpoint that cross the bus in one copy.
-pub const LOAD_BYTES: usize = 4 << 20;
+pub const LOAD_STAGING_BYTES: usize = 4 << 20;
 
 const STEP_STAGING_BYTES: usize = 8 << 20;
 
@@ -33,7 +33,7 @@ pub struct DeviceMemory {
     pub free_bytes: u64,
     /// What has been allocated since the GPU was opened, and is still in use.
     pub held_bytes: u64,
-    /// All there is.
+    /// The size of the GPU's memory.
     pub total_bytes: u64,
 }
 
@@ -49,7 +49,7 @@ pub struct Gpu {
     /// The kernels between a layer's products.
     pub rows: RowKernels,
     /// The sampling kernel. If it has failed its check this is `None`, and the host samples.
-    pub sampler: Option<Sampler>,
+    pub sampler: Option<SamplingKernel>,
     checks: Vec<KernelCheck>,
     pass_stream: Mutex<StagedStream>,
     urgent_stream: Mutex<StagedStream>,
@@ -59,24 +59,26 @@ pub struct Gpu {
     load_turns: AtomicUsize,
     /// What the streams take from the pool.
     own_bytes: u64,
-    pool: Arc<Pool>,
+    pool: Arc<MemoryPool>,
 }
 
 impl Gpu {
     /// Compiles and checks the kernels, and makes streams for `load_threads` threads to load weights on.
     pub fn open(ordinal: usize, load_threads: usize) -> Result<Self, Error> {
         let context = Arc::new(Context::open(ordinal)?);
-        let pool = Pool::new(&context)?;
+        let pool = MemoryPool::new(&context)?;
         let stream = |priority, len_bytes| StagedStream::new(&pool, priority, len_bytes).map(Mutex::new);
 
         // Until the driver has cached them, compiling takes seconds for each module.
         let (mut matrices, mut attention, rows, sampler) = thread::scope(|scope| {
             let context = &context;
             let matrices = product::MODULES.map(|(encoding, ptx)| {
-                (encoding, scope.spawn(move || Functions::load(context, encoding, ptx)))
+                (encoding, scope.spawn(move || MatrixFunctions::load(context, encoding, ptx)))
             });
-            let (attention, sampler) =
-                (scope.spawn(|| AttentionKernels::load(context)), scope.spawn(|| Sampler::load(context)));
+            let (attention, sampler) = (
+                scope.spawn(|| AttentionKernels::load(context)),
+                scope.spawn(|| SamplingKernel::load(context)),
+            );
             let rows = RowKernels::load(context)?;
             let matrices = matrices.into_iter().map(|(encoding, loading)| Ok((encoding, join(loading)?)));
             let matrices = MatrixKernels::new(context, matrices.collect::<Result<HashMap<_, _>, Error>>()?);
@@ -90,7 +92,7 @@ impl Gpu {
             (&mut matrices, &mut attention, &rows, &sampler),
         )?;
         let can_sample = checks.iter().any(|check| check.kernel == Kernel::Sampling && check.fault.is_none());
-        let load_streams = (0..load_threads.max(1)).map(|_| stream(Priority::Background, LOAD_BYTES));
+        let load_streams = (0..load_threads.max(1)).map(|_| stream(Priority::Background, LOAD_STAGING_BYTES));
         let gpu = Self {
             matrices,
             attention,
@@ -99,7 +101,7 @@ impl Gpu {
             checks,
             pass_stream,
             urgent_stream: stream(Priority::Urgent, STEP_STAGING_BYTES)?,
-            urgent_scratch: pool.zeros(Sampler::scratch_bytes(MAX_LOGITS))?,
+            urgent_scratch: pool.zeros(SamplingKernel::scratch_bytes(MAX_LOGITS))?,
             load_streams: load_streams.collect::<Result<_, _>>()?,
             load_turns: AtomicUsize::new(0),
             own_bytes: pool.used_bytes()?,
@@ -108,7 +110,7 @@ impl Gpu {
         gpu.trim().map(|()| gpu)
     }
 
-    /// Its make, such as `NVIDIA H100 80GB HBM3`.
+    /// The GPU's make, such as `NVIDIA H100 80GB HBM3`.
     pub fn name(&self) -> &str {
         &self.pool.context().name
     }
@@ -163,7 +165,7 @@ impl Gpu {
         StreamGuard(self.urgent_stream.lock())
     }
 
-    /// A stream for loading, which yields to the others. It is an idle one if there is any.
+    /// A stream for loading, which yields to the other streams. An idle stream is preferred.
     pub fn load_stream(&self) -> StreamGuard<'_> {
         let idle = self.load_streams.iter().find_map(|stream| stream.try_lock()).map(StreamGuard);
         idle.unwrap_or_else(|| {

@@ -14,12 +14,12 @@ pub(crate) const PANEL_ROWS: usize = 16;
 pub struct MatrixShape {
     /// How a weight is held.
     pub encoding: Encoding,
-    /// One for each output, or two if it is gated.
+    /// The matrix has one row for each output, or two if it is gated.
     pub rows: usize,
-    /// One for each input.
+    /// The matrix has one column for each input.
     pub columns: usize,
     /// Whether the first half of the rows are gates, and the second half what those multiply.
-    /// Such a matrix is only ever multiplied into [`Output::Activate`](crate::product::Output::Activate).
+    /// Such a matrix is only ever multiplied into [`Epilogue::Activate`](crate::product::Epilogue::Activate).
     pub is_gated: bool,
 }
 

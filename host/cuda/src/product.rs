@@ -33,43 +33,43 @@ const WARP: usize = 32;
 
 /// The kernels that touch a matrix.
 pub struct MatrixKernels {
-    pub(crate) by_encoding: HashMap<Encoding, Functions>,
+    pub(crate) by_encoding: HashMap<Encoding, MatrixFunctions>,
     multiprocessors: usize,
 }
 
-pub(crate) struct Functions {
+pub(crate) struct MatrixFunctions {
     pack: Function<PackParameter>,
     embed: Function<EmbedParameter>,
     pub plain: Function<ProductParameter>,
-    /// Those that fit this GPU. It is empty if they have failed their check.
+    /// The kernels on tensor cores that fit this GPU. There are none if they have failed their start-up check.
     pub tiled: Vec<(Tile, Function<ProductParameter>)>,
 }
 
 /// The product of each token's row with a matrix.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
-    /// It has a row for each output.
+pub struct ProductArgs<'a> {
+    /// The weights, with a row for each output.
     pub matrix: &'a Matrix,
-    /// It has the matrix's [input type](crate::matrix::input_dtype).
+    /// The tokens' rows, in the matrix's [input type](crate::matrix::input_dtype).
     pub input: Operand,
-    /// The rows of the input.
+    /// How many rows the input has.
     pub tokens: usize,
     /// An `f32` for each row of the matrix, or null.
     pub bias: Address,
     /// Multiplies an activated result, or else the sum before its bias.
     pub scale: f32,
     /// What becomes of the results.
-    pub output: Output,
+    pub output: Epilogue,
 }
 
 /// What becomes of a product's results.
 #[derive(Clone, Copy)]
-pub enum Output {
-    /// They replace the start of rows of `f32`, which are this many numbers apart.
+pub enum Epilogue {
+    /// The results replace the start of rows of `f32`, which are this many numbers apart.
     Write(Address, usize),
-    /// They are added to such rows.
+    /// The results are added to such rows.
     Add(Address, usize),
-    /// They go through the function, are gated if the matrix is, and become the next product's input.
+    /// The results go through the function, are gated if the matrix is, and become the next product's input.
     Activate(Activation, Operand),
 }
 
@@ -108,7 +108,7 @@ pub(crate) struct ProductParameter {
     unused: u32,
 }
 
-impl Functions {
+impl MatrixFunctions {
     pub fn load(context: &Arc<Context>, encoding: Encoding, ptx: &'static str) -> Result<Self, Error> {
         let (module, mut tiled) = (Module::load(context, ptx)?, Vec::new());
         for (name, tile) in module.kernel_names().filter_map(|name| Some((name, Tile::named(name)?))) {
@@ -126,7 +126,7 @@ impl Functions {
 }
 
 impl MatrixKernels {
-    pub(crate) fn new(context: &Context, by_encoding: HashMap<Encoding, Functions>) -> Self {
+    pub(crate) fn new(context: &Context, by_encoding: HashMap<Encoding, MatrixFunctions>) -> Self {
         Self { by_encoding, multiprocessors: context.multiprocessors }
     }
 
@@ -142,12 +142,12 @@ impl MatrixKernels {
     ) -> Result<(), E> {
         let len_bytes = rows.len() * source.row_bytes(matrix.shape.columns);
         stream.make_room(len_bytes)?;
-        let slot = stream.reserve(len_bytes)?;
-        read(stream.contents(&slot))?;
+        let staged = stream.reserve(len_bytes)?;
+        read(stream.contents(&staged))?;
         stream.send()?;
         let parameter = PackParameter {
             matrix: matrix.parameter(),
-            source: slot.address,
+            source: staged.address,
             first_row: rows.start as u32,
             source_dtype: if let Encoding::Float(dtype) = source { dtype_code(dtype) } else { 0 },
         };
@@ -176,8 +176,8 @@ impl MatrixKernels {
         self.look_up(stream, table, batch, hidden, true)
     }
 
-    /// Every tile gives the same bits, so the one that should be fastest is taken.
-    pub fn multiply(&self, stream: &mut StagedStream, product: Product<'_>) -> Result<(), Error> {
+    /// Launches a product. Every size of tile gives the same bits, so this takes the size that should be fastest.
+    pub fn multiply(&self, stream: &mut StagedStream, product: ProductArgs<'_>) -> Result<(), Error> {
         let (functions, shape) = (self.of(product.matrix), product.matrix.shape);
         let cost = |tile: &Tile| tile.cost(shape, product.tokens, self.multiprocessors);
         match functions.tiled.iter().min_by(|a, b| cost(&a.0).total_cmp(&cost(&b.0))) {
@@ -208,12 +208,12 @@ impl MatrixKernels {
         )
     }
 
-    fn of(&self, matrix: &Matrix) -> &Functions {
+    fn of(&self, matrix: &Matrix) -> &MatrixFunctions {
         &self.by_encoding[&matrix.shape.encoding]
     }
 }
 
-impl Product<'_> {
+impl ProductArgs<'_> {
     pub(crate) fn launch_tiled(
         self,
         stream: &mut StagedStream,
@@ -242,13 +242,13 @@ impl Product<'_> {
             ..Zeroable::zeroed()
         };
         match output {
-            Output::Write(output, stride) => {
+            Epilogue::Write(output, stride) => {
                 ProductParameter { epilogue: 0, output, output_stride: stride as u32, ..common }
             }
-            Output::Add(output, stride) => {
+            Epilogue::Add(output, stride) => {
                 ProductParameter { epilogue: 1, output, output_stride: stride as u32, ..common }
             }
-            Output::Activate(function, activated) => {
+            Epilogue::Activate(function, activated) => {
                 ProductParameter { epilogue: 2, activated, activation: activation_code(function), ..common }
             }
         }

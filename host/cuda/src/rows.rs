@@ -26,8 +26,8 @@ pub struct RowKernels {
 /// A norm that makes rows of `f32` the input of a product.
 #[derive(Clone, Copy)]
 pub struct NormArgs {
-    /// What a row is divided by.
-    pub how: Normalization,
+    /// The kind of norm.
+    pub normalization: Normalization,
     /// The rows, whose width is even.
     pub hidden: Address,
     /// The numbers in a row.
@@ -36,7 +36,7 @@ pub struct NormArgs {
     pub selected: Address,
     /// An `f32` for each column.
     pub weight: Address,
-    /// Another, or null.
+    /// An `f32` to add to each column, or null.
     pub bias: Address,
     /// Where the results go.
     pub output: Operand,
@@ -47,17 +47,17 @@ pub struct NormArgs {
 pub struct StoreArgs {
     /// How the pages are laid out.
     pub layout: PageLayout,
-    /// Whose keys and values in each page.
+    /// The layer whose keys and values are written in each page.
     pub layer: usize,
     /// Rows of `f32`, with the queries, the keys and the values.
     pub qkv: Address,
-    /// Without them, the rows start with the keys.
+    /// Whether the rows start with the queries. Otherwise they start with the keys.
     pub has_queries: bool,
     /// The weights of a norm over each query head, and then of one over each key head. It may be null.
     pub head_norms: Address,
-    /// What those norms divide by.
-    pub how: Normalization,
-    /// The default turns nothing.
+    /// The kind of those norms.
+    pub normalization: Normalization,
+    /// The rotation of queries and keys. The default rotates nothing.
     pub rope: DeviceRope,
 }
 
@@ -68,7 +68,7 @@ pub struct DeviceRope {
     pub frequencies: Address,
     /// How many pairs of a head's dimensions turn.
     pub pairs: usize,
-    /// Multiplies what turns.
+    /// Multiplies the rotated dimensions.
     pub amplitude: f32,
 }
 
@@ -147,8 +147,9 @@ impl RowKernels {
 
     /// Writes `tokens` rows of the output.
     pub fn norm(&self, stream: &mut StagedStream, tokens: usize, norm: NormArgs) -> Result<(), Error> {
-        let NormArgs { how, hidden, width, selected, weight, bias, output } = norm;
-        let (centres, epsilon, width) = (how.subtracts_mean.into(), how.epsilon, width as u32);
+        let NormArgs { normalization, hidden, width, selected, weight, bias, output } = norm;
+        let (centres, epsilon, width) =
+            (normalization.subtracts_mean.into(), normalization.epsilon, width as u32);
         let parameter =
             NormParameter { hidden, selected, weight, bias, output, centres, epsilon, width, unused: 0 };
         stream.launch(&self.norm, [tokens, 1, 1], parameter)
@@ -169,8 +170,8 @@ impl RowKernels {
             head_norms: store.head_norms,
             frequencies: store.rope.frequencies,
             heads,
-            centres: store.how.subtracts_mean.into(),
-            epsilon: store.how.epsilon,
+            centres: store.normalization.subtracts_mean.into(),
+            epsilon: store.normalization.epsilon,
             rotated_pairs: store.rope.pairs as u32,
             amplitude: store.rope.amplitude,
             layer: store.layer as u32,
@@ -180,7 +181,7 @@ impl RowKernels {
         stream.launch(&self.store, [batch.len(), all_heads.div_ceil(WARPS), 1], parameter)
     }
 
-    /// Does what [`Output::Activate`](crate::product::Output::Activate) does, to rows of `f32` that several products
+    /// Does what [`Epilogue::Activate`](crate::product::Epilogue::Activate) does, to rows of `f32` that several products
     /// have written. They are `input_width` long, which is twice `width` if they are gated.
     pub fn activate(
         &self,

@@ -7,38 +7,38 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer, Context, Function, Module};
 use crate::error::Error;
-use crate::staged::{SLOT_ALIGNMENT, StagedStream};
+use crate::staged::{ARRAY_ALIGNMENT, StagedStream};
 
 const THREADS: usize = 1024;
 const NONE: u32 = u32::MAX;
 
 /// The kernel that draws and scores tokens. Only those results come back to the host.
-pub struct Sampler(Function<Address>);
+pub struct SamplingKernel(Function<Address>);
 
 /// What is wanted of one row of logits.
 pub struct SampleArgs<'a> {
     /// The row, in `f32`.
     pub logits: Address,
-    /// How many of them count.
+    /// How many of the logits are used.
     pub len: usize,
     /// Where the token comes from.
     pub choice: TokenSource<'a>,
-    /// With this, the token is scored, and so many of the likeliest are too.
+    /// If this is set, the output has the log-probabilities of the token and of this many of the likeliest tokens.
     pub alternatives: Option<usize>,
 }
 
 /// Where a request's token comes from.
 pub enum TokenSource<'a> {
-    /// The caller knows it.
+    /// The caller knows the token.
     Given(u32),
-    /// It is the one that [`bulkhead_kernels::Isa::sample`] gives.
+    /// The token is drawn exactly as [`bulkhead_kernels::Isa::draw`] would draw it.
     Draw(SamplingParams<'a>),
 }
 
 /// The answer to a [`SampleArgs`].
 #[derive(Debug)]
 pub struct SampleOutput {
-    /// It is `None` if the mask allows nothing.
+    /// The token, or `None` if the mask allows nothing.
     pub token: Option<u32>,
     /// The token's log-probability, if there is a token and it was to be scored.
     pub logprob: Option<f32>,
@@ -70,7 +70,7 @@ struct Job {
     unused: u32,
 }
 
-impl Sampler {
+impl SamplingKernel {
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
         Module::load(context, include_str!("../ptx/sampling.ptx"))?.function("sample", THREADS, 0).map(Self)
     }
@@ -144,13 +144,14 @@ impl SampleArgs<'_> {
         self.listed().map_or(1, |count| 2 + 2 * count)
     }
 
-    /// An upper bound on its share of a stream's buffer, in which it has a part in four slots.
+    /// An upper bound on what the request takes of a stream's staging buffer, where four arrays may need padding
+    /// for it.
     fn staged_bytes(&self) -> usize {
         let arrays_bytes = match &self.choice {
             TokenSource::Given(_) => 0,
             TokenSource::Draw(draw) => size_of_val(&draw.edits[..]) + draw.mask.map_or(0, size_of_val),
         };
-        size_of::<Job>() + self.result_words() * size_of::<u32>() + arrays_bytes + 4 * SLOT_ALIGNMENT
+        size_of::<Job>() + self.result_words() * size_of::<u32>() + arrays_bytes + 4 * ARRAY_ALIGNMENT
     }
 
     fn job(&self, stream: &mut StagedStream, scratch: Address, result: Address) -> Result<Job, Error> {
@@ -164,7 +165,8 @@ impl SampleArgs<'_> {
             ..Job::zeroed()
         };
         Ok(match &self.choice {
-            // Any token outside the row scores the same, and this keeps it apart from NONE.
+            // Every token outside the row has the same log-probability, so clamping is harmless, and it keeps the
+            // token apart from NONE.
             &TokenSource::Given(token) => Job { given: token.min(NONE - 1), ..job },
             TokenSource::Draw(draw) => Job {
                 given: NONE,

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use parking_lot::MutexGuard;
 
-use crate::driver::{Address, Buffer, Function, Graph, Pinned, Pool, Priority, Stream};
+use crate::driver::{Address, Buffer, Function, Graph, MemoryPool, Pinned, Priority, Stream};
 use crate::error::Error;
 
-/// Every slot starts at a multiple of this.
-pub(crate) const SLOT_ALIGNMENT: usize = 16;
+/// Every array in the staging buffer starts at a multiple of this.
+pub(crate) const ARRAY_ALIGNMENT: usize = 16;
 
 /// A stream, a pinned buffer, and a mirror of that buffer on the device.
 ///
@@ -27,8 +27,8 @@ pub struct StagedStream {
     is_capturing: bool,
 }
 
-/// The place of an array in a stream's buffer. It lasts until the stream is waited for.
-pub(crate) struct Slot<T> {
+/// An array in a stream's staging buffer. It is valid until the stream is waited for.
+pub(crate) struct StagedArray<T> {
     pub address: Address,
     at_bytes: usize,
     len_bytes: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Slot<T> {
 pub struct StreamGuard<'a>(pub(crate) MutexGuard<'a, StagedStream>);
 
 impl StagedStream {
-    pub(crate) fn new(pool: &Arc<Pool>, priority: Priority, len_bytes: usize) -> Result<Self, Error> {
+    pub(crate) fn new(pool: &Arc<MemoryPool>, priority: Priority, len_bytes: usize) -> Result<Self, Error> {
         Ok(Self {
             raw: Stream::new(pool.context(), priority)?,
             pinned: Pinned::new(pool.context(), len_bytes)?,
@@ -120,13 +120,13 @@ impl StagedStream {
         if self.used_bytes + len_bytes > self.capacity_bytes() { self.wait() } else { Ok(()) }
     }
 
-    pub(crate) fn reserve<T>(&mut self, len: usize) -> Result<Slot<T>, Error> {
+    pub(crate) fn reserve<T>(&mut self, len: usize) -> Result<StagedArray<T>, Error> {
         let (at_bytes, len_bytes) = (self.used_bytes, len * size_of::<T>());
         if at_bytes + len_bytes > self.capacity_bytes() {
             return Err(Error::TooLarge(self.capacity_bytes()));
         }
-        self.used_bytes += len_bytes.next_multiple_of(SLOT_ALIGNMENT);
-        Ok(Slot {
+        self.used_bytes += len_bytes.next_multiple_of(ARRAY_ALIGNMENT);
+        Ok(StagedArray {
             address: self.mirror.address().at::<u8>(at_bytes),
             at_bytes,
             len_bytes,
@@ -134,20 +134,20 @@ impl StagedStream {
         })
     }
 
-    /// The host's side of a slot that has not been sent.
-    pub(crate) fn contents<T: Pod>(&mut self, slot: &Slot<T>) -> &mut [T] {
-        assert!(slot.at_bytes >= self.sent_bytes, "the slot may be in flight");
-        cast_slice_mut(self.pinned.part(slot.at_bytes, slot.len_bytes))
+    /// The host's copy of an array that has not been sent yet.
+    pub(crate) fn contents<T: Pod>(&mut self, staged: &StagedArray<T>) -> &mut [T] {
+        assert!(staged.at_bytes >= self.sent_bytes, "the array may be in flight");
+        cast_slice_mut(self.pinned.part(staged.at_bytes, staged.len_bytes))
     }
 
-    /// Puts an array into a new slot.
+    /// Copies an array into the staging buffer.
     pub(crate) fn push<T: Pod>(&mut self, array: &[T]) -> Result<Address, Error> {
-        let slot = self.reserve(array.len())?;
-        self.contents(&slot).copy_from_slice(array);
-        Ok(slot.address)
+        let staged = self.reserve(array.len())?;
+        self.contents(&staged).copy_from_slice(array);
+        Ok(staged.address)
     }
 
-    /// Queues one copy of all the new slots.
+    /// Queues one copy of all the new arrays.
     #[allow(unsafe_code, reason = "the copy outlives the call")]
     pub(crate) fn send(&mut self) -> Result<(), Error> {
         let start = std::mem::replace(&mut self.sent_bytes, self.used_bytes);
@@ -157,10 +157,10 @@ impl StagedStream {
         unsafe { self.raw.copy_to_device(source, self.mirror.address().at::<u8>(start)) }
     }
 
-    /// Waits for the stream's work, and returns what that has written to a slot.
-    pub(crate) fn receive<T: Pod>(&mut self, slot: &Slot<T>) -> Result<&[T], Error> {
-        let target = self.pinned.part(slot.at_bytes, slot.len_bytes);
-        self.raw.copy_to_host(slot.address, target)?;
+    /// Waits for the stream's work, and returns what that work has written to a staged array.
+    pub(crate) fn receive<T: Pod>(&mut self, staged: &StagedArray<T>) -> Result<&[T], Error> {
+        let target = self.pinned.part(staged.at_bytes, staged.len_bytes);
+        self.raw.copy_to_host(staged.address, target)?;
         (self.sent_bytes, self.used_bytes) = (0, 0);
         Ok(cast_slice(target))
     }

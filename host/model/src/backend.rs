@@ -17,7 +17,7 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Allocates a page.
     fn allocate_page(&self, kind: PageKind) -> Result<Self::Page, Error>;
-    /// Takes the workspace. The tables of the pass's spans index `pages`.
+    /// Starts a pass, which has the workspace to itself. The block tables of the pass's spans index `pages`.
     fn begin_pass<'a>(
         &'a self,
         model: &'a Architecture,
@@ -50,20 +50,20 @@ impl PageKind {
 ///
 /// A device may run the steps later than they are called, but it has run them all when the pass is dropped.
 pub trait ForwardPass {
-    /// The rows of logits that exist at once. Each such tile reads the output matrix again.
-    fn logits_rows(&self) -> usize;
+    /// The most rows of logits that the workspace holds. Each further group of rows reads the output matrix again.
+    fn max_logits_rows(&self) -> usize;
 
-    /// Announces the rows that the next steps work on.
-    fn lay_out(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error>;
-    /// Lays out at most [`ForwardPass::logits_rows`] sequences of one row each, and runs `steps` on them. The steps
-    /// must be the same in every call, so that a device can record them once and replay them.
-    fn decode(
+    /// Sets the rows that the following steps work on.
+    fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error>;
+    /// Sets a batch of at most [`ForwardPass::max_logits_rows`] sequences with one row each, and runs `steps` on
+    /// it. The steps must be the same in every call, so that a device can record them once and replay them.
+    fn decode_step(
         &mut self,
         spans: &[Span],
         tokens: &[Token],
         steps: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.lay_out(spans, tokens)?;
+        self.set_batch(spans, tokens)?;
         steps(self)
     }
 
@@ -77,19 +77,19 @@ pub trait ForwardPass {
     /// the keys and values that each row ends with.
     fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error>;
     /// `attended` = attention with the queries that the rows of `projected` start with.
-    fn attend(&mut self, how: AttentionParams<'_>) -> Result<(), Error>;
+    fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error>;
     /// `hidden += linear(attended)`.
     fn add_attended(&mut self, linear: Linear) -> Result<(), Error>;
     /// `hidden += down(activation(up(normed)))`.
     fn feed_forward(&mut self, mlp: Mlp) -> Result<(), Error>;
     /// Keeps `hidden` exactly, in pages of the kind [`PageKind::Encoder`].
-    fn save(&mut self) -> Result<(), Error>;
-    /// Reads back into `hidden` what [`ForwardPass::save`] kept.
-    fn restore(&mut self) -> Result<(), Error>;
+    fn save_hidden(&mut self) -> Result<(), Error>;
+    /// Reads back into `hidden` what [`ForwardPass::save_hidden`] kept.
+    fn restore_hidden(&mut self) -> Result<(), Error>;
 
-    /// Computes the logits of these rows of `hidden`, or with `None` of all.
+    /// Computes the logits of the selected rows of `hidden`, or of all the rows with `None`.
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error>;
-    /// The logits that were last computed, under these names.
+    /// Gives the logits that were last computed. `rows` says which token each row follows.
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error>;
     /// Waits for the steps, and reports a failure that dropping the pass would hide.
     fn finish(self) -> Result<(), Error>;

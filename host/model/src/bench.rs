@@ -42,7 +42,8 @@ pub fn engine(
 
     let mut sequences = Vec::new();
     for size in BATCH_SIZES {
-        // Decoding leaves the context as it was, so a batch keeps the sequences of the one before.
+        // Decoding does not change the prefilled pages, so each batch reuses the sequences of the smaller batch
+        // before it.
         while sequences.len() < size {
             let next = bench.sequence(sequences.len(), CONTEXT_TOKENS + DECODE_STEPS);
             bench.prefill(&next, CONTEXT_TOKENS)?;
@@ -61,7 +62,7 @@ pub fn long_context(
     prefill_chunk_tokens: usize,
     tokens: usize,
 ) -> Result<Vec<(String, f64)>, Error> {
-    check(checkpoint, Some(tokens))?;
+    check_benchmark(checkpoint, Some(tokens))?;
     let mut bench = Bench::new(checkpoint, runtime, options, prefill_chunk_tokens)?;
     let sequence = bench.sequence(0, tokens + DECODE_STEPS);
     bench.prefill(&sequence, tokens.min(CONTEXT_TOKENS))?;
@@ -71,15 +72,16 @@ pub fn long_context(
 
 /// Measures `read_gb_per_second`, `float_gflops` and `int8_gops` on the `cpu` back end's threads.
 ///
-/// The keys of [`engine`], or with `long_tokens` those of [`long_context`], follow. Each has the tokens a
-/// second of a pass that takes only as long as the slower of its reading and its multiplying.
+/// The result also has the keys of [`engine`], or those of [`long_context`] if `long_tokens` is set. Their values
+/// are the roofline: the tokens per second of a pass that takes only as long as the slower of its reading and its
+/// multiplying.
 pub fn limits(
     checkpoint: &Checkpoint,
     runtime: &dyn Runtime,
     options: LoadOptions,
     long_tokens: Option<usize>,
 ) -> Result<Vec<(String, f64)>, Error> {
-    check(checkpoint, long_tokens)?;
+    check_benchmark(checkpoint, long_tokens)?;
     let bytes_per_second = runtime.measure_peak(Peak::Bandwidth)?;
     let mut peaks = HashMap::new();
     let mut peak = |encoding| {
@@ -102,7 +104,7 @@ pub fn limits(
     Ok(figures)
 }
 
-fn check(checkpoint: &Checkpoint, long_tokens: Option<usize>) -> Result<(), Error> {
+fn check_benchmark(checkpoint: &Checkpoint, long_tokens: Option<usize>) -> Result<(), Error> {
     let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
     match long_tokens {
         _ if !checkpoint.is_paged_decoder_only() => Err(Error::Input(
@@ -154,7 +156,7 @@ impl Bench {
         options: LoadOptions,
         chunk_tokens: usize,
     ) -> Result<Self, Error> {
-        check(checkpoint, None)?;
+        check_benchmark(checkpoint, None)?;
         Ok(Self {
             model: checkpoint.load(runtime, options)?,
             chunk_tokens: chunk_tokens.clamp(1, options.step_tokens),
@@ -163,7 +165,7 @@ impl Bench {
         })
     }
 
-    /// Sequences of one length have pages of their own if their indices differ.
+    /// Makes a random sequence. Sequences of equal length share no pages if their indices differ.
     fn sequence(&mut self, index: usize, tokens: usize) -> Sequence {
         let pages = tokens.div_ceil(PAGE_TOKENS) as u32;
         Sequence {
@@ -172,13 +174,13 @@ impl Bench {
         }
     }
 
-    /// The seconds for the first `tokens` of a sequence.
+    /// Times the prefill of the first `tokens` of a sequence, in seconds.
     fn prefill(&self, sequence: &Sequence, tokens: usize) -> Result<f64, Error> {
         let chunks = (0..tokens).step_by(self.chunk_tokens).map(|start| {
             let end = tokens.min(start + self.chunk_tokens);
             sequence.chunk(start, end, end == tokens)
         });
-        chunks.map(|chunk| self.seconds(&[chunk])).sum()
+        chunks.map(|chunk| self.time_step(&[chunk])).sum()
     }
 
     /// The median seconds for a step of all the sequences.
@@ -186,12 +188,12 @@ impl Bench {
         let steps = (context_tokens..context_tokens + DECODE_STEPS).map(|position| {
             let chunks: Vec<_> =
                 sequences.iter().map(|sequence| sequence.chunk(position, position + 1, true)).collect();
-            self.seconds(&chunks)
+            self.time_step(&chunks)
         });
         Ok(median(steps.collect::<Result<_, _>>()?))
     }
 
-    fn seconds(&self, chunks: &[Chunk<'_>]) -> Result<f64, Error> {
+    fn time_step(&self, chunks: &[Chunk<'_>]) -> Result<f64, Error> {
         let start = Instant::now();
         self.model.step(chunks, &mut |_| Ok(()))?;
         Ok(start.elapsed().as_secs_f64())

@@ -22,7 +22,7 @@ const MAX_STEP_TOKENS: usize = 1 << 16;
 pub struct Checkpoint {
     spec: ModelSpec,
     tensors: Tensors,
-    /// The files that say what the tensors are.
+    /// The files of settings, as they were when they were checked.
     settings: Vec<FileStamp>,
 }
 
@@ -47,7 +47,7 @@ impl Checkpoint {
         Ok(Self { spec, tensors, settings })
     }
 
-    /// The type that most of the weights are stored in, of those that are not quantized.
+    /// The most common type among the weights that are not quantized.
     pub fn dtype(&self) -> DType {
         self.tensors.dtype
     }
@@ -57,7 +57,7 @@ impl Checkpoint {
         self.spec.architecture.encoder.as_ref().map(|encoder| encoder.start_token)
     }
 
-    /// Whether the paged decoder runs it, with no encoder.
+    /// Whether the model has no encoder and is not an unbatched family.
     pub(crate) fn is_paged_decoder_only(&self) -> bool {
         self.spec.unbatched.is_none() && self.spec.architecture.encoder.is_none()
     }
@@ -67,7 +67,8 @@ impl Checkpoint {
         self.spec.unbatched.is_none()
     }
 
-    /// Whether it can be loaded there. The CPU runs every model, and a GPU those that the paged decoder describes.
+    /// Whether the model can be loaded on a runtime. The CPU runs every model, and a GPU runs all but the unbatched
+    /// families.
     pub fn runs_on(&self, runtime: &dyn Runtime) -> bool {
         runtime.supports(&self.spec.architecture, self.spec.unbatched.as_ref())
     }
@@ -87,7 +88,7 @@ impl Checkpoint {
         self.check_unchanged().is_ok()
     }
 
-    /// What [`Checkpoint::load`] will take.
+    /// The memory that [`Checkpoint::load`] and the loaded model will take.
     pub fn footprint(&self, runtime: &dyn Runtime, options: LoadOptions) -> Footprint {
         let options = LoadOptions { step_tokens: options.step_tokens.min(MAX_STEP_TOKENS), ..options };
         runtime.footprint(&self.plan(options))
@@ -111,7 +112,7 @@ impl Checkpoint {
         let plan = self.plan(options);
         let reader = Reader::open(&self.tensors, &plan.submatrices, runtime.load_threads())?;
         let model = runtime.load(&plan, &reader)?;
-        // A file that was written to meanwhile may have given half of one model and half of another.
+        // If a file was written to during the load, the weights may be a mix of two models.
         self.check_unchanged()?;
         Ok(model)
     }

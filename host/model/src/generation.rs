@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use crate::error::Error;
 
-/// Settings that change what `transformers` generates and have no counterpart here, with the
-/// number that leaves each off. So do null, false and an empty list.
+/// Settings that change what `transformers` generates and have no counterpart here, each with the number that
+/// switches it off. Null, false and an empty list switch any of them off too.
 const UNSUPPORTED: [(&str, Option<f64>); 19] = [
     ("num_beams", Some(1.0)),
     ("penalty_alpha", Some(0.0)),
@@ -32,7 +32,7 @@ const UNSUPPORTED: [(&str, Option<f64>); 19] = [
     ("forced_eos_token_id", None),
 ];
 
-/// What a file that asks for sampling means by leaving `top_k` out.
+/// The `top_k` that `transformers` uses when a file asks for sampling and does not set it.
 const TRANSFORMERS_TOP_K: usize = 50;
 
 /// What a model's publisher suggests where a request does not say. [`crate::Sampling`] explains each.

@@ -10,7 +10,7 @@ use crate::model::Model;
 
 /// A back end on one device, with its threads. All the models on that device share it.
 pub trait Runtime: Send + Sync {
-    /// Such as `cpu (avx2, 2 threads)`.
+    /// Names the back end and its hardware, such as `cpu (avx2, 2 threads)`.
     fn describe(&self) -> String;
 
     /// Whether it can run a model of this architecture.
@@ -35,7 +35,8 @@ pub trait Runtime: Send + Sync {
 pub struct LoadPlan<'a> {
     /// The model.
     pub architecture: &'a Architecture,
-    /// With this, the architecture gives only the model's sizes and its tensors.
+    /// The family, if candle-transformers runs the model. The architecture then gives only the sizes and the
+    /// tensors.
     pub unbatched: Option<&'a UnbatchedFamily>,
     /// How each of the architecture's matrices is to be held.
     pub submatrices: Vec<Vec<Submatrix>>,
@@ -46,13 +47,15 @@ pub struct LoadPlan<'a> {
 /// How to load a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LoadOptions {
-    /// What to round the matrices to. `None` keeps the checkpoint's.
+    /// The type to round the matrices to. `None` keeps the checkpoint's type.
     pub dtype: Option<DType>,
-    /// Whether to hold the matrices in 8 bits instead. Neither option touches those that are quantized already.
+    /// Whether to hold the matrices in 8 bits instead. Neither this nor `dtype` changes a matrix that the
+    /// checkpoint has quantized already.
     pub q8: bool,
     /// The most tokens in one pass.
     pub step_tokens: usize,
-    /// The most sequences in one pass. A GPU keeps room for so many rows of logits, and takes more in turns.
+    /// The most sequences in one pass. A GPU keeps room for this many rows of logits, and computes any further rows
+    /// in turns.
     pub step_sequences: usize,
 }
 

@@ -10,7 +10,7 @@ use crate::token::Token;
 /// temperature, `top_k`, `top_p`, `min_p`, `typical_p`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
-    /// 0 is greedy.
+    /// Divides the logits. With 0, the likeliest token is chosen.
     pub temperature: f32,
     /// Keeps this many of the likeliest tokens.
     pub top_k: Option<usize>,
@@ -28,7 +28,7 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is added to the logits.
     pub logit_bias: Vec<(Token, f32)>,
-    /// With the length of the sequence, this decides the random draw.
+    /// The seed and the token's position together decide the random draw.
     pub seed: u64,
 }
 
@@ -52,11 +52,11 @@ impl Default for Sampling {
 /// Where the token after a row of logits comes from.
 #[derive(Clone, Copy, Debug)]
 pub enum Choice<'a> {
-    /// It is known, as the next token of a prompt is.
+    /// The token is known, as the next token of a prompt is.
     Given(Token),
-    /// It is drawn. The fields are the arguments of [`Sampling::sample`].
+    /// The token is drawn. The fields are the arguments of [`Sampling::sample`].
     Draw {
-        /// How.
+        /// The request's settings.
         sampling: &'a Sampling,
         /// The tokens that are allowed.
         mask: Option<&'a [u32]>,
@@ -64,7 +64,7 @@ pub enum Choice<'a> {
         bias: &'a [(Token, f32)],
         /// The sequence so far.
         tokens: &'a [Token],
-        /// How many of those are the prompt.
+        /// How many of `tokens` are the prompt.
         prompt_len: usize,
     },
 }
@@ -72,20 +72,21 @@ pub enum Choice<'a> {
 /// What is wanted of one row of logits.
 #[derive(Clone, Copy, Debug)]
 pub struct SampleRequest<'a> {
-    /// Only so many logits count, since an output layer may be wider than the vocabulary.
+    /// Only the first logits up to this count are used, since an output layer may be wider than the vocabulary.
     pub vocabulary_len: usize,
     /// Where the token comes from.
     pub choice: Choice<'a>,
-    /// With this, the token is given its [log-probability](logprobs), and so are this many of the likeliest.
+    /// If this is set, the answer has the [log-probabilities](logprobs) of the token and of this many of the
+    /// likeliest tokens.
     pub top_logprobs: Option<usize>,
 }
 
 /// The answer to a [`SampleRequest`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampled {
-    /// It is `None` if the mask allows nothing.
+    /// The token, or `None` if the mask allows nothing.
     pub token: Option<Token>,
-    /// It is there if it was asked for and there is a token.
+    /// The log-probabilities, if they were asked for and there is a token.
     pub logprobs: Option<Logprobs>,
 }
 
@@ -106,7 +107,7 @@ impl SampleRequest<'_> {
     }
 }
 
-/// A token, and the key that it is ranked by.
+/// A token and its logit.
 type Candidate = (Token, f32);
 
 impl Sampling {
@@ -125,7 +126,8 @@ impl Sampling {
         isa().sample(logits, self.prepare(logits.len(), mask, bias, tokens, prompt_len))
     }
 
-    /// All of a choice that does not depend on the `len` logits, in a form that a GPU can take too.
+    /// Works out everything about a draw that does not depend on the values of the `len` logits. The CPU's and the
+    /// GPU's kernels both take the result.
     pub fn prepare<'a>(
         &self,
         len: usize,
@@ -136,19 +138,21 @@ impl Sampling {
     ) -> SamplingParams<'a> {
         let penalties = (self.repetition_penalty, self.frequency_penalty, self.presence_penalty);
         let penalised = if penalties == (1.0, 0.0, 0.0) { &[] } else { tokens };
-        let most = len.min(self.logit_bias.len() + bias.len() + penalised.len());
-        // For each token, 1 more than the index of its edit.
-        let (mut edits, mut slots) = (Vec::with_capacity(most), vec![0u32; if most > 0 { len } else { 0 }]);
+        let max_edits = len.min(self.logit_bias.len() + bias.len() + penalised.len());
+        // `edit_numbers` has 0 for a token with no edit, and otherwise 1 more than the index of the token's edit.
+        let (mut edits, mut edit_numbers) =
+            (Vec::with_capacity(max_edits), vec![0u32; if max_edits > 0 { len } else { 0 }]);
         let mut edit = |token: Token, change: &dyn Fn(&mut LogitEdit, bool)| {
-            let Some(slot) = slots.get_mut(token as usize) else { return };
-            let is_new = *slot == 0;
+            let Some(number) = edit_numbers.get_mut(token as usize) else { return };
+            let is_new = *number == 0;
             if is_new {
                 edits.push(LogitEdit::new(token));
-                *slot = edits.len() as u32;
+                *number = edits.len() as u32;
             }
-            change(&mut edits[*slot as usize - 1], is_new);
+            change(&mut edits[*number as usize - 1], is_new);
         };
-        // Going backwards meets a token in the output, if it is there, before it meets it in the prompt.
+        // Going backwards meets a token in the output before the prompt, so `is_new` marks the one time that its
+        // presence penalty applies.
         for (position, &token) in penalised.iter().enumerate().rev() {
             edit(token, &|edit, is_new| {
                 edit.mark_repeated();
@@ -162,7 +166,7 @@ impl Sampling {
         }
 
         let Self { repetition_penalty, temperature, top_p, min_p, typical_p, .. } = *self;
-        let (top_k, random) = (self.top_k.unwrap_or(0), random(self.seed, tokens.len()));
+        let (top_k, random) = (self.top_k.unwrap_or(0), random_bits(self.seed, tokens.len()));
         SamplingParams {
             edits,
             repetition_penalty,
@@ -177,64 +181,64 @@ impl Sampling {
     }
 }
 
-/// A token's log-probability, and the likeliest tokens'. All are finite.
+/// The log-probabilities of a token and of the likeliest tokens. All are finite.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
-    /// The token's own.
+    /// The log-probability of the chosen token.
     pub logprob: f32,
-    /// The likeliest first.
+    /// The likeliest tokens with their log-probabilities, in falling order.
     pub top: Vec<(Token, f32)>,
 }
 
-/// Scores `token` and the `top_n` likeliest by the model's own distribution.
+/// The log-probabilities of `token` and of the `top_n` likeliest tokens, before any bias, penalty or temperature.
 pub fn logprobs(logits: &[f32], token: Token, top_n: usize) -> Logprobs {
-    let mut scores: Vec<f32> = logits.iter().map(|&logit| clamp_logit(logit)).collect();
-    let own = scores.get(token as usize).copied().unwrap_or(-LOGIT_LIMIT);
-    let mut top = largest(&scores, top_n);
+    let mut logits: Vec<f32> = logits.iter().map(|&logit| clamp_logit(logit)).collect();
+    let logit = logits.get(token as usize).copied().unwrap_or(-LOGIT_LIMIT);
+    let mut top = largest(&logits, top_n);
     top.sort_unstable_by(rank);
 
-    let max = isa().max(&scores).max(-LOGIT_LIMIT);
-    let log_sum = isa().exp_and_sum(&mut scores, max, 1.0).max(1.0).ln();
-    top.iter_mut().for_each(|(_, score)| *score = *score - max - log_sum);
-    Logprobs { logprob: own - max - log_sum, top }
+    let max = isa().max(&logits).max(-LOGIT_LIMIT);
+    let log_sum = isa().exp_and_sum(&mut logits, max, 1.0).max(1.0).ln();
+    top.iter_mut().for_each(|(_, value)| *value = *value - max - log_sum);
+    Logprobs { logprob: logit - max - log_sum, top }
 }
 
-/// A bad `BULKHEAD_ISA` is reported by the CPU's back end.
+/// The fallback hides no mistake, because the CPU's back end reports a bad `BULKHEAD_ISA` at start-up.
 fn isa() -> Isa {
     Isa::chosen().unwrap_or(Isa::PORTABLE)
 }
 
 /// Calls `f` with each number that is at least the floor, which `f` may raise. Most runs of numbers
 /// have none, and a test without branches rules those out in a few vector instructions.
-fn scan(numbers: &[f32], mut floor: f32, mut f: impl FnMut(Candidate, &mut f32)) {
-    const RUN: usize = 32;
-    for (run, numbers) in numbers.chunks(RUN).enumerate() {
+fn for_each_at_least(numbers: &[f32], mut floor: f32, mut f: impl FnMut(Candidate, &mut f32)) {
+    const RUN_LEN: usize = 32;
+    for (run, numbers) in numbers.chunks(RUN_LEN).enumerate() {
         if numbers.iter().fold(false, |any, &number| any | (number >= floor)) {
             for (i, &number) in numbers.iter().enumerate() {
                 if number >= floor {
-                    f(((run * RUN + i) as Token, number), &mut floor);
+                    f(((run * RUN_LEN + i) as Token, number), &mut floor);
                 }
             }
         }
     }
 }
 
-/// The `k` highest scores that are allowed, in no order.
-fn largest(scores: &[f32], k: usize) -> Vec<Candidate> {
+/// The `k` highest logits, in no order.
+fn largest(logits: &[f32], k: usize) -> Vec<Candidate> {
     if k == 0 {
         return Vec::new();
     }
-    let room = k.saturating_mul(2).min(scores.len());
-    let mut best = Vec::with_capacity(room);
+    let capacity = k.saturating_mul(2).min(logits.len());
+    let mut best = Vec::with_capacity(capacity);
     let cut = |best: &mut Vec<Candidate>, floor: &mut f32| {
         if best.len() > k {
             *floor = best.select_nth_unstable_by(k - 1, rank).1.1.next_up();
             best.truncate(k);
         }
     };
-    scan(scores, -LOGIT_LIMIT, |candidate, floor| {
+    for_each_at_least(logits, -LOGIT_LIMIT, |candidate, floor| {
         best.push(candidate);
-        if best.len() == room {
+        if best.len() == capacity {
             cut(&mut best, floor);
         }
     });
@@ -242,13 +246,14 @@ fn largest(scores: &[f32], k: usize) -> Vec<Candidate> {
     best
 }
 
-/// The higher key first, and of equals the lower token.
+/// Puts the higher logit first, and the lower token first where the logits are equal.
 fn rank(a: &Candidate, b: &Candidate) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-/// From SplitMix64's mixer. A library's generator could change what a seed means.
-fn random(seed: u64, position: usize) -> u64 {
+/// Hashes the seed and the position with SplitMix64's mixer. A library's generator could change between releases,
+/// and with it the text that a seed gives.
+fn random_bits(seed: u64, position: usize) -> u64 {
     let mix = |x: u64| {
         let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);

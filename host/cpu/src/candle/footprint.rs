@@ -6,7 +6,7 @@ use bulkhead_model::backend::PageKind;
 use bulkhead_model::{Footprint, PAGE_TOKENS, StateSlotSize};
 
 use crate::candle::operations::CandleOps;
-use crate::candle::pages::{BLOCK_PAGES, COMPUTE, kv_dtype};
+use crate::candle::pages::{BLOCK_PAGES, COMPUTE_DTYPE, kv_dtype};
 use crate::unfused::workspace::workspace_bytes;
 
 /// How many results of an operation's size can be resident at once: its input and output, the
@@ -35,7 +35,7 @@ impl CandleOps {
     }
 }
 
-/// The weights, widened.
+/// The size of the weights in `f32`.
 fn f32_bytes(model: &Architecture) -> usize {
     let matrices = model.weights.matrices.iter().map(|fused| fused.element_count() * size_of::<f32>());
     matrices.map(|bytes| bytes + TENSOR_OVERHEAD_BYTES).sum::<usize>() + model.weights.vectors_bytes()
@@ -47,10 +47,10 @@ fn page_bytes(model: &Architecture, kind: PageKind) -> u64 {
     (PAGE_TOKENS * kv_bytes + kind.hidden_state_bytes(model.shape) + TENSOR_OVERHEAD_BYTES) as u64
 }
 
-/// One result of each operation of the largest step, with a block of attention.
+/// The size of one result of each operation in the largest step, and of one block of attention.
 fn results_bytes(model: &Architecture, step_tokens: usize) -> usize {
     let Heads { queries, kv, dim, .. } = model.shape.heads;
     let block_bytes =
-        BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim) * COMPUTE.size_in_bytes();
+        BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim) * COMPUTE_DTYPE.size_in_bytes();
     workspace_bytes(model.shape, step_tokens) + block_bytes
 }

@@ -1,6 +1,6 @@
 //! The back end on candle's tensors, in `f32` on the CPU. It is the plain twin of the other back ends.
 
-pub(crate) mod device;
 mod footprint;
 pub(crate) mod operations;
 mod pages;
+pub(crate) mod threads;

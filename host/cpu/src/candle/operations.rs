@@ -13,36 +13,36 @@ use candle_core::{D, Tensor};
 use candle_nn::ops::rms_norm;
 use candle_nn::rotary_emb::rope_thd;
 
-use crate::candle::device::{CandleThreads, TrimHeap};
-use crate::candle::pages::{COMPUTE, Page, PagedAttention, kv_dtype, pieces, store_spans};
+use crate::candle::pages::{COMPUTE_DTYPE, Page, PagedAttention, kv_dtype, page_runs, store_spans};
+use crate::candle::threads::{CandleThreads, TrimHeapOnDrop};
 use crate::unfused::operations::Operations;
 
 pub(crate) struct CandleOps {
-    device: Arc<CandleThreads>,
+    threads: Arc<CandleThreads>,
     heads: Heads,
     layers: usize,
     hidden_width: usize,
     matrices: Vec<Tensor>,
     vectors: Vec<Tensor>,
-    _trim: TrimHeap,
+    _trim: TrimHeapOnDrop,
 }
 
 impl CandleOps {
     pub(crate) fn load(
-        device: Arc<CandleThreads>,
+        threads: Arc<CandleThreads>,
         model: &Architecture,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let _trim = TrimHeap;
-        let vectors = model.weights.read_vectors(reader)?.into_iter().map(|numbers| device.vector(numbers));
-        let matrices = reader.submatrices.iter().map(|submatrices| device.matrix(submatrices, reader));
+        let _trim = TrimHeapOnDrop;
+        let vectors = model.weights.read_vectors(reader)?.into_iter().map(|numbers| threads.vector(numbers));
+        let matrices = reader.submatrices.iter().map(|submatrices| threads.read_matrix(submatrices, reader));
         Ok(Self {
             heads: model.shape.heads,
             layers: model.layers.len(),
             hidden_width: model.shape.hidden_width,
             vectors: vectors.collect::<Result<_, _>>()?,
             matrices: matrices.collect::<Result<_, _>>()?,
-            device,
+            threads,
             _trim,
         })
     }
@@ -52,14 +52,18 @@ impl CandleOps {
         out: &mut Tensor,
         f: impl FnOnce(&Tensor) -> candle_core::Result<Tensor> + Send,
     ) -> Result<(), Error> {
-        *out = self.device.run(|_| f(out))?;
+        *out = self.threads.run(|_| f(out))?;
         Ok(())
     }
 }
 
-fn normalize(how: Normalization, x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
-    let x = if how.subtracts_mean { x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)? } else { x.contiguous()? };
-    rms_norm(&x, weight, how.epsilon)
+fn normalize(normalization: Normalization, x: &Tensor, weight: &Tensor) -> candle_core::Result<Tensor> {
+    let x = if normalization.subtracts_mean {
+        x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)?
+    } else {
+        x.contiguous()?
+    };
+    rms_norm(&x, weight, normalization.epsilon)
 }
 
 impl Operations for CandleOps {
@@ -67,19 +71,19 @@ impl Operations for CandleOps {
     type Page = Page;
 
     /// Each operation allocates its result, so this is a placeholder.
-    fn rows(&self, _: usize, _: usize) -> Result<Tensor, Error> {
-        self.device.run(|device| Tensor::zeros(1, COMPUTE, device))
+    fn allocate_rows(&self, _: usize, _: usize) -> Result<Tensor, Error> {
+        self.threads.run(|device| Tensor::zeros(1, COMPUTE_DTYPE, device))
     }
 
     fn allocate_page(&self, kind: PageKind) -> Result<Page, Error> {
         let shape = (self.layers * PAGE_TOKENS, 2 * self.heads.kv * self.heads.dim);
-        self.device.run(|device| {
-            let saved = (kind == PageKind::Encoder)
-                .then(|| Tensor::zeros((PAGE_TOKENS, self.hidden_width), COMPUTE, device));
+        self.threads.run(|device| {
+            let hidden_states = (kind == PageKind::Encoder)
+                .then(|| Tensor::zeros((PAGE_TOKENS, self.hidden_width), COMPUTE_DTYPE, device));
             Ok(Page {
                 keys_values: Tensor::zeros(shape, kv_dtype(self.heads), device)?,
-                saved: saved.transpose()?,
-                _trim: TrimHeap,
+                hidden_states: hidden_states.transpose()?,
+                _trim: TrimHeapOnDrop,
             })
         })
     }
@@ -89,7 +93,7 @@ impl Operations for CandleOps {
     }
 
     fn read<'a>(&self, x: &'a Tensor) -> Result<Cow<'a, [f32]>, Error> {
-        self.device.run(|_| x.flatten_all()?.to_vec1()).map(Cow::Owned)
+        self.threads.run(|_| x.flatten_all()?.to_vec1()).map(Cow::Owned)
     }
 
     fn select(&self, x: &Tensor, rows: &[u32], out: &mut Tensor) -> Result<(), Error> {
@@ -108,26 +112,37 @@ impl Operations for CandleOps {
         self.add(&self.vectors[bias.0], sum)
     }
 
-    fn norm(&self, how: Normalization, x: &Tensor, weight: VectorId, out: &mut Tensor) -> Result<(), Error> {
-        self.set(out, |_| normalize(how, x, &self.vectors[weight.0]))
+    fn norm(
+        &self,
+        normalization: Normalization,
+        x: &Tensor,
+        weight: VectorId,
+        out: &mut Tensor,
+    ) -> Result<(), Error> {
+        self.set(out, |_| normalize(normalization, x, &self.vectors[weight.0]))
     }
 
-    fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Tensor) -> Result<(), Error> {
+    fn norm_heads(
+        &self,
+        normalization: Normalization,
+        weights: VectorId,
+        qkv: &mut Tensor,
+    ) -> Result<(), Error> {
         let (Heads { queries, kv, dim, .. }, weights) = (self.heads, &self.vectors[weights.0]);
         self.set(qkv, |qkv| {
             let heads = qkv.reshape(((), queries + 2 * kv, dim))?;
-            let q = normalize(how, &heads.narrow(1, 0, queries)?, &weights.narrow(0, 0, dim)?)?;
-            let k = normalize(how, &heads.narrow(1, queries, kv)?, &weights.narrow(0, dim, dim)?)?;
+            let q = normalize(normalization, &heads.narrow(1, 0, queries)?, &weights.narrow(0, 0, dim)?)?;
+            let k = normalize(normalization, &heads.narrow(1, queries, kv)?, &weights.narrow(0, dim, dim)?)?;
             Tensor::cat(&[q, k, heads.narrow(1, queries + kv, kv)?], 1)?.reshape(qkv.shape())
         })
     }
 
-    fn linear(&self, x: &Tensor, w: MatrixId, out: &mut Tensor) -> Result<(), Error> {
-        self.set(out, |_| x.contiguous()?.matmul(&self.matrices[w.0].t()?))
+    fn linear(&self, x: &Tensor, matrix: MatrixId, out: &mut Tensor) -> Result<(), Error> {
+        self.set(out, |_| x.contiguous()?.matmul(&self.matrices[matrix.0].t()?))
     }
 
-    fn add_linear(&self, x: &Tensor, w: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
-        self.set(sum, |sum| sum + x.contiguous()?.matmul(&self.matrices[w.0].t()?)?)
+    fn add_linear(&self, x: &Tensor, matrix: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
+        self.set(sum, |sum| sum + x.contiguous()?.matmul(&self.matrices[matrix.0].t()?)?)
     }
 
     fn activate(
@@ -165,34 +180,34 @@ impl Operations for CandleOps {
     }
 
     fn store(&self, x: &Tensor, layer: usize, spans: &[Span], pages: &mut [Page]) -> Result<(), Error> {
-        self.device.run(|_| store_spans(self.heads, x, layer, spans, pages))
+        self.threads.run(|_| store_spans(self.heads, x, layer, spans, pages))
     }
 
     fn attend(
         &self,
-        how: AttentionParams<'_>,
+        params: AttentionParams<'_>,
         x: &Tensor,
         spans: &[Span],
         pages: &[Page],
         out: &mut Tensor,
     ) -> Result<(), Error> {
         self.set(out, |_| {
-            PagedAttention { heads: self.heads, vectors: &self.vectors }.attend_spans(how, x, spans, pages)
+            PagedAttention { heads: self.heads, vectors: &self.vectors }.attend_spans(params, x, spans, pages)
         })
     }
 
-    fn save(&self, hidden: &Tensor, span: &Span, pages: &mut [Page]) -> Result<(), Error> {
-        self.device.run(|_| {
-            pieces(span, pages).try_for_each(|(page, offset, rows)| {
-                page.saved().slice_set(&hidden.narrow(0, rows.start, rows.len())?, 0, offset)
+    fn save_hidden(&self, hidden: &Tensor, span: &Span, pages: &mut [Page]) -> Result<(), Error> {
+        self.threads.run(|_| {
+            page_runs(span, pages).try_for_each(|(page, offset, rows)| {
+                page.hidden_states().slice_set(&hidden.narrow(0, rows.start, rows.len())?, 0, offset)
             })
         })
     }
 
-    fn restore(&self, span: &Span, pages: &[Page], hidden: &mut Tensor) -> Result<(), Error> {
+    fn restore_hidden(&self, span: &Span, pages: &[Page], hidden: &mut Tensor) -> Result<(), Error> {
         self.set(hidden, |_| {
-            let parts =
-                pieces(span, pages).map(|(page, offset, rows)| page.saved().narrow(0, offset, rows.len()));
+            let parts = page_runs(span, pages)
+                .map(|(page, offset, rows)| page.hidden_states().narrow(0, offset, rows.len()));
             // Of a single part, `cat` would give a view of the page.
             Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?.force_contiguous()
         })

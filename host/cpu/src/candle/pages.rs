@@ -7,10 +7,10 @@ use bulkhead_model::PAGE_TOKENS;
 use bulkhead_model::backend::AttentionParams;
 use candle_core::{D, DType, Result, Tensor};
 
-use crate::candle::device::TrimHeap;
+use crate::candle::threads::TrimHeapOnDrop;
 
 /// Rows are in this type between products, whatever the weights are in.
-pub(super) const COMPUTE: DType = DType::F32;
+pub(super) const COMPUTE_DTYPE: DType = DType::F32;
 
 /// Attention takes this many pages at a time, so that its memory does not grow with the context.
 pub(super) const BLOCK_PAGES: usize = 8;
@@ -21,19 +21,19 @@ pub(crate) struct Page {
     /// A row for each layer and token, which holds the keys and then the values.
     pub(super) keys_values: Tensor,
     /// In a page of an encoder's state slot, the hidden state of each token.
-    pub(super) saved: Option<Tensor>,
-    pub(super) _trim: TrimHeap,
+    pub(super) hidden_states: Option<Tensor>,
+    pub(super) _trim: TrimHeapOnDrop,
 }
 
 impl Page {
-    pub(super) fn saved(&self) -> &Tensor {
-        self.saved.as_ref().expect("only an encoder saves rows")
+    pub(super) fn hidden_states(&self) -> &Tensor {
+        self.hidden_states.as_ref().expect("only an encoder saves rows")
     }
 }
 
 /// A page is one tensor, so values are as wide as keys.
 pub(super) fn kv_dtype(heads: Heads) -> DType {
-    if heads.wide_keys { COMPUTE } else { DType::F16 }
+    if heads.wide_keys { COMPUTE_DTYPE } else { DType::F16 }
 }
 
 /// Each span with its rows of `x`.
@@ -46,8 +46,9 @@ fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> Result<Vec<(&'a Span, Tensor)>>
     rows.collect()
 }
 
-/// A span, cut where its pages end: each piece's page, its place in that, and its rows in the span.
-pub(super) fn pieces<'a>(
+/// Cuts a span where its pages end. Each item has a page, the offset of the first token in that page, and the rows
+/// of the span that lie there.
+pub(super) fn page_runs<'a>(
     span: &'a Span,
     pages: &'a [Page],
 ) -> impl Iterator<Item = (&'a Page, usize, Range<usize>)> {
@@ -70,7 +71,7 @@ pub(super) fn store_spans(
     let keys_values =
         x.narrow(1, x.dim(1)? - width, width)?.clamp(-largest, largest)?.to_dtype(kv_dtype(heads))?;
     for (span, keys_values) in by_span(&keys_values, spans)? {
-        for (page, offset, rows) in pieces(span, pages) {
+        for (page, offset, rows) in page_runs(span, pages) {
             let piece = keys_values.narrow(0, rows.start, rows.len())?;
             page.keys_values.slice_set(&piece, 0, layer * PAGE_TOKENS + offset)?;
         }
@@ -87,29 +88,29 @@ pub(super) struct PagedAttention<'a> {
 impl PagedAttention<'_> {
     pub(super) fn attend_spans(
         &self,
-        how: AttentionParams<'_>,
+        params: AttentionParams<'_>,
         x: &Tensor,
         spans: &[Span],
         pages: &[Page],
     ) -> Result<Tensor> {
         let queries = by_span(&x.narrow(1, 0, self.heads.queries * self.heads.dim)?, spans)?;
-        let parts = queries.iter().map(|(span, q)| self.attend_span(how, q, span, pages));
+        let parts = queries.iter().map(|(span, q)| self.attend_span(params, q, span, pages));
         Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)
     }
 
     /// Attention for one span, with a running softmax over blocks of pages.
     fn attend_span(
         &self,
-        how: AttentionParams<'_>,
+        params: AttentionParams<'_>,
         q: &Tensor,
         span: &Span,
         pages: &[Page],
     ) -> Result<Tensor> {
         let Heads { queries, kv, dim, .. } = self.heads;
-        // The heads that share a KV head become more rows of its one product.
+        // The query heads that share a KV head are stacked as rows of one product with that head's keys.
         let q = q.reshape((span.rows, queries, dim))?.transpose(0, 1)?.reshape((kv, (), dim))?;
-        let first = how.window.keys(span, span.position).start / BLOCK_TOKENS * BLOCK_TOKENS;
-        let end = how.window.keys(span, span.position + span.rows - 1).end;
+        let first = params.window.keys(span, span.position).start / BLOCK_TOKENS * BLOCK_TOKENS;
+        let end = params.window.keys(span, span.position + span.rows - 1).end;
 
         let mut out = q.zeros_like()?;
         let mut sum = out.sum_keepdim(D::Minus1)?;
@@ -119,12 +120,15 @@ impl PagedAttention<'_> {
             let table = &span.table[start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)];
             let parts = table
                 .iter()
-                .map(|&page| pages[page].keys_values.narrow(0, how.layer * PAGE_TOKENS, PAGE_TOKENS));
+                .map(|&page| pages[page].keys_values.narrow(0, params.layer * PAGE_TOKENS, PAGE_TOKENS));
             let held = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.narrow(0, 0, keys.len())?;
-            let held =
-                held.to_dtype(COMPUTE)?.reshape((keys.len(), 2 * kv, dim))?.transpose(0, 1)?.contiguous()?;
+            let held = held
+                .to_dtype(COMPUTE_DTYPE)?
+                .reshape((keys.len(), 2 * kv, dim))?
+                .transpose(0, 1)?
+                .contiguous()?;
 
-            let scores = self.bias_and_mask(how, q.matmul(&held.narrow(0, 0, kv)?.t()?)?, span, keys)?;
+            let scores = self.bias_and_mask(params, q.matmul(&held.narrow(0, 0, kv)?.t()?)?, span, keys)?;
             let new_max = scores.max_keepdim(D::Minus1)?.maximum(&max)?;
             let weights = scores.broadcast_sub(&new_max)?.exp()?;
             let correction = (max - &new_max)?.exp()?;
@@ -140,7 +144,7 @@ impl PagedAttention<'_> {
 
     fn bias_and_mask(
         &self,
-        how: AttentionParams<'_>,
+        params: AttentionParams<'_>,
         products: Tensor,
         span: &Span,
         keys: Range<usize>,
@@ -149,13 +153,13 @@ impl PagedAttention<'_> {
         let pairs = (span.position..span.position + span.rows)
             .flat_map(|query| keys.clone().map(move |key| (query, key)));
         let mut scores = products.reshape((queries, ()))?;
-        if let Some(bias) = how.bias {
+        if let Some(bias) = params.bias {
             let buckets = pairs.clone().map(|(query, key)| Bias::bucket(&bias.buckets, query, key));
             let weights = self.vectors[bias.weights.0].reshape(((), queries))?;
             scores = (scores + weights.index_select(&Tensor::from_iter(buckets, device)?, 0)?.t()?)?;
         }
         let mask = pairs
-            .map(|(query, key)| if how.window.keys(span, query).contains(&key) { 0.0 } else { f32::MIN });
-        (scores * f64::from(how.scale))?.broadcast_add(&Tensor::from_iter(mask, device)?)?.reshape(shape)
+            .map(|(query, key)| if params.window.keys(span, query).contains(&key) { 0.0 } else { f32::MIN });
+        (scores * f64::from(params.scale))?.broadcast_add(&Tensor::from_iter(mask, device)?)?.reshape(shape)
     }
 }

@@ -11,32 +11,33 @@ use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::unfused::operations::Operations;
-use crate::unfused::workspace::{LOGITS_ROWS, Workspace};
+use crate::unfused::workspace::{MAX_LOGITS_ROWS, Workspace};
 
 pub(crate) struct Unfused<O: Operations> {
-    /// Before the operations, which may give the heap's memory back when they are dropped.
+    /// This is first so that it is dropped first, because dropping the operations may trim the heap.
     workspace: Mutex<Workspace<O::Rows>>,
     operations: O,
 }
 
 struct UnfusedPass<'a, O: Operations> {
-    layers: Layers<'a, O>,
-    w: MutexGuard<'a, Workspace<O::Rows>>,
+    biased: BiasedOps<'a, O>,
+    workspace: MutexGuard<'a, Workspace<O::Rows>>,
     pages: &'a mut [O::Page],
     spans: Vec<Span>,
     tokens: Vec<Token>,
     _awake: Option<bulkhead_kernels::AwakeGuard>,
 }
 
-/// The operations, with the biases and the kind of norm that the model has.
-struct Layers<'a, O> {
+/// The operations that are followed by a bias if the model has one.
+struct BiasedOps<'a, O> {
     ops: &'a O,
     model: &'a Architecture,
 }
 
 impl<O: Operations> Unfused<O> {
     pub(crate) fn new(operations: O, model: &Architecture, step_tokens: usize) -> Result<Self, Error> {
-        let workspace = Workspace::new(model.shape, step_tokens, |rows, width| operations.rows(rows, width))?;
+        let workspace =
+            Workspace::new(model.shape, step_tokens, |rows, width| operations.allocate_rows(rows, width))?;
         Ok(Self { workspace: Mutex::new(workspace), operations })
     }
 }
@@ -50,8 +51,8 @@ impl<O: Operations> Backend for Unfused<O> {
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [O::Page]) -> impl ForwardPass + 'a {
         UnfusedPass {
-            layers: Layers { ops: &self.operations, model },
-            w: self.workspace.lock(),
+            biased: BiasedOps { ops: &self.operations, model },
+            workspace: self.workspace.lock(),
             pages,
             spans: Vec::new(),
             tokens: Vec::new(),
@@ -61,84 +62,90 @@ impl<O: Operations> Backend for Unfused<O> {
 }
 
 impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
-    fn logits_rows(&self) -> usize {
-        LOGITS_ROWS
+    fn max_logits_rows(&self) -> usize {
+        MAX_LOGITS_ROWS
     }
 
-    fn lay_out(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
+    fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
         spans.clone_into(&mut self.spans);
         tokens.clone_into(&mut self.tokens);
-        let Positions::Rotary(rope) = &self.layers.model.positions else { return Ok(()) };
-        self.layers.ops.write(&rotations(rope, spans), 2 * rope.frequencies.len(), &mut self.w.rotations)
+        let Positions::Rotary(rope) = &self.biased.model.positions else { return Ok(()) };
+        self.biased.ops.write(
+            &rotations(rope, spans),
+            2 * rope.frequencies.len(),
+            &mut self.workspace.rotations,
+        )
     }
 
     fn embed(&mut self) -> Result<(), Error> {
-        let (Layers { ops, model }, w) = (&self.layers, &mut *self.w);
-        ops.embed(model.embedding, &self.tokens, &mut w.hidden)?;
+        let (BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
+        ops.embed(model.embedding, &self.tokens, &mut workspace.hidden)?;
         let Positions::Learned(table) = model.positions else { return Ok(()) };
-        ops.embed(table, &Vec::from_iter(positions(&self.spans)), &mut w.normed)?;
-        ops.add(&w.normed, &mut w.hidden)
+        ops.embed(table, &Vec::from_iter(positions(&self.spans)), &mut workspace.normed)?;
+        ops.add(&workspace.normed, &mut workspace.hidden)
     }
 
     fn norm(&mut self, norm: Norm) -> Result<(), Error> {
-        let w = &mut *self.w;
-        self.layers.norm(&w.hidden, norm, &mut w.normed)
+        let workspace = &mut *self.workspace;
+        self.biased.norm(&workspace.hidden, norm, &mut workspace.normed)
     }
 
     fn project(&mut self, linear: Linear) -> Result<(), Error> {
-        let w = &mut *self.w;
-        self.layers.linear(&w.normed, linear, &mut w.projected)
+        let workspace = &mut *self.workspace;
+        self.biased.linear(&workspace.normed, linear, &mut workspace.projected)
     }
 
     fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error> {
-        let (Layers { ops, model }, w) = (&self.layers, &mut *self.w);
+        let (BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
         if let Some(weights) = head_norms {
-            ops.norm_heads(model.normalization, weights, &mut w.projected)?;
+            ops.norm_heads(model.normalization, weights, &mut workspace.projected)?;
         }
         if let Positions::Rotary(_) = model.positions {
-            ops.rope(&w.rotations, &mut w.projected)?;
+            ops.rope(&workspace.rotations, &mut workspace.projected)?;
         }
-        ops.store(&w.projected, layer, &self.spans, self.pages)
+        ops.store(&workspace.projected, layer, &self.spans, self.pages)
     }
 
-    fn attend(&mut self, how: AttentionParams<'_>) -> Result<(), Error> {
-        let w = &mut *self.w;
-        self.layers.ops.attend(how, &w.projected, &self.spans, self.pages, &mut w.attended)
+    fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error> {
+        let workspace = &mut *self.workspace;
+        self.biased.ops.attend(params, &workspace.projected, &self.spans, self.pages, &mut workspace.attended)
     }
 
     fn add_attended(&mut self, linear: Linear) -> Result<(), Error> {
-        let w = &mut *self.w;
-        self.layers.add_linear(&w.attended, linear, &mut w.hidden)
+        let workspace = &mut *self.workspace;
+        self.biased.add_linear(&workspace.attended, linear, &mut workspace.hidden)
     }
 
     fn feed_forward(&mut self, Mlp { up, down }: Mlp) -> Result<(), Error> {
-        let (layers @ Layers { ops, model }, w) = (&self.layers, &mut *self.w);
-        layers.linear(&w.normed, up, &mut w.up)?;
-        ops.activate(model.activation, &w.up, model.shape.mlp_width, &mut w.activated)?;
-        layers.add_linear(&w.activated, down, &mut w.hidden)
+        let (biased @ BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
+        biased.linear(&workspace.normed, up, &mut workspace.up)?;
+        ops.activate(model.activation, &workspace.up, model.shape.mlp_width, &mut workspace.activated)?;
+        biased.add_linear(&workspace.activated, down, &mut workspace.hidden)
     }
 
-    fn save(&mut self) -> Result<(), Error> {
-        self.layers.ops.save(&self.w.hidden, &self.spans[0], self.pages)
+    fn save_hidden(&mut self) -> Result<(), Error> {
+        self.biased.ops.save_hidden(&self.workspace.hidden, &self.spans[0], self.pages)
     }
 
-    fn restore(&mut self) -> Result<(), Error> {
-        self.layers.ops.restore(&self.spans[0], self.pages, &mut self.w.hidden)
+    fn restore_hidden(&mut self) -> Result<(), Error> {
+        self.biased.ops.restore_hidden(&self.spans[0], self.pages, &mut self.workspace.hidden)
     }
 
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
-        let (layers @ Layers { ops, model }, w) = (&self.layers, &mut *self.w);
+        let (biased @ BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
         let hidden = match selected {
-            Some(rows) => ops.select(&w.hidden, rows, &mut w.selected).map(|()| &w.selected)?,
-            None => &w.hidden,
+            Some(rows) => {
+                ops.select(&workspace.hidden, rows, &mut workspace.selected).map(|()| &workspace.selected)?
+            }
+            None => &workspace.hidden,
         };
-        layers.norm(hidden, model.final_norm, &mut w.normed)?;
-        layers.linear(&w.normed, model.output, &mut w.logits)
+        biased.norm(hidden, model.final_norm, &mut workspace.normed)?;
+        biased.linear(&workspace.normed, model.output, &mut workspace.logits)
     }
 
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
-        let ops = self.layers.ops;
-        Ok(LogitsBatch::on_host(rows, ops.read(&self.w.logits)?, ops.pool()))
+        let ops = self.biased.ops;
+        Ok(LogitsBatch::on_host(rows, ops.read(&self.workspace.logits)?, ops.pool()))
     }
 
     fn finish(self) -> Result<(), Error> {
@@ -146,7 +153,7 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     }
 }
 
-impl<O: Operations> Layers<'_, O> {
+impl<O: Operations> BiasedOps<'_, O> {
     fn norm(&self, x: &O::Rows, norm: Norm, out: &mut O::Rows) -> Result<(), Error> {
         self.ops.norm(self.model.normalization, x, norm.weight, out)?;
         norm.bias.map_or(Ok(()), |bias| self.ops.add_bias(bias, out))

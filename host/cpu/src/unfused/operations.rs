@@ -15,8 +15,8 @@ pub(crate) trait Operations: Send + Sync + 'static {
     /// See [`Backend::Page`](bulkhead_model::backend::Backend::Page).
     type Page: Send;
 
-    /// Room for up to `rows` rows of up to `width` numbers.
-    fn rows(&self, rows: usize, width: usize) -> Result<Self::Rows, Error>;
+    /// Allocates room for up to `rows` rows of up to `width` numbers.
+    fn allocate_rows(&self, rows: usize, width: usize) -> Result<Self::Rows, Error>;
     fn allocate_page(&self, kind: PageKind) -> Result<Self::Page, Error>;
     /// The threads, if they are Bulkhead's own.
     fn pool(&self) -> Option<&ThreadPool> {
@@ -32,18 +32,24 @@ pub(crate) trait Operations: Send + Sync + 'static {
     fn add_bias(&self, bias: VectorId, sum: &mut Self::Rows) -> Result<(), Error>;
     fn norm(
         &self,
-        how: Normalization,
+        normalization: Normalization,
         x: &Self::Rows,
         weight: VectorId,
         out: &mut Self::Rows,
     ) -> Result<(), Error>;
     /// Normalizes each query head by the first half of `weights`, and each key head by the second.
-    fn norm_heads(&self, how: Normalization, weights: VectorId, qkv: &mut Self::Rows) -> Result<(), Error>;
-    /// `out = x wᵀ`.
-    fn linear(&self, x: &Self::Rows, w: MatrixId, out: &mut Self::Rows) -> Result<(), Error>;
-    /// `sum += x wᵀ`.
-    fn add_linear(&self, x: &Self::Rows, w: MatrixId, sum: &mut Self::Rows) -> Result<(), Error>;
-    /// `function` of each row's first `width` numbers, times the rest if there are more.
+    fn norm_heads(
+        &self,
+        normalization: Normalization,
+        weights: VectorId,
+        qkv: &mut Self::Rows,
+    ) -> Result<(), Error>;
+    /// `out = x matrixᵀ`.
+    fn linear(&self, x: &Self::Rows, matrix: MatrixId, out: &mut Self::Rows) -> Result<(), Error>;
+    /// `sum += x matrixᵀ`.
+    fn add_linear(&self, x: &Self::Rows, matrix: MatrixId, sum: &mut Self::Rows) -> Result<(), Error>;
+    /// Applies `function` to the first `width` numbers of each row. If a row is twice that wide, the results gate
+    /// its second half.
     fn activate(
         &self,
         function: Activation,
@@ -65,13 +71,14 @@ pub(crate) trait Operations: Send + Sync + 'static {
     /// Attends with the queries that each row starts with.
     fn attend(
         &self,
-        how: AttentionParams<'_>,
+        params: AttentionParams<'_>,
         x: &Self::Rows,
         spans: &[Span],
         pages: &[Self::Page],
         out: &mut Self::Rows,
     ) -> Result<(), Error>;
-    /// Keeps a span's hidden rows in its pages, exactly.
-    fn save(&self, hidden: &Self::Rows, span: &Span, pages: &mut [Self::Page]) -> Result<(), Error>;
-    fn restore(&self, span: &Span, pages: &[Self::Page], hidden: &mut Self::Rows) -> Result<(), Error>;
+    /// Copies a span's hidden states to the pages of its state slot, without rounding.
+    fn save_hidden(&self, hidden: &Self::Rows, span: &Span, pages: &mut [Self::Page]) -> Result<(), Error>;
+    fn restore_hidden(&self, span: &Span, pages: &[Self::Page], hidden: &mut Self::Rows)
+    -> Result<(), Error>;
 }

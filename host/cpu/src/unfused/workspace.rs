@@ -3,8 +3,8 @@
 use bulkhead_kernels::Mapping;
 use bulkhead_model::architecture::Shape;
 
-/// The rows of logits that exist at once.
-pub(super) const LOGITS_ROWS: usize = 32;
+/// The most rows of logits that the workspace holds.
+pub(super) const MAX_LOGITS_ROWS: usize = 32;
 
 pub(super) struct Workspace<Rows> {
     pub hidden: Rows,
@@ -32,13 +32,14 @@ impl<Rows> Workspace<Rows> {
             up: rows(tokens, 2 * model.mlp_width)?,
             activated: rows(tokens, model.mlp_width)?,
             rotations: rows(tokens, model.heads.dim)?,
-            selected: rows(tokens.min(LOGITS_ROWS), model.hidden_width)?,
-            logits: rows(tokens.min(LOGITS_ROWS), model.logits_len)?,
+            selected: rows(tokens.min(MAX_LOGITS_ROWS), model.hidden_width)?,
+            logits: rows(tokens.min(MAX_LOGITS_ROWS), model.logits_len)?,
         })
     }
 }
 
-/// The size of a workspace in `f32`. It is added up by the code that allocates one, so the two agree.
+/// The size of a workspace of `f32` rows. It is added up by the same code that allocates a workspace, so the two
+/// agree.
 pub(crate) fn workspace_bytes(model: Shape, step_tokens: usize) -> usize {
     let mut total_bytes = 0;
     let Ok(_) = Workspace::new(model, step_tokens, |rows, width| {

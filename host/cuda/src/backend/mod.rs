@@ -1,4 +1,5 @@
-//! The back end on a GPU. All its memory but the pages is allocated at load, so a pass allocates nothing.
+//! The decoder's back end on a GPU. All its memory except the pages is allocated at load, so the steps of a pass
+//! allocate nothing.
 
 mod logits;
 mod pass;
@@ -19,7 +20,7 @@ use crate::backend::plan::{MemoryPlan, Workspace};
 use crate::backend::weights::DeviceWeights;
 use crate::batch::DeviceBatch;
 use crate::driver::{Buffer, Graph};
-use crate::gpu::{Gpu, LOAD_BYTES, MAX_LOGITS, TrimOnDrop};
+use crate::gpu::{Gpu, LOAD_STAGING_BYTES, MAX_LOGITS, TrimOnDrop};
 
 /// Allows for the driver's record of one launch in a graph.
 const GRAPH_LAUNCH_BYTES: usize = 8 << 10;
@@ -30,7 +31,7 @@ const LAYER_LAUNCHES: usize = 16;
 pub(crate) struct CudaBackend {
     gpu: Arc<Gpu>,
     plan: MemoryPlan,
-    /// The decode step for each length of batch that has occurred, after padding.
+    /// The CUDA graph of a decode step, for each padded batch size that has occurred.
     graphs: Mutex<HashMap<usize, Graph>>,
     weights: DeviceWeights,
     workspace: Workspace<Buffer>,
@@ -39,13 +40,13 @@ pub(crate) struct CudaBackend {
 }
 
 impl CudaBackend {
-    /// The limits are far from any published model's sizes.
+    /// Whether the model is within the kernels' limits, which are far from any published model's sizes.
     pub(crate) fn can_run(model: &Architecture) -> bool {
         let mut widths = model.weights.matrices.iter().map(|fused| fused.columns);
         // The norm takes two numbers at a time.
         model.shape.hidden_width.is_multiple_of(2)
             && model.shape.logits_len <= MAX_LOGITS
-            && widths.all(|columns| columns * size_of::<f32>() <= LOAD_BYTES)
+            && widths.all(|columns| columns * size_of::<f32>() <= LOAD_STAGING_BYTES)
     }
 
     pub(crate) fn footprint(
@@ -83,7 +84,7 @@ impl CudaBackend {
         // This is made first and so dropped last, which gives back what a failed load had allocated.
         let _trim = TrimOnDrop(gpu.clone());
         let plan = MemoryPlan::new(model, reader.submatrices, options);
-        // It comes first, so that a load without room fails before it has read the weights.
+        // The workspace is allocated first, so that a load without room fails before it has read the weights.
         let workspace = plan.workspace(model, |len_bytes| gpu.zeros(len_bytes))?;
         let weights = DeviceWeights::load(&gpu, model, &plan, reader)?;
         Ok(Self { gpu, plan, graphs: Mutex::default(), weights, workspace, _trim })
@@ -93,7 +94,7 @@ impl CudaBackend {
 impl Backend for CudaBackend {
     type Page = Buffer;
 
-    /// It starts as zeros because attention multiplies unwritten values by zero, which must not give NaN.
+    /// A page starts as zeros, because attention multiplies unwritten values by zero, which must not give NaN.
     fn allocate_page(&self, kind: PageKind) -> Result<Buffer, Error> {
         Ok(self.gpu.zeros(self.plan.page_bytes(kind))?)
     }

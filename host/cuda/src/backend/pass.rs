@@ -19,7 +19,7 @@ use crate::batch::{DeviceBatch, Partials};
 use crate::driver::{Address, Buffer, Graph};
 use crate::gpu::Gpu;
 use crate::operand::Operand;
-use crate::product::{Output, Product};
+use crate::product::{Epilogue, ProductArgs};
 use crate::rows::{NormArgs, StoreArgs};
 use crate::staged::StreamGuard;
 
@@ -32,29 +32,29 @@ pub(super) struct CudaPass<'a> {
     pub weights: &'a DeviceWeights,
     pub workspace: &'a Workspace<Buffer>,
     pub pages: Vec<Address>,
-    /// What was last laid out.
+    /// The rows that the steps work on.
     pub batch: DeviceBatch,
     /// The width of the rows that were last projected.
     pub projected_width: usize,
 }
 
 impl ForwardPass for CudaPass<'_> {
-    fn logits_rows(&self) -> usize {
+    fn max_logits_rows(&self) -> usize {
         self.plan.logits_rows
     }
 
-    fn lay_out(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
-        self.send(spans, tokens, None)
+    fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
+        self.send_batch(spans, tokens, None)
     }
 
-    fn decode(
+    fn decode_step(
         &mut self,
         spans: &[Span],
         tokens: &[Token],
         steps: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let rows = self.plan.graph_rows(tokens.len());
-        self.send(spans, tokens, Some(rows))?;
+        self.send_batch(spans, tokens, Some(rows))?;
         let mut graphs = self.graphs.lock();
         let graph = match graphs.entry(rows) {
             Entry::Occupied(entry) => entry.into_mut(),
@@ -92,7 +92,7 @@ impl ForwardPass for CudaPass<'_> {
 
     fn project(&mut self, linear: Linear) -> Result<(), Error> {
         self.projected_width = self.model.weights.matrices[linear.matrix.0].rows();
-        let output = Output::Write(self.workspace.projected.address(), self.projected_width);
+        let output = Epilogue::Write(self.workspace.projected.address(), self.projected_width);
         self.multiply(linear, self.normed(), self.batch.len(), 1.0, output)
     }
 
@@ -103,19 +103,19 @@ impl ForwardPass for CudaPass<'_> {
             qkv: self.workspace.projected.address(),
             has_queries: self.projected_width == self.model.shape.heads.qkv_width(),
             head_norms: self.weights.vector(head_norms),
-            how: self.model.normalization,
+            normalization: self.model.normalization,
             rope: self.weights.rope(self.model),
         };
         Ok(self.gpu.rows.rope_and_store(&mut self.stream, &self.batch, store)?)
     }
 
-    fn attend(&mut self, how: AttentionParams<'_>) -> Result<(), Error> {
+    fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error> {
         let attend = AttentionArgs {
             layout: self.plan.layout,
-            layer: how.layer,
-            window: how.window,
-            scale: how.scale,
-            bias: how.bias.map(|bias| self.weights.relative_bias(bias)),
+            layer: params.layer,
+            window: params.window,
+            scale: params.scale,
+            bias: params.bias.map(|bias| self.weights.relative_bias(bias)),
             queries: self.workspace.projected.address(),
             query_stride: self.projected_width,
             output: self.attended(),
@@ -132,7 +132,13 @@ impl ForwardPass for CudaPass<'_> {
             (self.model.activation, self.plan.activation_scale, self.model.shape.mlp_width);
         let activated = self.operand(&self.workspace.activated, width);
         if self.weights.matrices[up.matrix.0].len() == 1 {
-            self.multiply(up, self.normed(), self.batch.len(), scale, Output::Activate(function, activated))?;
+            self.multiply(
+                up,
+                self.normed(),
+                self.batch.len(),
+                scale,
+                Epilogue::Activate(function, activated),
+            )?;
         } else {
             self.project(up)?;
             let input = (self.workspace.projected.address(), self.projected_width);
@@ -147,19 +153,19 @@ impl ForwardPass for CudaPass<'_> {
         self.multiply(down, activated, self.batch.len(), scale.recip(), self.add_to_hidden())
     }
 
-    fn save(&mut self) -> Result<(), Error> {
-        self.exchange(true)
+    fn save_hidden(&mut self) -> Result<(), Error> {
+        self.exchange_hidden(true)
     }
 
-    fn restore(&mut self) -> Result<(), Error> {
-        self.exchange(false)
+    fn restore_hidden(&mut self) -> Result<(), Error> {
+        self.exchange_hidden(false)
     }
 
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
         let rows = selected.map_or(self.batch.len(), <[u32]>::len);
         let selected = selected.map(|rows| self.stream.stage(rows)).transpose()?.unwrap_or_default();
         self.norm_rows(self.model.final_norm, rows, selected)?;
-        let output = Output::Write(self.workspace.logits.address(), self.model.shape.logits_len);
+        let output = Epilogue::Write(self.workspace.logits.address(), self.model.shape.logits_len);
         self.multiply(self.model.output, self.normed(), rows, 1.0, output)
     }
 
@@ -180,7 +186,12 @@ impl ForwardPass for CudaPass<'_> {
 }
 
 impl CudaPass<'_> {
-    fn send(&mut self, spans: &[Span], tokens: &[Token], padded_len: Option<usize>) -> Result<(), Error> {
+    fn send_batch(
+        &mut self,
+        spans: &[Span],
+        tokens: &[Token],
+        padded_len: Option<usize>,
+    ) -> Result<(), Error> {
         let (layout, partials) =
             (self.plan.layout, Partials::new(self.plan.layout, &self.workspace.partials));
         self.batch =
@@ -200,13 +211,13 @@ impl CudaPass<'_> {
         self.operand(&self.workspace.attended, self.model.shape.heads.queries * self.model.shape.heads.dim)
     }
 
-    fn add_to_hidden(&self) -> Output {
-        Output::Add(self.workspace.hidden.address(), self.model.shape.hidden_width)
+    fn add_to_hidden(&self) -> Epilogue {
+        Epilogue::Add(self.workspace.hidden.address(), self.model.shape.hidden_width)
     }
 
     fn norm_rows(&mut self, norm: Norm, rows: usize, selected: Address) -> Result<(), Error> {
         let norm = NormArgs {
-            how: self.model.normalization,
+            normalization: self.model.normalization,
             hidden: self.workspace.hidden.address(),
             width: self.model.shape.hidden_width,
             selected,
@@ -224,7 +235,7 @@ impl CudaPass<'_> {
         input: Operand,
         tokens: usize,
         scale: f32,
-        output: Output,
+        output: Epilogue,
     ) -> Result<(), Error> {
         let mut first = 0;
         for PackedSubmatrix { matrix, column_order } in &self.weights.matrices[linear.matrix.0] {
@@ -242,20 +253,20 @@ impl CudaPass<'_> {
             let bias =
                 linear.bias.map_or(Address::default(), |bias| self.weights.vector(bias).at::<f32>(first));
             let output = match output {
-                Output::Write(rows, stride) => Output::Write(rows.at::<f32>(first), stride),
-                Output::Add(rows, stride) => Output::Add(rows.at::<f32>(first), stride),
-                Output::Activate(..) => output,
+                Epilogue::Write(rows, stride) => Epilogue::Write(rows.at::<f32>(first), stride),
+                Epilogue::Add(rows, stride) => Epilogue::Add(rows.at::<f32>(first), stride),
+                Epilogue::Activate(..) => output,
             };
             self.gpu.matrices.multiply(
                 &mut self.stream,
-                Product { matrix, input: submatrix_input, tokens, bias, scale, output },
+                ProductArgs { matrix, input: submatrix_input, tokens, bias, scale, output },
             )?;
             first += shape.rows;
         }
         Ok(())
     }
 
-    fn exchange(&mut self, saves: bool) -> Result<(), Error> {
+    fn exchange_hidden(&mut self, saves: bool) -> Result<(), Error> {
         let hidden = (self.workspace.hidden.address(), self.model.shape.hidden_width);
         Ok(self.gpu.rows.exchange(
             &mut self.stream,

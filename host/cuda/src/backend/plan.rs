@@ -9,10 +9,10 @@ use bulkhead_model::{DType, LoadOptions};
 use crate::batch::{PageLayout, Partials};
 use crate::matrix::{MatrixShape, input_dtype};
 use crate::operand::Operand;
-use crate::sampling::Sampler;
+use crate::sampling::SamplingKernel;
 
-/// A row of logits takes 12 bytes a token with its scratch memory. A step with more rows than this is
-/// so long that a second tile and the lack of a graph cost it little.
+/// Bounds the workspace, in which a row of logits and its scratch memory take 12 bytes for each token of the
+/// vocabulary. A step with more rows is so long that a second round of logits and the lack of a graph add little.
 const MAX_LOGITS_ROWS: usize = 256;
 
 /// Decode steps are padded to a power of two up to this, and then to multiples of it.
@@ -29,7 +29,7 @@ pub(super) struct MemoryPlan {
     pub layout: PageLayout,
     model_shape: Shape,
     pub logits_rows: usize,
-    /// Those of each matrix's submatrices.
+    /// The shapes of each matrix's submatrices.
     pub shapes: Vec<Vec<MatrixShape>>,
     step_tokens: usize,
     projected_width: usize,
@@ -40,7 +40,7 @@ pub(super) struct MemoryPlan {
 pub(super) struct Workspace<Memory> {
     pub hidden: Memory,
     pub normed: Memory,
-    /// It also takes the output of an `up` matrix that is in several submatrices.
+    /// Queries, keys and values. It also takes the output of an `up` matrix that has several submatrices.
     pub projected: Memory,
     pub attended: Memory,
     pub activated: Memory,
@@ -54,7 +54,7 @@ pub(super) struct Workspace<Memory> {
 impl MemoryPlan {
     pub(super) fn new(model: &Architecture, submatrices: &[Vec<Submatrix>], options: LoadOptions) -> Self {
         // One norm feeds all the submatrices of a matrix, so a model has one type of input. Quantized weights need
-        // f16, and beside them the few matrices that are in floats are held in f16 too.
+        // f16 inputs, so a quantized model holds its few float matrices in f16 too.
         let mut dtypes = submatrices.iter().flatten().map(|submatrix| input_dtype(submatrix.encoding));
         let first = dtypes.next().unwrap_or(DType::F16);
         let dtype = if dtypes.all(|dtype| dtype == first) { first } else { DType::F16 };
@@ -75,7 +75,7 @@ impl MemoryPlan {
         for layer in model.all_layers() {
             let FeedForward::Dense(mlp) = layer.feed_forward;
             match &mut shapes[mlp.up.matrix.0][..] {
-                [whole] => whole.is_gated = whole.rows > model.shape.mlp_width,
+                [only] => only.is_gated = only.rows > model.shape.mlp_width,
                 submatrices => {
                     projected_width =
                         projected_width.max(submatrices.iter().map(|submatrix| submatrix.rows).sum())
@@ -102,7 +102,7 @@ impl MemoryPlan {
         self.layout.page_bytes(self.model_shape.layers) + kind.hidden_state_bytes(self.model_shape)
     }
 
-    /// `allocate` takes a length in bytes.
+    /// Calls `allocate` with the length in bytes of each buffer. Sizing and loading share this, so the two agree.
     pub(super) fn workspace<Memory, E>(
         &self,
         model: &Architecture,
@@ -119,11 +119,11 @@ impl MemoryPlan {
             reordered: allocate(operand_bytes(self.act_order_width))?,
             partials: allocate(Partials::len_bytes(self.layout, self.logits_rows, shape.context_tokens))?,
             logits: allocate(self.logits_rows * shape.logits_len * size_of::<f32>())?,
-            sampling: allocate(self.logits_rows * Sampler::scratch_bytes(shape.logits_len))?,
+            sampling: allocate(self.logits_rows * SamplingKernel::scratch_bytes(shape.logits_len))?,
         })
     }
 
-    /// The rows of the graph that runs a decode step of so many sequences.
+    /// The padded size of a decode step with this many sequences.
     pub(super) fn graph_rows(&self, sequences: usize) -> usize {
         sequences.next_power_of_two().min(sequences.next_multiple_of(GRAPH_STEP_ROWS)).min(self.logits_rows)
     }

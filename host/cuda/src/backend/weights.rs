@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::attention::DeviceBias;
 use crate::backend::plan::MemoryPlan;
 use crate::driver::{Address, Buffer};
-use crate::gpu::{Gpu, LOAD_BYTES};
+use crate::gpu::{Gpu, LOAD_STAGING_BYTES};
 use crate::matrix::Matrix;
 use crate::rows::DeviceRope;
 
@@ -76,7 +76,7 @@ impl DeviceWeights {
         weights.fill_matrices(gpu, reader).map(|()| weights)
     }
 
-    /// It is null for `None`.
+    /// The address of a vector, or null for `None`.
     pub(super) fn vector(&self, id: impl Into<Option<VectorId>>) -> Address {
         id.into().map_or(Address::default(), |id| self.vectors[id.0].address())
     }
@@ -100,8 +100,10 @@ impl DeviceWeights {
     fn fill_matrices(&self, gpu: &Gpu, reader: &Reader<'_>) -> Result<(), Error> {
         let submatrices = reader.submatrices.iter().flatten().zip(self.matrices.iter().flatten());
         let jobs = Mutex::new(submatrices.flat_map(|(submatrix, packed)| {
-            let (rows, job_rows) =
-                (submatrix.fused.rows(), LOAD_BYTES / submatrix.encoding.row_bytes(submatrix.fused.columns));
+            let (rows, job_rows) = (
+                submatrix.fused.rows(),
+                LOAD_STAGING_BYTES / submatrix.encoding.row_bytes(submatrix.fused.columns),
+            );
             (0..rows)
                 .step_by(job_rows)
                 .map(move |first| (submatrix, &packed.matrix, first..rows.min(first + job_rows)))

@@ -3,7 +3,7 @@
 use bulkhead_kernels::{AttentionWindow, DType, Heads, Normalization, PAGE_TOKENS, Span};
 use half::f16;
 
-use super::trial::{Fault, Trial, compare};
+use super::context::{CheckContext, CheckFailure, compare};
 use crate::attention::{AttentionArgs, AttentionKernels};
 use crate::batch::{DeviceBatch, PageLayout, Partials};
 use crate::driver::Address;
@@ -12,7 +12,10 @@ use crate::rows::{DeviceRope, RowKernels, StoreArgs};
 
 /// Each variant gets heads of its own size. A prompt's queries fill more than a warp and cross from one
 /// segment into the next, and a decoding sequence is split.
-pub(super) fn check(trial: &mut Trial<'_>, attention: &AttentionKernels) -> Result<(), Fault> {
+pub(super) fn check(
+    context: &mut CheckContext<'_>,
+    attention: &AttentionKernels,
+) -> Result<(), CheckFailure> {
     const PAGES: usize = 5;
     const TOKENS: usize = 7;
     let spans = [
@@ -24,19 +27,19 @@ pub(super) fn check(trial: &mut Trial<'_>, attention: &AttentionKernels) -> Resu
         let (layout, width) = (PageLayout::new(heads), heads.queries * heads.dim);
         let mut pages = Vec::new();
         for _ in 0..PAGES {
-            let numbers = trial.numbers(layout.page_bytes(1) / size_of::<f16>());
+            let numbers = context.numbers(layout.page_bytes(1) / size_of::<f16>());
             let bits: Vec<_> = numbers.into_iter().map(|number| f16::from_f32(number).to_bits()).collect();
-            pages.push(trial.array(&bits)?.address());
+            pages.push(context.array(&bits)?.address());
         }
-        let (queries, scale) = (trial.numbers(TOKENS * width), (heads.dim as f32).sqrt().recip());
-        let queries = trial.array(&queries)?.address();
+        let (queries, scale) = (context.numbers(TOKENS * width), (heads.dim as f32).sqrt().recip());
+        let queries = context.array(&queries)?.address();
         let partials =
-            Partials::new(layout, &*trial.zeros(Partials::len_bytes(layout, 1, PAGES * PAGE_TOKENS))?);
+            Partials::new(layout, &*context.zeros(Partials::len_bytes(layout, 1, PAGES * PAGE_TOKENS))?);
 
         let mut run = |kernel: fn(&AttentionKernels, &mut _, &DeviceBatch, AttentionArgs) -> _| {
-            let results = trial.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
+            let results = context.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
             let batch =
-                DeviceBatch::send(trial.stream, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
+                DeviceBatch::send(context.stream, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
             let output = Operand::new(results.address(), DType::F32, width);
             let window = AttentionWindow::Causal(100);
             let attend = AttentionArgs {
@@ -49,43 +52,47 @@ pub(super) fn check(trial: &mut Trial<'_>, attention: &AttentionKernels) -> Resu
                 query_stride: width,
                 output,
             };
-            kernel(attention, trial.stream, &batch, attend)?;
-            trial.read(&results)
+            kernel(attention, context.stream, &batch, attend)?;
+            context.read(&results)
         };
-        compare(
-            variant.name,
-            &run(AttentionKernels::attend)?,
-            &run(AttentionKernels::attend_plainly)?,
-            3e-3,
-        )?;
+        compare(variant.name, &run(AttentionKernels::attend)?, &run(AttentionKernels::attend_plain)?, 3e-3)?;
     }
     Ok(())
 }
 
 /// One token, far enough into its sequence for the angles to need reducing.
-pub(super) fn check_store(trial: &mut Trial<'_>, rows: &RowKernels) -> Result<(), Fault> {
+pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> Result<(), CheckFailure> {
     const DIM: usize = 128;
     const POSITION: usize = 30_005;
     let layout = PageLayout::new(Heads { queries: 1, kv: 1, dim: DIM, wide_keys: false });
     let frequencies: Vec<_> = (0..DIM / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / DIM as f32)).collect();
-    let mut expected = trial.numbers(3 * DIM);
-    let (qkv, page) = (trial.array(&expected)?, trial.zeros(layout.page_bytes(1))?);
+    let mut expected = context.numbers(3 * DIM);
+    let (qkv, page) = (context.array(&expected)?, context.zeros(layout.page_bytes(1))?);
     let rope =
-        DeviceRope { frequencies: trial.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
+        DeviceRope { frequencies: context.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
 
     let span =
         Span { position: POSITION, rows: 1, encoder_tokens: 0, table: vec![0; POSITION / PAGE_TOKENS + 1] };
     let batch = DeviceBatch::send(
-        trial.stream,
+        context.stream,
         layout,
         Partials::default(),
         (&[span], &[0]),
         &[page.address()],
         None,
     )?;
-    let (head_norms, how) = (Address::default(), Normalization { subtracts_mean: false, epsilon: 0.0 });
-    let store = StoreArgs { layout, layer: 0, qkv: qkv.address(), has_queries: true, head_norms, how, rope };
-    rows.rope_and_store(trial.stream, &batch, store)?;
+    let (head_norms, normalization) =
+        (Address::default(), Normalization { subtracts_mean: false, epsilon: 0.0 });
+    let store = StoreArgs {
+        layout,
+        layer: 0,
+        qkv: qkv.address(),
+        has_queries: true,
+        head_norms,
+        normalization,
+        rope,
+    };
+    rows.rope_and_store(context.stream, &batch, store)?;
 
     for head in expected.chunks_mut(DIM).take(2) {
         for (pair, frequency) in frequencies.iter().enumerate() {
@@ -94,8 +101,8 @@ pub(super) fn check_store(trial: &mut Trial<'_>, rows: &RowKernels) -> Result<()
             (head[pair], head[pair + DIM / 2]) = (a * cosine - b * sine, a * sine + b * cosine);
         }
     }
-    let mut ours: Vec<f32> = trial.read(&qkv)?[..DIM].to_vec();
-    for plane in trial.read::<u16>(&page)?.chunks(PAGE_TOKENS * DIM) {
+    let mut ours: Vec<f32> = context.read(&qkv)?[..DIM].to_vec();
+    for plane in context.read::<u16>(&page)?.chunks(PAGE_TOKENS * DIM) {
         ours.extend(
             plane[POSITION % PAGE_TOKENS * DIM..][..DIM].iter().map(|&bits| f16::from_bits(bits).to_f32()),
         );

@@ -3,21 +3,21 @@
 //! It guards against a driver or a GPU on which the kernels have never run.
 
 mod attention;
+mod context;
 mod product;
 mod sampling;
-mod trial;
 
 use std::fmt;
 use std::sync::Arc;
 
-use trial::{Fault, Trial};
+use context::{CheckContext, CheckFailure};
 
 use crate::attention::AttentionKernels;
-use crate::driver::Pool;
+use crate::driver::MemoryPool;
 use crate::error::Error;
 use crate::product::MatrixKernels;
 use crate::rows::RowKernels;
-use crate::sampling::Sampler;
+use crate::sampling::SamplingKernel;
 use crate::staged::StagedStream;
 
 /// Names kernels to do without, with commas between them.
@@ -41,9 +41,9 @@ pub enum Kernel {
 /// How a family of kernels did.
 #[derive(Clone, Debug)]
 pub struct KernelCheck {
-    /// Which.
+    /// The family.
     pub kernel: Kernel,
-    /// Why it is not used, if it is not.
+    /// Why the family is not used, or `None` if it passed.
     pub fault: Option<String>,
 }
 
@@ -60,22 +60,28 @@ impl fmt::Display for Kernel {
 
 /// Checks every family, and removes the fast kernels of those that fail.
 pub(crate) fn run(
-    pool: &Arc<Pool>,
+    pool: &Arc<MemoryPool>,
     stream: &mut StagedStream,
-    (matrices, attention, rows, sampler): (&mut MatrixKernels, &mut AttentionKernels, &RowKernels, &Sampler),
+    (matrices, attention, rows, sampler): (
+        &mut MatrixKernels,
+        &mut AttentionKernels,
+        &RowKernels,
+        &SamplingKernel,
+    ),
 ) -> Result<Vec<KernelCheck>, Error> {
-    let (skipped, mut trial, mut checks) = (skipped_kernels()?, Trial::new(pool, stream), Vec::new());
+    let (skipped, mut context, mut checks) =
+        (skipped_kernels()?, CheckContext::new(pool, stream), Vec::new());
     for kernel in Kernel::ALL {
         let is_quantized = kernel == Kernel::Quantized;
         let result = match kernel {
-            Kernel::Store => attention::check_store(&mut trial, rows),
-            _ if skipped.contains(&kernel) => Err(Fault(format!("{SKIP_VARIABLE} names it"))),
-            Kernel::Attention => attention::check(&mut trial, attention),
-            Kernel::Product | Kernel::Quantized => product::check(&mut trial, matrices, rows, is_quantized),
-            Kernel::Sampling => sampling::check(&mut trial, sampler),
+            Kernel::Store => attention::check_store(&mut context, rows),
+            _ if skipped.contains(&kernel) => Err(CheckFailure(format!("{SKIP_VARIABLE} names it"))),
+            Kernel::Attention => attention::check(&mut context, attention),
+            Kernel::Product | Kernel::Quantized => product::check(&mut context, matrices, rows, is_quantized),
+            Kernel::Sampling => sampling::check(&mut context, sampler),
         };
         // After a bad address, CUDA fails everything until the process ends.
-        trial.end().map_err(|cause| {
+        context.end().map_err(|cause| {
             let remedy = if kernel == Kernel::Store {
                 String::new()
             } else {
@@ -83,7 +89,7 @@ pub(crate) fn run(
             };
             Error::Unsupported(format!("the GPU stopped in the {kernel} kernel ({cause}){remedy}"))
         })?;
-        let fault = result.err().map(|Fault(fault)| fault);
+        let fault = result.err().map(|CheckFailure(fault)| fault);
         match (kernel, &fault) {
             (_, None) | (Kernel::Sampling, _) => {}
             (Kernel::Store, Some(fault)) => {

@@ -4,12 +4,12 @@ use bulkhead_kernels::{Activation, DType, Encoding, GROUP_COLUMNS, Group, Normal
 use bytemuck::cast_slice;
 use rand::Rng;
 
-use crate::check::trial::{Fault, Trial, compare};
+use crate::check::context::{CheckContext, CheckFailure, compare};
 use crate::driver::Address;
 use crate::error::Error;
 use crate::matrix::{Matrix, MatrixShape, input_dtype};
 use crate::operand::Operand;
-use crate::product::{MODULES, MatrixKernels, Output, Product};
+use crate::product::{Epilogue, MODULES, MatrixKernels, ProductArgs};
 use crate::rows::{NormArgs, RowKernels};
 
 /// The sizes of a product. No count fills a whole number of panels.
@@ -35,45 +35,45 @@ pub(super) fn is_quantized(encoding: Encoding) -> bool {
 }
 
 pub(super) fn check(
-    trial: &mut Trial<'_>,
+    context: &mut CheckContext<'_>,
     matrices: &MatrixKernels,
     rows: &RowKernels,
     quantized: bool,
-) -> Result<(), Fault> {
+) -> Result<(), CheckFailure> {
     let encodings = MODULES.into_iter().map(|(encoding, _)| encoding);
     for encoding in encodings.filter(|&encoding| is_quantized(encoding) == quantized) {
-        CASES.into_iter().try_for_each(|case| check_case(trial, matrices, rows, encoding, case))?;
+        CASES.into_iter().try_for_each(|case| check_case(context, matrices, rows, encoding, case))?;
     }
     Ok(())
 }
 
 fn check_case(
-    trial: &mut Trial<'_>,
+    context: &mut CheckContext<'_>,
     matrices: &MatrixKernels,
     rows: &RowKernels,
     encoding: Encoding,
     case: Case,
-) -> Result<(), Fault> {
+) -> Result<(), CheckFailure> {
     let shape = MatrixShape { encoding, rows: case.rows, columns: case.columns, is_gated: case.is_gated };
-    let matrix = random_matrix(trial, matrices, shape)?;
-    let input = random_input(trial, rows, input_dtype(shape.encoding), case)?;
-    let bias = trial.numbers(shape.rows);
-    let bias = trial.array(&bias)?.address();
+    let matrix = random_matrix(context, matrices, shape)?;
+    let input = random_input(context, rows, input_dtype(shape.encoding), case)?;
+    let bias = context.numbers(shape.rows);
+    let bias = context.array(&bias)?.address();
 
     let functions = &matrices.by_encoding[&encoding];
     let mut run = |tiled: Option<&_>| {
-        let results = trial.zeros(Operand::len_bytes(DType::F32, case.tokens, shape.outputs()))?;
+        let results = context.zeros(Operand::len_bytes(DType::F32, case.tokens, shape.outputs()))?;
         let output = if shape.is_gated {
-            Output::Activate(Activation::Silu, Operand::new(results.address(), DType::F32, shape.outputs()))
+            Epilogue::Activate(Activation::Silu, Operand::new(results.address(), DType::F32, shape.outputs()))
         } else {
-            Output::Add(results.address(), shape.outputs())
+            Epilogue::Add(results.address(), shape.outputs())
         };
-        let product = Product { matrix: &matrix, input, tokens: case.tokens, bias, scale: 1.0, output };
+        let product = ProductArgs { matrix: &matrix, input, tokens: case.tokens, bias, scale: 1.0, output };
         match tiled {
-            Some(&(tile, ref function)) => product.launch_tiled(trial.stream, tile, function)?,
-            None => product.launch_plain(trial.stream, &functions.plain)?,
+            Some(&(tile, ref function)) => product.launch_tiled(context.stream, tile, function)?,
+            None => product.launch_plain(context.stream, &functions.plain)?,
         }
-        trial.read::<f32>(&results)
+        context.read::<f32>(&results)
     };
 
     let Some((first, others)) = functions.tiled.split_first() else { return Ok(()) };
@@ -84,46 +84,54 @@ fn check_case(
     }
     for other in others {
         if run(Some(other))? != results {
-            return Err(Fault(format!("{:?} and {:?} disagree in {encoding:?}", first.0, other.0)));
+            return Err(CheckFailure(format!("{:?} and {:?} disagree in {encoding:?}", first.0, other.0)));
         }
     }
     Ok(())
 }
 
 fn random_matrix(
-    trial: &mut Trial<'_>,
+    context: &mut CheckContext<'_>,
     matrices: &MatrixKernels,
     shape: MatrixShape,
 ) -> Result<Matrix, Error> {
     let (source, bytes) = if is_quantized(shape.encoding) {
         // Packing keeps only as many bits of a code as the encoding has.
-        let random = &mut trial.random;
+        let random = &mut context.random;
         let group = |_| Group::new(random.random(), [(); 2].map(|()| random.random_range(-0.1..0.1)));
         let groups: Vec<_> = (0..shape.rows * shape.columns / GROUP_COLUMNS).map(group).collect();
         (shape.encoding, cast_slice(&groups).to_vec())
     } else {
-        (Encoding::Float(DType::F32), cast_slice(&trial.numbers(shape.rows * shape.columns)).to_vec())
+        (Encoding::Float(DType::F32), cast_slice(&context.numbers(shape.rows * shape.columns)).to_vec())
     };
-    let matrix = Matrix { shape, buffer: trial.pool.zeros(shape.len_bytes())? };
-    matrices.pack(trial.stream, &matrix, 0..shape.rows, source, |pinned: &mut [u8]| {
+    let matrix = Matrix { shape, buffer: context.pool.zeros(shape.len_bytes())? };
+    matrices.pack(context.stream, &matrix, 0..shape.rows, source, |pinned: &mut [u8]| {
         pinned.copy_from_slice(&bytes);
         Ok::<_, Error>(())
     })?;
-    trial.stream.wait().map(|()| matrix)
+    context.stream.wait().map(|()| matrix)
 }
 
 fn random_input(
-    trial: &mut Trial<'_>,
+    context: &mut CheckContext<'_>,
     rows: &RowKernels,
     dtype: DType,
     case: Case,
 ) -> Result<Operand, Error> {
     let Case { tokens, columns, .. } = case;
-    let numbers = trial.numbers(tokens * columns);
-    let hidden = trial.array(&numbers)?.address();
+    let numbers = context.numbers(tokens * columns);
+    let hidden = context.array(&numbers)?.address();
     let output =
-        Operand::new(trial.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
-    let (how, null) = (Normalization { subtracts_mean: false, epsilon: 1e-5 }, Address::default());
-    let norm = NormArgs { how, hidden, width: columns, selected: null, weight: hidden, bias: null, output };
-    rows.norm(trial.stream, tokens, norm).map(|()| output)
+        Operand::new(context.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
+    let (normalization, null) = (Normalization { subtracts_mean: false, epsilon: 1e-5 }, Address::default());
+    let norm = NormArgs {
+        normalization,
+        hidden,
+        width: columns,
+        selected: null,
+        weight: hidden,
+        bias: null,
+        output,
+    };
+    rows.norm(context.stream, tokens, norm).map(|()| output)
 }

@@ -3,15 +3,15 @@
 use bulkhead_kernels::{Isa, LogitEdit, SamplingParams};
 use rand::Rng;
 
-use super::trial::{Fault, Trial};
-use crate::sampling::{SampleArgs, Sampler, TokenSource};
+use super::context::{CheckContext, CheckFailure};
+use crate::sampling::{SampleArgs, SamplingKernel, TokenSource};
 
 /// The vocabulary of Llama 2.
 const LEN: usize = 32_000;
 
-pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Fault> {
-    let logits: Vec<_> = trial.numbers(LEN).into_iter().map(|number| 8.0 * number).collect();
-    let mask: Vec<u32> = (0..LEN / 32).map(|_| trial.random.random()).collect();
+pub(super) fn check(context: &mut CheckContext<'_>, sampler: &SamplingKernel) -> Result<(), CheckFailure> {
+    let logits: Vec<_> = context.numbers(LEN).into_iter().map(|number| 8.0 * number).collect();
+    let mask: Vec<u32> = (0..LEN / 32).map(|_| context.random.random()).collect();
     let mut edit = LogitEdit::new(7);
     edit.bias = 12.0;
     edit.mark_repeated();
@@ -24,7 +24,7 @@ pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Faul
         top_p: 1.0,
         min_p: 0.0,
         typical_p: 1.0,
-        random: trial.random.random(),
+        random: context.random.random(),
     };
     let draws = [
         SamplingParams { temperature: 0.8, top_k: 50, top_p: 0.9, mask: Some(&mask), ..greedy.clone() },
@@ -33,17 +33,17 @@ pub(super) fn check(trial: &mut Trial<'_>, sampler: &Sampler) -> Result<(), Faul
     ];
 
     let (row, scratch) =
-        (trial.array(&logits)?.address(), trial.zeros(draws.len() * Sampler::scratch_bytes(LEN))?);
+        (context.array(&logits)?.address(), context.zeros(draws.len() * SamplingKernel::scratch_bytes(LEN))?);
     let requests = draws.clone().map(|draw| SampleArgs {
         logits: row,
         len: LEN,
         choice: TokenSource::Draw(draw),
         alternatives: None,
     });
-    for (outcome, draw) in sampler.sample(trial.stream, &scratch, &requests)?.into_iter().zip(draws) {
+    for (outcome, draw) in sampler.sample(context.stream, &scratch, &requests)?.into_iter().zip(draws) {
         let expected = Isa::PORTABLE.sample(&logits, draw);
         if outcome.token != expected {
-            return Err(Fault(format!("it draws {:?} where {expected:?} is right", outcome.token)));
+            return Err(CheckFailure(format!("it draws {:?} where {expected:?} is right", outcome.token)));
         }
     }
     Ok(())

@@ -18,25 +18,25 @@ use crate::error::Error;
 const GRANULE_BYTES: usize = 512;
 
 /// The device memory of this process. What is freed stays in the pool until it is trimmed.
-pub(crate) struct Pool {
+pub(crate) struct MemoryPool {
     raw: sys::CUmemoryPool,
     /// It only allocates, zeroes and frees, so waiting for it never waits for a pass.
     stream: Stream,
 }
 
 // SAFETY: The driver API is thread-safe.
-unsafe impl Send for Pool {}
+unsafe impl Send for MemoryPool {}
 // SAFETY: As above.
-unsafe impl Sync for Pool {}
+unsafe impl Sync for MemoryPool {}
 
 /// Memory on a device. It must not be dropped while a stream still has work that uses it.
 pub struct Buffer {
     address: Address,
     len_bytes: usize,
-    pool: Arc<Pool>,
+    pool: Arc<MemoryPool>,
 }
 
-impl Pool {
+impl MemoryPool {
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>, Error> {
         let properties = sys::CUmemPoolProps {
             allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -101,7 +101,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for MemoryPool {
     fn drop(&mut self) {
         // SAFETY: Every buffer holds an `Arc` of the pool, so none is left.
         _ = self.synchronize().and_then(|()| unsafe { call!(cuMemPoolDestroy(self.raw)) });

@@ -15,7 +15,7 @@ mod stream;
 pub use address::Address;
 pub(crate) use context::{Context, device_count};
 pub use memory::Buffer;
-pub(crate) use memory::{Pinned, Pool};
+pub(crate) use memory::{MemoryPool, Pinned};
 pub(crate) use module::{Function, Module};
 pub use stream::Graph;
 pub(crate) use stream::{Priority, Stream};

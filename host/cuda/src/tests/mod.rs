@@ -21,7 +21,7 @@ static GPU: LazyLock<Gpu> = LazyLock::new(|| {
 
 #[test]
 fn an_array_may_be_longer_than_the_pinned_buffer() {
-    let numbers = Vec::from_iter(0..crate::gpu::LOAD_BYTES as u32 / 2 + 9);
+    let numbers = Vec::from_iter(0..crate::gpu::LOAD_STAGING_BYTES as u32 / 2 + 9);
     let buffer = GPU.array(&numbers).unwrap();
     assert!(GPU.urgent_stream().download::<u32>(buffer.address(), numbers.len()).unwrap() == numbers);
 }

@@ -7,7 +7,7 @@ use super::GPU;
 use crate::error::Error;
 use crate::matrix::{MatrixShape, input_dtype};
 use crate::operand::{Operand, PANEL_TOKENS, SLICE_BYTES, slices};
-use crate::product::{MODULES, Output, Product};
+use crate::product::{Epilogue, MODULES, ProductArgs};
 
 /// Each is a little more than the largest tile has, so every warp works and every edge is ragged.
 const ROWS: usize = 262;
@@ -78,10 +78,16 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
         let results = tiled.iter().map(|(tile, function)| {
             let results = GPU.zeros(Operand::len_bytes(DType::F32, TOKENS, outputs)).unwrap();
             let output =
-                Output::Activate(Activation::Silu, Operand::new(results.address(), DType::F32, outputs));
+                Epilogue::Activate(Activation::Silu, Operand::new(results.address(), DType::F32, outputs));
             let input = Operand::new(operand.address(), dtype, COLUMNS);
-            let product =
-                Product { matrix: &matrix, input, tokens: TOKENS, bias: bias.address(), scale: 0.5, output };
+            let product = ProductArgs {
+                matrix: &matrix,
+                input,
+                tokens: TOKENS,
+                bias: bias.address(),
+                scale: 0.5,
+                output,
+            };
             let mut stream = GPU.pass_stream();
             product.launch_tiled(&mut stream, *tile, function).unwrap();
             stream.download::<f32>(results.address(), results.len_bytes() / size_of::<f32>()).unwrap()

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::GPU;
-use crate::sampling::{SampleArgs, Sampler, TokenSource};
+use crate::sampling::{SampleArgs, SamplingKernel, TokenSource};
 
 fn finite() -> impl Strategy<Value = f32> {
     prop_oneof![POSITIVE | NEGATIVE | NORMAL | SUBNORMAL | ZERO, Just(f32::MAX), Just(f32::MIN), Just(0.0)]
@@ -14,7 +14,7 @@ fn finite() -> impl Strategy<Value = f32> {
 #[test]
 fn requests_that_do_not_fit_together_take_turns() {
     let (row, scratch) =
-        (GPU.array(&[0.0f32; 50]).unwrap(), GPU.zeros(2 * Sampler::scratch_bytes(50)).unwrap());
+        (GPU.array(&[0.0f32; 50]).unwrap(), GPU.zeros(2 * SamplingKernel::scratch_bytes(50)).unwrap());
     let request = |token| SampleArgs {
         logits: row.address(),
         len: 50,

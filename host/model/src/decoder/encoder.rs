@@ -38,7 +38,7 @@ pub(super) fn encode(
         let position = *rows_done % encoder_tokens;
         let rows = (encoder_tokens - position).min(end - *rows_done).min(step_tokens);
         let span = Span { position, rows, encoder_tokens, table: slot.pages.clone().collect() };
-        pass.lay_out(&[span], &slot.encoder_input[position..][..rows])?;
+        pass.set_batch(&[span], &slot.encoder_input[position..][..rows])?;
         sweep(pass, model, encoder, *rows_done / encoder_tokens)?;
         *rows_done += rows;
     }
@@ -53,9 +53,9 @@ fn sweep(
 ) -> Result<(), Error> {
     if sweep == 0 {
         pass.embed()?;
-        pass.save()?;
+        pass.save_hidden()?;
     } else {
-        pass.restore()?;
+        pass.restore_hidden()?;
     }
 
     let Some(layer) = encoder.layers.get(sweep / 2) else {
@@ -77,5 +77,5 @@ fn sweep(
     let (window, bias) = (AttentionWindow::EncoderInput, Some(&encoder.bias));
     pass.attend(AttentionParams { layer: BORROWED_LAYER, window, scale: attention.score_scale, bias })?;
     finish_layer(pass, model, layer, BORROWED_LAYER, attention.output)?;
-    pass.save()
+    pass.save_hidden()
 }

@@ -9,24 +9,26 @@ use crate::error::Error;
 use crate::model::OnLogits;
 use crate::weights::Linear;
 
-pub(super) fn decode(
+pub(super) fn run_decoder(
     pass: &mut impl ForwardPass,
     model: &Architecture,
     batch: &Batch<'_>,
     on_logits: OnLogits<'_>,
 ) -> Result<(), Error> {
-    let tile_rows = pass.logits_rows();
-    if batch.only_decodes() && batch.outputs.len() <= tile_rows {
-        pass.decode(&batch.spans, &batch.tokens, |pass| {
+    let max_rows = pass.max_logits_rows();
+    // A step that only decodes is always the same launches, which a GPU can record once and replay.
+    if batch.only_decodes() && batch.outputs.len() <= max_rows {
+        pass.decode_step(&batch.spans, &batch.tokens, |pass| {
             run_layers(pass, model)?;
             pass.compute_logits(None)
         })?;
         return on_logits(&mut pass.logits(&batch.outputs)?);
     }
 
-    pass.lay_out(&batch.spans, &batch.tokens)?;
+    pass.set_batch(&batch.spans, &batch.tokens)?;
     run_layers(pass, model)?;
-    for (outputs, rows) in batch.outputs.chunks(tile_rows).zip(batch.output_rows.chunks(tile_rows)) {
+    // The workspace holds only so many rows of logits, so more rows are computed and sampled in turns.
+    for (outputs, rows) in batch.outputs.chunks(max_rows).zip(batch.output_rows.chunks(max_rows)) {
         pass.compute_logits(Some(rows))?;
         on_logits(&mut pass.logits(outputs)?)?;
     }

@@ -63,7 +63,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
             }
         }
         if !batch.tokens.is_empty() {
-            layers::decode(&mut pass, model, &batch, on_logits)?;
+            layers::run_decoder(&mut pass, model, &batch, on_logits)?;
         }
         pass.finish()
     }

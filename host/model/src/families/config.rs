@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::architecture::Shape;
 
-/// Far above any real model's, and low enough that no product of sizes overflows.
+/// These limits are far above any real model's sizes, and low enough that no product of sizes overflows.
 pub(super) const MAX_WIDTH: usize = 1 << 20;
 pub(super) const MAX_COUNT: usize = 1 << 10;
 pub(super) const MAX_TOKENS: usize = u32::MAX as usize;
@@ -23,14 +23,14 @@ const ACTIVATIONS: [(&str, Activation); 7] = [
     ("relu", Activation::Relu),
 ];
 
-/// A setting that is absent takes the default that `transformers` gives it, and so does null.
+/// A model's `config.json`. A setting that is absent or null takes the default that `transformers` gives it.
 #[derive(Clone, Copy)]
-pub(crate) struct Config<'a> {
+pub(crate) struct ModelConfig<'a> {
     settings: Settings<'a>,
     pub has_tensor: &'a dyn Fn(&str) -> bool,
 }
 
-impl<'a> Deref for Config<'a> {
+impl<'a> Deref for ModelConfig<'a> {
     type Target = Settings<'a>;
 
     fn deref(&self) -> &Settings<'a> {
@@ -38,13 +38,14 @@ impl<'a> Deref for Config<'a> {
     }
 }
 
-impl<'a> Config<'a> {
+impl<'a> ModelConfig<'a> {
     pub(super) fn new(json: &'a Value, has_tensor: &'a dyn Fn(&str) -> bool) -> Self {
         Self { settings: Settings { json }, has_tensor }
     }
 
-    /// For a switch that would make another model. To ignore it would give fluent text from the wrong one.
-    pub(crate) fn refuse(&self, name: &str, value: bool) -> Result<(), String> {
+    /// Fails if a flag has this value, which would ask for a variant that is not implemented. Ignoring the flag
+    /// would give fluent text from the wrong model.
+    pub(crate) fn refuse_flag(&self, name: &str, value: bool) -> Result<(), String> {
         match self.flag(name, !value)? == value {
             true => Err(format!("{name} is {value}, which is not supported for this family")),
             false => Ok(()),
@@ -58,7 +59,7 @@ impl<'a> Config<'a> {
         }
     }
 
-    pub(super) fn even(&self, name: &str, default: Option<usize>, max: usize) -> Result<usize, String> {
+    pub(super) fn even_size(&self, name: &str, default: Option<usize>, max: usize) -> Result<usize, String> {
         match self.size(name, default, max)? {
             size if size.is_multiple_of(2) => Ok(size),
             size => Err(format!("{name} must be even, and is {size}")),
@@ -89,24 +90,27 @@ impl<'a> Config<'a> {
             .ok_or_else(|| unsupported(name, &given, ACTIVATIONS.map(|known| known.0)))
     }
 
-    /// `sliding_window`, where null means that there is none.
-    pub(super) fn window_tokens(&self, if_absent: usize) -> Result<usize, String> {
-        let default = if self.json.get("sliding_window").is_some() { usize::MAX } else { if_absent };
-        self.size("sliding_window", Some(default), usize::MAX)
+    /// Reads `sliding_window`. Unlike other settings, null switches the window off and does not mean the default.
+    pub(super) fn sliding_window_tokens(&self, if_absent: Option<usize>) -> Result<Option<usize>, String> {
+        match self.json.get("sliding_window") {
+            None => Ok(if_absent),
+            Some(Value::Null) => Ok(None),
+            Some(_) => self.size("sliding_window", None, usize::MAX).map(Some),
+        }
     }
 
     /// The sizes, under the names that most families give them.
     pub(super) fn shape(&self, head_dim: Option<usize>, context_tokens: usize) -> Result<Shape, String> {
-        let hidden_width = self.even("hidden_size", None, MAX_WIDTH)?;
+        let hidden_width = self.even_size("hidden_size", None, MAX_WIDTH)?;
         let queries = self.size("num_attention_heads", None, MAX_COUNT)?;
         let kv = self.size("num_key_value_heads", Some(queries), MAX_COUNT)?;
         if !queries.is_multiple_of(kv) {
             return Err(format!("num_key_value_heads ({kv}) must divide num_attention_heads ({queries})"));
         }
-        let dim = self.even("head_dim", head_dim.or(Some(hidden_width / queries)), MAX_COUNT)?;
+        let dim = self.even_size("head_dim", head_dim.or(Some(hidden_width / queries)), MAX_COUNT)?;
         Ok(Shape {
             hidden_width,
-            mlp_width: self.even("intermediate_size", None, MAX_WIDTH)?,
+            mlp_width: self.even_size("intermediate_size", None, MAX_WIDTH)?,
             logits_len: self.size("vocab_size", None, MAX_WIDTH)?,
             layers: self.size("num_hidden_layers", None, MAX_COUNT)?,
             heads: Heads { queries, kv, dim, wide_keys: false },

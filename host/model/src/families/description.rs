@@ -6,11 +6,11 @@ use bulkhead_kernels::{Activation, Normalization};
 use crate::architecture::{
     Architecture, FeedForward, Layer, Mixer, Mlp, Positions, Rope, SelfAttention, Shape,
 };
-use crate::families::config::Config;
+use crate::families::config::ModelConfig;
 use crate::weights::{Linear, Weights};
 
 pub(crate) struct Description {
-    pub names: Names,
+    pub names: ModuleNames,
     pub shape: Shape,
     /// A layer norm has a bias, and an RMS norm has none.
     pub normalization: Normalization,
@@ -18,17 +18,17 @@ pub(crate) struct Description {
     pub is_gated: bool,
     pub has_parallel_residual: bool,
     pub is_tied: bool,
-    /// Without it, positions are learned.
+    /// A family without rope has learned positions.
     pub rope: Option<Rope>,
     pub has_head_norms: bool,
     pub biases: Biases,
-    /// The most keys that each layer's queries see. Those past the end of the list see all.
-    pub windows: Vec<usize>,
-    /// From the size of a head and the index of a layer.
+    /// Each layer's sliding window. Layers past the end of the list have full attention.
+    pub sliding_windows: Vec<Option<usize>>,
+    /// Gives the scale of attention's scores from the size of a head and the index of a layer.
     pub score_scale: fn(f32, f32) -> f32,
-    /// Of the tensors that make queries and keys.
+    /// How the file stores the tensors that make queries and keys.
     pub qk_layout: Layout,
-    /// Of a layer's other matrices.
+    /// How the file stores a layer's other matrices.
     pub layout: Layout,
 }
 
@@ -40,20 +40,21 @@ pub(crate) struct Biases {
     pub output: bool,
 }
 
-/// The names of modules. Those of a layer follow `layers` and its index.
+/// The names that a checkpoint gives to its modules. The modules of a layer are named
+/// `{base}{layers}.{index}.{name}`.
 #[derive(Clone, Copy)]
-pub(crate) struct Names {
-    /// In front of all but `output`, unless the model was saved without its output layer.
+pub(crate) struct ModuleNames {
+    /// The prefix of every name except `output`. A model that was saved without its output layer has no prefix.
     pub base: &'static str,
     pub embedding: &'static str,
     pub layers: &'static str,
     pub attention_norm: &'static str,
-    /// Three, or one that holds them all.
+    /// The query, key and value modules, or a single module that holds all three.
     pub qkv: &'static [&'static str],
     pub head_norms: [&'static str; 2],
     pub attention_output: &'static str,
     pub mlp_norm: &'static str,
-    /// The gate and the value, or one that holds all there is.
+    /// The gate and up modules, or a single module if the checkpoint fuses the two or has no gate.
     pub up: &'static [&'static str],
     pub down: &'static str,
     pub final_norm: &'static str,
@@ -61,7 +62,7 @@ pub(crate) struct Names {
 }
 
 impl Description {
-    pub(crate) fn build(self, config: &Config<'_>) -> Architecture {
+    pub(crate) fn build(self, config: &ModelConfig<'_>) -> Architecture {
         let Self { names, shape, biases, .. } = self;
         let has = |module: &str| (config.has_tensor)(&format!("{module}.weight"));
         let base = if has(names.embedding) { "" } else { names.base };
@@ -69,7 +70,7 @@ impl Description {
 
         // A file holds tied tensors once, under either name.
         let mut embedding = format!("{base}{}", names.embedding);
-        // One that has both may have trained them apart, and `transformers` then keeps both.
+        // A file that has both names may have trained the two tensors apart, and `transformers` then keeps both.
         let is_tied = self.is_tied && !(has(&embedding) && has(names.output));
         if is_tied && has(names.output) {
             embedding = names.output.to_owned();
@@ -127,7 +128,7 @@ impl Description {
         let attention = SelfAttention {
             qkv: weights.linear(&qkv, hidden, biases.qkv),
             head_norms: self.has_head_norms.then(|| weights.vector(&head_norms, "weight", 1)),
-            sliding_window_tokens: self.windows.get(index).copied().filter(|&tokens| tokens != usize::MAX),
+            sliding_window_tokens: self.sliding_windows.get(index).copied().flatten(),
             score_scale: (self.score_scale)(heads.dim as f32, index as f32),
             output: weights.linear(&[part(names.attention_output, hidden)], q, biases.attention_output),
         };

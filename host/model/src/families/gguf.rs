@@ -7,17 +7,17 @@ use bulkhead_checkpoint::{Error, Layout, unsupported};
 use serde_json::{Value, json};
 
 use crate::architecture::Architecture;
-use crate::families::config::Config;
-use crate::families::description::{Description, Names};
+use crate::families::config::ModelConfig;
+use crate::families::description::{Description, ModuleNames};
 use crate::families::llama;
 
-type Describe = fn(&Config<'_>) -> Result<Description, String>;
+type Describe = fn(&ModelConfig<'_>) -> Result<Description, String>;
 
-/// Mistral's files are of the first kind too.
+/// By `general.architecture`. Mistral's files call themselves `llama`.
 const FAMILIES: [(&str, Describe); 3] =
     [("llama", llama::llama), ("qwen2", llama::qwen2), ("qwen3", llama::qwen3)];
 
-const NAMES: Names = Names {
+const NAMES: ModuleNames = ModuleNames {
     base: "",
     embedding: "token_embd",
     layers: "blk",
@@ -64,7 +64,7 @@ fn architecture(header: &Header) -> Result<Architecture, String> {
         return Err(format!("{name}.{key} is supported only where it is {off}"));
     }
     let (json, has_tensor) = (as_config(header, setting), |name: &str| header.tensor_shape(name).is_some());
-    let config = Config::new(&json, &has_tensor);
+    let config = ModelConfig::new(&json, &has_tensor);
     let mut description = Description { names: NAMES, ..describe(&config)? };
 
     let dim = description.shape.heads.dim;
@@ -119,7 +119,8 @@ fn rope_divisors(header: &Header, len: usize) -> Result<Vec<f32>, String> {
     positive.ok_or_else(|| format!("the tensor {ROPE_DIVISORS} must be {len} positive numbers in F32"))
 }
 
-/// A converter leaves nothing behind, so a tensor that is not used means a variant that is not known.
+/// Converters write only the tensors that a model needs, so an unused tensor means a variant that is not
+/// implemented.
 fn check_all_are_used(header: &Header, architecture: &Architecture) -> Result<(), String> {
     let weights = &architecture.weights;
     let tensors = weights.matrices.iter().chain(weights.vectors.iter().map(|vector| &vector.fused));

@@ -4,20 +4,20 @@ use bulkhead_checkpoint::Layout;
 use bulkhead_kernels::Heads;
 
 use crate::architecture::Shape;
-use crate::families::config::{Config, MAX_COUNT, MAX_WIDTH};
-use crate::families::description::{Biases, Description, Names};
-use crate::families::llama::{self, plain};
+use crate::families::config::{MAX_COUNT, MAX_WIDTH, ModelConfig};
+use crate::families::description::{Biases, Description, ModuleNames};
+use crate::families::llama::{self, base_description};
 
 const BIASES: Biases = Biases { qkv: true, attention_output: true, mlp: true, output: false };
 
 /// Phi-1, Phi-1.5 and Phi-2, where attention and the MLP read the same norm.
-pub(super) fn phi(config: &Config<'_>) -> Result<Description, String> {
-    config.refuse("qk_layernorm", true)?;
+pub(super) fn phi(config: &ModelConfig<'_>) -> Result<Description, String> {
+    config.refuse_flag("qk_layernorm", true)?;
     let mut shape = config.shape(None, 2048)?;
     // Phi-2 is known for scores too large for 16 bits.
     shape.heads.wide_keys = true;
     Ok(Description {
-        names: Names {
+        names: ModuleNames {
             attention_output: "self_attn.dense",
             mlp_norm: "input_layernorm",
             up: &["mlp.fc1"],
@@ -30,16 +30,16 @@ pub(super) fn phi(config: &Config<'_>) -> Result<Description, String> {
         is_gated: false,
         has_parallel_residual: true,
         biases: Biases { output: true, ..BIASES },
-        ..plain(config, shape, Some(0.5))?
+        ..base_description(config, shape, Some(0.5))?
     })
 }
 
-pub(super) fn neox(config: &Config<'_>) -> Result<Description, String> {
+pub(super) fn neox(config: &ModelConfig<'_>) -> Result<Description, String> {
     let (mut shape, has_bias) = (config.shape(None, 2048)?, config.flag("attention_bias", true)?);
     // Keys in f16 move Pythia's log-probabilities by up to 0.5.
     shape.heads = Heads { kv: shape.heads.queries, wide_keys: true, ..shape.heads };
     Ok(Description {
-        names: Names {
+        names: ModuleNames {
             base: "gpt_neox.",
             embedding: "embed_in",
             qkv: &["attention.query_key_value"],
@@ -56,20 +56,20 @@ pub(super) fn neox(config: &Config<'_>) -> Result<Description, String> {
         has_parallel_residual: config.flag("use_parallel_residual", true)?,
         biases: Biases { qkv: has_bias, attention_output: has_bias, ..BIASES },
         qk_layout: Layout::InterleavedQkv(shape.heads.dim),
-        ..plain(config, shape, Some(0.25))?
+        ..base_description(config, shape, Some(0.25))?
     })
 }
 
-pub(super) fn gpt2(config: &Config<'_>) -> Result<Description, String> {
-    config.refuse("add_cross_attention", true)?;
+pub(super) fn gpt2(config: &ModelConfig<'_>) -> Result<Description, String> {
+    config.refuse_flag("add_cross_attention", true)?;
     let (hidden_width, count) =
-        (config.even("n_embd", Some(768), MAX_WIDTH)?, config.size("n_head", Some(12), MAX_COUNT)?);
+        (config.even_size("n_embd", Some(768), MAX_WIDTH)?, config.size("n_head", Some(12), MAX_COUNT)?);
     if !hidden_width.is_multiple_of(2 * count) {
         return Err(format!("n_embd ({hidden_width}) must be an even multiple of n_head ({count})"));
     }
     let shape = Shape {
         hidden_width,
-        mlp_width: config.even("n_inner", Some(4 * hidden_width), MAX_WIDTH)?,
+        mlp_width: config.even_size("n_inner", Some(4 * hidden_width), MAX_WIDTH)?,
         logits_len: config.size("vocab_size", Some(50_257), MAX_WIDTH)?,
         layers: config.size("n_layer", Some(12), MAX_COUNT)?,
         heads: Heads { queries: count, kv: count, dim: hidden_width / count, wide_keys: false },
@@ -78,7 +78,7 @@ pub(super) fn gpt2(config: &Config<'_>) -> Result<Description, String> {
     let scales =
         (config.flag("scale_attn_weights", true)?, config.flag("scale_attn_by_inverse_layer_idx", false)?);
     Ok(Description {
-        names: Names {
+        names: ModuleNames {
             base: "transformer.",
             embedding: "wte",
             layers: "h",
@@ -105,6 +105,6 @@ pub(super) fn gpt2(config: &Config<'_>) -> Result<Description, String> {
         },
         qk_layout: Layout::Transposed,
         layout: Layout::Transposed,
-        ..plain(config, shape, None)?
+        ..base_description(config, shape, None)?
     })
 }

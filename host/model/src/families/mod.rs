@@ -19,13 +19,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::architecture::Architecture;
-use crate::families::config::Config;
+use crate::families::config::ModelConfig;
 use crate::families::spec::ModelSpec;
 
 /// What `transformers` assumes when a config does not say.
 const DEFAULT_CONTEXT_TOKENS: usize = 2048;
 
-type Describe = fn(&Config<'_>) -> Result<ModelSpec, String>;
+type Describe = fn(&ModelConfig<'_>) -> Result<ModelSpec, String>;
 
 /// Each `model_type`, with the class that generates text.
 const FAMILIES: [(&str, &str, Describe); 11] = [
@@ -71,19 +71,19 @@ pub fn context_tokens(path: &Path) -> Result<usize, Error> {
 pub(crate) fn describe(path: &Path, has_tensor: &dyn Fn(&str) -> bool) -> Result<ModelSpec, Error> {
     let json: Value = files::read_json(path)?;
     let mut spec =
-        describe_config(&Config::new(&json, has_tensor)).map_err(|cause| Error::in_file(path, cause))?;
+        describe_config(&ModelConfig::new(&json, has_tensor)).map_err(|cause| Error::in_file(path, cause))?;
     let Architecture { encoder, shape, .. } = &mut spec.architecture;
     if let Some(encoder) = encoder {
         let path = path.with_file_name(files::GENERATION_CONFIG);
         let json = files::read_optional_json(&path)?;
-        let token = t5::start_token(&Config::new(&json, has_tensor), shape.logits_len);
+        let token = t5::start_token(&ModelConfig::new(&json, has_tensor), shape.logits_len);
         encoder.start_token =
             token.map_err(|cause| Error::in_file(&path, cause))?.unwrap_or(encoder.start_token);
     }
     Ok(spec)
 }
 
-fn describe_config(config: &Config<'_>) -> Result<ModelSpec, String> {
+fn describe_config(config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
     let gptq = GptqSettings::read(**config)?;
     let model_type: String = config.require("model_type")?;
     let Some((_, class, describe)) = FAMILIES.iter().find(|family| family.0 == model_type) else {

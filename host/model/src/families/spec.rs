@@ -7,7 +7,8 @@ use crate::architecture::{Architecture, UnbatchedFamily};
 #[derive(Debug)]
 pub(crate) struct ModelSpec {
     pub architecture: Architecture,
-    /// With this, the architecture gives only the model's sizes and its tensors.
+    /// The family, if candle-transformers runs the model. The architecture then gives only the sizes and the
+    /// tensors.
     pub unbatched: Option<UnbatchedFamily>,
     pub gptq: Option<GptqSettings>,
 }

@@ -1,4 +1,4 @@
-//! T5 and Flan-T5: an encoder and a decoder of the same layers, which know only distances.
+//! T5 and Flan-T5: an encoder and a decoder with layers of the same shape, and relative positions.
 
 use bulkhead_checkpoint::TensorPart;
 use bulkhead_kernels::Heads;
@@ -7,16 +7,17 @@ use crate::architecture::{
     Architecture, CrossAttention, Encoder, FeedForward, Layer, Mixer, Mlp, Positions, RelativeBias,
     SelfAttention, Shape,
 };
-use crate::families::config::{Config, MAX_COUNT, MAX_WIDTH};
+use crate::families::config::{MAX_COUNT, MAX_WIDTH, ModelConfig};
 use crate::token::Token;
 use crate::weights::{Linear, Weights};
 
-/// For the input and for the output. T5 has no limit of its own: `n_positions` is only how it was trained.
+/// The longest input, and the longest output. T5 has no limit of its own, since `n_positions` only says how it was
+/// trained.
 const CONTEXT_TOKENS: usize = 4096;
 
 const MAX_DISTANCE_TOKENS: usize = 1 << 14;
 
-struct Builder {
+struct T5Builder {
     shape: Shape,
     is_gated: bool,
     buckets: usize,
@@ -24,19 +25,19 @@ struct Builder {
     weights: Weights,
 }
 
-pub(super) fn t5(config: &Config<'_>) -> Result<Architecture, String> {
-    config.refuse("is_encoder_decoder", false)?;
+pub(super) fn t5(config: &ModelConfig<'_>) -> Result<Architecture, String> {
+    config.refuse_flag("is_encoder_decoder", false)?;
     let (count, encoder_layers) =
         (config.size("num_heads", Some(8), MAX_COUNT)?, config.size("num_layers", Some(6), MAX_COUNT)?);
     let shape = Shape {
-        hidden_width: config.even("d_model", Some(512), MAX_WIDTH)?,
-        mlp_width: config.even("d_ff", Some(2048), MAX_WIDTH)?,
+        hidden_width: config.even_size("d_model", Some(512), MAX_WIDTH)?,
+        mlp_width: config.even_size("d_ff", Some(2048), MAX_WIDTH)?,
         logits_len: config.size("vocab_size", Some(32_128), MAX_WIDTH)?,
         layers: config.size("num_decoder_layers", Some(encoder_layers), MAX_COUNT)?,
         heads: Heads {
             queries: count,
             kv: count,
-            dim: config.even("d_kv", Some(64), MAX_COUNT)?,
+            dim: config.even_size("d_kv", Some(64), MAX_COUNT)?,
             wide_keys: false,
         },
         context_tokens: config.size("n_positions", Some(CONTEXT_TOKENS), MAX_WIDTH)?.max(CONTEXT_TOKENS),
@@ -56,49 +57,50 @@ pub(super) fn t5(config: &Config<'_>) -> Result<Architecture, String> {
         ));
     }
     let is_gated = config.flag("is_gated_act", projection.starts_with("gated-"))?;
-    let mut b = Builder { shape, is_gated, buckets, max_distance, weights: Weights::default() };
+    let mut builder = T5Builder { shape, is_gated, buckets, max_distance, weights: Weights::default() };
 
     let has = |module: &str| (config.has_tensor)(&format!("{module}.weight"));
     let shared =
         ["shared", "encoder.embed_tokens"].into_iter().find(|module| has(module)).unwrap_or("shared");
-    let embedding = b.weights.table(shared.to_owned(), shape.logits_len, shape.hidden_width);
+    let embedding = builder.weights.table(shared.to_owned(), shape.logits_len, shape.hidden_width);
     let encoder = Encoder {
-        layers: (0..encoder_layers).map(|index| b.layer("encoder", index)).collect(),
-        bias: b.bias("encoder"),
-        final_norm: b.weights.norm("encoder.final_layer_norm".to_owned(), shape.hidden_width, false),
+        layers: (0..encoder_layers).map(|index| builder.layer("encoder", index)).collect(),
+        bias: builder.bias("encoder"),
+        final_norm: builder.weights.norm("encoder.final_layer_norm".to_owned(), shape.hidden_width, false),
         start_token,
     };
-    let final_norm = b.weights.norm("decoder.final_layer_norm".to_owned(), shape.hidden_width, false);
+    let final_norm = builder.weights.norm("decoder.final_layer_norm".to_owned(), shape.hidden_width, false);
     // `transformers` 5 calls every T5 tied, and keeps what that used to mean in a setting of its own.
     let is_tied = config.flag("tie_word_embeddings", true)?;
     if config.flag("scale_decoder_outputs", is_tied)? {
-        b.weights.vectors[final_norm.weight.0].scale = (shape.hidden_width as f32).sqrt().recip();
+        builder.weights.vectors[final_norm.weight.0].scale = (shape.hidden_width as f32).sqrt().recip();
     }
     let matrix = match is_tied && !has("lm_head") {
         true => embedding,
-        false => b.weights.table("lm_head".to_owned(), shape.logits_len, shape.hidden_width),
+        false => builder.weights.table("lm_head".to_owned(), shape.logits_len, shape.hidden_width),
     };
     Ok(Architecture {
         shape,
         normalization: config.normalization("layer_norm_epsilon", 1e-6, false)?,
         activation: config.activation("dense_act_fn", function)?,
         has_parallel_residual: false,
-        positions: Positions::Relative(b.bias("decoder")),
+        positions: Positions::Relative(builder.bias("decoder")),
         embedding,
         encoder: Some(encoder),
-        layers: (0..shape.layers).map(|index| b.layer("decoder", index)).collect(),
+        layers: (0..shape.layers).map(|index| builder.layer("decoder", index)).collect(),
         final_norm,
         output: Linear { matrix, bias: None },
-        weights: b.weights,
+        weights: builder.weights,
     })
 }
 
-/// Read from `generation_config.json` too, which `transformers` prefers when it generates.
-pub(super) fn start_token(config: &Config<'_>, logits_len: usize) -> Result<Option<Token>, String> {
+/// Reads the decoder's first token. It may be in `config.json` or in `generation_config.json`, which `transformers`
+/// prefers.
+pub(super) fn start_token(config: &ModelConfig<'_>, logits_len: usize) -> Result<Option<Token>, String> {
     token(config, "decoder_start_token_id", logits_len)
 }
 
-fn token(config: &Config<'_>, name: &str, logits_len: usize) -> Result<Option<Token>, String> {
+fn token(config: &ModelConfig<'_>, name: &str, logits_len: usize) -> Result<Option<Token>, String> {
     match config.get::<Token>(name)? {
         Some(token) if token as usize >= logits_len => {
             Err(format!("{name} {token} is outside the vocabulary"))
@@ -107,7 +109,7 @@ fn token(config: &Config<'_>, name: &str, logits_len: usize) -> Result<Option<To
     }
 }
 
-impl Builder {
+impl T5Builder {
     fn layer(&mut self, stack: &str, index: usize) -> Layer {
         let Shape { hidden_width: hidden, mlp_width: mlp, heads, .. } = self.shape;
         let (inner, is_decoder, weights) = (heads.queries * heads.dim, stack == "decoder", &mut self.weights);
@@ -150,7 +152,8 @@ impl Builder {
         }
     }
 
-    /// The encoder gives half its buckets to the keys after a query. The decoder sees none of those.
+    /// The encoder gives half its buckets to the keys after a query. The decoder never attends to such keys, so it
+    /// uses all its buckets for earlier keys.
     fn bias(&mut self, stack: &str) -> RelativeBias {
         let (per_side, max) =
             (if stack == "encoder" { self.buckets / 2 } else { self.buckets }, self.max_distance);
@@ -167,13 +170,13 @@ impl Builder {
     }
 }
 
-/// Half the buckets hold one distance each, and the rest grow geometrically. Some distances lie on
-/// an edge, so this rounds as `transformers` does.
+/// Half the buckets hold one distance each, and the rest grow geometrically. Some distances lie exactly on the edge
+/// of a bucket, so the arithmetic must round as it does in `transformers`.
 fn bucket(distance: usize, buckets: usize, max_distance: usize) -> usize {
     let exact = buckets / 2;
     if distance < exact {
         return distance;
     }
-    let share = (distance as f32 / exact as f32).ln() / (max_distance as f64 / exact as f64).ln() as f32;
-    (exact + (share * (buckets - exact) as f32) as usize).min(buckets - 1)
+    let fraction = (distance as f32 / exact as f32).ln() / (max_distance as f64 / exact as f64).ln() as f32;
+    (exact + (fraction * (buckets - exact) as f32) as usize).min(buckets - 1)
 }

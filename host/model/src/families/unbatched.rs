@@ -4,27 +4,27 @@ use bulkhead_kernels::Activation;
 use serde_json::{Value, json};
 
 use crate::architecture::UnbatchedFamily;
-use crate::families::config::Config;
-use crate::families::description::{Biases, Description, Names};
-use crate::families::llama::{self, attention_biases, plain};
+use crate::families::config::ModelConfig;
+use crate::families::description::{Biases, Description, ModuleNames};
+use crate::families::llama::{self, attention_biases, base_description};
 use crate::families::rope;
 use crate::families::spec::ModelSpec;
 
 /// candle computes a table of rotations for the whole context, whatever the checkpoint's size.
 const MAX_CONTEXT_TOKENS: usize = 1 << 15;
 
-pub(super) fn gemma2(config: &Config<'_>) -> Result<ModelSpec, String> {
-    config.refuse("use_bidirectional_attention", true)?;
+pub(super) fn gemma2(config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
+    config.refuse_flag("use_bidirectional_attention", true)?;
     let mut description = Description {
         activation: config.activation("hidden_activation", "gelu_pytorch_tanh")?,
         biases: attention_biases(config)?,
-        ..plain(config, config.shape(Some(256), 8192)?, None)?
+        ..base_description(config, config.shape(Some(256), 8192)?, None)?
     };
     let (shape, scalar) = (description.shape, config.get("query_pre_attn_scalar")?.unwrap_or(256));
     if scalar != shape.heads.dim {
         return Err(format!("query_pre_attn_scalar ({scalar}) is supported only where it equals head_dim"));
     }
-    let mut settings = settings(config, &mut description, 4096)?;
+    let mut settings = candle_settings(config, &mut description, Some(4096))?;
     settings["query_pre_attn_scalar"] = scalar.into();
     for (name, default) in [("final_logit_softcapping", 30.0), ("attn_logit_softcapping", 50.0)] {
         if config.json.get(name) != Some(&Value::Null) {
@@ -41,36 +41,36 @@ pub(super) fn gemma2(config: &Config<'_>) -> Result<ModelSpec, String> {
     Ok(ModelSpec { unbatched: Some(UnbatchedFamily::Gemma2(settings)), ..architecture.into() })
 }
 
-pub(super) fn starcoder2(config: &Config<'_>) -> Result<ModelSpec, String> {
+pub(super) fn starcoder2(config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
     let has_bias = config.flag("use_bias", true)?;
     let mut description = Description {
-        names: Names { up: &["mlp.c_fc"], down: "mlp.c_proj", ..llama::NAMES },
+        names: ModuleNames { up: &["mlp.c_fc"], down: "mlp.c_proj", ..llama::NAMES },
         normalization: config.normalization("norm_epsilon", 1e-5, true)?,
         activation: config.activation("hidden_act", "gelu_pytorch_tanh")?,
         is_gated: false,
         biases: Biases { qkv: has_bias, attention_output: has_bias, mlp: has_bias, output: false },
-        ..plain(config, config.shape(None, 4096)?, None)?
+        ..base_description(config, config.shape(None, 4096)?, None)?
     };
-    let settings = settings(config, &mut description, usize::MAX)?;
+    let settings = candle_settings(config, &mut description, None)?;
     Ok(ModelSpec {
         unbatched: Some(UnbatchedFamily::StarCoder2(settings)),
         ..description.build(config).into()
     })
 }
 
-/// The checked settings, under the names that candle's families read. Those always tie the output,
-/// know only plain rope, and do not slide a window as `transformers` does. So the context ends
-/// where the window would begin to matter.
-fn settings(
-    config: &Config<'_>,
+/// The checked settings, under the names that candle's models read. Those models always tie the output layer, know
+/// only plain rope, and do not slide a window as `transformers` does. So the context ends where the window would
+/// begin to matter.
+fn candle_settings(
+    config: &ModelConfig<'_>,
     description: &mut Description,
-    window_tokens: usize,
+    default_window_tokens: Option<usize>,
 ) -> Result<Value, String> {
-    config.refuse("tie_word_embeddings", false)?;
+    config.refuse_flag("tie_word_embeddings", false)?;
     description.is_tied = true;
     let shape = &mut description.shape;
-    shape.context_tokens =
-        shape.context_tokens.min(config.window_tokens(window_tokens)?).min(MAX_CONTEXT_TOKENS);
+    let window_tokens = config.sliding_window_tokens(default_window_tokens)?.unwrap_or(usize::MAX);
+    shape.context_tokens = shape.context_tokens.min(window_tokens).min(MAX_CONTEXT_TOKENS);
     let activation = match description.activation {
         Activation::Silu => "silu",
         Activation::Gelu => "gelu",

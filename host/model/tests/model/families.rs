@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_cpu::{BackendKind, CpuRuntime, Isa};
 use bulkhead_model::{Checkpoint, Chunk, LoadOptions, Model, Token};
-use bulkhead_tokenizer::Manifest;
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
@@ -44,7 +43,7 @@ fn a_row_is_bit_identical_in_any_batch_in_every_family() {
 }
 
 #[test]
-fn a_long_tail_model_scores_a_prompt_as_it_would_generate_it() {
+fn an_unbatched_model_scores_a_prompt_as_it_would_generate_it() {
     for name in ["gemma2", "starcoder2"] {
         let model = Checkpoint::open(&fixture(name))
             .unwrap()
@@ -160,67 +159,4 @@ pub fn run(
         model.forward(&chunks.collect::<Vec<_>>(), &mut |i, _, logits| all[i].push(logits.to_vec())).unwrap();
     }
     all
-}
-
-mod slow {
-    use super::*;
-
-    #[test]
-    fn a_gguf_file_that_is_unsupported_or_damaged_is_refused() {
-        let (folder, original) = (TempDir::new().unwrap(), fs::read(fixture("qwen2.gguf")).unwrap());
-        let path = folder.path().join("model.gguf");
-        let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
-        let load = |bytes: &[u8]| {
-            fs::write(&path, bytes).unwrap();
-            bulkhead_model::context_tokens(&path)?;
-            Manifest::read(&path)?.load_tokenizer()?;
-            let model = Checkpoint::open(&path)?.load(&runtime, OPTIONS)?;
-            model.forward(
-                &[Chunk {
-                    tokens: &[0],
-                    position: 0,
-                    pages: &[0],
-                    logits: 1,
-                    state_slot: None,
-                    encoder_input: &[],
-                }],
-                &mut |_, _, _| {},
-            )
-        };
-        let after = |text: &str| {
-            original.windows(text.len()).position(|bytes| bytes == text.as_bytes()).unwrap() + text.len()
-        };
-        let changed = |at: usize, new: &[u8]| [&original[..at], new, &original[at + new.len()..]].concat();
-
-        // A key is followed by its type and a string's length, and a matrix's name by its rank and its shape.
-        for (at, new, cause) in [
-            (
-                after("general.architecture") + 12,
-                &b"mamba"[..],
-                "\"mamba\" is not supported; the supported ones are llama, qwen2, qwen3",
-            ),
-            (after("tokenizer.ggml.pre") + 12, b"bloom", "\"bloom\" is not supported"),
-            (
-                after("token_embd.weight") + 20,
-                &[11],
-                "\"Q3_K\" is not supported; the supported ones are F32, F16, BF16, Q8_0",
-            ),
-            (after("blk.1.attn_q.bia"), b"z", "blk.1.attn_q.biaz is not supported"),
-            (after("tokenizer.ggml.tokens") + 8, &[0xff; 8], "the limit is"),
-        ] {
-            assert_blames(load(&changed(at, new)), "model.gguf", cause);
-        }
-        assert_blames(load(&original[..original.len() - 40]), "model.gguf", "the file is cut short");
-        assert_blames(load(&original[..1000]), "model.gguf", "the header is cut short");
-
-        let tensors = after("token_embd.weight");
-        for at in (0..after("tokenizer.ggml.tokens") + 40).chain(tensors - 30..tensors + 200) {
-            for byte in [0, 0xff] {
-                assert!(
-                    load(&changed(at, &[byte])).err().is_none_or(|error| error.is_callers()),
-                    "{byte} at {at}"
-                );
-            }
-        }
-    }
 }

@@ -3,11 +3,11 @@
 mod bench;
 mod checkpoints;
 mod cuda;
-mod device;
 mod families;
 mod forward;
 mod generation;
 mod gguf;
+mod gpu;
 mod pair;
 mod sampling;
 mod slots;

@@ -4,8 +4,8 @@ use bulkhead_cpu::{BackendKind, CpuRuntime};
 use bulkhead_model::{Checkpoint, Chunk, Error, Model, PAGE_TOKENS, Runtime, Token};
 
 use crate::OPTIONS;
-use crate::cuda::GPU;
 use crate::families::fixture;
+use crate::gpu::GPU;
 use crate::pair::logits_of;
 use crate::tiny::{logits_in_slot, random_tokens};
 

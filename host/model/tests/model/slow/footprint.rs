@@ -5,7 +5,7 @@ use bulkhead_model::{Checkpoint, LoadOptions, Runtime};
 
 use super::reference::smollm2;
 use crate::OPTIONS;
-use crate::device::on_own_gpu;
+use crate::gpu::on_own_gpu;
 
 #[test]
 fn quantized_weights_stay_quantized() {

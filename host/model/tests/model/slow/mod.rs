@@ -1,4 +1,8 @@
-//! The tests that download a model.
+//! The tests that download a model or take more than a few seconds.
 
+mod bench;
+mod cuda;
+mod device;
 mod footprint;
+mod gguf;
 mod reference;

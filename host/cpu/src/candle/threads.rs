@@ -26,8 +26,12 @@ impl CandleThreads {
         self.pool.current_num_threads()
     }
 
-    /// A matrix in `f32`, whatever its submatrices are encoded in.
-    pub(crate) fn matrix(&self, submatrices: &[Submatrix], reader: &Reader<'_>) -> Result<Tensor, Error> {
+    /// Reads a matrix into `f32`, whatever its submatrices are encoded in.
+    pub(crate) fn read_matrix(
+        &self,
+        submatrices: &[Submatrix],
+        reader: &Reader<'_>,
+    ) -> Result<Tensor, Error> {
         let (mut numbers, len) =
             (Vec::new(), submatrices.iter().map(|submatrix| submatrix.fused.element_count()).sum());
         numbers.try_reserve_exact(len).map_err(|cause| Error::no_memory(cause.into()))?;
@@ -60,11 +64,11 @@ impl CandleThreads {
     }
 }
 
-/// Gives back the memory of the tensors that are declared before it. They live on the heap, which keeps
-/// what is freed unless it is told not to.
-pub(crate) struct TrimHeap;
+/// Trims the heap when it is dropped. Tensors live on the heap, which otherwise keeps what is freed. As the last
+/// field of a struct, it returns the memory of the fields before it.
+pub(crate) struct TrimHeapOnDrop;
 
-impl Drop for TrimHeap {
+impl Drop for TrimHeapOnDrop {
     fn drop(&mut self) {
         trim_heap();
     }

@@ -6,29 +6,29 @@ use bytemuck::Pod;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::driver::{Buffer, Pool};
+use crate::driver::{Buffer, MemoryPool};
 use crate::error::Error;
 use crate::staged::StagedStream;
 
 /// Why a kernel cannot be used.
-pub(super) struct Fault(pub String);
+pub(super) struct CheckFailure(pub String);
 
-pub(super) struct Trial<'a> {
+pub(super) struct CheckContext<'a> {
     pub stream: &'a mut StagedStream,
     pub random: StdRng,
-    pub pool: &'a Arc<Pool>,
-    /// A check may fail with work still queued, so its buffers live until the trial ends.
+    pub pool: &'a Arc<MemoryPool>,
+    /// A check may fail with work still queued, so its buffers live until [`CheckContext::end`].
     buffers: Vec<Arc<Buffer>>,
 }
 
-impl From<Error> for Fault {
+impl From<Error> for CheckFailure {
     fn from(error: Error) -> Self {
         Self(error.to_string())
     }
 }
 
-impl<'a> Trial<'a> {
-    pub fn new(pool: &'a Arc<Pool>, stream: &'a mut StagedStream) -> Self {
+impl<'a> CheckContext<'a> {
+    pub fn new(pool: &'a Arc<MemoryPool>, stream: &'a mut StagedStream) -> Self {
         Self { stream, random: StdRng::seed_from_u64(0), pool, buffers: Vec::new() }
     }
 
@@ -60,11 +60,16 @@ impl<'a> Trial<'a> {
 }
 
 /// The tolerance is a share of the largest expected number. NaN fails, and so do expected numbers that are all zero.
-pub(super) fn compare(what: &str, ours: &[f32], expected: &[f32], tolerance: f32) -> Result<(), Fault> {
+pub(super) fn compare(
+    what: &str,
+    ours: &[f32],
+    expected: &[f32],
+    tolerance: f32,
+) -> Result<(), CheckFailure> {
     let limit = tolerance * expected.iter().fold(0.0, |largest: f32, number| largest.max(number.abs()));
     let agrees = |(ours, expected): &(&f32, &f32)| (*ours - *expected).abs() < limit;
     match ours.iter().zip(expected).find(|pair| !agrees(pair)) {
-        Some((ours, expected)) => Err(Fault(format!("{what} gives {ours} where {expected} is right"))),
+        Some((ours, expected)) => Err(CheckFailure(format!("{what} gives {ours} where {expected} is right"))),
         None => Ok(()),
     }
 }
