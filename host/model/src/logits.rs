@@ -120,16 +120,6 @@ impl Logits {
         Self { len: vocabulary_len, kept: None }
     }
 
-    /// How many logits it takes from a row.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it takes no logits, as the default does.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
     /// Gives what [`LogitsBatch::sample`] would have given. On a GPU it does not wait for a pass.
     pub fn sample(&self, choice: Choice<'_>, top_logprobs: Option<usize>) -> Result<Sampled, Error> {
         match &self.kept {
