@@ -148,7 +148,7 @@ fn schemas_end_keep_their_order_and_are_never_dropped(model: Model) {
 
 fn errors_have_openais_shape(model: Model) {
     let server = model.serve(&[]);
-    let (vocabulary_len, context_tokens) = if model == Tiny { (291, 1 << 20) } else { (49152, 8192) };
+    let vocabulary_len = if model == Tiny { 291 } else { 49152 };
     // SmolLM2 has no token for this control character.
     let no_tokens = if model == Tiny { "" } else { "\u{4}" };
     for (more, param) in [
@@ -159,7 +159,7 @@ fn errors_have_openais_shape(model: Model) {
         (json!({ "prompt": "" }), "prompt"),
         (json!({ "prompt": no_tokens }), "prompt"),
         (json!({ "prompt": [] }), "prompt"),
-        (json!({ "max_tokens": context_tokens }), "max_tokens"),
+        (json!({ "max_tokens": -2 }), "max_tokens"),
         (json!({ "max_tokens": 0 }), "max_tokens"),
         (json!({ "max_completion_tokens": 0 }), "max_completion_tokens"),
         (json!({ "json_schema": {} }), "json_schema"),
@@ -180,9 +180,7 @@ fn errors_have_openais_shape(model: Model) {
         "model_not_found"
     );
     assert!(server.get("/v1/embeddings").fails(404, &[]).body["error"].is_object());
-    server
-        .post(PATH, &asking(json!({ "max_tokens": -1 })))
-        .fails(400, &["expected a whole number, 0 or more"]);
+    server.post(PATH, &asking(json!({ "n": -1 }))).fails(400, &["expected a whole number, 0 or more"]);
     for alias in ["dummy", "tgi"] {
         assert_eq!(server.post(PATH, &asking(json!({ "model": alias, "max_tokens": 1 }))).ok()["model"], "s");
     }

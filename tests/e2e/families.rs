@@ -194,7 +194,11 @@ mod slow {
         let usage = &server.post("/v1/completions", &long(2047, 1024)).ok()["usage"];
         assert_eq!((usage["prompt_tokens"].number(), usage["completion_tokens"].number()), (2048, 1024));
         server.post("/v1/completions", &long(2048, 1)).fails(400, &["2049 tokens", "limit is 2048"]);
-        server.post("/v1/completions", &long(2047, 1025)).fails(400, &["3073", "3072"]);
+        assert_eq!(
+            server.post("/v1/completions", &long(2047, 1025)).ok()["usage"]["completion_tokens"],
+            1024
+        );
+        server.post("/generate", &tgi(hellos(2047).trim(), 1025)).fails(422, &["3073", "3072"]);
         let scored = tgi(question, 1).with(json!({ "parameters": { "decoder_input_details": true } }));
         server.post("/generate", &scored).fails(422, &["encoder"]);
 

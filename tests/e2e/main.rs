@@ -45,6 +45,7 @@ mod gpu;
 mod limits;
 mod neighbours;
 mod observe;
+mod ordinary_requests;
 mod reference;
 mod registry;
 mod replicas;

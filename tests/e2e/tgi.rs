@@ -73,7 +73,7 @@ fn tokenize_counts_characters_and_loads_no_weights() {
 fn bad_requests_are_named_and_the_server_goes_on() {
     let server = Tiny.serve(&["--max-input-length=100", "--max-total-tokens=120"]);
     for body in
-        ["", "{", "[]", "null", r#"{"inputs": "a"} x"#, r#"{"inputs": "\ud800"}"#, r#"{"inputs": 1}"#, "{}"]
+        ["", "{", "[]", "null", r#"{"inputs": "a"} x"#, r#"{"inputs": "\ud80"}"#, r#"{"inputs": 1}"#, "{}"]
     {
         assert_eq!(server.call("POST", "/generate", body).fails(422, &[]).body["error_type"], "validation");
     }

@@ -73,6 +73,27 @@ fn calls_are_recognised_in_each_format() {
 }
 
 #[test]
+fn only_allowed_tools_are_called() {
+    let server = Tiny.serve(&[]);
+    let allowing = |mode: &str, names: &[&str]| {
+        let tools: Value = names.iter().map(|name| named(name)["tool_choice"].take()).collect();
+        let allowed = json!({ "mode": mode, "tools": tools });
+        with_tools(json!({ "tool_choice": { "type": "allowed_tools", "allowed_tools": allowed } }))
+    };
+    for name in ["weather", "time"] {
+        assert_eq!(called(&both_ways(&server, &allowing("required", &[name]))), name);
+    }
+    let call = r#"{"name": "time", "parameters": {}}"#;
+    let offered = |names| both_ways(&server, &allowing("auto", names).with(scripted(call)));
+    assert_eq!(called(&offered(&["weather", "time"])), "time");
+    assert_eq!(offered(&["weather"])["message"], json!({ "role": "assistant", "content": call }));
+
+    server.post(PATH, &allowing("auto", &["time", "other"])).fails(400, &["`tool_choice`", "\"other\""]);
+    server.post(PATH, &allowing("required", &[])).fails(400, &["no `tools`"]);
+    server.post(PATH, &allowing("always", &["time"])).fails(400, &["allowed_tools"]);
+}
+
+#[test]
 fn a_response_format_leaves_room_for_a_call() {
     let server = Tiny.serve(&[]);
     let format = json!({ "response_format": { "type": "json_schema", "json_schema": { "name": "n", "schema": { "const": [1] } } } });

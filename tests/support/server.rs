@@ -96,7 +96,7 @@ pub fn events(request: RequestBuilder) -> impl Iterator<Item = Value> {
 }
 
 pub(super) fn parse_events(body: impl BufRead) -> impl Iterator<Item = Value> {
-    body.lines().map(Result::unwrap).filter(|line| !line.is_empty()).map(|line| {
+    body.lines().map(Result::unwrap).filter(|line| !line.is_empty() && !line.starts_with(':')).map(|line| {
         match line.strip_prefix("data: ").unwrap() {
             "[DONE]" => "[DONE]".into(),
             data => serde_json::from_str(data).unwrap(),
@@ -257,7 +257,8 @@ impl Server {
     }
 }
 
-/// Unless the test sets `stall` itself, a held stream neither ends nor makes way for other requests.
+/// Unless the test sets `stall` itself, a held stream neither ends nor makes way for other requests, and
+/// a stream's headers wait for its first token.
 fn with_patience(toml: &str) -> String {
     const LIMITS: &str = "[limits]\nstall = '1000h'";
     match (toml.contains("stall ="), toml.contains("[limits]")) {

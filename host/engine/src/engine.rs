@@ -129,6 +129,13 @@ impl Engine {
         }
     }
 
+    /// The longest prompt and reply together that a model takes. This reads the model's settings if need be,
+    /// but loads and downloads nothing. It is `None` for a router, and if the files are absent or damaged.
+    pub async fn context_tokens(&self, name: &str) -> Option<usize> {
+        let entry = self.entry_with_weights(name).ok()?;
+        Some(self.0.registry.inspect_offline(entry).await?.context_tokens)
+    }
+
     /// Charges memory that the caller holds for a request, such as a body that it has read, to the
     /// [intake budget](crate::Limits::intake_bytes). A server does this to stay within the engine's budget.
     ///

@@ -11,6 +11,7 @@ pub struct Error {
     message: Vec<MessagePart>,
     field: Option<&'static str>,
     setting: Option<Setting>,
+    exceeded_context_tokens: Option<usize>,
 }
 
 /// Settings are kept apart from the text, which may quote a caller, so that they can be renamed safely.
@@ -63,6 +64,12 @@ impl Error {
         self.setting
     }
 
+    /// If the prompt is too long whatever the reply's limit, the length that the model's context, the
+    /// settings or the memory budget allow. A shorter prompt may succeed.
+    pub fn exceeded_context_tokens(&self) -> Option<usize> {
+        self.exceeded_context_tokens
+    }
+
     /// The message, with each setting that it mentions written as `name` returns it.
     ///
     /// ```
@@ -82,7 +89,8 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: Vec::new(), field: None, setting: None }.and_text(message)
+        Self { kind, message: Vec::new(), field: None, setting: None, exceeded_context_tokens: None }
+            .and_text(message)
     }
 
     /// A field of a request, or of a model's options, has a wrong value.
@@ -93,7 +101,12 @@ impl Error {
     /// A setting has a wrong value.
     pub(crate) fn invalid_setting(setting: Setting, problem: impl Display) -> Self {
         let message = vec![MessagePart::Setting(setting), MessagePart::Text(format!(" {problem}"))];
-        Self { kind: ErrorKind::Invalid, message, field: Some(setting.field()), setting: Some(setting) }
+        Self {
+            message,
+            field: Some(setting.field()),
+            setting: Some(setting),
+            ..Self::new(ErrorKind::Invalid, "")
+        }
     }
 
     pub(crate) fn internal(message: impl Display) -> Self {
@@ -121,6 +134,11 @@ impl Error {
             }
             _ => self,
         }
+    }
+
+    /// Records that the prompt is too long for a context of this length.
+    pub(crate) fn exceeding_context(self, tokens: usize) -> Self {
+        Self { exceeded_context_tokens: Some(tokens), ..self }
     }
 
     /// Records which field is at fault.

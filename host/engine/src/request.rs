@@ -26,6 +26,9 @@ pub struct Request {
     /// The longest reply. The default is the model's own limit or else the rest of its context, cut to
     /// what the memory budget can hold.
     pub max_new_tokens: Option<usize>,
+    /// Whether a `max_new_tokens` that the context or the memory budget cannot hold is cut to what is
+    /// left. By default such a request is refused.
+    pub clamp_max_new_tokens: bool,
     /// Keep only this many of the prompt's last tokens.
     pub truncate: Option<usize>,
     /// How each token is chosen.
@@ -132,6 +135,7 @@ impl Request {
             input: input.into(),
             model: None,
             max_new_tokens: None,
+            clamp_max_new_tokens: false,
             truncate: None,
             sampling: Sampling::default(),
             stop: Vec::new(),

@@ -28,12 +28,18 @@ pub(super) struct Capacity {
 }
 
 impl Capacity {
+    /// Whether the context and the budget hold a reply of this length.
+    pub fn holds(&self, new_tokens: usize) -> bool {
+        let longest = self.longest_in(self.available_bytes).0.min(self.context_tokens);
+        self.prompt_tokens.saturating_add(new_tokens) <= longest
+    }
+
     /// The limit for a request that has `requested` one, or that leaves it open.
     pub fn max_new_tokens(&self, requested: Option<usize>) -> Result<usize, Error> {
         let prompt_tokens = self.prompt_tokens;
         let total = prompt_tokens.saturating_add(requested.unwrap_or(1));
         if total > self.context_tokens {
-            return Err(self.too_long(requested, &format!("the context holds {}", self.context_tokens)));
+            return Err(self.too_long(requested, "the context holds", self.context_tokens));
         }
         let (fits, device) = self.longest_in(self.available_bytes);
         if total <= fits {
@@ -48,12 +54,10 @@ impl Capacity {
             );
             return Err(Error::new(ErrorKind::Overloaded, message));
         }
-        let limit = format!(
-            "the {} that the budget has left for them hold {fits}",
-            size(self.available_bytes[device])
-        );
+        let holder =
+            format!("the {} that the budget has left for them hold", size(self.available_bytes[device]));
         let budget = if device == DeviceId::HOST { Setting::MemoryBytes } else { Setting::GpuMemoryBytes };
-        Err(self.too_long(requested, &limit).and_text(", or raise ").and_setting(budget))
+        Err(self.too_long(requested, &holder, fits).and_text(", or raise ").and_setting(budget))
     }
 
     /// The longest sequence that fits in `bytes`, and the device that sets that limit.
@@ -82,15 +86,16 @@ impl Capacity {
         (pages_on(device).saturating_mul(page_tokens).saturating_add(tokens_without_pages) as usize, device)
     }
 
-    fn too_long(&self, requested: Option<usize>, limit: &str) -> Error {
+    fn too_long(&self, requested: Option<usize>, holder: &str, limit: usize) -> Error {
         let (field, reply) = match requested {
             Some(tokens) => ("max_new_tokens", format!("`max_new_tokens` is {tokens}")),
             None => ("input", "the reply needs one".into()),
         };
         let (prompt, total) = (self.prompt_tokens, self.prompt_tokens.saturating_add(requested.unwrap_or(1)));
         let message = format!(
-            "`input` has {prompt} tokens and {reply}, which makes {total}, but {limit}; ask for fewer"
+            "`input` has {prompt} tokens and {reply}, which makes {total}, but {holder} {limit}; ask for fewer"
         );
-        Error::new(ErrorKind::DoesNotFit, message).at(field)
+        let error = Error::new(ErrorKind::DoesNotFit, message).at(field);
+        if prompt >= limit { error.exceeding_context(limit) } else { error }
     }
 }

@@ -11,7 +11,7 @@ use super::output::PluginUsage;
 use super::route::RoutedRequest;
 use crate::engine::Engine;
 use crate::engine_core::{JobGuard, ResourceRequest};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::inspect::{ModelInfo, WeightsInfo};
 use crate::intake::Reservation;
 use crate::request::{Input, Request};
@@ -77,8 +77,12 @@ impl Engine {
         let plugin_usage = text.template_usage.take().into_iter().collect();
         // The prompt must leave the context a token for the reply, unless the reply has a context of its own.
         let longest = model.context_tokens - usize::from(request.max_new_tokens != Some(0) && !has_encoder);
-        let limit = self.0.config.max_input_tokens.map_or(longest, |limit| limit.min(longest));
-        let prompt = self.encode(guard, request, text, limit).await?;
+        let max_input_tokens = self.0.config.max_input_tokens.unwrap_or(usize::MAX);
+        let prompt = self.encode(guard, request, text, longest.min(max_input_tokens)).await;
+        let prompt = prompt.map_err(|error| match error.kind() {
+            ErrorKind::DoesNotFit => error.exceeding_context(model.context_tokens.min(max_input_tokens)),
+            _ => error,
+        })?;
         let filters = self.prepare_filters(guard, routed).await?;
         let vocabulary_len = guard.tokenizer().vocabulary().len().min(weights.checkpoint.logits_len());
         check_tokens(request, &prompt, vocabulary_len)?;
@@ -87,7 +91,11 @@ impl Engine {
             // Now that the length is known, a model that is not loaded yet may be better off on another
             // GPU. The old placement has to go first, or the choice would stand.
             resources.model = None;
-            let tokens = prompt.len().saturating_add(request.max_new_tokens.unwrap_or(1));
+            let tokens = match prompt.len().saturating_add(request.max_new_tokens.unwrap_or(1)) {
+                // The limit will be cut, and the reply is then open-ended.
+                tokens if request.clamp_max_new_tokens && tokens > model.context_tokens => prompt.len() + 1,
+                tokens => tokens,
+            };
             resources.model = Some(self.0.core.place(weights.clone(), tokens)?);
         }
         let params_bytes = filters.iter().map(|filter| filter.params_json.len()).sum::<usize>();
@@ -168,11 +176,12 @@ impl Engine {
             state_slot_bytes: state_slot_bytes.unwrap_or(0),
             output_token_bytes: output_token_bytes as u64,
         };
-        let mut max_new_tokens = capacity.max_new_tokens(request.max_new_tokens)?;
-        let is_open_ended = request.max_new_tokens.is_none();
-        if is_open_ended && let Some(suggested) = plan.model.defaults.max_new_tokens {
-            max_new_tokens = max_new_tokens.min(suggested);
-        }
+        // A limit that has to be cut says nothing about the reply's length, so no memory is reserved for it.
+        let reserved_limit =
+            request.max_new_tokens.filter(|&limit| !request.clamp_max_new_tokens || capacity.holds(limit));
+        let is_open_ended = reserved_limit.is_none();
+        let ceiling = request.max_new_tokens.or(plan.model.defaults.max_new_tokens).unwrap_or(usize::MAX);
+        let max_new_tokens = capacity.max_new_tokens(reserved_limit)?.min(ceiling);
 
         // Filters can append a whole reply without the scheduler hearing of it, so with filters the
         // tokens themselves are charged up front. Their alternatives always wait for a step.

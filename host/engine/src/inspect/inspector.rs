@@ -41,7 +41,20 @@ impl Inspector {
     /// Blocks, and downloads whichever of `files` are missing.
     pub fn inspect(&self, options: &ModelOptions, files: Files) -> Result<ModelInfo, Error> {
         let source = options.source.clone().unwrap_or_default();
-        let path = self.fetch(&source, options.revision.as_deref(), files)?;
+        self.inspect_path(options, self.fetch(&source, options.revision.as_deref(), files)?)
+    }
+
+    /// Blocks, and fails if the model's files have not been downloaded.
+    pub fn inspect_offline(&self, options: &ModelOptions) -> Result<ModelInfo, Error> {
+        let (hub, source) = (Hub { offline: true, ..Hub::from_env() }, options.source.as_deref());
+        let path =
+            hub.fetch(source.unwrap_or_default(), options.revision.as_deref(), Files::Tokenizer, &|_| ())?;
+        self.inspect_path(options, path)
+    }
+
+    fn inspect_path(&self, options: &ModelOptions, path: PathBuf) -> Result<ModelInfo, Error> {
+        let source = options.source.clone().unwrap_or_default();
+        let path = path.canonicalize().unwrap_or(path);
         let fingerprint = fingerprint(&path);
         let weights = self.inspect_weights(source.clone(), &path, &fingerprint, options).map(Arc::new);
         let model_context_tokens = match &weights {
@@ -75,8 +88,7 @@ impl Inspector {
             }
         };
         let hub = Hub { check_config: bulkhead_model::check_config, ..Hub::from_env() };
-        let path = hub.fetch(source, revision, files, &progress)?;
-        Ok(path.canonicalize().unwrap_or(path))
+        Ok(hub.fetch(source, revision, files, &progress)?)
     }
 
     /// Checks a checkpoint, and works out what it would take on each device that it may go to.

@@ -126,6 +126,26 @@ impl Registry {
         tokio::task::spawn_blocking(inspect).await?
     }
 
+    /// What an entry's files hold, if they are on disk and readable. This never waits for a download.
+    pub async fn inspect_offline(self: &Arc<Self>, entry: Arc<Entry>) -> Option<Arc<ModelInfo>> {
+        let registry = self.clone();
+        let inspect = move || {
+            if let Some(info) = registry.cached_info(&entry, false) {
+                return Some(info);
+            }
+            let info = Arc::new(registry.inspector.inspect_offline(&entry.options).ok()?);
+            // An inspection that is under way, or has just ended, may have found more files.
+            if let Ok(_inspecting) = entry.inspecting.try_lock()
+                && entry.info().is_none()
+            {
+                entry.set_info(info.clone());
+                registry.names.note_inspection(&entry).ok()?;
+            }
+            Some(info)
+        };
+        tokio::task::spawn_blocking(inspect).await.ok()?
+    }
+
     /// The last inspection, if it still holds.
     fn cached_info(&self, entry: &Entry, needs_weights: bool) -> Option<Arc<ModelInfo>> {
         let info = entry.own_info().filter(|info| info.weights.is_ok() || !needs_weights)?;

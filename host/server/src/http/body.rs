@@ -16,6 +16,7 @@ use serde_json::value::RawValue;
 
 use super::app::App;
 use super::error::ApiError;
+use super::json::{Field, replace_lone_surrogates};
 
 /// The most memory that one parsed JSON value takes, apart from its text. `[0,0,0]` is far larger parsed
 /// than sent.
@@ -49,6 +50,9 @@ impl FromRequest<Arc<App>> for JsonBody {
             )));
         }
         body.reservation.grow(body.bytes.len() + nodes * NODE_BYTES)?;
+        if let Some(rewritten) = body.with_text(replace_lone_surrogates) {
+            body.bytes = rewritten;
+        }
         Ok(body)
     }
 }
@@ -57,8 +61,8 @@ impl JsonBody {
     /// Reads the fields that `T` has. The body must be an object, and a field that is null is absent.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         self.with_text(|text| {
-            serde_path_to_error::deserialize(MapDeserializer::new(fields(text)?.into_iter()))
-                .map_err(wrong_field)
+            let fields = fields(text)?.into_iter().map(|(name, value)| (name, Field(value)));
+            serde_path_to_error::deserialize(MapDeserializer::new(fields)).map_err(wrong_field)
         })
     }
 

@@ -1,13 +1,8 @@
 //! What the generating routes of TGI's and OpenAI's APIs share.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 
-use axum::body::Body;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
 use bulkhead_engine::{Input, PluginCall, PluginUsage, Request};
-use futures::{Stream, StreamExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -100,16 +95,4 @@ pub fn refuse_unsupported(fields: &[(&str, bool, &str)]) -> Result<(), ApiError>
         Some((field, _, remedy)) => Err(ApiError::invalid(field, format!("is not supported; {remedy}"))),
         None => Ok(()),
     }
-}
-
-/// One server-sent event. JSON has no raw line breaks, so generated text cannot forge another event.
-pub fn event(data: &impl Serialize) -> String {
-    format!("data: {}\n\n", serde_json::to_string(data).unwrap_or_default())
-}
-
-pub fn event_stream(events: impl Stream<Item = String> + Send + 'static) -> Response {
-    let headers = [(header::CONTENT_TYPE, "text/event-stream"), (header::CACHE_CONTROL, "no-cache")];
-    // nginx would otherwise hold events back.
-    (headers, [("x-accel-buffering", "no")], Body::from_stream(events.map(Ok::<_, Infallible>)))
-        .into_response()
 }

@@ -23,6 +23,7 @@ pub struct ApiError {
     status: StatusCode,
     message: String,
     field: Option<String>,
+    exceeded_context_tokens: Option<usize>,
 }
 
 /// The engine's names for fields, each with the name that a route gives it.
@@ -60,7 +61,7 @@ impl ApiError {
                 "...",
             );
         }
-        Self { status, message, field: None }
+        Self { status, message, field: None, exceeded_context_tokens: None }
     }
 
     pub fn malformed(message: impl Display) -> Self {
@@ -98,13 +99,19 @@ impl ApiError {
     }
 
     pub fn openai_body(&self) -> OpenAiErrorBody {
-        let (code, r#type) = match self.labels() {
-            ("not_found", r#type) if self.field.as_deref() == Some("model") => ("model_not_found", r#type),
-            labels => labels,
-        };
-        OpenAiErrorBody {
-            error: OpenAiError { message: self.message.clone(), r#type, param: self.field.clone(), code },
+        let ((mut code, r#type), mut message) = (self.labels(), self.message.clone());
+        if let Some(tokens) = self.exceeded_context_tokens {
+            code = "context_length_exceeded";
+            // Some clients go by phrases and not by the code. LangChain looks for "prompt is too long", or in
+            // a stream for "exceeds the context window". LiteLLM looks for the second sentence.
+            message = format!(
+                "The prompt is too long and exceeds the context window. \
+                 This model's maximum context length is {tokens} tokens: {message}"
+            );
+        } else if code == "not_found" && self.field.as_deref() == Some("model") {
+            code = "model_not_found";
         }
+        OpenAiErrorBody { error: OpenAiError { message, r#type, param: self.field.clone(), code } }
     }
 
     /// The error's `error_type`, and OpenAI's broader `type`.
@@ -140,7 +147,11 @@ impl From<bulkhead_engine::Error> for ApiError {
             ErrorKind::Download => StatusCode::BAD_GATEWAY,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { field: error.field().map(Into::into), ..Self::new(status, flags::message(&error)) }
+        Self {
+            field: error.field().map(Into::into),
+            exceeded_context_tokens: error.exceeded_context_tokens(),
+            ..Self::new(status, flags::message(&error))
+        }
     }
 }
 

@@ -14,9 +14,10 @@ use utoipa::ToSchema;
 use super::options::ReplyOptions;
 use crate::http::access::Role;
 use crate::http::app::App;
-use crate::http::common::{PluginReport, event, event_stream, reports};
+use crate::http::common::{PluginReport, reports};
 use crate::http::error::{ApiError, FieldNames};
 use crate::http::observe::trace::{Trace, Traced};
+use crate::http::sse::{self, event};
 
 /// How many of a request's choices run at once. The others wait, so that one request cannot fill the queue.
 const MAX_CONCURRENT_CHOICES: usize = 16;
@@ -91,6 +92,22 @@ struct Envelope<W> {
 
 impl<W: ChoiceWriter> Choices<W> {
     pub async fn respond(self, app: &App, role: Role, trace: Trace) -> Result<Response, ApiError> {
+        if self.reply_options.stream {
+            return sse::respond(app, self.events(role, trace), ApiError::openai_body).await;
+        }
+        let (envelope, updates) = self.start(role, trace).await?;
+        envelope.collect(updates, app).await
+    }
+
+    fn events(self, role: Role, trace: Trace) -> BoxStream<'static, Result<String, ApiError>> {
+        self.start(role, trace)
+            .map_ok(|(envelope, updates)| envelope.stream(updates))
+            .try_flatten_stream()
+            .boxed()
+    }
+
+    /// Returns once the first choice has left the queue.
+    async fn start(self, role: Role, trace: Trace) -> Result<(Envelope<W>, Updates), ApiError> {
         let Self { request, inputs, reply_options, writers, mut reservation } = self;
         if writers.len() > 1 {
             // Each choice that is under way has a copy of the request and of its own input.
@@ -107,11 +124,7 @@ impl<W: ChoiceWriter> Choices<W> {
         let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let id = format!("{}-{:032x}", W::ID_PREFIX, rand::random::<u128>());
         let envelope = Envelope { id, created, model, usage: Usage::default(), role, reply_options, writers };
-        if envelope.reply_options.stream {
-            envelope.stream(updates).await
-        } else {
-            envelope.collect(updates, app).await
-        }
+        Ok((envelope, updates))
     }
 }
 
@@ -178,21 +191,16 @@ impl<W: ChoiceWriter> Envelope<W> {
             .into_response())
     }
 
-    /// The response waits for the first token, so that any earlier failure gets its own HTTP status.
-    async fn stream(mut self, mut updates: Updates) -> Result<Response, ApiError> {
-        let first = match updates.next().await {
-            Some((index, update)) => Some(self.events(index, update?)),
-            None => None,
-        };
-        let rest = stream::unfold(Some((self, updates)), async |state| {
+    fn stream(self, updates: Updates) -> impl Stream<Item = Result<String, ApiError>> {
+        stream::unfold(Some((self, updates)), async |state| {
             let (mut envelope, mut updates) = state?;
             Some(match updates.next().await {
-                Some((index, Ok(update))) => (envelope.events(index, update), Some((envelope, updates))),
-                Some((_, Err(error))) => (event(&error.openai_body()), None),
-                None => (envelope.last_events(), None),
+                Some((index, update)) => {
+                    (update.map(|update| envelope.events(index, update)), Some((envelope, updates)))
+                }
+                None => (Ok(envelope.last_events()), None),
             })
-        });
-        Ok(event_stream(stream::iter(first).chain(rest)))
+        })
     }
 
     fn count_usage(&mut self, index: usize, update: &Update) {

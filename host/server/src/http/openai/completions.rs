@@ -15,6 +15,7 @@ use crate::http::app::State;
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, refuse_unsupported};
 use crate::http::error::{ApiError, FieldNames};
+use crate::http::json::exact_integer;
 use crate::http::observe::trace::Trace;
 
 /// The most prompts in one request.
@@ -50,16 +51,29 @@ struct CompletionFields {
 enum Prompts {
     Text(String),
     Texts(Vec<String>),
-    Tokens(Vec<u32>),
-    TokenLists(Vec<Vec<u32>>),
+    #[schema(value_type = Vec<u32>)]
+    Tokens(Vec<TokenId>),
+    #[schema(value_type = Vec<Vec<u32>>)]
+    TokenLists(Vec<Vec<TokenId>>),
+}
+
+/// An untagged enum reads its input before it knows the types, so ids such as `16.0` are converted here.
+struct TokenId(u32);
+
+impl<'de> Deserialize<'de> for TokenId {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let id = exact_integer(f64::deserialize(from)?).and_then(|id| id.try_into().ok());
+        id.map(Self).ok_or_else(|| de::Error::custom("expected a token id"))
+    }
 }
 
 fn read_prompts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Input>, D::Error> {
+    let tokens = |ids: Vec<TokenId>| Input::Tokens(ids.into_iter().map(|TokenId(id)| id).collect());
     let inputs: Vec<_> = match Prompts::deserialize(from)? {
         Prompts::Text(text) => vec![Input::Text(text)],
         Prompts::Texts(texts) => texts.into_iter().map(Input::Text).collect(),
-        Prompts::Tokens(tokens) => vec![Input::Tokens(tokens)],
-        Prompts::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
+        Prompts::Tokens(ids) => vec![tokens(ids)],
+        Prompts::TokenLists(lists) => lists.into_iter().map(tokens).collect(),
     };
     match inputs.len() {
         1..=MAX_PROMPTS => Ok(inputs),
@@ -107,15 +121,16 @@ pub async fn complete(
     )])?;
     body.parse::<UnsupportedOptions>()?.refuse()?;
     let mut request = body.parse::<Common>()?.request("".into(), &app);
+    request.max_new_tokens = Some(DEFAULT_MAX_TOKENS);
     let mut reply_options = body.parse::<Options>()?.apply(&mut request, &app)?;
     request.filters.extend(reply_options.format.take());
     request.logprobs = logprobs;
-    let max_tokens = *request.max_new_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
 
     // Text can be echoed as it came, and then the prompt may come from the prefix cache.
     let is_verbatim =
         matches!(inputs[0], Input::Text(_)) && request.template.is_none() && request.truncate.is_none();
-    request.prompt_logprobs = echo == Some(true) && (logprobs.is_some() || max_tokens == 0 || !is_verbatim);
+    request.prompt_logprobs =
+        echo == Some(true) && (logprobs.is_some() || request.max_new_tokens == Some(0) || !is_verbatim);
     let mut reservation = body.into_reservation();
     let mut writers = Vec::new();
     for input in inputs.iter().flat_map(|input| std::iter::repeat_n(input, reply_options.choices)) {

@@ -3,11 +3,11 @@
 use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
-use bulkhead_engine::ModelStatus;
+use futures::{StreamExt, stream};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::app::State;
+use crate::http::app::{App, State};
 use crate::http::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
@@ -23,13 +23,18 @@ pub struct ModelCard {
     /// Always 0, since the time is not recorded.
     created: u64,
     owned_by: &'static str,
+    /// The longest prompt and reply together. Null for a router, and until the model is downloaded.
+    max_model_len: Option<usize>,
+    /// The same as `max_model_len`. That is vLLM's name for the length, and this is OpenRouter's.
+    context_length: Option<usize>,
 }
 
 /// List every model that a request may ask for, loaded or not.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", operation_id = "list_model_cards",
     responses((status = OK, body = ModelList)))]
 pub async fn list(app: State) -> Result<Json<ModelList>, ApiError> {
-    Ok(Json(ModelList { object: "list", data: app.engine.status()?.models.into_iter().map(card).collect() }))
+    let cards = stream::iter(app.engine.status()?.models).then(|model| card(&app, model.name));
+    Ok(Json(ModelList { object: "list", data: cards.collect().await }))
 }
 
 /// Show one model.
@@ -39,9 +44,17 @@ pub async fn show(
     app: State,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
-    Ok(Json(card(app.engine.model(&name?)?)))
+    Ok(Json(card(&app, app.engine.model(&name?)?.name).await))
 }
 
-fn card(model: ModelStatus) -> ModelCard {
-    ModelCard { id: model.name, object: "model", created: 0, owned_by: "bulkhead" }
+async fn card(app: &App, id: String) -> ModelCard {
+    let context_length = app.engine.context_tokens(&id).await;
+    ModelCard {
+        id,
+        object: "model",
+        created: 0,
+        owned_by: "bulkhead",
+        max_model_len: context_length,
+        context_length,
+    }
 }

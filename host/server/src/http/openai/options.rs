@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bulkhead_engine::{PluginCall, Request};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::http::app::App;
@@ -15,9 +15,11 @@ use crate::http::tgi::request::Grammar;
 #[derive(Deserialize, ToSchema)]
 pub struct Options {
     /// Takes precedence over `max_tokens`.
-    max_completion_tokens: Option<usize>,
-    #[schema(example = 20)]
-    max_tokens: Option<usize>,
+    #[schema(value_type = Option<i64>)]
+    max_completion_tokens: Option<i128>,
+    /// A ceiling, which is cut to what the context and the memory budget have left. -1 sets no limit.
+    #[schema(value_type = Option<i64>, example = 20)]
+    max_tokens: Option<i128>,
     /// How many choices to generate for each prompt. Each choice's seed is one more than the last.
     n: Option<usize>,
     /// By default the model's own, or else 1.
@@ -94,7 +96,12 @@ enum ResponseFormat {
 
 #[derive(Deserialize, ToSchema)]
 struct NamedSchema {
-    schema: Value,
+    /// Takes the wrapper's other fields, to tell a wrapper without a schema from a schema without a wrapper.
+    #[serde(flatten)]
+    #[schema(ignore)]
+    others: Map<String, Value>,
+    /// By default any object.
+    schema: Option<Value>,
 }
 
 /// The options that concern the HTTP reply and not the engine's request.
@@ -110,6 +117,7 @@ pub struct ReplyOptions {
 }
 
 impl Options {
+    /// Without an output limit in the body, `request` keeps the limit that it has.
     pub fn apply(self, request: &mut Request, app: &App) -> Result<ReplyOptions, ApiError> {
         let choices = self.n.unwrap_or(1);
         if !(1..=app.limits.choices).contains(&choices) {
@@ -123,7 +131,18 @@ impl Options {
             self.best_of.is_some_and(|count| count != choices),
             "use `n` and choose",
         )])?;
-        request.max_new_tokens = self.max_completion_tokens.or(self.max_tokens);
+        let limit_field =
+            if self.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
+        request.max_new_tokens = match self.max_completion_tokens.or(self.max_tokens) {
+            None => request.max_new_tokens,
+            Some(-1) => None,
+            Some(count @ ..0) => {
+                let problem = format!("must be at least 1, or -1 for no limit, not {count}");
+                return Err(ApiError::invalid(limit_field, problem));
+            }
+            Some(count) => Some(count.try_into().unwrap_or(usize::MAX)),
+        };
+        request.clamp_max_new_tokens = true;
         request.truncate = self.truncate;
         request.stop = Strings::list(self.stop);
 
@@ -151,19 +170,36 @@ impl Options {
             sampling.logit_bias.insert(key.parse().map_err(not_an_id)?, bias);
         }
 
+        let any_object = || json!({ "type": "object" });
         let format = match self.response_format.unwrap_or(ResponseFormat::Text) {
             ResponseFormat::Text => None,
             ResponseFormat::JsonObject { value } => {
-                Some(Grammar::Json(value.unwrap_or(json!({ "type": "object" }))).filter("response_format")?)
+                Some(Grammar::Json(value.unwrap_or_else(any_object)).filter("response_format")?)
             }
-            ResponseFormat::JsonSchema { json_schema } => Some(schema_filter(json_schema.schema)),
+            ResponseFormat::JsonSchema { json_schema } => {
+                Some(schema_filter(json_schema.into_schema()?.unwrap_or_else(any_object)))
+            }
             ResponseFormat::Regex { value } => Some(Grammar::Regex(value).filter("response_format")?),
         };
         let (stream, include_usage) =
             (self.stream == Some(true), self.stream_options.include_usage == Some(true));
-        let limit_field =
-            if self.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
         Ok(ReplyOptions { choices, stream, include_usage, limit_field, format })
+    }
+}
+
+impl NamedSchema {
+    fn into_schema(self) -> Result<Option<Value>, ApiError> {
+        // Reading a misplaced or misspelled schema as an absent one would silently drop the constraint.
+        let is_stray = |key: &&String| !["name", "description", "strict"].contains(&key.as_str());
+        match self.others.keys().find(is_stray) {
+            Some(key) if self.schema.is_none() => Err(ApiError::invalid(
+                "response_format",
+                format!(
+                    "has {key:?} in `json_schema`, but no `schema`; put the schema in `json_schema.schema`"
+                ),
+            )),
+            _ => Ok(self.schema),
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a chat request says about tools, and the schema that enforces a call.
 
+use std::collections::BTreeSet;
+
 use bulkhead_engine::{ParseOptions, PluginCall};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -11,11 +13,24 @@ use crate::http::error::ApiError;
 #[derive(Deserialize, ToSchema)]
 #[serde(
     untagged,
-    expecting = r#"expected "auto", "none", "required" or {"type": "function", "function": {"name": ...}}"#
+    expecting = r#"expected "auto", "none", "required", {"type": "function", "function": {"name": ...}} or {"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}"#
 )]
 pub enum ToolChoice {
     Mode(ToolMode),
     Function { function: FunctionName },
+    Allowed { allowed_tools: AllowedTools },
+}
+
+/// The template sees all of `tools`, but only these may be called.
+#[derive(Deserialize, ToSchema)]
+pub struct AllowedTools {
+    mode: ToolMode,
+    tools: Vec<AllowedTool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct AllowedTool {
+    function: FunctionName,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -54,26 +69,30 @@ pub fn plan(
     format: Option<PluginCall>,
 ) -> Result<ToolPlan, ApiError> {
     let mut functions = tools.iter().enumerate().map(function).collect::<Result<Vec<_>, _>>()?;
-    let is_call_forced = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
-        ToolChoice::Mode(ToolMode::Auto) => false,
-        ToolChoice::Mode(ToolMode::None) => {
+    let mode = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
+        ToolChoice::Mode(mode) => mode,
+        ToolChoice::Function { function } => {
+            keep_named(&mut functions, [function])?;
+            ToolMode::Required
+        }
+        ToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } } => {
+            keep_named(&mut functions, tools.into_iter().map(|tool| tool.function))?;
+            mode
+        }
+    };
+    let is_call_forced = match mode {
+        ToolMode::Auto => false,
+        ToolMode::None => {
             functions.clear();
             false
         }
-        ToolChoice::Mode(ToolMode::Required) if functions.is_empty() => {
-            return Err(ApiError::invalid("tool_choice", "is \"required\", but there are no `tools`"));
+        ToolMode::Required if functions.is_empty() => {
+            return Err(ApiError::invalid(
+                "tool_choice",
+                "is \"required\", but there are no `tools` to call",
+            ));
         }
-        ToolChoice::Mode(ToolMode::Required) => true,
-        ToolChoice::Function { function: FunctionName { name } } => {
-            functions.retain(|function| function.name == name);
-            if functions.is_empty() {
-                return Err(ApiError::invalid(
-                    "tool_choice",
-                    format!("names {name:?}, which is not one of the `tools`"),
-                ));
-            }
-            true
-        }
+        ToolMode::Required => true,
     };
     let filter = match format {
         _ if is_call_forced => Some(schema_filter(call_schema(&functions, None))),
@@ -88,6 +107,22 @@ pub fn plan(
     parse_options.reasoning = filter.is_none();
     parse_options.tool_names = functions.iter().map(|function| function.name.to_owned()).collect();
     Ok(ToolPlan { filter, parse_options, is_call_forced })
+}
+
+/// Keeps only the functions that `tool_choice` names.
+fn keep_named(
+    functions: &mut Vec<Function<'_>>,
+    names: impl IntoIterator<Item = FunctionName>,
+) -> Result<(), ApiError> {
+    let names: BTreeSet<_> = names.into_iter().map(|function| function.name).collect();
+    functions.retain(|function| names.contains(function.name));
+    let kept: BTreeSet<_> = functions.iter().map(|function| function.name).collect();
+    match names.iter().find(|name| !kept.contains(name.as_str())) {
+        Some(name) => {
+            Err(ApiError::invalid("tool_choice", format!("names {name:?}, which is not one of the `tools`")))
+        }
+        None => Ok(()),
+    }
 }
 
 fn function((index, tool): (usize, &Value)) -> Result<Function<'_>, ApiError> {

@@ -5,17 +5,18 @@ pub mod request;
 
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use bulkhead_engine::{Reservation, TokenSpan};
-use futures::{StreamExt, stream};
+use bulkhead_engine::TokenSpan;
+use futures::{TryFutureExt, TryStreamExt};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::access::Role;
 use super::app::{App, State};
 use super::body::JsonBody;
-use super::common::{Common, event, event_stream};
+use super::common::Common;
 use super::error::{ApiError, FieldNames};
-use super::observe::trace::{Trace, Traced};
+use super::observe::trace::Trace;
+use super::sse;
 use reply::{GenerateReply, ReplyWriter, StreamEvent};
 use request::GenerateFields;
 
@@ -75,34 +76,26 @@ async fn respond(
     stream: Option<bool>,
 ) -> Result<Response, ApiError> {
     let (request, options) = request::parse(&body, stream, app)?;
-    let reservation = body.into_reservation();
-    let generation =
-        trace.generate(request).await.map_err(|error| ApiError::from(error).renamed(FIELD_NAMES))?;
-    // An echoed prompt stays in memory, so it stays charged.
-    let reservation = (!options.prefix.is_empty()).then_some(reservation);
-
-    let (streams, writer) = (options.stream, ReplyWriter::new(options, generation.model(), role));
+    let (reservation, streams) = (body.into_reservation(), options.stream);
+    let started = async move {
+        let generation =
+            trace.generate(request).await.map_err(|error| ApiError::from(error).renamed(FIELD_NAMES))?;
+        // An echoed prompt stays in memory, so it stays charged.
+        let reservation = (!options.prefix.is_empty()).then_some(reservation);
+        Ok::<_, ApiError>((ReplyWriter::new(options, generation.model(), role), generation, reservation))
+    };
     if streams {
-        return stream_events(generation, writer, reservation).await;
+        let events = started.map_ok(|(mut writer, generation, reservation)| {
+            generation.into_stream().err_into().map_ok(move |update| {
+                let _reservation = &reservation;
+                writer.events(update)
+            })
+        });
+        return sse::respond(app, events.try_flatten_stream(), ApiError::body).await;
     }
+    let (writer, generation, _reservation) = started.await?;
     let reply = writer.complete(generation.collect().await?);
     Ok(if stream.is_none() { Json([reply]).into_response() } else { Json(reply).into_response() })
-}
-
-/// The response waits for the first token, so that any earlier failure gets its own HTTP status.
-async fn stream_events(
-    mut generation: Traced,
-    mut writer: ReplyWriter,
-    reservation: Option<Reservation>,
-) -> Result<Response, ApiError> {
-    let first = generation.next().await.transpose()?;
-    let rest = stream::unfold((generation, reservation), async |(mut generation, reservation)| {
-        Some((generation.next().await?, (generation, reservation)))
-    });
-    Ok(event_stream(stream::iter(first.map(Ok)).chain(rest).map(move |update| match update {
-        Ok(update) => writer.events(update),
-        Err(error) => event(&ApiError::from(error).body()),
-    })))
 }
 
 #[derive(Serialize, ToSchema)]

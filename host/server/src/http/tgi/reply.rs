@@ -6,7 +6,8 @@ use utoipa::ToSchema;
 
 use super::request::ReplyOptions;
 use crate::http::access::Role;
-use crate::http::common::{PluginReport, event, reports};
+use crate::http::common::{PluginReport, reports};
+use crate::http::sse::event;
 
 #[derive(Serialize, ToSchema)]
 pub struct GenerateReply {
