@@ -75,6 +75,11 @@ impl ProjectedUsage {
 
     /// Whether a job fits as well. A limit that is exceeded already stops only a job that adds to it.
     pub fn can_admit(&self, job: &Job, config: &Config) -> bool {
+        // A full batch is the usual reason for a long queue, and the cheapest to see.
+        let running = job.model().and_then(|model| self.residents.get(&model));
+        if job.sequence.is_some() && running.is_some_and(|&count| count >= config.max_batch_size) {
+            return false;
+        }
         let after = self.with_admitted(job);
         let (bytes_before, bytes_after) = (self.bytes(), after.bytes());
         let fits_memory = config.devices.iter().all(|(&id, device)| {
@@ -84,11 +89,8 @@ impl ProjectedUsage {
         let fits_plugin_budget = after.plugin_bytes <= config.plugin_budget_bytes
             || after.plugin_bytes == self.plugin_bytes
             || after.jobs_with_plugins == 1;
-        let fits_counts = job.model().is_none_or(|model| {
-            after.models <= config.max_loaded_models
-                && (job.sequence.is_none() || after.residents[&model] <= config.max_batch_size)
-        });
-        fits_memory && fits_plugin_budget && fits_counts
+        let fits_model_limit = job.model().is_none() || after.models <= config.max_loaded_models;
+        fits_memory && fits_plugin_budget && fits_model_limit
     }
 
     /// Whether a short job may borrow memory that is reserved for others and not yet used, even

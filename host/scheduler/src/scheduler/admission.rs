@@ -9,6 +9,7 @@
 //!   someone else's long reply had ended.
 
 use std::collections::BTreeSet;
+use std::ops::Bound;
 
 use super::Scheduler;
 use crate::action::{Action, Refusal};
@@ -47,6 +48,24 @@ impl Scheduler {
         usage.available_beside(self.pinned_models().filter(|model| counts(model.id)), &self.config)
     }
 
+    /// Refuses the waiting jobs that could not fit even alone. The queue can be long, so a job is checked
+    /// again only after a budget or the set of pinned models has changed.
+    pub(super) fn refuse_what_never_fits(&mut self, now: Time) {
+        let limits = (self.config.budget(), self.pinned_models().map(|model| model.id).collect());
+        if limits != self.checked_limits {
+            self.checked_limits = limits;
+            self.unchecked = self.waiting.clone();
+        }
+        for entry @ (_, id) in std::mem::take(&mut self.unchecked) {
+            if self.waiting.contains(&entry)
+                && let Err(refusal) = self.available_beside_pins(&self.jobs[&id], |_| true)
+            {
+                self.suspend(id, now);
+                self.actions.push(Action::Refuse(id, refusal));
+            }
+        }
+    }
+
     pub(super) fn admit_waiting_jobs(&mut self, now: Time) -> Option<Head> {
         let wanted = self.wanted_residents();
         let mut usage = self.usage_without(&[], &wanted);
@@ -54,13 +73,10 @@ impl Scheduler {
         // Set when no eviction would be enough for the oldest job, because of what suspended jobs hold.
         let mut suspended_go_first = false;
         let mut short_jobs_must_end = self.devices.values().any(|device| device.waits_for_short_jobs);
-        for (_, id) in self.waiting.clone() {
+        let mut last = Bound::Unbounded;
+        while let Some(&entry @ (_, id)) = self.waiting.range((last, Bound::Unbounded)).next() {
+            last = Bound::Excluded(entry);
             let job = &self.jobs[&id];
-            if let Err(refusal) = self.available_beside_pins(job, |_| true) {
-                self.suspend(id, now);
-                self.actions.push(Action::Refuse(id, refusal));
-                continue;
-            }
             if job.is_short() && short_jobs_must_end {
                 continue;
             }
@@ -79,7 +95,12 @@ impl Scheduler {
                 if let Some(head) = head.as_mut().filter(|head| !head.evicts_model_of(job)) {
                     head.usage_after = head.usage_after.with_admitted(job);
                 }
+                let pins_its_model = self.would_pin_its_model(job);
                 self.admit(id, now);
+                if pins_its_model {
+                    // The jobs after it may no longer fit at all, and those must not become the head.
+                    self.refuse_what_never_fits(now);
+                }
             } else if is_in_line && head.is_none() {
                 head = self.victims_for(job, &wanted).map(|victims| {
                     let usage_after = self.usage_without(&victims, &wanted).with_admitted(job);
@@ -105,11 +126,12 @@ impl Scheduler {
     /// A pinned model never gives its memory back. So a job that would pin its model waits for the
     /// suspended jobs, which count on that memory to resume.
     fn pin_must_wait(&self, job: &Job) -> bool {
-        let would_pin =
-            |id| self.policy(id).pinned && !self.residents.get(&id).is_some_and(|model| model.is_pinned);
-        job.stage == Stage::Waiting
-            && job.model().is_some_and(would_pin)
-            && self.suspended_jobs().next().is_some()
+        job.stage == Stage::Waiting && self.would_pin_its_model(job) && self.suspended_jobs().next().is_some()
+    }
+
+    fn would_pin_its_model(&self, job: &Job) -> bool {
+        let is_pinned = |id| self.residents.get(&id).is_some_and(|model| model.is_pinned);
+        job.model().is_some_and(|id| self.policy(id).pinned && !is_pinned(id))
     }
 
     fn may_overtake(&self, job: &Job, head: &Head, now: Time) -> bool {

@@ -53,6 +53,7 @@ impl Scheduler {
         let job = &self.jobs[&id];
         if !job.is_stalled {
             self.waiting.insert((job.queued_at, id));
+            self.unchecked.insert((job.queued_at, id));
         }
         self.reschedule();
     }

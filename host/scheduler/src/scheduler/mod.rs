@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use crate::action::Action;
 use crate::config::{Config, Time};
-use crate::device::DeviceId;
+use crate::device::{DeviceBytes, DeviceId};
 use crate::job::{Job, JobId, Stage};
 use crate::ledger::{Ledger, MemoryUsage};
 use crate::resident::{EvictionPolicy, Resident, ResidentId};
@@ -34,6 +34,10 @@ pub struct Scheduler {
     jobs: BTreeMap<JobId, Job>,
     /// The queue, oldest first. It holds the jobs that are waiting or suspended, unless they are stalled.
     waiting: BTreeSet<(Time, JobId)>,
+    /// The entries of the queue that have not been checked against `checked_limits`.
+    unchecked: BTreeSet<(Time, JobId)>,
+    /// The budget and the pinned models with which the rest of the queue was found to fit.
+    checked_limits: (DeviceBytes, Vec<ResidentId>),
     /// In the order of admission, which is also the order of their right to KV pages.
     admitted: Vec<JobId>,
     actions: Vec<Action>,
@@ -68,6 +72,8 @@ impl Scheduler {
             policies: BTreeMap::new(),
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
+            unchecked: BTreeSet::new(),
+            checked_limits: Default::default(),
             admitted: Vec::new(),
             actions: Vec::new(),
             reschedule_at: None,
@@ -86,6 +92,7 @@ impl Scheduler {
             if !self.shrink_budgets(now) {
                 break;
             }
+            self.refuse_what_never_fits(now);
             let head = self.admit_waiting_jobs(now);
             if head.is_some() && self.suspend_stalled_jobs(now) {
                 continue;

@@ -218,6 +218,7 @@ fn a_sequence_that_nobody_reads_makes_way_and_resumes_when_it_is_read() {
     assert_eq!(granted_at(&machine, other), 12 * SECOND);
     assert_eq!(machine.scheduler.snapshot().suspended_jobs, 1);
     machine.scheduler.set_stalled(unread, false);
+    machine.settle();
     machine.run_until_idle();
     assert_eq!(machine.ended[&unread].0, End::Done);
 }
