@@ -44,6 +44,7 @@ mod filters;
 mod gpu;
 mod limits;
 mod neighbours;
+mod non_finite;
 mod observe;
 mod ordinary_requests;
 mod reference;

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::thread;
 
 use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Mapping, PANEL_ROWS};
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use parking_lot::Mutex;
 
 use crate::error::Error;
@@ -219,16 +219,20 @@ impl<'a> Reader<'a> {
         match self.tensors.sources[&part.name] {
             TensorSource::Floats(location, dtype) if encoding == Encoding::Float(dtype) => {
                 self.read_floats(location, dtype, part, columns, rows, out)?;
+                return check_finite(dtype.are_finite(out));
             }
             TensorSource::Floats(location, dtype) => {
                 let stored = &mut stored[..rows.len() * columns * dtype.size_bytes()];
                 self.read_floats(location, dtype, part, columns, rows, stored)?;
+                check_finite(dtype.are_finite(stored))?;
                 if let Encoding::Float(to) = encoding {
                     dtype.convert(stored, to, out);
-                } else {
-                    let groups = stored.chunks(GROUP_COLUMNS * dtype.size_bytes()).zip(cast_slice_mut(out));
-                    groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
+                    let too_large =
+                        || format!("it has a number that is too large for {to}; choose another `dtype`");
+                    return to.are_finite(out).then_some(()).ok_or_else(too_large);
                 }
+                let groups = stored.chunks(GROUP_COLUMNS * dtype.size_bytes()).zip(cast_slice_mut(out));
+                groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
             }
             TensorSource::Blocks(location, blocks) => {
                 let stored = &mut stored[..rows.len() * blocks.row_bytes(columns)];
@@ -240,7 +244,7 @@ impl<'a> Reader<'a> {
                 gptq.read(&read, rows, cast_slice_mut(stored), cast_slice_mut(out))?;
             }
         }
-        Ok(())
+        check_finite(cast_slice(out).iter().all(Group::is_finite))
     }
 
     fn read_floats(
@@ -282,6 +286,10 @@ impl<'a> Reader<'a> {
             format!("cannot read the tensor {}: {cause}", part.name),
         )
     }
+}
+
+fn check_finite(is_finite: bool) -> Result<(), String> {
+    if is_finite { Ok(()) } else { Err("it holds NaN or infinity, so the checkpoint is damaged".to_owned()) }
 }
 
 /// Rounds down to a whole number of panels, but to at least one panel.

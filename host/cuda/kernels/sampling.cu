@@ -1,11 +1,12 @@
 // From the logits of a batch to its tokens and log-probabilities, with a block for each row.
 //
-// A draw follows the host's `draw.rs` step for step and gives the same token: floats are never fused, and every sum
+// A draw follows the host's `sampling.rs` step for step and gives the same token: floats are never fused, and every sum
 // is of integers, so that its order does not matter.
 #include "instructions.cuh"
 
 constexpr u32 THREADS = 1024;
 constexpr u32 IS_REPEATED = 1u << 31;
+constexpr u32 HAS_OVERFLOWED = 1u << 31;
 constexpr float LOGIT_LIMIT = 1e30f;
 
 struct Edit {
@@ -285,6 +286,10 @@ struct Sample {
 KERNEL(THREADS) sample(Sample s) {
     const Job job = s.jobs[blockIdx.x];
     const u32 token = job.given == NONE ? draw(job) : job.given;
-    if (threadIdx.x == 0) job.result[0] = token;
+    if (threadIdx.x == 0) {
+        constexpr u32 EXPONENT = 0x7f800000;
+        const bool has_overflowed = token < job.len && (__float_as_uint(job.logits[token]) & EXPONENT) == EXPONENT;
+        job.result[0] = has_overflowed ? token | HAS_OVERFLOWED : token;
+    }
     if (job.alternatives != NONE && token != NONE) score(job, token);
 }

@@ -11,6 +11,8 @@ use crate::staged::{ARRAY_ALIGNMENT, StagedStream};
 
 const THREADS: usize = 1024;
 const NONE: u32 = u32::MAX;
+/// Set in a result's token if that token's logit is NaN or infinite.
+const HAS_OVERFLOWED: u32 = 1 << 31;
 
 /// The kernel that draws and scores tokens. Only those results come back to the host.
 pub struct SamplingKernel(Function<Address>);
@@ -40,6 +42,8 @@ pub enum TokenSource<'a> {
 pub struct SampleOutput {
     /// The token, or `None` if the mask allows nothing.
     pub token: Option<u32>,
+    /// Whether the token's logit is NaN or infinite.
+    pub has_overflowed: bool,
     /// The token's log-probability, if there is a token and it was to be scored.
     pub logprob: Option<f32>,
     /// The likeliest tokens with their log-probabilities, in that case.
@@ -166,8 +170,8 @@ impl SampleArgs<'_> {
         };
         Ok(match &self.choice {
             // Every token outside the row has the same log-probability, so clamping is harmless, and it keeps the
-            // token apart from NONE.
-            &TokenSource::Given(token) => Job { given: token.min(NONE - 1), ..job },
+            // token apart from NONE and from the flag.
+            &TokenSource::Given(token) => Job { given: token.min(HAS_OVERFLOWED - 1), ..job },
             TokenSource::Draw(draw) => Job {
                 given: NONE,
                 mask: draw.mask.map(|mask| stream.push(mask)).transpose()?.unwrap_or_default(),
@@ -193,7 +197,8 @@ impl SampleOutput {
         let score = if token.is_some() { &words[1..] } else { &[] };
         let pairs = score.get(1..).unwrap_or_default().chunks(2);
         Self {
-            token,
+            token: token.map(|token| token & !HAS_OVERFLOWED),
+            has_overflowed: token.is_some_and(|token| token & HAS_OVERFLOWED != 0),
             logprob: score.first().copied().map(f32::from_bits),
             alternatives: pairs.map(|pair| (pair[0], f32::from_bits(pair[1]))).collect(),
         }

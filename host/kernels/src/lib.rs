@@ -9,6 +9,7 @@
 
 mod attention;
 mod dtype;
+mod finite;
 mod isa;
 mod linear;
 mod matrix;

@@ -69,6 +69,12 @@ impl Group {
         Self::new(codes, [scale, 0.0])
     }
 
+    /// Whether its factors are finite, and so its weights.
+    #[inline]
+    pub fn is_finite(&self) -> bool {
+        self.factors.iter().all(|&bits| f16::from_bits(bits).is_finite())
+    }
+
     /// The weights that the codes and factors stand for.
     pub fn dequantize(&self, quant: Quant) -> [f32; GROUP_COLUMNS] {
         let [a, b] = self.factors.map(|bits| f16::from_bits(bits).to_f32());

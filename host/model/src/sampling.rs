@@ -88,6 +88,9 @@ pub struct Sampled {
     pub token: Option<Token>,
     /// The log-probabilities, if they were asked for and there is a token.
     pub logprobs: Option<Logprobs>,
+    /// Whether the token's own logit was NaN or infinite. An overflow in the forward pass spreads to the
+    /// whole row, so the token then means nothing.
+    pub has_overflowed: bool,
 }
 
 impl SampleRequest<'_> {
@@ -102,6 +105,9 @@ impl SampleRequest<'_> {
         };
         Sampled {
             token,
+            has_overflowed: token
+                .and_then(|token| logits.get(token as usize))
+                .is_some_and(|logit| !logit.is_finite()),
             logprobs: token.zip(self.top_logprobs).map(|(token, top)| logprobs(logits, token, top)),
         }
     }

@@ -35,6 +35,14 @@ fn a_reply_does_not_depend_on_the_batch(gpus: usize) {
     assert_filters_do_not_depend_on_the_batch(&fixture.server, "m");
 }
 
+#[test]
+fn a_forward_pass_that_overflows_names_the_model() {
+    let (fixture, copy) = (GpuFixture::new(1, &[]), crate::non_finite::overflowing_model());
+    // A GPU's casts to f16 saturate, so only the wider types can overflow.
+    fixture.server.put("/models/bad", &json!({ "source": copy.path(), "dtype": "bf16" })).ok();
+    crate::non_finite::assert_overflow_is_reported(&fixture.server);
+}
+
 mod slow {
     use super::*;
 

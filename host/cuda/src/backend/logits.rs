@@ -97,5 +97,5 @@ fn sample_args<'a>(request: &SampleRequest<'a>, logits: Address) -> SampleArgs<'
 
 fn sampled(output: SampleOutput) -> Sampled {
     let logprobs = output.logprob.map(|logprob| Logprobs { logprob, top: output.alternatives });
-    Sampled { token: output.token, logprobs }
+    Sampled { token: output.token, logprobs, has_overflowed: output.has_overflowed }
 }

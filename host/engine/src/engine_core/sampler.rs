@@ -54,6 +54,8 @@ pub(crate) struct SamplerOutput {
     pub cached_tokens: usize,
     /// Whether `token` is the last that there is memory for.
     pub is_truncated: bool,
+    /// Whether the model gave a logit that is NaN or infinite, which makes this output worthless.
+    pub has_overflowed: bool,
 }
 
 /// From the core to the request's task.
@@ -105,6 +107,7 @@ pub(super) struct Sampler {
     logprobs: Vec<Logprobs>,
     pub cached_tokens: usize,
     is_truncated: bool,
+    has_overflowed: bool,
     filter_outputs: mpsc::Receiver<FilterOutput>,
 }
 
@@ -125,6 +128,7 @@ impl Sampler {
             logprobs: Vec::new(),
             cached_tokens: 0,
             is_truncated: false,
+            has_overflowed: false,
             filter_outputs,
             spec,
         };
@@ -188,7 +192,8 @@ impl Sampler {
     }
 
     /// Takes in the answer to a [`request`](Self::request).
-    pub fn record(&mut self, row_use: RowUse, Sampled { token, logprobs }: Sampled) {
+    pub fn record(&mut self, row_use: RowUse, Sampled { token, logprobs, has_overflowed }: Sampled) {
+        self.has_overflowed |= has_overflowed;
         self.tokens_with_logprobs += usize::from(logprobs.is_some());
         self.logprobs.extend(logprobs);
         if row_use == RowUse::Sample {
@@ -225,6 +230,7 @@ impl Sampler {
             logprobs,
             cached_tokens: self.cached_tokens,
             is_truncated: self.is_truncated,
+            has_overflowed: self.has_overflowed,
         })
     }
 

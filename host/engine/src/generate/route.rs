@@ -14,7 +14,7 @@ use crate::engine::Engine;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::registry::Entry;
+use crate::registry::{Entry, SharedCopies};
 use crate::request::{Chat, Input, Request};
 
 /// About right for English, with today's tokenizers.
@@ -41,7 +41,11 @@ impl Engine {
     ) -> Result<(Vec<Arc<Entry>>, Option<PluginUsage>), Error> {
         let Some(call) = &requested.options.router else { return Ok((vec![requested.clone()], None)) };
         if let Some(name) = &request.routed_to {
-            return Ok((vec![self.0.registry.get(Some(name))?], None));
+            let served = self.0.registry.get(Some(name))?;
+            if served.options.router.is_some() {
+                return Err(Error::invalid("routed_to", "names a router; name one of its models"));
+            }
+            return Ok((vec![served], None));
         }
         let router = self.0.sandbox.prepare(&self.resolve(call, Kind::Router)?, Init::Router).await?;
         let mut entries = self.0.registry.entries();
@@ -72,12 +76,16 @@ impl Engine {
     /// names, and the scheduler's lock is held for none of it.
     fn router_models(&self, entries: &[Arc<Entry>]) -> Result<Vec<RouterModel>, Error> {
         let snapshot = self.0.core.snapshot()?;
+        let copies = SharedCopies::new(entries);
         let mut names_of: HashMap<ResidentId, Vec<&String>> = HashMap::new();
         for entry in entries {
-            entry.weights_id().into_iter().for_each(|id| names_of.entry(id).or_default().push(&entry.name));
+            copies
+                .weights_id(entry)
+                .into_iter()
+                .for_each(|id| names_of.entry(id).or_default().push(&entry.name));
         }
         let describe = |entry: &Arc<Entry>| {
-            let info = entry.info();
+            let info = copies.info(entry);
             let weights = info.as_ref().and_then(|info| info.weights.as_ref().ok());
             let victims =
                 weights.map(|weights| self.0.core.would_evict(&snapshot, weights)).unwrap_or_default();

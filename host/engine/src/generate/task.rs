@@ -12,8 +12,8 @@ use super::output::{Finish, FinishReason, Generation, PluginUsage, Update};
 use super::plan::Plan;
 use super::transcript::Transcript;
 use crate::engine::Engine;
-use crate::engine_core::{JobGuard, SamplerSpec, TokenStream};
-use crate::error::{Error, ErrorKind};
+use crate::engine_core::{JobGuard, SamplerOutput, SamplerSpec, TokenStream};
+use crate::error::{Error, ErrorKind, quoted};
 use crate::request::Request;
 
 /// How long a paused sequence waits for its filters before it starts the next pass. If the filters
@@ -26,6 +26,8 @@ const STALL_GRACE_DIVISOR: u32 = 100;
 
 pub(super) struct GenerationTask {
     engine: Engine,
+    /// The name that serves the request.
+    model: String,
     transcript: Transcript,
     seed: u64,
     /// Of the router and the template, and at the end of the filters too.
@@ -68,8 +70,17 @@ impl GenerationTask {
         let stream = TokenStream::new(&guard, plan.prompt.clone(), spec)?;
         let transcript = Transcript::new(request, plan, vocabulary, strips_space);
         let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
-        let task =
-            Self { engine: engine.clone(), transcript, seed, usage, updates: sender, filters, stream, guard };
+        let task = Self {
+            engine: engine.clone(),
+            model: model.clone(),
+            transcript,
+            seed,
+            usage,
+            updates: sender,
+            filters,
+            stream,
+            guard,
+        };
         Ok(Generation { model, updates, task: Some(tokio::spawn(task.run())), _engine: engine })
     }
 
@@ -103,10 +114,21 @@ impl GenerationTask {
     /// Appends the model's next token. Says why the sequence ends, if that token ends it.
     async fn sample(&mut self, constraint: Constraint) -> Result<Option<FinishReason>, Error> {
         let output = self.stream.next_token(&self.guard, self.transcript.forced(), constraint).await?;
+        self.check_for_overflow(&output)?;
         if output.token.is_none() {
             return Err(self.filters.allowed_nothing());
         }
         Ok(self.transcript.accept(output, self.guard.tokenizer().vocabulary()))
+    }
+
+    fn check_for_overflow(&self, output: &SamplerOutput) -> Result<(), Error> {
+        if !output.has_overflowed {
+            return Ok(());
+        }
+        Err(Error::internal(format!(
+            "model {} gave NaN or infinity as a logit; its weights are damaged, or too large for its `dtype`",
+            quoted(&self.model)
+        )))
     }
 
     /// Asks the filters what may come next. `was_sampled` is false if they forced the last token.
@@ -155,6 +177,7 @@ impl GenerationTask {
         self.usage.extend(self.filters.finish(&tokens, ending).await?);
         if self.transcript.awaits_logprobs() {
             let output = self.stream.remaining_logprobs(&self.guard, self.transcript.forced()).await?;
+            self.check_for_overflow(&output)?;
             self.transcript.accept(output, self.guard.tokenizer().vocabulary());
         }
         let (prompt_tokens, cached_tokens, generated_tokens) = self.transcript.counts();
