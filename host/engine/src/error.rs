@@ -55,6 +55,9 @@ impl Error {
 
     /// The field of the request, the model's options or the configuration that is at fault, if a single
     /// field is. The message has its name in backticks.
+    ///
+    /// A field of the configuration is given here without its unit, as `memory` for `memory_bytes`, and
+    /// `devices` is given as `device`. The message and [`setting`](Self::setting) name the exact field.
     pub fn field(&self) -> Option<&str> {
         self.field
     }
@@ -103,7 +106,7 @@ impl Error {
         let message = vec![MessagePart::Setting(setting), MessagePart::Text(format!(" {problem}"))];
         Self {
             message,
-            field: Some(setting.field()),
+            field: Some(setting.short_name()),
             setting: Some(setting),
             ..Self::new(ErrorKind::Invalid, "")
         }

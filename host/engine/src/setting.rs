@@ -57,6 +57,15 @@ impl Setting {
         }
     }
 
+    /// What [`Error::field`](crate::Error::field) gives for the setting. Programs match on these names, so
+    /// they do not follow the fields' own.
+    pub(crate) fn short_name(self) -> &'static str {
+        match self {
+            Self::Devices => "device",
+            _ => self.field().trim_end_matches("_bytes"),
+        }
+    }
+
     /// Whether the field belongs to [`Limits`](crate::Limits) rather than to [`Config`](crate::Config)
     /// itself.
     pub fn is_limit(self) -> bool {

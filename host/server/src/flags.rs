@@ -47,10 +47,7 @@ mod tests {
     #[test]
     fn a_library_user_reads_fields_and_a_server_user_reads_keys_and_flags() {
         let error = refusal(|config| config.gpu_memory_bytes = Some(1 << 30));
-        assert_eq!(
-            (error.setting(), error.field()),
-            (Some(Setting::GpuMemoryBytes), Some("gpu_memory_bytes"))
-        );
+        assert_eq!((error.setting(), error.field()), (Some(Setting::GpuMemoryBytes), Some("gpu_memory")));
         assert_eq!(
             error.to_string(),
             "`gpu_memory_bytes` is set, but no GPU is in use; leave it out, or see `Config::device`"

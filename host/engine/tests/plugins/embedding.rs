@@ -1,7 +1,7 @@
 //! What a program that embeds the engine sees, where that differs from what the server shows.
 
 use bulkhead_engine::{
-    Engine, ErrorKind, ModelOptions, ParseOptions, PluginCall, ReplyEvent, Request, Setting,
+    Config, Device, Engine, ErrorKind, ModelOptions, ParseOptions, PluginCall, ReplyEvent, Request, Setting,
 };
 use serde_json::json;
 
@@ -9,7 +9,13 @@ use crate::common::repository;
 use crate::fixtures::config;
 use crate::trials;
 
-trials! { quick: [a_reply_is_parsed_only_on_request_and_its_text_is_not, a_remedy_names_a_field_of_the_config] }
+trials! {
+    quick: [
+        a_reply_is_parsed_only_on_request_and_its_text_is_not,
+        a_remedy_names_a_field_of_the_config,
+        a_refused_setting_keeps_its_released_field_name,
+    ],
+}
 
 fn tiny(name: &str) -> ModelOptions {
     ModelOptions::new(repository().join("tests/data/tiny").join(name).to_str().unwrap())
@@ -57,4 +63,26 @@ async fn a_remedy_names_a_field_of_the_config() {
         "MAX_MODELS".into()
     });
     assert!(renamed.starts_with("MAX_MODELS is 1"), "{renamed}");
+}
+
+async fn a_refused_setting_keeps_its_released_field_name() {
+    let check = |field: &str, setting: Setting, change: fn(&mut Config)| {
+        let mut config = config();
+        change(&mut config);
+        let error = Engine::new(config).err().expect(field);
+        assert_eq!((error.field(), error.setting()), (Some(field), Some(setting)));
+        assert!(error.to_string().starts_with(&format!("`{}` ", setting.field())), "{error}");
+    };
+    check("memory", Setting::MemoryBytes, |config| config.memory_bytes = Some(8));
+    check("intake", Setting::IntakeBytes, |config| config.limits.intake_bytes = Some(8));
+    check("intake", Setting::IntakeBytes, |config| config.limits.intake_bytes = Some(1 << 60));
+    check("gpu_memory", Setting::GpuMemoryBytes, |config| config.gpu_memory_bytes = Some(8));
+    check("device", Setting::Device, |config| config.device = Device::Cuda(99));
+    check("device", Setting::Devices, |config| config.devices = vec![Device::Cuda(0); 2]);
+    check("threads", Setting::Threads, |config| config.threads = Some(0));
+    check("max_batch_size", Setting::MaxBatchSize, |config| config.max_batch_size = 0);
+    check("max_input_tokens", Setting::MaxInputTokens, |config| config.max_input_tokens = Some(0));
+    check("max_total_tokens", Setting::MaxTotalTokens, |config| config.max_total_tokens = Some(0));
+    check("max_loaded_models", Setting::MaxLoadedModels, |config| config.max_loaded_models = Some(0));
+    check("waiting_requests", Setting::WaitingRequests, |config| config.limits.waiting_requests = 0);
 }

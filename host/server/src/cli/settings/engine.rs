@@ -7,7 +7,6 @@ use bulkhead_engine::{Config, Engine};
 
 use super::{Backend, Quantize, Settings};
 use crate::cli::progress;
-use crate::flags;
 
 impl Settings {
     pub fn engine_config(&self) -> anyhow::Result<Config> {
@@ -47,6 +46,6 @@ impl Settings {
             })?;
         }
         Engine::new(config)
-            .map_err(|error| self.key_lines.locate(error.setting().map_or("", flags::key), error))
+            .map_err(|error| self.key_lines.locate(error.field().unwrap_or_default(), error.clone()))
     }
 }
