@@ -11,7 +11,7 @@ use crate::setting::Setting;
 use crate::units::size;
 
 /// How many prompts may be tokenized at once on blocking threads.
-const ENCODERS: usize = 2;
+pub const ENCODERS: usize = 2;
 /// Shorter texts take less time to tokenize than to hand to another thread.
 const SHORT_TEXT_BYTES: usize = 1 << 10;
 /// Longer texts take turns on one encoder, so that the other stays free for ordinary prompts.

@@ -18,6 +18,7 @@ use crate::inspect::{Candidate, Inspector, WeightsInfo};
 use crate::plugin_test::{self, Subject};
 
 pub use crate::doctor::{Finding, examine};
+pub use crate::intake::ENCODERS;
 pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 
 /// Measures the default model's forward pass, and returns tokens per second for each kind of work. With

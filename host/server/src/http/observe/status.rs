@@ -26,10 +26,18 @@ pub struct Info {
     max_stop_sequences: usize,
     /// Null if the default model is a router.
     max_input_tokens: Option<usize>,
+    /// The same as `max_input_tokens`, for clients of older versions of TGI.
+    max_input_length: Option<usize>,
     max_total_tokens: Option<usize>,
+    /// How many prompts can be tokenized at once.
+    validation_workers: usize,
     max_client_batch_size: usize,
     router: &'static str,
     version: &'static str,
+    /// Always null, since the build does not record its commit.
+    sha: Option<&'static str>,
+    /// Always null, since the build does not record its image.
+    docker_label: Option<&'static str>,
 }
 
 /// 200 while the engine makes progress and the server is not stopping. Needs no key.
@@ -81,9 +89,13 @@ pub async fn info(app: State) -> Result<Json<Info>, ApiError> {
         max_best_of: 1,
         max_stop_sequences: config.limits.stop_strings,
         max_input_tokens: context_tokens.map(longest_prompt),
+        max_input_length: context_tokens.map(longest_prompt),
         max_total_tokens: context_tokens,
+        validation_workers: bulkhead_engine::unstable::ENCODERS,
         max_client_batch_size: MAX_PROMPTS,
         router: "bulkhead",
         version: env!("CARGO_PKG_VERSION"),
+        sha: None,
+        docker_label: None,
     }))
 }
