@@ -32,6 +32,9 @@
 //! - `unstable` adds the module of that name, with benchmarks, a plugin tester and hardware checks.
 
 mod config;
+#[cfg(test)]
+#[path = "../../sandbox/tests/common/damage.rs"]
+mod damage;
 mod device;
 mod devices;
 #[cfg(feature = "unstable")]

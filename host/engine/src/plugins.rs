@@ -153,12 +153,7 @@ impl Engine {
     }
 
     pub(crate) fn resolve(&self, call: &PluginCall, kind: Kind) -> Result<Plugin, Error> {
-        let plugin = may_stall(|| self.0.plugins.get(&call.name))?.plugin;
-        if plugin.kind() != kind {
-            let message = format!("plugin {} is a {}, not a {kind}", quoted(&call.name), plugin.kind());
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
-        Ok(plugin)
+        may_stall(|| self.0.plugins.get_of_kind(&call.name, kind))
     }
 
     pub(crate) fn check_plugins(&self, options: &ModelOptions) -> Result<(), Error> {

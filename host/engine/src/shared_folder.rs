@@ -5,12 +5,16 @@
 //! Nothing depends on clocks or on change notifications, since neither works across a network.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::Error;
 
+/// The largest file that is read whole. A sound record is far smaller.
+pub(crate) const MAX_FILE_BYTES: u64 = 16 << 20;
+/// Most files fit in a buffer of this size, and so take one read.
+const TYPICAL_FILE_BYTES: usize = 1024;
 const LOCK: &str = ".lock";
 const TEMP_PREFIX: &str = ".tmp";
 
@@ -51,11 +55,16 @@ impl Folder {
         File::open(parent(&path)).and_then(|_| File::open(&path))
     }
 
-    /// A file's bytes, or `None` if there is no such file.
+    /// A file's bytes, or `None` if there is no such file. A file over [`MAX_FILE_BYTES`] is an error.
     pub fn read(&self, file: &str) -> io::Result<Option<Vec<u8>>> {
         let attempt = || {
-            let mut bytes = Vec::new();
-            io::Read::read_to_end(&mut self.open_file(file)?, &mut bytes).map(|_| bytes)
+            let mut bytes = Vec::with_capacity(TYPICAL_FILE_BYTES);
+            self.open_file(file)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            if bytes.len() as u64 > MAX_FILE_BYTES {
+                let problem = format!("it has more than {MAX_FILE_BYTES} bytes, so it is damaged");
+                return Err(io::Error::new(ErrorKind::FileTooLarge, problem));
+            }
+            Ok(bytes)
         };
         let result = match attempt() {
             // Over NFS, an open file is gone once another machine has replaced it.
@@ -90,6 +99,10 @@ impl Folder {
 }
 
 impl Writer {
+    pub fn folder(&self) -> &Folder {
+        &self.folder
+    }
+
     /// Replaces a file atomically, and syncs it so that the change survives a power cut.
     pub fn write(&self, file: &str, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Error> {
         let path = self.folder.path(file);

@@ -16,6 +16,9 @@
 mod builtins;
 mod compile;
 mod constraint;
+#[cfg(test)]
+#[path = "../tests/common/damage.rs"]
+mod damage;
 mod digest;
 mod error;
 mod init;

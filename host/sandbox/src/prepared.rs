@@ -87,7 +87,8 @@ impl Prepared {
         let linked =
             artifact.load(&runtime.engine).and_then(|component| runtime.link(&component, plugin.kind));
         let linked = linked.map_err(|error| {
-            Fault::Internal(format!("its compiled form does not load ({error:#}); empty the cache folder"))
+            let path = artifact.path.display();
+            Fault::Internal(format!("its compiled form does not load ({error:#}); delete {path} and restart"))
                 .for_plugin(&plugin.name)
         })?;
         Ok(Image { key: self.key(), linked: Arc::new(linked) })

@@ -7,13 +7,15 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_sandbox::{Plugin, PluginLimits, Sandbox, check_config};
+use bulkhead_sandbox::{Kind, Plugin, PluginLimits, Sandbox, check_config};
 use tokio::task::spawn_blocking;
 
 use self::reference::{check_name, split, unknown_version};
 pub(crate) use self::store::Registered;
 use self::store::Store;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, quoted};
+
+const MAX_NAMES_IN_MESSAGE: usize = 20;
 
 #[derive(Clone)]
 pub(crate) struct PluginRegistry {
@@ -31,12 +33,33 @@ impl PluginRegistry {
     /// Finds `NAME` or `NAME@sha256:DIGEST`. For an upload, this reads the data folder.
     pub fn get(&self, reference: &str) -> Result<Registered, Error> {
         let (name, digest) = split(reference)?;
+        self.find(name, digest)?.ok_or_else(|| self.unknown_name(name))
+    }
+
+    /// Like [`get`](Self::get), for a plugin that must be of one kind. An error lists those that are.
+    pub fn get_of_kind(&self, reference: &str, kind: Kind) -> Result<Plugin, Error> {
+        let (name, digest) = split(reference)?;
+        let (error_kind, problem) = match self.find(name, digest)? {
+            Some(Registered { plugin, .. }) if plugin.kind() == kind => return Ok(plugin),
+            Some(Registered { plugin, .. }) => {
+                (ErrorKind::Invalid, format!("plugin {} is a {}, not a {kind}", quoted(name), plugin.kind()))
+            }
+            None => (ErrorKind::NotFound, format!("there is no plugin `{name:.80}`")),
+        };
+        let builtins = self.sandbox.builtins().iter().filter(|plugin| plugin.kind() == kind);
+        let mut names = builtins.map(|plugin| plugin.name().to_owned()).chain(self.store.names_of_kind(kind));
+        let listed = names.by_ref().take(MAX_NAMES_IN_MESSAGE).collect::<Vec<_>>().join(", ");
+        let rest = if names.next().is_some() { " and others" } else { "" };
+        Err(Error::new(error_kind, format!("{problem}; the {kind}s are {listed}{rest}")))
+    }
+
+    fn find(&self, name: &str, digest: Option<&str>) -> Result<Option<Registered>, Error> {
         match (self.sandbox.builtin(name), digest) {
             (Some(plugin), Some(digest)) if digest != plugin.digest() => {
                 Err(unknown_version(name, digest, plugin.digest()))
             }
-            (Some(plugin), _) => Ok(builtin(plugin)),
-            (None, _) => self.store.get(name, digest)?.ok_or_else(|| self.unknown_name(name)),
+            (Some(plugin), _) => Ok(Some(builtin(plugin))),
+            (None, _) => self.store.get(name, digest),
         }
     }
 

@@ -89,6 +89,12 @@ impl Store {
         Ok(self.names()?.into_iter().filter_map(get).collect())
     }
 
+    /// The uploads of one kind, in order of name. Each record is read only when the iterator reaches it.
+    pub fn names_of_kind(&self, kind: Kind) -> impl Iterator<Item = String> {
+        let names = self.names().unwrap_or_default().into_iter();
+        names.filter(move |name| matches!(self.read(name), Ok(Some(record)) if record.kind == kind))
+    }
+
     /// Makes `upload` the current version of its name.
     pub fn put(&self, upload: &Plugin, limits: PluginLimits) -> Result<Registered, Error> {
         let (name, kind, code) = (upload.name(), upload.kind(), upload.code());
@@ -171,7 +177,11 @@ impl Store {
 
     fn plugin(&self, name: &str, record: Record, digest: Option<&str>) -> Result<Registered, Error> {
         let version = &record.versions[record.position(name, digest)?];
-        let (code, limits) = (self.code(&version.digest)?, self.limits.lowered(version.limits));
+        let code = self.code(&version.digest).map_err(|error| {
+            let record = self.folder.path(&record_file(name));
+            error.and_text(format!("; {} names it, so upload plugin `{name}` again", record.display()))
+        })?;
+        let limits = self.limits.lowered(version.limits);
         Ok(Registered {
             plugin: Plugin::new(name, record.kind, code, &record.config_json, limits),
             versions: record.versions.into_iter().map(|version| version.digest).collect(),
@@ -223,9 +233,12 @@ impl Store {
         let Ok::<Vec<Option<Record>>, _>(records) = records else { return };
         let versions = records.iter().flatten().flat_map(|record| &record.versions);
         let named: HashSet<_> = versions.map(|version| code_file(&version.digest)).collect();
-        for file in self.folder.list(CODE).unwrap_or_default().iter().map(|file| format!("{CODE}/{file}")) {
-            if file.ends_with(".wasm") && !named.contains(&file) {
-                _ = writer.remove(&file);
+        let files = self.folder.list(CODE).unwrap_or_default();
+        let stored: HashSet<_> = files.iter().map(|file| format!("{CODE}/{file}")).collect();
+        // A record that names a missing file may have a damaged digest, and restoring it will need its code.
+        if named.is_subset(&stored) {
+            for file in stored.difference(&named).filter(|file| file.ends_with(".wasm")) {
+                _ = writer.remove(file);
             }
         }
     }
@@ -242,7 +255,7 @@ impl Record {
         struct Header {
             format: u32,
         }
-        let damaged = |error: serde_json::Error| format!("{error}; restore the file");
+        let damaged = |error: serde_json::Error| format!("{:.500}; restore the file", error.to_string());
         match serde_json::from_slice(json).map_err(damaged)? {
             Header { format: FORMAT } => {}
             Header { format } => {
@@ -250,11 +263,21 @@ impl Record {
             }
         }
         let record: Record = serde_json::from_slice(json).map_err(damaged)?;
-        if record.versions.is_empty() {
-            Err("it lists no version; restore the file".into())
+        let has_zero_limit = |Version { limits, .. }: &Version| {
+            [limits.memory_bytes, limits.start_ms, limits.step_ms].contains(&Some(0))
+        };
+        let problem = if record.versions.is_empty() {
+            "it lists no version"
+        } else if record.versions.iter().any(|version| hex_part(&version.digest).is_none()) {
+            "a version's digest is malformed"
+        } else if record.versions.iter().any(has_zero_limit) {
+            "a version has a limit of 0"
+        } else if serde_json::from_str::<serde_json::Value>(&record.config_json).is_err() {
+            "its config is not JSON"
         } else {
-            Ok(record)
-        }
+            return Ok(record);
+        };
+        Err(format!("{problem}; restore the file"))
     }
 
     fn position(&self, name: &str, digest: Option<&str>) -> Result<usize, Error> {
@@ -272,3 +295,6 @@ fn record_file(name: &str) -> String {
 fn code_file(digest: &str) -> String {
     format!("{CODE}/{}.wasm", hex_part(digest).unwrap_or_default())
 }
+
+#[cfg(test)]
+mod tests;

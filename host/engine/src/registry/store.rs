@@ -6,16 +6,17 @@
 //! .revision     a random number that is replaced before each change, so one read detects a change
 //! ```
 
-use std::collections::HashSet;
-use std::io::{ErrorKind, Write};
+use std::collections::{HashMap, HashSet};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::error::Error;
+use crate::limits::Limits;
 use crate::model_options::ModelOptions;
-use crate::shared_folder::{Folder, Writer, io_error};
+use crate::shared_folder::{Folder, MAX_FILE_BYTES, Writer, io_error};
 
 const VERSION: u32 = 1;
 const REVISION: &str = ".revision";
@@ -49,6 +50,13 @@ pub(super) struct Contents {
     files: HashSet<String>,
 }
 
+/// What a record's file holds.
+enum Found {
+    Nothing,
+    Record(Box<Record>),
+    Damage(Error),
+}
+
 impl Store {
     /// Opens the folder, and brings back any of the `configured` names that were removed through the API.
     pub fn open<'a>(data_dir: &Path, configured: impl Iterator<Item = &'a str>) -> Result<Self, Error> {
@@ -68,7 +76,8 @@ impl Store {
     }
 
     pub fn revision(&self) -> Result<Revision, Error> {
-        Ok(self.folder.read(REVISION).map_err(|error| self.unreadable(REVISION, error))?.unwrap_or_default())
+        let revision = self.folder.read(REVISION).map_err(io_error("read", &self.folder.path(REVISION)));
+        Ok(revision?.unwrap_or_default())
     }
 
     /// While this is true, the change that the current revision announces may not have been made yet.
@@ -79,29 +88,22 @@ impl Store {
     /// Reads every record. A damaged or forbidden file is logged and skipped. Any other failure may
     /// be temporary and is returned as an error, because skipping the file would drop its model.
     pub fn contents(&self) -> Result<Contents, Error> {
-        let (files, mut records) = (self.folder.list("")?, Vec::new());
-        for file in files.iter().filter(|file| file.ends_with(RECORD)) {
-            let record = match self.folder.read(file) {
-                Ok(None) => continue,
-                Ok(Some(json)) => Record::parse(&json),
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::IsADirectory) =>
-                {
-                    Err(error.into())
+        let (files, mut by_name) = (self.folder.list("")?, HashMap::new());
+        for listed in files.iter().filter(|file| file.ends_with(RECORD)) {
+            match read(&self.folder, listed)? {
+                Found::Nothing => {}
+                Found::Damage(error) => tracing::error!("skipped: {error}"),
+                // A copy that an operator or a sync tool left must not hide the file that the server writes.
+                Found::Record(record) => {
+                    if !by_name.contains_key(&record.name) || *listed == file(&record.name, RECORD) {
+                        by_name.insert(record.name.clone(), *record);
+                    }
                 }
-                Err(error) => return Err(self.unreadable(file, error)),
-            };
-            match record {
-                Ok(record) => records.push(record),
-                Err(error) => tracing::error!(path = ?self.folder.path(file), "skipped: {error}"),
             }
         }
+        let mut records: Vec<_> = by_name.into_values().collect();
         records.sort_by(|a, b| (a.rank, &a.name).cmp(&(b.rank, &b.name)));
         Ok(Contents { records, files: files.into_iter().collect() })
-    }
-
-    fn unreadable(&self, file: &str, error: std::io::Error) -> Error {
-        io_error("read", &self.folder.path(file))(error)
     }
 }
 
@@ -124,18 +126,51 @@ impl Record {
     }
 
     fn parse(json: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
-        let json: serde_json::Value = serde_json::from_slice(json)?;
-        match &json["version"] {
-            version if version == VERSION => Ok(serde_json::from_value(json)?),
-            version => {
-                Err(format!("its format version is {version}, and this release reads {VERSION}").into())
-            }
+        #[derive(Deserialize)]
+        struct Header {
+            version: u64,
         }
+        let Header { version } = serde_json::from_slice(json)?;
+        if version != u64::from(VERSION) {
+            return Err(format!("its format version is {version}, and this release reads {VERSION}").into());
+        }
+        let record: Self = serde_json::from_slice(json)?;
+        // The replica that wrote the record may allow more filters than this one does.
+        record.options.validate(&record.name, &Limits { filters: usize::MAX, ..Limits::default() })?;
+        Ok(record)
     }
 }
 
+fn read(folder: &Folder, file: &str) -> Result<Found, Error> {
+    let path = folder.path(file);
+    let is_lasting = |error: &io::Error| {
+        matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::FileTooLarge)
+            || path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file())
+    };
+    let record = match folder.read(file) {
+        Ok(None) => return Ok(Found::Nothing),
+        Ok(Some(json)) => Record::parse(&json),
+        Err(error) if is_lasting(&error) => Err(error.into()),
+        Err(error) => return Err(io_error("read", &path)(error)),
+    };
+    Ok(match record {
+        Ok(record) => Found::Record(Box::new(record)),
+        Err(cause) => Found::Damage(Error::internal(format!(
+            "cannot read {}: {cause:.500}",
+            path.display(),
+            cause = cause.to_string()
+        ))),
+    })
+}
+
 pub(super) fn write(writer: &Writer, record: &Record) -> Result<(), Error> {
-    let json = serde_json::to_vec_pretty(record).map_err(Error::internal)?;
+    let mut json = serde_json::to_vec_pretty(record).map_err(Error::internal)?;
+    // Indentation can multiply the size of deeply nested parameters.
+    if json.len() as u64 > MAX_FILE_BYTES {
+        json = serde_json::to_vec(record).map_err(Error::internal)?;
+    }
+    // A record nests deeper than its options, so options that could be parsed may still be too deep for it.
+    Record::parse(&json).map_err(|cause| Error::invalid("options", format!("cannot be stored: {cause}")))?;
     bump_revision(writer)?;
     writer.write(&file(&record.name, RECORD), |file| file.write_all(&json))?;
     writer.remove(&file(&record.name, REMOVED))?;
@@ -148,6 +183,12 @@ pub(super) fn remove(writer: &Writer, name: &str, is_configured: bool) -> Result
         writer.write(&file(name, REMOVED), |_| Ok(()))?;
     }
     writer.remove(&file(name, RECORD))?;
+    // A copy of the record under another file name would bring the model back.
+    for file in writer.folder().list("")?.iter().filter(|file| file.ends_with(RECORD)) {
+        if matches!(read(writer.folder(), file)?, Found::Record(record) if record.name == name) {
+            writer.remove(file)?;
+        }
+    }
     Ok(())
 }
 
@@ -163,3 +204,6 @@ fn file(name: &str, suffix: &str) -> String {
     let digest: String = Sha256::digest(name)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
     digest + suffix
 }
+
+#[cfg(test)]
+mod tests;

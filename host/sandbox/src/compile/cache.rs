@@ -42,6 +42,8 @@ pub(crate) struct Artifact {
     pub(crate) key: CacheKey,
     pub(crate) metadata: Metadata,
     pub(crate) size_bytes: u64,
+    /// Only for messages, since the file may have been deleted.
+    pub(crate) path: PathBuf,
     file: File,
 }
 
@@ -90,15 +92,21 @@ impl Cache {
         Some(artifact)
     }
 
-    /// Looks on disk. A file that was cut short has no trailer, so it is a miss.
-    pub(super) fn get_from_disk(&self, key: &CacheKey) -> Option<Arc<Artifact>> {
-        let file = File::open(self.path(key)).ok()?;
+    /// Looks on disk. A file whose trailer is missing, or is not `plausible`, is logged and is a miss.
+    pub(super) fn get_from_disk(
+        &self,
+        key: &CacheKey,
+        plausible: impl FnOnce(&Metadata) -> bool,
+    ) -> Option<Arc<Artifact>> {
+        let path = self.path(key);
+        let file = File::open(&path).ok()?;
         let size_bytes = file.metadata().ok()?.len();
-        let mut trailer = [0; TRAILER_BYTES];
-        file.read_exact_at(&mut trailer, size_bytes.checked_sub(TRAILER_BYTES as u64)?).ok()?;
-        let metadata = serde_json::from_slice(&trailer).ok()?;
+        let Some(metadata) = read_trailer(&file, size_bytes).filter(plausible) else {
+            tracing::warn!(?path, "a compiled plugin is damaged or over the limits, and is compiled again");
+            return None;
+        };
         _ = file.set_modified(SystemTime::now());
-        Some(self.keep_open(Artifact { key: *key, metadata, size_bytes, file }))
+        Some(self.keep_open(Artifact { key: *key, metadata, size_bytes, path, file }))
     }
 
     pub(super) fn new_file(&self) -> io::Result<NamedTempFile> {
@@ -121,6 +129,7 @@ impl Cache {
             key,
             metadata,
             size_bytes: read_only.metadata()?.len(),
+            path: self.path(&key),
             file: read_only,
         });
         self.trim()?;
@@ -171,7 +180,55 @@ impl Cache {
     }
 }
 
+fn read_trailer(file: &File, size_bytes: u64) -> Option<Metadata> {
+    let mut trailer = [0; TRAILER_BYTES];
+    file.read_exact_at(&mut trailer, size_bytes.checked_sub(TRAILER_BYTES as u64)?).ok()?;
+    serde_json::from_slice(&trailer).ok()
+}
+
 fn create_private(dir: &Path) -> io::Result<()> {
     dir.parent().map_or(Ok(()), fs::create_dir_all)?;
     DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::compile::Job;
+    use crate::damage::{damage, seeded};
+    use crate::init::Init;
+    use crate::limits::Limits;
+    use crate::plugin::{Code, Kind, Plugin};
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn a_damaged_trailer_is_a_miss_or_fits_its_job(damage in damage(), keeps_its_size: bool) {
+            let folder = tempfile::tempdir().unwrap();
+            let cache = Cache::open(&folder.path().join("plugins"), 1 << 20).unwrap();
+            let plugin = Plugin::new("p", Kind::Router, Code::builtin(b"").into(), "{}", Limits::default());
+            let job = Job::snapshot(&plugin, Init::Router);
+            let get = |key| cache.get_from_disk(key, |metadata| job.could_yield(metadata));
+
+            let (sound, victim) = ([1; 32], [2; 32]);
+            let json = br#"{"kind":"router","is_snapshot":true,"memory_bytes":1114112}"#;
+            let write = |key, mut trailer: Vec<u8>, is_padded| {
+                if is_padded {
+                    trailer.resize(TRAILER_BYTES, b' ');
+                }
+                fs::write(cache.path(key), [b"machine code".as_slice(), &trailer].concat()).unwrap();
+            };
+            write(&sound, json.into(), true);
+            write(&victim, damage.apply(json), keeps_its_size);
+
+            if let Some(artifact) = get(&victim) {
+                prop_assert_eq!(artifact.metadata.kind, Kind::Router);
+                prop_assert!(artifact.metadata.memory_bytes <= Limits::default().compile_memory_bytes);
+            }
+            prop_assert_eq!(get(&sound).unwrap().metadata.memory_bytes, 1114112);
+        }
+    }
 }

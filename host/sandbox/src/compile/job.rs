@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::protocol::Metadata;
 use crate::digest::{CacheKey, hash_fields};
 use crate::init::Init;
 use crate::limits::Limits;
@@ -28,6 +29,13 @@ impl Job {
     pub(crate) fn snapshot(plugin: &Plugin, init: Init) -> Job {
         let init = Some((plugin.config_json.clone(), init));
         Job { code: plugin.code.clone(), init, init_time: plugin.init_time(), limits: plugin.limits.clone() }
+    }
+
+    /// Whether the compiler could have said this of the job. Every request reserves an instance's memory by
+    /// the metadata, so a damaged figure in the cache would otherwise get them all refused.
+    pub(super) fn could_yield(&self, metadata: &Metadata) -> bool {
+        self.init.as_ref().is_none_or(|(_, init)| init.kind() == metadata.kind)
+            && metadata.memory_bytes <= self.limits.snapshot_bytes()
     }
 
     /// An upload's time limit for `init` is part of the key. Failures are remembered by key, so otherwise

@@ -65,8 +65,11 @@ impl Compiler {
         if let Some(artifact) = self.0.cache.get_open(&key) {
             return Ok(artifact);
         }
-        let shared = self.0.clone();
-        let found = tokio::task::spawn_blocking(move || shared.cache.get_from_disk(&key));
+        let job = Arc::new(job);
+        let found = tokio::task::spawn_blocking({
+            let (shared, job) = (self.0.clone(), job.clone());
+            move || shared.cache.get_from_disk(&key, |metadata| job.could_yield(metadata))
+        });
         if let Some(artifact) = found.await.map_err(Fault::internal)? {
             return Ok(artifact);
         }
@@ -76,7 +79,7 @@ impl Compiler {
             if let Some(artifact) = self.0.cache.get_open(&key) {
                 return Ok(artifact);
             }
-            queue.join(key, job.code.is_builtin(), Arc::new(job), priority, Instant::now())?
+            queue.join(key, job.code.is_builtin(), job, priority, Instant::now())?
         };
         self.0.job_arrived.notify_one();
         let result = result.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());

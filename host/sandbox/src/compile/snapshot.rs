@@ -20,7 +20,10 @@ pub(super) async fn build(
     encoder: Arc<dyn Encoder>,
 ) -> Result<Metadata, Fault> {
     if digest_of(&wasm) != request.digest {
-        return Err(Fault::internal("its stored file is damaged; upload it again"));
+        let hex = request.digest.trim_start_matches("sha256:");
+        return Err(Fault::Internal(format!(
+            "its stored file is damaged; upload it again to replace {hex}.wasm"
+        )));
     }
     // Only one call runs here, so the executor is sized for one core. Its stacks count against the
     // memory limit.
