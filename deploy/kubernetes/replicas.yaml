@@ -12,7 +12,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: bulkhead}
     spec:
-      # Or the Service below would set BULKHEAD_PORT to a URL.
+      # Or the Service below would set BULKHEAD_PORT to a URL, which is ignored with a warning.
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 140

@@ -5,15 +5,14 @@ mod flags;
 mod http;
 mod process_memory;
 mod runtime;
+mod type_errors;
 mod units;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 fn main() -> ExitCode {
     bulkhead_engine::init();
-    match cli::Cli::parse().run() {
+    match cli::run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader of our output has gone, as after `| head`. That is not a failure.
         Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,

@@ -31,8 +31,9 @@ enum Entry {
 pub fn start(level: &str) -> anyhow::Result<LogGuard> {
     let (entries, waiting) = mpsc::sync_channel(MAX_WAITING_LINES);
     let queue = Arc::new(Queue { entries, lost_lines: AtomicU64::new(0) });
-    let filter =
-        EnvFilter::try_from_env("BULKHEAD_LOG").unwrap_or_else(|_| format!("warn,bulkhead={level}").into());
+    let directives = std::env::var("BULKHEAD_LOG").ok().filter(|text| !text.trim().is_empty());
+    let filter = directives.and_then(|text| EnvFilter::try_new(text).ok());
+    let filter = filter.unwrap_or_else(|| format!("warn,bulkhead={level}").into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(queue.clone());
     match &*std::env::var_os("BULKHEAD_LOG_FORMAT").unwrap_or_default().to_string_lossy() {
         "" | "text" => log.with_ansi(io::stderr().is_terminal()).init(),

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod arguments;
 mod bench;
 mod doctor;
 mod log;
@@ -19,7 +20,7 @@ use crate::runtime::block_on;
 /// An LLM inference server with bounded memory and sandboxed plugins.
 #[derive(Parser)]
 #[command(name = "bulkhead", version)]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -43,17 +44,19 @@ enum Command {
     Doctor,
 }
 
-impl Cli {
-    pub fn run(self) -> anyhow::Result<()> {
-        let _log = log::start(if matches!(self.command, Command::Serve(_)) { "info" } else { "warn" })?;
-        match self.command {
-            Command::Serve(args) => block_on(serve::run(*args)),
-            Command::Run(args) => block_on(run::run(args)),
-            Command::Ps(args) => model::ps(&args),
-            Command::Model(args) => model::run(args),
-            Command::Plugin(args) => plugin::run(args),
-            Command::Bench(command) => bench::run(command),
-            Command::Doctor => doctor::run(),
+pub fn run() -> anyhow::Result<()> {
+    let Cli { command } = arguments::parse();
+    let _log = log::start(if matches!(command, Command::Serve(_)) { "info" } else { "warn" })?;
+    match command {
+        Command::Serve(args) => {
+            arguments::warn_of_service_link();
+            block_on(serve::run(*args))
         }
+        Command::Run(args) => block_on(run::run(args)),
+        Command::Ps(args) => model::ps(&args),
+        Command::Model(args) => model::run(args),
+        Command::Plugin(args) => plugin::run(args),
+        Command::Bench(command) => bench::run(command),
+        Command::Doctor => doctor::run(),
     }
 }

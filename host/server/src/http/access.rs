@@ -15,6 +15,8 @@ pub struct Access {
     keys: Vec<([u8; 32], Role)>,
     /// Pages on these origins may call. `*` allows any origin.
     origins: Vec<String>,
+    /// The server also answers to these host names. `*` allows any name.
+    hosts: Vec<String>,
     /// Whether only this machine can connect.
     is_local: bool,
 }
@@ -28,8 +30,8 @@ pub enum Role {
 }
 
 impl Access {
-    pub fn new(origins: Vec<String>, is_local: bool) -> Self {
-        Self { keys: Vec::new(), origins, is_local }
+    pub fn new(origins: Vec<String>, hosts: Vec<String>, is_local: bool) -> Self {
+        Self { keys: Vec::new(), origins, hosts, is_local }
     }
 
     /// Returns false if the key already has another role.
@@ -79,11 +81,12 @@ impl Access {
             |origin: &str| origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(&host));
         // In DNS rebinding, a page points its own host name at this machine, so its requests are same-origin.
         if self.is_local
-            && !cannot_be_rebound(&host)
+            && !self.allows_host(&host)
             && !self.origins.iter().any(|origin| origin == "*" || is_host(origin))
         {
+            let name = host_name(&host).unwrap_or("NAME".into());
             return Some(format!(
-                "this server is not known as {host:?}; use localhost, or set a key or --allow-origin"
+                "this server is not known as {host:?}; use localhost, or start it with --allow-host {name}"
             ));
         }
         let origin = text(header::ORIGIN).filter(|origin| !is_host(origin) && !self.allows_origin(origin))?;
@@ -91,15 +94,21 @@ impl Access {
             "pages on {origin:?} may not call this server; start it with --allow-origin to let them"
         ))
     }
+
+    /// Whether a `Host` header has a name that no foreign page can have, or one that `--allow-host` covers.
+    fn allows_host(&self, host: &str) -> bool {
+        host_name(host).is_some_and(|name| {
+            name == "localhost"
+                || name.ends_with(".localhost")
+                || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+                || self.hosts.iter().any(|allowed| allowed == "*" || *allowed == name)
+        })
+    }
 }
 
-fn cannot_be_rebound(host: &str) -> bool {
-    host.parse::<Authority>().is_ok_and(|authority| {
-        let name = authority.host().to_ascii_lowercase();
-        name == "localhost"
-            || name.ends_with(".localhost")
-            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-    })
+/// The name in `NAME[:PORT]`, in lowercase and without the dot that ends a fully qualified name.
+pub fn host_name(host: &str) -> Option<String> {
+    Some(host.parse::<Authority>().ok()?.host().trim_end_matches('.').to_ascii_lowercase())
 }
 
 impl Role {

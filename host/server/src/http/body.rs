@@ -17,6 +17,7 @@ use serde_json::value::RawValue;
 use super::app::App;
 use super::error::ApiError;
 use super::json::{Field, replace_lone_surrogates};
+use crate::type_errors::{Syntax, reword};
 
 /// The most memory that one parsed JSON value takes, apart from its text. `[0,0,0]` is far larger parsed
 /// than sent.
@@ -115,12 +116,7 @@ fn wrong_field(error: serde_path_to_error::Error<serde_json::Error>) -> ApiError
     let (path, problem) = (error.path().to_string(), error.into_inner().to_string());
     // Drop serde's line and column, which count from the start of the field and not of the body.
     let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(problem, _)| problem);
-    let problem = match problem.rsplit_once("expected ") {
-        Some((found, "usize" | "u32" | "u64")) => format!("{found}expected a whole number, 0 or more"),
-        Some((found, "i64" | "i128")) => format!("{found}expected a whole number"),
-        Some((found, "f32")) => format!("{found}expected a number"),
-        _ => problem.into(),
-    };
+    let problem = reword(problem, Syntax::Json);
     if path == "." {
         ApiError::malformed(problem)
     } else if let Some(rest) = problem.strip_prefix(&format!("`{path}` ")) {

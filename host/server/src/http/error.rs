@@ -14,6 +14,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::flags;
+use crate::type_errors::reword_number;
 
 /// Longer messages are shortened, since a message may quote megabytes of what the caller sent.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -163,7 +164,7 @@ impl From<PathRejection> for ApiError {
 
 impl From<QueryRejection> for ApiError {
     fn from(rejection: QueryRejection) -> Self {
-        Self::malformed(rejection.body_text())
+        Self::malformed(reword_number(&rejection.body_text()))
     }
 }
 

@@ -56,7 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let engine = Engine::new(config.clone())?;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let api = Api::new(format!("http://{}", listener.local_addr()?).parse()?, None)?;
-    let app = App::new(engine.clone(), config, Limits::default(), Access::new(Vec::new(), true));
+    let app = App::new(engine.clone(), config, Limits::default(), Access::new(Vec::new(), Vec::new(), true));
     tokio::spawn(listen::serve(listener, app, std::future::pending()));
 
     let mut targets = vec![Target { api, model: "model".into(), other: "other".into(), seconds: Vec::new() }];

@@ -1,9 +1,9 @@
-//! Keys and origins. No message here may show a key.
+//! Keys, origins and host names. No message here may show a key.
 
 use anyhow::{anyhow, ensure};
 
 use super::Settings;
-use crate::http::access::{Access, Role};
+use crate::http::access::{Access, Role, host_name};
 
 impl Settings {
     pub fn access(&self, is_local: bool) -> anyhow::Result<Access> {
@@ -13,9 +13,13 @@ impl Settings {
                 .key_lines
                 .locate("host", anyhow!("other machines can reach this --host, so {advice}")));
         }
-        let origins = self.allow_origin.iter().map(|text| origin(text)).collect::<anyhow::Result<_>>();
-        let mut access =
-            Access::new(origins.map_err(|error| self.key_lines.locate("allow_origin", error))?, is_local);
+        let read_all = |key, texts: &[String], read: fn(&str) -> anyhow::Result<String>| {
+            // A list in a variable may have spaces after its commas, and a comma at its end.
+            let texts = texts.iter().map(|text| text.trim()).filter(|text| !text.is_empty());
+            texts.map(read).collect::<Result<_, _>>().map_err(|error| self.key_lines.locate(key, error))
+        };
+        let origins = read_all("allow_origin", &self.allow_origin, origin)?;
+        let mut access = Access::new(origins, read_all("allow_host", &self.allow_host, host)?, is_local);
 
         let mut keys = Vec::new();
         keys.extend(self.api_key.as_deref().map(|key| ("api_key", key, Role::User)));
@@ -37,8 +41,15 @@ impl Settings {
     }
 }
 
-fn origin(text: &str) -> anyhow::Result<String> {
-    let origin = text.trim();
+fn host(host: &str) -> anyhow::Result<String> {
+    // A pattern such as `*.example.com` or `.example.com` would be accepted here and then match nothing.
+    let is_pattern = |name: &str| name != "*" && (name.contains('*') || name.starts_with('.'));
+    host_name(host).filter(|name| !name.is_empty() && !is_pattern(name)).ok_or_else(|| {
+        anyhow!("--allow-host takes a whole name such as host.docker.internal, or *, but not {host:?}")
+    })
+}
+
+fn origin(origin: &str) -> anyhow::Result<String> {
     ensure!(
         origin == "*" || origin.contains("://"),
         "--allow-origin takes a URL such as http://{origin}, or *"

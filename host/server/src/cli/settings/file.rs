@@ -7,6 +7,7 @@ use toml::de::DeTable;
 
 use super::Settings;
 use super::key_lines::KeyLines;
+use crate::type_errors::{Syntax, reword};
 
 impl Settings {
     /// Takes each setting that no flag or variable gave from a file.
@@ -24,7 +25,7 @@ impl Settings {
         fill!(is_none: host port data_dir cache_dir memory plugin_memory device gpu_memory backend quantize);
         fill!(is_none: threads max_input_tokens max_total_tokens max_batch_size max_loaded_models);
         fill!(is_none: swap_wait shutdown_wait api_key admin_key insecure);
-        fill!(is_empty: model plugin_key allow_origin);
+        fill!(is_empty: model plugin_key allow_origin allow_host);
         Ok(Self { models: file.models, limits: file.limits, key_lines: file.key_lines, ..self })
     }
 }
@@ -38,19 +39,46 @@ fn read(path: &Path) -> anyhow::Result<Settings> {
     })?;
     // toml's own report would quote the line, which may hold a secret key.
     let start = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-    let table = DeTable::parse(text)
-        .map_err(|error| anyhow!("{}", error.message()).context(key_lines.line(start(&error))))?;
+    let table = DeTable::parse(text).map_err(|error| {
+        let offset = start(&error);
+        anyhow!("{}{}", error.message(), likely_cause(text, offset)).context(key_lines.line(offset))
+    })?;
     key_lines.add_table(table.get_ref(), &[]);
     let settings = serde_path_to_error::deserialize(toml::Deserializer::from(table)).map_err(|error| {
         let key = error.path().to_string();
         let problem = match error.inner().message() {
+            // toml passes a date or a time to serde as a table with this one key.
+            message if [message, &key].iter().any(|text| text.contains("$__toml_private_datetime")) => {
+                anyhow!(
+                    "no key takes a date or a time of day; write a duration as \"90s\" (in `{}`)",
+                    key.split(".$").next().unwrap_or_default()
+                )
+            }
             message if message.starts_with("unknown field") => anyhow!("{message}"),
             _ if ["api_key", "admin_key"].contains(&key.as_str()) => {
                 anyhow!("`{key}` must be text in quotes")
             }
-            message => anyhow!("{message} (in `{key}`)"),
+            message => anyhow!("{} (in `{key}`)", reword(message, Syntax::Toml)),
         };
         problem.context(key_lines.line(start(error.inner())))
     })?;
     Ok(Settings { key_lines, ..settings })
+}
+
+/// Names what pasting from a web page or a word processor has left on the line of a syntax error, since
+/// such characters are hard to see.
+fn likely_cause(text: &str, offset: usize) -> &'static str {
+    let line_start = text[..text.floor_char_boundary(offset)].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[line_start..].lines().next().unwrap_or_default();
+    if line.contains('\r') {
+        "; save the file with LF or CRLF line endings"
+    } else if line.starts_with("```") {
+        "; remove the Markdown fence"
+    } else if line.contains(|char: char| (char.is_whitespace() && !char.is_ascii()) || char == '\u{200b}') {
+        "; the line has a no-break or other special space, so type it again"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        "; replace the curly quotes with straight ones"
+    } else {
+        ""
+    }
 }

@@ -111,6 +111,10 @@ pub struct Settings {
     #[arg(long, env = "BULKHEAD_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
     #[serde(deserialize_with = "values::one_or_many")]
     pub allow_origin: Vec<String>,
+    /// Answer to this host name even with no key, such as host.docker.internal
+    #[arg(long, env = "BULKHEAD_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
+    #[serde(deserialize_with = "values::one_or_many")]
+    pub allow_host: Vec<String>,
     /// Listen beyond this machine even with no admin key
     #[arg(long, env = "BULKHEAD_INSECURE", value_parser = clap::builder::BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
