@@ -1,6 +1,7 @@
 from typing import Literal
 
 import pytest
+from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI, OpenAI
 from pydantic import BaseModel
 
@@ -30,6 +31,12 @@ def test_chat(settings):
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_structured_output(settings, method):
     assert isinstance(ChatOpenAI(**settings).with_structured_output(Capital, method=method).invoke(QUESTION), Capital)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_long_prompt_is_a_context_overflow(settings, streaming):
+    with pytest.raises(ContextOverflowError):
+        ChatOpenAI(**settings, streaming=streaming).invoke(" hello" * 9000)
 
 
 def test_completions(settings):

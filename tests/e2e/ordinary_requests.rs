@@ -129,6 +129,15 @@ fn half_an_emoji_becomes_a_replacement_character() {
     assert_eq!(post(COMPLETIONS, echo)["choices"][0]["text"], read);
     assert_eq!(post("/apply-template", saying(sent))["prompt"], format!("user\n{read}</s>assistant\n"));
     assert_eq!(post("/tokenize", json!({ "inputs": sent })), post("/tokenize", json!({ "inputs": read })));
+
+    // A call's arguments are JSON inside a string, so their escapes are still there when the body is parsed.
+    let call = json!({ "function": { "name": "f", "arguments": r#"{"text": "a\ud83d"}"# } });
+    let source = "{{ messages[0].tool_calls[0].function.arguments.text }}";
+    let chat = json!({
+        "messages": [{ "role": "assistant", "tool_calls": [call] }],
+        "template": { "name": "jinja", "params": { "source": source } },
+    });
+    assert_eq!(post("/apply-template", chat)["prompt"], "a\u{fffd}");
 }
 
 #[test]

@@ -60,6 +60,7 @@ mod request;
 mod setting;
 mod shared_folder;
 mod status;
+mod surrogates;
 mod tokenizer;
 mod units;
 #[cfg(feature = "unstable")]

@@ -4,6 +4,8 @@ use bulkhead_sandbox::{Message as PluginMessage, ToolCall};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
+use crate::surrogates::replace_lone_surrogates;
+
 /// One turn of a [`Chat`](crate::Chat). It deserializes from any of OpenAI's message shapes.
 #[derive(Clone, Debug)]
 pub struct Message(pub(crate) PluginMessage);
@@ -75,7 +77,7 @@ fn tool_call((index, call): (usize, &Value)) -> Result<ToolCall, String> {
     let arguments_json = match field(function, "arguments") {
         None => "{}".into(),
         Some(Value::String(json)) if json.trim().is_empty() => "{}".into(),
-        Some(Value::String(json)) => json.clone(),
+        Some(Value::String(json)) => replace_lone_surrogates(json).unwrap_or_else(|| json.clone()),
         Some(arguments @ Value::Object(_)) => arguments.to_string(),
         Some(other) => {
             return Err(mismatch(&format!("`{path}.function.arguments`"), "a string of JSON", other));

@@ -1,4 +1,5 @@
-//! The diagnostics behind `bulkhead bench engine`, `bulkhead plugin test` and `bulkhead doctor`.
+//! The diagnostics behind `bulkhead bench engine`, `bulkhead plugin test` and `bulkhead doctor`, and
+//! what else the server shares with the engine.
 //!
 //! This module needs the cargo feature `unstable`. What it reports follows the engine's internals, so
 //! **it may change in any release**. A program that uses it should pin the engine's exact version.
@@ -20,6 +21,7 @@ use crate::plugin_test::{self, Subject};
 pub use crate::doctor::{Finding, examine};
 pub use crate::intake::ENCODERS;
 pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
+pub use crate::surrogates::replace_lone_surrogates;
 
 /// Measures the default model's forward pass, and returns tokens per second for each kind of work. With
 /// `long_tokens`, the work is a single prompt of that length and the decoding that follows it.

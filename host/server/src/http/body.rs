@@ -8,6 +8,7 @@ use axum::body::{BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use bulkhead_engine::Reservation;
+use bulkhead_engine::unstable::replace_lone_surrogates;
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
@@ -16,7 +17,7 @@ use serde_json::value::RawValue;
 
 use super::app::App;
 use super::error::ApiError;
-use super::json::{Field, replace_lone_surrogates};
+use super::integers::Field;
 use crate::type_errors::{Syntax, reword};
 
 /// The most memory that one parsed JSON value takes, apart from its text. `[0,0,0]` is far larger parsed
@@ -51,8 +52,8 @@ impl FromRequest<Arc<App>> for JsonBody {
             )));
         }
         body.reservation.grow(body.bytes.len() + nodes * NODE_BYTES)?;
-        if let Some(rewritten) = body.with_text(replace_lone_surrogates) {
-            body.bytes = rewritten;
+        if let Some(rewritten) = body.with_text(|text| replace_lone_surrogates(str::from_utf8(text).ok()?)) {
+            body.bytes = rewritten.into_bytes();
         }
         Ok(body)
     }

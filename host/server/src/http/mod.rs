@@ -10,7 +10,7 @@ mod common;
 mod dashboard;
 mod error;
 mod guard;
-mod json;
+mod integers;
 pub mod listen;
 mod models;
 mod observe;

@@ -15,7 +15,7 @@ use crate::http::app::State;
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, refuse_unsupported};
 use crate::http::error::{ApiError, FieldNames};
-use crate::http::json::exact_integer;
+use crate::http::integers::exact_integer;
 use crate::http::observe::trace::Trace;
 
 /// The most prompts in one request.

@@ -1,5 +1,6 @@
 //! TGI's request, and how it becomes the engine's.
 
+use bulkhead_engine::unstable::replace_lone_surrogates;
 use bulkhead_engine::{PluginCall, Request};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -9,7 +10,6 @@ use crate::http::app::App;
 use crate::http::body::JsonBody;
 use crate::http::common::{Common, Strings, refuse_unsupported, schema_filter};
 use crate::http::error::ApiError;
-use crate::http::json::replace_lone_surrogates;
 
 /// Other fields are refused, so that a misspelled filter cannot leave a reply unconstrained. Clients of
 /// Hugging Face's hosted API send `options`, which does not bear on the result.
@@ -134,8 +134,8 @@ impl Grammar {
             Self::Json(Value::String(text)) | Self::JsonSchema(Value::String(text)) => {
                 let not_json =
                     |error| ApiError::invalid(field, format!("has a schema that is not valid JSON: {error}"));
-                let text = replace_lone_surrogates(text.as_bytes()).unwrap_or(text.into_bytes());
-                serde_json::from_slice(&text).map(schema_filter).map_err(not_json)
+                let text = replace_lone_surrogates(&text).unwrap_or(text);
+                serde_json::from_str(&text).map(schema_filter).map_err(not_json)
             }
             // `schema` is not a keyword of JSON Schema, so this must be the `{"name", "schema"}` wrapper.
             Self::Json(mut wrapper) | Self::JsonSchema(mut wrapper) if wrapper.get("schema").is_some() => {
