@@ -22,6 +22,8 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// Where newer checkpoints keep their chat template.
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where newer checkpoints keep the chat template for requests that have tools.
+pub const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// The weights, if they are in one file.
 pub const WEIGHTS: &str = "model.safetensors";
 /// The list of shards, if the weights are in several files.

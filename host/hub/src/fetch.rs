@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use bulkhead_checkpoint::files::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
-    WEIGHTS_INDEX,
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TOOL_USE_TEMPLATE,
+    WEIGHTS, WEIGHTS_INDEX,
 };
 use bulkhead_checkpoint::{foreign, shard_names};
 
@@ -130,7 +130,8 @@ impl Snapshot<'_> {
         let has_weights = self.is_cached(WEIGHTS) || self.is_cached(WEIGHTS_INDEX);
         let is_usable = self.is_cached(TOKENIZER) && (files == Files::Tokenizer || has_weights);
         let attempts = if is_usable { Attempts::One } else { Attempts::Several };
-        let optional = [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
+        let optional =
+            [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_USE_TEMPLATE];
         match optional.iter().try_for_each(|file| self.fetch_file(file, attempts).map(drop)) {
             Err(error) if is_usable => {
                 tracing::warn!(%error, "going on with the files that are in the cache");
