@@ -14,15 +14,17 @@
 //! Each request starts from a copy of that snapshot, and the copy is dropped with the request.
 //! So heavy work belongs in `init`, and nothing carries over from one request to the next.
 
-mod bytewise;
 mod error;
 pub mod filter;
 #[doc(hidden)]
 pub mod glue;
+#[doc(hidden)]
+pub mod imports;
 mod message;
 pub mod router;
 pub mod template;
 pub mod testing;
+mod token;
 mod trie;
 mod vocabulary;
 
@@ -39,7 +41,7 @@ pub struct Empty {}
 /// Writes a line to the plugin's log, which its owner can read. The server limits the log's size.
 pub fn log(line: impl AsRef<str>) {
     if cfg!(target_family = "wasm") {
-        glue::write_log(line.as_ref());
+        imports::write_log(line.as_ref());
     } else {
         eprintln!("{}", line.as_ref());
     }

@@ -32,13 +32,13 @@ use crate::{Error, Message, Result};
 pub trait Router: Sized + 'static {
     /// Set by the plugin's owner.
     type Config: DeserializeOwned;
-    /// Set with the name that routes.
+    /// Set in the options of the model name that uses this router.
     type Params: DeserializeOwned;
 
     /// Runs once.
     fn init(config: Self::Config) -> Result<Self>;
 
-    /// Decides for one request. `models` leaves out names that themselves route.
+    /// Decides for one request. `models` leaves out the names that are routers.
     fn route(&self, request: Request<Self::Params>, models: Vec<Model>) -> Result<Decision>;
 }
 
@@ -52,15 +52,15 @@ pub struct Request<P> {
     pub messages: Vec<Message>,
     /// The tools on offer, in OpenAI's shape.
     pub tools: Vec<Value>,
-    /// From the text's length, since no tokenizer is chosen yet.
+    /// Estimated from the text's length, since no tokenizer is chosen yet.
     pub prompt_tokens_estimate: u32,
     /// The caller's limit on the reply.
     pub max_tokens: Option<u32>,
-    /// Whoever the caller claims to be.
+    /// Who the caller says they are. It is not authenticated.
     pub user: Option<String>,
-    /// Whatever else the caller claims.
+    /// Free-form data from the caller. It is not authenticated.
     pub metadata: Vec<(String, String)>,
-    /// Fresh for each request.
+    /// A random number that is new for each request.
     pub random: u64,
 }
 
@@ -129,7 +129,7 @@ impl Model {
 pub enum Residency {
     /// Ready to serve.
     Loaded,
-    /// On its way in.
+    /// Being loaded.
     Loading,
     /// Finishing its requests before it is evicted.
     Draining,

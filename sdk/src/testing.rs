@@ -31,7 +31,7 @@
 use crate::Result;
 use crate::filter::{Ending, Filter, Request, Sequence, Vocabulary};
 
-/// Like a real model's, they cross word boundaries and split characters.
+/// Like a real model's tokens, these cross word boundaries and split characters.
 const LONGER_TOKENS: &[&[u8]] = &[
     b"the",
     b" the",

@@ -1,12 +1,13 @@
-use crate::filter::{Token, Vocabulary};
+use crate::token::{Token, allow, is_allowed};
+use crate::vocabulary::Vocabulary;
 
 /// The text tokens as a tree of their bytes, so that one refused byte rules out a whole branch.
 ///
 /// Nodes lie in depth-first order, which makes a walk one forward pass over an array.
 pub(crate) struct Trie {
     nodes: Vec<Node>,
-    /// Tokens that have no node of their own, each with the token that is spelled the same.
-    twins: Vec<(Token, Token)>,
+    /// Tokens that have no node of their own, each paired with the token that has the same bytes.
+    duplicates: Vec<(Token, Token)>,
     mask_words: usize,
 }
 
@@ -16,14 +17,14 @@ struct Node {
     depth: u32,
     /// The first node that is not below this one.
     after: u32,
-    /// The token that ends here. Where none does, a spare bit past the mask, which saves a branch.
+    /// The token that ends here. If none does, this is a spare bit past the mask, which saves a branch.
     token: Token,
 }
 
 impl Trie {
     pub(crate) fn new(vocabulary: &Vocabulary) -> Trie {
         let mask_words = vocabulary.size().div_ceil(32);
-        let (mut nodes, mut twins) = (Vec::<Node>::new(), Vec::new());
+        let (mut nodes, mut duplicates) = (Vec::<Node>::new(), Vec::new());
         let (mut path, mut previous) = (Vec::new(), &[][..]);
         for token in vocabulary.starting_with(b"") {
             let text = vocabulary.bytes(token);
@@ -37,14 +38,14 @@ impl Trie {
             path.iter().for_each(|&ancestor| nodes[ancestor].after = after);
             let last = &mut nodes[path[text.len() - 1]];
             if text == previous {
-                twins.push((token, last.token));
+                duplicates.push((token, last.token));
             } else {
                 last.token = token;
             }
             previous = text;
         }
         nodes.shrink_to_fit();
-        Trie { nodes, twins, mask_words: mask_words as usize }
+        Trie { nodes, duplicates, mask_words: mask_words as usize }
     }
 
     /// A mask of `extra` and of the tokens whose every byte `next` takes, starting from `root`.
@@ -63,9 +64,9 @@ impl Trie {
                 None => index = node.after as usize,
             }
         }
-        for &(twin, original) in &self.twins {
+        for &(duplicate, original) in &self.duplicates {
             if is_allowed(&mask, original) {
-                allow(&mut mask, twin);
+                allow(&mut mask, duplicate);
             }
         }
         extra.iter().for_each(|&token| allow(&mut mask, token));
@@ -74,19 +75,11 @@ impl Trie {
     }
 }
 
-fn allow(mask: &mut [u32], token: Token) {
-    mask[token as usize / 32] |= 1 << (token % 32);
-}
-
-pub(crate) fn is_allowed(mask: &[u32], token: Token) -> bool {
-    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Over three letters, short tokens are often empty, twins or prefixes of one another.
+    /// Over three letters, short tokens are often empty, duplicates or prefixes of one another.
     #[test]
     fn a_walk_agrees_with_trying_each_token() {
         let mut seed = 1u32;

@@ -1,5 +1,5 @@
-use crate::filter::Token;
-use crate::glue;
+use crate::imports;
+use crate::token::Token;
 
 /// A model's tokens and the bytes that they spell.
 ///
@@ -83,7 +83,7 @@ impl Vocabulary {
     /// A native test has no model, so there it takes the longest token each time.
     pub fn encode(&self, mut text: &[u8]) -> Vec<Token> {
         if cfg!(target_family = "wasm") {
-            return glue::encode(text);
+            return imports::encode(text);
         }
         let mut tokens = Vec::new();
         while let Some(token) = self.prefixes_of(text).last() {

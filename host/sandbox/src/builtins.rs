@@ -25,6 +25,12 @@ const BUILTINS: &[(&str, Kind, Option<u64>, &[u8])] = &[
     builtin!("split", Router, Some(32 << 20)),
 ];
 
+/// The digests that the built-in with this name has had in releases, oldest first.
+pub fn released_digests(name: &str) -> impl Iterator<Item = &'static str> {
+    let references = include_str!("../builtins/released.txt").lines();
+    references.filter_map(move |reference| reference.strip_prefix(name)?.strip_prefix('@'))
+}
+
 pub(crate) fn all(limits: &Limits) -> Vec<Plugin> {
     let plugin = |&(name, kind, memory_bytes, wasm): &(&str, _, _, &'static [u8])| {
         let limits = limits.lowered(PluginLimits { memory_bytes, ..PluginLimits::default() });

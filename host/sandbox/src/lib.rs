@@ -31,6 +31,7 @@ mod types;
 mod usage;
 mod vocabulary;
 
+pub use builtins::released_digests;
 pub use compile::run_compiler_if_asked;
 pub use constraint::Constraint;
 pub use digest::digest_of_stream;

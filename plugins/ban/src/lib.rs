@@ -1,7 +1,7 @@
 //! Keeps `phrases` out of the output, however they are tokenized.
 //!
-//! A token completes a phrase in one of two ways: it holds all of it, or it starts with the rest
-//! of a phrase that the output has begun.
+//! A token completes a phrase in one of two ways: the token holds the whole phrase, or it starts with
+//! the rest of a phrase that the output has begun.
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use bulkhead_sdk::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
@@ -28,13 +28,13 @@ impl Filter for Ban {
     fn start(&self, request: Request<Params>) -> Result<impl Sequence> {
         let phrases = request.params.phrases;
         check(&phrases)?;
-        let harmless = self.tokens_without(&phrases)?;
+        let without_phrases = self.tokens_without(&phrases)?;
         let longest = phrases.iter().map(String::len).max().unwrap_or(0);
         let mut tail = Vec::new();
         Ok(move |appended: &[Token]| {
             tail.extend(appended.iter().flat_map(|&token| self.0.text(token)));
             tail.drain(..tail.len().saturating_sub(longest));
-            let mut allowed = harmless.clone();
+            let mut allowed = without_phrases.clone();
             for phrase in phrases.iter().map(String::as_bytes) {
                 for begun in (1..phrase.len()).filter(|&length| tail.ends_with(&phrase[..length])) {
                     self.0.starting_with(&phrase[begun..]).for_each(|token| forbid(&mut allowed, token));

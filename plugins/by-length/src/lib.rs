@@ -42,7 +42,7 @@ impl Router for ByLength {
                 "the prompt has about {length} tokens and the largest tier takes {largest}; shorten it"
             )));
         }
-        // The length is an estimate, so the larger tiers stand by.
+        // The length is an estimate, so the larger tiers are kept as later choices.
         tiers.retain(|&(max_tokens, _)| length <= max_tokens);
         Ok(Decision::serve(tiers.into_iter().map(|(_, name)| name)))
     }

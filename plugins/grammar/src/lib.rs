@@ -1,29 +1,39 @@
 //! Holds the output to a JSON schema, a regular expression, a list of choices or a Lark grammar.
 //!
-//! llguidance does the parsing. Where the grammar leaves only one way on, its mask holds one
-//! token, so the server appends the whole run without waiting for the model.
+//! llguidance does the parsing. Where the grammar forces the next text, the mask holds one
+//! token, so the server appends that text without waiting for the model.
 
-mod blame;
+mod coverage;
+mod diagnose;
 mod formats;
+mod limits;
 mod references;
+mod rules;
 mod schema;
-mod spelling;
 mod tokens;
+mod wide;
 
 use std::fmt::Display;
 use std::sync::Arc;
 
 use bulkhead_sdk::filter::{Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
 use bulkhead_sdk::{Empty, Error, Result, export_filter};
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarInit, TopLevelGrammar};
 use llguidance::toktrie::TokEnv;
 use llguidance::{ParserFactory, TokenParser};
 use serde_json::Value;
 
 use crate::tokens::Tokens;
+use crate::wide::WideObject;
 
-/// A state takes up to 2 KiB, and these must fit the default memory limit.
+/// A lexer state takes up to 2 KiB, and all of them must fit the default memory limit.
 const MAX_LEXER_STATES: usize = 25_000;
+/// The parser holds an item for each key or branch that may come next. llguidance's own limits would
+/// fail a request at 501 optional properties, long before the step's time runs out.
+const MAX_ITEMS_IN_ROW: usize = 20_000;
+const MAX_ITEMS_IN_STEP: usize = 500_000;
+/// llguidance numbers symbols in 16 bits, and panics if there are more.
+const MAX_SYMBOLS: usize = 65_000;
 
 struct Grammar {
     factory: ParserFactory,
@@ -48,6 +58,8 @@ impl Filter for Grammar {
         let mut factory = ParserFactory::new_simple(&(tokens.clone() as TokEnv)).map_err(Error::failed)?;
         factory.quiet();
         factory.limits_mut().max_lexer_states = MAX_LEXER_STATES;
+        factory.limits_mut().max_items_in_row = MAX_ITEMS_IN_ROW;
+        factory.limits_mut().step_max_items = MAX_ITEMS_IN_STEP;
         factory.limits_mut().verbose_errors = false;
         Ok(Grammar { factory, tokens })
     }
@@ -69,7 +81,7 @@ impl Filter for Grammar {
         let mut parser = parser.map_err(refuse)?;
         parser.start_without_prompt();
         if !self.tokens.has_bytes() {
-            spelling::check(&parser, &self.tokens).map_err(refuse)?;
+            coverage::check(&parser, &self.tokens).map_err(refuse)?;
         }
         Ok(Parse { name, parser, tokens: &self.tokens, is_complete: false })
     }
@@ -81,9 +93,35 @@ impl Grammar {
     }
 
     fn parser_for_schema(&self, schema: Value) -> Result<TokenParser, String> {
-        let compile = |schema| self.parser(TopLevelGrammar::from_json_schema(schema));
-        compile(schema::normalize(&schema)?)
-            .or_else(|cause| Err(blame::explain(&schema::normalize(&schema)?, &cause, compile)))
+        let mut document = schema::normalize(&schema)?;
+        let objects = wide::extract(&mut document)?;
+        limits::check(&document)?;
+        let mut parser = self.compile(document, &objects);
+        if !objects.is_empty() && parser.as_ref().is_err_and(|cause| wide::was_stub_opened(cause)) {
+            let document = schema::normalize(&schema)?;
+            limits::check(&document)?;
+            parser = self.compile(document, &[]);
+        }
+        let compile = |document| limits::check(&document).and_then(|()| self.compile(document, &[]));
+        parser.or_else(|cause| Err(diagnose::explain(&schema::normalize(&schema)?, &cause, compile)))
+    }
+
+    /// Compiles a normalized schema, and the wide objects that were taken out of it.
+    fn compile(&self, document: Value, objects: &[WideObject]) -> Result<TokenParser, String> {
+        let (mut grammar, mut lexer) = GrammarInit::Serialized(TopLevelGrammar::from_json_schema(document))
+            .to_internal(Some(self.tokens.clone()), self.factory.limits().clone())
+            .map_err(|error| format!("{error:#}"))?;
+        if !objects.is_empty() {
+            rules::add(&mut grammar, &mut lexer, objects)?;
+        }
+        if grammar.num_symbols() > MAX_SYMBOLS {
+            grammar = grammar.optimize();
+        }
+        if grammar.num_symbols() > MAX_SYMBOLS {
+            return Err(format!("its grammar has over {MAX_SYMBOLS} symbols; make the schema smaller"));
+        }
+        let grammar = GrammarInit::Internal(grammar, lexer);
+        self.factory.create_parser_from_init_default(grammar).map_err(|error| format!("{error:#}"))
     }
 
     fn parser_for_choices(&self, choices: Vec<String>) -> Result<TokenParser, String> {
@@ -101,7 +139,7 @@ struct Parse<'a> {
     name: &'static str,
     parser: TokenParser,
     tokens: &'a Tokens,
-    /// Nothing but the end may follow.
+    /// Whether only an end token may follow.
     is_complete: bool,
 }
 
@@ -111,7 +149,7 @@ impl Sequence for Parse<'_> {
         if self.is_complete {
             return Ok(Constraint::only(self.tokens.vocabulary.end()));
         }
-        let mut mask = Vec::from(self.parser.compute_mask().map_err(|error| self.blame(error))?);
+        let mut mask = Vec::from(self.parser.compute_mask().map_err(|error| self.explain(error))?);
         mask.resize(self.tokens.vocabulary.size().div_ceil(32) as usize, 0);
         Ok(Constraint::bits(mask))
     }
@@ -126,15 +164,15 @@ impl Parse<'_> {
     fn consume(&mut self, tokens: &[Token]) -> Result<()> {
         for &token in tokens {
             if !(self.is_complete && self.tokens.vocabulary.end().contains(&token)) {
-                self.parser.consume_token(token).map_err(|error| self.blame(error))?;
+                self.parser.consume_token(token).map_err(|error| self.explain(error))?;
                 self.is_complete = self.parser.check_stop().map_err(Error::failed)?;
             }
         }
         Ok(())
     }
 
-    fn blame(&self, error: impl Display) -> Error {
-        match spelling::explain(&self.parser, self.tokens) {
+    fn explain(&self, error: impl Display) -> Error {
+        match coverage::explain(&self.parser, self.tokens) {
             Some(cause) => Error::invalid(format!("`{}`: {cause}", self.name)),
             None => Error::failed(error),
         }

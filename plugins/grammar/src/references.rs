@@ -24,7 +24,7 @@ impl<'a> References<'a> {
     pub fn new(root: &'a Value) -> Self {
         let paths = HashMap::from([(DEFAULT_BASE.to_owned(), String::new())]);
         let mut references = References { root, bases: HashMap::new(), paths };
-        // Only drafts 3 and 4 spell it without the dollar.
+        // Drafts 3 and 4 have `id` where later drafts have `$id`.
         let draft = root.get("$schema").and_then(Value::as_str).unwrap_or_default();
         let id_keyword = if draft.contains("draft-03") || draft.contains("draft-04") { "id" } else { "$id" };
         references.index(root, "", id_keyword);
@@ -87,7 +87,7 @@ impl<'a> References<'a> {
     }
 }
 
-/// The schemas directly inside one, with their paths.
+/// The schemas directly inside `schema`, with their paths.
 pub fn subschemas<'a>(schema: &'a Value, path: &str) -> Vec<(String, &'a Value)> {
     let mut found = Vec::new();
     for (keyword, value) in schema.as_object().into_iter().flatten() {

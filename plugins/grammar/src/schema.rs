@@ -3,6 +3,8 @@
 //! A rewrite never admits a value that the schema does not. A keyword that has no such rewrite is
 //! refused with its path. Subschemas that nothing refers to are left out unread.
 
+use std::collections::HashMap;
+
 use serde_json::{Map, Value, json};
 
 use crate::formats;
@@ -10,14 +12,15 @@ use crate::references::{References, child};
 
 /// One space, or a line break and an indent. Unbounded whitespace lets a model stall for ever.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
-/// Each one doubles the grammar of its object.
+/// Each dependency doubles the grammar of its object.
 const MAX_DEPENDENCIES: usize = 4;
 
 /// The keyword under which each rewritten subschema keeps its path in the original.
 pub const PATH: &str = "$comment";
 
 pub fn normalize(schema: &Value) -> Result<Value, String> {
-    let mut rewriter = Rewriter { references: References::new(schema), targets: Vec::new() };
+    let mut rewriter =
+        Rewriter { references: References::new(schema), targets: Vec::new(), indices: HashMap::new() };
     let root = rewriter.schema(schema, "")?;
     // Rewriting one target may find more.
     let mut definitions = Map::new();
@@ -35,10 +38,37 @@ pub fn document(schema: Value, definitions: Value) -> Value {
     document
 }
 
+/// The schemas in the value of a keyword of a rewritten schema.
+pub fn children<'a>(keyword: &str, value: &'a Value) -> impl Iterator<Item = &'a Value> + use<'a> {
+    let (map, list) = match keyword {
+        "properties" | "patternProperties" => (value.as_object(), None),
+        "allOf" | "anyOf" | "oneOf" | "prefixItems" => (None, value.as_array().map(Vec::as_slice)),
+        "items" | "additionalProperties" => (None, Some(std::slice::from_ref(value))),
+        _ => (None, None),
+    };
+    map.into_iter().flat_map(Map::values).chain(list.into_iter().flatten())
+}
+
+/// Like [`children`], for changing them.
+pub fn children_mut<'a>(
+    keyword: &str,
+    value: &'a mut Value,
+) -> impl Iterator<Item = &'a mut Value> + use<'a> {
+    let (map, list) = match keyword {
+        "properties" | "patternProperties" => (value.as_object_mut(), None),
+        "allOf" | "anyOf" | "oneOf" | "prefixItems" => (None, value.as_array_mut().map(Vec::as_mut_slice)),
+        "items" | "additionalProperties" => (None, Some(std::slice::from_mut(value))),
+        _ => (None, None),
+    };
+    map.into_iter().flat_map(Map::values_mut).chain(list.into_iter().flatten())
+}
+
 struct Rewriter<'a> {
     references: References<'a>,
-    /// What references lead to, with their paths. The one at index `n` becomes `#/$defs/n`.
+    /// What references lead to, with their paths. The target at index `n` becomes `#/$defs/n`.
     targets: Vec<(String, &'a Value)>,
+    /// The index in `targets` of each target, by its address.
+    indices: HashMap<*const Value, usize>,
 }
 
 impl<'a> Rewriter<'a> {
@@ -140,11 +170,10 @@ impl<'a> Rewriter<'a> {
 
     fn reference(&mut self, reference: &Value, path: &str) -> Result<Value, String> {
         let target = self.references.resolve(reference.as_str().ok_or("must be a string")?, path)?;
-        let index =
-            self.targets.iter().position(|(_, known)| std::ptr::eq(*known, target.1)).unwrap_or_else(|| {
-                self.targets.push(target);
-                self.targets.len() - 1
-            });
+        let index = self.indices.entry(target.1).or_insert_with(|| {
+            self.targets.push(target);
+            self.targets.len() - 1
+        });
         Ok(format!("#/$defs/{index}").into())
     }
 }

@@ -11,7 +11,7 @@ const MAX_ENCODE_BYTES: usize = 64 << 10;
 pub struct Tokens {
     pub vocabulary: Vocabulary,
     trie: TokTrie,
-    /// Every character in its tokens, if it is made of characters and not of bytes.
+    /// Every character in the vocabulary, if its tokens are made of characters and not of bytes.
     alphabet: Option<BTreeSet<char>>,
 }
 
@@ -20,13 +20,13 @@ impl Tokens {
         let Some(&end) = vocabulary.end().first() else {
             return Err(Error::failed("the model has no end token, so a grammar could never finish"));
         };
-        let spell = |token| match vocabulary.bytes(token) {
+        let token_bytes = |token| match vocabulary.bytes(token) {
             name if vocabulary.is_special(token) => [&[TokTrie::SPECIAL_TOKEN_MARKER], name].concat(),
-            // It would pass for a control token, and no UTF-8 text has this byte anyway.
+            // llguidance would take this token for a control token, and no UTF-8 text has this byte anyway.
             [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
             text => text.to_vec(),
         };
-        let words: Vec<_> = (0..vocabulary.size()).map(spell).collect();
+        let words: Vec<_> = (0..vocabulary.size()).map(token_bytes).collect();
         let trie =
             TokTrie::from(&TokRxInfo::new(vocabulary.size(), end), &words).with_eos_tokens(vocabulary.end());
         // Byte-level vocabularies may lack a control character, but none of these.
@@ -36,12 +36,12 @@ impl Tokens {
         Ok(Tokens { vocabulary, trie, alphabet })
     }
 
-    /// Whether it can spell nearly any text.
+    /// Whether the vocabulary has byte tokens, and so can write nearly any text.
     pub fn has_bytes(&self) -> bool {
         self.alphabet.is_none()
     }
 
-    /// The first character that it cannot spell, before any control token or broken character.
+    /// The first character that the vocabulary cannot write, before any control token or broken character.
     pub fn first_missing(&self, text: &[u8]) -> Option<char> {
         text.utf8_chunks().next()?.valid().chars().find(|character| {
             !self.alphabet.as_ref().is_some_and(|alphabet| alphabet.contains(character))

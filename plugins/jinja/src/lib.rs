@@ -1,23 +1,36 @@
 //! Renders a model's own chat template, or a caller's `source`, as `transformers` would.
+//!
+//! Unlike `transformers`, it lets no template drop a message in silence.
 
+mod dropped;
+mod escape;
+mod message;
 mod python;
-mod shield;
 mod to_json;
 
 use bulkhead_sdk::template::{Model, Prompt, Request, Template};
-use bulkhead_sdk::{Empty, Error, Message, Result, ToolCall, export_template};
+use bulkhead_sdk::{Empty, Error, Message, Result, export_template};
 use minijinja::Environment;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use crate::shield::{ControlTokens, Shield};
+use crate::escape::{ControlTokens, Escaper};
+use crate::message::Arguments;
 
 const NAME: &str = "template";
 
 struct Jinja {
-    /// Holds the model's template. A model without a usable one can still be given a `source`.
-    own: Result<Environment<'static>>,
+    /// An error here fails only the requests that give no `source`.
+    model_template: Result<Compiled>,
     named_tokens: Vec<(String, String)>,
     control_tokens: ControlTokens,
+}
+
+struct Compiled {
+    environment: Environment<'static>,
+    knows_developer_role: bool,
+    /// A template that never looks at a role, such as `{{ messages[-1].content }}`, picks its messages
+    /// on purpose.
+    reads_roles: bool,
 }
 
 #[derive(serde::Deserialize)]
@@ -33,14 +46,14 @@ impl Template for Jinja {
 
     fn init(_: Empty, model: Model) -> Result<Self> {
         let remedy = r#"give one as "template": {"name": "jinja", "params": {"source": "..."}}"#;
-        let own = match &model.chat_template {
+        let model_template = match &model.chat_template {
             Some(source) => compile(source).map_err(|error| {
                 Error::invalid(format!("this model's chat template is broken ({error}); {remedy}"))
             }),
             None => Err(Error::invalid(format!("this model has no chat template; {remedy}"))),
         };
         Ok(Jinja {
-            own,
+            model_template,
             named_tokens: model.named_tokens,
             control_tokens: ControlTokens::new(model.special_tokens)?,
         })
@@ -49,65 +62,109 @@ impl Template for Jinja {
     fn render(&self, mut request: Request<Params>) -> Result<Prompt> {
         let given = request.params.source.take().map(|source| compile(&source)).transpose();
         let given = given.map_err(|error| Error::invalid(format!("`source`: {error}")))?;
-        let environment = given.as_ref().map_or_else(|| self.own.as_ref().map_err(Error::clone), Ok)?;
+        let template =
+            given.as_ref().map_or_else(|| self.model_template.as_ref().map_err(Error::clone), Ok)?;
 
-        let mut shield = Shield::new(&self.control_tokens);
-        let context = self.context(request, &mut shield)?;
-        match environment.get_template(NAME).and_then(|template| template.render(context)) {
-            Ok(rendered) => Ok(shield.prompt(&rendered)),
-            Err(error) => Err(match python::raised(&error) {
-                Some(message) => Error::invalid(shield.restore(message)),
-                None => Error::failed(shield.restore(&error.to_string())),
-            }),
+        let mut messages = std::mem::take(&mut request.messages);
+        for message in &mut messages {
+            if message.role == "developer" && !template.knows_developer_role {
+                message.role = "system".into();
+            }
         }
+        let mut escaper = Escaper::new(&self.control_tokens);
+        let variables = self.variables(request, &mut escaper)?;
+        let mut renderer = Renderer { template, variables, escaper };
+        let rendered = renderer.render_every_message(messages)?;
+        Ok(renderer.escaper.prompt(&rendered))
     }
 }
 
 impl Jinja {
-    fn context(&self, request: Request<Params>, shield: &mut Shield) -> Result<minijinja::Value> {
-        let mut callers = request.params.variables.unwrap_or_default();
-        let fixed = [
-            ("messages", request.messages.into_iter().map(message).collect()),
+    /// Everything that a template sees, apart from `messages`.
+    fn variables(&self, request: Request<Params>, escaper: &mut Escaper) -> Result<minijinja::Value> {
+        let mut from_caller = request.params.variables.unwrap_or_default();
+        let from_request = [
+            ("messages", Value::Null),
             ("tools", if request.tools.is_empty() { Value::Null } else { request.tools.into() }),
             ("add_generation_prompt", request.add_generation_prompt.into()),
         ];
-        for (name, value) in fixed {
-            if callers.insert(name.to_owned(), value).is_some() {
+        for (name, value) in from_request {
+            if from_caller.insert(name.to_owned(), value).is_some() {
                 return Err(Error::invalid(format!(
                     "`variables` may not set `{name}`, which comes from the request"
                 )));
             }
         }
-        callers.entry("documents").or_insert(Value::Null);
+        from_caller.entry("documents").or_insert(Value::Null);
 
-        let mut context = vec![("strftime_now".to_owned(), python::strftime_at(request.unix_time))];
-        context.extend(self.named_tokens.iter().map(|(name, token)| (name.clone(), token.into())));
-        for (name, value) in callers {
-            context.push((name, shield.cover(value)?));
+        let mut variables = vec![("strftime_now".to_owned(), python::strftime_at(request.unix_time))];
+        variables.extend(self.named_tokens.iter().map(|(name, token)| (name.clone(), token.into())));
+        for (name, value) in from_caller {
+            variables.push((name, escaper.escape(value)?));
         }
-        Ok(context.into_iter().collect())
+        Ok(variables.into_iter().collect())
     }
 }
 
-fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
-    let mut environment = python::environment();
-    environment.add_template_owned(NAME, python::without_generation_tags(source))?;
-    Ok(environment)
+/// Renders one request. Its output is still escaped.
+struct Renderer<'a> {
+    template: &'a Compiled,
+    variables: minijinja::Value,
+    escaper: Escaper<'a>,
 }
 
-/// Templates test for keys, so an absent field gets none. But they print `content` unasked.
-fn message(message: Message) -> Value {
-    let tool_call = |ToolCall { id, name, arguments, .. }| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-    let has_tool_calls = !message.tool_calls.is_empty();
-    let fields = [
-        ("role", Some(message.role.into())),
-        ("content", Some(message.content.unwrap_or_default().into())),
-        ("reasoning_content", message.reasoning.map(Value::from)),
-        ("tool_calls", has_tool_calls.then(|| message.tool_calls.into_iter().map(tool_call).collect())),
-        ("tool_call_id", message.tool_call_id.map(Value::from)),
-    ];
-    let fields = fields.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
-    fields.chain(message.extra).collect()
+impl Renderer<'_> {
+    /// Moves system messages that the template would drop, and refuses if it would drop any other.
+    fn render_every_message(&mut self, mut messages: Vec<Message>) -> Result<String> {
+        let mut rendered = self.render(&messages)?;
+        if !self.template.reads_roles || dropped::is_plainly_complete(&messages, &rendered) {
+            return Ok(rendered);
+        }
+        let missing = dropped::find(&messages, |marked| self.render(marked));
+        let immovable = missing.iter().find(|&&index| !dropped::is_instruction(&messages[index]));
+        let Some(&index) = immovable.or(missing.first()) else { return Ok(rendered) };
+        let refusal = dropped::refusal(index, &messages[index]);
+        while immovable.is_none() && dropped::move_instructions(&mut messages) {
+            rendered = self.render(&messages)?;
+            if dropped::find(&messages, |marked| self.render(marked)).is_empty() {
+                return Ok(rendered);
+            }
+        }
+        Err(refusal)
+    }
+
+    fn render(&mut self, messages: &[Message]) -> Result<String> {
+        match self.render_with(messages, Arguments::Object) {
+            Err(error @ Error::Failed(_))
+                if messages.iter().any(|message| !message.tool_calls.is_empty()) =>
+            {
+                self.render_with(messages, Arguments::Text).or(Err(error))
+            }
+            result => result,
+        }
+    }
+
+    fn render_with(&mut self, messages: &[Message], form: Arguments) -> Result<String> {
+        let messages = messages.iter().map(|message| self.escaper.escape(message::to_value(message, form)));
+        let messages: minijinja::Value = messages.collect::<Result<_>>()?;
+        let context = minijinja::context! { messages, ..self.variables.clone() };
+        let rendered =
+            self.template.environment.get_template(NAME).and_then(|template| template.render(context));
+        rendered.map_err(|error| match python::raised(&error) {
+            Some(message) => Error::invalid(self.escaper.unescape(message)),
+            None => Error::failed(self.escaper.unescape(&error.to_string())),
+        })
+    }
+}
+
+fn compile(source: &str) -> Result<Compiled, minijinja::Error> {
+    let mut environment = python::environment();
+    environment.add_template_owned(NAME, python::without_generation_tags(source))?;
+    Ok(Compiled {
+        environment,
+        knows_developer_role: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role)),
+        reads_roles: source.contains("role"),
+    })
 }
 
 export_template!(Jinja);

@@ -3,7 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-use crate::shield::is_sentinel;
+use crate::escape::is_sentinel;
 
 const MAX_INDENT: usize = 64;
 

@@ -1,6 +1,6 @@
 //! Makes the output start with one of `strings`.
 //!
-//! Every tokenization of a string is allowed, so a filter stacked on this one may force its own.
+//! Every tokenization of a string is allowed, so that another filter on the request can force one.
 
 use bulkhead_sdk::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
 use bulkhead_sdk::{Empty, Error, Result, export_filter};
@@ -61,10 +61,10 @@ impl Prefix {
                  give 1 to {MAX_STRINGS} strings of at most {MAX_TOTAL_BYTES} bytes together"
             )));
         }
-        let spelled_bytes = |string: &str| -> usize {
+        let encoded_bytes = |string: &str| -> usize {
             self.0.encode(string.as_bytes()).into_iter().map(|token| self.0.bytes(token).len()).sum()
         };
-        match strings.iter().position(|string| spelled_bytes(string) < string.len()) {
+        match strings.iter().position(|string| encoded_bytes(string) < string.len()) {
             Some(index) => {
                 Err(Error::invalid(format!("`strings[{index}]` has a byte that this model cannot write")))
             }

@@ -3,16 +3,17 @@ use std::cell::RefCell;
 pub use self::exports::bulkhead::plugin::filter as wit;
 use super::{Exports, install, installed, parse};
 use crate::Error;
-use crate::filter::{Allowed, Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
+use crate::filter::constraint::Allowed;
+use crate::filter::{Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
 
 wit_bindgen::generate!({
     path: "wit",
     world: "filter-plugin",
     pub_export_macro: true,
     with: {
-        "bulkhead:plugin/types@0.1.0": crate::glue::imports::bulkhead::plugin::types,
-        "bulkhead:plugin/log@0.1.0": crate::glue::imports::bulkhead::plugin::log,
-        "bulkhead:plugin/tokenizer@0.1.0": crate::glue::imports::bulkhead::plugin::tokenizer,
+        "bulkhead:plugin/types@0.1.0": crate::imports::bulkhead::plugin::types,
+        "bulkhead:plugin/log@0.1.0": crate::imports::bulkhead::plugin::log,
+        "bulkhead:plugin/tokenizer@0.1.0": crate::imports::bulkhead::plugin::tokenizer,
     },
 });
 

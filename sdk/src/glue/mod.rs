@@ -11,25 +11,8 @@ use std::marker::PhantomData;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use self::imports::bulkhead::plugin::types as wit;
-pub(crate) use self::imports::bulkhead::plugin::{log::write as write_log, tokenizer::encode};
+use crate::imports::bulkhead::plugin::types as wit;
 use crate::{Error, Message, Result, ToolCall};
-
-/// What the three worlds share. A plugin imports only the functions that it calls.
-pub mod imports {
-    wit_bindgen::generate!({
-        path: "wit",
-        inline: "package bulkhead:sdk;
-            world imports {
-                import bulkhead:plugin/types@0.1.0;
-                import bulkhead:plugin/log@0.1.0;
-                import bulkhead:plugin/tokenizer@0.1.0;
-            }",
-        world: "bulkhead:sdk/imports",
-        generate_all,
-        generate_unused_types: true,
-    });
-}
 
 /// Implements a world's exports for the plugin `P`.
 pub struct Exports<P>(PhantomData<P>);
@@ -57,9 +40,9 @@ thread_local! {
 fn install<C: DeserializeOwned, P: Any>(config_json: &str, init: impl FnOnce(C) -> Result<P>) -> Result<()> {
     // A panic is a bare trap to the server, which takes the cause from a log line of this form.
     std::panic::set_hook(Box::new(|panic| {
-        let place = panic.location().map(|at| format!(" at {}:{}", at.file(), at.line()));
+        let location = panic.location().map(|at| format!(" at {}:{}", at.file(), at.line()));
         let message = panic.payload_as_str().unwrap_or("no message");
-        crate::log(format!("panicked{}: {message}", place.unwrap_or_default()));
+        crate::log(format!("panicked{}: {message}", location.unwrap_or_default()));
     }));
     let plugin = init(parse("config", config_json)?)?;
     PLUGIN.set(Some(Box::leak(Box::new(plugin))));

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_sandbox::{Kind, Plugin, PluginLimits, Sandbox, check_config};
+use bulkhead_sandbox::{Kind, Plugin, PluginLimits, Sandbox, check_config, released_digests};
 use tokio::task::spawn_blocking;
 
 use self::reference::{check_name, split, unknown_version};
@@ -54,11 +54,11 @@ impl PluginRegistry {
     }
 
     fn find(&self, name: &str, digest: Option<&str>) -> Result<Option<Registered>, Error> {
-        match (self.sandbox.builtin(name), digest) {
-            (Some(plugin), Some(digest)) if digest != plugin.digest() => {
-                Err(unknown_version(name, digest, plugin.digest()))
+        match (self.sandbox.builtin(name).map(builtin), digest) {
+            (Some(found), Some(digest)) if !found.versions.iter().any(|version| version == digest) => {
+                Err(unknown_version(name, digest, found.plugin.digest()))
             }
-            (Some(plugin), _) => Ok(Some(builtin(plugin))),
+            (Some(found), _) => Ok(Some(found)),
             (None, _) => self.store.get(name, digest),
         }
     }
@@ -121,6 +121,12 @@ impl PluginRegistry {
     }
 }
 
+/// The digests of earlier releases name the current build, so that an upgrade breaks no pinned request
+/// or stored model option.
 fn builtin(plugin: &Plugin) -> Registered {
-    Registered { plugin: plugin.clone(), versions: vec![plugin.digest().to_owned()] }
+    let earlier = released_digests(plugin.name()).filter(|&digest| digest != plugin.digest());
+    Registered {
+        plugin: plugin.clone(),
+        versions: earlier.chain([plugin.digest()]).map(str::to_owned).collect(),
+    }
 }

@@ -28,7 +28,7 @@ async fn schemas() {
     println!("{summary:?}");
     let count = |outcome| results.iter().filter(|result| result.outcome == outcome).count();
     assert_eq!(count(Outcome::WronglyAccepted), 0);
-    assert!(count(Outcome::Pass) >= 255);
+    assert!(count(Outcome::Pass) >= 258);
 }
 
 async fn templates() {
@@ -40,6 +40,11 @@ async fn templates() {
         case["params"] =
             json!({"source": read_shared(&format!("templates/{}", case["template"].as_str().unwrap()))});
         case["id"] = case["template"].clone();
+        // Here `transformers` leaves the tool's result out of the prompt, and Bulkhead refuses instead.
+        if case["template"] == "phi-3.5.jinja" && case["messages"][2]["role"] == "tool" {
+            case["prompt"].take();
+            case["error"] = "would leave `messages[2]` out".into();
+        }
         case["unix_time"] = SECOND_OF_JANUARY_2025.into();
         cases += &format!("{case}\n");
     }

@@ -6,6 +6,7 @@ mod common;
 mod corpus;
 mod embedding;
 mod fixtures;
+mod large_schemas;
 mod store;
 mod warming;
 
@@ -14,6 +15,6 @@ use libtest_mimic::Arguments;
 fn main() {
     bulkhead_engine::init();
     let corpus = corpus::trials().into_iter().map(|trial| trial.with_ignored_flag(true)).collect();
-    let trials = [cases::trials(), embedding::trials(), store::trials(), warming::trials(), corpus];
+    let trials = [cases::trials(), embedding::trials(), large_schemas::trials(), store::trials(), warming::trials(), corpus];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

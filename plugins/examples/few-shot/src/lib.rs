@@ -1,4 +1,4 @@
-//! Shows a model worked `examples`, then the last message as one more to finish.
+//! Shows a model worked `examples`, then the last message as an input that has no output yet.
 
 use bulkhead_sdk::template::{Model, Prompt, Request, Template};
 use bulkhead_sdk::{Empty, Error, Result, export_template};
@@ -28,7 +28,7 @@ impl Template for FewShot {
         for (input, output) in request.params.examples {
             prompt.markup("Input: ").text(input).markup("\nOutput: ").text(output).markup("\n\n");
         }
-        // No space at the end: a word's token brings its own.
+        // The prompt ends without a space, because a word's token starts with one.
         prompt.markup("Input: ").text(question).markup("\nOutput:").stop("\n");
         Ok(prompt)
     }

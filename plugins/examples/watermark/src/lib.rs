@@ -53,7 +53,7 @@ mod tests {
     fn only_the_key_finds_the_mark() -> Result<()> {
         let filter = Watermark::init(Config { key: 7, strength: 2.0 }, bulkhead_sdk::testing::vocabulary())?;
         let mut sequence = filter.start(Request::new(Empty {}))?;
-        // A model with no opinion of its own takes some token that has a bias.
+        // With equal logits, a model would choose a token that has a bias.
         let mut text = vec![0];
         for step in 0..200 {
             let constraint = sequence.step(&text[step..])?;

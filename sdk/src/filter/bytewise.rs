@@ -1,13 +1,16 @@
 use serde::de::DeserializeOwned;
 
-use crate::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
+use super::constraint::Constraint;
+use super::traits::{Filter, Request, Sequence};
+use crate::error::{Error, Result};
+use crate::token::Token;
 use crate::trie::Trie;
-use crate::{Error, Result};
+use crate::vocabulary::Vocabulary;
 
 /// A filter that judges text one byte at a time, and need not know about tokens.
 ///
-/// A value of this type is a place in the text. Many are made for each token, so keep it small
-/// and let it borrow from the config and the request. Export it wrapped in [`Bytewise`].
+/// A value of this type is the state after some text. Many states are made for each token, so keep
+/// the type small and let it borrow from the config and the request. Export it wrapped in [`Bytewise`].
 ///
 /// ```
 /// use bulkhead_sdk::filter::{ByteFilter, Bytewise, Request};
@@ -46,13 +49,13 @@ pub trait ByteFilter: Sized + 'static {
     /// Set by the caller of a request.
     type Params: DeserializeOwned + 'static;
 
-    /// Checks a request and returns the place before the first byte.
+    /// Checks a request and returns the state before the first byte.
     fn start(config: &'static Self::Config, request: &'static Request<Self::Params>) -> Result<Self>;
 
-    /// The place after `byte`, or `None` if it may not come next.
+    /// The state after `byte`, or `None` if it may not come next.
     ///
-    /// Allow a byte only if the text can still be finished: a place with no way on and no end
-    /// fails the request. A character beyond ASCII arrives as several bytes.
+    /// Allow a byte only if the text can still be finished: a state that allows no byte and may
+    /// not end fails the request. A character beyond ASCII arrives as several bytes.
     fn next(&self, byte: u8) -> Option<Self>;
 
     /// Whether the text may end here.
@@ -69,7 +72,7 @@ pub struct Bytewise<B: ByteFilter> {
     trie: Trie,
 }
 
-// Leaking the config and the request loses nothing, since an instance goes with its request.
+// Leaking the config and the request loses nothing, since an instance is dropped with its request.
 impl<B: ByteFilter> Filter for Bytewise<B> {
     type Config = B::Config;
     type Params = B::Params;
@@ -79,15 +82,15 @@ impl<B: ByteFilter> Filter for Bytewise<B> {
     }
 
     fn start(&self, request: Request<B::Params>) -> Result<impl Sequence> {
-        let mut place = B::start(self.config, Box::leak(Box::new(request)))?;
+        let mut state = B::start(self.config, Box::leak(Box::new(request)))?;
         Ok(move |appended: &[Token]| {
             for &byte in appended.iter().flat_map(|&token| self.vocabulary.text(token)) {
-                place = place.next(byte).ok_or_else(|| {
+                state = state.next(byte).ok_or_else(|| {
                     Error::failed(format!("`next` refused '{}', which it had allowed", byte.escape_ascii()))
                 })?;
             }
-            let ends = if place.may_end() { self.vocabulary.end() } else { &[] };
-            Ok(Constraint::bits(self.trie.mask(&place, B::next, ends)))
+            let ends = if state.may_end() { self.vocabulary.end() } else { &[] };
+            Ok(Constraint::bits(self.trie.mask(&state, B::next, ends)))
         })
     }
 }

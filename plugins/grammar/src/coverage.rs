@@ -1,4 +1,4 @@
-//! Grammars that ask for text which the model cannot write. T5 has no `{`, `<` or line break.
+//! Detects a grammar that needs text which the vocabulary cannot write. T5, for example, has no `{`, `<` or line break.
 
 use std::collections::HashSet;
 
@@ -11,8 +11,8 @@ use crate::tokens::Tokens;
 const MAX_TEXTS: usize = 256;
 const MAX_CHOICES: usize = 64;
 
-/// Refuses a grammar if every way through it comes to text that the vocabulary lacks. One that
-/// offers too many ways to try is let through.
+/// Refuses a grammar if every path through it needs text that the vocabulary lacks. A grammar with
+/// too many paths to try is accepted.
 pub fn check(parser: &TokenParser, tokens: &Tokens) -> Result<(), String> {
     let (mut open, mut seen) = (vec![(parser.clone(), Vec::new())], HashSet::new());
     let mut missing = None;
@@ -40,16 +40,16 @@ pub fn check(parser: &TokenParser, tokens: &Tokens) -> Result<(), String> {
             }
         }
     }
-    Err(complaint(missing))
+    Err(message(missing))
 }
 
-/// Says so if a parser has failed for want of a token.
+/// The message for a parser that failed because no token writes the text that must come next.
 pub fn explain(parser: &TokenParser, tokens: &Tokens) -> Option<String> {
     let missing = tokens.first_missing(parser.parser.currently_forced_bytes());
-    (missing.is_some() || parser.stop_reason() == StopReason::NoExtensionBias).then(|| complaint(missing))
+    (missing.is_some() || parser.stop_reason() == StopReason::NoExtensionBias).then(|| message(missing))
 }
 
-fn complaint(missing: Option<char>) -> String {
+fn message(missing: Option<char>) -> String {
     let text = missing.map_or("text".into(), |character| format!("{:?}", character.to_string()));
     format!(
         "it needs {text}, which this model's vocabulary cannot spell; change the grammar, or use another model"

@@ -1,7 +1,7 @@
-//! Keeps control tokens that a caller spells from being taken for the template's own.
+//! Keeps control tokens in a caller's text from being taken for the template's own.
 //!
-//! Before rendering, each is swapped for a private-use character, which survives trimming, slicing
-//! and `tojson`. Afterwards each such character becomes a `text` segment with the original in it.
+//! Before rendering, each such token is replaced by a sentinel: a private-use character, which survives
+//! trimming, slicing and `tojson`. Afterwards each sentinel becomes a `text` segment with the original.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -33,7 +33,7 @@ impl ControlTokens {
     /// Where `text` ends in the beginning of a control token, which the next string could complete.
     fn unfinished(&self, text: &str) -> Option<usize> {
         let earliest = text.ceil_char_boundary(text.len().saturating_sub(self.finder.max_pattern_len()));
-        // Letters are left alone, or a role would no longer equal its name.
+        // A tail that starts with a letter is not escaped, or a role could stop being equal to its name.
         let starts = text[earliest..].char_indices().filter(|(_, first)| !first.is_alphanumeric());
         starts.map(|(offset, _)| earliest + offset).find(|&start| {
             let next = self.sorted.partition_point(|token| token.as_str() < &text[start..]);
@@ -42,27 +42,28 @@ impl ControlTokens {
     }
 }
 
-/// The swaps of one request.
-pub struct Shield<'a> {
+/// The sentinels of one request, and the text that each stands for.
+pub struct Escaper<'a> {
     control_tokens: &'a ControlTokens,
     sentinels: HashMap<String, char>,
     originals: HashMap<char, String>,
     unused: RangeInclusive<char>,
 }
 
-impl<'a> Shield<'a> {
+impl<'a> Escaper<'a> {
     pub fn new(control_tokens: &'a ControlTokens) -> Self {
-        Shield { control_tokens, sentinels: HashMap::new(), originals: HashMap::new(), unused: SENTINELS }
+        Escaper { control_tokens, sentinels: HashMap::new(), originals: HashMap::new(), unused: SENTINELS }
     }
 
-    /// A caller's value as a template may see it. Keys are covered too.
-    pub fn cover(&mut self, value: Value) -> Result<minijinja::Value> {
+    /// A caller's value as a template may see it. Keys are escaped too.
+    pub fn escape(&mut self, value: Value) -> Result<minijinja::Value> {
         match value {
-            Value::String(text) => Ok(self.cover_text(&text)?.into()),
-            Value::Array(items) => items.into_iter().map(|item| self.cover(item)).collect(),
-            Value::Object(map) => {
-                map.into_iter().map(|(key, value)| Ok((self.cover_text(&key)?, self.cover(value)?))).collect()
-            }
+            Value::String(text) => Ok(self.escape_text(&text)?.into()),
+            Value::Array(items) => items.into_iter().map(|item| self.escape(item)).collect(),
+            Value::Object(map) => map
+                .into_iter()
+                .map(|(key, value)| Ok((self.escape_text(&key)?, self.escape(value)?)))
+                .collect(),
             scalar => Ok(minijinja::Value::from_serialize(scalar)),
         }
     }
@@ -79,40 +80,40 @@ impl<'a> Shield<'a> {
         prompt
     }
 
-    /// Undoes the swaps in an error message.
-    pub fn restore(&self, text: &str) -> String {
+    /// Puts the original text back into an error message.
+    pub fn unescape(&self, text: &str) -> String {
         text.chars()
             .map(|character| self.originals.get(&character).cloned().unwrap_or(character.into()))
             .collect()
     }
 
-    fn cover_text(&mut self, text: &str) -> Result<String> {
-        let (mut covered, mut copied) = (String::with_capacity(text.len()), 0);
+    fn escape_text(&mut self, text: &str) -> Result<String> {
+        let (mut escaped, mut copied) = (String::with_capacity(text.len()), 0);
         let tokens = self.control_tokens;
         for found in tokens.finder.find_iter(text) {
-            self.copy(&text[copied..found.start()], &mut covered)?;
-            covered.push(self.sentinel(&text[found.range()])?);
+            self.copy(&text[copied..found.start()], &mut escaped)?;
+            escaped.push(self.sentinel(&text[found.range()])?);
             copied = found.end();
         }
         // Templates trim, so trailing space does not keep two strings apart.
         let (rest, space) = text[copied..].split_at(text[copied..].trim_end().len());
         let (plain, unfinished) = rest.split_at(tokens.unfinished(rest).unwrap_or(rest.len()));
-        self.copy(plain, &mut covered)?;
+        self.copy(plain, &mut escaped)?;
         if !unfinished.is_empty() {
-            covered.push(self.sentinel(unfinished)?);
+            escaped.push(self.sentinel(unfinished)?);
         }
-        Ok(covered + space)
+        Ok(escaped + space)
     }
 
-    /// A caller's own private-use characters are swapped too, so that none is taken for a sentinel.
-    fn copy(&mut self, text: &str, covered: &mut String) -> Result<()> {
+    /// A caller's own private-use characters are replaced too, so that none is taken for a sentinel.
+    fn copy(&mut self, text: &str, escaped: &mut String) -> Result<()> {
         let mut copied = 0;
         for (index, character) in text.match_indices(is_sentinel) {
-            covered.push_str(&text[copied..index]);
-            covered.push(self.sentinel(character)?);
+            escaped.push_str(&text[copied..index]);
+            escaped.push(self.sentinel(character)?);
             copied = index + character.len();
         }
-        covered.push_str(&text[copied..]);
+        escaped.push_str(&text[copied..]);
         Ok(())
     }
 

@@ -1,0 +1,118 @@
+//! The `grammar` filter on schemas that are very wide, long or deep, within the default limits.
+
+use bulkhead_engine::unstable::Outcome;
+use serde_json::{Map, Value, json};
+
+use crate::fixtures::*;
+use crate::trials;
+
+trials! { slow: [wide_objects_are_enforced, long_lists_are_enforced, a_refusal_names_the_limit] }
+
+/// A schema with the integer properties `p0`, `p1` and so on.
+fn object(count: usize, is_required: impl Fn(usize) -> bool) -> Value {
+    let properties: Map<_, _> = (0..count).map(|index| (key(index), json!({"type": "integer"}))).collect();
+    let required: Vec<_> = (0..count).filter(|&index| is_required(index)).map(key).collect();
+    json!({"type": "object", "properties": properties, "required": required})
+}
+
+fn key(index: usize) -> String {
+    format!("p{index}")
+}
+
+/// The text of an object with these properties, in this order.
+fn instance(indices: impl IntoIterator<Item = usize>) -> String {
+    let members: Vec<_> = indices.into_iter().map(|index| format!("\"{}\": 1", key(index))).collect();
+    format!("{{{}}}", members.join(", "))
+}
+
+fn with(mut schema: Value, keyword: &str, value: Value) -> Value {
+    schema[keyword] = value;
+    schema
+}
+
+/// A chain of definitions, each of which refers to the next from inside `link`.
+fn chain(length: usize, link: impl Fn(Value) -> Value) -> Value {
+    let reference = |index: usize| json!({"$ref": format!("#/$defs/{index}")});
+    let links = (0..length).map(|index| (index.to_string(), link(reference(index + 1))));
+    with(reference(0), "$defs", links.chain([(length.to_string(), json!({"type": "integer"}))]).collect())
+}
+
+/// The outcome of one case, and the reason for it.
+async fn check(schema: Value, accept: &[&str], reject: &[&str]) -> (Outcome, String) {
+    let case = json!({"params": {"json_schema": schema}, "accept": accept, "reject": reject});
+    let result = run(test_of("grammar", &case.to_string())).await.unwrap().0.remove(0);
+    (result.outcome, result.detail.unwrap_or_default())
+}
+
+async fn passes(name: &str, schema: Value, accept: &[&str], reject: &[&str]) {
+    let (outcome, detail) = check(schema, accept, reject).await;
+    assert_eq!(outcome, Outcome::Pass, "{name}: {detail}");
+}
+
+async fn wide_objects_are_enforced() {
+    let closed = |schema| with(schema, "additionalProperties", false.into());
+    for count in [501, 1000, 5000] {
+        let (ends, other) = (instance([0, count - 1]), r#"{"p7": 1, "other": []}"#);
+        let invalid = [r#"{"p7": "a"}"#, r#"{"p7": 1,}"#, r#"{"x": 1, "p7": "a"}"#, r#"{"\u00707": "a"}"#];
+        passes("open", object(count, |_| false), &["{}", &ends, other], &invalid).await;
+        passes("closed", closed(object(count, |_| false)), &[&instance(0..count)], &[other, "[]"]).await;
+    }
+    passes("in order", object(1000, |_| false), &[], &[&instance([7, 7]), &instance([8, 7])]).await;
+
+    let all = instance(0..5000);
+    let split_key = all.replace("\"p300\"", "\"p3 00\"");
+    let one_missing = instance((0..5000).filter(|&index| index != 400));
+    passes("required", object(5000, |_| true), &[&all], &["{}", &split_key, &one_missing]).await;
+    let some = instance((0..5000).filter(|index| index % 10 == 5 || index % 7 == 0));
+    passes("mixed", closed(object(5000, |index| index % 10 == 5)), &[&some], &[&instance([5, 16, 25])]).await;
+    let undeclared = json!({"required": (0..3000).map(key).collect::<Vec<_>>()});
+    passes("undeclared", undeclared, &[&instance(0..3000), "[]"], &["{}"]).await;
+
+    let mut distinct = object(5000, |_| false);
+    (0..5000).for_each(|index| distinct["properties"][key(index)] = json!({"const": index}));
+    passes("distinct", distinct, &[r#"{"p7": 7, "p4999": 4999}"#], &[r#"{"p7": 8}"#]).await;
+
+    let mut tree = closed(object(3000, |_| false));
+    tree["properties"]["p1"] = json!({"$ref": "#/$defs/tree"});
+    tree["properties"]["p2"] = false.into();
+    let nested = json!({"anyOf": [{"$ref": "#/$defs/tree"}, {"type": "null"}], "$defs": {"tree": tree}});
+    passes("nested", nested, &[r#"{"p1": {"p3": 1}}"#, "null"], &[r#"{"p1": 1}"#, r#"{"p2": 1}"#, "[1]"])
+        .await;
+
+    let merged = json!({"allOf": [object(501, |_| false), {"required": ["p7"]}]});
+    passes("merged", merged, &[&instance([3, 7])], &[&instance([3])]).await;
+}
+
+async fn long_lists_are_enforced() {
+    let values: Vec<_> = (0..20_000).map(|index| format!("value {index}")).collect();
+    passes("enum", json!({"enum": values}), &[r#""value 19999""#], &[r#""value 20000""#]).await;
+    let branch = |index| json!({"type": "object", "properties": {key(index): true}, "required": [key(index)], "additionalProperties": false});
+    let any_of = json!({"anyOf": (0..5000).map(branch).collect::<Vec<_>>()});
+    passes("anyOf", any_of, &[&instance([4999])], &[&instance([5000])]).await;
+    let tuple = json!({"type": "array", "prefixItems": vec![json!({"type": "integer"}); 5000]});
+    passes("prefixItems", tuple, &["[1, 2]"], &["[1, null]"]).await;
+    passes("minItems", json!({"type": "array", "minItems": 1_000_000_000}), &[], &["[1]"]).await;
+    passes("objects", chain(149, |next| json!({"properties": {"a": next}})), &["{}"], &[]).await;
+    passes("arrays", chain(149, |next| json!({"items": next})), &["[[]]"], &[]).await;
+    passes("branches", chain(149, |next| json!({"anyOf": [next, {"type": "null"}]})), &["1"], &["[]"]).await;
+    passes("references", chain(298, |next| next), &["1"], &["[]"]).await;
+}
+
+async fn a_refusal_names_the_limit() {
+    let constants: Vec<_> = (0..10_001).map(|index| json!({"const": index})).collect();
+    let constant: Map<_, _> = (0..3000).map(|index| (key(index), 1.into())).collect();
+    let halves = [object(1500, |_| true), json!({"required": (1500..3000).map(key).collect::<Vec<_>>()})];
+    for (schema, limit) in [
+        (object(5001, |_| false), "5001 properties; give at most 5000"),
+        (object(5001, |_| true), "5001 properties; give at most 5000"),
+        (with(object(2001, |_| true), "minProperties", 1.into()), "2000 required or 1000 optional"),
+        (json!({"allOf": halves}), "2000 required or 1000 optional"),
+        (json!({"const": constant}), "2000 required or 1000 optional"),
+        (json!({"oneOf": constants}), "over 10000 branches"),
+        (json!({"prefixItems": vec![json!({"type": "integer"}); 20_000]}), "limit of 50,000"),
+        (chain(1000, |next| json!({"properties": {"a": next}})), "over 300 levels"),
+    ] {
+        let (outcome, detail) = check(schema, &["{}"], &[]).await;
+        assert!(outcome == Outcome::Refused && detail.contains(limit), "{limit}: {outcome}: {detail}");
+    }
+}

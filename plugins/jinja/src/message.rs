@@ -1,0 +1,44 @@
+//! A message as a template sees it.
+
+use bulkhead_sdk::{Message, ToolCall};
+use serde_json::{Value, json};
+
+/// How a tool call's `arguments` are given to a template.
+#[derive(Clone, Copy)]
+pub enum Arguments {
+    /// What most templates expect. A value that is no object goes under the key `arguments`.
+    Object,
+    /// For templates that join the arguments to a string, as DeepSeek's do.
+    Text,
+}
+
+/// Templates test whether a key exists, so an absent field gets no key. The exception is `content`,
+/// which they print without a test.
+pub fn to_value(message: &Message, form: Arguments) -> Value {
+    let tool_call = |ToolCall { id, name, arguments, .. }: &ToolCall| json!({"id": id, "type": "function", "function": {"name": name, "arguments": form.of(arguments)}});
+    let has_tool_calls = !message.tool_calls.is_empty();
+    let fields = [
+        ("role", Some(message.role.as_str().into())),
+        ("content", Some(message.content.as_deref().unwrap_or_default().into())),
+        ("reasoning_content", message.reasoning.as_deref().map(Value::from)),
+        ("tool_calls", has_tool_calls.then(|| message.tool_calls.iter().map(tool_call).collect())),
+        ("tool_call_id", message.tool_call_id.as_deref().map(Value::from)),
+    ];
+    let fields = fields.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    fields.chain(message.extra.clone()).collect()
+}
+
+impl Arguments {
+    fn of(self, arguments: &Value) -> Value {
+        match (self, arguments) {
+            (_, Value::Null) => self.of(&json!({})),
+            (Arguments::Object, Value::Object(_)) | (Arguments::Text, Value::String(_)) => arguments.clone(),
+            (Arguments::Text, _) => arguments.to_string().into(),
+            // Some clients encode the arguments twice.
+            (Arguments::Object, _) => arguments
+                .as_str()
+                .and_then(|json| serde_json::from_str(json).ok().filter(Value::is_object))
+                .unwrap_or_else(|| json!({"arguments": arguments})),
+        }
+    }
+}
