@@ -54,6 +54,7 @@ mod replicas;
 mod residency;
 mod rogues;
 mod routing;
+mod templates;
 mod tgi;
 mod tools;
 mod wrong_values;

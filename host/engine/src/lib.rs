@@ -32,6 +32,7 @@
 //! - `unstable` adds the module of that name, with benchmarks, a plugin tester and hardware checks.
 
 mod config;
+mod continuation;
 #[cfg(test)]
 #[path = "../../sandbox/tests/common/damage.rs"]
 mod damage;

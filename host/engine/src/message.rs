@@ -78,10 +78,7 @@ fn tool_call((index, call): (usize, &Value)) -> Result<ToolCall, String> {
         None => "{}".into(),
         Some(Value::String(json)) if json.trim().is_empty() => "{}".into(),
         Some(Value::String(json)) => replace_lone_surrogates(json).unwrap_or_else(|| json.clone()),
-        Some(arguments @ Value::Object(_)) => arguments.to_string(),
-        Some(other) => {
-            return Err(mismatch(&format!("`{path}.function.arguments`"), "a string of JSON", other));
-        }
+        Some(parsed) => parsed.to_string(),
     };
     Ok(ToolCall {
         id: string(call, &format!("{path}."), "id")?.unwrap_or_default(),

@@ -81,6 +81,9 @@ pub struct Chat {
     pub tools: Vec<Value>,
     /// Whether the prompt ends by opening the assistant's turn.
     pub add_generation_prompt: bool,
+    /// Whether the prompt ends inside the last message, so that the reply continues its text.
+    /// `add_generation_prompt` must then be false.
+    pub continue_final_message: bool,
     /// Added to the `variables` parameter of whichever template renders it.
     pub variables: Map<String, Value>,
 }
@@ -166,9 +169,7 @@ impl Request {
         at_most("filters", self.filters.len(), limits.filters)?;
         check_calls(&self.filters, self.template.as_ref())?;
         match &self.input {
-            Input::Chat(chat) if chat.messages.is_empty() => {
-                Err(Error::invalid("messages", "must not be empty"))
-            }
+            Input::Chat(chat) => chat.validate(),
             _ => Ok(()),
         }
     }
@@ -226,7 +227,33 @@ impl Default for Sampling {
 impl Chat {
     /// A conversation that the assistant is to answer.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, tools: Vec::new(), add_generation_prompt: true, variables: Map::new() }
+        Self {
+            messages,
+            tools: Vec::new(),
+            add_generation_prompt: true,
+            continue_final_message: false,
+            variables: Map::new(),
+        }
+    }
+
+    fn validate(&self) -> Result<(), Error> {
+        let cannot_continue = |problem| Err(Error::invalid("continue_final_message", problem));
+        if self.messages.is_empty() {
+            Err(Error::invalid("messages", "must not be empty"))
+        } else if self.continue_final_message && self.add_generation_prompt {
+            cannot_continue(
+                "conflicts with `add_generation_prompt`, which starts a new message; set only one",
+            )
+        } else if self.continue_final_message && self.text_to_continue().is_none() {
+            cannot_continue("is set, but the last message has no content to continue")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The last message's text, if the reply is to continue it.
+    pub(crate) fn text_to_continue(&self) -> Option<&str> {
+        self.messages.last().filter(|_| self.continue_final_message)?.0.content.as_deref()
     }
 
     pub(crate) fn plugin_messages(&self) -> Vec<bulkhead_sandbox::Message> {

@@ -7,6 +7,7 @@
 //! Start with [`Manifest::read`], which is cheap, and then [`Manifest::load_tokenizer`].
 
 mod added_tokens;
+mod chat_templates;
 mod encode;
 mod end_tokens;
 mod estimate;
@@ -23,6 +24,8 @@ mod vocabulary;
 mod window;
 
 pub use bulkhead_checkpoint::Error;
+pub use bulkhead_checkpoint::files::TOOL_USE_TEMPLATE;
+pub use chat_templates::ChatTemplates;
 pub use encode::{ENCODE_SCRATCH_BYTES, Encoded, Overflow};
 pub use manifest::Manifest;
 pub use segment::{Segment, Token};

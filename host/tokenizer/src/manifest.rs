@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulkhead_checkpoint::files::{
-    self, CHAT_TEMPLATE, SETTINGS_LIMIT_BYTES, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG,
-};
+use bulkhead_checkpoint::files::{self, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Error, foreign};
 use serde_json::Value;
 
+use crate::chat_templates::ChatTemplates;
 use crate::end_tokens;
 use crate::estimate::Estimate;
 use crate::gguf::convert;
@@ -27,8 +26,8 @@ const TOKEN_NAMES: [&str; 7] =
 pub struct Manifest {
     /// The tokens that end a sequence, sorted.
     pub end_tokens: Vec<Token>,
-    /// Jinja source.
-    pub chat_template: Option<String>,
+    /// How chats become prompts.
+    pub chat_templates: ChatTemplates,
     /// Pairs such as `bos_token` and `<s>`.
     pub named_tokens: Vec<(String, String)>,
     /// Models with the same digest can share one [`Tokenizer`].
@@ -58,7 +57,7 @@ impl Manifest {
         let estimate = convert::estimate(&vocabulary);
         Ok(Self {
             end_tokens: special.end_tokens,
-            chat_template: header.settings["tokenizer.chat_template"].as_str().map(str::to_owned),
+            chat_templates: ChatTemplates::of_gguf(&header),
             named_tokens: special.named_tokens,
             tokenizer_digest: estimate.digest,
             tokenizer_bytes: estimate.resident_bytes,
@@ -85,7 +84,7 @@ impl Manifest {
         let estimate = Estimate::of_file(&tokenizer_path)?;
         Ok(Self {
             end_tokens: end_tokens::read(folder, token_texts("eos_token").collect())?,
-            chat_template: chat_template(folder, settings.get("chat_template"))?,
+            chat_templates: ChatTemplates::of_folder(folder, settings.get("chat_template"))?,
             named_tokens: named_tokens.collect(),
             tokenizer_digest: estimate.digest,
             tokenizer_bytes: estimate.resident_bytes,
@@ -93,20 +92,4 @@ impl Manifest {
             is_gguf: false,
         })
     }
-}
-
-/// A file of its own comes first. The setting is a template, or a list of named ones.
-fn chat_template(folder: &Path, setting: Option<&Value>) -> Result<Option<String>, Error> {
-    let path = folder.join(CHAT_TEMPLATE);
-    if path.exists() {
-        let source = String::from_utf8(files::read(&path, SETTINGS_LIMIT_BYTES)?);
-        return source.map(Some).map_err(|cause| Error::in_file(&path, cause));
-    }
-    let template = match setting {
-        Some(Value::Array(named)) => {
-            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-        }
-        other => other,
-    };
-    Ok(template.and_then(Value::as_str).map(str::to_owned))
 }

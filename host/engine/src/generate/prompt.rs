@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::output::PluginUsage;
 use super::route::RoutedRequest;
 use super::short_job;
+use crate::continuation;
 use crate::engine::Engine;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind};
@@ -144,19 +145,23 @@ impl Engine {
         model: &Arc<ModelInfo>,
     ) -> Result<PromptText, Error> {
         let plugin = self.resolve(call, Kind::Template)?;
-        let init = Init::Template(model.template_model(guard.tokenizer().vocabulary()));
-        let template = self.0.sandbox.prepare(&plugin, init).await?;
+        let mut template_model = model.template_model(guard.tokenizer().vocabulary());
+        if let (Some(source), false) = (&model.manifest.chat_templates.tool_use, chat.tools.is_empty()) {
+            Arc::make_mut(&mut template_model).chat_template = Some(source.clone());
+        }
+        let template = self.0.sandbox.prepare(&plugin, Init::Template(template_model)).await?;
         let render = |template: Prepared, image: Image| {
             let request = TemplateRequest {
                 params_json: call.with_variables(&chat.variables).params_json(),
-                messages: chat.plugin_messages(),
+                messages: continuation::tagged_messages(chat),
                 tools_json: chat.tools_json(),
                 add_generation_prompt: chat.add_generation_prompt,
                 unix_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             };
             async move { template.render(&image, request).await }
         };
-        let (prompt, usage) = short_job::run(guard, &template, Some(model), render).await?;
+        let (mut prompt, usage) = short_job::run(guard, &template, Some(model), render).await?;
+        continuation::cut_at_tag(chat, &mut prompt.segments)?;
         let _reservation =
             self.0.intake.reserve(text_bytes(&prompt.segments) + size_of_val(&*prompt.segments))?;
         Ok(PromptText {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use bulkhead_model::Defaults;
 use bulkhead_sandbox::TemplateModel;
 use bulkhead_scheduler::ResidentId;
-use bulkhead_tokenizer::{Manifest, Vocabulary};
+use bulkhead_tokenizer::{Manifest, TOOL_USE_TEMPLATE, Vocabulary};
 use sha2::{Digest, Sha256};
 
 use super::weights::WeightsInfo;
@@ -54,7 +54,7 @@ impl ModelInfo {
         let describe = || {
             let text = |&token| String::from_utf8_lossy(vocabulary.token_bytes(token)).into_owned();
             Arc::new(TemplateModel {
-                chat_template: self.manifest.chat_template.clone(),
+                chat_template: self.manifest.chat_templates.default.clone(),
                 named_tokens: self.manifest.named_tokens.clone(),
                 special_tokens: vocabulary.special.iter().map(text).collect(),
             })
@@ -70,6 +70,7 @@ pub(super) fn fingerprint(path: &Path) -> [u8; 32] {
     let files = std::fs::read_dir(path).into_iter().flatten().flatten();
     let mut paths: Vec<_> = files.map(|file| file.path()).filter(matters).collect();
     paths.extend(path.is_file().then(|| path.to_owned()));
+    paths.push(path.join(TOOL_USE_TEMPLATE));
     paths.sort();
     let stat = |path: &PathBuf| {
         path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()))

@@ -15,6 +15,13 @@ use libtest_mimic::Arguments;
 fn main() {
     bulkhead_engine::init();
     let corpus = corpus::trials().into_iter().map(|trial| trial.with_ignored_flag(true)).collect();
-    let trials = [cases::trials(), embedding::trials(), large_schemas::trials(), store::trials(), warming::trials(), corpus];
+    let trials = [
+        cases::trials(),
+        embedding::trials(),
+        large_schemas::trials(),
+        store::trials(),
+        warming::trials(),
+        corpus,
+    ];
     libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit();
 }

@@ -167,6 +167,15 @@ fn only_entry_not_found_with_a_commit_is_recorded() {
 }
 
 #[test]
+fn the_template_for_tools_is_fetched_from_its_subfolder() {
+    let template = "additional_chat_templates/tool_use.jinja";
+    let files = [("config.json", "{}"), ("tokenizer.json", "{}"), (template, "with tools")];
+    let mock = Mock::of_files(files.map(|(name, text)| (name.to_owned(), text.into())).into(), []);
+    let folder = mock.fetch(Files::Tokenizer).unwrap();
+    assert_eq!(fs::read_to_string(folder.join(template)).unwrap(), "with tools");
+}
+
+#[test]
 fn an_empty_no_exist_marker_is_checked_once() {
     let mock = Mock::new(&Tiny::default(), []);
     for file in ["config.json", GENERATION_CONFIG, WEIGHTS, "chat_template.jinja", "tokenizer_config.json"] {

@@ -32,7 +32,7 @@ pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
     Model {
         tokenizer: Tokenizer { vocabulary: Arc::new(vocabulary), encoder: Arc::new(ModelEncoder(tokenizer)) },
         template_model: Arc::new(TemplateModel {
-            chat_template: manifest.chat_template.clone(),
+            chat_template: manifest.chat_templates.default.clone(),
             named_tokens: manifest.named_tokens.clone(),
             special_tokens: special.iter().map(spell).collect(),
         }),

@@ -26,11 +26,13 @@ fn the_manifest_gathers_the_small_files() {
     let manifest = Manifest::read(folder.path()).unwrap();
     assert_eq!(manifest.end_tokens, [2, 7, 9]);
     assert_eq!(json!(manifest.named_tokens), json!([["bos_token", "<s>"], ["eos_token", "</s>"]]));
-    assert_eq!(manifest.chat_template.as_deref(), Some("listed"));
+    assert_eq!(manifest.chat_templates.default.as_deref(), Some("listed"));
+    assert_eq!(manifest.chat_templates.tool_use.as_deref(), Some("tools"));
     assert_blames(manifest.load_tokenizer(), "tokenizer.json", "missing field `model`");
 
     write("chat_template.jinja", "apart");
-    assert_eq!(Manifest::read(folder.path()).unwrap().chat_template.as_deref(), Some("apart"));
+    assert_eq!(Manifest::read(folder.path()).unwrap().chat_templates.default.as_deref(), Some("apart"));
+    assert_eq!(Manifest::read(folder.path()).unwrap().chat_templates.tool_use, None);
     for (model, cause) in [
         (json!({"type": "BPE", "vocab": {"a": 4_000_000_000u32}, "merges": []}), "distinct ids"),
         (json!({"type": "BPE", "vocab": {"a": 0}, "merges": ["a b"]}), "out of vocabulary"),

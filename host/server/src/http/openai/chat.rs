@@ -55,8 +55,10 @@ struct ChatFields {
     parallel_tool_calls: Option<bool>,
     logprobs: Option<bool>,
     top_logprobs: Option<usize>,
-    /// By default true.
+    /// By default true, unless `continue_final_message` is true.
     add_generation_prompt: Option<bool>,
+    /// The reply continues the text of the last message instead of starting a new message.
+    continue_final_message: Option<bool>,
     /// Variables for the template, such as `enable_thinking`.
     #[serde(default)]
     #[schema(value_type = Option<Object>)]
@@ -72,7 +74,6 @@ struct UnsupportedFields {
     audio: Option<Value>,
     modalities: Option<Vec<String>>,
     web_search_options: Option<Value>,
-    continue_final_message: Option<bool>,
     echo: Option<bool>,
 }
 
@@ -144,7 +145,8 @@ impl ChatFields {
     fn into_input(self) -> Input {
         let mut chat = Chat::new(self.messages);
         chat.tools = self.tools;
-        chat.add_generation_prompt = self.add_generation_prompt != Some(false);
+        chat.continue_final_message = self.continue_final_message == Some(true);
+        chat.add_generation_prompt = self.add_generation_prompt.unwrap_or(!chat.continue_final_message);
         chat.variables = self.chat_template_kwargs;
         chat.variables.extend(self.reasoning_effort.map(|effort| ("reasoning_effort".into(), effort.into())));
         chat.into()
@@ -160,7 +162,6 @@ impl UnsupportedFields {
             ("audio", self.audio.is_some(), text_only),
             ("modalities", self.modalities.iter().flatten().any(|modality| modality != "text"), text_only),
             ("web_search_options", self.web_search_options.is_some(), "offer a search as one of `tools`"),
-            ("continue_final_message", self.continue_final_message == Some(true), "use the `prefix` filter"),
             ("echo", self.echo == Some(true), "/apply-template shows the prompt"),
         ])
     }
