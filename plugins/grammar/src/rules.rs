@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use crate::wide::{MIN_PROPERTIES, Property, WideObject};
 
-/// Keeping optional properties in order costs the parser two items for each property that may come
-/// next, and its time is quadratic in the items. A longer run of them may come in any order.
-const MAX_ORDERED_RUN: usize = 1_000;
+/// Keeping optional properties in order makes each lexer state list every key that may come next, so
+/// memory is quadratic in the length of the run. The properties of a longer run may come in any order.
+const MAX_ORDERED_RUN: usize = 512;
 /// Keys are parsed by character only where this few may come next.
 const MAX_BY_CHARACTER_RUN: usize = 32;
 /// A JSON string that has no other spelling, so that it cannot be a declared key in disguise.

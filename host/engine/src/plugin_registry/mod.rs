@@ -127,6 +127,6 @@ fn builtin(plugin: &Plugin) -> Registered {
     let earlier = released_digests(plugin.name()).filter(|&digest| digest != plugin.digest());
     Registered {
         plugin: plugin.clone(),
-        versions: earlier.chain([plugin.digest()]).map(str::to_owned).collect(),
+        versions: earlier.map(str::to_owned).chain([plugin.digest().to_owned()]).collect(),
     }
 }

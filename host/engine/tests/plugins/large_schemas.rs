@@ -57,7 +57,7 @@ async fn wide_objects_are_enforced() {
         passes("open", object(count, |_| false), &["{}", &ends, other], &invalid).await;
         passes("closed", closed(object(count, |_| false)), &[&instance(0..count)], &[other, "[]"]).await;
     }
-    passes("in order", object(1000, |_| false), &[], &[&instance([7, 7]), &instance([8, 7])]).await;
+    passes("in order", object(512, |_| false), &[], &[&instance([7, 7]), &instance([8, 7])]).await;
 
     let all = instance(0..5000);
     let split_key = all.replace("\"p300\"", "\"p3 00\"");
