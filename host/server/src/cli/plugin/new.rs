@@ -54,18 +54,22 @@ macro_rules! sdk {
 ///
 /// `scaffold/sdk` links to the SDK's parts one by one, since cargo will not package a linked crate.
 const SDK: &[(&str, &str)] = sdk![
-    "src/bytewise.rs",
     "src/error.rs",
-    "src/filter.rs",
+    "src/filter/bytewise.rs",
+    "src/filter/constraint.rs",
+    "src/filter/mod.rs",
+    "src/filter/traits.rs",
     "src/glue/filter.rs",
     "src/glue/mod.rs",
     "src/glue/router.rs",
     "src/glue/template.rs",
+    "src/imports.rs",
     "src/lib.rs",
     "src/message.rs",
     "src/router.rs",
     "src/template.rs",
     "src/testing.rs",
+    "src/token.rs",
     "src/trie.rs",
     "src/vocabulary.rs",
     "wit/plugin.wit"
