@@ -126,7 +126,7 @@ impl Engine {
         let first_name = id.and_then(|id| copies.first_name(id));
         let has_chat_template = match entry.options.template {
             Some(_) => Some(true),
-            None => info.as_ref().map(|info| info.manifest.chat_template.is_some()),
+            None => info.as_ref().map(|info| info.manifest.chat_templates.default.is_some()),
         };
         ModelStatus {
             name: entry.name.clone(),
