@@ -138,10 +138,10 @@ fn the_final_message_is_continued() {
         (json!({ "messages": [{ "role": "assistant" }] }), "no content"),
         (jinja("{{ messages[0].content }}"), "omits the last message"),
     ] {
-        for path in [PATH, "/apply-template"] {
+        for (path, status) in [(PATH, 400), ("/apply-template", 422)] {
             server
                 .post(path, &continuing("The").with(more.clone()))
-                .fails(400, &["continue_final_message", part]);
+                .fails(status, &["continue_final_message", part]);
         }
     }
 }
