@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64, O
 
 use memmap2::{MmapMut, MmapRaw};
 
-use crate::Device;
+use crate::device::Device;
 
 /// The environment variable that tells the driver which folder holds the control file.
 pub const FOLDER_VARIABLE: &str = "STAND_IN_DRIVER";

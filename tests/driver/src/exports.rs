@@ -11,8 +11,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use crate::Device;
 use crate::control::{Control, FOLDER_VARIABLE};
+use crate::device::Device;
 use crate::driver::{Driver, Handle, LaunchShape, PoolProperties};
 use crate::error::{Result, Status, describe, require};
 

@@ -51,10 +51,12 @@
 
 mod address_space;
 mod control;
+mod device;
 mod driver;
 mod error;
 mod exports;
 mod harness;
 mod ptx;
 
-pub use harness::{Counts, Device, Gpu, StandIn};
+pub use device::Device;
+pub use harness::{Counts, Gpu, StandIn};

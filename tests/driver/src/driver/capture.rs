@@ -2,37 +2,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{self, ThreadId};
+use std::thread;
 
-use super::stream::{DEFAULT_STREAMS, Stream, Work};
-use super::{Driver, Handle};
+use super::queue::{Capture, CaptureMode, Stream, Work};
+use super::state::{Driver, Handle};
+use super::stream::DEFAULT_STREAMS;
 use crate::error::{Result, Status, require, violation};
-
-/// Which threads may not make unsafe calls during a capture, as in `CUstreamCaptureMode`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    Global,
-    ThreadLocal,
-    Relaxed,
-}
-
-pub struct Capture {
-    pub stream: Arc<Stream>,
-    thread: ThreadId,
-    mode: Mode,
-    /// It is `None` once a forbidden call has invalidated the capture.
-    work: Option<Vec<Work>>,
-}
 
 struct Graph(Vec<Work>);
 
 struct GraphExec(Vec<Work>);
-
-impl Capture {
-    fn is_of(&self, stream: &Stream) -> bool {
-        std::ptr::eq(&*self.stream, stream)
-    }
-}
 
 impl Driver {
     pub fn begin_capture(&self, handle: Handle, mode: u32) -> Result {
@@ -42,7 +21,7 @@ impl Driver {
             CaptureUnsupported,
             "the default stream cannot be captured"
         );
-        let modes = [Mode::Global, Mode::ThreadLocal, Mode::Relaxed];
+        let modes = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
         let &mode =
             modes.get(mode as usize).ok_or_else(|| violation!(InvalidValue, "unknown mode {mode}"))?;
         let mut captures = self.captures.lock().unwrap();
@@ -59,7 +38,7 @@ impl Driver {
         let (context, stream) = self.stream(handle)?;
         let capture = self.captures.lock().unwrap().extract_if(.., |capture| capture.is_of(&stream)).next();
         let capture = capture.ok_or_else(|| violation!(IllegalState, "the stream is not being captured"))?;
-        let is_own = capture.mode == Mode::Relaxed || capture.thread == thread::current().id();
+        let is_own = capture.mode == CaptureMode::Relaxed || capture.thread == thread::current().id();
         require!(is_own, CaptureWrongThread, "another thread began the capture");
         Ok(self.register(context.device, Arc::new(Graph(capture.work.ok_or(Status::CaptureInvalidated)?))))
     }
@@ -79,9 +58,9 @@ impl Driver {
     pub(super) fn forbid_during_capture(&self, touches: impl Fn(&Stream) -> bool) -> Result {
         self.invalidate(|capture| match capture.mode {
             _ if touches(&capture.stream) => true,
-            Mode::Global => true,
-            Mode::ThreadLocal => capture.thread == thread::current().id(),
-            Mode::Relaxed => false,
+            CaptureMode::Global => true,
+            CaptureMode::ThreadLocal => capture.thread == thread::current().id(),
+            CaptureMode::Relaxed => false,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::Driver;
+use super::state::Driver;
 use crate::error::{Result, violation};
 
 pub const MAX_THREADS: u32 = 1024;

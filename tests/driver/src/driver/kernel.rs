@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use super::device::{DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_THREADS};
-use super::stream::Work;
-use super::{Driver, Handle};
+use super::queue::Work;
+use super::state::{Driver, Handle};
 use crate::error::{Result, Status, require, violation};
 use crate::ptx::{Launch, Module};
 

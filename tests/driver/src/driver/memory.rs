@@ -1,11 +1,11 @@
 //! Allocating and freeing, at once or in stream order from a pool.
 
-use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
 
-use super::stream::Work;
-use super::{Context, Driver, Handle};
+use super::pool::{Pool, PoolState};
+use super::queue::Work;
+use super::state::{Context, Driver, Handle};
 use crate::address_space::{Allocation, Kind};
 use crate::error::{Result, Status, require, violation};
 
@@ -27,30 +27,6 @@ pub struct PoolProperties {
     device: i32,
     security_attributes: usize,
     reserved: [u8; 64],
-}
-
-#[derive(Default)]
-pub struct Pool(Mutex<PoolState>);
-
-#[derive(Default)]
-struct PoolState {
-    /// The allocations that no call has freed yet.
-    live: HashSet<u64>,
-    /// Memory stays in use until the stream that frees it has run that far.
-    used_bytes: u64,
-    reserved_bytes: u64,
-    highest_used_bytes: u64,
-    highest_reserved_bytes: u64,
-    release_threshold_bytes: u64,
-    is_destroyed: bool,
-}
-
-impl PoolState {
-    fn trim(&mut self, context: &Context, keep_bytes: u64) {
-        let kept = self.reserved_bytes.min(keep_bytes).max(self.used_bytes);
-        context.usage().reserved_bytes.fetch_sub(self.reserved_bytes - kept, SeqCst);
-        self.reserved_bytes = kept;
-    }
 }
 
 impl Driver {
@@ -205,14 +181,14 @@ impl Driver {
     pub fn destroy_pool(&self, pool: Handle) -> Result {
         self.with_pool(pool, |context, pool| {
             (pool.is_destroyed, pool.release_threshold_bytes) = (true, 0);
-            pool.trim(context, 0);
+            pool.trim(context.usage(), 0);
             Ok(())
         })
     }
 
     pub fn trim_pool(&self, pool: Handle, keep_bytes: u64) -> Result {
         self.with_pool(pool, |context, pool| {
-            pool.trim(context, keep_bytes);
+            pool.trim(context.usage(), keep_bytes);
             Ok(())
         })
     }
@@ -222,7 +198,7 @@ impl Driver {
         for pool in self.objects_of::<Pool>(context.device) {
             let mut pool = pool.0.lock().unwrap();
             let threshold_bytes = pool.release_threshold_bytes;
-            pool.trim(context, threshold_bytes);
+            pool.trim(context.usage(), threshold_bytes);
         }
     }
 

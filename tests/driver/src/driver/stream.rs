@@ -1,48 +1,17 @@
 //! Streams, whose work waits in a queue until some thread synchronises and runs it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use super::copy::Transfer;
-use super::memory::Pool;
-use super::{Context, Driver, Handle};
-use crate::address_space::Allocation;
+use super::queue::{Stream, Work};
+use super::state::{Context, Driver, Handle};
 use crate::error::{Result, require};
-use crate::ptx::{Launch, Scratch};
+use crate::ptx::Scratch;
 
 /// The null stream, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
 pub const DEFAULT_STREAMS: std::ops::RangeInclusive<Handle> = 0..=2;
-
-#[derive(Clone)]
-pub enum Work {
-    Kernel(Arc<Launch>),
-    Transfer(Transfer),
-    Allocate(Arc<Allocation>),
-    Free(Arc<Allocation>, Option<Arc<Pool>>),
-}
-
-pub struct Stream {
-    pub device: usize,
-    queue: Mutex<Vec<Work>>,
-    /// Whoever runs the work holds this lock. Others can still add to the queue.
-    scratch: Mutex<Scratch>,
-}
-
-impl Stream {
-    pub fn new(device: usize) -> Self {
-        Self { device, queue: Mutex::default(), scratch: Mutex::default() }
-    }
-
-    pub fn discard_work(&self) {
-        self.queue.lock().unwrap().clear();
-    }
-
-    pub fn push(&self, work: Work) {
-        self.queue.lock().unwrap().push(work);
-    }
-}
 
 impl Driver {
     pub(super) fn stream(&self, handle: Handle) -> Result<(&Context, Arc<Stream>)> {
@@ -99,8 +68,7 @@ impl Driver {
 
     pub(super) fn drain(&self, context: &Context, stream: &Stream) -> Result {
         let mut scratch = stream.scratch.lock().unwrap();
-        let queued = std::mem::take(&mut *stream.queue.lock().unwrap());
-        for work in queued {
+        for work in stream.take_work() {
             context.check_health()?;
             if let Err(error) = self.run(context, &work, &mut scratch) {
                 context.fault.lock().unwrap().get_or_insert(error.status);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::decode::{Kernel, Special};
+use super::kernel::{Kernel, Special};
 use super::memory::{Memory, Placed};
 use super::module::Module;
 use super::registers::{ALL_LANES, LANES, each_lane};
@@ -74,7 +74,7 @@ impl Launch {
             let block = coordinates(number, self.grid);
             memory.start_block();
             for warp in &mut *warps {
-                warp.start(ALL_LANES >> (warp.first_thread + LANES).saturating_sub(threads));
+                warp.start(ALL_LANES >> (warp.registers.first_thread + LANES).saturating_sub(threads));
                 warp.registers.active = ALL_LANES;
                 for &(special, word) in &self.kernel.specials {
                     if let Special::Block(axis) = special {
@@ -90,7 +90,7 @@ impl Launch {
 
     /// Fills the registers that are the same in every block.
     fn prepare(&self, warp: &mut Warp, first_thread: usize) {
-        warp.first_thread = first_thread;
+        warp.registers.first_thread = first_thread;
         warp.registers.reserve(self.kernel.words);
         warp.registers.active = ALL_LANES;
         for (&value, &word) in &self.kernel.constants {
@@ -145,7 +145,7 @@ impl Launch {
 
     fn blame(&self, warp: &Warp, error: Box<Error>) -> Box<Error> {
         let line = quote_line(&self.module.text, self.kernel.code[warp.current].position);
-        error.within(format!("warp {}, {line}", warp.first_thread / LANES))
+        error.within(format!("warp {}, {line}", warp.registers.first_thread / LANES))
     }
 }
 

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::opcode::Space;
-use super::registers::{ALL_LANES, LANES, Register, each_lane, lanes_of};
-use super::warp::Warp;
+use super::registers::{ALL_LANES, LANES, Register, Registers, each_lane, lanes_of};
 use crate::address_space::{AddressSpace, Allocation, POISON, RANGE_BITS};
 use crate::error::{Result, require, violation};
 
@@ -49,8 +48,8 @@ pub struct Address {
 
 impl Address {
     #[inline(always)]
-    pub fn in_lanes(self, warp: &Warp) -> [u64; LANES] {
-        let (low, high) = (warp.registers.read(self.base.low), warp.registers.read(self.base.high));
+    pub fn in_lanes(self, registers: &Registers) -> [u64; LANES] {
+        let (low, high) = (registers.read(self.base.low), registers.read(self.base.high));
         let significant = if WINDOWS.contains(&self.space) { u32::MAX.into() } else { u64::MAX };
         each_lane(|lane| {
             (u64::from(high[lane]) << 32 | u64::from(low[lane])).wrapping_add_signed(self.offset)
@@ -197,12 +196,12 @@ impl<'a> Memory<'a> {
     #[inline(always)]
     pub fn locate(
         &mut self,
-        warp: &Warp,
+        registers: &Registers,
         address: Address,
         lanes: u32,
         bytes: u64,
     ) -> Result<[*mut u8; LANES]> {
-        let addresses = address.in_lanes(warp);
+        let addresses = address.in_lanes(registers);
         let spare: *mut u8 = self.spare.as_mut_ptr().cast();
         // The lanes nearly always stay within one region, and can then be checked all at once.
         if let Some(&first) = addresses.get(lanes.trailing_zeros() as usize)
@@ -227,7 +226,7 @@ impl<'a> Memory<'a> {
         let mut pointers = [spare; LANES];
         for lane in lanes_of(lanes) {
             pointers[lane] =
-                self.locate_one(address.space, addresses[lane], bytes, bytes, warp.first_thread + lane)?;
+                self.locate_one(address.space, addresses[lane], bytes, bytes, registers.first_thread + lane)?;
         }
         Ok(pointers)
     }

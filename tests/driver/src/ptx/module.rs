@@ -1,12 +1,13 @@
 //! A module's text, and where its kernels and variables are in it.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use super::decode::{Kernel, decode};
+use super::decode::decode;
+use super::kernel::Kernel;
+use super::module_variables::ModuleVariables;
 use super::opcode::Space;
-use super::syntax::{Tokens, Variable, quote_line};
-use crate::address_space::{AddressSpace, Kind};
+use super::syntax::{Tokens, quote_line};
+use crate::address_space::AddressSpace;
 use crate::error::{Result, require, violation};
 
 /// The newest PTX that a driver for CUDA 12.0 reads.
@@ -18,9 +19,7 @@ pub struct Module {
     pub target: (u32, u32),
     pub entries: Vec<Entry>,
     pub(super) text: String,
-    pub(super) variables: HashMap<String, Variable>,
-    /// The global and constant variables that a kernel has needed so far.
-    allocated: Mutex<HashMap<String, u64>>,
+    variables: ModuleVariables,
 }
 
 pub struct Entry {
@@ -38,8 +37,7 @@ impl Module {
             target: (0, 0),
             entries: Vec::new(),
             text: text.to_owned(),
-            variables: HashMap::new(),
-            allocated: Mutex::default(),
+            variables: ModuleVariables::new(device),
         };
         let mut tokens = Tokens::new(text, 0);
         require!(
@@ -92,7 +90,7 @@ impl Module {
                 let space = word.strip_prefix('.').and_then(Space::parse);
                 let variable =
                     tokens.variable(space.ok_or_else(|| violation!(InvalidPtx, "unexpected `{word}`"))?)?;
-                self.variables.insert(variable.name.clone(), variable);
+                self.variables.declared.insert(variable.name.clone(), variable);
                 tokens.expect(';')?;
             }
         }
@@ -101,31 +99,13 @@ impl Module {
 
     /// Decodes a kernel the first time that it is asked for.
     pub fn kernel(&self, entry: &Entry, addresses: &AddressSpace) -> Result<Arc<Kernel>> {
-        let kernel =
-            entry.kernel.get_or_init(|| decode(self, &entry.name, entry.position, addresses).map(Arc::new));
+        let kernel = entry.kernel.get_or_init(|| {
+            decode(&self.text, &self.variables, &entry.name, entry.position, addresses).map(Arc::new)
+        });
         kernel.clone().map_err(|error| error.within(format!("kernel {}", entry.name)))
     }
 
-    /// The address of a global or constant variable, which is allocated on first use.
-    #[allow(unsafe_code, reason = "device memory is reached through raw pointers")]
-    pub(super) fn address_of(&self, variable: &Variable, addresses: &AddressSpace) -> Result<u64> {
-        let mut allocated = self.allocated.lock().unwrap();
-        if let Some(&address) = allocated.get(&variable.name) {
-            return Ok(address);
-        }
-        let mut bytes = match variable.initializer {
-            Some(position) => Tokens::new(&self.text, position).initial_bytes(variable.element)?,
-            None => Vec::new(),
-        };
-        bytes.resize(bytes.len().max(variable.bytes as usize), 0);
-        let allocation = addresses.allocate(self.device, Kind::Variable, bytes.len() as u64)?;
-        // SAFETY: The allocation is as long as `bytes`, and nothing else knows of it yet.
-        unsafe { allocation.host(allocation.address).copy_from(bytes.as_ptr(), bytes.len()) };
-        allocated.insert(variable.name.clone(), allocation.address);
-        Ok(allocation.address)
-    }
-
     pub fn free_variables(&self, addresses: &AddressSpace) {
-        self.allocated.lock().unwrap().drain().for_each(|(_, address)| addresses.free(address));
+        self.variables.free(addresses);
     }
 }

@@ -36,6 +36,8 @@ pub struct Registers {
     words: Vec<Aligned>,
     /// A bit for each lane that runs the current instruction. Writes leave the other lanes alone.
     pub active: u32,
+    /// The number of lane 0 among the block's threads.
+    pub first_thread: usize,
 }
 
 impl Registers {

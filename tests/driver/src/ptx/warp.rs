@@ -4,8 +4,8 @@
 //! brings the two sides of a branch together where they join. Nothing depends on that for being right:
 //! a path that reaches a `.sync` instruction waits there until the lanes that it names have come.
 
-use super::instructions::AsyncCopies;
 use super::memory::Memory;
+use super::pending_copies::PendingCopies;
 use super::registers::{ALL_LANES, Register, Registers, Word, lanes_of};
 use crate::error::{Result, require, violation};
 
@@ -80,9 +80,7 @@ struct Path {
 #[derive(Default)]
 pub struct Warp {
     pub registers: Registers,
-    pub copies: AsyncCopies,
-    /// The number of lane 0 among the block's threads.
-    pub first_thread: usize,
+    pub copies: PendingCopies,
     /// The instruction that ran last, or that failed.
     pub current: usize,
     /// The lanes that have not exited.

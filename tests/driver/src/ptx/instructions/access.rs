@@ -4,9 +4,9 @@
 
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use super::{elements, sources, targets, unknown};
+use super::operands::{elements, sources, targets, unknown};
 use crate::error::{Result, require};
-use crate::ptx::decode::Decoder;
+use crate::ptx::decoder::Decoder;
 use crate::ptx::float::Format;
 use crate::ptx::memory::Address;
 use crate::ptx::opcode::{Opcode, Space, Type};
@@ -62,8 +62,12 @@ fn gather<T>(address: Address, words: Vec<Word>, extend: impl Fn(T) -> u32 + Sen
     vectorised(
         #[inline(always)]
         move |warp, memory| {
-            let pointers =
-                memory.locate(warp, address, warp.registers.active, (words.len() * size_of::<T>()) as u64)?;
+            let pointers = memory.locate(
+                &warp.registers,
+                address,
+                warp.registers.active,
+                (words.len() * size_of::<T>()) as u64,
+            )?;
             for (index, &word) in words.iter().enumerate() {
                 let values = each_lane(|lane| {
                     // SAFETY: Each pointer has room for all the words, and `T` is an integer.
@@ -102,8 +106,12 @@ fn scatter<T>(address: Address, words: Vec<Word>, truncate: impl Fn(u32) -> T + 
     vectorised(
         #[inline(always)]
         move |warp, memory| {
-            let pointers =
-                memory.locate(warp, address, warp.registers.active, (words.len() * size_of::<T>()) as u64)?;
+            let pointers = memory.locate(
+                &warp.registers,
+                address,
+                warp.registers.active,
+                (words.len() * size_of::<T>()) as u64,
+            )?;
             for (index, &word) in words.iter().enumerate() {
                 let values = warp.registers.read(word);
                 for lane in 0..LANES {
@@ -147,7 +155,7 @@ pub fn atomic<'a>(
         (decoder.target(target)?, decoder.address(address, space)?, sources(decoder, operands, ty)?);
     let (first, last, width) = (operands[0], operands[operands.len() - 1], u64::MAX >> (64 - ty.bits()));
     decoder.emit(Action::Run(Box::new(move |warp, memory| {
-        let pointers = memory.locate(warp, address, warp.registers.active, ty.bytes())?;
+        let pointers = memory.locate(&warp.registers, address, warp.registers.active, ty.bytes())?;
         for lane in lanes_of(warp.registers.active) {
             let [b, c] = [first, last].map(|operand| warp.registers.read_lane(operand, lane) & width);
             macro_rules! update_as {

@@ -2,78 +2,16 @@
 
 #![allow(unsafe_code, reason = "device memory is reached through raw pointers")]
 
-use std::collections::VecDeque;
-
-use super::unknown;
+use super::operands::unknown;
 use crate::address_space::POISON;
 use crate::error::{Result, require};
-use crate::ptx::decode::Decoder;
+use crate::ptx::decoder::Decoder;
 use crate::ptx::memory::{Address, Memory};
 use crate::ptx::opcode::{Opcode, Space, Type, U32};
-use crate::ptx::registers::{LANES, Lanes, Word, each_lane, lanes_of};
+use crate::ptx::pending_copies::move_bytes;
+use crate::ptx::registers::{LANES, Word, each_lane, lanes_of};
 use crate::ptx::syntax::{Literal, Operand};
 use crate::ptx::warp::{Action, Op, Warp, vectorised};
-
-/// One `cp.async` that has yet to land in some lanes.
-struct Pending {
-    lanes: u32,
-    /// The group that it belongs to in each lane.
-    groups: Lanes,
-    bytes: usize,
-    targets: [*mut u8; LANES],
-    data: [[u8; 16]; LANES],
-}
-
-// SAFETY: The pointers are used only during the block that made them, which one thread runs.
-unsafe impl Send for Pending {}
-
-/// A warp's copies in flight. Groups are counted for each lane, because lanes may commit apart.
-#[derive(Default)]
-pub struct AsyncCopies {
-    committed: Lanes,
-    pending: VecDeque<Pending>,
-}
-
-impl AsyncCopies {
-    pub fn clear(&mut self) {
-        self.committed = [0; LANES];
-        self.pending.clear();
-    }
-
-    fn commit(&mut self, lanes: u32) {
-        lanes_of(lanes).for_each(|lane| self.committed[lane] += 1);
-    }
-
-    /// Lands the copies of all but the latest `spared` groups.
-    #[inline(always)]
-    fn wait(&mut self, lanes: u32, spared: u32) {
-        for copy in &mut self.pending {
-            let is_due = |lane: usize| u32::from(self.committed[lane] - copy.groups[lane] > spared);
-            let landing = (0..LANES).fold(0, |mask, lane| mask | is_due(lane) << lane) & copy.lanes & lanes;
-            for lane in lanes_of(landing) {
-                // SAFETY: The target was checked when the copy began, and shared memory outlives the block.
-                unsafe { move_bytes(copy.data[lane].as_ptr(), copy.targets[lane], copy.bytes) };
-            }
-            copy.lanes &= !landing;
-        }
-        while self.pending.pop_front_if(|copy| copy.lanes == 0).is_some() {}
-    }
-}
-
-/// # Safety
-///
-/// It is that of `copy_nonoverlapping`. The usual size gets a branch so that it needs no call.
-#[inline(always)]
-unsafe fn move_bytes(source: *const u8, target: *mut u8, bytes: usize) {
-    // SAFETY: The caller vouches for both pointers.
-    unsafe {
-        if bytes == 16 {
-            target.cast::<u128>().write_unaligned(source.cast::<u128>().read_unaligned());
-        } else {
-            target.copy_from_nonoverlapping(source, bytes);
-        }
-    }
-}
 
 /// How much of the source is read. Zeros take the place of the rest.
 #[derive(Clone, Copy)]
@@ -160,24 +98,30 @@ fn begin(
     let partial = lanes & !whole & !lanes_reading(0);
 
     let mut data = [[0; 16]; LANES];
-    let sources = memory.locate(warp, source, whole, bytes as u64)?;
+    let sources = memory.locate(&warp.registers, source, whole, bytes as u64)?;
     for lane in lanes_of(whole) {
         // SAFETY: The source was just checked, and at most 16 bytes are copied.
         unsafe { move_bytes(sources[lane], data[lane].as_mut_ptr(), bytes) };
     }
     for lane in lanes_of(partial) {
-        let (size, address) = (sizes[lane] as usize, source.in_lanes(warp)[lane]);
+        let (size, address) = (sizes[lane] as usize, source.in_lanes(&warp.registers)[lane]);
         require!(size < bytes, IllegalInstruction, "lane {lane} reads {size} bytes in a copy of {bytes}");
-        let pointer =
-            memory.locate_one(Space::Global, address, size as u64, bytes as u64, warp.first_thread + lane)?;
+        let pointer = memory.locate_one(
+            Space::Global,
+            address,
+            size as u64,
+            bytes as u64,
+            warp.registers.first_thread + lane,
+        )?;
         // SAFETY: As above.
         unsafe { move_bytes(pointer, data[lane].as_mut_ptr(), size) };
     }
-    let targets = memory.locate(warp, target, lanes, bytes as u64)?;
+    let targets = memory.locate(&warp.registers, target, lanes, bytes as u64)?;
     for pointer in targets {
         // SAFETY: The target was just checked.
         unsafe { move_bytes([POISON; 16].as_ptr(), pointer, bytes) };
     }
-    warp.copies.pending.push_back(Pending { lanes, groups: warp.copies.committed, bytes, targets, data });
+    // SAFETY: The targets were just checked, and shared memory outlives the block.
+    unsafe { warp.copies.push(lanes, bytes, targets, data) };
     Ok(())
 }

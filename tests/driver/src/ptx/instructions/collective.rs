@@ -1,8 +1,8 @@
 //! The instructions in which lanes wait for each other: barriers, shuffles, votes and reductions.
 
-use super::{sources, unknown};
+use super::operands::{sources, unknown};
 use crate::error::Result;
-use crate::ptx::decode::Decoder;
+use crate::ptx::decoder::Decoder;
 use crate::ptx::opcode::{Opcode, Type, U32};
 use crate::ptx::registers::{LANES, SINK, each_lane, lanes_of};
 use crate::ptx::syntax::Operand;

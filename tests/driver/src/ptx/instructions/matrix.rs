@@ -7,9 +7,9 @@
 
 use std::hint::black_box;
 
-use super::{elements, sources, targets, unknown};
+use super::operands::{elements, sources, targets, unknown};
 use crate::error::Result;
-use crate::ptx::decode::Decoder;
+use crate::ptx::decoder::Decoder;
 use crate::ptx::float::{Format, f16_to_f32};
 use crate::ptx::opcode::{Opcode, Space, Type, U32};
 use crate::ptx::registers::{ALL_LANES, LANES, Register, each_lane};
@@ -38,7 +38,7 @@ pub fn load<'a>(
             #[inline(always)]
             move |warp, memory| {
                 // Each run of eight lanes names the rows of one matrix.
-                let pointers = memory.locate(warp, address, ALL_LANES >> (32 - 8 * count), 16)?;
+                let pointers = memory.locate(&warp.registers, address, ALL_LANES >> (32 - 8 * count), 16)?;
                 for (target, pointers) in targets.iter().zip(pointers.as_chunks::<8>().0) {
                     // SAFETY: Each pointer has 16 bytes.
                     let rows = pointers.map(|row| unsafe { row.cast::<[u16; 8]>().read_unaligned() });

@@ -4,17 +4,17 @@ mod access;
 mod async_copy;
 mod collective;
 mod matrix;
+mod operands;
 
-pub use async_copy::AsyncCopies;
-
-use super::decode::Decoder;
+use self::operands::{sources, targets, unknown};
+use super::decoder::Decoder;
 use super::memory::{space_of, window};
 use super::opcode::{Opcode, Space, Type, U64};
 use super::registers::{Register, SINK, ZERO, each_lane};
 use super::scalar::Scalar;
 use super::syntax::Operand;
 use super::warp::{Action, vectorised};
-use crate::error::{Error, Result, require, violation};
+use crate::error::{Result, require, violation};
 
 pub fn decode<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Result {
     match (opcode.name, operands) {
@@ -82,28 +82,6 @@ pub fn decode<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Op
         _ => return Err(unknown(opcode)),
     }
     Ok(())
-}
-
-fn unknown(opcode: &Opcode) -> Box<Error> {
-    violation!(InvalidPtx, "unknown instruction `{}`", opcode.text)
-}
-
-/// The elements of a vector of `len` operands. A vector of one needs no braces.
-fn elements<'o, 'a>(operand: &'o Operand<'a>, len: usize) -> Result<&'o [Operand<'a>]> {
-    let elements = match operand {
-        Operand::Vector(elements) => elements,
-        _ => std::slice::from_ref(operand),
-    };
-    require!(elements.len() == len, InvalidPtx, "expected a vector of {len}");
-    Ok(elements)
-}
-
-fn sources<'a>(decoder: &mut Decoder<'a>, operands: &[Operand<'a>], ty: Type) -> Result<Vec<Register>> {
-    operands.iter().map(|operand| decoder.source(operand, ty)).collect()
-}
-
-fn targets<'a>(decoder: &mut Decoder<'a>, operands: &[Operand<'a>]) -> Result<Vec<Register>> {
-    operands.iter().map(|operand| decoder.target(operand)).collect()
 }
 
 /// The width of each part of a `mov` between a register and a vector.

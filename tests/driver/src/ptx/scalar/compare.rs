@@ -2,8 +2,8 @@
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
-use super::Scalar;
 use super::floating::Finish;
+use super::plain::Scalar;
 use crate::ptx::float::Rounding;
 use crate::ptx::opcode::{Opcode, Type};
 

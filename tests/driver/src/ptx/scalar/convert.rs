@@ -1,7 +1,7 @@
 //! The forms of `cvt`.
 
-use super::Scalar;
 use super::floating::Finish;
+use super::plain::Scalar;
 use crate::ptx::float::{Format, Unrounded};
 use crate::ptx::opcode::{Opcode, Type};
 

@@ -1,6 +1,6 @@
 //! Arithmetic on floats.
 
-use super::Scalar;
+use super::plain::Scalar;
 use crate::ptx::float::{Format, Rounding, Unrounded};
 use crate::ptx::opcode::{Opcode, Type};
 

@@ -1,6 +1,6 @@
 //! Arithmetic and logic on integers and predicates.
 
-use super::Scalar;
+use super::plain::Scalar;
 use crate::ptx::opcode::{Opcode, Type, U32};
 
 /// Defines an instruction on `i128`, in which no operand overflows. The result is cut to its type.

@@ -7,29 +7,15 @@ mod convert;
 mod fast;
 mod floating;
 mod integer;
+mod plain;
+
+pub use plain::Scalar;
 
 use super::opcode::{Opcode, Type};
-use super::registers::{Register, lanes_of};
+use super::registers::Register;
 use super::warp::Op;
 
-type Function = Box<dyn Fn([u64; 4]) -> u64 + Send + Sync>;
-
-/// The plain definition of an instruction, on the bits of its registers.
-pub struct Scalar {
-    pub output: Type,
-    pub inputs: Vec<Type>,
-    pub function: Function,
-}
-
 impl Scalar {
-    fn new(
-        output: Type,
-        inputs: &[Type],
-        function: impl Fn([u64; 4]) -> u64 + Send + Sync + 'static,
-    ) -> Self {
-        Self { output, inputs: inputs.to_vec(), function: Box::new(function) }
-    }
-
     pub fn decode(opcode: &mut Opcode) -> Option<Self> {
         let ty = opcode.take_type()?;
         match (opcode.name, ty) {
@@ -56,18 +42,5 @@ impl Scalar {
         let fits = target.is_wide() == (self.output.bits() == 64);
         let twin = fits.then(|| fast::bind(opcode, target, sources)).flatten();
         twin.unwrap_or_else(|| self.bind_plain(target, sources.to_vec()))
-    }
-
-    fn bind_plain(self, target: Register, sources: Vec<Register>) -> Op {
-        Box::new(move |warp, _| {
-            for lane in lanes_of(warp.registers.active) {
-                let mut inputs = [0; 4];
-                for (input, &source) in inputs.iter_mut().zip(&sources) {
-                    *input = warp.registers.read_lane(source, lane);
-                }
-                warp.registers.write_lane(target, lane, self.output.integer((self.function)(inputs)) as u64);
-            }
-            Ok(())
-        })
     }
 }
