@@ -35,7 +35,7 @@ pub struct DeviceState {
     pub broken_tensor_cores: AtomicBool,
     pub taken_bytes: AtomicU64,
     pub counters: Counters,
-    pub gate: Gate,
+    pub breakpoint: Breakpoint,
     usage: [Usage; MAX_PROCESSES],
 }
 
@@ -51,7 +51,7 @@ pub struct Counters {
     pub bytes_to_device: AtomicU64,
 }
 
-/// The memory of one process on one device. It stops counting when the process ends.
+/// The memory of one process on one device. Totals leave out processes that have ended.
 #[repr(C)]
 pub struct Usage {
     pid: AtomicI32,
@@ -59,46 +59,47 @@ pub struct Usage {
     pub reserved_bytes: AtomicU64,
 }
 
-/// Holds streams before a kernel. Each closing has a number of its own, so that a stream that has
-/// yet to wake from the last closing is not mistaken for one that has reached this one.
+/// Pauses streams before a kernel. Each time that the breakpoint is set it gets a new generation, so
+/// that a stream still waking from an earlier pause does not count as having hit the current one.
 #[repr(C)]
-pub struct Gate {
-    closings: AtomicU64,
-    /// The number of the closing in force, or zero while the gate is open.
+pub struct Breakpoint {
+    generations: AtomicU64,
+    /// The generation in force, or zero while the breakpoint is not set.
     current: AtomicU64,
-    reached: AtomicU64,
+    /// The latest generation that a stream has hit.
+    last_hit: AtomicU64,
     prefix: [AtomicU8; MAX_PREFIX_BYTES],
 }
 
-impl Gate {
-    pub fn close(&self, prefix: &str) {
+impl Breakpoint {
+    pub fn set(&self, prefix: &str) {
         assert!(prefix.len() <= MAX_PREFIX_BYTES, "the kernel prefix `{prefix}` is too long");
-        self.open();
+        self.clear();
         for (slot, byte) in self.prefix.iter().zip(prefix.bytes().chain(std::iter::repeat(0))) {
             slot.store(byte, SeqCst);
         }
-        self.current.store(self.closings.fetch_add(1, SeqCst) + 1, SeqCst);
+        self.current.store(self.generations.fetch_add(1, SeqCst) + 1, SeqCst);
     }
 
-    pub fn open(&self) {
+    pub fn clear(&self) {
         self.current.store(0, SeqCst);
     }
 
-    pub fn is_reached(&self) -> bool {
+    pub fn is_hit(&self) -> bool {
         let current = self.current.load(SeqCst);
-        current != 0 && self.reached.load(SeqCst) == current
+        current != 0 && self.last_hit.load(SeqCst) == current
     }
 
-    /// Says whether a stream must wait before `kernel`, and if so notes that one is waiting.
-    pub fn holds(&self, kernel: &str) -> bool {
+    /// Says whether a stream must wait before `kernel`, and if so records the hit.
+    pub fn should_pause(&self, kernel: &str) -> bool {
         let current = self.current.load(SeqCst);
         let mut name = kernel.bytes();
         let mut prefix = self.prefix.iter().map(|byte| byte.load(SeqCst)).take_while(|&byte| byte != 0);
-        let holds = current != 0 && prefix.all(|byte| name.next() == Some(byte));
-        if holds {
-            self.reached.fetch_max(current, SeqCst);
+        let should_pause = current != 0 && prefix.all(|byte| name.next() == Some(byte));
+        if should_pause {
+            self.last_hit.fetch_max(current, SeqCst);
         }
-        holds
+        should_pause
     }
 }
 
@@ -115,10 +116,10 @@ impl DeviceState {
         Some(usage)
     }
 
-    /// Sums one figure over the processes that are still running.
-    pub fn total(&self, figure: impl Fn(&Usage) -> &AtomicU64) -> u64 {
+    /// Sums one counter over the processes that are still running.
+    pub fn total(&self, counter: impl Fn(&Usage) -> &AtomicU64) -> u64 {
         let running = self.usage.iter().filter(|usage| is_running(usage.pid.load(SeqCst)));
-        running.map(|usage| figure(usage).load(SeqCst)).sum()
+        running.map(|usage| counter(usage).load(SeqCst)).sum()
     }
 
     pub fn free_bytes(&self) -> u64 {
@@ -139,7 +140,7 @@ pub struct Control {
 }
 
 impl Control {
-    /// Makes a control that no other process can see.
+    /// Keeps the state in anonymous memory, which no other process can see.
     pub fn private() -> io::Result<Self> {
         Ok(Self { map: MmapMut::map_anon(size_of::<State>())?.into(), log: None })
     }

@@ -148,12 +148,12 @@ impl Gpu {
 
     /// Holds each stream before any kernel whose name starts with `prefix`, until [`Self::resume`].
     pub fn pause_at(&self, prefix: &str) {
-        self.state().gate.close(prefix);
+        self.state().breakpoint.set(prefix);
     }
 
     /// Whether a stream has been held since the last [`Self::pause_at`].
     pub fn is_paused(&self) -> bool {
-        self.state().gate.is_reached()
+        self.state().breakpoint.is_hit()
     }
 
     /// Blocks until a stream is held, and panics if none is within five minutes.
@@ -167,7 +167,7 @@ impl Gpu {
 
     /// Lets the held streams go on.
     pub fn resume(&self) {
-        self.state().gate.open();
+        self.state().breakpoint.clear();
     }
 
     /// Every rule that was broken so far on this device.

@@ -43,7 +43,7 @@ impl Driver {
         Ok(self.register(context.device, Arc::new(Graph(capture.work.ok_or(Status::CaptureInvalidated)?))))
     }
 
-    /// Adds work to the capture of a stream, and says whether there is one.
+    /// Adds work to the capture of a stream, and says whether the stream is being captured.
     pub(super) fn record(&self, stream: &Stream, work: &Work) -> Result<bool> {
         let mut captures = self.captures.lock().unwrap();
         let Some(capture) = captures.iter_mut().find(|capture| capture.is_of(stream)) else {
@@ -54,7 +54,7 @@ impl Driver {
     }
 
     /// Guards a call that allocates, frees or waits. The call invalidates every capture whose mode
-    /// binds this thread, and every capture of a stream that it `touches`.
+    /// restricts this thread, and every capture of a stream for which `touches` is true.
     pub(super) fn forbid_during_capture(&self, touches: impl Fn(&Stream) -> bool) -> Result {
         self.invalidate(|capture| match capture.mode {
             _ if touches(&capture.stream) => true,
@@ -111,10 +111,10 @@ impl Driver {
     }
 
     pub fn destroy_graph(&self, graph: Handle) -> Result {
-        self.any_object::<Graph>(graph).map(|_| self.unregister(graph))
+        self.object_in_any_context::<Graph>(graph).map(|_| self.unregister(graph))
     }
 
     pub fn destroy_graph_exec(&self, graph: Handle) -> Result {
-        self.any_object::<GraphExec>(graph).map(|_| self.unregister(graph))
+        self.object_in_any_context::<GraphExec>(graph).map(|_| self.unregister(graph))
     }
 }

@@ -9,7 +9,7 @@ use crate::address_space::Kind;
 use crate::error::{Error, Result, Status, require};
 
 impl Driver {
-    /// A range that is wrong when it is queued is a bad argument, and not yet a fault.
+    /// A range that is already invalid when the copy is queued is a bad argument, not a sticky fault.
     fn check_range(&self, address: u64, bytes: u64) -> Result {
         let found = self.addresses.find(self.current()?.device, address, bytes);
         found.map(drop).map_err(|error| Box::new(Error { status: Status::InvalidValue, ..*error }))
@@ -77,7 +77,7 @@ impl Driver {
             Source::Address(source as u64)
         } else {
             self.check_range(target, bytes)?;
-            // SAFETY: The caller vouches for it.
+            // SAFETY: The caller guarantees that `source` is valid for `bytes` bytes.
             Source::Staged(unsafe { std::slice::from_raw_parts(source, bytes as usize) }.into())
         };
         self.transfer(Transfer { source, target, bytes, direction: Direction::ToDevice }, stream)

@@ -30,7 +30,7 @@ pub struct PoolProperties {
 }
 
 impl Driver {
-    /// Makes an allocation for which the device must find `reserve_bytes` more.
+    /// Allocates `bytes`, of which `reserve_bytes` must come from the device's free memory.
     fn allocate_on(
         &self,
         context: &Context,
@@ -38,7 +38,7 @@ impl Driver {
         bytes: u64,
         reserve_bytes: u64,
     ) -> Result<Arc<Allocation>> {
-        let _reserving = context.reserving.lock().unwrap();
+        let _guard = context.reservation_lock.lock().unwrap();
         if reserve_bytes > context.state.free_bytes() {
             return Err(Status::OutOfMemory.into());
         }
@@ -83,7 +83,7 @@ impl Driver {
         Ok(allocation.address)
     }
 
-    /// Takes an allocation off the books, and returns it with its pool.
+    /// Counts an allocation as freed, and returns it with its pool. `finish_free` unmaps the memory.
     fn begin_free(&self, address: u64, kinds: &[Kind]) -> Result<(Arc<Allocation>, Option<Arc<Pool>>)> {
         let context = self.current()?;
         let allocation =
@@ -171,7 +171,7 @@ impl Driver {
         pool: Handle,
         action: impl FnOnce(&Context, &mut PoolState) -> Result<T>,
     ) -> Result<T> {
-        let (context, pool) = self.any_object::<Pool>(pool)?;
+        let (context, pool) = self.object_in_any_context::<Pool>(pool)?;
         let mut pool = pool.0.lock().unwrap();
         require!(!pool.is_destroyed, InvalidValue, "the pool was destroyed");
         action(context, &mut pool)

@@ -19,7 +19,7 @@ pub enum Work {
 pub struct Stream {
     pub device: usize,
     queue: Mutex<Vec<Work>>,
-    /// Whoever runs the work holds this lock. Others can still add to the queue.
+    /// The thread that runs the work holds this lock, while other threads can still add to the queue.
     pub scratch: Mutex<Scratch>,
 }
 
@@ -53,7 +53,7 @@ pub struct Capture {
     pub stream: Arc<Stream>,
     pub thread: ThreadId,
     pub mode: CaptureMode,
-    /// It is `None` once a forbidden call has invalidated the capture.
+    /// The recorded work, or `None` once a forbidden call has invalidated the capture.
     pub work: Option<Vec<Work>>,
 }
 

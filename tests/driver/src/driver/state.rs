@@ -36,11 +36,11 @@ pub(super) struct Context {
     pub device: usize,
     pub state: &'static DeviceState,
     usage: OnceLock<&'static Usage>,
-    retains: AtomicU32,
+    retain_count: AtomicU32,
     pub fault: Mutex<Option<Status>>,
     pub default_stream: Arc<Stream>,
-    /// Held while memory is checked for and then reserved.
-    pub reserving: Mutex<()>,
+    /// Makes checking the free memory and reserving it a single step.
+    pub reservation_lock: Mutex<()>,
 }
 
 struct Object {
@@ -67,10 +67,10 @@ impl Driver {
             device,
             state,
             usage: OnceLock::new(),
-            retains: AtomicU32::new(0),
+            retain_count: AtomicU32::new(0),
             fault: Mutex::new(None),
             default_stream: Arc::new(Stream::new(device)),
-            reserving: Mutex::new(()),
+            reservation_lock: Mutex::new(()),
         };
         Self {
             control,
@@ -83,7 +83,7 @@ impl Driver {
         }
     }
 
-    /// The status of a call. A violation is put down to the device that is current.
+    /// The status of a call. A violation is recorded against the thread's current device.
     pub fn report(&self, function: &str, result: Result) -> Status {
         let Err(error) = result else { return Status::Success };
         if let Some(message) = error.violation {
@@ -114,7 +114,11 @@ impl Driver {
         let device =
             CURRENT_DEVICE.get().ok_or_else(|| violation!(InvalidContext, "the thread has no context"))?;
         let context = &self.contexts[device];
-        require!(context.retains.load(SeqCst) > 0, ContextIsDestroyed, "the thread's context was released");
+        require!(
+            context.retain_count.load(SeqCst) > 0,
+            ContextIsDestroyed,
+            "the thread's context was released"
+        );
         context.check_health()?;
         Ok(context)
     }
@@ -123,16 +127,16 @@ impl Driver {
         let context = self.context(device)?;
         context.check_health()?;
         let _objects = self.objects.lock().unwrap();
-        context.retains.fetch_add(1, SeqCst);
+        context.retain_count.fetch_add(1, SeqCst);
         Ok(FIRST_CONTEXT + context.device)
     }
 
-    /// The last release destroys all that the context had, and clears its fault.
+    /// The last release destroys the context's objects and memory, and clears its fault.
     pub fn release_context(&self, device: i32) -> Result {
         let context = self.context(device)?;
         let mut objects = self.objects.lock().unwrap();
-        require!(context.retains.load(SeqCst) > 0, InvalidContext, "the context is not retained");
-        if context.retains.fetch_sub(1, SeqCst) == 1 {
+        require!(context.retain_count.load(SeqCst) > 0, InvalidContext, "the context is not retained");
+        if context.retain_count.fetch_sub(1, SeqCst) == 1 {
             objects.retain(|_, object| object.device != context.device);
             self.addresses.free_all_of(context.device);
             self.captures.lock().unwrap().retain(|capture| capture.stream.device != context.device);
@@ -163,7 +167,10 @@ impl Driver {
     }
 
     /// The object behind a handle and the context that owns it, whichever context is current.
-    pub(super) fn any_object<T: Any + Send + Sync>(&self, handle: Handle) -> Result<(&Context, Arc<T>)> {
+    pub(super) fn object_in_any_context<T: Any + Send + Sync>(
+        &self,
+        handle: Handle,
+    ) -> Result<(&Context, Arc<T>)> {
         let objects = self.objects.lock().unwrap();
         let found = objects
             .get(&handle)
@@ -178,7 +185,7 @@ impl Driver {
     /// The object behind a handle, which must belong to the current context.
     pub(super) fn object<T: Any + Send + Sync>(&self, handle: Handle) -> Result<(&Context, Arc<T>)> {
         let current = self.current()?.device;
-        let (context, value) = self.any_object(handle)?;
+        let (context, value) = self.object_in_any_context(handle)?;
         require!(
             context.device == current,
             InvalidHandle,

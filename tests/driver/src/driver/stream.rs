@@ -81,7 +81,7 @@ impl Driver {
     fn run(&self, context: &Context, work: &Work, scratch: &mut Scratch) -> Result {
         match work {
             Work::Kernel(launch) => {
-                while context.state.gate.holds(&launch.kernel.name) {
+                while context.state.breakpoint.should_pause(&launch.kernel.name) {
                     thread::sleep(Duration::from_millis(1));
                     context.check_health()?;
                 }

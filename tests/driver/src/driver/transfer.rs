@@ -9,7 +9,7 @@ use crate::address_space::AddressSpace;
 use crate::control::Counters;
 use crate::error::Result;
 
-/// Its addresses are looked up again when it runs, since they may have been freed by then.
+/// The addresses are looked up again when the transfer runs, since the memory may be freed by then.
 #[derive(Clone)]
 pub struct Transfer {
     pub source: Source,
@@ -21,7 +21,7 @@ pub struct Transfer {
 #[derive(Clone)]
 pub enum Source {
     Address(u64),
-    /// Pageable memory is read during the call.
+    /// A snapshot of pageable memory, which CUDA reads before the call returns.
     Staged(Arc<[u8]>),
     Fill(u8),
 }

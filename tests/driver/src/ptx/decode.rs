@@ -45,7 +45,7 @@ fn header<'a>(decoder: &mut Decoder<'a>, tokens: &mut Tokens<'a>) -> Result {
         })?;
         for parameter in parameters {
             decoder.kernel.parameter_bytes.push(parameter.bytes as usize);
-            decoder.place(&parameter)?;
+            decoder.declare_variable(&parameter)?;
         }
     }
     while !tokens.eat('{') {
@@ -90,7 +90,7 @@ fn statement<'a>(decoder: &mut Decoder<'a>, tokens: &mut Tokens<'a>) -> Result {
             let space = Space::parse(&word[1..]).filter(|&space| space != Space::Parameter);
             let space =
                 space.ok_or_else(|| violation!(InvalidPtx, "unknown directive `{word}` in a kernel"))?;
-            decoder.place(&tokens.variable(space)?)?;
+            decoder.declare_variable(&tokens.variable(space)?)?;
             tokens.expect(';')?;
         }
         "@" => {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::kernel::{Kernel, Special};
-use super::memory::{Address, Placed, window};
+use super::memory::{Address, LaunchVariable, window};
 use super::module_variables::ModuleVariables;
 use super::opcode::{Opcode, Space, Type, U64};
 use super::registers::{Register, SINK, Word, ZERO};
@@ -16,10 +16,10 @@ use crate::error::{Result, require, violation};
 /// The registers that one pair of braces declares.
 #[derive(Default)]
 struct Scope<'a> {
-    /// The type of each name, and the count if it is a family such as `%r<9>`.
+    /// The type of each name, and the count if the name is a family such as `%r<9>`.
     declared: HashMap<&'a str, (Type, Option<i64>)>,
-    /// A register gets its place on first use, which keeps neighbours in the code close in memory.
-    placed: HashMap<&'a str, Register>,
+    /// A register gets its words on first use, so registers that are used together lie close in memory.
+    allocated: HashMap<&'a str, Register>,
 }
 
 impl Scope<'_> {
@@ -109,19 +109,19 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    pub fn place(&mut self, variable: &Variable) -> Result<(Space, u64)> {
+    pub fn declare_variable(&mut self, variable: &Variable) -> Result<(Space, u64)> {
         let &Variable { space, alignment, bytes, .. } = variable;
         let variables = &mut self.kernel.variables;
-        let address = match variables.iter().find(|placed| placed.bytes == 0) {
+        let address = match variables.iter().find(|existing| existing.bytes == 0) {
             _ if matches!(space, Space::Global | Space::Constant) => {
                 self.module_variables.address_of(variable, self.text, self.addresses)?
             }
             // Every declaration of dynamic shared memory names the same bytes.
             Some(dynamic) if bytes == 0 => dynamic.address,
             _ => {
-                let placed = Placed::new(variables.len(), space, alignment, bytes);
-                variables.push(placed);
-                placed.address
+                let new = LaunchVariable::new(variables.len(), space, alignment, bytes);
+                variables.push(new);
+                new.address
             }
         };
         if space == Space::Shared {
@@ -135,7 +135,12 @@ impl<'a> Decoder<'a> {
     fn symbol(&mut self, name: &str) -> Result<Option<(Space, u64)>> {
         match self.symbols.get(name) {
             Some(&symbol) => Ok(Some(symbol)),
-            None => self.module_variables.declared.get(name).map(|variable| self.place(variable)).transpose(),
+            None => self
+                .module_variables
+                .declared
+                .get(name)
+                .map(|variable| self.declare_variable(variable))
+                .transpose(),
         }
     }
 
@@ -146,7 +151,7 @@ impl<'a> Decoder<'a> {
 
     pub fn register(&mut self, name: &'a str) -> Result<Register> {
         for depth in (0..self.scopes.len()).rev() {
-            if let Some(&register) = self.scopes[depth].placed.get(name) {
+            if let Some(&register) = self.scopes[depth].allocated.get(name) {
                 return Ok(register);
             }
             if let Some(ty) = self.scopes[depth].type_of(name) {
@@ -154,7 +159,7 @@ impl<'a> Decoder<'a> {
                     low: self.new_word(),
                     high: if ty.bits() == 64 { self.new_word() } else { ZERO },
                 };
-                self.scopes[depth].placed.insert(name, register);
+                self.scopes[depth].allocated.insert(name, register);
                 return Ok(register);
             }
         }
@@ -222,7 +227,9 @@ impl<'a> Decoder<'a> {
             return Ok(Address { space, base: self.source(inner, U64)?, offset: 0 });
         };
         let base = match self.symbol(name)? {
-            Some((own, address)) if space == Space::Generic => self.constant(window(own) + address),
+            Some((variable_space, address)) if space == Space::Generic => {
+                self.constant(window(variable_space) + address)
+            }
             Some((_, address)) => self.constant(address),
             None => self.register(name)?,
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::kernel::{Kernel, Special};
-use super::memory::{Memory, Placed};
+use super::memory::{LaunchVariable, Memory};
 use super::module::Module;
 use super::registers::{ALL_LANES, LANES, each_lane};
 use super::syntax::quote_line;
@@ -33,11 +33,11 @@ enum State {
     Exited,
 }
 
-/// Who has come to one of a block's barriers since it last opened.
+/// The warps that have arrived at a barrier since the barrier last opened.
 #[derive(Clone, Copy, Default)]
 struct Arrivals {
     warps: usize,
-    /// The number of warps that open it, if not all that are still running.
+    /// How many warps must arrive. `None` means every warp that is still running.
     expected_warps: Option<usize>,
     threads: u32,
     true_predicates: u32,
@@ -62,7 +62,7 @@ impl Launch {
         for (index, &variable) in self.kernel.variables.iter().enumerate() {
             let bytes = if variable.bytes == 0 { self.dynamic_shared_bytes.into() } else { variable.bytes };
             let argument = self.arguments.get(index).map_or(&[][..], Vec::as_slice);
-            memory.add_variable(Placed { bytes, ..variable }, threads, argument);
+            memory.add_variable(LaunchVariable { bytes, ..variable }, threads, argument);
         }
         scratch.0.resize_with(scratch.0.len().max(threads.div_ceil(LANES)), Warp::default);
         let warps = &mut scratch.0[..threads.div_ceil(LANES)];
@@ -124,14 +124,16 @@ impl Launch {
             };
             let Some(index) = next else {
                 let stuck = states.iter().position(|state| matches!(state, State::Waiting(..))).unwrap_or(0);
-                return Err(self.blame(&warps[stuck], violation!(LaunchFailed, "the barrier never opens")));
+                return Err(
+                    self.with_location(&warps[stuck], violation!(LaunchFailed, "the barrier never opens"))
+                );
             };
             let warp = &mut warps[index];
             let state = warp.run(&self.kernel.code, memory).and_then(|barrier| match barrier {
                 Some(barrier) => arrive(warp, barrier, &mut barriers),
                 None => Ok(State::Exited),
             });
-            states[index] = state.map_err(|error| self.blame(warp, error))?;
+            states[index] = state.map_err(|error| self.with_location(warp, error))?;
             running -= usize::from(matches!(states[index], State::Exited));
 
             for (number, arrivals) in barriers.iter_mut().enumerate() {
@@ -143,7 +145,7 @@ impl Launch {
         Ok(())
     }
 
-    fn blame(&self, warp: &Warp, error: Box<Error>) -> Box<Error> {
+    fn with_location(&self, warp: &Warp, error: Box<Error>) -> Box<Error> {
         let line = quote_line(&self.module.text, self.kernel.code[warp.current].position);
         error.within(format!("warp {}, {line}", warp.registers.first_thread / LANES))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::memory::Placed;
+use super::memory::LaunchVariable;
 use super::registers::Word;
 use super::warp::Instruction;
 
@@ -16,14 +16,15 @@ pub struct Kernel {
     /// The shape from `.reqntid`.
     pub required_block: Option<[u32; 3]>,
     pub(super) code: Vec<Instruction>,
+    /// The size of a thread's register file.
     pub(super) words: Word,
     pub(super) constants: HashMap<u32, Word>,
     pub(super) specials: Vec<(Special, Word)>,
-    /// The parameters come first.
-    pub(super) variables: Vec<Placed>,
+    /// The parameters, in order, and then the shared and local variables.
+    pub(super) variables: Vec<LaunchVariable>,
 }
 
-/// A special register. The number is an axis.
+/// A special register. A `usize` is the axis: 0 for x, 1 for y and 2 for z.
 #[derive(Clone, Copy)]
 pub enum Special {
     Thread(usize),

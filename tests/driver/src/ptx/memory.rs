@@ -1,4 +1,4 @@
-//! Turns the addresses that a kernel uses into host pointers, and checks every one.
+//! Turns the addresses that a kernel uses into host pointers, and checks every access.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ const VARIABLE_BITS: u32 = 20;
 /// The spaces of the variables that belong to a launch.
 const WINDOWS: [Space; 3] = [Space::Shared, Space::Local, Space::Parameter];
 
-/// Where a space starts among generic addresses. It is above the host's and below the devices'.
+/// Where a space starts among generic addresses: above host addresses and below device addresses.
 pub fn window(space: Space) -> u64 {
     WINDOWS.iter().position(|&other| other == space).map_or(0, |index| (index as u64 + 1) << 49)
 }
@@ -22,16 +22,16 @@ pub fn space_of(generic: u64) -> Space {
     WINDOWS.into_iter().find(|&space| window(space) >> 32 == generic >> 32).unwrap_or(Space::Global)
 }
 
-/// A variable that belongs to a launch.
+/// A shared, local or parameter variable, which exists only during a launch.
 #[derive(Clone, Copy)]
-pub struct Placed {
+pub struct LaunchVariable {
     pub space: Space,
     pub address: u64,
-    /// It is zero for dynamic shared memory, which the launch gives a size.
+    /// Zero stands for dynamic shared memory, whose size the launch chooses.
     pub bytes: u64,
 }
 
-impl Placed {
+impl LaunchVariable {
     /// The variable gets no more alignment than it asks for.
     pub fn new(index: usize, space: Space, alignment: u64, bytes: u64) -> Self {
         Self { space, address: ((index as u64 + 1) << VARIABLE_BITS) + alignment, bytes }
@@ -48,12 +48,12 @@ pub struct Address {
 
 impl Address {
     #[inline(always)]
-    pub fn in_lanes(self, registers: &Registers) -> [u64; LANES] {
+    pub fn per_lane(self, registers: &Registers) -> [u64; LANES] {
         let (low, high) = (registers.read(self.base.low), registers.read(self.base.high));
-        let significant = if WINDOWS.contains(&self.space) { u32::MAX.into() } else { u64::MAX };
+        let address_mask = if WINDOWS.contains(&self.space) { u32::MAX.into() } else { u64::MAX };
         each_lane(|lane| {
             (u64::from(high[lane]) << 32 | u64::from(low[lane])).wrapping_add_signed(self.offset)
-                & significant
+                & address_mask
         })
     }
 }
@@ -81,12 +81,12 @@ impl Region {
 }
 
 struct Storage {
-    variable: Placed,
+    variable: LaunchVariable,
     /// The elements are wide so that atomics are aligned.
     contents: Vec<u64>,
 }
 
-/// All that a launch can reach. The pointers that it gives out are valid for as long as it lives.
+/// The memory that a launch can reach. Its host pointers stay valid until this value is dropped.
 pub struct Memory<'a> {
     addresses: &'a AddressSpace,
     device: usize,
@@ -95,7 +95,7 @@ pub struct Memory<'a> {
     allocations: HashMap<u64, Arc<Allocation>>,
     recent: [Region; 64],
     /// Inactive lanes point here, so that loads and stores need no branch for them.
-    spare: [u64; 2],
+    dummy: [u64; 2],
     pub has_broken_tensor_cores: bool,
 }
 
@@ -107,13 +107,13 @@ impl<'a> Memory<'a> {
             variables: Vec::new(),
             allocations: HashMap::new(),
             recent: [Region::default(); 64],
-            spare: [0; 2],
+            dummy: [0; 2],
             has_broken_tensor_cores: false,
         }
     }
 
-    /// Variables must be added in the order in which they were placed.
-    pub fn add_variable(&mut self, variable: Placed, threads: usize, initial: &[u8]) {
+    /// Variables must be added in the order of the indices given to [`LaunchVariable::new`].
+    pub fn add_variable(&mut self, variable: LaunchVariable, threads: usize, initial: &[u8]) {
         let copies = if variable.space == Space::Local { threads } else { 1 };
         let mut contents = vec![0; (variable.bytes as usize * copies).div_ceil(8)];
         for (word, bytes) in contents.iter_mut().zip(initial.chunks(8)) {
@@ -201,29 +201,29 @@ impl<'a> Memory<'a> {
         lanes: u32,
         bytes: u64,
     ) -> Result<[*mut u8; LANES]> {
-        let addresses = address.in_lanes(registers);
-        let spare: *mut u8 = self.spare.as_mut_ptr().cast();
+        let addresses = address.per_lane(registers);
+        let dummy: *mut u8 = self.dummy.as_mut_ptr().cast();
         // The lanes nearly always stay within one region, and can then be checked all at once.
         if let Some(&first) = addresses.get(lanes.trailing_zeros() as usize)
             && let Ok(region) = self.region(address.space, first, bytes)
             && region.thread_stride == 0
         {
             let is_active = |lane: usize| lanes & 1 << lane != 0;
-            let mut wrong = 0;
+            let mut faults = 0;
             for (lane, &address) in addresses.iter().enumerate() {
                 let offset = address.wrapping_sub(region.start);
                 // The top bit of one term or the other is set if the offset is out of bounds.
                 let outside = (offset | (region.bytes - bytes).wrapping_sub(offset)) >> 63;
-                wrong |= if is_active(lane) { outside | address & (bytes - 1) } else { 0 };
+                faults |= if is_active(lane) { outside | address & (bytes - 1) } else { 0 };
             }
             let pointer = |lane: usize| region.pointer(addresses[lane]);
-            match (wrong, lanes) {
+            match (faults, lanes) {
                 (0, ALL_LANES) => return Ok(each_lane(pointer)),
-                (0, _) => return Ok(each_lane(|lane| if is_active(lane) { pointer(lane) } else { spare })),
+                (0, _) => return Ok(each_lane(|lane| if is_active(lane) { pointer(lane) } else { dummy })),
                 _ => {}
             }
         }
-        let mut pointers = [spare; LANES];
+        let mut pointers = [dummy; LANES];
         for lane in lanes_of(lanes) {
             pointers[lane] =
                 self.locate_one(address.space, addresses[lane], bytes, bytes, registers.first_thread + lane)?;

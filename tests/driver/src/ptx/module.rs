@@ -15,7 +15,7 @@ const NEWEST_VERSION: (u32, u32) = (8, 0);
 
 pub struct Module {
     pub device: usize,
-    /// The compute capability that it was compiled for.
+    /// The compute capability that the module was compiled for.
     pub target: (u32, u32),
     pub entries: Vec<Entry>,
     pub(super) text: String,
@@ -24,7 +24,7 @@ pub struct Module {
 
 pub struct Entry {
     pub name: String,
-    /// Where its parameters start in the text.
+    /// Where the kernel's parameters start in the module's text.
     position: usize,
     kernel: OnceLock<Result<Arc<Kernel>>>,
 }

@@ -9,7 +9,7 @@ use super::registers::{LANES, Lanes, lanes_of};
 /// One `cp.async` that has yet to land in some lanes.
 struct Pending {
     lanes: u32,
-    /// The group that it belongs to in each lane.
+    /// The group that the copy belongs to in each lane.
     groups: Lanes,
     bytes: usize,
     targets: [*mut u8; LANES],
@@ -19,7 +19,7 @@ struct Pending {
 // SAFETY: The pointers are used only during the block that made them, which one thread runs.
 unsafe impl Send for Pending {}
 
-/// A warp's copies in flight. Groups are counted for each lane, because lanes may commit apart.
+/// A warp's copies in flight. Groups are counted for each lane, because lanes may commit separately.
 #[derive(Default)]
 pub struct PendingCopies {
     committed: Lanes,
@@ -52,15 +52,16 @@ impl PendingCopies {
         lanes_of(lanes).for_each(|lane| self.committed[lane] += 1);
     }
 
-    /// Lands the copies of all but the latest `spared` groups.
+    /// Lands the copies of all but the latest `max_pending_groups` groups.
     #[inline(always)]
-    pub fn wait(&mut self, lanes: u32, spared: u32) {
+    pub fn wait(&mut self, lanes: u32, max_pending_groups: u32) {
         for copy in &mut self.pending {
-            let is_due = |lane: usize| u32::from(self.committed[lane] - copy.groups[lane] > spared);
+            let is_due =
+                |lane: usize| u32::from(self.committed[lane] - copy.groups[lane] > max_pending_groups);
             let landing = (0..LANES).fold(0, |mask, lane| mask | is_due(lane) << lane) & copy.lanes & lanes;
             for lane in lanes_of(landing) {
                 // SAFETY: The target was checked when the copy began, and shared memory outlives the block.
-                unsafe { move_bytes(copy.data[lane].as_ptr(), copy.targets[lane], copy.bytes) };
+                unsafe { copy_bytes(copy.data[lane].as_ptr(), copy.targets[lane], copy.bytes) };
             }
             copy.lanes &= !landing;
         }
@@ -68,11 +69,13 @@ impl PendingCopies {
     }
 }
 
+/// Copies bytes, with a branch for the usual size of 16 that avoids a call to `memcpy`.
+///
 /// # Safety
 ///
-/// It is that of `copy_nonoverlapping`. The usual size gets a branch so that it needs no call.
+/// The requirements are those of [`std::ptr::copy_nonoverlapping`].
 #[inline(always)]
-pub unsafe fn move_bytes(source: *const u8, target: *mut u8, bytes: usize) {
+pub unsafe fn copy_bytes(source: *const u8, target: *mut u8, bytes: usize) {
     // SAFETY: The caller vouches for both pointers.
     unsafe {
         if bytes == 16 {

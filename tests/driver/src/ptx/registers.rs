@@ -6,7 +6,7 @@ pub const ALL_LANES: u32 = u32::MAX;
 /// One 32-bit word for each lane.
 pub type Lanes = [u32; LANES];
 
-/// The place of a word in the register file. Constants and special registers have places too.
+/// The index of a word in the register file, which also holds constants and special registers.
 pub type Word = u32;
 pub const ZERO: Word = 0;
 /// A word that is written and never read.
@@ -14,7 +14,7 @@ pub const SINK: Word = 1;
 
 /// An operand's two words. The high word of a narrow source is [`ZERO`], and of a narrow target [`SINK`].
 ///
-/// A predicate is 0 or 1. Whoever reads a type narrower than 32 bits ignores the bits above it.
+/// A predicate is 0 or 1. An instruction that reads a type narrower than 32 bits ignores the bits above it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Register {
     pub low: Word,

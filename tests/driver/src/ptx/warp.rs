@@ -1,8 +1,8 @@
 //! Runs one warp, whose lanes may branch apart and meet again.
 //!
 //! Lanes at the same instruction form a path. The path that is furthest behind runs first, which
-//! brings the two sides of a branch together where they join. Nothing depends on that for being right:
-//! a path that reaches a `.sync` instruction waits there until the lanes that it names have come.
+//! brings the two sides of a branch together where they join. Correctness does not rely on that order:
+//! a path that reaches a `.sync` instruction waits there for the lanes in the member mask.
 
 use super::memory::Memory;
 use super::pending_copies::PendingCopies;
@@ -12,7 +12,7 @@ use crate::error::{Result, require, violation};
 /// What an instruction does to the active lanes.
 pub type Op = Box<dyn Fn(&mut Warp, &mut Memory) -> Result + Send + Sync>;
 
-/// Compiles `op` for the CPU's vector instructions. It must be marked `#[inline(always)]`.
+/// Compiles `op` for the CPU's vector instructions. `op` must be marked `#[inline(always)]`.
 #[allow(unsafe_code, reason = "the CPU's features are detected at run time")]
 pub fn vectorised(op: impl Fn(&mut Warp, &mut Memory) -> Result + Send + Sync + 'static) -> Op {
     #[cfg(target_arch = "x86_64")]
@@ -32,21 +32,21 @@ pub struct Instruction {
     /// The predicate, and the value that it must have in a lane.
     pub guard: Option<(Word, bool)>,
     pub action: Action,
-    /// Where it is in the module's text.
+    /// Where the instruction is in the module's text.
     pub position: usize,
 }
 
 pub enum Action {
     Run(Op),
-    /// Runs once all the members are at this instruction.
-    Together(Members, Op),
+    /// Runs once all the lanes in the member mask are at this instruction.
+    Collective(MemberMask, Op),
     Barrier(Barrier),
     Branch(usize),
     Exit,
 }
 
 #[derive(Clone, Copy)]
-pub enum Members {
+pub enum MemberMask {
     /// All 32 lanes, none of which may have exited.
     WholeWarp,
     /// The lanes in this mask that have not exited.
@@ -139,7 +139,7 @@ impl Warp {
                     op(self, memory)?;
                     continue;
                 }
-                Action::Together(members, op) if self.are_present(*members)? => {
+                Action::Collective(members, op) if self.have_all_arrived(*members)? => {
                     op(self, memory)?;
                     continue;
                 }
@@ -152,10 +152,10 @@ impl Warp {
                     return Ok(Some(barrier));
                 }
                 &Action::Branch(target) => self.add_path(target, active, false),
-                Action::Together(..) | Action::Barrier(_) => self.add_path(self.current, active, true),
+                Action::Collective(..) | Action::Barrier(_) => self.add_path(self.current, active, true),
                 Action::Exit => {
                     self.live &= !active;
-                    // The lanes that a path waits for may be the ones that have just gone.
+                    // The lanes that a path waits for may be those that have just exited.
                     self.paths.iter_mut().for_each(|path| path.is_waiting = false);
                 }
             }
@@ -166,9 +166,9 @@ impl Warp {
         Ok(None)
     }
 
-    fn are_present(&self, members: Members) -> Result<bool> {
+    fn have_all_arrived(&self, members: MemberMask) -> Result<bool> {
         let active = self.registers.active;
-        let Members::Mask(masks) = members else {
+        let MemberMask::Mask(masks) = members else {
             require!(
                 self.live == ALL_LANES,
                 IllegalInstruction,

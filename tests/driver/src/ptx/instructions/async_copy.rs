@@ -8,7 +8,7 @@ use crate::error::{Result, require};
 use crate::ptx::decoder::Decoder;
 use crate::ptx::memory::{Address, Memory};
 use crate::ptx::opcode::{Opcode, Space, Type, U32};
-use crate::ptx::pending_copies::move_bytes;
+use crate::ptx::pending_copies::copy_bytes;
 use crate::ptx::registers::{LANES, Word, each_lane, lanes_of};
 use crate::ptx::syntax::{Literal, Operand};
 use crate::ptx::warp::{Action, Op, Warp, vectorised};
@@ -17,7 +17,7 @@ use crate::ptx::warp::{Action, Op, Warp, vectorised};
 #[derive(Clone, Copy)]
 enum SourceSize {
     Bytes(Word),
-    NothingIf(Word),
+    IgnoreIf(Word),
 }
 
 pub fn decode<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Result {
@@ -29,10 +29,10 @@ pub fn decode<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Op
             warp.copies.commit(warp.registers.active);
             Ok(())
         }),
-        (Some("wait_group"), &[Operand::Literal(Literal::Integer(spared))]) => vectorised(
+        (Some("wait_group"), &[Operand::Literal(Literal::Integer(max_pending_groups))]) => vectorised(
             #[inline(always)]
             move |warp, _| {
-                warp.copies.wait(warp.registers.active, spared as u32);
+                warp.copies.wait(warp.registers.active, max_pending_groups as u32);
                 Ok(())
             },
         ),
@@ -58,7 +58,7 @@ pub fn decode<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Op
             }
             let size = match rest.first().filter(|_| rest.len() > usize::from(has_policy)) {
                 Some(skip) if decoder.is_predicate(skip) => {
-                    SourceSize::NothingIf(decoder.source(skip, Type::Predicate)?.low)
+                    SourceSize::IgnoreIf(decoder.source(skip, Type::Predicate)?.low)
                 }
                 Some(size) => SourceSize::Bytes(decoder.source(size, U32)?.low),
                 None => SourceSize::Bytes(decoder.constant(bytes as u64).low),
@@ -88,7 +88,7 @@ fn begin(
     let lanes = warp.registers.active;
     let sizes = match size {
         SourceSize::Bytes(word) => *warp.registers.read(word),
-        SourceSize::NothingIf(word) => {
+        SourceSize::IgnoreIf(word) => {
             each_lane(|lane| (1 - (warp.registers.read(word)[lane] & 1)) * bytes as u32)
         }
     };
@@ -101,10 +101,10 @@ fn begin(
     let sources = memory.locate(&warp.registers, source, whole, bytes as u64)?;
     for lane in lanes_of(whole) {
         // SAFETY: The source was just checked, and at most 16 bytes are copied.
-        unsafe { move_bytes(sources[lane], data[lane].as_mut_ptr(), bytes) };
+        unsafe { copy_bytes(sources[lane], data[lane].as_mut_ptr(), bytes) };
     }
     for lane in lanes_of(partial) {
-        let (size, address) = (sizes[lane] as usize, source.in_lanes(&warp.registers)[lane]);
+        let (size, address) = (sizes[lane] as usize, source.per_lane(&warp.registers)[lane]);
         require!(size < bytes, IllegalInstruction, "lane {lane} reads {size} bytes in a copy of {bytes}");
         let pointer = memory.locate_one(
             Space::Global,
@@ -113,13 +113,13 @@ fn begin(
             bytes as u64,
             warp.registers.first_thread + lane,
         )?;
-        // SAFETY: As above.
-        unsafe { move_bytes(pointer, data[lane].as_mut_ptr(), size) };
+        // SAFETY: The source was just checked, and fewer than 16 bytes are copied.
+        unsafe { copy_bytes(pointer, data[lane].as_mut_ptr(), size) };
     }
     let targets = memory.locate(&warp.registers, target, lanes, bytes as u64)?;
     for pointer in targets {
         // SAFETY: The target was just checked.
-        unsafe { move_bytes([POISON; 16].as_ptr(), pointer, bytes) };
+        unsafe { copy_bytes([POISON; 16].as_ptr(), pointer, bytes) };
     }
     // SAFETY: The targets were just checked, and shared memory outlives the block.
     unsafe { warp.copies.push(lanes, bytes, targets, data) };

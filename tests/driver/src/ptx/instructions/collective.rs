@@ -6,7 +6,7 @@ use crate::ptx::decoder::Decoder;
 use crate::ptx::opcode::{Opcode, Type, U32};
 use crate::ptx::registers::{LANES, SINK, each_lane, lanes_of};
 use crate::ptx::syntax::Operand;
-use crate::ptx::warp::{Action, Barrier, Members, Reduction};
+use crate::ptx::warp::{Action, Barrier, MemberMask, Reduction};
 
 pub fn barrier<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Result {
     opcode.take("cta");
@@ -14,8 +14,8 @@ pub fn barrier<'a>(decoder: &mut Decoder<'a>, opcode: &mut Opcode, operands: &[O
     let kind = opcode.take_any(&["sync", "arrive", "red"]);
     let (reduction, operands) = match (kind, operands) {
         (Some("sync"), [members]) if opcode.take("warp") => {
-            let members = Members::Mask(decoder.source(members, U32)?.low);
-            decoder.emit(Action::Together(members, Box::new(|_, _| Ok(()))));
+            let members = MemberMask::Mask(decoder.source(members, U32)?.low);
+            decoder.emit(Action::Collective(members, Box::new(|_, _| Ok(()))));
             return Ok(());
         }
         (Some("red"), [target, operands @ .., predicate]) => {
@@ -68,8 +68,8 @@ pub fn shuffle<'a>(
         _ => |lane, b, segment| lane & segment | b & !segment,
     };
     let goes_up = mode == "up";
-    decoder.emit(Action::Together(
-        Members::Mask(members.low),
+    decoder.emit(Action::Collective(
+        MemberMask::Mask(members.low),
         Box::new(move |warp, _| {
             let registers = &mut warp.registers;
             let [values, distances, limits, members] =
@@ -122,8 +122,8 @@ pub fn reduce<'a>(
     };
     let (target, source, members) =
         (decoder.target(target)?, decoder.source(source, ty)?, decoder.source(members, U32)?.low);
-    decoder.emit(Action::Together(
-        Members::Mask(members),
+    decoder.emit(Action::Collective(
+        MemberMask::Mask(members),
         Box::new(move |warp, _| {
             let registers = &mut warp.registers;
             let values = each_lane(|lane| ty.integer(registers.read_lane(source, lane)));

@@ -14,7 +14,7 @@ use crate::ptx::float::{Format, f16_to_f32};
 use crate::ptx::opcode::{Opcode, Space, Type, U32};
 use crate::ptx::registers::{ALL_LANES, LANES, Register, each_lane};
 use crate::ptx::syntax::Operand;
-use crate::ptx::warp::{Action, Members, Op, vectorised};
+use crate::ptx::warp::{Action, MemberMask, Op, vectorised};
 
 pub fn load<'a>(
     decoder: &mut Decoder<'a>,
@@ -32,8 +32,8 @@ pub fn load<'a>(
     };
     let (targets, address) =
         (targets(decoder, elements(vector, count.into())?)?, decoder.address(address, space)?);
-    decoder.emit(Action::Together(
-        Members::WholeWarp,
+    decoder.emit(Action::Collective(
+        MemberMask::WholeWarp,
         vectorised(
             #[inline(always)]
             move |warp, memory| {
@@ -90,7 +90,7 @@ pub fn multiply<'a>(
         Format::BF16 => fragments.multiply::<2>(|word, part| f32::from_bits(word >> (16 * part) << 16)),
         _ => fragments.multiply::<1>(|word, _| f32::from_bits(word & !0x1fff)),
     };
-    decoder.emit(Action::Together(Members::WholeWarp, op));
+    decoder.emit(Action::Collective(MemberMask::WholeWarp, op));
     Ok(())
 }
 

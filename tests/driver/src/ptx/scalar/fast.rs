@@ -1,4 +1,4 @@
-//! Twins of the common instructions, as loops over the lanes that the compiler vectorises.
+//! Fast paths for the common instructions, as loops over the lanes that the compiler vectorises.
 
 use crate::ptx::float::{f16_to_f32, f32_to_bf16, f32_to_f16};
 use crate::ptx::registers::{LANES, Register};

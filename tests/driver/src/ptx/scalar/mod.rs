@@ -1,6 +1,7 @@
 //! The instructions whose result in a lane depends only on that lane's registers.
 //!
-//! Each has a plain definition, which is general and slow. `fast` has twins of the common ones.
+//! Each has a plain definition, which is general and slow. `fast` has vectorised versions of the
+//! common instructions.
 
 mod compare;
 mod convert;
@@ -36,11 +37,11 @@ impl Scalar {
         }
     }
 
-    /// Applies the instruction to registers, by its fast twin if `opcode` has one.
+    /// Applies the instruction to registers, through the fast path if `opcode` has one.
     pub fn bind(self, opcode: &str, target: Register, sources: &[Register]) -> Op {
-        // The twins do not extend a result to a register that is wider than its type.
+        // The fast paths do not extend a result to a register that is wider than its type.
         let fits = target.is_wide() == (self.output.bits() == 64);
-        let twin = fits.then(|| fast::bind(opcode, target, sources)).flatten();
-        twin.unwrap_or_else(|| self.bind_plain(target, sources.to_vec()))
+        let fast_path = fits.then(|| fast::bind(opcode, target, sources)).flatten();
+        fast_path.unwrap_or_else(|| self.bind_plain(target, sources.to_vec()))
     }
 }
