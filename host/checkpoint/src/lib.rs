@@ -9,6 +9,7 @@ mod error;
 pub mod files;
 pub mod foreign;
 mod fused;
+mod ggml_blocks;
 pub mod gguf;
 mod gptq;
 mod json;

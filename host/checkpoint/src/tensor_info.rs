@@ -5,7 +5,7 @@ use std::fmt;
 use bulkhead_kernels::DType;
 use safetensors::Dtype;
 
-use crate::gguf::blocks::BlockType;
+use crate::ggml_blocks::BlockType;
 
 pub(crate) const MAX_TENSORS: usize = 1 << 14;
 

@@ -8,7 +8,7 @@ use crate::catalog::Catalog;
 use crate::error::Error;
 use crate::files::{CONFIG, FileStamp};
 use crate::fused::{FusedTensor, Layout, TensorPart};
-use crate::gguf::blocks::BlockType;
+use crate::ggml_blocks::BlockType;
 use crate::gptq::{GptqMatrix, GptqSettings};
 use crate::tensor_info::{Location, TensorType};
 

@@ -9,7 +9,7 @@ use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Peak, Runtime};
 
 use crate::candle::operations::CandleOps;
 use crate::candle::threads::CandleThreads;
-use crate::simd::SimdOps;
+use crate::kernel_ops::KernelOps;
 use crate::unbatched::UnbatchedModel;
 use crate::unfused::Unfused;
 
@@ -85,7 +85,7 @@ impl Runtime for CpuRuntime {
         let (model, step_tokens) = (plan.architecture, plan.options.step_tokens);
         let footprint = match (plan.unbatched, &self.0) {
             (Some(_), _) => UnbatchedModel::footprint(model, step_tokens, self.threads()),
-            (None, Threads::Simd(_)) => SimdOps::footprint(model, &plan.submatrices, step_tokens),
+            (None, Threads::Simd(_)) => KernelOps::footprint(model, &plan.submatrices, step_tokens),
             (None, Threads::Candle(_)) => CandleOps::footprint(model, step_tokens, self.threads()),
         };
         // The reader's buffers are freed before the workspace is first touched, so only the larger counts.
@@ -104,7 +104,7 @@ impl Runtime for CpuRuntime {
                 Model::new(UnbatchedModel::load(candle, family, model, step_tokens, reader)?)
             }
             (None, Threads::Simd(kernels)) => {
-                let operations = SimdOps::load(kernels.clone(), model, step_tokens, reader)?;
+                let operations = KernelOps::load(kernels.clone(), model, step_tokens, reader)?;
                 Model::new(Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens))
             }
             (None, Threads::Candle(candle)) => {

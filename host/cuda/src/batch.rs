@@ -76,8 +76,8 @@ struct Task {
 impl PageLayout {
     /// The layout for heads of this shape.
     pub fn new(heads: Heads) -> Self {
-        let Heads { queries, kv, dim, wide_keys } = heads;
-        Self { queries: queries as u32, kv: kv as u32, dim: dim as u32, key_planes: 1 + u32::from(wide_keys) }
+        let Heads { queries, kv, dim, f32_keys } = heads;
+        Self { queries: queries as u32, kv: kv as u32, dim: dim as u32, key_planes: 1 + u32::from(f32_keys) }
     }
 
     /// The size of the keys and values in a page.
@@ -128,8 +128,8 @@ impl DeviceBatch {
 
         let mut unaddressed = rows.iter_mut();
         for span in spans {
-            let table = stream.reserve(span.table.len())?;
-            for (address, &page) in stream.contents(&table).iter_mut().zip(&span.table) {
+            let table = stream.reserve(span.block_table.len())?;
+            for (address, &page) in stream.contents(&table).iter_mut().zip(&span.block_table) {
                 *address = pages[page];
             }
             unaddressed.by_ref().take(span.rows).for_each(|row| row.pages = table.address);
@@ -224,7 +224,7 @@ mod tests {
 
     #[test]
     fn the_longest_sequences_are_split_when_there_is_no_room_for_all() {
-        let span = |(position, rows)| Span { position, rows, encoder_tokens: 0, table: Vec::new() };
+        let span = |(position, rows)| Span { position, rows, encoder_tokens: 0, block_table: Vec::new() };
         // These have 3, 1, 17 and 2 segments, and the last is a prompt.
         let spans = [(300, 1), (127, 1), (2048, 1), (128, 1), (9000, 2)].map(span);
         assert_eq!(assign_partials(&spans, 22), [17, NONE, 0, 20, NONE]);

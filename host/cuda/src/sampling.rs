@@ -24,17 +24,17 @@ pub struct SampleArgs<'a> {
     /// How many of the logits are used.
     pub len: usize,
     /// Where the token comes from.
-    pub choice: TokenSource<'a>,
+    pub source: TokenInput<'a>,
     /// If this is set, the output has the log-probabilities of the token and of this many of the likeliest tokens.
     pub alternatives: Option<usize>,
 }
 
 /// Where a request's token comes from.
-pub enum TokenSource<'a> {
+pub enum TokenInput<'a> {
     /// The caller knows the token.
-    Given(u32),
+    Known(u32),
     /// The token is drawn exactly as [`bulkhead_kernels::Isa::draw`] would draw it.
-    Draw(SamplingParams<'a>),
+    Sample(SamplingParams<'a>),
 }
 
 /// The answer to a [`SampleArgs`].
@@ -151,9 +151,9 @@ impl SampleArgs<'_> {
     /// An upper bound on what the request takes of a stream's staging buffer, where four arrays may need padding
     /// for it.
     fn staged_bytes(&self) -> usize {
-        let arrays_bytes = match &self.choice {
-            TokenSource::Given(_) => 0,
-            TokenSource::Draw(draw) => size_of_val(&draw.edits[..]) + draw.mask.map_or(0, size_of_val),
+        let arrays_bytes = match &self.source {
+            TokenInput::Known(_) => 0,
+            TokenInput::Sample(draw) => size_of_val(&draw.edits[..]) + draw.mask.map_or(0, size_of_val),
         };
         size_of::<Job>() + self.result_words() * size_of::<u32>() + arrays_bytes + 4 * ARRAY_ALIGNMENT
     }
@@ -168,11 +168,11 @@ impl SampleArgs<'_> {
             alternatives: self.listed().map_or(NONE, |count| count as u32),
             ..Job::zeroed()
         };
-        Ok(match &self.choice {
+        Ok(match &self.source {
             // Every token outside the row has the same log-probability, so clamping is harmless, and it keeps the
             // token apart from NONE and from the flag.
-            &TokenSource::Given(token) => Job { given: token.min(HAS_OVERFLOWED - 1), ..job },
-            TokenSource::Draw(draw) => Job {
+            &TokenInput::Known(token) => Job { given: token.min(HAS_OVERFLOWED - 1), ..job },
+            TokenInput::Sample(draw) => Job {
                 given: NONE,
                 mask: draw.mask.map(|mask| stream.push(mask)).transpose()?.unwrap_or_default(),
                 mask_words: draw.mask.map_or(0, <[u32]>::len) as u32,

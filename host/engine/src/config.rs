@@ -149,9 +149,9 @@ impl Config {
         gpus: impl Iterator<Item = (DeviceId, DeviceConfig)>,
     ) -> Result<bulkhead_scheduler::Config, Error> {
         let budget_bytes = self.memory_bytes.unwrap_or_else(|| process::machine_memory_bytes() / 5 * 4);
-        let reserved_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(56 << 20, 1 << 30));
-        if budget_bytes <= reserved_bytes {
-            let (budget, reserved) = (size(budget_bytes), size(reserved_bytes));
+        let intake_bytes = self.limits.intake_bytes.unwrap_or((budget_bytes / 16).clamp(56 << 20, 1 << 30));
+        if budget_bytes <= intake_bytes {
+            let (budget, reserved) = (size(budget_bytes), size(intake_bytes));
             return Err(match self.limits.intake_bytes {
                 Some(_) => Error::invalid_setting(
                     Setting::IntakeBytes,
@@ -166,7 +166,7 @@ impl Config {
         let host = (DeviceId::HOST, DeviceConfig { budget_bytes, prefill_tokens: cpu_prefill_tokens });
         Ok(bulkhead_scheduler::Config {
             devices: gpus.chain([host]).collect(),
-            reserved_bytes,
+            intake_bytes,
             plugin_budget_bytes: self.plugin_memory_bytes.unwrap_or(budget_bytes / 4),
             max_batch_size: self.max_batch_size,
             max_loaded_models: self.max_loaded_models.unwrap_or(usize::MAX),

@@ -51,7 +51,7 @@ impl Engine {
         let devices = &inspector.devices;
         let scheduler = config
             .scheduler(devices.cpu_prefill_tokens.clone(), devices.gpus.iter().map(Gpu::scheduler_config))?;
-        let intake = Intake::new(scheduler.reserved_bytes, config.limits.waiting_requests)?;
+        let intake = Intake::new(scheduler.intake_bytes, config.limits.waiting_requests)?;
         let sandbox = Sandbox::new(config.sandbox()?)?;
         let plugins = PluginRegistry::open(config.data_dir.as_deref(), &sandbox)?;
         let backend = devices.describe();
@@ -171,17 +171,20 @@ impl Engine {
             _ = self.load(&other.name).await;
         }
         let others: Vec<_> = others.iter().filter_map(|other| other.weights_id()).collect();
-        let counts = |id| others.contains(&id);
-        self.0.core.available_bytes_beside(&self.resources_to_load(model, counts)?, counts).map(drop)
+        let include_pinned = |id| others.contains(&id);
+        self.0
+            .core
+            .available_bytes_beside(&self.resources_to_load(model, include_pinned)?, include_pinned)
+            .map(drop)
     }
 
-    /// The model's device is chosen with regard to the pinned models for which `counts` is true.
+    /// The model's device is chosen with regard to the pinned models for which `include_pinned` is true.
     fn resources_to_load(
         &self,
         model: Arc<ModelInfo>,
-        counts: impl Fn(ResidentId) -> bool,
+        include_pinned: impl Fn(ResidentId) -> bool,
     ) -> Result<ResourceRequest, Error> {
-        let placement = self.0.core.place_beside(model.weights.clone()?, 0, counts)?;
+        let placement = self.0.core.place_beside(model.weights.clone()?, 0, include_pinned)?;
         Ok(ResourceRequest { model: Some(placement), tokenizer: Some(model), ..ResourceRequest::default() })
     }
 

@@ -1,5 +1,5 @@
-//! The intake budget: a fixed part of the memory budget for requests that have not started. It covers
-//! their bodies, their prompts and the work of tokenizing them.
+//! The intake budget: a fixed part of the memory budget for what a request holds outside the scheduler.
+//! That is its body, its prompt while it waits, the work of tokenizing, and its reply until that is sent.
 
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ use crate::setting::Setting;
 use crate::units::size;
 
 /// How many prompts may be tokenized at once on blocking threads.
-pub const ENCODERS: usize = 2;
+pub const TOKENIZING_THREADS: usize = 2;
 /// Shorter texts take less time to tokenize than to hand to another thread.
 const SHORT_TEXT_BYTES: usize = 1 << 10;
-/// Longer texts take turns on one encoder, so that the other stays free for ordinary prompts.
+/// Longer texts take turns on one tokenizing thread, so that the other stays free for ordinary prompts.
 const HUGE_TEXT_BYTES: usize = 128 << 10;
 
 pub(crate) struct Intake {
@@ -25,7 +25,7 @@ pub(crate) struct Intake {
     bytes: Arc<Semaphore>,
     capacity_requests: usize,
     queue_slots: Semaphore,
-    encoders: Arc<Semaphore>,
+    tokenizing_threads: Arc<Semaphore>,
     /// Has a single permit. See [`HUGE_TEXT_BYTES`].
     huge_texts: Arc<Semaphore>,
 }
@@ -41,7 +41,8 @@ pub struct Reservation {
 
 impl Intake {
     pub fn new(budget_bytes: u64, capacity_requests: usize) -> Result<Self, Error> {
-        let (scratch_bytes, transfer_bytes) = (ENCODERS as u64 * ENCODE_SCRATCH_BYTES, budget_bytes / 4);
+        let (scratch_bytes, transfer_bytes) =
+            (TOKENIZING_THREADS as u64 * ENCODE_SCRATCH_BYTES, budget_bytes / 4);
         let capacity_bytes = (budget_bytes - transfer_bytes).saturating_sub(scratch_bytes);
         if capacity_bytes == 0 {
             return Err(Error::invalid_setting(
@@ -56,7 +57,7 @@ impl Intake {
             bytes: Arc::new(Semaphore::new(capacity_bytes)),
             capacity_requests,
             queue_slots: Semaphore::new(capacity_requests),
-            encoders: Arc::new(Semaphore::new(ENCODERS)),
+            tokenizing_threads: Arc::new(Semaphore::new(TOKENIZING_THREADS)),
             huge_texts: Arc::new(Semaphore::new(1)),
         })
     }
@@ -83,7 +84,7 @@ impl Intake {
     }
 
     /// Runs `encode`, which works on `text_bytes` of text. All but short texts go to a blocking thread.
-    pub async fn encode<T: Send + 'static>(
+    pub async fn tokenize<T: Send + 'static>(
         &self,
         text_bytes: usize,
         encode: impl FnOnce() -> T + Send + 'static,
@@ -93,10 +94,10 @@ impl Intake {
         }
         let huge_text =
             self.huge_texts.clone().acquire_many_owned(u32::from(text_bytes > HUGE_TEXT_BYTES)).await;
-        let encoder = self.encoders.clone().acquire_owned().await;
+        let thread = self.tokenizing_threads.clone().acquire_owned().await;
         // The closure owns the permits, because the thread keeps running even if the caller is cancelled.
         let work = move || {
-            let _permits = (huge_text, encoder);
+            let _permits = (huge_text, thread);
             encode()
         };
         Ok(tokio::task::spawn_blocking(work).await?)

@@ -6,8 +6,8 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// The intake budget, which is the part of the memory budget for requests that have not started. By
-    /// default a sixteenth, but at least 56 MiB and at most 1 GiB.
+    /// The intake budget, which is the part of the memory budget for bodies, waiting prompts and unsent
+    /// replies. By default a sixteenth, but at least 56 MiB and at most 1 GiB.
     pub intake_bytes: Option<u64>,
     /// The most requests that may wait to start.
     pub waiting_requests: usize,

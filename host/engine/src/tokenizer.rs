@@ -8,7 +8,7 @@ use crate::error::Error;
 
 #[derive(Clone)]
 pub(crate) struct LoadedTokenizer {
-    pub host: Arc<Tokenizer>,
+    pub native: Arc<Tokenizer>,
     pub for_plugins: bulkhead_sandbox::Tokenizer,
 }
 
@@ -19,24 +19,24 @@ impl LoadedTokenizer {
     }
 
     pub fn load(manifest: &Manifest) -> Result<Self, Error> {
-        let host = Arc::new(manifest.load_tokenizer()?);
-        let Vocabulary { bytes, offsets, special, .. } = &**host.vocabulary();
+        let native = Arc::new(manifest.load_tokenizer()?);
+        let Vocabulary { bytes, offsets, special, .. } = &**native.vocabulary();
         let end = manifest.end_tokens.clone();
         let vocabulary =
             Arc::new(bulkhead_sandbox::Vocabulary::new(bytes.clone(), offsets.clone(), special.clone(), end));
-        let encoder = Arc::new(PluginEncoder(host.clone()));
-        Ok(Self { host, for_plugins: bulkhead_sandbox::Tokenizer { vocabulary, encoder } })
+        let encoder = Arc::new(TokenizeForPlugins(native.clone()));
+        Ok(Self { native, for_plugins: bulkhead_sandbox::Tokenizer { vocabulary, encoder } })
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {
-        self.host.vocabulary()
+        self.native.vocabulary()
     }
 }
 
 /// Tokenizes bytes for a plugin that asks the host to.
-struct PluginEncoder(Arc<Tokenizer>);
+struct TokenizeForPlugins(Arc<Tokenizer>);
 
-impl bulkhead_sandbox::Encoder for PluginEncoder {
+impl bulkhead_sandbox::Tokenize for TokenizeForPlugins {
     fn encode(&self, bytes: &[u8]) -> Vec<u32> {
         self.0.encode_bytes(bytes)
     }

@@ -19,7 +19,7 @@ use crate::inspect::{Candidate, Inspector, WeightsInfo};
 use crate::plugin_test::{self, Subject};
 
 pub use crate::doctor::{Finding, examine};
-pub use crate::intake::ENCODERS;
+pub use crate::intake::TOKENIZING_THREADS;
 pub use crate::plugin_test::{CaseResult, Findings, Outcome, Summary, Walks};
 pub use crate::surrogates::replace_lone_surrogates;
 

@@ -12,7 +12,7 @@ use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
 use crate::tile::{
-    F16, F32, PrefetchPlan, accumulate, max_pair_rows, max_tile_rows, row_tiles, with_tile_rows,
+    F16, F32, PrefetchPlan, accumulate, max_two_panel_tile_rows, max_tile_rows, row_tiles, with_tile_rows,
 };
 use crate::window::row_width;
 use crate::{Attention, Bias, Heads, Kernels, Mapping, PAGE_TOKENS, Span};
@@ -56,7 +56,7 @@ impl Kernels {
             let [first, last] =
                 [offsets.start, offsets.end - 1].map(|at| params.window.keys(span, span.position + at));
             KvView {
-                table: &span.table[..last.end.div_ceil(PAGE_TOKENS)],
+                block_table: &span.block_table[..last.end.div_ceil(PAGE_TOKENS)],
                 first_page: first.start / PAGE_TOKENS,
                 layout: HeadLayout::new(heads, params.layer, task / tasks.len()),
             }
@@ -97,7 +97,7 @@ struct Query<'a> {
 /// The cached keys and values that a task reads: those of one KV head of one sequence.
 #[derive(Clone, Copy)]
 struct KvView<'a> {
-    table: &'a [usize],
+    block_table: &'a [usize],
     first_page: usize,
     layout: HeadLayout,
 }
@@ -125,7 +125,7 @@ impl Task<'_> {
                 if tokens.is_empty() {
                     continue;
                 }
-                with_tile_rows!(tile.len(), max_tile_rows::<S, F16>(), R => if const { R <= max_pair_rows::<S, F16>() } {
+                with_tile_rows!(tile.len(), max_tile_rows::<S, F16>(), R => if const { R <= max_two_panel_tile_rows::<S, F16>() } {
                     self.attend_block::<S, R, 2>(s, &mut queries[tile], tokens)
                 } else {
                     self.attend_block::<S, R, 1>(s, &mut queries[tile], tokens)
@@ -193,8 +193,8 @@ impl Task<'_> {
             let (page, prefetch_offset) = self.page(index);
             for panel in (0..PAGE_TOKENS / LANES).step_by(P) {
                 let mut sums = [[s.splat(0.0); P]; R];
-                if self.heads.wide_keys {
-                    let keys = from_fn(|p| self.kv_view.layout.wide_keys(page, panel + p));
+                if self.heads.f32_keys {
+                    let keys = from_fn(|p| self.kv_view.layout.f32_keys(page, panel + p));
                     accumulate::<S, F32, R, P>(
                         s,
                         &mut sums,
@@ -256,13 +256,13 @@ impl Task<'_> {
     #[inline(always)]
     fn page(&self, index: usize) -> (&Mapping, usize) {
         let Self { kv_view, next, .. } = self;
-        let (later, later_index) = if index + BLOCK_PAGES < kv_view.table.len() {
+        let (later, later_index) = if index + BLOCK_PAGES < kv_view.block_table.len() {
             (kv_view, index + BLOCK_PAGES)
         } else {
             (next, next.first_page + (index - kv_view.first_page) % BLOCK_PAGES)
         };
-        let page = &self.pages[kv_view.table[index]];
-        let offset_bytes = later.table.get(later_index).map_or(0, |&wanted| {
+        let page = &self.pages[kv_view.block_table[index]];
+        let offset_bytes = later.block_table.get(later_index).map_or(0, |&wanted| {
             later.layout.address(&self.pages[wanted]).wrapping_sub(kv_view.layout.address(page))
         });
         (page, offset_bytes)

@@ -21,6 +21,7 @@ mod quant;
 mod quant_tile;
 mod rowwise;
 mod sampling;
+mod self_check;
 mod simd;
 mod softmax;
 mod tile;

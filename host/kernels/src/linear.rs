@@ -10,8 +10,8 @@ use crate::pool::SharedOutput;
 use crate::quant_tile::{Q4, Q4Offset, Q5, Q5Offset, Q6, Q8, QuantizedInput};
 use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{
-    Bf16, Bf16Dot, F16, F32, Format, PrefetchPlan, accumulate, max_pair_rows, max_tile_rows, row_tiles,
-    with_tile_rows,
+    Bf16, Bf16Dot, F16, F32, Format, PrefetchPlan, accumulate, max_tile_rows, max_two_panel_tile_rows,
+    row_tiles, with_tile_rows,
 };
 use crate::{DType, Encoding, GROUP_COLUMNS, Kernels, Matrix, Quant};
 
@@ -32,7 +32,7 @@ impl Kernels {
 
 struct Matmul<'a> {
     kernels: &'a Kernels,
-    rows: usize,
+    input_rows: usize,
     w: Matrix<'a>,
     out: SharedOutput<'a, f32>,
     out_width: usize,
@@ -45,7 +45,7 @@ impl<'a> Matmul<'a> {
         let out_width = out.len() / rows;
         assert!(x.len() == rows * w.columns && out.len() == rows * out_width);
         assert!(w.first_output <= out_width && w.rows <= out_width - w.first_output);
-        Self { kernels, rows, w, out: SharedOutput::new(out), out_width, accumulates }
+        Self { kernels, input_rows: rows, w, out: SharedOutput::new(out), out_width, accumulates }
     }
 
     fn run(&self, x: &[f32], scratch: &mut [u32]) {
@@ -57,7 +57,7 @@ impl<'a> Matmul<'a> {
             Encoding::Float(DType::F32) => self.multiply::<S, F32>(s, x),
             Encoding::Float(DType::F16) => self.multiply::<S, F16>(s, x),
             Encoding::Float(DType::Bf16) => {
-                if const { S::WIDE } {
+                if const { S::HAS_BF16_DOT_AND_32_REGISTERS } {
                     self.multiply::<S, Bf16Dot>(s, self.round_to_bf16(s, x, scratch));
                 } else {
                     self.multiply::<S, Bf16>(s, x.as_chunks().0);
@@ -106,7 +106,7 @@ impl<'a> Matmul<'a> {
     ) -> &'x [QuantizedInput] {
         let (width, groups) = (self.w.columns, self.w.columns / GROUP_COLUMNS);
         let rounded = cast_slice_mut(
-            &mut scratch[..self.rows * groups * size_of::<QuantizedInput>() / size_of::<u32>()],
+            &mut scratch[..self.input_rows * groups * size_of::<QuantizedInput>() / size_of::<u32>()],
         );
         self.kernels.for_each_row(rounded, groups, |row, rounded| {
             let x = &x[row * width..][..width];
@@ -128,8 +128,8 @@ impl<'a> Matmul<'a> {
 
     fn multiply<S: Simd, F: Format>(&self, s: S, x: &[F::Input]) {
         // With a single tile, memory bandwidth is the limit, and one sequential stream reads fastest.
-        let is_one_stream = F::SATURATES_MEMORY && self.rows <= max_tile_rows::<S, F>();
-        if is_one_stream || self.rows.min(max_tile_rows::<S, F>()) > max_pair_rows::<S, F>() {
+        let is_one_stream = F::SATURATES_MEMORY && self.input_rows <= max_tile_rows::<S, F>();
+        if is_one_stream || self.input_rows.min(max_tile_rows::<S, F>()) > max_two_panel_tile_rows::<S, F>() {
             self.run_tasks::<S, F, 1>(s, x);
         } else {
             self.run_tasks::<S, F, 2>(s, x);
@@ -139,11 +139,11 @@ impl<'a> Matmul<'a> {
     /// Each task multiplies its `P` panels by every row, so each weight is read from memory only once.
     fn run_tasks<S: Simd, F: Format, const P: usize>(&self, s: S, x: &[F::Input]) {
         self.kernels.pool.run(self.w.rows.div_ceil(P * LANES), &|task| {
-            let tiles = row_tiles(self.rows, max_tile_rows::<S, F>());
+            let tiles = row_tiles(self.input_rows, max_tile_rows::<S, F>());
             let count = tiles.len();
             for (tile, rows) in tiles.enumerate() {
                 let plan = self.prefetch_plan::<F, P>(tile, count);
-                with_tile_rows!(rows.len(), if P == 1 { max_tile_rows::<S, F>() } else { max_pair_rows::<S, F>() }, R => {
+                with_tile_rows!(rows.len(), if P == 1 { max_tile_rows::<S, F>() } else { max_two_panel_tile_rows::<S, F>() }, R => {
                     self.tile::<S, F, R, P>(s, x, rows, task * P..(task + 1) * P, plan);
                 });
             }
@@ -159,7 +159,7 @@ impl<'a> Matmul<'a> {
         let task_bytes = P * self.w.encoding.panel_bytes(self.w.columns);
         PrefetchPlan {
             offset_bytes: task_bytes + tile * task_bytes / tiles,
-            stride_bytes: size_of::<[F::Step; P]>().div_ceil(tiles),
+            stride_bytes: size_of::<[F::PanelSlice; P]>().div_ceil(tiles),
         }
     }
 
@@ -172,8 +172,8 @@ impl<'a> Matmul<'a> {
         plan: PrefetchPlan,
     ) {
         assert!(rows.len() == R && panels.len() == P);
-        let steps = x.len() / self.rows;
-        let packed: &[F::Step] = cast_slice(self.w.packed);
+        let steps = x.len() / self.input_rows;
+        let packed: &[F::PanelSlice] = cast_slice(self.w.packed);
         let x = from_fn(|r| &x[(rows.start + r) * steps..][..steps]);
         let w = from_fn(|p| &packed[(panels.start + p) * steps..][..steps]);
         // Another core probably wrote these cache lines of the output last, so fetching them takes a while.

@@ -20,7 +20,7 @@ pub const PAGE_TOKENS: usize = 32;
 const PADDED_DIM: usize = 2 * LANES;
 
 /// Sixteen f16 numbers: what a panel gives to one iteration of the inner loop.
-type Step = [u16; LANES];
+type PanelSlice = [u16; LANES];
 
 /// The shape of attention. A row of `qkv` holds the query heads, then the keys, then the values.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +32,7 @@ pub struct Heads {
     /// The head dimension, which is even.
     pub dim: usize,
     /// Whether keys are kept in f32, for models whose scores are small differences of large products.
-    pub wide_keys: bool,
+    pub f32_keys: bool,
 }
 
 impl Heads {
@@ -43,11 +43,11 @@ impl Heads {
 
     /// The size of a page.
     pub fn page_bytes(self, layers: usize) -> usize {
-        layers * self.kv * self.head_steps() * size_of::<Step>()
+        layers * self.kv * self.head_steps() * size_of::<PanelSlice>()
     }
 
     fn key_steps(self) -> usize {
-        PAGE_TOKENS / LANES * self.dim * if self.wide_keys { 2 } else { 1 }
+        PAGE_TOKENS / LANES * self.dim * if self.f32_keys { 2 } else { 1 }
     }
 
     fn head_steps(self) -> usize {
@@ -68,7 +68,7 @@ impl Kernels {
                 for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
                     let key = &row[width - 2 * kv_width + head * heads.dim..][..heads.dim];
                     let value = &row[width - kv_width + head * heads.dim..][..heads.dim];
-                    let (page, steps) = (&pages[span.table[position / PAGE_TOKENS]], layout.steps());
+                    let (page, steps) = (&pages[span.block_table[position / PAGE_TOKENS]], layout.steps());
                     // SAFETY: no other task has this head, and no two heads share a step.
                     let steps = unsafe { page.slice(steps.start, steps.len()) };
                     layout.write(s, steps, position % PAGE_TOKENS, key, value);
@@ -85,38 +85,38 @@ pub(crate) struct HeadLayout {
     values: usize,
     end: usize,
     dim: usize,
-    wide_keys: bool,
+    f32_keys: bool,
 }
 
 impl HeadLayout {
     pub(crate) fn new(heads: Heads, layer: usize, head: usize) -> Self {
         let keys = (layer * heads.kv + head) * heads.head_steps();
         let (values, end) = (keys + heads.key_steps(), keys + heads.head_steps());
-        Self { keys, values, end, dim: heads.dim, wide_keys: heads.wide_keys }
+        Self { keys, values, end, dim: heads.dim, f32_keys: heads.f32_keys }
     }
 
     /// The keys of sixteen tokens, a step for each dimension.
     #[inline(always)]
-    pub(crate) fn keys(self, page: &Mapping, panel: usize) -> &[Step] {
+    pub(crate) fn keys(self, page: &Mapping, panel: usize) -> &[PanelSlice] {
         &page.get()[self.key_panel(panel)]
     }
 
     /// Like [`HeadLayout::keys`], for keys in f32.
     #[inline(always)]
-    pub(crate) fn wide_keys(self, page: &Mapping, panel: usize) -> &[[f32; LANES]] {
+    pub(crate) fn f32_keys(self, page: &Mapping, panel: usize) -> &[[f32; LANES]] {
         &page.get()[self.key_panel(panel)]
     }
 
     /// Sixteen dimensions of the values, a step for each token.
     #[inline(always)]
-    pub(crate) fn values(self, page: &Mapping, panel: usize) -> &[Step] {
+    pub(crate) fn values(self, page: &Mapping, panel: usize) -> &[PanelSlice] {
         &page.get()[self.values + panel * PAGE_TOKENS..][..PAGE_TOKENS]
     }
 
     /// The address of this head in `page`, for a prefetch.
     #[inline(always)]
     pub(crate) fn address(self, page: &Mapping) -> usize {
-        page.get::<u8>().as_ptr().addr() + self.keys * size_of::<Step>()
+        page.get::<u8>().as_ptr().addr() + self.keys * size_of::<PanelSlice>()
     }
 
     /// The steps of a page that belong to this head, keys first.
@@ -127,9 +127,9 @@ impl HeadLayout {
 
     /// Writes a token to a page's [`HeadLayout::steps`].
     #[inline(always)]
-    fn write<S: Simd>(self, s: S, steps: &mut [Step], token: usize, key: &[f32], value: &[f32]) {
+    fn write<S: Simd>(self, s: S, steps: &mut [PanelSlice], token: usize, key: &[f32], value: &[f32]) {
         let ((keys, values), first) = (steps.split_at_mut(self.values - self.keys), token / LANES * self.dim);
-        if self.wide_keys {
+        if self.f32_keys {
             let steps: &mut [[f32; LANES]] = &mut cast_slice_mut(keys)[first..];
             steps.iter_mut().zip(key).for_each(|(step, &number)| step[token % LANES] = number);
         } else {
@@ -147,7 +147,7 @@ impl HeadLayout {
     /// The range of a panel of keys, counted in steps of the keys' own type.
     #[inline(always)]
     fn key_panel(self, panel: usize) -> Range<usize> {
-        let first = if self.wide_keys { self.keys / 2 } else { self.keys };
+        let first = if self.f32_keys { self.keys / 2 } else { self.keys };
         first + panel * self.dim..first + (panel + 1) * self.dim
     }
 }
@@ -155,7 +155,7 @@ impl HeadLayout {
 /// Clamps to the finite f16 range, NaN included. A page then holds only finite values, so a masked token
 /// adds exactly zero.
 #[inline(always)]
-fn to_finite_f16<S: Simd>(s: S, x: &[f32]) -> Step {
+fn to_finite_f16<S: Simd>(s: S, x: &[f32]) -> PanelSlice {
     let largest = half::f16::MAX.to_f32_const();
     s.to_f16(s.min(s.max(s.load_or(x, 0.0), s.splat(-largest)), s.splat(largest)))
 }

@@ -74,7 +74,11 @@ fn read<S: Simd, const STREAMS: usize>(s: S, bytes: &[u8]) {
 #[inline(always)]
 fn multiply<S: Simd>(s: S, encoding: Encoding) -> usize {
     // Enough independent sums to fill the multipliers, and few enough to stay in registers.
-    if const { S::WIDE } { multiply_sums::<S, 24>(s, encoding) } else { multiply_sums::<S, 6>(s, encoding) }
+    if const { S::HAS_BF16_DOT_AND_32_REGISTERS } {
+        multiply_sums::<S, 24>(s, encoding)
+    } else {
+        multiply_sums::<S, 6>(s, encoding)
+    }
 }
 
 #[inline(always)]
@@ -101,7 +105,7 @@ fn multiply_sums<S: Simd, const SUMS: usize>(s: S, encoding: Encoding) -> usize 
             repeat!(s.splat_word(0), sum, x => s.dot_u7(*sum, bytes, x));
             4
         }
-        Encoding::Float(DType::Bf16) if S::WIDE => {
+        Encoding::Float(DType::Bf16) if S::HAS_BF16_DOT_AND_32_REGISTERS => {
             repeat!(s.splat(0.0), sum, x => s.dot_bf16(*sum, &w, x));
             2
         }

@@ -46,15 +46,15 @@ macro_rules! formats {
 
         impl Format for $quant {
             type Input = QuantizedInput;
-            type Step = [[u32; 8]; Quant::$quant.block_bytes() / size_of::<[u32; 8]>()];
+            type PanelSlice = [[u32; 8]; Quant::$quant.block_bytes() / size_of::<[u32; 8]>()];
             const IS_INTEGER: bool = true;
 
             #[inline(always)]
-            fn step<S: Simd, const R: usize, const P: usize>(
+            fn multiply_add<S: Simd, const R: usize, const P: usize>(
                 s: S,
                 sums: &mut Sums<S, R, P>,
                 x: [&QuantizedInput; R],
-                w: [&Self::Step; P],
+                w: [&Self::PanelSlice; P],
             ) {
                 TileGroups { s, quant: Quant::$quant, x, w: w.map(bytes_of) }.add_to(sums);
             }

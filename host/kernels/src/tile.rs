@@ -14,7 +14,7 @@ use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch};
 
 /// The most rows in a tile: their sums leave just enough registers for the operands.
 pub(crate) const fn max_tile_rows<S: Simd, F: Format>() -> usize {
-    match (S::WIDE, F::IS_INTEGER) {
+    match (S::HAS_BF16_DOT_AND_32_REGISTERS, F::IS_INTEGER) {
         (true, false) => 12,
         (true, true) | (false, false) => 6,
         (false, true) => 4,
@@ -22,8 +22,8 @@ pub(crate) const fn max_tile_rows<S: Simd, F: Format>() -> usize {
 }
 
 /// The most rows in a tile of two panels.
-pub(crate) const fn max_pair_rows<S: Simd, F: Format>() -> usize {
-    match (S::WIDE, F::IS_INTEGER) {
+pub(crate) const fn max_two_panel_tile_rows<S: Simd, F: Format>() -> usize {
+    match (S::HAS_BF16_DOT_AND_32_REGISTERS, F::IS_INTEGER) {
         (true, _) => max_tile_rows::<S, F>(),
         (false, false) => 2,
         (false, true) => 0,
@@ -39,20 +39,20 @@ pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
     s: S,
     sums: &mut Sums<S, R, P>,
     x: [&[F::Input]; R],
-    w: [&[F::Step]; P],
+    w: [&[F::PanelSlice]; P],
     plan: PrefetchPlan,
 ) {
     let steps = w[0].len();
     assert!(x.iter().all(|row| row.len() >= steps) && w.iter().all(|panel| panel.len() == steps));
     let mut prefetch_address = w[0].as_ptr().cast::<u8>().wrapping_add(plan.offset_bytes);
     for i in 0..steps {
-        for line in 0..size_of::<[F::Step; P]>().div_ceil(CACHE_LINE_BYTES) {
+        for line in 0..size_of::<[F::PanelSlice; P]>().div_ceil(CACHE_LINE_BYTES) {
             prefetch(prefetch_address.wrapping_add(line * CACHE_LINE_BYTES));
         }
         prefetch_address = prefetch_address.wrapping_add(plan.stride_bytes);
         // SAFETY: `i < steps`, and the assertion above gives every slice at least `steps` elements.
         let (x, w) = unsafe { (from_fn(|r| x[r].get_unchecked(i)), from_fn(|p| w[p].get_unchecked(i))) };
-        F::step(s, sums, x, w);
+        F::multiply_add(s, sums, x, w);
     }
 }
 
@@ -69,7 +69,7 @@ impl PrefetchPlan {
     /// Prefetches at the rate at which `P` panels are read.
     #[inline(always)]
     pub(crate) fn at_read_rate<F: Format, const P: usize>(offset_bytes: usize) -> Self {
-        Self { offset_bytes, stride_bytes: size_of::<[F::Step; P]>() }
+        Self { offset_bytes, stride_bytes: size_of::<[F::PanelSlice; P]>() }
     }
 }
 
@@ -105,18 +105,18 @@ pub(crate) trait Format {
     /// What a row gives to one step.
     type Input: Pod + Sync;
     /// What a panel gives to one step.
-    type Step: Pod + Sync;
+    type PanelSlice: Pod + Sync;
     /// Whether a step adds up integers first, in registers of their own.
     const IS_INTEGER: bool = false;
     /// Whether a tile of one panel can use all of memory's bandwidth, although each step depends on the step
     /// before.
     const SATURATES_MEMORY: bool = Self::IS_INTEGER;
 
-    fn step<S: Simd, const R: usize, const P: usize>(
+    fn multiply_add<S: Simd, const R: usize, const P: usize>(
         s: S,
         sums: &mut Sums<S, R, P>,
         x: [&Self::Input; R],
-        w: [&Self::Step; P],
+        w: [&Self::PanelSlice; P],
     );
 }
 
@@ -140,14 +140,14 @@ pub(crate) struct F32;
 
 impl Format for F32 {
     type Input = f32;
-    type Step = [f32; LANES];
+    type PanelSlice = [f32; LANES];
 
     #[inline(always)]
-    fn step<S: Simd, const R: usize, const P: usize>(
+    fn multiply_add<S: Simd, const R: usize, const P: usize>(
         s: S,
         sums: &mut Sums<S, R, P>,
         x: [&f32; R],
-        w: [&Self::Step; P],
+        w: [&Self::PanelSlice; P],
     ) {
         add_outer!(s, sums, r => *x[r], p => s.load(w[p]));
     }
@@ -157,14 +157,14 @@ pub(crate) struct F16;
 
 impl Format for F16 {
     type Input = f32;
-    type Step = [u16; LANES];
+    type PanelSlice = [u16; LANES];
 
     #[inline(always)]
-    fn step<S: Simd, const R: usize, const P: usize>(
+    fn multiply_add<S: Simd, const R: usize, const P: usize>(
         s: S,
         sums: &mut Sums<S, R, P>,
         x: [&f32; R],
-        w: [&Self::Step; P],
+        w: [&Self::PanelSlice; P],
     ) {
         add_outer!(s, sums, r => *x[r], p => s.load_f16(w[p]));
     }
@@ -175,14 +175,14 @@ pub(crate) struct Bf16;
 
 impl Format for Bf16 {
     type Input = [f32; 2];
-    type Step = [u32; LANES];
+    type PanelSlice = [u32; LANES];
 
     #[inline(always)]
-    fn step<S: Simd, const R: usize, const P: usize>(
+    fn multiply_add<S: Simd, const R: usize, const P: usize>(
         s: S,
         sums: &mut Sums<S, R, P>,
         x: [&[f32; 2]; R],
-        w: [&Self::Step; P],
+        w: [&Self::PanelSlice; P],
     ) {
         add_outer!(s, sums, r => x[r][0], p => s.load_low_bf16(w[p]));
         // Left to itself the compiler keeps the loaded words in registers for the second half, and so
@@ -197,15 +197,15 @@ pub(crate) struct Bf16Dot;
 
 impl Format for Bf16Dot {
     type Input = u32;
-    type Step = [u32; LANES];
+    type PanelSlice = [u32; LANES];
     const SATURATES_MEMORY: bool = true;
 
     #[inline(always)]
-    fn step<S: Simd, const R: usize, const P: usize>(
+    fn multiply_add<S: Simd, const R: usize, const P: usize>(
         s: S,
         sums: &mut Sums<S, R, P>,
         x: [&u32; R],
-        w: [&Self::Step; P],
+        w: [&Self::PanelSlice; P],
     ) {
         for r in 0..R {
             for p in 0..P {

@@ -12,7 +12,7 @@ pub struct Span {
     /// The positions before this hold an encoder's input. It is 0 where there is no encoder.
     pub encoder_tokens: usize,
     /// The sequence's KV pages in order, as indices into the pages of the forward pass.
-    pub table: Vec<usize>,
+    pub block_table: Vec<usize>,
 }
 
 /// The parameters of one attention call.

@@ -53,7 +53,7 @@ fn attention() {
     for (queries, kv, dim, tokens, window) in
         [(6, 2, 64, 300, 300), (7, 1, 24, 70, 9), (1, 1, 80, 1100, 1050)]
     {
-        let heads = Heads { queries, kv, dim, wide_keys: dim == 80 };
+        let heads = Heads { queries, kv, dim, f32_keys: dim == 80 };
         let how = Attention {
             layer: 1,
             window: AttentionWindow::Causal(window),
@@ -65,7 +65,8 @@ fn attention() {
         compare(2e-5, |kernels| {
             let mut pages: Vec<_> =
                 table.iter().map(|_| Mapping::new(heads.page_bytes(2)).unwrap()).collect();
-            let span = |position, rows| [Span { position, rows, encoder_tokens: 0, table: table.clone() }];
+            let span =
+                |position, rows| [Span { position, rows, encoder_tokens: 0, block_table: table.clone() }];
             // What a reused page still holds must not matter.
             kernels.store(heads, 1, &span(0, tokens), &vec![f32::NAN; qkv.len()], &mut pages);
             let mut attend = |position: usize, rows: usize| {
@@ -103,7 +104,7 @@ fn rowwise() {
         });
     }
     compare(0.0, |kernels| {
-        let (heads, mut qkv) = (Heads { queries: 2, kv: 1, dim: width, wide_keys: false }, x.clone());
+        let (heads, mut qkv) = (Heads { queries: 2, kv: 1, dim: width, f32_keys: false }, x.clone());
         kernels.rope(heads, &numbers(rows * 38), &mut qkv);
         qkv
     });

@@ -102,13 +102,13 @@ fn attention() -> Result<()> {
         (1, 1, 8, 600, 270),
         (50, 1, 16, 33, 33),
     ] {
-        let heads = Heads { queries, kv, dim, wide_keys: dim == 80 };
+        let heads = Heads { queries, kv, dim, f32_keys: dim == 80 };
         let qkv = (random(&[tokens, heads.qkv_width()]) * 2.0)?;
         let part = |start, count| {
             qkv.reshape((tokens, (), dim))?.narrow(1, start, count)?.transpose(0, 1)?.contiguous()
         };
         let cached = |start| {
-            let is_wide = heads.wide_keys && start == queries;
+            let is_wide = heads.f32_keys && start == queries;
             let dtype = if is_wide { candle_core::DType::F32 } else { candle_core::DType::F16 };
             let heads = rounded(&part(start, kv)?, dtype).unsqueeze(1)?;
             heads.repeat((1, queries / kv, 1, 1))?.reshape((queries, tokens, dim))
@@ -141,7 +141,7 @@ fn attention() -> Result<()> {
                         position: i * chunk_tokens,
                         rows: qkv.len() / heads.qkv_width(),
                         encoder_tokens: 0,
-                        table: table.clone(),
+                        block_table: table.clone(),
                     }];
                     kernels.store(heads, 1, &spans, qkv, &mut pages);
                     kernels.attend(heads, how, &spans, &pages, qkv, out);
@@ -202,7 +202,7 @@ fn rowwise() -> Result<()> {
             let (qkv, angles) = (random(&[1, rows, 4, width]), random(&[rows, width / 2]));
             let (cos, sin, mut out) = (angles.cos()?, angles.sin()?, flat(&qkv));
             kernels.rope(
-                Heads { queries: 2, kv: 1, dim: width, wide_keys: false },
+                Heads { queries: 2, kv: 1, dim: width, f32_keys: false },
                 &flat(&Tensor::cat(&[&cos, &sin], 1)?),
                 &mut out,
             );

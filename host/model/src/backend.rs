@@ -1,6 +1,6 @@
 //! What the decoder asks of a device.
 //!
-//! The steps are coarse, so that a GPU can fuse each into one or two kernels.
+//! The operations are coarse, so that a GPU can fuse each into one or two kernels.
 
 use bulkhead_kernels::{AttentionWindow, PAGE_TOKENS, Span};
 
@@ -45,26 +45,26 @@ impl PageKind {
     }
 }
 
-/// The steps of a forward pass. Each reads and writes arrays in the workspace, which have a row for
+/// The operations of a forward pass. Each reads and writes arrays in the workspace, which have a row for
 /// each token: `hidden`, `normed`, `projected` and `attended`.
 ///
-/// A device may run the steps later than they are called, but it has run them all when the pass is dropped.
+/// A device may run the operations later than they are called, but it has run them all when the pass is dropped.
 pub trait ForwardPass {
     /// The most rows of logits that the workspace holds. Each further group of rows reads the output matrix again.
     fn max_logits_rows(&self) -> usize;
 
-    /// Sets the rows that the following steps work on.
+    /// Sets the rows that the following operations work on.
     fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error>;
-    /// Sets a batch of at most [`ForwardPass::max_logits_rows`] sequences with one row each, and runs `steps` on
-    /// it. The steps must be the same in every call, so that a device can record them once and replay them.
+    /// Sets a batch of at most [`ForwardPass::max_logits_rows`] sequences with one row each, and runs `run_layers` on
+    /// it. The operations must be the same in every call, so that a device can record them once and replay them.
     fn decode_step(
         &mut self,
         spans: &[Span],
         tokens: &[Token],
-        steps: impl FnOnce(&mut Self) -> Result<(), Error>,
+        run_layers: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.set_batch(spans, tokens)?;
-        steps(self)
+        run_layers(self)
     }
 
     /// `hidden` = the tokens' embeddings, plus those of their positions if the model has learned any.
@@ -91,7 +91,7 @@ pub trait ForwardPass {
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error>;
     /// Gives the logits that were last computed. `rows` says which token each row follows.
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error>;
-    /// Waits for the steps, and reports a failure that dropping the pass would hide.
+    /// Waits for the operations, and reports a failure that dropping the pass would hide.
     fn finish(self) -> Result<(), Error>;
 }
 

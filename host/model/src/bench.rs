@@ -205,7 +205,7 @@ impl Sequence {
         Chunk {
             tokens: &self.tokens[start..end],
             position: start,
-            pages: &self.pages,
+            block_table: &self.pages,
             logits: wants_logits.into(),
             state_slot: None,
             encoder_input: &[],

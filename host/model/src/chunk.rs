@@ -17,7 +17,7 @@ pub struct Chunk<'a> {
     pub position: usize,
     /// The sequence's block table. It covers the tokens after the encoder's input, up to the end of this
     /// chunk at least, so it may be empty while only the encoder runs.
-    pub pages: &'a [u32],
+    pub block_table: &'a [u32],
     /// The sequence's state slot, if the model's sequences [have one](crate::Footprint::state_slot_bytes).
     /// Slots have ids of their own, apart from those of pages. A chunk at position 0 starts its slot afresh.
     pub state_slot: Option<u32>,
@@ -65,13 +65,13 @@ pub fn check_chunks(
 }
 
 fn check_chunk(chunk: &Chunk<'_>, model: &Architecture) -> Result<(), String> {
-    let (tokens, pages, shape, end) = (chunk.tokens.len(), chunk.pages.len(), model.shape, chunk.end());
+    let (tokens, pages, shape, end) = (chunk.tokens.len(), chunk.block_table.len(), model.shape, chunk.end());
     let decoded = end - chunk.decoder_start();
     let mut all_tokens = chunk.tokens.iter().chain(chunk.encoder_input);
     if let Some(token) = all_tokens.find(|&&token| token as usize >= shape.logits_len) {
         Err(format!("token {token} is outside the model's {}", shape.logits_len))
     } else if chunk.encoder_input.is_empty() == model.encoder.is_some() {
-        Err("an input goes with an encoder, and only with one".to_owned())
+        Err("`encoder_input` must be given if the model has an encoder, and empty if it has none".to_owned())
     } else if end.saturating_sub(chunk.encoder_input.len()).div_ceil(PAGE_TOKENS) > pages {
         Err(format!("{pages} pages do not hold {tokens} tokens from position {}", chunk.position))
     } else if chunk.logits > decoded {

@@ -1,4 +1,4 @@
-//! Logits, which are sampled in the memory that they were computed in.
+//! SavedLogits, which are sampled in the memory that they were computed in.
 
 use std::any::Any;
 use std::borrow::Cow;
@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use bulkhead_kernels::ThreadPool;
 
 use crate::error::Error;
-use crate::sampling::{Choice, SampleRequest, Sampled};
+use crate::sampling::{SampleRequest, Sampled, TokenSource};
 
 /// Identifies a row of logits by the token that it follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,9 +27,9 @@ pub struct LogitsBatch<'a> {
 /// One sequence's copy of a row, for when the row cannot be sampled during the step. It can be filled
 /// again and again, and may outlive the model.
 #[derive(Default)]
-pub struct Logits {
+pub struct SavedLogits {
     len: usize,
-    kept: Option<Box<dyn KeptLogits>>,
+    kept: Option<Box<dyn SavedLogitsBuffer>>,
 }
 
 /// The memory behind a [`LogitsBatch`], which checks every index and length before it calls these methods.
@@ -43,16 +43,16 @@ pub trait LogitsBuffer {
     /// Answers all the requests at once, or gives `None` if they must be answered one by one on the host.
     fn sample(&mut self, requests: &[(usize, SampleRequest<'_>)]) -> Result<Option<Vec<Sampled>>, Error>;
     /// Copies the first `len` logits of a row. It reuses the memory of `earlier` if that is on the same device.
-    fn keep(
+    fn save(
         &mut self,
         row: usize,
         len: usize,
         earlier: Option<Box<dyn Any>>,
-    ) -> Result<Box<dyn KeptLogits>, Error>;
+    ) -> Result<Box<dyn SavedLogitsBuffer>, Error>;
 }
 
 /// The memory behind [`Logits`].
-pub trait KeptLogits: Any + Send + Sync {
+pub trait SavedLogitsBuffer: Any + Send + Sync {
     /// Answers a request without waiting for any pass.
     fn sample(&self, request: &SampleRequest<'_>) -> Result<Sampled, Error>;
 }
@@ -88,10 +88,10 @@ impl<'a> LogitsBatch<'a> {
     }
 
     /// Copies a row to `logits`, which any thread may then sample. On a GPU the copy stays there.
-    pub fn keep(&mut self, row: usize, logits: &mut Logits) -> Result<(), Error> {
+    pub fn save(&mut self, row: usize, logits: &mut SavedLogits) -> Result<(), Error> {
         self.check(row, logits.len)?;
         let earlier = logits.kept.take().map(|kept| kept as Box<dyn Any>);
-        logits.kept = Some(self.buffer.keep(row, logits.len, earlier)?);
+        logits.kept = Some(self.buffer.save(row, logits.len, earlier)?);
         Ok(())
     }
 
@@ -113,7 +113,7 @@ impl<'a> LogitsBatch<'a> {
     }
 }
 
-impl Logits {
+impl SavedLogits {
     /// Takes only the first `vocabulary_len` logits of a row, since an output layer may be wider than the
     /// vocabulary. It allocates 4 bytes for each when it is first filled.
     pub fn new(vocabulary_len: usize) -> Self {
@@ -121,9 +121,9 @@ impl Logits {
     }
 
     /// Gives what [`LogitsBatch::sample`] would have given. On a GPU it does not wait for a pass.
-    pub fn sample(&self, choice: Choice<'_>, top_logprobs: Option<usize>) -> Result<Sampled, Error> {
+    pub fn sample(&self, source: TokenSource<'_>, top_logprobs: Option<usize>) -> Result<Sampled, Error> {
         match &self.kept {
-            Some(kept) => kept.sample(&SampleRequest { vocabulary_len: self.len, choice, top_logprobs }),
+            Some(kept) => kept.sample(&SampleRequest { vocabulary_len: self.len, source, top_logprobs }),
             None => Err(Error::Internal("logits were read before a step had given any".to_owned())),
         }
     }
@@ -164,19 +164,19 @@ impl LogitsBuffer for HostLogits<'_> {
         Ok(Some(answers.into_iter().filter_map(OnceLock::into_inner).collect()))
     }
 
-    fn keep(
+    fn save(
         &mut self,
         row: usize,
         len: usize,
         earlier: Option<Box<dyn Any>>,
-    ) -> Result<Box<dyn KeptLogits>, Error> {
+    ) -> Result<Box<dyn SavedLogitsBuffer>, Error> {
         let mut kept: Box<Vec<f32>> = earlier.and_then(|earlier| earlier.downcast().ok()).unwrap_or_default();
         self.row(row)[..len].clone_into(&mut kept);
         Ok(kept)
     }
 }
 
-impl KeptLogits for Vec<f32> {
+impl SavedLogitsBuffer for Vec<f32> {
     fn sample(&self, request: &SampleRequest<'_>) -> Result<Sampled, Error> {
         Ok(request.answer(self))
     }

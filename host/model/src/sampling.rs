@@ -51,11 +51,11 @@ impl Default for Sampling {
 
 /// Where the token after a row of logits comes from.
 #[derive(Clone, Copy, Debug)]
-pub enum Choice<'a> {
+pub enum TokenSource<'a> {
     /// The token is known, as the next token of a prompt is.
-    Given(Token),
+    Known(Token),
     /// The token is drawn. The fields are the arguments of [`Sampling::sample`].
-    Draw {
+    Sample {
         /// The request's settings.
         sampling: &'a Sampling,
         /// The tokens that are allowed.
@@ -75,7 +75,7 @@ pub struct SampleRequest<'a> {
     /// Only the first logits up to this count are used, since an output layer may be wider than the vocabulary.
     pub vocabulary_len: usize,
     /// Where the token comes from.
-    pub choice: Choice<'a>,
+    pub source: TokenSource<'a>,
     /// If this is set, the answer has the [log-probabilities](logprobs) of the token and of this many of the
     /// likeliest tokens.
     pub top_logprobs: Option<usize>,
@@ -97,9 +97,9 @@ impl SampleRequest<'_> {
     /// Answers the request on the host. The row has at least `vocabulary_len` logits.
     pub fn answer(&self, row: &[f32]) -> Sampled {
         let logits = &row[..self.vocabulary_len];
-        let token = match self.choice {
-            Choice::Given(token) => Some(token),
-            Choice::Draw { sampling, mask, bias, tokens, prompt_len } => {
+        let token = match self.source {
+            TokenSource::Known(token) => Some(token),
+            TokenSource::Sample { sampling, mask, bias, tokens, prompt_len } => {
                 sampling.sample(logits, mask, bias, tokens, prompt_len)
             }
         };

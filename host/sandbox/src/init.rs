@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::{CacheKey, hash_fields};
 use crate::plugin::Kind;
-use crate::vocabulary::{Encoder, Tokenizer, Vocabulary};
+use crate::vocabulary::{Tokenize, Tokenizer, Vocabulary};
 
 /// The argument of `init`. There is one snapshot for each plugin, config and argument.
 #[derive(Clone)]
@@ -68,7 +68,7 @@ impl Init {
         }
     }
 
-    pub(crate) fn encoder(&self) -> Option<Arc<dyn Encoder>> {
+    pub(crate) fn encoder(&self) -> Option<Arc<dyn Tokenize>> {
         match self {
             Init::Filter(tokenizer) => Some(tokenizer.encoder.clone()),
             Init::Template(_) | Init::Router => None,

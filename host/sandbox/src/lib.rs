@@ -46,4 +46,4 @@ pub use types::{
     TemplateRequest, ToolCall,
 };
 pub use usage::{FailureCause, Totals, Usage};
-pub use vocabulary::{Encoder, Token, Tokenizer, Vocabulary};
+pub use vocabulary::{Token, Tokenize, Tokenizer, Vocabulary};

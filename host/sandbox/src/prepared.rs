@@ -9,10 +9,12 @@ use crate::digest::CacheKey;
 use crate::error::{Error, Fault};
 use crate::init::{Init, InitArgument};
 use crate::plugin::Plugin;
-use crate::runtime::{INSTANCE_OVERHEAD_BYTES, Instance, InstanceLimits, LinkedComponent, Meter, Runtime};
+use crate::runtime::{
+    INSTANCE_OVERHEAD_BYTES, Instance, InstanceLimits, LinkedComponent, Meter, WasmRuntime,
+};
 use crate::types::{Decision, Ending, FilterRequest, Prompt, RouterModel, RouterRequest, TemplateRequest};
 use crate::usage::{SharedTotals, Usage};
-use crate::vocabulary::{Encoder, Token, Tokenizer};
+use crate::vocabulary::{Token, Tokenize, Tokenizer};
 
 /// A compiled plugin after `init`, on disk. It can be mapped even after the cache has evicted it.
 #[derive(Clone)]
@@ -23,7 +25,7 @@ pub struct Prepared {
 }
 
 struct Inner {
-    runtime: Arc<Runtime>,
+    runtime: Arc<WasmRuntime>,
     plugin: Plugin,
     artifact: Arc<Artifact>,
     totals: SharedTotals,
@@ -42,7 +44,7 @@ pub struct Image {
 
 impl Prepared {
     pub(crate) fn new(
-        runtime: Arc<Runtime>,
+        runtime: Arc<WasmRuntime>,
         plugin: Plugin,
         artifact: Arc<Artifact>,
         totals: SharedTotals,
@@ -226,7 +228,7 @@ impl Invoker {
         &self,
         image: &Image,
         argument: Option<InitArgument>,
-        encoder: Option<Arc<dyn Encoder>>,
+        encoder: Option<Arc<dyn Tokenize>>,
     ) -> impl Future<Output = Result<Instance, Fault>> + use<> {
         let (prepared, image, meter) = (self.prepared.clone(), image.clone(), self.meter.clone());
         async move {

@@ -14,7 +14,7 @@ use crate::init::Init;
 use crate::limits::Limits;
 use crate::plugin::{Code, Plugin};
 use crate::prepared::Prepared;
-use crate::runtime::Runtime;
+use crate::runtime::WasmRuntime;
 use crate::usage::{FailureCause, Totals, TotalsByName};
 
 /// Where a [`Sandbox`] keeps its files, and what it allows.
@@ -34,7 +34,7 @@ struct Inner {
     limits: Limits,
     builtins: Vec<Plugin>,
     compiler: Compiler,
-    runtime: Arc<Runtime>,
+    runtime: Arc<WasmRuntime>,
     totals: TotalsByName,
 }
 
@@ -42,7 +42,7 @@ impl Sandbox {
     /// Opens the cache and starts the threads. Nothing is compiled yet.
     pub fn new(config: Config) -> Result<Sandbox, Error> {
         let Config { cache_dir, limits } = config;
-        let runtime = Runtime::new(std::thread::available_parallelism().map_or(1, usize::from))
+        let runtime = WasmRuntime::new(std::thread::available_parallelism().map_or(1, usize::from))
             .map_err(|error| Error::Internal(format!("cannot start the sandbox: {error:#}")))?;
         let runtime = Arc::new(runtime);
         Ok(Sandbox(Arc::new(Inner {

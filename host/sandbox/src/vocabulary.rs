@@ -15,11 +15,11 @@ pub struct Tokenizer {
     /// Passed to the filter's `init`.
     pub vocabulary: Arc<Vocabulary>,
     /// Answers the filter's calls to the host's `encode`.
-    pub encoder: Arc<dyn Encoder>,
+    pub encoder: Arc<dyn Tokenize>,
 }
 
 /// Splits text into a model's tokens.
-pub trait Encoder: Send + Sync {
+pub trait Tokenize: Send + Sync {
     /// Tokenizes bytes that continue a text, so no leading space is added and no control token is
     /// recognised. The result stops before the first byte that has no token.
     fn encode(&self, bytes: &[u8]) -> Vec<Token>;

@@ -53,7 +53,7 @@ pub enum Refusal {
     Memory {
         /// Where it does not fit.
         device: DeviceId,
-        /// What it needs, with its reserved KV and the host's reserved share.
+        /// What it needs, with its reserved KV and the intake budget.
         needed_bytes: u64,
         /// What other, pinned models hold.
         pinned_bytes: u64,

@@ -15,7 +15,7 @@ pub struct Config {
     /// The host, and any GPUs.
     pub devices: BTreeMap<DeviceId, DeviceConfig>,
     /// Charged to the host from the start, for memory that the caller bounds by itself.
-    pub reserved_bytes: u64,
+    pub intake_bytes: u64,
     /// For all plugin instances together. A job that needs more runs alone, and one short job (a
     /// template or a router) may always run beside the others.
     pub plugin_budget_bytes: u64,

@@ -53,12 +53,12 @@ impl DeviceBytes {
     }
 
     /// A device on which this is more than `available`.
-    pub(crate) fn short_device(self, available: Self) -> Option<DeviceId> {
+    pub(crate) fn first_device_exceeding(self, available: Self) -> Option<DeviceId> {
         DeviceId::all().find(|&device| self[device] > available[device])
     }
 
     pub(crate) fn fits(self, available: Self) -> bool {
-        self.short_device(available).is_none()
+        self.first_device_exceeding(available).is_none()
     }
 }
 

@@ -26,7 +26,7 @@ pub struct JobSpec {
 }
 
 pub(crate) struct Job {
-    pub stage: Stage,
+    pub status: JobStatus,
     pub queued_at: Time,
     pub residents: Vec<ResidentSpec>,
     /// The tokenizer that it leased earlier in its request, and keeps while it waits for more.
@@ -46,7 +46,7 @@ pub(crate) struct Job {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum JobStatus {
     /// Holds nothing but perhaps its `kept_tokenizer`.
     Waiting,
     /// Holds all that it asked for.
@@ -62,7 +62,7 @@ impl Job {
         let sequence =
             spec.sequence.map(|spec| Sequence::new(spec, model.expect("a sequence has a model"), config));
         Self {
-            stage: Stage::Waiting,
+            status: JobStatus::Waiting,
             queued_at: spec.arrival,
             residents: spec.residents,
             kept_tokenizer: None,
@@ -121,19 +121,19 @@ impl Job {
         self.sequence.as_ref().map(Sequence::growth_bytes).unwrap_or_default()
     }
 
-    /// The residents that it leases at a stage.
-    pub fn leases(&self, stage: Stage) -> impl Iterator<Item = &ResidentSpec> {
-        self.residents.iter().filter(move |resident| match stage {
-            Stage::Waiting => self.kept_tokenizer == Some(resident.id),
-            Stage::Admitted => true,
-            Stage::Suspended => !resident.is_model(),
+    /// The residents that it leases with a status.
+    pub fn leases(&self, status: JobStatus) -> impl Iterator<Item = &ResidentSpec> {
+        self.residents.iter().filter(move |resident| match status {
+            JobStatus::Waiting => self.kept_tokenizer == Some(resident.id),
+            JobStatus::Admitted => true,
+            JobStatus::Suspended => !resident.is_model(),
         })
     }
 
-    /// The residents that it needs and does not lease at a stage.
-    pub fn unleased(&self, stage: Stage) -> impl Iterator<Item = &ResidentSpec> {
+    /// The residents that it needs and does not lease with a status.
+    pub fn unleased(&self, status: JobStatus) -> impl Iterator<Item = &ResidentSpec> {
         self.residents
             .iter()
-            .filter(move |resident| self.leases(stage).all(|leased| leased.id != resident.id))
+            .filter(move |resident| self.leases(status).all(|leased| leased.id != resident.id))
     }
 }

@@ -55,7 +55,7 @@ impl Ledger {
     pub fn new(config: &Config) -> Self {
         let devices = config.devices.iter().map(|(&id, device)| {
             let budget = device.budget_bytes;
-            let other = if id == DeviceId::HOST { config.reserved_bytes.min(budget) } else { 0 };
+            let other = if id == DeviceId::HOST { config.intake_bytes.min(budget) } else { 0 };
             (id, MemoryUsage { budget, other, ..MemoryUsage::default() })
         });
         Self(devices.collect())

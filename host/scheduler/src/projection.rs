@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::action::Refusal;
 use crate::config::Config;
 use crate::device::{DeviceBytes, DeviceId};
-use crate::job::{Job, Stage};
+use crate::job::{Job, JobStatus};
 use crate::resident::{ResidentId, ResidentKind, ResidentSpec};
 
 /// Leaves out whatever can be freed at once, which is cached pages and idle residents.
@@ -28,7 +28,7 @@ pub(crate) struct ProjectedUsage {
 
 impl ProjectedUsage {
     pub fn new(config: &Config) -> Self {
-        Self { fixed_bytes: DeviceId::HOST.bytes(config.reserved_bytes), ..Self::default() }
+        Self { fixed_bytes: DeviceId::HOST.bytes(config.intake_bytes), ..Self::default() }
     }
 
     pub fn add_resident(&mut self, spec: &ResidentSpec) {
@@ -39,17 +39,17 @@ impl ProjectedUsage {
         });
     }
 
-    /// Adds all that a job holds at a stage.
-    pub fn add_job(&mut self, job: &Job, stage: Stage) {
-        self.advance(job, Stage::Waiting, stage);
+    /// Adds all that a job holds with a status.
+    pub fn add_job(&mut self, job: &Job, status: JobStatus) {
+        self.advance(job, JobStatus::Waiting, status);
     }
 
     /// The usage once a job is admitted with the reservation that it wants. What the job holds
     /// already must have been added.
     pub fn with_admitted(&self, job: &Job) -> Self {
         let mut after = self.clone();
-        if job.stage != Stage::Admitted {
-            after.advance(job, job.stage, Stage::Admitted);
+        if job.status != JobStatus::Admitted {
+            after.advance(job, job.status, JobStatus::Admitted);
         }
         if let Some(sequence) = &job.sequence {
             after.fixed_bytes += sequence.growth_bytes();
@@ -58,15 +58,15 @@ impl ProjectedUsage {
         after
     }
 
-    fn advance(&mut self, job: &Job, from: Stage, to: Stage) {
+    fn advance(&mut self, job: &Job, from: JobStatus, to: JobStatus) {
         job.leases(to).for_each(|resident| self.add_resident(resident));
-        if from == Stage::Waiting && to != Stage::Waiting {
+        if from == JobStatus::Waiting && to != JobStatus::Waiting {
             self.fixed_bytes += job.own_bytes();
             self.plugin_bytes += job.plugin_bytes;
             self.jobs_with_plugins += usize::from(job.plugin_bytes > 0);
             self.short_jobs += usize::from(job.is_short());
         }
-        if let (Stage::Admitted, Some(sequence), Some(model)) = (to, &job.sequence, job.model()) {
+        if let (JobStatus::Admitted, Some(sequence), Some(model)) = (to, &job.sequence, job.model()) {
             self.kv_bytes += sequence.kv_bytes(sequence.tokens.len());
             self.largest_kv_bytes = self.largest_kv_bytes.max(sequence.kv_bytes(sequence.reserved_tokens));
             *self.residents.entry(model).or_default() += 1;
@@ -127,7 +127,7 @@ impl ProjectedUsage {
         let needed = self.bytes();
         pinned.for_each(|model| self.add_resident(&model));
         let (bytes, budget) = (self.bytes(), config.budget());
-        if let Some(device) = bytes.short_device(budget) {
+        if let Some(device) = bytes.first_device_exceeding(budget) {
             let needed_bytes = needed[device];
             Err(Refusal::Memory { device, needed_bytes, pinned_bytes: bytes[device] - needed_bytes })
         } else if self.models > config.max_loaded_models {

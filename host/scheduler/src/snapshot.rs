@@ -85,7 +85,9 @@ impl Snapshot {
         let (mut available_bytes, mut victims) = (self.spare_bytes, Vec::new());
         for LoadedModel { spec, .. } in self.unpinned() {
             let is_at_model_limit = self.models.len() - victims.len() >= self.max_loaded_models;
-            if model.total_bytes().short_device(available_bytes) == Some(spec.device()) || is_at_model_limit {
+            if model.total_bytes().first_device_exceeding(available_bytes) == Some(spec.device())
+                || is_at_model_limit
+            {
                 available_bytes += spec.total_bytes();
                 victims.push(spec.id);
             }
@@ -132,9 +134,9 @@ impl Snapshot {
         candidates.iter().copied().min_by_key(cost)
     }
 
-    /// What the pinned models hold on a device, counting only those for which `counts` is true.
-    pub fn pinned_bytes(&self, device: DeviceId, counts: impl Fn(ResidentId) -> bool) -> u64 {
-        let pinned = self.models.iter().filter(|model| model.is_pinned && counts(model.spec.id));
+    /// What the pinned models hold on a device, counting only those for which `include_pinned` is true.
+    pub fn pinned_bytes(&self, device: DeviceId, include_pinned: impl Fn(ResidentId) -> bool) -> u64 {
+        let pinned = self.models.iter().filter(|model| model.is_pinned && include_pinned(model.spec.id));
         pinned.map(|model| model.spec.total_bytes()[device]).sum()
     }
 

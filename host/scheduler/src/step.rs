@@ -10,8 +10,8 @@ use crate::token_budget::TokenBudget;
 pub struct Step {
     /// The model to run.
     pub model: ResidentId,
-    /// At most one for each sequence. Together they hold at most `max_batch_size` tokens more than
-    /// the device's `prefill_tokens` allow.
+    /// At most one for each sequence. They hold at most `max_batch_size` tokens of decoding, plus
+    /// the largest of the device's `prefill_tokens`.
     pub chunks: Vec<Chunk>,
 }
 

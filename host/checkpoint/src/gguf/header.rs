@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, unsupported};
 use crate::files::{self, SETTINGS_LIMIT_BYTES};
-use crate::gguf::blocks::{BLOCK_TYPES, FLOAT_TYPES, UNSUPPORTED_TYPES};
+use crate::ggml_blocks::{BLOCK_TYPES, FLOAT_TYPES, UNSUPPORTED_TYPES};
 use crate::json::number_value;
 use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
 

@@ -1,6 +1,5 @@
 //! GGUF files, which hold the settings, the tokenizer and the weights together, as llama.cpp writes them.
 
-pub(crate) mod blocks;
 pub(crate) mod header;
 
 pub use header::{Array, Header};

@@ -33,7 +33,7 @@ impl Page {
 
 /// A page is one tensor, so values are as wide as keys.
 pub(super) fn kv_dtype(heads: Heads) -> DType {
-    if heads.wide_keys { COMPUTE_DTYPE } else { DType::F16 }
+    if heads.f32_keys { COMPUTE_DTYPE } else { DType::F16 }
 }
 
 /// Each span with its rows of `x`.
@@ -56,7 +56,7 @@ pub(super) fn page_runs<'a>(
     (span.position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)).map(move |index| {
         let positions = span.position.max(index * PAGE_TOKENS)..end.min((index + 1) * PAGE_TOKENS);
         let rows = positions.start - span.position..positions.end - span.position;
-        (&pages[span.table[index]], positions.start % PAGE_TOKENS, rows)
+        (&pages[span.block_table[index]], positions.start % PAGE_TOKENS, rows)
     })
 }
 
@@ -117,7 +117,7 @@ impl PagedAttention<'_> {
         let mut max = (&sum + f64::from(f32::MIN))?;
         for start in (first..end).step_by(BLOCK_TOKENS) {
             let keys = start..end.min(start + BLOCK_TOKENS);
-            let table = &span.table[start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)];
+            let table = &span.block_table[start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)];
             let parts = table
                 .iter()
                 .map(|&page| pages[page].keys_values.narrow(0, params.layer * PAGE_TOKENS, PAGE_TOKENS));

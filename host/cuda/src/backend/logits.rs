@@ -4,11 +4,11 @@ use std::any::Any;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use bulkhead_model::{Choice, Error, KeptLogits, LogitsBuffer, Logprobs, SampleRequest, Sampled};
+use bulkhead_model::{Error, LogitsBuffer, Logprobs, SampleRequest, Sampled, SavedLogitsBuffer, TokenSource};
 
 use crate::driver::{Address, Buffer};
 use crate::gpu::Gpu;
-use crate::sampling::{SampleArgs, SampleOutput, TokenSource};
+use crate::sampling::{SampleArgs, SampleOutput, TokenInput};
 use crate::staged::StagedStream;
 
 /// The rows of logits in a model's workspace. The stream may still be computing them.
@@ -22,7 +22,7 @@ pub(super) struct GpuLogits<'a> {
 }
 
 /// A copy of one row, which stays on the GPU.
-struct KeptRow {
+struct SavedRow {
     gpu: Arc<Gpu>,
     buffer: Buffer,
 }
@@ -54,17 +54,17 @@ impl LogitsBuffer for GpuLogits<'_> {
         Ok(Some(outputs.into_iter().map(sampled).collect()))
     }
 
-    fn keep(
+    fn save(
         &mut self,
         row: usize,
         len: usize,
         earlier: Option<Box<dyn Any>>,
-    ) -> Result<Box<dyn KeptLogits>, Error> {
+    ) -> Result<Box<dyn SavedLogitsBuffer>, Error> {
         let len_bytes = len * size_of::<f32>();
-        let earlier = earlier.and_then(|earlier| earlier.downcast::<KeptRow>().ok());
+        let earlier = earlier.and_then(|earlier| earlier.downcast::<SavedRow>().ok());
         let kept = match earlier.filter(|earlier| Arc::ptr_eq(&earlier.gpu, self.gpu)) {
             Some(earlier) => earlier,
-            None => Box::new(KeptRow { gpu: self.gpu.clone(), buffer: self.gpu.zeros(len_bytes)? }),
+            None => Box::new(SavedRow { gpu: self.gpu.clone(), buffer: self.gpu.zeros(len_bytes)? }),
         };
         self.stream.copy(self.address(row), kept.buffer.address(), len_bytes)?;
         self.stream.wait()?;
@@ -72,7 +72,7 @@ impl LogitsBuffer for GpuLogits<'_> {
     }
 }
 
-impl KeptLogits for KeptRow {
+impl SavedLogitsBuffer for SavedRow {
     fn sample(&self, request: &SampleRequest<'_>) -> Result<Sampled, Error> {
         let (gpu, logits) = (&self.gpu, self.buffer.address());
         let Some(sampler) = &gpu.sampler else {
@@ -86,13 +86,13 @@ impl KeptLogits for KeptRow {
 
 fn sample_args<'a>(request: &SampleRequest<'a>, logits: Address) -> SampleArgs<'a> {
     let len = request.vocabulary_len;
-    let choice = match request.choice {
-        Choice::Given(token) => TokenSource::Given(token),
-        Choice::Draw { sampling, mask, bias, tokens, prompt_len } => {
-            TokenSource::Draw(sampling.prepare(len, mask, bias, tokens, prompt_len))
+    let source = match request.source {
+        TokenSource::Known(token) => TokenInput::Known(token),
+        TokenSource::Sample { sampling, mask, bias, tokens, prompt_len } => {
+            TokenInput::Sample(sampling.prepare(len, mask, bias, tokens, prompt_len))
         }
     };
-    SampleArgs { logits, len, choice, alternatives: request.top_logprobs }
+    SampleArgs { logits, len, source, alternatives: request.top_logprobs }
 }
 
 fn sampled(output: SampleOutput) -> Sampled {

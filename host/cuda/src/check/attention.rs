@@ -19,11 +19,11 @@ pub(super) fn check(
     const PAGES: usize = 5;
     const TOKENS: usize = 7;
     let spans = [
-        Span { position: 125, rows: TOKENS - 1, encoder_tokens: 0, table: (0..PAGES).collect() },
-        Span { position: 140, rows: 1, encoder_tokens: 0, table: (0..PAGES).rev().collect() },
+        Span { position: 125, rows: TOKENS - 1, encoder_tokens: 0, block_table: (0..PAGES).collect() },
+        Span { position: 140, rows: 1, encoder_tokens: 0, block_table: (0..PAGES).rev().collect() },
     ];
     for (variant, _) in &attention.flash {
-        let heads = Heads { queries: 3, kv: 1, dim: variant.dim, wide_keys: variant.key_planes == 2 };
+        let heads = Heads { queries: 3, kv: 1, dim: variant.dim, f32_keys: variant.key_planes == 2 };
         let (layout, width) = (PageLayout::new(heads), heads.queries * heads.dim);
         let mut pages = Vec::new();
         for _ in 0..PAGES {
@@ -64,15 +64,19 @@ pub(super) fn check(
 pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> Result<(), CheckFailure> {
     const DIM: usize = 128;
     const POSITION: usize = 30_005;
-    let layout = PageLayout::new(Heads { queries: 1, kv: 1, dim: DIM, wide_keys: false });
+    let layout = PageLayout::new(Heads { queries: 1, kv: 1, dim: DIM, f32_keys: false });
     let frequencies: Vec<_> = (0..DIM / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / DIM as f32)).collect();
     let mut expected = context.numbers(3 * DIM);
     let (qkv, page) = (context.array(&expected)?, context.zeros(layout.page_bytes(1))?);
     let rope =
         DeviceRope { frequencies: context.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
 
-    let span =
-        Span { position: POSITION, rows: 1, encoder_tokens: 0, table: vec![0; POSITION / PAGE_TOKENS + 1] };
+    let span = Span {
+        position: POSITION,
+        rows: 1,
+        encoder_tokens: 0,
+        block_table: vec![0; POSITION / PAGE_TOKENS + 1],
+    };
     let batch = DeviceBatch::send(
         context.stream,
         layout,

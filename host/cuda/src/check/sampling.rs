@@ -4,7 +4,7 @@ use bulkhead_kernels::{Isa, LogitEdit, SamplingParams};
 use rand::Rng;
 
 use super::context::{CheckContext, CheckFailure};
-use crate::sampling::{SampleArgs, SamplingKernel, TokenSource};
+use crate::sampling::{SampleArgs, SamplingKernel, TokenInput};
 
 /// The vocabulary of Llama 2.
 const LEN: usize = 32_000;
@@ -37,7 +37,7 @@ pub(super) fn check(context: &mut CheckContext<'_>, sampler: &SamplingKernel) ->
     let requests = draws.clone().map(|draw| SampleArgs {
         logits: row,
         len: LEN,
-        choice: TokenSource::Draw(draw),
+        source: TokenInput::Sample(draw),
         alternatives: None,
     });
     for (outcome, draw) in sampler.sample(context.stream, &scratch, &requests)?.into_iter().zip(draws) {

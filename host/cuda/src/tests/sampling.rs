@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::GPU;
-use crate::sampling::{SampleArgs, SamplingKernel, TokenSource};
+use crate::sampling::{SampleArgs, SamplingKernel, TokenInput};
 
 fn finite() -> impl Strategy<Value = f32> {
     prop_oneof![POSITIVE | NEGATIVE | NORMAL | SUBNORMAL | ZERO, Just(f32::MAX), Just(f32::MIN), Just(0.0)]
@@ -18,7 +18,7 @@ fn requests_that_do_not_fit_together_take_turns() {
     let request = |token| SampleArgs {
         logits: row.address(),
         len: 50,
-        choice: TokenSource::Given(token),
+        source: TokenInput::Known(token),
         alternatives: Some(1),
     };
     let outcomes = GPU
@@ -56,7 +56,7 @@ proptest! {
         });
         let (edits, mask, row) = (edits.collect(), mask.as_deref(), GPU.array(&logits).unwrap());
         let draw = SamplingParams { edits, repetition_penalty, mask, temperature, top_k, top_p, min_p, typical_p, random };
-        let request = SampleArgs { logits: row.address(), len: logits.len(), choice: TokenSource::Draw(draw.clone()), alternatives: None };
+        let request = SampleArgs { logits: row.address(), len: logits.len(), source: TokenInput::Sample(draw.clone()), alternatives: None };
         let token = GPU.sampler.as_ref().unwrap().sample(&mut GPU.urgent_stream(), &GPU.urgent_scratch, &[request]).unwrap()[0].token;
         for isa in Isa::available() {
             prop_assert_eq!(isa.sample(&logits, draw.clone()), token, "{}", isa.name());

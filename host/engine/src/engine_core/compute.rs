@@ -1,4 +1,4 @@
-//! A device's compute thread: plan a step, run it, sample its tokens, and plan the next.
+//! A device's compute thread: schedule a step, run it, sample its tokens, and schedule the next.
 //!
 //! The thread never waits for a request. Filters and text belong to each request's own task, so no
 //! plugin code runs here.
@@ -12,8 +12,9 @@ use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::{DeviceId, Step, Time};
 
 use super::EngineCore;
+use super::handoff::Outbox;
 use super::load::Failure;
-use super::sampler::{Outbox, RowUse, Sampler};
+use super::sampler::{RowUse, Sampler};
 use super::state::State;
 use crate::error::Error;
 
@@ -21,7 +22,7 @@ use crate::error::Error;
 type Samplers = Vec<Box<Sampler>>;
 
 /// A step, with all that running it outside the lock needs.
-struct PlannedStep {
+struct ScheduledStep {
     step: Step,
     model: Arc<Model>,
     samplers: Samplers,
@@ -40,7 +41,7 @@ impl EngineCore {
     pub(super) fn run_steps(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) {
         let stopwatch = &self.watchdog.devices[&device].step;
         let (mut ended, mut outbox) = (self.now(), Outbox::default());
-        while let Some(PlannedStep { step, model, mut samplers, was_idle }) =
+        while let Some(ScheduledStep { step, model, mut samplers, was_idle }) =
             self.next_step(device, sandbox, &mut outbox)
         {
             // Waking a whole batch's tasks takes a while, so on a GPU it is put off until this pass has
@@ -48,11 +49,11 @@ impl EngineCore {
             if device == DeviceId::HOST || step.chunks.iter().all(|chunk| chunk.logits == 0) {
                 outbox.flush();
             }
-            self.reclaimers[&device].reclaim();
 
+            stopwatch.start(self.now());
+            self.reclaimers[&device].reclaim();
             let started = self.now();
             let gap = if was_idle { Duration::ZERO } else { started - ended };
-            stopwatch.start(started);
             let result = forward_and_sample(model, &step, &mut samplers, &mut outbox);
             outbox.flush();
             stopwatch.stop();
@@ -86,20 +87,20 @@ impl EngineCore {
         device: DeviceId,
         sandbox: &Sandbox,
         outbox: &mut Outbox,
-    ) -> Option<PlannedStep> {
+    ) -> Option<ScheduledStep> {
         let mut state = self.state.lock();
         let mut was_idle = false;
         loop {
-            let plan = |state: &mut State, _| {
-                self.watchdog.check_device(device).ok().and_then(|()| state.plan_step(device))
+            let schedule = |state: &mut State, _| {
+                self.watchdog.check_device(device).ok().and_then(|()| state.schedule_step(device))
             };
-            let planned = self.update_locked(&mut state, plan).ok()?;
+            let scheduled = self.update_locked(&mut state, schedule).ok()?;
             // A pass on a GPU leaves the cores free, so slow plugins need not make way for it.
             if device == DeviceId::HOST {
-                sandbox.set_contended(planned.is_some());
+                sandbox.set_contended(scheduled.is_some());
             }
-            if let Some(planned) = planned {
-                return Some(PlannedStep { was_idle, ..planned });
+            if let Some(scheduled) = scheduled {
+                return Some(ScheduledStep { was_idle, ..scheduled });
             }
             was_idle = true;
             outbox.flush();
@@ -119,7 +120,7 @@ fn forward_and_sample(
     let chunks = step.chunks.iter().map(|chunk| bulkhead_model::Chunk {
         tokens: &chunk.tokens,
         position: chunk.position,
-        pages: &chunk.block_table,
+        block_table: &chunk.block_table,
         state_slot: chunk.state_slot,
         logits: chunk.logits,
         encoder_input: &chunk.encoder_input,
@@ -156,7 +157,7 @@ fn sample(
     let rows: Vec<_> =
         batch.rows().iter().map(|row| (row.chunk, samplers[row.chunk].row_use(row.position))).collect();
     for (row, &(chunk, _)) in rows.iter().enumerate().filter(|(_, (_, row_use))| *row_use == RowUse::Save) {
-        batch.keep(row, &mut samplers[chunk].saved_logits)?;
+        batch.save(row, &mut samplers[chunk].saved_logits)?;
         outcomes.push((chunk, RowOutcome::Saved));
     }
     let requests = rows.iter().enumerate();
@@ -173,12 +174,12 @@ fn sample(
 }
 
 impl State {
-    fn plan_step(&mut self, device: DeviceId) -> Option<PlannedStep> {
-        let step = self.scheduler.plan(device)?;
+    fn schedule_step(&mut self, device: DeviceId) -> Option<ScheduledStep> {
+        let step = self.scheduler.schedule(device)?;
         let take =
             |job| self.job(job).sampler.take().expect("a sequence is resumed together with its sampler");
         let samplers = step.chunks.iter().map(|chunk| chunk.job).map(take).collect();
-        Some(PlannedStep { model: self.model(step.model).clone(), step, samplers, was_idle: false })
+        Some(ScheduledStep { model: self.model(step.model).clone(), step, samplers, was_idle: false })
     }
 
     fn retry_step(&mut self, step: &Step, samplers: Samplers, available_bytes: u64, now: Time) {
@@ -212,7 +213,7 @@ impl State {
                 Ok(_) if !chunk.is_last => job.sampler = Some(sampler),
                 Ok(_) => {
                     let events = job.events.as_ref().expect("a sequence that has not failed has a task");
-                    if let Some(sampler) = sampler.report(is_alone, events, outbox) {
+                    if let Some(sampler) = sampler.continue_or_pause(is_alone, events, outbox) {
                         self.resume(chunk.job, sampler);
                     }
                 }

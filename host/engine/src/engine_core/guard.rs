@@ -8,8 +8,9 @@ use bulkhead_tokenizer::Tokenizer;
 use tokio::sync::{mpsc, oneshot};
 
 use super::EngineCore;
+use super::handoff::SamplerEvent;
 use super::load::{Loaded, ResourceRequest};
-use super::sampler::{Sampler, SamplerEvent};
+use super::sampler::Sampler;
 use super::state::{Granted, JobState};
 use super::watchdog::stopped;
 use crate::error::Error;
@@ -26,11 +27,11 @@ pub(crate) struct JobGuard {
     /// Before `job`, so that the guard has let go of these by the time that they can be evicted.
     granted: Granted,
     /// `None` until the guard first acquires something.
-    job: Option<Arc<Job>>,
+    job: Option<Arc<FinishJobOnDrop>>,
 }
 
 /// Finishes the scheduler's job when it is dropped.
-struct Job {
+struct FinishJobOnDrop {
     core: Arc<EngineCore>,
     id: JobId,
 }
@@ -39,7 +40,7 @@ struct Job {
 /// the tokenizer stays charged until it is done.
 pub(crate) struct TokenizerLease {
     tokenizer: Arc<Tokenizer>,
-    _job: Option<Arc<Job>>,
+    _job: Option<Arc<FinishJobOnDrop>>,
 }
 
 impl JobGuard {
@@ -92,7 +93,7 @@ impl JobGuard {
             };
             Ok::<_, Error>((id, state.jobs.insert(id, job)))
         })??;
-        self.job.get_or_insert_with(|| Arc::new(Job { core: self.core.clone(), id }));
+        self.job.get_or_insert_with(|| Arc::new(FinishJobOnDrop { core: self.core.clone(), id }));
         Ok(())
     }
 
@@ -105,7 +106,7 @@ impl JobGuard {
     }
 
     pub fn lease_tokenizer(&self) -> TokenizerLease {
-        TokenizerLease { tokenizer: self.tokenizer().host.clone(), _job: self.job.clone() }
+        TokenizerLease { tokenizer: self.tokenizer().native.clone(), _job: self.job.clone() }
     }
 
     pub fn image(&self, plugin: &Prepared) -> &Image {
@@ -162,7 +163,7 @@ impl TokenizerLease {
     }
 }
 
-impl Drop for Job {
+impl Drop for FinishJobOnDrop {
     fn drop(&mut self) {
         // The job's state is returned from the closure so that it is dropped outside the lock.
         let _state = self.core.update(|state, now| {

@@ -7,6 +7,7 @@
 mod compute;
 mod gpu;
 mod guard;
+mod handoff;
 mod load;
 mod placement;
 mod reclaimer;
@@ -138,7 +139,8 @@ impl EngineCore {
     }
 
     /// The same for a compute thread, which holds the lock already. It wakes the other compute threads
-    /// only if the queue is scheduled again, since nothing else on one device can give another work.
+    /// only if the scheduler is due to run admission, since that is the only way in which one device's
+    /// step can create work for another device.
     ///
     /// A panic here is a bug that leaves the ledger in doubt. It stops the engine, so that requests
     /// and health checks fail and nothing hangs.

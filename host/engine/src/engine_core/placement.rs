@@ -16,18 +16,19 @@ impl EngineCore {
         self.place_beside(weights, tokens, |_| true)
     }
 
-    /// The same, counting only the pinned models for which `counts` is true.
+    /// The same, counting only the pinned models for which `include_pinned` is true.
     pub fn place_beside(
         self: &Arc<Self>,
         weights: Arc<WeightsInfo>,
         tokens: usize,
-        counts: impl Fn(ResidentId) -> bool,
+        include_pinned: impl Fn(ResidentId) -> bool,
     ) -> Result<Placement, Error> {
         self.regrow_gpu_budgets();
         let mut state = self.state.lock();
         let placed = state.placements.get(&weights.id).and_then(Weak::upgrade);
-        let resident = placed
-            .unwrap_or_else(|| Arc::new(self.choose_device(&state.snapshot(), &weights, tokens, counts)));
+        let resident = placed.unwrap_or_else(|| {
+            Arc::new(self.choose_device(&state.snapshot(), &weights, tokens, include_pinned))
+        });
         self.watchdog.check_device(resident.device())?;
         state.placements.retain(|_, resident| resident.strong_count() > 0);
         state.placements.insert(weights.id, Arc::downgrade(&resident));
@@ -49,11 +50,11 @@ impl EngineCore {
         snapshot: &CoreSnapshot,
         weights: &WeightsInfo,
         tokens: usize,
-        counts: impl Fn(ResidentId) -> bool,
+        include_pinned: impl Fn(ResidentId) -> bool,
     ) -> ResidentSpec {
         let can_hold = |candidate: &&Candidate| {
             self.gpu(candidate.resident.device()).is_some_and(|gpu| {
-                let pinned_bytes = snapshot.scheduler.pinned_bytes(gpu.id, &counts);
+                let pinned_bytes = snapshot.scheduler.pinned_bytes(gpu.id, &include_pinned);
                 weights.least_bytes(candidate) <= gpu.limit_bytes.saturating_sub(pinned_bytes)
             })
         };

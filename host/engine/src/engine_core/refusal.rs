@@ -15,17 +15,17 @@ impl EngineCore {
         self.available_bytes_beside(request, |_| true)
     }
 
-    /// The same, counting only the pinned models for which `counts` is true.
+    /// The same, counting only the pinned models for which `include_pinned` is true.
     pub fn available_bytes_beside(
         &self,
         request: &ResourceRequest,
-        counts: impl Fn(ResidentId) -> bool,
+        include_pinned: impl Fn(ResidentId) -> bool,
     ) -> Result<DeviceBytes, Error> {
         let (residents, spec) = request.specs(Time::ZERO);
         self.read(|state| {
             state
                 .scheduler
-                .available_bytes(spec, counts)
+                .available_bytes(spec, include_pinned)
                 .map_err(|refusal| self.explain(state, &residents, refusal))
         })?
     }

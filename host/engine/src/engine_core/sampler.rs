@@ -5,7 +5,7 @@
 //! the sequence cannot go on, because a mask is late or the task has fallen behind, the sampler is
 //! sent to the task, which hands it back when it is ready.
 
-use bulkhead_model::{Choice, Logits, Logprobs, SampleRequest, Sampled, Sampling, Token};
+use bulkhead_model::{Logprobs, SampleRequest, Sampled, Sampling, SavedLogits, Token, TokenSource};
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
 
@@ -30,9 +30,9 @@ pub(crate) struct SamplerSpec {
 
 /// What the filters have decided since the last token was sampled.
 pub(super) struct FilterOutput {
-    /// The tokens that they left no choice about.
+    /// The forced tokens. At each of their positions, the filters allowed only one token.
     pub forced: Vec<Token>,
-    pub then: NextToken,
+    pub next: NextToken,
 }
 
 /// What to do with the logits after the last token.
@@ -41,7 +41,7 @@ pub(super) enum NextToken {
     Pending,
     Sample(Constraint),
     /// The reply is complete, and only log-probabilities are still to be computed.
-    None,
+    Finished,
 }
 
 /// What the model has added since the last output.
@@ -56,27 +56,6 @@ pub(crate) struct SamplerOutput {
     pub is_truncated: bool,
     /// Whether the model gave a logit that is NaN or infinite, which makes this output worthless.
     pub has_overflowed: bool,
-}
-
-/// From the core to the request's task.
-pub(super) struct SamplerEvent {
-    pub output: Option<SamplerOutput>,
-    /// The sequence does not run until the task hands this back.
-    pub paused: Option<Box<Sampler>>,
-}
-
-/// Holds the outputs of sequences that go straight on, until it is a good moment to wake their tasks.
-///
-/// It must be flushed before the next step is completed, so that each sequence's events stay in order.
-#[derive(Default)]
-pub(super) struct Outbox(Vec<(mpsc::Sender<SamplerEvent>, SamplerOutput)>);
-
-impl Outbox {
-    pub fn flush(&mut self) {
-        for (events, output) in self.0.drain(..) {
-            _ = events.try_send(SamplerEvent { output: Some(output), paused: None });
-        }
-    }
 }
 
 /// What one row of logits is used for.
@@ -99,7 +78,7 @@ pub(super) struct Sampler {
     /// How many of `tokens` have their log-probabilities, or need none.
     tokens_with_logprobs: usize,
     next: NextToken,
-    pub saved_logits: Logits,
+    pub saved_logits: SavedLogits,
     /// The index of the token that `saved_logits` predict, while they wait for a late mask.
     saved_for: Option<usize>,
     /// A result of sampling that has not been passed on yet. It holds `None` if no token was allowed.
@@ -122,7 +101,7 @@ impl Sampler {
             tokens_with_logprobs: if spec.prompt_logprobs { 1 } else { prompt.len() },
             tokens: prompt,
             next: spec.after_sampling(),
-            saved_logits: Logits::new(spec.vocabulary_len),
+            saved_logits: SavedLogits::new(spec.vocabulary_len),
             saved_for: None,
             sampled: None,
             logprobs: Vec::new(),
@@ -137,9 +116,9 @@ impl Sampler {
 
     /// Takes in the filters' output if it has come. False if the sampler still waits for it.
     pub fn poll_filters(&mut self) -> bool {
-        if let Ok(FilterOutput { forced, then }) = self.filter_outputs.try_recv() {
+        if let Ok(FilterOutput { forced, next }) = self.filter_outputs.try_recv() {
             self.tokens.extend(forced);
-            self.next = then;
+            self.next = next;
         }
         !matches!(self.next, NextToken::Pending)
     }
@@ -161,7 +140,7 @@ impl Sampler {
         let index = position + 1 - usize::from(self.spec.has_encoder);
         match (self.tokens.get(index), &self.next) {
             (Some(&token), _) if index >= self.first_without_logprobs() => RowUse::Logprob(token),
-            (Some(_), _) | (None, NextToken::None) => RowUse::Nothing,
+            (Some(_), _) | (None, NextToken::Finished) => RowUse::Nothing,
             (None, NextToken::Sample(_)) => RowUse::Sample,
             (None, NextToken::Pending) => RowUse::Save,
         }
@@ -169,12 +148,12 @@ impl Sampler {
 
     /// What to ask the back end to do with a row. `None` if there is nothing.
     pub fn request(&self, row_use: RowUse) -> Option<SampleRequest<'_>> {
-        let choice = match (row_use, &self.next) {
-            (RowUse::Logprob(token), _) => Choice::Given(token),
+        let source = match (row_use, &self.next) {
+            (RowUse::Logprob(token), _) => TokenSource::Known(token),
             (RowUse::Sample, NextToken::Sample(constraint)) => {
                 // As in `transformers`, repetition penalties do not count the tokens that an encoder read.
                 let encoder_tokens = if self.spec.has_encoder { self.prompt_tokens } else { 0 };
-                Choice::Draw {
+                TokenSource::Sample {
                     sampling: &self.spec.sampling,
                     mask: constraint.mask(),
                     bias: constraint.bias(),
@@ -186,7 +165,7 @@ impl Sampler {
         };
         Some(SampleRequest {
             vocabulary_len: self.spec.vocabulary_len,
-            choice,
+            source,
             top_logprobs: self.spec.top_logprobs,
         })
     }
@@ -212,8 +191,8 @@ impl Sampler {
     pub fn use_saved_logits(&mut self) -> Result<(), Error> {
         let Some(index) = self.saved_for.take() else { return Ok(()) };
         let row_use = self.row_use(self.position_predicting(index));
-        if let Some(SampleRequest { choice, top_logprobs, .. }) = self.request(row_use) {
-            let sampled = self.saved_logits.sample(choice, top_logprobs)?;
+        if let Some(SampleRequest { source, top_logprobs, .. }) = self.request(row_use) {
+            let sampled = self.saved_logits.sample(source, top_logprobs)?;
             self.record(row_use, sampled);
         }
         Ok(())
@@ -222,7 +201,7 @@ impl Sampler {
     /// What the task is waiting for, if it is ready.
     pub fn take_output(&mut self) -> Option<SamplerOutput> {
         let has_ended =
-            matches!(self.next, NextToken::None) && self.first_without_logprobs() == self.tokens.len();
+            matches!(self.next, NextToken::Finished) && self.first_without_logprobs() == self.tokens.len();
         let token = self.sampled.take().or(has_ended.then_some(None))?;
         let logprobs = std::mem::take(&mut self.logprobs);
         Some(SamplerOutput {
@@ -234,38 +213,19 @@ impl Sampler {
         })
     }
 
-    /// Tells the task what a step has added to the end of the sequence. The sampler comes back if
-    /// the sequence should go straight on, and otherwise goes to the task.
-    ///
-    /// A sequence with filters pauses when it `is_alone` on its device. Its filters may force a run of
-    /// tokens, and then one pass can serve for the sampled token and the whole run. Beside other
-    /// sequences, pausing would mean missing a step, which costs more than it can save.
-    pub fn report(
-        mut self: Box<Self>,
-        is_alone: bool,
-        events: &mpsc::Sender<SamplerEvent>,
-        outbox: &mut Outbox,
-    ) -> Option<Box<Self>> {
-        let output = self.take_output();
-        let goes_on = match &output {
-            Some(SamplerOutput { token: Some(token), .. }) => {
-                let is_full = self.is_truncated || self.tokens.len() == self.spec.max_tokens;
-                // The last free place in the channel is kept for the event that pauses the sequence.
-                let task_is_behind = events.capacity() == 1;
-                let waits_for_filters = is_alone && self.spec.has_filters;
-                !(self.spec.end_tokens.contains(token) || is_full || task_is_behind || waits_for_filters)
-            }
-            Some(_) => false,
-            // Either the mask is late, or the filters have forced tokens that the model must now read.
-            None => self.saved_for.is_none(),
-        };
-        if !goes_on {
-            // Sending fails only if the task has gone, and then its guard is about to be dropped.
-            _ = events.try_send(SamplerEvent { output, paused: Some(self) });
-            return None;
-        }
-        outbox.0.extend(output.map(|output| (events.clone(), output)));
-        Some(self)
+    /// Whether the sequence ends with `token`, which was the last to be sampled.
+    pub fn ends_with(&self, token: Token) -> bool {
+        self.spec.end_tokens.contains(&token)
+            || self.is_truncated
+            || self.tokens.len() == self.spec.max_tokens
+    }
+
+    pub fn has_filters(&self) -> bool {
+        self.spec.has_filters
+    }
+
+    pub fn has_saved_logits(&self) -> bool {
+        self.saved_for.is_some()
     }
 
     fn first_without_logprobs(&self) -> usize {

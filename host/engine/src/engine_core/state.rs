@@ -10,8 +10,9 @@ use bulkhead_scheduler::{
 use dashmap::{DashMap, DashSet};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::handoff::SamplerEvent;
 use super::load::{LoadSpec, Loaded};
-use super::sampler::{Sampler, SamplerEvent};
+use super::sampler::Sampler;
 use crate::device::Device;
 use crate::error::Error;
 use crate::status::StepTotals;
@@ -71,7 +72,8 @@ struct TrimHeapOnDrop;
 /// The core's side of a [`JobGuard`](super::guard::JobGuard).
 pub(super) struct JobState {
     pub residents: Vec<LoadSpec>,
-    /// Here while the job's sequence waits for a step.
+    /// `Some` while the sequence is ready for a step, and `None` while a step or the request's task has
+    /// the sampler.
     pub sampler: Option<Box<Sampler>>,
     /// The channel to the request's task, until the sequence fails. Samplers travel through this
     /// channel, so a sampler must not own the sender: one that was sent to a task which had just gone

@@ -1,11 +1,15 @@
-//! The task's end of a running sequence.
+//! The connection from a request's task to the compute thread.
+//!
+//! Masks go out on `filter_outputs`, and tokens come back on `events`. A sequence that pauses also sends
+//! its `Sampler` back, and does not run until `resume` returns the sampler to the core.
 
 use bulkhead_model::Token;
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
 
 use super::guard::JobGuard;
-use super::sampler::{FilterOutput, NextToken, Sampler, SamplerEvent, SamplerOutput, SamplerSpec};
+use super::handoff::SamplerEvent;
+use super::sampler::{FilterOutput, NextToken, Sampler, SamplerOutput, SamplerSpec};
 use crate::error::Error;
 
 /// How many tokens a sequence may get ahead of its task before it pauses.
@@ -49,7 +53,7 @@ impl TokenStream {
         guard: &JobGuard,
         forced: &[Token],
     ) -> Result<SamplerOutput, Error> {
-        self.send_filter_output(forced, NextToken::None);
+        self.send_filter_output(forced, NextToken::Finished);
         self.next_output(guard).await
     }
 
@@ -58,9 +62,9 @@ impl TokenStream {
         self.paused.take().map_or(Ok(()), |sampler| guard.resume(sampler))
     }
 
-    fn send_filter_output(&self, forced: &[Token], then: NextToken) {
+    fn send_filter_output(&self, forced: &[Token], next: NextToken) {
         // This fails only if the sequence has failed, which `next_output` then reports.
-        _ = self.filter_outputs.try_send(FilterOutput { forced: forced.to_vec(), then });
+        _ = self.filter_outputs.try_send(FilterOutput { forced: forced.to_vec(), next });
     }
 
     async fn next_output(&mut self, guard: &JobGuard) -> Result<SamplerOutput, Error> {

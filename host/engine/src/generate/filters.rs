@@ -64,7 +64,7 @@ impl Filters {
 
     /// What all the filters allow after `tokens`, which is the whole sequence. It is an error if they
     /// allow no token.
-    pub async fn step(&mut self, guard: &JobGuard, tokens: &[u32]) -> Result<Constraint, Error> {
+    pub async fn next_constraint(&mut self, guard: &JobGuard, tokens: &[u32]) -> Result<Constraint, Error> {
         let appended = &tokens[std::mem::replace(&mut self.seen_tokens, tokens.len())..];
         let mut constraint = Constraint::default();
         for StackedFilter { plan, state } in &mut self.stack {

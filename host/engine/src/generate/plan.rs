@@ -78,7 +78,7 @@ impl Engine {
         // The prompt must leave the context a token for the reply, unless the reply has a context of its own.
         let longest = model.context_tokens - usize::from(request.max_new_tokens != Some(0) && !has_encoder);
         let max_input_tokens = self.0.config.max_input_tokens.unwrap_or(usize::MAX);
-        let prompt = self.encode(guard, request, text, longest.min(max_input_tokens)).await;
+        let prompt = self.tokenize_prompt(guard, request, text, longest.min(max_input_tokens)).await;
         let prompt = prompt.map_err(|error| match error.kind() {
             ErrorKind::DoesNotFit => error.exceeding_context(model.context_tokens.min(max_input_tokens)),
             _ => error,

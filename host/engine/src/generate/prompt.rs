@@ -82,7 +82,7 @@ impl Engine {
             let _reservation = reservation;
             lease.tokenizer().encode_with_offsets(&owned_text, true, limit)
         };
-        let tokens = self.0.intake.encode(text.len(), encode).await??;
+        let tokens = self.0.intake.tokenize(text.len(), encode).await??;
         let tokens = tokens
             .ok_or_else(|| Error::invalid("input", format!("has over {limit} tokens; send it in parts")))?;
         Ok(tokens.into_iter().map(|(id, span)| TokenSpan { id, span }).collect())
@@ -102,8 +102,9 @@ impl Engine {
             .map(|(Segment::Markup(text) | Segment::Text(text))| text.as_str())
             .collect();
         let plugins = prompt.template_usage.take().into_iter().collect();
-        let tokens =
-            self.encode(guard, routed.request, prompt, model.context_tokens.max(MAX_SHOWN_TOKENS)).await?;
+        let tokens = self
+            .tokenize_prompt(guard, routed.request, prompt, model.context_tokens.max(MAX_SHOWN_TOKENS))
+            .await?;
         Ok(RenderedPrompt { model: routed.served.name.clone(), text, tokens, plugins })
     }
 
@@ -174,7 +175,7 @@ impl Engine {
     }
 
     /// The prompt's tokens after the request's `truncate`, or an error if there are more than `limit`.
-    pub(super) async fn encode(
+    pub(super) async fn tokenize_prompt(
         &self,
         guard: &JobGuard,
         request: &Request,
@@ -190,7 +191,7 @@ impl Engine {
         } else {
             let overflow = truncate.map_or(Overflow::Refuse(limit), Overflow::KeepLast);
             let (lease, bytes) = (guard.lease_tokenizer(), text_bytes(&prompt.segments));
-            self.0.intake.encode(bytes, move || prompt.encode(lease.tokenizer(), overflow)).await??
+            self.0.intake.tokenize(bytes, move || prompt.encode(lease.tokenizer(), overflow)).await??
         };
         match encoded {
             Encoded::Tokens(tokens) => Ok(tokens),

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind};
 use crate::inspect::ModelInfo;
 use crate::request::Request;
 
-/// Why one of a router's choices did not serve a request.
+/// Why one of a router's candidates did not serve a request.
 enum NotServed {
     /// The fault lies with that model, or the request is too large for it. Another model may do.
     ByThisModel(Error),
@@ -29,12 +29,12 @@ impl Engine {
         let _queue_slot = self.0.intake.enter()?;
         let mut guard = JobGuard::new(&self.0.core);
         let requested = self.0.registry.get(request.model.as_deref())?;
-        let (choices, router_usage) = self.route(&mut guard, &requested, &request).await?;
+        let (candidates, router_usage) = self.route(&mut guard, &requested, &request).await?;
 
         let mut first_error = None;
-        for served in &choices {
+        for served in &candidates {
             let routed = RoutedRequest { request: &request, requested: &requested, served };
-            match self.admit(&mut guard, &routed).await {
+            match self.prepare_and_acquire(&mut guard, &routed).await {
                 Ok(mut plan) => {
                     plan.plugin_usage.splice(..0, router_usage);
                     self.warm_builtins(&plan.model, guard.tokenizer());
@@ -54,10 +54,10 @@ impl Engine {
         let _queue_slot = self.0.intake.enter()?;
         let mut guard = JobGuard::new(&self.0.core);
         let requested = self.0.registry.get(request.model.as_deref())?;
-        let (choices, _) = self.route(&mut guard, &requested, request).await?;
+        let (candidates, _) = self.route(&mut guard, &requested, request).await?;
 
         let mut first_error = None;
-        for served in &choices {
+        for served in &candidates {
             let routed = RoutedRequest { request, requested: &requested, served };
             match self.0.registry.inspect(served, Files::Tokenizer).await {
                 Ok(model) => return self.show_prompt(&mut guard, &routed, &model).await,
@@ -68,8 +68,12 @@ impl Engine {
     }
 
     /// Plans a request for one model, and waits until `guard` holds all that the plan needs.
-    async fn admit(&self, guard: &mut JobGuard, routed: &RoutedRequest<'_>) -> Result<Plan, NotServed> {
-        // Finding the model's files may take a long download, so nothing is held for an earlier choice.
+    async fn prepare_and_acquire(
+        &self,
+        guard: &mut JobGuard,
+        routed: &RoutedRequest<'_>,
+    ) -> Result<Plan, NotServed> {
+        // Finding the model's files may take a long download, so nothing is held for an earlier candidate.
         guard.release().await.map_err(NotServed::AtAll)?;
         let model =
             self.0.registry.inspect(routed.served, Files::All).await.map_err(NotServed::ByThisModel)?;

@@ -30,7 +30,7 @@ pub(super) struct GenerationTask {
     model: String,
     transcript: Transcript,
     seed: u64,
-    /// Of the router and the template, and at the end of the filters too.
+    /// What the router and the template cost. `finish` adds the filters.
     usage: Vec<PluginUsage>,
     updates: mpsc::Sender<Update>,
     filters: Filters,
@@ -55,7 +55,7 @@ impl GenerationTask {
         let vocabulary = guard.tokenizer().vocabulary();
         // Filters are promised that the text is exactly the bytes of the tokens that they allowed.
         let strips_space =
-            plan.starts_text && filters.is_empty() && guard.tokenizer().host.strips_first_space();
+            plan.starts_text && filters.is_empty() && guard.tokenizer().native.strips_first_space();
         let seed = sampling.seed;
         let spec = SamplerSpec {
             sampling,
@@ -92,9 +92,11 @@ impl GenerationTask {
         }
         let mut was_sampled = false;
         loop {
+            // The filters are asked before the last token is sent, because a forced end token flushes the
+            // text that was held back into that token. A filter's error is raised once the token has gone.
             let constraint = self.constraint(was_sampled).await;
             let forced = constraint.as_ref().ok().and_then(Constraint::only_token);
-            if forced.is_some_and(|token| self.transcript.end_before(token)) {
+            if forced.is_some_and(|token| self.transcript.try_end_on_forced_eos(token)) {
                 return self.finish(FinishReason::EndToken, forced).await;
             }
             self.send().await?;
@@ -133,16 +135,17 @@ impl GenerationTask {
 
     /// Asks the filters what may come next. `was_sampled` is false if they forced the last token.
     async fn constraint(&mut self, was_sampled: bool) -> Result<Constraint, Error> {
-        let mut step = std::pin::pin!(self.filters.step(&self.guard, self.transcript.tokens()));
+        let mut constraint =
+            std::pin::pin!(self.filters.next_constraint(&self.guard, self.transcript.tokens()));
         // A run of forced tokens is likely to go on, so the model waits for its end however slow the filters are.
         if !was_sampled {
-            return step.await;
+            return constraint.await;
         }
-        match tokio::time::timeout(FILTER_HEAD_START, &mut step).await {
+        match tokio::time::timeout(FILTER_HEAD_START, &mut constraint).await {
             Ok(constraint) => constraint,
             Err(_late) => {
                 self.stream.resume(&self.guard)?;
-                step.await
+                constraint.await
             }
         }
     }

@@ -146,7 +146,7 @@ impl Transcript {
     /// Ends the reply without `forced` and returns true, if that is an end token and the reply is not empty.
     ///
     /// The model did not choose that token, so it is not counted and gets no log-probability, which saves a pass.
-    pub fn end_before(&mut self, forced: u32) -> bool {
+    pub fn try_end_on_forced_eos(&mut self, forced: u32) -> bool {
         let has_output = self.tokens.len() > self.prompt_tokens;
         let last = self.awaiting_logprobs.back_mut().or(self.unsent.tokens.last_mut());
         let last = last.filter(|_| has_output && self.end_tokens.contains(&forced));

@@ -33,7 +33,7 @@ macro_rules! halves {
 impl Simd for Avx2 {
     type V = V;
     type W = W;
-    const WIDE: bool = false;
+    const HAS_BF16_DOT_AND_32_REGISTERS: bool = false;
 
     #[inline(always)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {

@@ -22,7 +22,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type V = __m512;
     type W = __m512i;
-    const WIDE: bool = true;
+    const HAS_BF16_DOT_AND_32_REGISTERS: bool = true;
     const I8_EXCESS: i32 = 128;
 
     #[inline(always)]

@@ -29,7 +29,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     type W: Copy;
 
     /// Whether there are 32 vector registers and an instruction for [`Simd::dot_bf16`].
-    const WIDE: bool;
+    const HAS_BF16_DOT_AND_32_REGISTERS: bool;
     /// What [`Simd::dot_i8`] adds to each byte of `w` first, for an instruction that takes them unsigned.
     const I8_EXCESS: i32 = 0;
 

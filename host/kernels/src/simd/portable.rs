@@ -23,7 +23,7 @@ macro_rules! lanewise {
 impl Simd for Portable {
     type V = V;
     type W = W;
-    const WIDE: bool = false;
+    const HAS_BF16_DOT_AND_32_REGISTERS: bool = false;
 
     #[inline(never)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {

@@ -67,17 +67,18 @@ impl<'a> Batch<'a> {
                 continue;
             }
 
-            let kv_pages =
-                (own_slot_pages.len()..end.div_ceil(PAGE_TOKENS)).zip(chunk.pages).map(|(entry, &id)| {
+            let kv_pages = (own_slot_pages.len()..end.div_ceil(PAGE_TOKENS)).zip(chunk.block_table).map(
+                |(entry, &id)| {
                     let index = *page_indices.entry(id).or_insert_with(|| {
                         batch.pages.push(PageUse { id, is_written: false });
                         batch.pages.len() - 1
                     });
                     batch.pages[index].is_written |= entry >= start / PAGE_TOKENS;
                     first_kv_page + index
-                });
+                },
+            );
             let table = own_slot_pages.chain(kv_pages).collect();
-            batch.spans.push(Span { position: start, rows: end - start, encoder_tokens, table });
+            batch.spans.push(Span { position: start, rows: end - start, encoder_tokens, block_table: table });
             batch.tokens.extend(&chunk.tokens[start - chunk.position..]);
             for from_end in (1..=chunk.logits).rev() {
                 batch.outputs.push(LogitsRow { chunk: chunk_index, position: end - from_end });

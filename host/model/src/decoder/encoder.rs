@@ -37,7 +37,7 @@ pub(super) fn encode(
     while *rows_done < end {
         let position = *rows_done % encoder_tokens;
         let rows = (encoder_tokens - position).min(end - *rows_done).min(step_tokens);
-        let span = Span { position, rows, encoder_tokens, table: slot.pages.clone().collect() };
+        let span = Span { position, rows, encoder_tokens, block_table: slot.pages.clone().collect() };
         pass.set_batch(&[span], &slot.encoder_input[position..][..rows])?;
         sweep(pass, model, encoder, *rows_done / encoder_tokens)?;
         *rows_done += rows;

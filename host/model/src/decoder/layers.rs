@@ -1,4 +1,4 @@
-//! The decoder's layers, as steps of a back end.
+//! The decoder's layers, as calls to a back end.
 
 use bulkhead_kernels::AttentionWindow;
 

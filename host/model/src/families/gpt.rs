@@ -15,7 +15,7 @@ pub(super) fn phi(config: &ModelConfig<'_>) -> Result<Description, String> {
     config.refuse_flag("qk_layernorm", true)?;
     let mut shape = config.shape(None, 2048)?;
     // Phi-2 is known for scores too large for 16 bits.
-    shape.heads.wide_keys = true;
+    shape.heads.f32_keys = true;
     Ok(Description {
         names: ModuleNames {
             attention_output: "self_attn.dense",
@@ -37,7 +37,7 @@ pub(super) fn phi(config: &ModelConfig<'_>) -> Result<Description, String> {
 pub(super) fn neox(config: &ModelConfig<'_>) -> Result<Description, String> {
     let (mut shape, has_bias) = (config.shape(None, 2048)?, config.flag("attention_bias", true)?);
     // Keys in f16 move Pythia's log-probabilities by up to 0.5.
-    shape.heads = Heads { kv: shape.heads.queries, wide_keys: true, ..shape.heads };
+    shape.heads = Heads { kv: shape.heads.queries, f32_keys: true, ..shape.heads };
     Ok(Description {
         names: ModuleNames {
             base: "gpt_neox.",
@@ -72,7 +72,7 @@ pub(super) fn gpt2(config: &ModelConfig<'_>) -> Result<Description, String> {
         mlp_width: config.even_size("n_inner", Some(4 * hidden_width), MAX_WIDTH)?,
         logits_len: config.size("vocab_size", Some(50_257), MAX_WIDTH)?,
         layers: config.size("n_layer", Some(12), MAX_COUNT)?,
-        heads: Heads { queries: count, kv: count, dim: hidden_width / count, wide_keys: false },
+        heads: Heads { queries: count, kv: count, dim: hidden_width / count, f32_keys: false },
         context_tokens: config.size("n_positions", Some(1024), MAX_WIDTH)?,
     };
     let scales =

@@ -38,7 +38,7 @@ pub(super) fn t5(config: &ModelConfig<'_>) -> Result<Architecture, String> {
             queries: count,
             kv: count,
             dim: config.even_size("d_kv", Some(64), MAX_COUNT)?,
-            wide_keys: false,
+            f32_keys: false,
         },
         context_tokens: config.size("n_positions", Some(CONTEXT_TOKENS), MAX_WIDTH)?.max(CONTEXT_TOKENS),
     };

@@ -101,7 +101,7 @@ fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
         let chunk = Chunk {
             tokens: &sequence[position..][..options.step_tokens],
             position,
-            pages: &pages,
+            block_table: &pages,
             logits,
             state_slot: slot_bytes.map(|_| 0),
             encoder_input,

@@ -3,7 +3,9 @@
 
 use bulkhead_cpu::{BackendKind, CpuRuntime};
 use bulkhead_cuda::Kernel;
-use bulkhead_model::{Checkpoint, Choice, Chunk, Logits, Runtime, SampleRequest, Sampling, logprobs};
+use bulkhead_model::{
+    Checkpoint, Chunk, Runtime, SampleRequest, Sampling, SavedLogits, TokenSource, logprobs,
+};
 
 use crate::OPTIONS;
 use crate::families::fixture;
@@ -27,7 +29,7 @@ fn every_graph_gives_what_a_sequence_gets_alone() {
     let chunks = tokens.chunks(1).zip(&pages).map(|(tokens, pages)| Chunk {
         tokens,
         position: 0,
-        pages,
+        block_table: pages,
         logits: 1,
         state_slot: None,
         encoder_input: &[],
@@ -53,33 +55,35 @@ fn rows_are_sampled_as_on_the_host_in_the_step_and_after_the_model_has_gone() {
     let samplings: Vec<_> = samplings.collect();
     let (mask, bias, tokens) =
         (Some(&[0xf0f0_ffff, 0, !0][..]), &[(3, 2.0), (500, 9.0)][..], &[1, 2, 3, 3][..]);
-    let draws = samplings.iter().map(|sampling| Choice::Draw { sampling, mask, bias, tokens, prompt_len: 2 });
-    let nothing = Choice::Draw { sampling: &samplings[0], mask: Some(&[]), bias, tokens, prompt_len: 2 };
-    let requests = draws.chain([Choice::Given(5), nothing]).enumerate().map(|(index, choice)| {
+    let draws =
+        samplings.iter().map(|sampling| TokenSource::Sample { sampling, mask, bias, tokens, prompt_len: 2 });
+    let nothing =
+        TokenSource::Sample { sampling: &samplings[0], mask: Some(&[]), bias, tokens, prompt_len: 2 };
+    let requests = draws.chain([TokenSource::Known(5), nothing]).enumerate().map(|(index, source)| {
         (
             index % 2,
-            SampleRequest { vocabulary_len: LEN, choice, top_logprobs: [None, Some(3), Some(0)][index % 3] },
+            SampleRequest { vocabulary_len: LEN, source, top_logprobs: [None, Some(3), Some(0)][index % 3] },
         )
     });
     let requests: Vec<_> = requests.collect();
 
-    let mut kept = [(); 2].map(|()| Logits::new(LEN));
-    assert!(kept[0].sample(Choice::Given(0), None).is_err());
+    let mut kept = [(); 2].map(|()| SavedLogits::new(LEN));
+    assert!(kept[0].sample(TokenSource::Known(0), None).is_err());
     for runtime in [&CpuRuntime::new(BackendKind::Cpu, 2).unwrap() as &dyn Runtime, &*GPU, &*GPU, &twin()] {
         let (model, mut in_step) = (Tiny::default().load(runtime, None), Vec::new());
         let chunks = [Chunk {
             tokens: &[1, 2, 3],
             position: 0,
-            pages: &[0],
+            block_table: &[0],
             logits: 2,
             state_slot: None,
             encoder_input: &[],
         }];
         let rows = logits_of(&model, &chunks).unwrap();
         let result = model.step(&chunks, &mut |batch| {
-            assert!(batch.keep(0, &mut Logits::new(1 << 20)).unwrap_err().is_callers());
+            assert!(batch.save(0, &mut SavedLogits::new(1 << 20)).unwrap_err().is_callers());
             in_step = batch.sample(&requests)?;
-            kept.iter_mut().enumerate().try_for_each(|(row, kept)| batch.keep(row, kept))
+            kept.iter_mut().enumerate().try_for_each(|(row, kept)| batch.save(row, kept))
         });
         result.unwrap();
         drop(model);
@@ -87,11 +91,11 @@ fn rows_are_sampled_as_on_the_host_in_the_step_and_after_the_model_has_gone() {
         assert_eq!(in_step.len(), requests.len());
         for (&(row, request), sampled) in requests.iter().zip(in_step) {
             let logits = &rows[row * VOCABULARY..][..LEN];
-            let token = match request.choice {
-                Choice::Given(token) => Some(token),
-                Choice::Draw { sampling, mask, .. } => sampling.sample(logits, mask, bias, tokens, 2),
+            let token = match request.source {
+                TokenSource::Known(token) => Some(token),
+                TokenSource::Sample { sampling, mask, .. } => sampling.sample(logits, mask, bias, tokens, 2),
             };
-            assert_eq!(kept[row].sample(request.choice, request.top_logprobs).unwrap(), sampled);
+            assert_eq!(kept[row].sample(request.source, request.top_logprobs).unwrap(), sampled);
             let expected = token.zip(request.top_logprobs).map(|(token, top)| logprobs(logits, token, top));
             assert_eq!((sampled.token, sampled.logprobs.is_some()), (token, expected.is_some()));
             let Some((ours, expected)) = sampled.logprobs.zip(expected) else { continue };

@@ -54,7 +54,14 @@ fn an_unbatched_model_scores_a_prompt_as_it_would_generate_it() {
         assert!(run(1) == run(25));
         let step = |position| {
             let (pages, state_slot) = (&[0, 1], Some(5));
-            let next = Chunk { tokens: &[1], position, pages, state_slot, logits: 0, encoder_input: &[] };
+            let next = Chunk {
+                tokens: &[1],
+                position,
+                block_table: pages,
+                state_slot,
+                logits: 0,
+                encoder_input: &[],
+            };
             model.step(&[next], &mut |_| Ok(()))
         };
         assert!(step(39).unwrap_err().is_callers());
@@ -150,7 +157,7 @@ pub fn run(
             Chunk {
                 tokens: &tokens[position..end],
                 position,
-                pages,
+                block_table: pages,
                 logits,
                 state_slot: (encoder_tokens > 0).then_some(slot),
                 encoder_input: &tokens[..encoder_tokens],

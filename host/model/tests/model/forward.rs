@@ -57,7 +57,7 @@ fn sequences_share_pages_even_in_the_pass_that_fills_them() {
         Chunk {
             tokens: &second[2 * PAGE_TOKENS..],
             position: 2 * PAGE_TOKENS,
-            pages: &[50, 51, 53],
+            block_table: &[50, 51, 53],
             logits: 1,
             state_slot: None,
             encoder_input: &[],
@@ -65,7 +65,7 @@ fn sequences_share_pages_even_in_the_pass_that_fills_them() {
         Chunk {
             tokens: &first,
             position: 0,
-            pages: &[50, 51, 52],
+            block_table: &[50, 51, 52],
             logits: 1,
             state_slot: None,
             encoder_input: &[],
@@ -84,15 +84,21 @@ fn a_page_can_be_freed_during_a_pass() {
         let continues = [Chunk {
             tokens: &[1],
             position: PAGE_TOKENS,
-            pages: &[0, 1],
+            block_table: &[0, 1],
             logits: 0,
             state_slot: None,
             encoder_input: &[],
         }];
         model.forward(&continues, &mut |_, _, _| {}).unwrap();
 
-        let other =
-            Chunk { tokens: &[1], position: 0, pages: &[7], logits: 1, state_slot: None, encoder_input: &[] };
+        let other = Chunk {
+            tokens: &[1],
+            position: 0,
+            block_table: &[7],
+            logits: 1,
+            state_slot: None,
+            encoder_input: &[],
+        };
         let free = || [0, 999].map(|page| drop(model.remove_page(page)));
         model
             .forward(&[other], &mut |_, _, _| _ = std::thread::scope(|scope| scope.spawn(free).join()))
@@ -110,7 +116,7 @@ fn bad_chunks_are_refused_and_spoil_nothing() {
     let good = Chunk {
         tokens: &tokens[PAGE_TOKENS..],
         position: PAGE_TOKENS,
-        pages: &[0, 1],
+        block_table: &[0, 1],
         logits: 1,
         state_slot: None,
         encoder_input: &[],
@@ -119,9 +125,9 @@ fn bad_chunks_are_refused_and_spoil_nothing() {
         (Chunk { tokens: &[VOCABULARY as Token], ..good }, "token 101 is outside"),
         (Chunk { tokens: &[0; 192], ..good }, "a pass has 193 tokens"),
         (Chunk { logits: 2, ..good }, "2 tokens of 1"),
-        (Chunk { pages: &[0], ..good }, "1 pages do not hold"),
+        (Chunk { block_table: &[0], ..good }, "1 pages do not hold"),
         (Chunk { position: usize::MAX, ..good }, "2 pages do not hold"),
-        (Chunk { pages: &[u32::MAX, 2], ..good }, "never written"),
+        (Chunk { block_table: &[u32::MAX, 2], ..good }, "never written"),
         (Chunk { state_slot: Some(0), ..good }, "have no state slot"),
     ] {
         let error = model.forward(&[good, bad], &mut |_, _, _| panic!("no logits are due")).unwrap_err();
@@ -159,7 +165,7 @@ pub fn ragged(model: &Model, sequences: &[Vec<Token>], seed: u64) -> Vec<Vec<Vec
             Chunk {
                 tokens,
                 position: all[i].len(),
-                pages: &pages[i],
+                block_table: &pages[i],
                 logits: tokens.len(),
                 state_slot: None,
                 encoder_input: &[],

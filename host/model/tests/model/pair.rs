@@ -33,7 +33,7 @@ impl Pair {
                 Chunk {
                     tokens: &self.tokens[i][position..end],
                     position,
-                    pages: &PAGES[i][..end.saturating_sub(self.encoder_tokens).div_ceil(PAGE_TOKENS)],
+                    block_table: &PAGES[i][..end.saturating_sub(self.encoder_tokens).div_ceil(PAGE_TOKENS)],
                     state_slot: (self.encoder_tokens > 0).then_some(SLOTS[i]),
                     logits: end.saturating_sub(self.encoder_tokens.max(position)).min(4),
                     encoder_input: &self.tokens[i][..self.encoder_tokens],

@@ -34,7 +34,7 @@ impl Sequence {
         Chunk {
             tokens: &self.tokens[position..end],
             position,
-            pages: &[0, 1][..end.saturating_sub(self.encoder_tokens).div_ceil(PAGE_TOKENS)],
+            block_table: &[0, 1][..end.saturating_sub(self.encoder_tokens).div_ceil(PAGE_TOKENS)],
             state_slot: Some(0),
             logits: end.saturating_sub(position.max(self.encoder_tokens)),
             encoder_input: &self.tokens[..self.encoder_tokens],
@@ -100,7 +100,7 @@ fn a_chunk_can_be_run_again_after_the_encoder_has_done_its_part() {
 fn the_encoder_uses_a_slot_and_no_page() {
     on_every_back_end(|runtime| {
         let (model, sequence) = (load("t5", runtime), Sequence::new(64, 1));
-        logits_of(&model, &[Chunk { pages: &[0], ..sequence.chunk(0, 64) }]).unwrap();
+        logits_of(&model, &[Chunk { block_table: &[0], ..sequence.chunk(0, 64) }]).unwrap();
         assert!(model.remove_page(0).is_none());
         logits_of(&model, &[sequence.chunk(64, 65)]).unwrap();
         assert!(model.remove_page(0).is_some() && model.remove_state_slot(0).is_some());
@@ -119,7 +119,7 @@ fn chunks_that_misuse_a_slot_are_refused_and_spoil_nothing() {
         (&[good, good], "an earlier chunk has state slot 0"),
         (&[good, Chunk { state_slot: Some(1), ..good }], "state slot 1 is read, but was never written"),
         (&[Chunk { encoder_input: &[1; 30], ..good }], "started with another input"),
-        (&[Chunk { pages: &[], ..good }], "0 pages do not hold"),
+        (&[Chunk { block_table: &[], ..good }], "0 pages do not hold"),
         (&[sequence.chunk(26, 50)], "skips part of its input"),
         (&[sequence.chunk(40, 50)], "skips part of its input"),
     ] {

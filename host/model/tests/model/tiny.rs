@@ -42,7 +42,7 @@ pub fn logits_in_slot(
         let chunk = Chunk {
             tokens,
             position: i * chunk_tokens,
-            pages: &pages,
+            block_table: &pages,
             logits: tokens.len(),
             state_slot,
             encoder_input: &[],

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::protocol::{COMPILER_FLAG, ChildMessage, CompileRequest, receive, send};
 use super::snapshot;
 use crate::error::{Error, Fault, truncate_message};
-use crate::vocabulary::{Encoder, Token};
+use crate::vocabulary::{Token, Tokenize};
 
 /// Whether `main` has called [`run_compiler_if_asked`]. If not, a child would start the whole program again.
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -99,7 +99,7 @@ fn limit_this_process(request: &CompileRequest) -> io::Result<()> {
 /// Asks the server, which has the tokenizer.
 struct ServerEncoder(Mutex<mpsc::Receiver<Vec<Token>>>);
 
-impl Encoder for ServerEncoder {
+impl Tokenize for ServerEncoder {
     fn encode(&self, bytes: &[u8]) -> Vec<Token> {
         let asked = send(&mut io::stdout(), &ChildMessage::Encode(bytes.to_vec()));
         asked.ok().and_then(|()| self.0.lock().recv().ok()).unwrap_or_else(|| process::exit(1))

@@ -28,7 +28,7 @@ pub(crate) use self::job::Job;
 pub(crate) use self::queue::Priority;
 use self::queue::{Attempt, JobQueue, JobResult};
 use crate::error::{Error, Fault};
-use crate::runtime::Runtime;
+use crate::runtime::WasmRuntime;
 
 const MAX_COMPILE_THREADS: usize = 8;
 
@@ -37,14 +37,18 @@ pub(crate) struct Compiler(Arc<Shared>);
 
 struct Shared {
     cache: Cache,
-    runtime: Arc<Runtime>,
+    runtime: Arc<WasmRuntime>,
     compatibility_hash: u64,
     queue: Mutex<JobQueue<Arc<Job>>>,
     job_arrived: Condvar,
 }
 
 impl Compiler {
-    pub(crate) fn new(cache_dir: &Path, cache_bytes: u64, runtime: Arc<Runtime>) -> Result<Compiler, Error> {
+    pub(crate) fn new(
+        cache_dir: &Path,
+        cache_bytes: u64,
+        runtime: Arc<WasmRuntime>,
+    ) -> Result<Compiler, Error> {
         child::check_installed()?;
         let shared = Arc::new(Shared {
             cache: Cache::open(cache_dir, cache_bytes)?,

@@ -10,14 +10,14 @@ use super::inspect::{as_component, kind_of};
 use super::protocol::{CompileRequest, Metadata};
 use crate::digest::digest_of;
 use crate::error::Fault;
-use crate::runtime::{Instance, InstanceLimits, Meter, Runtime};
-use crate::vocabulary::Encoder;
+use crate::runtime::{Instance, InstanceLimits, Meter, WasmRuntime};
+use crate::vocabulary::Tokenize;
 
 pub(super) async fn build(
     request: &CompileRequest,
     wasm: Vec<u8>,
     output: &Path,
-    encoder: Arc<dyn Encoder>,
+    encoder: Arc<dyn Tokenize>,
 ) -> Result<Metadata, Fault> {
     if digest_of(&wasm) != request.digest {
         let hex = request.digest.trim_start_matches("sha256:");
@@ -27,7 +27,7 @@ pub(super) async fn build(
     }
     // Only one call runs here, so the executor is sized for one core. Its stacks count against the
     // memory limit.
-    let runtime = Runtime::new(1).map_err(Fault::internal)?;
+    let runtime = WasmRuntime::new(1).map_err(Fault::internal)?;
     let wasm = as_component(&runtime.engine, wasm)?;
     let write = |machine_code: Vec<u8>| std::fs::write(output, machine_code).map_err(Fault::internal);
 
@@ -58,7 +58,7 @@ pub(super) async fn build(
     Ok(metadata)
 }
 
-fn compile(runtime: &Runtime, wasm: &[u8]) -> Result<Component, Fault> {
+fn compile(runtime: &WasmRuntime, wasm: &[u8]) -> Result<Component, Fault> {
     Component::from_binary(&runtime.engine, wasm).map_err(uncompilable)
 }
 
@@ -68,10 +68,10 @@ fn uncompilable(error: wasmtime::Error) -> Fault {
 
 /// Instantiates the component, which checks the types of its exports, and runs `init` if the job has one.
 async fn instantiate_and_init(
-    runtime: &Runtime,
+    runtime: &WasmRuntime,
     component: &Component,
     request: &CompileRequest,
-    encoder: Arc<dyn Encoder>,
+    encoder: Arc<dyn Tokenize>,
 ) -> Result<(Instance, Metadata), Fault> {
     let kind = kind_of(component)?;
     let mismatch = |error| Fault::Failed(format!("it does not fit the world `{kind}-plugin`: {error:#}"));

@@ -1,4 +1,4 @@
-//! Shares a few threads among plugin calls, so that no call can hold up another or the model.
+//! Shares a few threads among plugin calls, so that a slow call delays other calls and the model only a little.
 //!
 //! A call is a future that yields at each wasmtime epoch. It never waits for I/O, so it can always be
 //! polled again and needs no waker. The [`RunQueue`] decides which call runs next.

@@ -9,7 +9,7 @@ use super::meter::Meter;
 use super::wasi::Wasi;
 use super::wit;
 use crate::usage::FailureCause;
-use crate::vocabulary::{Encoder, Token};
+use crate::vocabulary::{Token, Tokenize};
 
 /// Epochs do not interrupt a host call, so its input is bounded instead.
 const MAX_ENCODE_BYTES: usize = 64 << 10;
@@ -27,7 +27,7 @@ pub(crate) struct InstanceLimits {
 pub(super) struct HostState {
     pub(super) limits: InstanceLimits,
     pub(super) meter: Arc<Meter>,
-    pub(super) encoder: Option<Arc<dyn Encoder>>,
+    pub(super) encoder: Option<Arc<dyn Tokenize>>,
     /// Created on first use, since most plugins never call WASI.
     pub(super) wasi: Option<Box<Wasi>>,
 }

@@ -14,7 +14,7 @@ use crate::error::Fault;
 use crate::init::InitArgument;
 use crate::types::{Decision, Ending, FilterRequest, Prompt, RouterModel, RouterRequest, TemplateRequest};
 use crate::usage::FailureCause;
-use crate::vocabulary::{Encoder, Token};
+use crate::vocabulary::{Token, Tokenize};
 
 /// An instance takes about eight of the 65,530 memory mappings that Linux allows a process.
 pub(super) const MAX_INSTANCES: usize = 4096;
@@ -38,7 +38,7 @@ impl Instance {
         linked: &LinkedComponent,
         limits: InstanceLimits,
         meter: Arc<Meter>,
-        encoder: Option<Arc<dyn Encoder>>,
+        encoder: Option<Arc<dyn Tokenize>>,
     ) -> Result<Instance, Fault> {
         let _permit = linked
             .instance_permits

@@ -34,16 +34,16 @@ const FIBER_STACK_BYTES: usize = 1 << 20;
 /// and wasmtime's records of it.
 pub(crate) const INSTANCE_OVERHEAD_BYTES: u64 = FIBER_STACK_BYTES as u64 + (256 << 10);
 
-pub(crate) struct Runtime {
+pub(crate) struct WasmRuntime {
     pub(crate) engine: Engine,
     pub(crate) executor: Executor,
     linker: Linker<HostState>,
     instance_permits: Arc<Semaphore>,
 }
 
-impl Runtime {
+impl WasmRuntime {
     /// `cores` decides how many threads run plugins, and how much CPU time slow calls get.
-    pub(crate) fn new(cores: usize) -> wasmtime::Result<Runtime> {
+    pub(crate) fn new(cores: usize) -> wasmtime::Result<WasmRuntime> {
         let mut config = Config::new();
         config
             .epoch_interruption(true)
@@ -60,7 +60,7 @@ impl Runtime {
         let mut linker = Linker::new(&engine);
         wit::Plugin::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         wasi::add_to_linker(&mut linker)?;
-        Ok(Runtime {
+        Ok(WasmRuntime {
             executor: Executor::new(engine.clone(), cores)?,
             engine,
             linker,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use bulkhead_sandbox::{Encoder, FilterRequest, TemplateModel, Token, Tokenizer, Vocabulary};
+use bulkhead_sandbox::{FilterRequest, TemplateModel, Token, Tokenize, Tokenizer, Vocabulary};
 use bulkhead_tokenizer::Manifest;
 
 pub struct Model {
@@ -43,7 +43,7 @@ pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
 
 struct ModelEncoder(bulkhead_tokenizer::Tokenizer);
 
-impl Encoder for ModelEncoder {
+impl Tokenize for ModelEncoder {
     fn encode(&self, bytes: &[u8]) -> Vec<Token> {
         self.0.encode_bytes(bytes)
     }

@@ -1,10 +1,12 @@
 //! Decides which jobs leave the queue.
 //!
 //! Jobs are admitted oldest first. The first that does not fit is the *head* of the queue, and memory
-//! is kept for it: a later job overtakes the head only if both would fit. There are two exceptions.
+//! is kept for it: a later job overtakes the head only if both would fit. There are three exceptions.
 //!
 //! - A busy model that must be unloaded for the head is a *victim*. It goes on admitting its own
 //!   jobs for `swap_wait`, so that each swap serves a run of requests and not just one.
+//! - For as long as a victim admits, jobs with no model overtake too, since they may be rendering or
+//!   tokenizing its next request.
 //! - One short job at a time overtakes everything. Otherwise a chat could not even be rendered until
 //!   someone else's long reply had ended.
 
@@ -15,7 +17,7 @@ use super::Scheduler;
 use crate::action::{Action, Refusal};
 use crate::config::Time;
 use crate::device::DeviceBytes;
-use crate::job::{Job, JobId, JobSpec, Stage};
+use crate::job::{Job, JobId, JobSpec, JobStatus};
 use crate::projection::ProjectedUsage;
 use crate::resident::{Resident, ResidentId};
 
@@ -29,23 +31,23 @@ pub(super) struct Head {
 
 impl Scheduler {
     /// The most memory that such a job could ever have for its tokens, beside the pinned models for
-    /// which `counts` is true. The spec should have no sequence yet.
+    /// which `include_pinned` is true. The spec should have no sequence yet.
     pub fn available_bytes(
         &self,
         spec: JobSpec,
-        counts: impl Fn(ResidentId) -> bool,
+        include_pinned: impl Fn(ResidentId) -> bool,
     ) -> Result<DeviceBytes, Refusal> {
-        self.available_beside_pins(&Job::new(spec, &self.config), counts)
+        self.available_beside_pins(&Job::new(spec, &self.config), include_pinned)
     }
 
     fn available_beside_pins(
         &self,
         job: &Job,
-        counts: impl Fn(ResidentId) -> bool,
+        include_pinned: impl Fn(ResidentId) -> bool,
     ) -> Result<DeviceBytes, Refusal> {
         let mut usage = ProjectedUsage::new(&self.config);
-        usage.add_job(job, Stage::Admitted);
-        usage.available_beside(self.pinned_models().filter(|model| counts(model.id)), &self.config)
+        usage.add_job(job, JobStatus::Admitted);
+        usage.available_beside(self.pinned_models().filter(|model| include_pinned(model.id)), &self.config)
     }
 
     /// Refuses the waiting jobs that could not fit even alone. The queue can be long, so a job is checked
@@ -72,7 +74,8 @@ impl Scheduler {
         let mut head: Option<Head> = None;
         // Set when no eviction would be enough for the oldest job, because of what suspended jobs hold.
         let mut suspended_go_first = false;
-        let mut short_jobs_must_end = self.devices.values().any(|device| device.waits_for_short_jobs);
+        let mut short_jobs_must_end = self.devices.values().any(|device| device.waits_for_short_jobs)
+            || self.admitted.iter().any(|id| self.jobs[id].needs_to_grow());
         let mut last = Bound::Unbounded;
         while let Some(&entry @ (_, id)) = self.waiting.range((last, Bound::Unbounded)).next() {
             last = Bound::Excluded(entry);
@@ -81,7 +84,7 @@ impl Scheduler {
                 continue;
             }
             let is_in_line =
-                !self.waits_for_its_model(job) && (!suspended_go_first || job.stage == Stage::Suspended);
+                !self.waits_for_its_model(job) && (!suspended_go_first || job.status == JobStatus::Suspended);
             let has_turn = is_in_line
                 && usage.can_admit(job, &self.config)
                 && !self.pin_must_wait(job)
@@ -126,7 +129,9 @@ impl Scheduler {
     /// A pinned model never gives its memory back. So a job that would pin its model waits for the
     /// suspended jobs, which count on that memory to resume.
     fn pin_must_wait(&self, job: &Job) -> bool {
-        job.stage == Stage::Waiting && self.would_pin_its_model(job) && self.suspended_jobs().next().is_some()
+        job.status == JobStatus::Waiting
+            && self.would_pin_its_model(job)
+            && self.suspended_jobs().next().is_some()
     }
 
     fn would_pin_its_model(&self, job: &Job) -> bool {
@@ -190,7 +195,7 @@ impl Scheduler {
         let keepers: Vec<_> =
             keepers.filter(|id| *id != head.id && self.jobs[id].kept_tokenizer.is_some()).collect();
         let mut usage = self.minimum_usage();
-        keepers.iter().for_each(|id| usage.add_job(&self.jobs[id], Stage::Waiting));
+        keepers.iter().for_each(|id| usage.add_job(&self.jobs[id], JobStatus::Waiting));
         let staying =
             self.needed_residents(wanted).filter(|resident| !head.victims.contains(&resident.spec.id));
         staying.filter(|resident| resident.spec.is_model()).for_each(|model| usage.add_resident(&model.spec));
@@ -213,10 +218,12 @@ impl Scheduler {
                 usage.add_resident(&resident.spec);
             }
         }
-        for job in
-            self.jobs.values().filter(|job| job.stage != Stage::Admitted || job.model().is_none_or(stays))
+        for job in self
+            .jobs
+            .values()
+            .filter(|job| job.status != JobStatus::Admitted || job.model().is_none_or(stays))
         {
-            usage.add_job(job, job.stage);
+            usage.add_job(job, job.status);
         }
         usage
     }
@@ -225,7 +232,7 @@ impl Scheduler {
     pub(super) fn minimum_usage(&self) -> ProjectedUsage {
         let mut usage = ProjectedUsage::new(&self.config);
         self.pinned_models().for_each(|model| usage.add_resident(&model));
-        self.suspended_jobs().for_each(|job| usage.add_job(job, Stage::Suspended));
+        self.suspended_jobs().for_each(|job| usage.add_job(job, JobStatus::Suspended));
         usage
     }
 

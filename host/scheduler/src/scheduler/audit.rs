@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scheduler;
-use crate::job::{Job, Stage};
+use crate::job::{Job, JobStatus};
 use crate::ledger::{Account, Ledger};
 
 impl Scheduler {
@@ -21,13 +21,13 @@ impl Scheduler {
 
         for (id, job) in &self.jobs {
             assert_eq!(
-                job.stage == Stage::Admitted,
+                job.status == JobStatus::Admitted,
                 self.admitted.contains(id),
                 "{id:?} is in the wrong list"
             );
-            assert!(job.stage == Stage::Admitted || !job.holds_kv(), "{id:?} holds KV without a lease");
-            job.leases(job.stage).for_each(|spec| *leases.entry(spec.id).or_insert(0) += 1);
-            if job.stage != Stage::Waiting {
+            assert!(job.status == JobStatus::Admitted || !job.holds_kv(), "{id:?} holds KV without a lease");
+            job.leases(job.status).for_each(|spec| *leases.entry(spec.id).or_insert(0) += 1);
+            if job.status != JobStatus::Waiting {
                 job.charges().into_iter().for_each(|(account, bytes)| recount.charge(account, bytes));
             }
             let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
@@ -66,8 +66,10 @@ impl Scheduler {
         let config = &self.config;
         let admitted = || self.admitted.iter().map(|id| &self.jobs[id]);
         let mut usage = self.minimum_usage();
-        admitted().filter(|job| job.model().is_some()).for_each(|job| usage.add_job(job, Stage::Admitted));
-        self.jobs.values().for_each(|job| usage.add_job(job, Stage::Waiting));
+        admitted()
+            .filter(|job| job.model().is_some())
+            .for_each(|job| usage.add_job(job, JobStatus::Admitted));
+        self.jobs.values().for_each(|job| usage.add_job(job, JobStatus::Waiting));
         assert!(usage.bytes_to_progress().fits(config.budget()), "the largest reservation does not fit");
 
         assert!(self.models().count() <= config.max_loaded_models, "too many models are loaded");
@@ -77,7 +79,7 @@ impl Scheduler {
             assert!(batch.count() <= config.max_batch_size, "a batch is too large");
         }
 
-        let has_instances = |job: &&Job| job.stage != Stage::Waiting && job.plugin_bytes > 0;
+        let has_instances = |job: &&Job| job.status != JobStatus::Waiting && job.plugin_bytes > 0;
         let mut with_instances: Vec<_> = self.jobs.values().filter(has_instances).collect();
         // One short job may be beyond the plugin budget.
         if let Some(short) = with_instances.iter().position(|job| job.is_short()) {

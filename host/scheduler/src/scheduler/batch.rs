@@ -1,4 +1,4 @@
-//! Plans one step at a time for each device: KV for the sequences that lack it, then one model's batch.
+//! Schedules one step at a time for each device: KV for the sequences that lack it, then one model's batch.
 
 use std::time::Duration;
 
@@ -23,8 +23,8 @@ impl Scheduler {
 
     /// A device's next step, for the model that has had the least compute time. Carry out what
     /// [`poll`](Self::poll) returns before running the step, and [`complete`](Self::complete) the step
-    /// before planning another for the same device.
-    pub fn plan(&mut self, device: DeviceId) -> Option<Step> {
+    /// before scheduling another for the same device.
+    pub fn schedule(&mut self, device: DeviceId) -> Option<Step> {
         let ready = self.ready_sequences(device);
         let models = ready.iter().map(|(_, model)| &self.residents[model]);
         let model = models.min_by_key(|model| model.compute_time)?;

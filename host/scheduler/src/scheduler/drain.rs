@@ -7,7 +7,7 @@ use super::Scheduler;
 use super::admission::Head;
 use crate::action::UnloadReason;
 use crate::config::Time;
-use crate::job::{JobId, Stage};
+use crate::job::{JobId, JobStatus};
 use crate::resident::{Resident, ResidentId};
 
 impl Scheduler {
@@ -55,7 +55,7 @@ impl Scheduler {
     fn suspend_sequences(&mut self, victim: ResidentId, head: JobId, now: Time) {
         let ids: Vec<_> = self.sequences_on(victim).collect();
         let mut usage = self.minimum_usage();
-        ids.iter().for_each(|id| usage.add_job(&self.jobs[id], Stage::Suspended));
+        ids.iter().for_each(|id| usage.add_job(&self.jobs[id], JobStatus::Suspended));
         if ids.iter().any(|id| self.jobs[id].is_in_step) || !usage.can_admit(&self.jobs[&head], &self.config)
         {
             return;

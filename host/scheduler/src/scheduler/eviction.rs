@@ -17,7 +17,7 @@ impl Scheduler {
         }
         // Evict a model only if dropping cached pages and idle plugins would not free enough. In that case
         // evict it first, because the cache may then fit after all.
-        while let Some(device) = bytes.short_device(self.spare_bytes()) {
+        while let Some(device) = bytes.first_device_exceeding(self.spare_bytes()) {
             let helps =
                 |spec: &ResidentSpec| spec.kind != ResidentKind::Image && spec.total_bytes()[device] > 0;
             // A model on a GPU holds only a little of the host's memory, so the host's own go first.
@@ -25,7 +25,7 @@ impl Scheduler {
                 assert!(self.evict_least_recent(reason, helps), "reclaimable memory was miscounted");
             }
         }
-        while let Some(device) = bytes.short_device(self.ledger.free()) {
+        while let Some(device) = bytes.first_device_exceeding(self.ledger.free()) {
             let has_freed = self.evict_oldest_cached_page(device)
                 || self.evict_least_recent(reason, |spec| spec.kind == ResidentKind::Image);
             assert!(has_freed, "spare memory was miscounted");

@@ -8,7 +8,7 @@
 use super::Scheduler;
 use crate::action::{Action, UnloadReason};
 use crate::config::Time;
-use crate::job::{JobId, Stage};
+use crate::job::{JobId, JobStatus};
 use crate::ledger::Account;
 
 impl Scheduler {
@@ -16,6 +16,10 @@ impl Scheduler {
         let growing = self.admitted.iter().copied().filter(|id| self.jobs[id].needs_to_grow());
         for id in growing.collect::<Vec<_>>() {
             let job = &self.jobs[&id];
+            // The sequence sits out meanwhile, and no more short jobs start until it has grown.
+            if self.should_wait_for_short_jobs(job, job.growth_bytes()) {
+                continue;
+            }
             let usage = self.usage_without(&[], &self.wanted_residents()).with_admitted(job);
             let fits = usage.bytes_to_progress().fits(self.config.budget());
             if fits && self.free_up(job.growth_bytes(), UnloadReason::Memory(None)) {
@@ -38,7 +42,7 @@ impl Scheduler {
     /// that has shrunk. One of them must then end.
     pub(super) fn break_deadlock(&mut self) {
         let queued = self.waiting.iter().map(|&(_, id)| id);
-        let suspended: Vec<_> = queued.filter(|id| self.jobs[id].stage == Stage::Suspended).collect();
+        let suspended: Vec<_> = queued.filter(|id| self.jobs[id].status == JobStatus::Suspended).collect();
         // A suspended job that is not in the queue has failed or is stalled, and may yet free its memory.
         if suspended.is_empty() || suspended.len() < self.suspended_jobs().count() {
             return;

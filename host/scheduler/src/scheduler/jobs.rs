@@ -4,7 +4,7 @@ use super::Scheduler;
 use crate::action::{Action, UnloadReason};
 use crate::config::Time;
 use crate::device::DeviceBytes;
-use crate::job::{Job, JobId, JobSpec, Stage};
+use crate::job::{Job, JobId, JobSpec, JobStatus};
 use crate::resident::{ResidentKind, ResidentSpec};
 
 impl Scheduler {
@@ -27,24 +27,24 @@ impl Scheduler {
         let mut next = Job::new(spec, &self.config);
         let previous = &self.jobs[&id];
         let is_kept = |spec: &&ResidentSpec| spec.kind == ResidentKind::Tokenizer && next.needs(spec.id);
-        next.kept_tokenizer = previous.leases(previous.stage).find(is_kept).map(|tokenizer| tokenizer.id);
+        next.kept_tokenizer = previous.leases(previous.status).find(is_kept).map(|tokenizer| tokenizer.id);
         let needs_more =
-            next.unleased(Stage::Waiting).next().is_some() || next.own_bytes() != DeviceBytes::default();
+            next.unleased(JobStatus::Waiting).next().is_some() || next.own_bytes() != DeviceBytes::default();
 
-        self.release(id, Stage::Waiting, now);
+        self.release(id, JobStatus::Waiting, now);
         next.kept_tokenizer.into_iter().for_each(|tokenizer| self.lease(tokenizer, now));
         self.jobs.insert(id, next);
         if needs_more { self.enqueue(id) } else { self.admit(id, now) }
     }
 
-    /// Ends a job at any stage and frees all that it holds. Every job ends here.
+    /// Ends a job whatever its status and frees all that it holds. Every job ends here.
     pub fn finish(&mut self, id: JobId, now: Time) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         if job.is_in_step {
             job.is_finished = true;
             return;
         }
-        self.release(id, Stage::Waiting, now);
+        self.release(id, JobStatus::Waiting, now);
         self.jobs.remove(&id);
     }
 
@@ -61,19 +61,20 @@ impl Scheduler {
     /// What admitting a job would charge at once. Its KV is charged later, as it runs.
     pub(super) fn bytes_to_admit(&self, job: &Job) -> DeviceBytes {
         let absent = job.residents.iter().filter(|spec| !self.residents.contains_key(&spec.id));
-        let own_bytes = if job.stage == Stage::Waiting { job.own_bytes() } else { DeviceBytes::default() };
+        let own_bytes =
+            if job.status == JobStatus::Waiting { job.own_bytes() } else { DeviceBytes::default() };
         absent.map(ResidentSpec::total_bytes).sum::<DeviceBytes>() + own_bytes + job.growth_bytes()
     }
 
     /// Gives a job all that it asked for. The caller has checked that it fits.
     pub(super) fn admit(&mut self, id: JobId, now: Time) {
         let job = &self.jobs[&id];
-        let (from, charges, bytes) = (job.stage, job.charges(), self.bytes_to_admit(job));
+        let (from, charges, bytes) = (job.status, job.charges(), self.bytes_to_admit(job));
         let (present, absent): (Vec<ResidentSpec>, Vec<ResidentSpec>) =
             job.unleased(from).partition(|spec| self.residents.contains_key(&spec.id));
         self.waiting.remove(&(job.queued_at, id));
         self.admitted.push(id);
-        self.job_mut(id).stage = Stage::Admitted;
+        self.job_mut(id).status = JobStatus::Admitted;
 
         // The residents that are there are leased first, so that they are not evicted for the others.
         present.iter().for_each(|spec| self.lease(spec.id, now));
@@ -83,7 +84,7 @@ impl Scheduler {
             self.free_up(bytes, UnloadReason::Memory(model_to_load)),
             "a job was admitted over the budget"
         );
-        if from == Stage::Waiting {
+        if from == JobStatus::Waiting {
             charges.into_iter().for_each(|(account, bytes)| self.ledger.charge(account, bytes));
         }
         self.charge_growth(id);
@@ -104,7 +105,11 @@ impl Scheduler {
 
     /// Takes from a job all that it can do without. The job is left out of the queue.
     pub(super) fn suspend(&mut self, id: JobId, now: Time) {
-        self.release(id, if self.jobs[&id].is_granted { Stage::Suspended } else { Stage::Waiting }, now);
+        self.release(
+            id,
+            if self.jobs[&id].is_granted { JobStatus::Suspended } else { JobStatus::Waiting },
+            now,
+        );
     }
 
     /// Suspends a job, and sends it back to its old place in the queue.
@@ -113,17 +118,17 @@ impl Scheduler {
         self.enqueue(id);
     }
 
-    /// Takes a job out of the queue or the batch, and frees what it does not hold at stage `to`.
-    fn release(&mut self, id: JobId, to: Stage, now: Time) {
+    /// Takes a job out of the queue or the batch, and frees what it does not hold with the status `to`.
+    fn release(&mut self, id: JobId, to: JobStatus, now: Time) {
         self.release_kv(id);
         self.admitted.retain(|&other| other != id);
         let job = self.jobs.get_mut(&id).expect("a job stays until it is finished");
         self.waiting.remove(&(job.queued_at, id));
-        if job.stage != Stage::Waiting && to == Stage::Waiting {
+        if job.status != JobStatus::Waiting && to == JobStatus::Waiting {
             job.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
         }
-        let mut released: Vec<_> = job.leases(job.stage).map(|spec| spec.id).collect();
-        (job.stage, job.kept_tokenizer) = (to, None);
+        let mut released: Vec<_> = job.leases(job.status).map(|spec| spec.id).collect();
+        (job.status, job.kept_tokenizer) = (to, None);
         released.retain(|&resident| job.leases(to).all(|kept| kept.id != resident));
         for resident in released {
             let resident = self.resident_mut(resident);

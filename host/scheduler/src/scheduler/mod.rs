@@ -18,7 +18,7 @@ use std::time::Duration;
 use crate::action::Action;
 use crate::config::{Config, Time};
 use crate::device::{DeviceBytes, DeviceId};
-use crate::job::{Job, JobId, Stage};
+use crate::job::{Job, JobId, JobStatus};
 use crate::ledger::{Ledger, MemoryUsage};
 use crate::resident::{EvictionPolicy, Resident, ResidentId};
 use crate::sequence::Sequence;
@@ -52,8 +52,8 @@ pub struct Scheduler {
 /// What the scheduler remembers about a device between its steps.
 #[derive(Default)]
 struct DeviceState {
-    /// The compute time of the model that ran last. Every model's time is counted on from here, so
-    /// a model that has been idle has no credit saved up.
+    /// Like `min_vruntime` in Linux's CFS. After a step, a model's `compute_time` becomes this plus the
+    /// step's time, so a model that was idle for long cannot then monopolize the device.
     min_compute_time: Duration,
     /// A smaller budget, which takes effect when the running step has ended.
     next_budget_bytes: Option<u64>,
@@ -83,7 +83,7 @@ impl Scheduler {
         }
     }
 
-    /// What to do now. Call it after every event and after [`plan`](Self::plan), and by
+    /// What to do now. Call it after every event and after [`schedule`](Self::schedule), and by
     /// [`deadline`](Self::deadline) at the latest.
     pub fn poll(&mut self, now: Time) -> Vec<Action> {
         // A further round follows only when something was freed, so there are few.
@@ -128,8 +128,8 @@ impl Scheduler {
         for job in self.jobs.values().filter(|job| job.sequence.is_some() && !job.is_finished) {
             let Some(model) = job.model() else { continue };
             let counts = sequences.entry(model).or_default();
-            match job.stage {
-                Stage::Admitted if job.is_granted => counts.running += 1,
+            match job.status {
+                JobStatus::Admitted if job.is_granted => counts.running += 1,
                 _ => counts.waiting += 1,
             }
         }
@@ -155,7 +155,7 @@ impl Scheduler {
     /// Whether jobs wait although nothing runs, loads or is due, which should never last.
     pub fn is_stuck(&self) -> bool {
         !self.waiting.is_empty()
-            && self.jobs.values().all(|job| job.stage != Stage::Admitted && !job.is_stalled)
+            && self.jobs.values().all(|job| job.status != JobStatus::Admitted && !job.is_stalled)
             && self.reschedule_at.is_none()
             && self.residents.values().all(|resident| resident.loaded_at.is_some())
     }
@@ -173,7 +173,7 @@ impl Scheduler {
     }
 
     fn suspended_jobs(&self) -> impl Iterator<Item = &Job> {
-        self.jobs.values().filter(|job| job.stage == Stage::Suspended)
+        self.jobs.values().filter(|job| job.status == JobStatus::Suspended)
     }
 
     fn device_mut(&mut self, id: DeviceId) -> &mut DeviceState {

@@ -20,7 +20,7 @@ impl Scheduler {
     }
 
     /// In place of [`complete`](Self::complete), for a step that found its GPU full. Its work is
-    /// planned again within a budget that is smaller, and at most `available_bytes`.
+    /// scheduled again within a budget that is smaller, and at most `available_bytes`.
     pub fn retry_step(&mut self, step: &Step, available_bytes: u64, now: Time) {
         self.request_shrink(step.model, available_bytes);
         self.end_step(step, now);
@@ -93,7 +93,7 @@ impl Scheduler {
     fn bytes_to_progress(&self) -> DeviceBytes {
         let mut usage = ProjectedUsage::new(&self.config);
         self.models().filter(|model| !model.is_evictable()).for_each(|model| usage.add_resident(&model.spec));
-        self.jobs.values().for_each(|job| usage.add_job(job, job.stage));
+        self.jobs.values().for_each(|job| usage.add_job(job, job.status));
         usage.bytes_to_progress()
     }
 }

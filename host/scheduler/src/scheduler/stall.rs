@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use crate::config::Time;
-use crate::job::{JobId, Stage};
+use crate::job::{JobId, JobStatus};
 
 impl Scheduler {
     /// Says whether a granted job's reply cannot be delivered for now. A job that was suspended for
@@ -10,7 +10,7 @@ impl Scheduler {
     pub fn set_stalled(&mut self, id: JobId, is_stalled: bool) {
         let job = self.job_mut(id);
         job.is_stalled = is_stalled;
-        if job.stage == Stage::Suspended {
+        if job.status == JobStatus::Suspended {
             let queued_at = job.queued_at;
             self.waiting.remove(&(queued_at, id));
             self.enqueue(id);

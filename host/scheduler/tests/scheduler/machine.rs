@@ -31,7 +31,7 @@ pub fn config_with_gpus(budget_bytes: u64, gpu_budgets: &[u64]) -> Config {
     let gpus = gpus.map(|(index, &bytes)| (DeviceId::gpu(index), device(bytes, MAX_GPU_PREFILL_TOKENS)));
     Config {
         devices: gpus.chain([(DeviceId::HOST, device(budget_bytes, PREFILL_TOKENS))]).collect(),
-        reserved_bytes: 0,
+        intake_bytes: 0,
         plugin_budget_bytes: budget_bytes / 4,
         max_batch_size: 8,
         max_loaded_models: usize::MAX,
@@ -427,7 +427,7 @@ impl Machine {
         if self.steps.contains_key(&device) {
             return;
         }
-        let step = self.scheduler.plan(device);
+        let step = self.scheduler.schedule(device);
         self.settle();
         let Some(step) = step else { return };
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();

@@ -53,7 +53,7 @@ impl World {
         let gpus = seed as usize % 4;
         let gpu_budgets: Vec<_> = (0..gpus).map(|_| rng.random_range(400..1200)).collect();
         let config = Config {
-            reserved_bytes: 20,
+            intake_bytes: 20,
             max_batch_size: rng.random_range(1..=8),
             max_loaded_models: rng.random_range(1..=4),
             swap_wait: Duration::from_millis(*[0, 200, 2000].choose(&mut rng).unwrap()),
@@ -165,7 +165,7 @@ impl World {
         self.machine.settle();
         let used =
             self.machine.devices().into_iter().map(|id| (id, self.machine.scheduler.memory(id).used()));
-        assert_eq!(used.collect::<DeviceBytes>(), DeviceId::HOST.bytes(self.config.reserved_bytes));
+        assert_eq!(used.collect::<DeviceBytes>(), DeviceId::HOST.bytes(self.config.intake_bytes));
     }
 
     fn fits_alone(&self, spec: &JobSpec) -> bool {

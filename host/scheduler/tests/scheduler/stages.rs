@@ -102,3 +102,15 @@ fn a_load_and_a_prompt_wait_for_renders_rather_than_evict_a_model() {
     }
     assert_eq!(machine.unloads, []);
 }
+
+#[test]
+fn a_growing_reply_waits_for_a_render_rather_than_evict_a_model() {
+    let mut machine = Machine::new(config(1000));
+    machine.serve(generation(model(1, 400), &[1], 1));
+    // Its first reservation takes 60 bytes, and its whole reply 150.
+    let reply = with_sequence(open_ended(model(2, 400), &[1], 15), |spec| spec.output_token_bytes = 10);
+    let id = machine.submit(reply);
+    machine.submit_with(render(120), taking(SECOND));
+    machine.run_until_idle();
+    assert_eq!((machine.ended[&id].0, machine.unloads), (End::Done, vec![]));
+}

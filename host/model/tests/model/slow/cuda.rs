@@ -73,7 +73,7 @@ fn a_long_context_is_split_without_changing_a_bit() {
     let chunk = |position, len, logits| Chunk {
         tokens: &tokens[position..][..len],
         position,
-        pages: &pages,
+        block_table: &pages,
         logits,
         state_slot: None,
         encoder_input: &[],

@@ -4,7 +4,7 @@
 use std::thread;
 
 use bulkhead_cuda::{CudaRuntime, Kernel};
-use bulkhead_model::{Checkpoint, Chunk, Error, LoadOptions, Logits};
+use bulkhead_model::{Checkpoint, Chunk, Error, LoadOptions, SavedLogits};
 use stand_in_driver::Gpu;
 
 use crate::OPTIONS;
@@ -82,7 +82,7 @@ fn a_pass_that_ran_out_of_memory_can_be_run_again() {
                     let result = model.step(chunks, &mut |batch| {
                         is_late = true;
                         leave_free(runtime, gpu, 0);
-                        batch.keep(0, &mut Logits::new(VOCABULARY))
+                        batch.save(0, &mut SavedLogits::new(VOCABULARY))
                     });
                     match result {
                         Ok(()) => return Vec::new(),
@@ -107,13 +107,13 @@ fn kept_logits_take_four_bytes_each() {
         let chunks = [Chunk {
             tokens: &[1, 2, 3],
             position: 0,
-            pages: &[0],
+            block_table: &[0],
             logits: 1,
             state_slot: None,
             encoder_input: &[],
         }];
-        let mut kept = Logits::new(VOCABULARY);
-        model.step(&chunks, &mut |batch| batch.keep(0, &mut kept)).unwrap();
+        let mut kept = SavedLogits::new(VOCABULARY);
+        model.step(&chunks, &mut |batch| batch.save(0, &mut kept)).unwrap();
         drop(model);
         assert_eq!(held_bytes(runtime), 4 * VOCABULARY as u64);
     });
@@ -122,8 +122,14 @@ fn kept_logits_take_four_bytes_each() {
 #[test]
 fn a_model_loads_while_another_is_in_a_pass() {
     let checkpoint = Checkpoint::open(&fixture("mistral")).unwrap();
-    let chunks =
-        [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 1, state_slot: None, encoder_input: &[] }];
+    let chunks = [Chunk {
+        tokens: &[1],
+        position: 0,
+        block_table: &[0],
+        logits: 1,
+        state_slot: None,
+        encoder_input: &[],
+    }];
     on_own_gpu(|runtime, gpu| {
         let first = checkpoint.load(runtime, OPTIONS).unwrap();
         gpu.pause_at("attention");
@@ -146,7 +152,7 @@ fn a_pass_launches_as_much_for_many_sequences_as_for_one() {
         let chunk = |pages| Chunk {
             tokens: &[1, 2],
             position: 0,
-            pages,
+            block_table: pages,
             logits: 1,
             state_slot: None,
             encoder_input: &[],
@@ -199,8 +205,14 @@ fn a_gpu_that_is_too_old_or_not_there_is_refused_with_the_reason() {
 fn a_lost_gpu_fails_passes_and_loads() {
     let ((runtime, gpu), checkpoint) = (open(), Checkpoint::open(&fixture("mistral")).unwrap());
     let model = checkpoint.load(&runtime, OPTIONS).unwrap();
-    let chunks =
-        [Chunk { tokens: &[1], position: 0, pages: &[0], logits: 0, state_slot: None, encoder_input: &[] }];
+    let chunks = [Chunk {
+        tokens: &[1],
+        position: 0,
+        block_table: &[0],
+        logits: 0,
+        state_slot: None,
+        encoder_input: &[],
+    }];
     logits_of(&model, &chunks).and_then(|_| runtime.check_device()).unwrap();
     gpu.lose();
     assert!(matches!(logits_of(&model, &chunks), Err(Error::Internal(_))));

@@ -26,7 +26,7 @@ fn a_gguf_file_that_is_unsupported_or_damaged_is_refused() {
             &[Chunk {
                 tokens: &[0],
                 position: 0,
-                pages: &[0],
+                block_table: &[0],
                 logits: 1,
                 state_slot: None,
                 encoder_input: &[],

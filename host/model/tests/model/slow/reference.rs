@@ -101,13 +101,13 @@ fn follow(model: &Model, cases: &[Case]) -> Vec<Vec<(Token, f32)>> {
                 encoder_input: &[],
                 tokens: &tokens[i][position..done[i]],
                 position,
-                pages: &pages[i],
+                block_table: &pages[i],
                 logits,
             }
         });
         let on_logits = &mut |i: usize, position: usize, logits: &[f32]| {
-            let choice = Sampling::default().sample(logits, None, &[], &[], 0).unwrap();
-            steps[i].push((choice, logprobs(logits, tokens[i][position + 1], 0).logprob));
+            let source = Sampling::default().sample(logits, None, &[], &[], 0).unwrap();
+            steps[i].push((source, logprobs(logits, tokens[i][position + 1], 0).logprob));
         };
         model.forward(&chunks.collect::<Vec<_>>(), on_logits).unwrap();
     }

@@ -91,7 +91,7 @@ pub async fn info(app: State) -> Result<Json<Info>, ApiError> {
         max_input_tokens: context_tokens.map(longest_prompt),
         max_input_length: context_tokens.map(longest_prompt),
         max_total_tokens: context_tokens,
-        validation_workers: bulkhead_engine::unstable::ENCODERS,
+        validation_workers: bulkhead_engine::unstable::TOKENIZING_THREADS,
         max_client_batch_size: MAX_PROMPTS,
         router: "bulkhead",
         version: env!("CARGO_PKG_VERSION"),

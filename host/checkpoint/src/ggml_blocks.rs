@@ -22,12 +22,12 @@ pub(crate) struct BlockType {
 }
 
 /// Each of these tables starts with the number that `ggml_type` gives the type.
-pub(super) const FLOAT_TYPES: [(u32, &str, DType); 3] =
+pub(crate) const FLOAT_TYPES: [(u32, &str, DType); 3] =
     [(0, "F32", DType::F32), (1, "F16", DType::F16), (30, "BF16", DType::Bf16)];
 
 /// `llama-quantize` falls back to Q5_0, Q5_1 and Q8_0 for rows that are not whole K blocks.
 #[rustfmt::skip]
-pub(super) const BLOCK_TYPES: [(u32, BlockType); 8] = [
+pub(crate) const BLOCK_TYPES: [(u32, BlockType); 8] = [
     (8, BlockType { name: "Q8_0", quant: Quant::Q8, columns: 32, size_bytes: 34, decode_group: q8_0 }),
     (2, BlockType { name: "Q4_0", quant: Quant::Q4, columns: 32, size_bytes: 18, decode_group: q4_or_q5::<2, false> }),
     (3, BlockType { name: "Q4_1", quant: Quant::Q4Offset, columns: 32, size_bytes: 20, decode_group: q4_or_q5::<4, false> }),
@@ -39,7 +39,7 @@ pub(super) const BLOCK_TYPES: [(u32, BlockType); 8] = [
 ];
 
 #[rustfmt::skip]
-pub(super) const UNSUPPORTED_TYPES: [(u32, &str); 14] = [
+pub(crate) const UNSUPPORTED_TYPES: [(u32, &str); 14] = [
     (10, "Q2_K"), (11, "Q3_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (20, "IQ4_NL"),
     (21, "IQ3_S"), (22, "IQ2_S"), (23, "IQ4_XS"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"),
 ];

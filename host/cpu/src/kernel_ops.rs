@@ -23,7 +23,7 @@ const BOOKKEEPING_BYTES: usize = 1 << 20;
 /// Allows for a page's entries in the tables of the model and of a pass.
 const PAGE_ENTRIES_BYTES: usize = 256;
 
-pub(crate) struct SimdOps {
+pub(crate) struct KernelOps {
     kernels: Arc<Kernels>,
     shape: Shape,
     /// Every matrix, packed for the kernels. They share one mapping, so that nearly all of it can be in huge pages.
@@ -49,7 +49,7 @@ pub(crate) struct Rows {
     width: usize,
 }
 
-impl SimdOps {
+impl KernelOps {
     pub(crate) fn footprint(
         model: &Architecture,
         submatrices: &[Vec<Submatrix>],
@@ -136,7 +136,7 @@ impl SimdOps {
         let first = page_bytes(self.shape, PageKind::Kv) / size_of::<f32>();
         (span.position..span.position + span.rows).map(move |position| {
             let start = first + position % PAGE_TOKENS * self.shape.hidden_width;
-            (span.table[position / PAGE_TOKENS], start..start + self.shape.hidden_width)
+            (span.block_table[position / PAGE_TOKENS], start..start + self.shape.hidden_width)
         })
     }
 }
@@ -174,7 +174,7 @@ impl Rows {
     }
 }
 
-impl Operations for SimdOps {
+impl Operations for KernelOps {
     type Rows = Rows;
     type Page = Mapping;
 
