@@ -36,6 +36,20 @@ fn a_tokenizer_goes_with_its_last_name() {
 }
 
 #[test]
+fn a_loaded_model_survives_a_change_to_its_evicted_tokenizer() {
+    let copy = Tiny.copy();
+    let path = copy.make_writable("tokenizer.json");
+    let other = format!("--model=t={}", tiny("t5"));
+    let server = Server::start("", &[&copy.flag("a"), &other, "--memory=66MiB"]);
+    server.put("/models/a", &json!({ "source": copy.path(), "pinned": true })).ok();
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap() + "\n").unwrap();
+    server.post("/tokenize", &json!({ "model": "t", "inputs": "Hi" })).ok();
+    Tiny.assert_answers(&server, "a");
+    // That the old copy goes shows that the tokenizer was evicted, and the model read afresh.
+    wait_for("the old copy to be unloaded", || server.log().contains("unloaded"));
+}
+
+#[test]
 fn a_template_that_needs_much_memory_gets_it_and_counts_no_failure() {
     let server = Tiny.serve(&[]);
     let template = "{{ ('x' * 20000000) | length }}";

@@ -12,7 +12,7 @@ use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max};
 use crate::tile::{
-    F16, F32, PrefetchPlan, accumulate, max_two_panel_tile_rows, max_tile_rows, row_tiles, with_tile_rows,
+    F16, F32, PrefetchPlan, accumulate, max_tile_rows, max_two_panel_tile_rows, row_tiles, with_tile_rows,
 };
 use crate::window::row_width;
 use crate::{Attention, Bias, Heads, Kernels, Mapping, PAGE_TOKENS, Span};

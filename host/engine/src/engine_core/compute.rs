@@ -91,10 +91,15 @@ impl EngineCore {
         let mut state = self.state.lock();
         let mut was_idle = false;
         loop {
-            let schedule = |state: &mut State, _| {
-                self.watchdog.check_device(device).ok().and_then(|()| state.schedule_step(device))
+            let schedule = |state: &mut State, now| {
+                let step = self.watchdog.check_device(device).ok().and_then(|()| state.schedule_step(device));
+                (step, state.scheduler.deadline().is_some_and(|at| at <= now))
             };
-            let scheduled = self.update_locked(&mut state, schedule).ok()?;
+            let (scheduled, has_run_admission) = self.update_locked(&mut state, schedule).ok()?;
+            // Admission runs after the step was scheduled, and may have let a suspended sequence back in.
+            if scheduled.is_none() && has_run_admission {
+                continue;
+            }
             // A pass on a GPU leaves the cores free, so slow plugins need not make way for it.
             if device == DeviceId::HOST {
                 sandbox.set_contended(scheduled.is_some());

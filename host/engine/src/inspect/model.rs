@@ -25,6 +25,7 @@ pub(crate) struct ModelInfo {
     /// A folder or a GGUF file.
     pub(super) path: PathBuf,
     pub(super) fingerprint: [u8; 32],
+    pub(super) tokenizer_fingerprint: [u8; 32],
     pub(super) template_model: OnceLock<Arc<TemplateModel>>,
     pub(super) has_begun_warming: AtomicBool,
 }
@@ -38,6 +39,11 @@ impl ModelInfo {
     pub fn is_unchanged(&self) -> bool {
         fingerprint(&self.path) == self.fingerprint
             && self.weights.iter().all(|weights| weights.checkpoint.is_unchanged())
+    }
+
+    /// Whether the tokenizer could be loaded again, whatever has happened to the other files.
+    pub fn is_tokenizer_unchanged(&self) -> bool {
+        tokenizer_fingerprint(&self.path) == self.tokenizer_fingerprint
     }
 
     /// Whether the caller is the first to ask, and so should prepare the built-in plugins for this model.
@@ -76,6 +82,10 @@ pub(super) fn fingerprint(path: &Path) -> [u8; 32] {
         path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()))
     };
     digest(&[], paths.iter().map(|path| (path, stat(path))).collect::<Vec<_>>())
+}
+
+pub(super) fn tokenizer_fingerprint(path: &Path) -> [u8; 32] {
+    if path.is_file() { fingerprint(path) } else { fingerprint(&path.join("tokenizer.json")) }
 }
 
 /// These digests live only as long as the process, so hashing the `Debug` form is stable enough.

@@ -98,6 +98,7 @@ impl Registry {
     /// `weights` is never an error.
     ///
     /// While a model is loaded its files are not looked at, so what happens to them does no harm.
+    /// The exception is a tokenizer that was evicted and has changed since: the model is then read afresh.
     pub async fn inspect(
         self: &Arc<Self>,
         entry: &Arc<Entry>,
@@ -149,7 +150,8 @@ impl Registry {
     /// The last inspection, if it still holds.
     fn cached_info(&self, entry: &Entry, needs_weights: bool) -> Option<Arc<ModelInfo>> {
         let info = entry.own_info().filter(|info| info.weights.is_ok() || !needs_weights)?;
-        let is_in_memory = info.weights_id().is_some_and(|id| self.core.is_in_memory(id));
-        (is_in_memory || info.is_unchanged()).then_some(info)
+        let can_serve = info.weights_id().is_some_and(|id| self.core.is_in_memory(id))
+            && (self.core.is_in_memory(info.tokenizer_id) || info.is_tokenizer_unchanged());
+        (can_serve || info.is_unchanged()).then_some(info)
     }
 }

@@ -109,10 +109,17 @@ impl Scheduler {
                     let usage_after = self.usage_without(&victims, &wanted).with_admitted(job);
                     Head { id, victims, usage_after }
                 });
-                suspended_go_first |= head.is_none();
+                // If no suspended job can resume, as when they are all stalled, holding others up gains nothing.
+                suspended_go_first |= head.is_none() && self.can_resume_a_suspended_job();
             }
         }
         head.inspect(|head| self.release_kept_tokenizers(head, &wanted, now))
+    }
+
+    /// Whether some suspended job in the queue will fit once the running jobs have ended.
+    pub(super) fn can_resume_a_suspended_job(&self) -> bool {
+        let usage = self.minimum_usage();
+        self.suspended_jobs().any(|job| !job.is_stalled && usage.can_admit(job, &self.config))
     }
 
     /// Whether the job's model is loading, or is being unloaded and must be loaded again. Such a job

@@ -123,7 +123,8 @@ impl Scheduler {
         ready
     }
 
-    /// `rank` is the sequence's index in `admitted`. Only sequences after it may be preempted.
+    /// `rank` is the sequence's index in `admitted`. It may preempt the sequences after it, and any that is
+    /// paused because nobody reads its reply.
     fn allocate_kv_or_preempt(&mut self, rank: usize, model: ResidentId, device: DeviceId) -> bool {
         let id = self.admitted[rank];
         let Some(bytes) = self.missing_kv_bytes(id) else { return true };
@@ -133,9 +134,13 @@ impl Scheduler {
         }
         while !self.allocate_kv(id, model) {
             let is_preemptible = |job: &Job| job.holds_kv() && job.device() == Some(device);
-            let newest = self.admitted[rank + 1..].iter().rfind(|id| is_preemptible(&self.jobs[id]));
-            let Some(&newest) = newest else { return false };
-            self.preempt(newest);
+            let is_paused =
+                |job: &Job| job.sequence.as_ref().is_some_and(|sequence| sequence.logits_from.is_none());
+            let is_unread = |job: &Job| job.is_stalled && is_paused(job) && is_preemptible(job);
+            let unread = self.admitted.iter().find(|id| is_unread(&self.jobs[id]));
+            let newest = || self.admitted[rank + 1..].iter().rfind(|id| is_preemptible(&self.jobs[id]));
+            let Some(&victim) = unread.or_else(newest) else { return false };
+            self.preempt(victim);
         }
         true
     }

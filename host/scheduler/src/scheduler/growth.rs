@@ -47,10 +47,10 @@ impl Scheduler {
         if suspended.is_empty() || suspended.len() < self.suspended_jobs().count() {
             return;
         }
-        let usage = self.minimum_usage();
-        if suspended.iter().any(|id| usage.can_admit(&self.jobs[id], &self.config)) {
+        if self.can_resume_a_suspended_job() {
             return;
         }
+        let usage = self.minimum_usage();
         // Ending a reply early loses less than failing one.
         for &id in suspended.iter().rev() {
             let was_truncated = std::mem::replace(&mut self.sequence_mut(id).is_truncated, true);

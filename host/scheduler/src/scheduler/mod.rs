@@ -94,7 +94,7 @@ impl Scheduler {
             }
             self.refuse_what_never_fits(now);
             let head = self.admit_waiting_jobs(now);
-            if head.is_some() && self.suspend_stalled_jobs(now) {
+            if !self.waiting.is_empty() && self.suspend_stalled_jobs(now) {
                 continue;
             }
             self.drain_for(head, now);

@@ -6,4 +6,5 @@ mod machine;
 mod policy;
 mod simulation;
 mod stages;
+mod stall;
 mod state_slots;

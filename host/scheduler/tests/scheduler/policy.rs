@@ -202,23 +202,3 @@ fn a_prompt_is_rendered_while_replies_hold_all_the_memory() {
     machine.run_until_idle();
     assert_eq!(granted_at(&machine, renders[1]), SECOND);
 }
-
-#[test]
-fn a_sequence_that_nobody_reads_makes_way_and_resumes_when_it_is_read() {
-    let mut machine = Machine::new(Config { max_batch_size: 1, ..config(1000) });
-    let slow = Behaviour { delay: 10 * SECOND, ..Behaviour::default() };
-    let unread = machine.submit_with(generation(model(1, 100), &[1], 3), slow);
-    machine.run_for(11 * SECOND);
-    machine.scheduler.set_stalled(unread, true);
-    machine.run_for(SECOND);
-    assert_eq!(machine.scheduler.snapshot().suspended_jobs, 0, "nothing is waiting yet");
-
-    let other = machine.submit(generation(model(1, 100), &[2], 1));
-    machine.run_for(60 * SECOND);
-    assert_eq!(granted_at(&machine, other), 12 * SECOND);
-    assert_eq!(machine.scheduler.snapshot().suspended_jobs, 1);
-    machine.scheduler.set_stalled(unread, false);
-    machine.settle();
-    machine.run_until_idle();
-    assert_eq!(machine.ended[&unread].0, End::Done);
-}
