@@ -171,7 +171,7 @@ fn connections_beyond_the_limit_wait_their_turn() {
 
 #[test]
 fn a_plugins_limits_may_reach_the_operators() {
-    let server = Tiny.serve(&[]);
+    let server = Tiny.serve_with("", &[]);
     let limits =
         server.upload("rogue?memory=64MiB&start_ms=1000&step_ms=250", rogue_filter())["limits"].take();
     assert_eq!(limits, json!({ "memory": 64 << 20, "start_ms": 1000, "step_ms": 250 }));

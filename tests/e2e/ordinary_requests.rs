@@ -156,7 +156,7 @@ fn a_json_schema_format_without_a_schema_gives_an_object() {
 /// Sends a comment every second.
 fn impatient_server() -> Server {
     Tiny.serve_with(
-        "[limits]\nstall = '6s'\nplugin_start = '1m'\nplugin_step = '1m'",
+        "[limits]\nkeep_alive = '1s'\nplugin_start = '1m'\nplugin_step = '1m'",
         &["--max-batch-size=1"],
     )
 }

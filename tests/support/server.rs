@@ -257,15 +257,12 @@ impl Server {
     }
 }
 
-/// Unless the test sets `stall` itself, a held stream neither ends nor makes way for other requests, and
-/// a stream's headers wait for its first token.
+/// Unless the test sets these limits itself, a held stream neither ends nor makes way for other requests,
+/// and a stream's error keeps its HTTP status however long it takes to come.
 fn with_patience(toml: &str) -> String {
-    const LIMITS: &str = "[limits]\nstall = '1000h'";
-    match (toml.contains("stall ="), toml.contains("[limits]")) {
-        (true, _) => toml.into(),
-        (false, true) => toml.replace("[limits]", LIMITS),
-        (false, false) => format!("{toml}\n{LIMITS}"),
-    }
+    let unset = ["stall =", "keep_alive ="].into_iter().filter(|key| !toml.contains(key));
+    let limits = unset.fold("[limits]".to_owned(), |limits, key| format!("{limits}\n{key} '1000h'"));
+    if toml.contains("[limits]") { toml.replace("[limits]", &limits) } else { format!("{toml}\n{limits}") }
 }
 
 fn spawn(folder: &Path, flags: &[String], driver: Option<&Environment>) -> Child {

@@ -34,7 +34,8 @@ impl Capacity {
         self.prompt_tokens.saturating_add(new_tokens) <= longest
     }
 
-    /// The limit for a request that has `requested` one, or that leaves it open.
+    /// Returns `requested` if it fits, and an error if it does not. With `None`, returns the longest reply
+    /// that fits the context and seven eighths of the available memory.
     pub fn max_new_tokens(&self, requested: Option<usize>) -> Result<usize, Error> {
         let prompt_tokens = self.prompt_tokens;
         let total = prompt_tokens.saturating_add(requested.unwrap_or(1));
@@ -76,7 +77,8 @@ impl Capacity {
         let pages_on = |device: DeviceId| {
             let on_device = |bytes: u64| if device == self.device { bytes } else { 0 };
             let token_bytes = if device == DeviceId::HOST { self.output_token_bytes } else { 0 };
-            // Each page is costed as if it were full of output, so the prompt's part is credited first.
+            // The division below charges `token_bytes` for every token in a page. The prompt's tokens do not
+            // cost that, so their share is added back first.
             let bytes = bytes[device]
                 .saturating_sub(on_device(self.state_slot_bytes))
                 .saturating_add(paged_prompt_tokens * token_bytes);

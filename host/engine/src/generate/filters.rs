@@ -8,7 +8,7 @@ use super::route::saturating_u32;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind, quoted};
 
-pub(super) struct PlannedFilter {
+pub(super) struct PreparedFilter {
     pub name: String,
     pub prepared: Prepared,
     pub params_json: String,
@@ -26,7 +26,7 @@ pub(super) struct Filters {
 }
 
 struct StackedFilter {
-    plan: PlannedFilter,
+    spec: PreparedFilter,
     state: FilterState,
 }
 
@@ -39,21 +39,21 @@ enum FilterState {
 impl Filters {
     /// `max_tokens` counts the prompt.
     pub async fn start(
-        plans: Vec<PlannedFilter>,
+        filters: Vec<PreparedFilter>,
         guard: &JobGuard,
         prompt: &[u32],
         max_tokens: usize,
         seed: u64,
     ) -> Result<Self, Error> {
         let mut stack = Vec::new();
-        for plan in plans {
+        for spec in filters {
             // A filter that starts after a marker is tried now too, so that bad parameters are refused up front.
-            let filter = plan.start(guard, prompt, max_tokens, seed).await?;
-            let state = plan
+            let filter = spec.start(guard, prompt, max_tokens, seed).await?;
+            let state = spec
                 .after
                 .as_deref()
                 .map_or(FilterState::Running(filter), |after| FilterState::Awaiting(Marker::new(after)));
-            stack.push(StackedFilter { plan, state });
+            stack.push(StackedFilter { spec, state });
         }
         Ok(Self { stack, seed, max_tokens, seen_tokens: prompt.len() })
     }
@@ -67,7 +67,7 @@ impl Filters {
     pub async fn next_constraint(&mut self, guard: &JobGuard, tokens: &[u32]) -> Result<Constraint, Error> {
         let appended = &tokens[std::mem::replace(&mut self.seen_tokens, tokens.len())..];
         let mut constraint = Constraint::default();
-        for StackedFilter { plan, state } in &mut self.stack {
+        for StackedFilter { spec, state } in &mut self.stack {
             match state {
                 FilterState::Running(filter) => constraint.intersect(filter.step(appended).await?),
                 FilterState::Awaiting(marker) => {
@@ -75,7 +75,7 @@ impl Filters {
                         .iter()
                         .any(|&token| marker.completed_by(guard.tokenizer().vocabulary().token_bytes(token)))
                     {
-                        let mut filter = plan.start(guard, tokens, self.max_tokens, self.seed).await?;
+                        let mut filter = spec.start(guard, tokens, self.max_tokens, self.seed).await?;
                         constraint.intersect(filter.step(&[]).await?);
                         *state = FilterState::Running(filter);
                     }
@@ -98,7 +98,7 @@ impl Filters {
 
     pub fn allowed_nothing(&self) -> Error {
         let running = self.stack.iter().filter(|stacked| matches!(stacked.state, FilterState::Running(_)));
-        let names: Vec<_> = running.map(|stacked| quoted(&stacked.plan.name)).collect();
+        let names: Vec<_> = running.map(|stacked| quoted(&stacked.spec.name)).collect();
         let message = match names.as_slice() {
             [] => return Error::internal("the model gave no usable logits"),
             [name] => format!("plugin {name} allowed no token"),
@@ -108,7 +108,7 @@ impl Filters {
     }
 }
 
-impl PlannedFilter {
+impl PreparedFilter {
     async fn start(
         &self,
         guard: &JobGuard,

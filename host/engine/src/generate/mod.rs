@@ -5,7 +5,7 @@ mod capacity;
 mod detokenizer;
 mod filters;
 mod output;
-mod plan;
+mod prepare;
 mod prompt;
 mod route;
 mod short_job;

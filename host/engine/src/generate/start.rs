@@ -4,7 +4,7 @@
 use bulkhead_hub::Files;
 
 use super::output::Generation;
-use super::plan::Plan;
+use super::prepare::PreparedRequest;
 use super::prompt::RenderedPrompt;
 use super::route::RoutedRequest;
 use super::task::GenerationTask;
@@ -35,10 +35,10 @@ impl Engine {
         for served in &candidates {
             let routed = RoutedRequest { request: &request, requested: &requested, served };
             match self.prepare_and_acquire(&mut guard, &routed).await {
-                Ok(mut plan) => {
-                    plan.plugin_usage.splice(..0, router_usage);
-                    self.warm_builtins(&plan.model, guard.tokenizer());
-                    return GenerationTask::spawn(self.clone(), &request, plan, guard).await;
+                Ok(mut prepared) => {
+                    prepared.plugin_usage.splice(..0, router_usage);
+                    self.warm_builtins(&prepared.model, guard.tokenizer());
+                    return GenerationTask::spawn(self.clone(), &request, prepared, guard).await;
                 }
                 Err(NotServed::ByThisModel(error)) => _ = first_error.get_or_insert(error),
                 Err(NotServed::AtAll(error)) => return Err(error),
@@ -67,27 +67,27 @@ impl Engine {
         Err(first_error.unwrap_or_else(|| Error::internal("a request was routed nowhere")))
     }
 
-    /// Plans a request for one model, and waits until `guard` holds all that the plan needs.
+    /// Prepares a request for one model, and waits until `guard` holds all that it needs.
     async fn prepare_and_acquire(
         &self,
         guard: &mut JobGuard,
         routed: &RoutedRequest<'_>,
-    ) -> Result<Plan, NotServed> {
+    ) -> Result<PreparedRequest, NotServed> {
         // Finding the model's files may take a long download, so nothing is held for an earlier candidate.
         guard.release().await.map_err(NotServed::AtAll)?;
         let model =
             self.0.registry.inspect(routed.served, Files::All).await.map_err(NotServed::ByThisModel)?;
         let mut untried_gpus = gpu_count(&model).saturating_sub(1);
         loop {
-            let (plan, resources) =
-                self.plan(guard, routed, &model).await.map_err(|error| match error.kind() {
+            let (prepared, resources) =
+                self.prepare_request(guard, routed, &model).await.map_err(|error| match error.kind() {
                     ErrorKind::DoesNotFit => NotServed::ByThisModel(error),
                     _ => NotServed::AtAll(error),
                 })?;
-            let Err(error) = guard.acquire(resources).await else { return Ok(plan) };
+            let Err(error) = guard.acquire(resources).await else { return Ok(prepared) };
             match error.kind() {
                 // Only a failed allocation shows that another process has filled a GPU. The request
-                // that finds this out is planned again, for another GPU.
+                // that finds this out is prepared again, for another GPU.
                 ErrorKind::Overloaded if untried_gpus > 0 => untried_gpus -= 1,
                 // Its weights turned out to be damaged, or another model was pinned meanwhile.
                 ErrorKind::Invalid | ErrorKind::DoesNotFit => return Err(NotServed::ByThisModel(error)),

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::error::SendTimeoutError;
 
 use super::filters::Filters;
 use super::output::{Finish, FinishReason, Generation, PluginUsage, Update};
-use super::plan::Plan;
+use super::prepare::PreparedRequest;
 use super::transcript::Transcript;
 use crate::engine::Engine;
 use crate::engine_core::{JobGuard, SamplerOutput, SamplerSpec, TokenStream};
@@ -44,31 +44,31 @@ impl GenerationTask {
     pub async fn spawn(
         engine: Engine,
         request: &Request,
-        mut plan: Plan,
+        mut prepared: PreparedRequest,
         guard: JobGuard,
     ) -> Result<Generation, Error> {
-        let sampling = request.sampling.seeded(&plan.model.defaults);
-        let (planned, max_tokens) =
-            (std::mem::take(&mut plan.filters), plan.prompt.len() + plan.max_new_tokens);
-        let filters = Filters::start(planned, &guard, &plan.prompt, max_tokens, sampling.seed).await?;
-        let (model, usage) = (std::mem::take(&mut plan.name), std::mem::take(&mut plan.plugin_usage));
+        let sampling = request.sampling.seeded(&prepared.model.defaults);
+        let (filters, max_tokens) =
+            (std::mem::take(&mut prepared.filters), prepared.prompt.len() + prepared.max_new_tokens);
+        let filters = Filters::start(filters, &guard, &prepared.prompt, max_tokens, sampling.seed).await?;
+        let (model, usage) = (std::mem::take(&mut prepared.name), std::mem::take(&mut prepared.plugin_usage));
         let vocabulary = guard.tokenizer().vocabulary();
         // Filters are promised that the text is exactly the bytes of the tokens that they allowed.
         let strips_space =
-            plan.starts_text && filters.is_empty() && guard.tokenizer().native.strips_first_space();
+            prepared.starts_text && filters.is_empty() && guard.tokenizer().native.strips_first_space();
         let seed = sampling.seed;
         let spec = SamplerSpec {
             sampling,
             max_tokens,
-            end_tokens: plan.model.manifest.end_tokens.clone(),
-            vocabulary_len: plan.vocabulary_len,
-            has_encoder: plan.has_encoder,
+            end_tokens: prepared.model.manifest.end_tokens.clone(),
+            vocabulary_len: prepared.vocabulary_len,
+            has_encoder: prepared.has_encoder,
             has_filters: !filters.is_empty(),
             top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
             prompt_logprobs: request.prompt_logprobs,
         };
-        let stream = TokenStream::new(&guard, plan.prompt.clone(), spec)?;
-        let transcript = Transcript::new(request, plan, vocabulary, strips_space);
+        let stream = TokenStream::new(&guard, prepared.prompt.clone(), spec)?;
+        let transcript = Transcript::new(request, prepared, vocabulary, strips_space);
         let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
         let task = Self {
             engine: engine.clone(),

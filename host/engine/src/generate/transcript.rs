@@ -10,7 +10,7 @@ use bulkhead_tokenizer::Vocabulary;
 
 use super::detokenizer::Detokenizer;
 use super::output::{Finish, FinishReason, Token, Update};
-use super::plan::Plan;
+use super::prepare::PreparedRequest;
 use crate::engine_core::SamplerOutput;
 use crate::reply::parser::ReplyParser;
 use crate::request::Request;
@@ -38,23 +38,28 @@ pub(super) struct Transcript {
 }
 
 impl Transcript {
-    pub fn new(request: &Request, plan: Plan, vocabulary: &Vocabulary, strips_space: bool) -> Self {
+    pub fn new(
+        request: &Request,
+        prepared: PreparedRequest,
+        vocabulary: &Vocabulary,
+        strips_space: bool,
+    ) -> Self {
         let parser = request.parse_reply.clone().map(|options| {
-            let tail = &plan.prompt[plan.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
+            let tail = &prepared.prompt[prepared.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
             let tail: Vec<u8> = tail.iter().flat_map(|&id| vocabulary.token_bytes(id)).copied().collect();
             ReplyParser::new(options, &tail)
         });
         let mut transcript = Self {
-            prompt_tokens: plan.prompt.len(),
-            max_tokens: plan.prompt.len() + plan.max_new_tokens,
+            prompt_tokens: prepared.prompt.len(),
+            max_tokens: prepared.prompt.len() + prepared.max_new_tokens,
             cached_tokens: 0,
-            vocabulary_len: plan.vocabulary_len,
+            vocabulary_len: prepared.vocabulary_len,
             strips_space,
-            end_tokens: plan.model.manifest.end_tokens.clone(),
-            known_to_sampler: plan.prompt.len(),
-            tokens: plan.prompt,
+            end_tokens: prepared.model.manifest.end_tokens.clone(),
+            known_to_sampler: prepared.prompt.len(),
+            tokens: prepared.prompt,
             wants_logprobs: request.logprobs.is_some() || request.prompt_logprobs,
-            detokenizer: Detokenizer::new(plan.stop, request.include_stop),
+            detokenizer: Detokenizer::new(prepared.stop, request.include_stop),
             parser,
             awaiting_logprobs: VecDeque::new(),
             unsent: Update::default(),

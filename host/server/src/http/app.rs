@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use bulkhead_engine::{Config, Engine};
 use tokio::sync::{Semaphore, watch};
@@ -56,11 +57,19 @@ pub struct Limits {
     /// The largest `n` in a request.
     pub choices: usize,
     pub connections: u32,
+    /// How long a stream may be quiet before it gets a comment.
+    pub keep_alive: Duration,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { body_bytes: 8 << 20, json_depth: 128, choices: 16, connections: 4096 }
+        Self {
+            body_bytes: 8 << 20,
+            json_depth: 128,
+            choices: 16,
+            connections: 4096,
+            keep_alive: Duration::from_secs(10),
+        }
     }
 }
 

@@ -182,7 +182,7 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Puts any failure under `/v1` in OpenAI's shape, whether a handler, a guard or the router made the failure.
+/// Puts any failure under `/v1` in OpenAI's shape, whether a handler, a middleware or the router made the failure.
 pub async fn use_openai_shape(request: Request, next: Next) -> Response {
     let is_openai = request.uri().path().starts_with("/v1/");
     let mut response = next.run(request).await;

@@ -4,12 +4,12 @@
 
 pub mod access;
 pub mod app;
+mod auth;
 mod body;
 mod body_end;
 mod common;
 mod dashboard;
 mod error;
-mod guard;
 mod integers;
 pub mod listen;
 mod models;

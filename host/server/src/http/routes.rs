@@ -9,7 +9,7 @@ use axum::routing::{get, post, put};
 
 use super::app::App;
 use super::error::{self, ApiError};
-use super::{dashboard, guard, models, observe, openai, openapi, plugins, tgi, transfers};
+use super::{auth, dashboard, models, observe, openai, openapi, plugins, tgi, transfers};
 
 pub fn router(app: Arc<App>) -> Router {
     let any_key = Router::new()
@@ -36,12 +36,12 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/models/load", post(models::load).put(models::reserved))
         .route("/models/unload", post(models::unload).put(models::reserved))
         .route("/models/{*name}", put(models::add).get(models::show).delete(models::remove))
-        .route_layer(from_fn(guard::admin_only));
+        .route_layer(from_fn(auth::admin_only));
 
     any_key
         .merge(team_key)
         .merge(admin_key)
-        .route_layer(from_fn_with_state(app.clone(), guard::authenticate))
+        .route_layer(from_fn_with_state(app.clone(), auth::authenticate))
         .route("/health", get(observe::status::health))
         .route("/metrics", get(observe::metrics::scrape))
         .route("/", get(dashboard::page))
@@ -56,7 +56,7 @@ pub fn router(app: Arc<App>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         // A request passes through these layers from the last to the first.
-        .layer(from_fn_with_state(app.clone(), guard::check_origin))
+        .layer(from_fn_with_state(app.clone(), auth::check_origin))
         .layer(from_fn(error::use_openai_shape))
         .layer(from_fn_with_state(app.transfers.clone(), transfers::meter_reply))
         .layer(from_fn_with_state(app.clone(), observe::middleware::trace_request))

@@ -15,8 +15,6 @@ use super::error::ApiError;
 
 /// Clients skip a comment, but a proxy sees that the connection is in use.
 const KEEP_ALIVE: &str = ": keep-alive\n\n";
-/// This gives a comment every 10 s under the default `stall` limit.
-const KEEP_ALIVES_PER_STALL: u32 = 6;
 
 /// One server-sent event. JSON has no raw line breaks, so generated text cannot forge another event.
 pub fn event(data: &impl Serialize) -> String {
@@ -32,7 +30,7 @@ pub async fn respond<B: Serialize + 'static>(
     events: impl Stream<Item = Result<String, ApiError>> + Send + 'static,
     error_body: fn(&ApiError) -> B,
 ) -> Result<Response, ApiError> {
-    let interval = app.config.limits.stall / KEEP_ALIVES_PER_STALL;
+    let interval = app.limits.keep_alive;
     // An update gives no event while its text is held back, as that of a tool call is.
     let events = events.try_filter(|text| ready(!text.is_empty())).boxed();
     let mut events = stream::unfold(Some(events), move |events| async move {

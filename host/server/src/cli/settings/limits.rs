@@ -20,6 +20,8 @@ pub struct FileLimits {
     json_depth: Option<usize>,
     choices: Option<usize>,
     connections: Option<u32>,
+    #[serde(deserialize_with = "read_duration")]
+    keep_alive: Option<Duration>,
     #[serde(deserialize_with = "read_size")]
     intake: Option<u64>,
     waiting_requests: Option<usize>,
@@ -89,12 +91,14 @@ impl FileLimits {
         limits.json_depth = self.json_depth.unwrap_or(limits.json_depth);
         limits.choices = self.choices.unwrap_or(limits.choices);
         limits.connections = self.connections.unwrap_or(limits.connections);
+        limits.keep_alive = self.keep_alive.unwrap_or(limits.keep_alive);
         refuse_zeros(
             key_lines,
             &[
                 ("body", limits.body_bytes == 0),
                 ("choices", limits.choices == 0),
                 ("connections", limits.connections == 0),
+                ("keep_alive", limits.keep_alive.is_zero()),
             ],
         )?;
         match limits.json_depth {

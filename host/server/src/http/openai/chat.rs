@@ -8,9 +8,10 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::chat_reply::{ChatChoice, ChatWriter};
-use super::choices::{ChoiceWriter, Choices, Reply};
+use super::choices::Choices;
+use super::envelope::{ChoiceWriter, Reply};
 use super::options::{Options, UnsupportedOptions};
-use super::tools::{self, ToolChoice, ToolPlan};
+use super::tools::{self, ToolChoice, ToolSetup};
 use crate::http::access::Role;
 use crate::http::app::State;
 use crate::http::body::JsonBody;
@@ -97,8 +98,8 @@ pub async fn complete(
     if request.logprobs.is_none() && fields.top_logprobs.is_some_and(|count| count > 0) {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true"));
     }
-    let ToolPlan { filter, parse_options, is_call_forced } =
-        tools::plan(&fields.tools, fields.tool_choice.take(), reply_options.format.take())?;
+    let ToolSetup { filter, parse_options, is_call_forced } =
+        tools::resolve(&fields.tools, fields.tool_choice.take(), reply_options.format.take())?;
     request.filters.extend(filter);
     request.parse_reply = Some(parse_options);
     if is_call_forced {

@@ -5,7 +5,7 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::choices::{ChoiceWriter, finish_reason};
+use super::envelope::{ChoiceWriter, finish_reason};
 use crate::http::error::FieldNames;
 
 /// Mistral's chat templates refuse a tool call whose id has any other length.

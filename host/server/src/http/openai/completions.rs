@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::choices::{ChoiceWriter, Choices, Reply, finish_reason};
+use super::choices::Choices;
+use super::envelope::{ChoiceWriter, Reply, finish_reason};
 use super::options::{Options, UnsupportedOptions};
 use crate::http::access::Role;
 use crate::http::app::State;

@@ -54,7 +54,7 @@ struct Function<'a> {
 }
 
 /// How a reply is constrained and parsed.
-pub struct ToolPlan {
+pub struct ToolSetup {
     /// The grammar that holds the reply to a call or to `response_format`, if the reply needs one.
     pub filter: Option<PluginCall>,
     pub parse_options: ParseOptions,
@@ -63,11 +63,11 @@ pub struct ToolPlan {
 }
 
 /// Combines `tools`, `tool_choice` and the filter for `response_format`.
-pub fn plan(
+pub fn resolve(
     tools: &[Value],
     choice: Option<ToolChoice>,
     format: Option<PluginCall>,
-) -> Result<ToolPlan, ApiError> {
+) -> Result<ToolSetup, ApiError> {
     let mut functions = tools.iter().enumerate().map(function).collect::<Result<Vec<_>, _>>()?;
     let mode = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
         ToolChoice::Mode(mode) => mode,
@@ -106,7 +106,7 @@ pub fn plan(
     // A grammar applies from the first token, so whatever looks like reasoning is part of the answer.
     parse_options.reasoning = filter.is_none();
     parse_options.tool_names = functions.iter().map(|function| function.name.to_owned()).collect();
-    Ok(ToolPlan { filter, parse_options, is_call_forced })
+    Ok(ToolSetup { filter, parse_options, is_call_forced })
 }
 
 /// Keeps only the functions that `tool_choice` names.

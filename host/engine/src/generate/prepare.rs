@@ -6,7 +6,7 @@ use bulkhead_sandbox::{Init, Kind};
 use bulkhead_scheduler::{DeviceId, SequenceSpec};
 
 use super::capacity::Capacity;
-use super::filters::PlannedFilter;
+use super::filters::PreparedFilter;
 use super::output::PluginUsage;
 use super::route::RoutedRequest;
 use crate::engine::Engine;
@@ -25,7 +25,7 @@ const ALTERNATIVE_BYTES: usize = 224;
 const PROMPT_TOKEN_BYTES: usize = 16;
 
 /// A request that is known to fit its model.
-pub(super) struct Plan {
+pub(super) struct PreparedRequest {
     /// The name that serves the request.
     pub name: String,
     pub model: Arc<ModelInfo>,
@@ -37,8 +37,8 @@ pub(super) struct Plan {
     /// How many ids have both bytes in the tokenizer and a logit in the model.
     pub vocabulary_len: usize,
     pub stop: Vec<String>,
-    pub filters: Vec<PlannedFilter>,
-    /// Of the plugins that have run already.
+    pub filters: Vec<PreparedFilter>,
+    /// What the router and the template cost.
     pub plugin_usage: Vec<PluginUsage>,
     /// Covers the prompt and the filters' parameters while the request waits.
     _reservation: Reservation,
@@ -47,12 +47,12 @@ pub(super) struct Plan {
 impl Engine {
     /// Renders and tokenizes the prompt and prepares the filters, which leaves `guard` holding the
     /// tokenizer. Also returns what the guard must acquire for the request to run.
-    pub(super) async fn plan(
+    pub(super) async fn prepare_request(
         &self,
         guard: &mut JobGuard,
         routed: &RoutedRequest<'_>,
         model: &Arc<ModelInfo>,
-    ) -> Result<(Plan, ResourceRequest), Error> {
+    ) -> Result<(PreparedRequest, ResourceRequest), Error> {
         let (request, weights) = (routed.request, model.weights.clone()?);
         let mut resources = ResourceRequest {
             model: Some(self.0.core.place(weights.clone(), 0)?),
@@ -89,7 +89,8 @@ impl Engine {
 
         if weights.candidates.len() > 1 {
             // Now that the length is known, a model that is not loaded yet may be better off on another
-            // GPU. The old placement has to go first, or the choice would stand.
+            // GPU. The old placement is dropped first, because `place` returns the same device for as
+            // long as any clone of it exists.
             resources.model = None;
             let tokens = match prompt.len().saturating_add(request.max_new_tokens.unwrap_or(1)) {
                 // The limit will be cut, and the reply is then open-ended.
@@ -99,7 +100,7 @@ impl Engine {
             resources.model = Some(self.0.core.place(weights.clone(), tokens)?);
         }
         let params_bytes = filters.iter().map(|filter| filter.params_json.len()).sum::<usize>();
-        let mut plan = Plan {
+        let mut prepared = PreparedRequest {
             name: routed.served.name.clone(),
             model: model.clone(),
             _reservation: self.0.intake.reserve(2 * size_of_val(&*prompt) + params_bytes)?,
@@ -112,8 +113,8 @@ impl Engine {
             filters,
             plugin_usage,
         };
-        plan.max_new_tokens = self.add_sequence(&mut resources, request, &plan, &weights)?;
-        Ok((plan, resources))
+        prepared.max_new_tokens = self.add_sequence(&mut resources, request, &prepared, &weights)?;
+        Ok((prepared, resources))
     }
 
     /// The filters of the router's name, of the model's name and of the request, in that order.
@@ -121,7 +122,7 @@ impl Engine {
         &self,
         guard: &JobGuard,
         routed: &RoutedRequest<'_>,
-    ) -> Result<Vec<PlannedFilter>, Error> {
+    ) -> Result<Vec<PreparedFilter>, Error> {
         let router = Some(routed.requested).filter(|requested| requested.options.router.is_some());
         let names = router.into_iter().chain([&**routed.served]);
         let calls =
@@ -136,7 +137,7 @@ impl Engine {
             let prepared =
                 self.0.sandbox.prepare(&plugin, Init::Filter(guard.tokenizer().for_plugins.clone())).await?;
             let (name, after) = (call.name.clone(), call.after.clone());
-            filters.push(PlannedFilter { name, prepared, params_json: call.params_json(), after, owner });
+            filters.push(PreparedFilter { name, prepared, params_json: call.params_json(), after, owner });
         }
         Ok(filters)
     }
@@ -146,29 +147,29 @@ impl Engine {
         &self,
         resources: &mut ResourceRequest,
         request: &Request,
-        plan: &Plan,
+        prepared: &PreparedRequest,
         weights: &WeightsInfo,
     ) -> Result<usize, Error> {
         let device = resources.model.as_ref().map_or(DeviceId::HOST, |model| model.device());
         let output_token_bytes = OUTPUT_TOKEN_BYTES + request.logprobs.unwrap_or(0) * ALTERNATIVE_BYTES;
-        let prompt_bytes =
-            plan.prompt.len() * if request.prompt_logprobs { output_token_bytes } else { PROMPT_TOKEN_BYTES };
-        let params_bytes = plan.filters.iter().map(|filter| filter.params_json.len()).sum::<usize>();
+        let prompt_bytes = prepared.prompt.len()
+            * if request.prompt_logprobs { output_token_bytes } else { PROMPT_TOKEN_BYTES };
+        let params_bytes = prepared.filters.iter().map(|filter| filter.params_json.len()).sum::<usize>();
         // Saved logits stay on the model's device. Masks, biases and sampling take as much again on the host.
-        let logits_bytes = size_of::<f32>() * plan.vocabulary_len;
+        let logits_bytes = size_of::<f32>() * prepared.vocabulary_len;
         resources.other_bytes = device.bytes(logits_bytes as u64)
             + DeviceId::HOST.bytes((logits_bytes + prompt_bytes + params_bytes) as u64);
-        resources.plugins = plan.filters.iter().map(|filter| filter.prepared.clone()).collect();
+        resources.plugins = prepared.filters.iter().map(|filter| filter.prepared.clone()).collect();
 
-        let encoder_tokens = if plan.has_encoder { plan.prompt.len() } else { 0 };
+        let encoder_tokens = if prepared.has_encoder { prepared.prompt.len() } else { 0 };
         let footprint = &weights.on(device).footprint;
         let state_slot_bytes = footprint.state_slot_bytes(encoder_tokens);
         let capacity = Capacity {
-            prompt_tokens: plan.prompt.len(),
+            prompt_tokens: prepared.prompt.len(),
             // With an encoder, the output has a context of its own.
-            context_tokens: (encoder_tokens + plan.model.context_tokens)
+            context_tokens: (encoder_tokens + prepared.model.context_tokens)
                 .min(self.0.config.max_total_tokens.unwrap_or(usize::MAX)),
-            has_encoder: plan.has_encoder,
+            has_encoder: prepared.has_encoder,
             device,
             available_bytes: self.0.core.available_bytes(resources)?,
             shortfall_bytes: self.0.core.budget_shortfall_bytes(device),
@@ -180,14 +181,15 @@ impl Engine {
         let reserved_limit =
             request.max_new_tokens.filter(|&limit| !request.clamp_max_new_tokens || capacity.holds(limit));
         let is_open_ended = reserved_limit.is_none();
-        let ceiling = request.max_new_tokens.or(plan.model.defaults.max_new_tokens).unwrap_or(usize::MAX);
+        let ceiling = request.max_new_tokens.or(prepared.model.defaults.max_new_tokens).unwrap_or(usize::MAX);
         let max_new_tokens = capacity.max_new_tokens(reserved_limit)?.min(ceiling);
 
-        // Filters can append a whole reply without the scheduler hearing of it, so with filters the
-        // tokens themselves are charged up front. Their alternatives always wait for a step.
-        let up_front_bytes = if plan.filters.is_empty() { 0 } else { OUTPUT_TOKEN_BYTES };
+        // Forced tokens are appended without a step, so the scheduler cannot charge for them as they come.
+        // With filters, the tokens of the longest possible reply are therefore charged now. Top
+        // log-probabilities do need a step, so they are still charged as the reservation grows.
+        let up_front_bytes = if prepared.filters.is_empty() { 0 } else { OUTPUT_TOKEN_BYTES };
         resources.other_bytes += DeviceId::HOST.bytes((max_new_tokens * up_front_bytes) as u64);
-        let prompt = [&plan.prompt[..], weights.checkpoint.start_token().as_slice()].concat();
+        let prompt = [&prepared.prompt[..], weights.checkpoint.start_token().as_slice()].concat();
         resources.sequence = Some(SequenceSpec {
             max_tokens: prompt.len() + max_new_tokens,
             prompt,
