@@ -97,10 +97,17 @@ impl Grammar {
         let objects = wide::extract(&mut document)?;
         limits::check(&document)?;
         let mut parser = self.compile(document, &objects);
-        if !objects.is_empty() && parser.as_ref().is_err_and(|cause| wide::was_stub_opened(cause)) {
+        // llguidance may still manage the whole schema. For example, it forbids an optional property that
+        // no value can match, but fails on the same schema as a definition.
+        if !objects.is_empty() && parser.is_err() {
             let document = schema::normalize(&schema)?;
-            limits::check(&document)?;
-            parser = self.compile(document, &[]);
+            match limits::check(&document) {
+                Ok(()) => parser = self.compile(document, &[]),
+                Err(limit) if parser.as_ref().is_err_and(|cause| wide::was_stub_opened(cause)) => {
+                    return Err(limit);
+                }
+                Err(_) => {}
+            }
         }
         let compile = |document| limits::check(&document).and_then(|()| self.compile(document, &[]));
         parser.or_else(|cause| Err(diagnose::explain(&schema::normalize(&schema)?, &cause, compile)))

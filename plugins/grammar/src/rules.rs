@@ -12,8 +12,11 @@ use crate::wide::{MIN_PROPERTIES, Property, WideObject};
 /// Keeping optional properties in order makes each lexer state list every key that may come next, so
 /// memory is quadratic in the length of the run. The properties of a longer run may come in any order.
 const MAX_ORDERED_RUN: usize = 512;
-/// Keys are parsed by character only where this few may come next.
-const MAX_BY_CHARACTER_RUN: usize = 32;
+/// A key that is one lexeme takes a lexer state for each byte, so the keys of an object that is over
+/// either of these limits are parsed by character. Other objects keep whole keys, since the lexer
+/// prefers the longer lexeme and would drop the object for a branch of an `anyOf` with the same key.
+const MAX_WHOLE_KEYS: usize = 2_000;
+const MAX_WHOLE_KEY_BYTES: usize = 20_000;
 /// A JSON string that has no other spelling, so that it cannot be a declared key in disguise.
 const ADDITIONAL_KEY: &str = r#""([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*""#;
 
@@ -60,6 +63,8 @@ impl Rules<'_> {
     fn object(&mut self, object: &WideObject) -> Result<Symbols> {
         let (open, comma) = (self.punctuation('{')?, self.punctuation(',')?);
         let close = self.punctuation('}')?;
+        let key_bytes: usize = object.properties.iter().map(|property| quoted_key(property).len()).sum();
+        let is_huge = object.properties.len() > MAX_WHOLE_KEYS || key_bytes > MAX_WHOLE_KEY_BYTES;
         let mut symbols = vec![open];
         // The optional properties since the last required one.
         let mut run = Vec::new();
@@ -68,10 +73,8 @@ impl Rules<'_> {
                 run.extend(property.schema.is_some().then_some(property));
                 continue;
             }
-            // A key that is one lexeme takes a lexer state for each byte, and thousands of keys would
-            // use up the states. The first keys are whole all the same, since the lexer prefers the
-            // longer lexeme and would drop this object for another branch of an `anyOf`.
-            let by_character = index >= MIN_PROPERTIES && run.len() <= MAX_BY_CHARACTER_RUN;
+            // The first keys are always whole, since the branches of an `anyOf` usually part there.
+            let by_character = is_huge && index >= MIN_PROPERTIES && run.len() <= MAX_ORDERED_RUN;
             let mut rest = self.member(property, by_character)?;
             for member in self.optional_members(&run, by_character)?.into_iter().rev() {
                 let skipped = self.choice([rest])?;

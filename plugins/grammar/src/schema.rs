@@ -91,8 +91,10 @@ impl<'a> Rewriter<'a> {
             let is_tuple = || keywords.get("items").is_some_and(Value::is_array);
             let (keyword, value) = match keyword.as_str() {
                 "type" | "const" | "enum" | "required" | "pattern" | "multipleOf" | "minimum" | "maximum"
-                | "exclusiveMinimum" | "exclusiveMaximum" | "minLength" | "maxLength" | "minItems"
-                | "maxItems" | "minProperties" | "maxProperties" => (keyword.as_str(), value.clone()),
+                | "exclusiveMinimum" | "exclusiveMaximum" => (keyword.as_str(), value.clone()),
+                "minLength" | "maxLength" | "minItems" | "maxItems" | "minProperties" | "maxProperties" => {
+                    (keyword.as_str(), as_size(value).map_or_else(|| value.clone(), Value::from))
+                }
                 "format" if value.as_str().is_some_and(formats::is_native) => ("format", value.clone()),
                 "format" => {
                     implied.extend(value.as_str().and_then(formats::as_schema));
@@ -180,7 +182,7 @@ impl<'a> Rewriter<'a> {
 
 /// Whether a keyword that llguidance lacks rules out any value here.
 fn is_unenforceable(keyword: &str, value: &Value, siblings: &Map<String, Value>) -> bool {
-    let sibling_number = |name| siblings.get(name).and_then(Value::as_u64);
+    let sibling_number = |name| siblings.get(name).and_then(as_size);
     match keyword {
         "not" => *value != false,
         "uniqueItems" => *value != false && sibling_number("maxItems").is_none_or(|most| most > 1),
@@ -193,6 +195,12 @@ fn is_unenforceable(keyword: &str, value: &Value, siblings: &Map<String, Value>)
         "$dynamicRef" | "$recursiveRef" => true,
         _ => false,
     }
+}
+
+/// JSON Schema counts `3.0` as an integer, and llguidance does not.
+fn as_size(value: &Value) -> Option<u64> {
+    let whole = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
+    value.as_u64().or(whole.map(|number| number as u64))
 }
 
 fn admits_all(schema: &Value) -> bool {

@@ -14,7 +14,7 @@ use minijinja::Environment;
 use serde_json::{Map, Value};
 
 use crate::escape::{ControlTokens, Escaper};
-use crate::message::Arguments;
+use crate::message::{Arguments, NullContent};
 
 const NAME: &str = "template";
 
@@ -73,7 +73,8 @@ impl Template for Jinja {
         }
         let mut escaper = Escaper::new(&self.control_tokens);
         let variables = self.variables(request, &mut escaper)?;
-        let mut renderer = Renderer { template, variables, escaper };
+        let mut renderer = Renderer { template, variables, escaper, null_content: NullContent::Empty };
+        renderer.choose_null_content(&messages);
         let rendered = renderer.render_every_message(messages)?;
         Ok(renderer.escaper.prompt(&rendered))
     }
@@ -111,9 +112,22 @@ struct Renderer<'a> {
     template: &'a Compiled,
     variables: minijinja::Value,
     escaper: Escaper<'a>,
+    null_content: NullContent,
 }
 
 impl Renderer<'_> {
+    /// Keeps null content as null if the template shows tool calls only then.
+    fn choose_null_content(&mut self, messages: &[Message]) {
+        let Some(marked) = dropped::mark_bare_calls(messages) else { return };
+        for form in [NullContent::Empty, NullContent::Null] {
+            self.null_content = form;
+            if self.render(&marked).is_ok_and(|prompt| dropped::shows_marked_call(&prompt)) {
+                return;
+            }
+        }
+        self.null_content = NullContent::Empty;
+    }
+
     /// Moves system messages that the template would drop, and refuses if it would drop any other.
     fn render_every_message(&mut self, mut messages: Vec<Message>) -> Result<String> {
         let mut rendered = self.render(&messages)?;
@@ -145,7 +159,9 @@ impl Renderer<'_> {
     }
 
     fn render_with(&mut self, messages: &[Message], form: Arguments) -> Result<String> {
-        let messages = messages.iter().map(|message| self.escaper.escape(message::to_value(message, form)));
+        let messages = messages
+            .iter()
+            .map(|message| self.escaper.escape(message::to_value(message, form, self.null_content)));
         let messages: minijinja::Value = messages.collect::<Result<_>>()?;
         let context = minijinja::context! { messages, ..self.variables.clone() };
         let rendered =
@@ -163,7 +179,7 @@ fn compile(source: &str) -> Result<Compiled, minijinja::Error> {
     Ok(Compiled {
         environment,
         knows_developer_role: ["'developer'", "\"developer\""].iter().any(|role| source.contains(role)),
-        reads_roles: source.contains("role"),
+        reads_roles: [".role", "'role'", "\"role\""].iter().any(|access| source.contains(access)),
     })
 }
 

@@ -12,14 +12,27 @@ pub enum Arguments {
     Text,
 }
 
+/// How null content beside a tool call is given to a template.
+#[derive(Clone, Copy)]
+pub enum NullContent {
+    /// Most templates would print a null as `None`, or fail on it.
+    Empty,
+    /// For templates that show tool calls only if `content is none`, as DeepSeek's do.
+    Null,
+}
+
 /// Templates test whether a key exists, so an absent field gets no key. The exception is `content`,
 /// which they print without a test.
-pub fn to_value(message: &Message, form: Arguments) -> Value {
+pub fn to_value(message: &Message, form: Arguments, null_content: NullContent) -> Value {
     let tool_call = |ToolCall { id, name, arguments, .. }: &ToolCall| json!({"id": id, "type": "function", "function": {"name": name, "arguments": form.of(arguments)}});
     let has_tool_calls = !message.tool_calls.is_empty();
+    let content = match (&message.content, null_content) {
+        (None, NullContent::Null) if has_tool_calls => Value::Null,
+        (content, _) => content.as_deref().unwrap_or_default().into(),
+    };
     let fields = [
         ("role", Some(message.role.as_str().into())),
-        ("content", Some(message.content.as_deref().unwrap_or_default().into())),
+        ("content", Some(content)),
         ("reasoning_content", message.reasoning.as_deref().map(Value::from)),
         ("tool_calls", has_tool_calls.then(|| message.tool_calls.iter().map(tool_call).collect())),
         ("tool_call_id", message.tool_call_id.as_deref().map(Value::from)),

@@ -79,6 +79,27 @@ async fn wide_objects_are_enforced() {
     passes("nested", nested, &[r#"{"p1": {"p3": 1}}"#, "null"], &[r#"{"p1": 1}"#, r#"{"p2": 1}"#, "[1]"])
         .await;
 
+    let mut optional = closed(with(object(300, |_| false), "required", json!(["z"])));
+    optional["properties"]["z"] = true.into();
+    let same_keys = json!({"anyOf": [closed(object(300, |_| true)), optional]});
+    passes("same keys", same_keys, &[&instance(0..300), r#"{"p299": 1, "z": 1}"#], &[&instance(0..299)])
+        .await;
+
+    for impossible in [json!({"enum": []}), json!({"type": "integer", "minimum": 5, "maximum": 1})] {
+        let mut schema = object(300, |_| false);
+        schema["properties"]["bad"] = impossible;
+        passes("impossible property", schema, &[&instance([7])], &[r#"{"bad": 3}"#]).await;
+    }
+
+    // Keys that differ early share no lexer states.
+    let long_keys = |text: String| text.replace("\": ", "_amount_date\": ");
+    let long_key = |index| format!("{}_amount_date", key(index));
+    let properties: Map<_, _> =
+        (0..3000).map(|index| (long_key(index), json!({"type": "integer"}))).collect();
+    let required: Vec<_> = (0..3000).step_by(40).map(long_key).collect();
+    let sparse = closed(json!({"type": "object", "properties": properties, "required": required}));
+    passes("long keys", sparse, &[&long_keys(instance(0..3000))], &[&long_keys(instance(0..300))]).await;
+
     let merged = json!({"allOf": [object(501, |_| false), {"required": ["p7"]}]});
     passes("merged", merged, &[&instance([3, 7])], &[&instance([3])]).await;
 }
