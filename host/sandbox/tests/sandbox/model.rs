@@ -25,7 +25,7 @@ pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
     let manifest = Manifest::read(&std::thread::spawn(download).join().unwrap().unwrap()).unwrap();
     let tokenizer = manifest.load_tokenizer().unwrap();
     let words = tokenizer.vocabulary().clone();
-    let spell = |&token| String::from_utf8_lossy(words.token_bytes(token)).into_owned();
+    let text = |&token| String::from_utf8_lossy(words.token_bytes(token)).into_owned();
     let (special, end) = (words.special.clone(), manifest.end_tokens.clone());
     let vocabulary =
         Vocabulary::new(words.bytes.clone(), words.offsets.clone(), special.clone(), end.clone());
@@ -34,7 +34,7 @@ pub static MODEL: LazyLock<Model> = LazyLock::new(|| {
         template_model: Arc::new(TemplateModel {
             chat_template: manifest.chat_templates.default.clone(),
             named_tokens: manifest.named_tokens.clone(),
-            special_tokens: special.iter().map(spell).collect(),
+            special_tokens: special.iter().map(text).collect(),
         }),
         special,
         end: end[0],
