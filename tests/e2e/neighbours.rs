@@ -73,15 +73,6 @@ fn a_router_passes_over_a_model_whose_files_are_gone() {
     server.post("/generate", &Tiny.question("auto")).fails(422, &["folder"]);
 }
 
-#[test]
-fn a_router_is_told_of_thousands_of_names() {
-    let name = |index| format!("[models.m{index}]\nsource = {:?}\n", tiny_chat());
-    let server = Tiny.serve_with(&(0..4000).map(name).collect::<String>(), &[]);
-    let params = json!({ "models": ["m3999"] });
-    server.put("/models/auto", &json!({ "router": { "name": "warm-first", "params": params } })).ok();
-    assert_eq!(server.post("/generate", &Tiny.question("auto")).ok()["model"], "m3999");
-}
-
 mod slow {
     use super::*;
 
@@ -112,6 +103,26 @@ mod slow {
             }
         });
         assert_each_was_loaded_once(&server);
+    }
+
+    #[test]
+    fn a_router_is_told_of_thousands_of_names() {
+        // Loading either checkpoint would evict the other, with its 2,000 names.
+        let sources = [tiny("gpt2"), tiny_chat().into()];
+        let name = |index: usize| format!("[models.m{index}]\nsource = {:?}\n", sources[index % 2]);
+        let server = Tiny.serve_with(&(0..4000).map(name).collect::<String>(), &["--max-loaded-models=1"]);
+        let params = json!({ "models": ["m3999"] });
+        server.put("/models/auto", &json!({ "router": { "name": "warm-first", "params": params } })).ok();
+        assert_eq!(server.post("/generate", &Tiny.question("auto")).ok()["model"], "m3999");
+    }
+
+    #[test]
+    fn adding_a_model_evicts_none() {
+        let copy = Small.copy();
+        let server = Small.serve(&[&copy.flag("g"), "--memory=650MiB"]);
+        server.post("/models/load", &json!({ "model": "g" })).ok();
+        server.put("/models/x", &json!({ "source": "distilbert/distilgpt2" })).ok();
+        assert_eq!(server.status()["models"].each("state"), json!(["loaded", "loaded", "unloaded"]));
     }
 
     #[test]

@@ -151,6 +151,12 @@ fn a_json_schema_format_without_a_schema_gives_an_object() {
         assert_eq!(server.post(CHAT, &wrapping(wrapper)).ok()["choices"], object);
     }
     server.post(CHAT, &wrapping(json!({ "type": "array" }))).fails(400, &["`json_schema.schema`"]);
+
+    let beside = json!({ "type": "json_schema", "json_schema": { "name": "n" }, "schema": { "const": 7 } });
+    assert_eq!(
+        server.post(CHAT, &asking(beside)).ok()["choices"][0]["message"]["content"].text().trim(),
+        "7"
+    );
 }
 
 /// Sends a comment every second.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use bulkhead_hub::Files;
 use bulkhead_sandbox::Sandbox;
-use bulkhead_scheduler::ResidentId;
+use bulkhead_scheduler::{DeviceId, ResidentId};
 use parking_lot::Mutex;
 
 use crate::config::Config;
@@ -19,6 +19,7 @@ use crate::model_options::ModelOptions;
 use crate::plugin_registry::PluginRegistry;
 use crate::registry::{Entry, Registry, SharedCopies, WriteLock};
 use crate::status::Status;
+use crate::tokenizer::LoadedTokenizer;
 
 /// Serves models within one memory budget for each device.
 ///
@@ -75,7 +76,7 @@ impl Engine {
     /// Adds a name or replaces its options, and stores that in the data folder.
     ///
     /// The checkpoint is downloaded and checked first, and nothing changes if that fails. The check
-    /// loads the tokenizer, and waits for memory as a request would. The weights are loaded now only if
+    /// loads the tokenizer too, if that evicts no model. The weights are loaded now only if
     /// the model is pinned. A loaded model drains only if its weights have changed.
     pub async fn add_model(&self, name: &str, mut options: ModelOptions) -> Result<(), Error> {
         options.validate(name, &self.0.config.limits)?;
@@ -88,9 +89,7 @@ impl Engine {
         if entry.options.router.is_none() {
             let model = self.0.registry.inspect(&entry, Files::All).await?;
             self.check_fits(&entry, model.clone()).await?;
-            // Only loading a tokenizer shows whether it is sound, and that takes memory from the budget.
-            let _queue_slot = self.0.intake.enter()?;
-            JobGuard::new(&self.0.core).acquire_tokenizer(&model).await?;
+            self.check_tokenizer(&model).await?;
         }
         let added = entry.clone();
         self.change_registry(move |engine, lock| {
@@ -176,6 +175,17 @@ impl Engine {
             .core
             .available_bytes_beside(&self.resources_to_load(model, include_pinned)?, include_pinned)
             .map(drop)
+    }
+
+    /// Only loading a tokenizer shows that all of it is sound. That is not worth evicting a model for, so
+    /// without spare memory a fault in it is left for the model's first request to find.
+    async fn check_tokenizer(&self, model: &Arc<ModelInfo>) -> Result<(), Error> {
+        let spare_bytes = self.0.core.snapshot()?.scheduler.spare_bytes[DeviceId::HOST];
+        if LoadedTokenizer::bytes(&model.manifest) > spare_bytes {
+            return Ok(());
+        }
+        let _queue_slot = self.0.intake.enter()?;
+        JobGuard::new(&self.0.core).acquire_tokenizer(model).await
     }
 
     /// The model's device is chosen with regard to the pinned models for which `include_pinned` is true.

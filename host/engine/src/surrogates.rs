@@ -61,7 +61,8 @@ mod tests {
             let text: Vec<u16> = (0..length).map(|_| *units.choose(&mut rng).unwrap()).collect();
             let escape = |&unit: &u16| match char::from_u32(unit.into()) {
                 Some(char) if rng.random() => {
-                    serde_json::to_string(&char).unwrap().replace(r#"\""#, r"\u0022").replace('"', "")
+                    let quoted = serde_json::to_string(&char).unwrap();
+                    quoted[1..quoted.len() - 1].to_owned()
                 }
                 _ if rng.random() => format!(r"\u{unit:04X}"),
                 _ => format!(r"\u{unit:04x}"),

@@ -4,6 +4,7 @@
 //! host redirects within itself. That is why redirects are followed here.
 
 use std::cell::OnceCell;
+use std::time::Duration;
 
 use reqwest::blocking::Response;
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
@@ -28,11 +29,13 @@ impl<'a> Client<'a> {
     }
 
     /// Requests `url` from `first_byte` on, and follows each redirect for which `follows` is true.
+    /// A `timeout` takes the place of the Hub's settings.
     pub(crate) fn send(
         &self,
         method: &Method,
         mut url: Url,
         first_byte: u64,
+        timeout: Option<Duration>,
         mut follows: impl FnMut(&Response) -> bool,
     ) -> Result<Response, Failure> {
         let (client, hub_origin) = (self.client(method)?, url.origin());
@@ -42,6 +45,9 @@ impl<'a> Client<'a> {
             let mut request = client.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
             if let Some(token) = token {
                 request = request.bearer_auth(token);
+            }
+            if let Some(timeout) = timeout {
+                request = request.timeout(timeout);
             }
             if first_byte > 0 {
                 request = request.header(RANGE, format!("bytes={first_byte}-"));

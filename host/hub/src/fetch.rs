@@ -134,7 +134,7 @@ impl Snapshot<'_> {
             [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_USE_TEMPLATE];
         match optional.iter().try_for_each(|file| self.fetch_file(file, attempts).map(drop)) {
             Err(error) if is_usable => {
-                tracing::warn!(%error, "going on with the files that are in the cache");
+                tracing::warn!(%error, "going on with the files that are in the cache; HF_HUB_OFFLINE=1 skips this check");
                 Ok(())
             }
             result => result,

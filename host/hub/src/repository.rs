@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
+use std::time::Duration;
 
 use reqwest::blocking::Response;
 use reqwest::header::HeaderMap;
@@ -13,6 +14,9 @@ use crate::client::Client;
 use crate::error::Error;
 use crate::hub::Hub;
 use crate::retry::{Failure, Retries, header, is_transient};
+
+/// A single attempt is for an answer that is only nice to have, so a silent Hub must not hold it up for long.
+const ONE_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -78,8 +82,10 @@ impl<'a> Repository<'a> {
             )));
         }
         let answer = match attempts {
-            Attempts::One => self.head(revision, file).map_err(Failure::into_cause),
-            Attempts::Several => self.retries.run(|| self.head(revision, file)),
+            Attempts::One => self
+                .head(revision, file, Some(ONE_ATTEMPT_TIMEOUT.min(self.hub.etag_timeout)))
+                .map_err(Failure::into_cause),
+            Attempts::Several => self.retries.run(|| self.head(revision, file, None)),
         };
         let (response, redirect_headers) = answer.map_err(|cause| self.download_error(file, cause))?;
         let (status, headers) = (response.status(), response.headers());
@@ -115,18 +121,24 @@ impl<'a> Repository<'a> {
     }
 
     /// Returns the last response, and what the redirects before it said about the file.
-    fn head(&self, revision: &str, file: &str) -> Result<(Response, HeaderMap), Failure> {
+    fn head(
+        &self,
+        revision: &str,
+        file: &str,
+        timeout: Option<Duration>,
+    ) -> Result<(Response, HeaderMap), Failure> {
         let mut redirect_headers = HeaderMap::new();
-        let response = self.client.send(&Method::HEAD, self.url(revision, file)?, 0, |redirect| {
-            let names = [COMMIT_HEADER, LINKED_ETAG_HEADER, LINKED_SIZE_HEADER];
-            for name in names {
-                if let Some(value) = redirect.headers().get(name) {
-                    redirect_headers.entry(name).or_insert(value.clone());
+        let response =
+            self.client.send(&Method::HEAD, self.url(revision, file)?, 0, timeout, |redirect| {
+                let names = [COMMIT_HEADER, LINKED_ETAG_HEADER, LINKED_SIZE_HEADER];
+                for name in names {
+                    if let Some(value) = redirect.headers().get(name) {
+                        redirect_headers.entry(name).or_insert(value.clone());
+                    }
                 }
-            }
-            // Storage need not be asked once the Hub has described the file in full.
-            redirect_headers.len() < names.len()
-        })?;
+                // Storage need not be asked once the Hub has described the file in full.
+                redirect_headers.len() < names.len()
+            })?;
         if is_transient(response.status()) {
             return Err(Failure::from_response(&response));
         }
@@ -174,7 +186,7 @@ impl<'a> Repository<'a> {
         if done_bytes >= metadata.size_bytes {
             return Ok(());
         }
-        let response = self.client.send(&Method::GET, self.url(commit, file)?, done_bytes, |_| true)?;
+        let response = self.client.send(&Method::GET, self.url(commit, file)?, done_bytes, None, |_| true)?;
         if !response.status().is_success() {
             return Err(Failure::from_response(&response));
         }

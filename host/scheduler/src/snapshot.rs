@@ -22,7 +22,7 @@ pub struct Snapshot {
     pub(crate) models: Vec<LoadedModel>,
     pub(crate) sequences: BTreeMap<ResidentId, SequenceCounts>,
     /// What could be had without evicting a model or a tokenizer.
-    pub(crate) spare_bytes: DeviceBytes,
+    pub spare_bytes: DeviceBytes,
     /// What could be had without waiting for any job.
     pub(crate) reclaimable_bytes: DeviceBytes,
     pub(crate) max_loaded_models: usize,

@@ -60,11 +60,7 @@ impl JobGuard {
         self.granted = granted.await.map_err(|_| stopped())??;
 
         // The request is about to allocate, perhaps in memory that was evicted for it a moment ago.
-        let reclaimer = self.core.reclaimers[&DeviceId::HOST].clone();
-        if !reclaimer.is_idle() {
-            tokio::task::spawn_blocking(move || reclaimer.reclaim()).await?;
-        }
-        Ok(())
+        self.core.wait_until_freed(DeviceId::HOST).await
     }
 
     /// Holds a model's tokenizer and nothing else. If the guard has the tokenizer, this does not queue.

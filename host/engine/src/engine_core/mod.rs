@@ -126,6 +126,15 @@ impl EngineCore {
         self.update(|state, now| state.set_policy(id, policy, now))
     }
 
+    /// Returns when the memory that the scheduler has freed on a device so far is really free.
+    pub async fn wait_until_freed(&self, device: DeviceId) -> Result<(), Error> {
+        let reclaimer = self.reclaimers[&device].clone();
+        if !reclaimer.is_idle() {
+            tokio::task::spawn_blocking(move || reclaimer.reclaim()).await?;
+        }
+        Ok(())
+    }
+
     fn read<T>(&self, read: impl FnOnce(&State) -> T) -> Result<T, Error> {
         let state = self.state.lock();
         if self.watchdog.has_stopped() { Err(stopped()) } else { Ok(read(&state)) }

@@ -28,9 +28,13 @@ pub(super) struct Capacity {
 }
 
 impl Capacity {
-    /// Whether the context and the budget hold a reply of this length.
+    /// Whether the context and the budget hold a reply of this length. Memory that another process has
+    /// taken counts, because a reply should be asked for again rather than be cut short for that.
     pub fn holds(&self, new_tokens: usize) -> bool {
-        let longest = self.longest_in(self.available_bytes).0.min(self.context_tokens);
+        let longest = self
+            .longest_in(self.available_bytes + self.device.bytes(self.shortfall_bytes))
+            .0
+            .min(self.context_tokens);
         self.prompt_tokens.saturating_add(new_tokens) <= longest
     }
 

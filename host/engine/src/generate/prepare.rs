@@ -29,6 +29,7 @@ pub(super) struct PreparedRequest {
     /// The name that serves the request.
     pub name: String,
     pub model: Arc<ModelInfo>,
+    pub device: DeviceId,
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
     pub has_encoder: bool,
@@ -103,6 +104,7 @@ impl Engine {
         let mut prepared = PreparedRequest {
             name: routed.served.name.clone(),
             model: model.clone(),
+            device: resources.model.as_ref().map_or(DeviceId::HOST, |model| model.device()),
             _reservation: self.0.intake.reserve(2 * size_of_val(&*prompt) + params_bytes)?,
             prompt,
             max_new_tokens: 0,
@@ -150,7 +152,7 @@ impl Engine {
         prepared: &PreparedRequest,
         weights: &WeightsInfo,
     ) -> Result<usize, Error> {
-        let device = resources.model.as_ref().map_or(DeviceId::HOST, |model| model.device());
+        let device = prepared.device;
         let output_token_bytes = OUTPUT_TOKEN_BYTES + request.logprobs.unwrap_or(0) * ALTERNATIVE_BYTES;
         let prompt_bytes = prepared.prompt.len()
             * if request.prompt_logprobs { output_token_bytes } else { PROMPT_TOKEN_BYTES };

@@ -23,6 +23,9 @@ const BYTES_PER_TOKEN: usize = 4;
 /// disk. A download goes on in the background.
 const INSPECTION_WAIT: Duration = Duration::from_millis(250);
 
+/// Every unloaded name lists what it would evict, so listing all the names of a shared copy would be quadratic.
+const MAX_NAMES_OF_A_VICTIM: usize = 16;
+
 /// A request on its way to one model.
 pub(super) struct RoutedRequest<'a> {
     pub request: &'a Request,
@@ -113,7 +116,7 @@ impl Engine {
                 would_evict: victims
                     .iter()
                     .filter_map(|id| names_of.get(id))
-                    .flatten()
+                    .flat_map(|names| names.iter().take(MAX_NAMES_OF_A_VICTIM))
                     .map(|&name| name.clone())
                     .collect(),
             }

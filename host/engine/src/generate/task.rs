@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bulkhead_sandbox::{Constraint, Ending};
+use bulkhead_scheduler::DeviceId;
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::SendTimeoutError;
 
@@ -56,7 +57,7 @@ impl GenerationTask {
         // Filters are promised that the text is exactly the bytes of the tokens that they allowed.
         let strips_space =
             prepared.starts_text && filters.is_empty() && guard.tokenizer().native.strips_first_space();
-        let seed = sampling.seed;
+        let (seed, device) = (sampling.seed, prepared.device);
         let spec = SamplerSpec {
             sampling,
             max_tokens,
@@ -81,12 +82,19 @@ impl GenerationTask {
             stream,
             guard,
         };
-        Ok(Generation { model, updates, task: Some(tokio::spawn(task.run())), _engine: engine })
+        Ok(Generation { model, updates, task: Some(tokio::spawn(task.run(device))), _engine: engine })
     }
 
-    /// Returns the last update, so by the time that it is read the guard has been dropped. That frees
-    /// everything, except that a step which ran on past a stop string keeps its pages until it ends.
-    async fn run(mut self) -> Result<Update, Error> {
+    /// Returns the last update, so by the time that it is read the request's memory is free. The exception
+    /// is a step that ran on past a stop string, which keeps its pages until it ends.
+    async fn run(self, device: DeviceId) -> Result<Update, Error> {
+        let core = self.engine.0.core.clone();
+        let last_update = self.generate().await;
+        core.wait_until_freed(device).await?;
+        last_update
+    }
+
+    async fn generate(mut self) -> Result<Update, Error> {
         if self.transcript.is_full() {
             return self.finish(FinishReason::Length, None).await;
         }

@@ -17,7 +17,17 @@ const CALM: Duration = Duration::from_secs(60);
 
 #[test]
 fn the_ledger_balances_and_nobody_starves() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..80".into());
+    simulate(&std::env::var("SEEDS").unwrap_or("0..20".into()));
+}
+
+mod slow {
+    #[test]
+    fn the_same_holds_for_many_more_seeds() {
+        super::simulate("20..160");
+    }
+}
+
+fn simulate(seeds: &str) {
     let (from, to) = seeds.split_once("..").unwrap();
     let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
     let (mut refilled_state_slots, mut truncations) = (0, 0);

@@ -88,6 +88,8 @@ enum ResponseFormat {
     JsonSchema {
         #[serde(alias = "value")]
         json_schema: NamedSchema,
+        /// Some clients put the schema here, beside `json_schema` and not in it.
+        schema: Option<Value>,
     },
     Regex {
         value: String,
@@ -176,8 +178,8 @@ impl Options {
             ResponseFormat::JsonObject { value } => {
                 Some(Grammar::Json(value.unwrap_or_else(any_object)).filter("response_format")?)
             }
-            ResponseFormat::JsonSchema { json_schema } => {
-                Some(schema_filter(json_schema.into_schema()?.unwrap_or_else(any_object)))
+            ResponseFormat::JsonSchema { json_schema, schema } => {
+                Some(schema_filter(json_schema.into_schema()?.or(schema).unwrap_or_else(any_object)))
             }
             ResponseFormat::Regex { value } => Some(Grammar::Regex(value).filter("response_format")?),
         };
