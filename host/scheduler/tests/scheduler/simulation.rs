@@ -23,11 +23,13 @@ fn the_ledger_balances_and_nobody_starves() {
 mod slow {
     #[test]
     fn the_same_holds_for_many_more_seeds() {
-        super::simulate("20..160");
+        // Truncation is rare enough that only this many seeds are sure to reach it.
+        assert!(super::simulate("20..160") > 0, "no open-ended sequence outgrew its budget");
     }
 }
 
-fn simulate(seeds: &str) {
+/// Returns how many replies were truncated.
+fn simulate(seeds: &str) -> usize {
     let (from, to) = seeds.split_once("..").unwrap();
     let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
     let (mut refilled_state_slots, mut truncations) = (0, 0);
@@ -45,8 +47,8 @@ fn simulate(seeds: &str) {
     }
     assert!(preemptions > 0 && swaps > 0 && gpu_failures > 0, "the budgets were not tight");
     assert!(refilled_state_slots > 0, "no sequence lost its state slot");
-    assert!(truncations > 0, "no open-ended sequence outgrew its budget");
     assert!(steps_at_once > 1, "devices never ran at the same time");
+    truncations
 }
 
 struct World {
