@@ -16,12 +16,24 @@ pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// The tokenizer.
 pub const TOKENIZER: &str = "tokenizer.json";
+/// A SentencePiece model, which is the tokenizer of a checkpoint that has no [`TOKENIZER`].
+pub const SENTENCEPIECE: &str = "tokenizer.model";
+/// T5's name for [`SENTENCEPIECE`].
+pub const T5_SENTENCEPIECE: &str = "spiece.model";
+/// The tokens of a byte-level BPE, in a checkpoint that has no [`TOKENIZER`].
+pub const VOCAB: &str = "vocab.json";
+/// The merges that go with [`VOCAB`].
+pub const MERGES: &str = "merges.txt";
+/// The tokens that were added to a SentencePiece model or to [`VOCAB`].
+pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// The names of control tokens, and often the chat template.
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// Where older checkpoints name their control tokens.
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// Where newer checkpoints keep their chat template.
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where multimodal checkpoints keep their processor's chat template.
+pub const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
 /// Where newer checkpoints keep the chat template for requests that have tools.
 pub const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 /// The weights, if they are in one file.
