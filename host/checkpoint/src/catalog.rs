@@ -4,18 +4,17 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use bulkhead_kernels::DType;
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use serde::Deserialize;
 
 use crate::error::Error;
-use crate::files::{self, FileStamp, SETTINGS_LIMIT_BYTES, WEIGHTS, WEIGHTS_INDEX};
+use crate::files::{self, FileStamp, WEIGHTS, WEIGHTS_INDEX};
 use crate::foreign;
 use crate::gguf::header::Header;
+use crate::shard_index;
 use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
 
-const MAX_SHARDS: usize = 512;
+/// A tensor takes about 130 bytes of a header, and one file may hold all the experts of a model.
+const HEADER_LIMIT_BYTES: u64 = 32 << 20;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_RANK: usize = 8;
 
@@ -52,13 +51,7 @@ impl Catalog {
                 .into_iter()
                 .filter(|(name, info)| name.len() <= MAX_NAME_BYTES && info.shape.len() <= MAX_RANK);
             for (name, info) in plausible {
-                let kind = match info.dtype {
-                    Dtype::BF16 => TensorType::Float(DType::Bf16),
-                    Dtype::F16 => TensorType::Float(DType::F16),
-                    Dtype::F32 => TensorType::Float(DType::F32),
-                    Dtype::I32 => TensorType::I32,
-                    other => TensorType::Other(other),
-                };
+                let kind = TensorType::from(info.dtype);
                 let location = Location { file, offset_bytes: data_start + info.data_offsets.0 as u64 };
                 entries.insert(name, TensorInfo { location, shape: info.shape.clone(), kind });
             }
@@ -80,12 +73,13 @@ impl Catalog {
         self.entries.contains_key(name)
     }
 
-    /// Finds a tensor and checks its shape. Ask for a vector as a matrix of one column.
-    pub(super) fn find(&self, name: &str, shape: [usize; 2]) -> Result<(Location, &TensorType), Error> {
+    /// Finds a tensor and checks its shape. Dimensions of 1 do not count.
+    pub(super) fn find(&self, name: &str, shape: &[usize]) -> Result<(Location, &TensorType), Error> {
         let missing = || Error::in_file(&self.index_path, format!("the tensor {name} is missing"));
         let TensorInfo { location, shape: found, kind } = self.entries.get(name).ok_or_else(missing)?;
-        let wanted = if shape[1] == 1 && found.len() == 1 { &shape[..1] } else { &shape };
-        if found != wanted {
+        let is_long = |len: &&usize| **len != 1;
+        if !found.iter().filter(is_long).eq(shape.iter().filter(is_long)) {
+            let wanted = Vec::from_iter(shape.iter().filter(is_long));
             return Err(self.tensor_error(
                 *location,
                 name,
@@ -102,24 +96,13 @@ impl Catalog {
 
 /// The shards that an index names. A name with a path is refused, so that only the index's folder is read.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>, Error> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: HashMap<String, String>,
-    }
-
-    let names: BTreeSet<String> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
+    let names = shard_index::file_names(index)?;
     if let Some(name) =
         names.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(".safetensors"))
     {
         return Err(Error::in_file(
             index,
             format!("{name:?} is not the name of a safetensors file beside it"),
-        ));
-    }
-    if names.len() > MAX_SHARDS {
-        return Err(Error::in_file(
-            index,
-            format!("it names {} files, and the limit is {MAX_SHARDS}", names.len()),
         ));
     }
     Ok(names)
@@ -135,7 +118,7 @@ fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
     let mut prefix = [0; 8];
     read(&mut prefix)?;
     let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > SETTINGS_LIMIT_BYTES {
+    if header_bytes > HEADER_LIMIT_BYTES {
         return Err(Error::in_file(
             path,
             format!("it is not a safetensors file: its header would take {header_bytes} bytes"),

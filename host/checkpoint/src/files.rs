@@ -41,7 +41,7 @@ pub const WEIGHTS: &str = "model.safetensors";
 /// The list of shards, if the weights are in several files.
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-/// The largest settings file or safetensors header that is read.
+/// The largest settings file that is read.
 pub const SETTINGS_LIMIT_BYTES: u64 = 4 << 20;
 
 /// Reads a settings file. `Infinity`, `-Infinity` and `NaN` are accepted, and reach `T` as strings.

@@ -16,7 +16,7 @@ pub(crate) struct BlockType {
     pub name: &'static str,
     pub quant: Quant,
     pub columns: usize,
-    size_bytes: usize,
+    pub size_bytes: usize,
     /// Converts the group with this index in a block.
     decode_group: fn(&[u8], usize) -> Group,
 }

@@ -4,23 +4,23 @@
 //! `qzeros` have an entry for each group of each row, and `g_idx` gives each column's group.
 
 use std::array::from_fn;
-use std::ops::Range;
+use std::fs::File;
 
 use bulkhead_kernels::{DType, GROUP_COLUMNS, Group};
-use bytemuck::{Pod, cast_slice_mut};
-use half::{bf16, f16};
+use bytemuck::cast_slice_mut;
 
 use crate::catalog::Catalog;
 use crate::error::{Error, unsupported};
 use crate::foreign::EXL2_REMEDY;
 use crate::settings::Settings;
-use crate::tensor_info::{Location, TensorType};
+use crate::stored::StoredArray;
+use crate::tensor_info::TensorType;
 
 const CODES_PER_WORD: usize = 8;
 
 /// The `quantization_config` of a GPTQ checkpoint.
-#[derive(Clone, Copy, Debug)]
-pub struct GptqSettings {
+#[derive(Clone, Debug)]
+pub struct Quantization {
     /// `group_size`, or `None` if each row is one group.
     group_columns: Option<usize>,
     /// `desc_act`: the columns were grouped by importance, so a group's columns are not adjacent.
@@ -32,25 +32,21 @@ pub struct GptqSettings {
 /// Where the tensors of one quantized matrix are.
 #[derive(Debug)]
 pub(super) struct GptqMatrix {
-    settings: GptqSettings,
-    rows: usize,
+    settings: Quantization,
     columns: usize,
-    qweight: Location,
-    qzeros: Location,
-    scales: (Location, DType),
-    g_idx: Option<Location>,
+    pub qweight: StoredArray,
+    qzeros: StoredArray,
+    scales: (StoredArray, DType),
+    g_idx: Option<StoredArray>,
 }
 
-/// Fills a buffer from a tensor, starting at an offset in bytes.
-pub(super) type ReadAt<'a> = &'a dyn Fn(Location, usize, &mut [u8]) -> Result<(), String>;
-
-impl GptqSettings {
+impl Quantization {
     /// Reads the settings from `config.json`. Returns `None` for a checkpoint that is not quantized.
     pub fn read(config: Settings<'_>) -> Result<Option<Self>, String> {
-        let config = Settings { json: &config.json["quantization_config"] };
-        if config.json.is_null() {
-            return Ok(None);
-        }
+        let places =
+            [&config.json["quantization_config"], &config.json["text_config"]["quantization_config"]];
+        let Some(json) = places.into_iter().find(|json| !json.is_null()) else { return Ok(None) };
+        let config = Settings { json };
         let method = config.get("quant_method")?.unwrap_or_else(|| "(unnamed)".to_owned());
         if method != "gptq" {
             let remedy = if method == "exl2" {
@@ -81,15 +77,15 @@ impl GptqSettings {
     }
 
     pub(super) fn find(
-        self,
+        &self,
         catalog: &Catalog,
         module: &str,
         rows: usize,
         columns: usize,
     ) -> Result<GptqMatrix, Error> {
-        let find = |tensor: &str, shape, kinds: &[TensorType]| {
+        let find = |tensor: &str, shape: [usize; 2], kinds: &[TensorType]| {
             let name = format!("{module}.{tensor}");
-            match catalog.find(&name, shape)? {
+            match catalog.find(&name, &shape)? {
                 (location, _)
                     if !columns.is_multiple_of(GROUP_COLUMNS) || !rows.is_multiple_of(CODES_PER_WORD) =>
                 {
@@ -107,18 +103,29 @@ impl GptqSettings {
                 )),
             }
         };
-        let words = |tensor, shape| find(tensor, shape, &[TensorType::I32]).map(|(location, _)| location);
+        let array = |location, [columns, rows]: [usize; 2], element_bytes| StoredArray {
+            location,
+            rows,
+            columns,
+            element_bytes,
+            is_column_major: true,
+        };
+        let words = |tensor, shape| {
+            find(tensor, shape, &[TensorType::I32]).map(|(location, _)| array(location, shape, 4))
+        };
         let groups = columns.div_ceil(self.group_columns.unwrap_or(columns));
         let (scales, kind) =
             find("scales", [groups, rows], &[DType::F16, DType::Bf16].map(TensorType::Float))?;
         let has_g_idx = self.is_act_order || catalog.has(&format!("{module}.g_idx"));
         Ok(GptqMatrix {
-            settings: self,
-            rows,
+            settings: self.clone(),
             columns,
             qweight: words("qweight", [columns / CODES_PER_WORD, rows])?,
             qzeros: words("qzeros", [groups, rows / CODES_PER_WORD])?,
-            scales: (scales, if *kind == TensorType::Float(DType::F16) { DType::F16 } else { DType::Bf16 }),
+            scales: (
+                array(scales, [groups, rows], 2),
+                if *kind == TensorType::Float(DType::F16) { DType::F16 } else { DType::Bf16 },
+            ),
             g_idx: has_g_idx.then(|| words("g_idx", [columns, 1])).transpose()?,
         })
     }
@@ -129,15 +136,12 @@ impl GptqMatrix {
         self.settings.is_act_order
     }
 
-    pub(super) fn file(&self) -> usize {
-        self.qweight.file
-    }
-
     /// The columns, sorted by group.
-    pub(super) fn column_order(&self, read: ReadAt<'_>) -> Result<Vec<u32>, String> {
+    pub(super) fn column_order(&self, files: &[File]) -> Result<Vec<u32>, String> {
         let mut order = Vec::from_iter(0..self.columns as u32);
-        let Some(location) = self.g_idx else { return Ok(order) };
-        let groups: Vec<u32> = read_elements(read, location, 0..self.columns)?;
+        let Some(g_idx) = self.g_idx else { return Ok(order) };
+        let mut groups = vec![0u32; self.columns];
+        g_idx.read(files, &[0], cast_slice_mut(&mut groups))?;
         if self.is_act_order() {
             order.sort_by_key(|&column| groups[column as usize]);
         }
@@ -151,38 +155,29 @@ impl GptqMatrix {
     }
 
     /// Reads rows as [`Quant::Q4Offset`](bulkhead_kernels::Quant) groups, with the columns in
-    /// [`GptqMatrix::column_order`]. `words` is scratch space.
+    /// [`GptqMatrix::column_order`].
     pub(super) fn read(
         &self,
-        read: ReadAt<'_>,
-        rows: Range<usize>,
-        words: &mut [u32],
+        files: &[File],
+        rows: &[usize],
+        scratch: &mut [u8],
         out: &mut [Group],
     ) -> Result<(), String> {
-        for (line, words) in words.chunks_mut(rows.len()).take(self.columns / CODES_PER_WORD).enumerate() {
-            read(self.qweight, (line * self.rows + rows.start) * size_of::<u32>(), cast_slice_mut(words))?;
-        }
-        let nibble = |word: u32, index: usize| word >> (index % CODES_PER_WORD * 4) & 0xf;
-        for (run, columns) in self.column_order(read)?.chunks(GROUP_COLUMNS).enumerate() {
-            let first = self.group_of(run * GROUP_COLUMNS) * self.rows + rows.start;
-            let scales: Vec<u16> = read_elements(read, self.scales.0, first..first + rows.len())?;
-            let zeros: Vec<u32> = read_elements(
-                read,
-                self.qzeros,
-                first / CODES_PER_WORD..(first + rows.len()).div_ceil(CODES_PER_WORD),
-            )?;
-            for (row, bits) in scales.into_iter().enumerate() {
-                let scale = if self.scales.1 == DType::F16 {
-                    f16::from_bits(bits).to_f32()
-                } else {
-                    bf16::from_bits(bits).to_f32()
-                };
-                let zero = nibble(zeros[(first % CODES_PER_WORD + row) / CODES_PER_WORD], first + row);
-                let zero = ((zero + self.settings.zero_offset) & 0xf) as f32;
-                let code =
-                    |column: usize| nibble(words[column / CODES_PER_WORD * rows.len() + row], column) as u8;
-                out[row * (self.columns / GROUP_COLUMNS) + run] =
-                    Group::new(from_fn(|i| code(columns[i] as usize)), [scale, -scale * zero]);
+        let (order, (scales, dtype)) = (self.column_order(files)?, self.scales);
+        let (codes, scratch) = scratch.split_at_mut(rows.len() * self.qweight.row_bytes());
+        let (zeros, scratch) = scratch.split_at_mut(rows.len() * self.qzeros.row_bytes());
+        self.qweight.read(files, rows, codes)?;
+        self.qzeros.read(files, &Vec::from_iter(rows.iter().map(|row| row / CODES_PER_WORD)), zeros)?;
+        let stored_scales = scales.read(files, rows, scratch)?;
+        let nibble = |bytes: &[u8], index: usize| bytes[index / 2] >> (index % 2 * 4) & 0xf;
+        for (i, out) in out.chunks_mut(self.columns / GROUP_COLUMNS).enumerate() {
+            for (run, (out, columns)) in out.iter_mut().zip(order.chunks(GROUP_COLUMNS)).enumerate() {
+                let (group, mut scale) = (i * scales.columns + self.group_of(run * GROUP_COLUMNS), [0.0f32]);
+                dtype.convert(&stored_scales[2 * group..][..2], DType::F32, cast_slice_mut(&mut scale));
+                let zero = nibble(zeros, group * CODES_PER_WORD + rows[i] % CODES_PER_WORD);
+                let zero = ((u32::from(zero) + self.settings.zero_offset) & 0xf) as f32;
+                let codes = from_fn(|at| nibble(codes, i * self.columns + columns[at] as usize));
+                *out = Group::new(codes, [scale[0], -scale[0] * zero]);
             }
         }
         Ok(())
@@ -192,14 +187,4 @@ impl GptqMatrix {
     fn group_of(&self, index: usize) -> usize {
         index / self.settings.group_columns.unwrap_or(self.columns)
     }
-}
-
-fn read_elements<T: Pod>(
-    read: ReadAt<'_>,
-    location: Location,
-    indices: Range<usize>,
-) -> Result<Vec<T>, String> {
-    let mut elements = vec![T::zeroed(); indices.len()];
-    read(location, indices.start * size_of::<T>(), cast_slice_mut(&mut elements))?;
-    Ok(elements)
 }

@@ -6,7 +6,9 @@
 use std::cell::Cell;
 use std::fmt;
 
-use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::{Map, Value};
 
 const MAX_DEPTH: usize = 64;
@@ -20,14 +22,20 @@ pub(crate) const NON_FINITE: [&str; 3] = ["Infinity", "-Infinity", "NaN"];
 
 /// Parses a document that must be an object.
 pub(crate) fn parse_object(bytes: &[u8]) -> Result<Value, String> {
-    let text = str::from_utf8(bytes).map_err(|cause| format!("it is not UTF-8 text: {cause}"))?;
-    match json5::from_str(text).map_err(|cause| cause.to_string())? {
+    match parse(bytes)? {
         Document(object @ Value::Object(_)) => Ok(object),
         _ => Err("it is not a JSON object".to_owned()),
     }
 }
 
-struct Document(Value);
+/// `T` has to limit the nesting and the memory that it takes.
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let text = str::from_utf8(bytes).map_err(|cause| format!("it is not UTF-8 text: {cause}"))?;
+    json5::from_str(text).map_err(|cause| cause.to_string())
+}
+
+/// Any value within the limits.
+pub(crate) struct Document(Value);
 
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

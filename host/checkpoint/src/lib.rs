@@ -15,13 +15,16 @@ mod gptq;
 mod json;
 mod reader;
 mod settings;
+mod shard_index;
+mod source;
+mod stored;
 mod tensor_info;
 mod tensors;
 
 pub use catalog::{Catalog, shard_names};
 pub use error::{Error, unsupported};
-pub use fused::{FusedTensor, Layout, TensorPart};
-pub use gptq::GptqSettings;
+pub use fused::{FusedTensor, Layout, Stack, TensorPart};
+pub use gptq::Quantization;
 pub use reader::Reader;
 pub use settings::Settings;
 pub use tensors::{Submatrix, Tensors};

@@ -4,30 +4,33 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::thread;
 
-use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Mapping, PANEL_ROWS};
-use bytemuck::{cast_slice, cast_slice_mut};
+use bulkhead_kernels::{DType, Encoding, Mapping, PANEL_ROWS};
+use bytemuck::cast_slice_mut;
 use parking_lot::Mutex;
 
 use crate::error::Error;
 use crate::files;
-use crate::fused::{FusedTensor, Layout, TensorPart};
-use crate::tensor_info::Location;
-use crate::tensors::{Submatrix, TensorSource, Tensors};
+use crate::fused::{FusedTensor, TensorPart};
+use crate::tensors::{Submatrix, Tensors};
 
 /// Few enough that the weights are still in the CPU's caches when they are repacked.
 const WEIGHTS_PER_READ: usize = 64 << 10;
 
-/// A column-major tensor takes one system call for each column, so each call covers this many rows.
-const COLUMN_MAJOR_ROWS_PER_READ: usize = 128;
+/// Bounds the list of rows, however narrow a matrix is.
+const MAX_ROWS_PER_READ: usize = 4 << 10;
+
+/// A read of a column-major tensor takes a system call for each column, so it covers many more rows: a quarter of
+/// the matrix, within these two bounds.
+const MIN_COLUMN_MAJOR_ROWS: usize = 128;
+const MAX_COLUMN_MAJOR_WEIGHTS: usize = 2 << 20;
 
 /// How much of a target a thread takes at once. A job spans several huge pages, so that two threads seldom
 /// fault on the same page.
 const JOB_BYTES: usize = 16 << 20;
 
-/// Allows for a thread's stack and for the lists of jobs and tensors.
+/// Allows for a thread's stack, for the lists of jobs and rows, and for a window onto a file.
 const THREAD_OVERHEAD_BYTES: usize = 1 << 20;
 
 /// Copies the weights of checked tensors out of their files.
@@ -153,143 +156,76 @@ impl<'a> Reader<'a> {
 
     /// Reads a whole small tensor, such as a norm's weight.
     pub fn read_f32(&self, fused: &FusedTensor) -> Result<Vec<f32>, Error> {
-        let (mut numbers, mut stored) =
-            (vec![0.0; fused.element_count()], vec![0; fused.element_count() * size_of::<f32>()]);
-        self.read_parts(
-            fused,
-            Encoding::Float(DType::F32),
-            0..fused.rows(),
-            &mut stored,
-            cast_slice_mut(&mut numbers),
-        )?;
+        let mut numbers = vec![0.0; fused.element_count()];
+        let mut rest = &mut numbers[..];
+        for part in &fused.parts {
+            let out;
+            (out, rest) = rest.split_at_mut(part.rows * fused.columns);
+            self.read_part_f32(part, fused.columns, out).map_err(|cause| self.tensor_error(part, cause))?;
+        }
         Ok(numbers)
     }
 
     /// For an act-order submatrix, the index of the input that each column multiplies.
     pub fn column_order(&self, submatrix: &Submatrix) -> Result<Option<Vec<u32>>, Error> {
         let part = &submatrix.fused.parts[0];
-        match &self.tensors.sources[&part.name] {
-            TensorSource::Gptq(gptq) if submatrix.is_act_order => {
-                let order =
-                    gptq.column_order(&|location, offset_bytes, out| self.read(location, offset_bytes, out));
-                order.map(Some).map_err(|cause| self.tensor_error(part, cause))
-            }
-            _ => Ok(None),
-        }
+        self.tensors.sources[part].column_order(&self.files).map_err(|cause| self.tensor_error(part, cause))
     }
 
-    /// Fills `out` with rows of a fused tensor. Rows that are adjacent in the file are read together.
+    /// Fills `out` with rows of a fused tensor.
     fn read_parts(
         &self,
         fused: &FusedTensor,
         encoding: Encoding,
         rows: Range<usize>,
-        stored: &mut [u8],
+        scratch: &mut [u8],
         mut out: &mut [u8],
     ) -> Result<(), Error> {
         let mut part_start = 0;
         for part in &fused.parts {
-            let (mut row, end) =
-                (rows.start.saturating_sub(part_start), rows.end.saturating_sub(part_start).min(part.rows));
-            while row < end {
-                let first = part.stored_row(row);
-                let count =
-                    (row..end).zip(first..).take_while(|&(row, next)| part.stored_row(row) == next).count();
-                let run;
-                (run, out) = out.split_at_mut(count * encoding.row_bytes(fused.columns));
-                self.read_contiguous(part, fused.columns, first..first + count, encoding, stored, run)
-                    .map_err(|cause| self.tensor_error(part, cause))?;
-                row += count;
-            }
+            let wanted =
+                rows.start.saturating_sub(part_start)..rows.end.saturating_sub(part_start).min(part.rows);
             part_start += part.rows;
+            if wanted.is_empty() {
+                continue;
+            }
+            let stored_rows = Vec::from_iter(wanted.map(|row| part.stored_row(row)));
+            let run;
+            (run, out) = out.split_at_mut(stored_rows.len() * encoding.row_bytes(fused.columns));
+            self.tensors.sources[part]
+                .read(&self.files, &stored_rows, encoding, scratch, run)
+                .map_err(|cause| self.tensor_error(part, cause))?;
         }
         Ok(())
     }
 
-    /// Fills `out` with rows that are adjacent in the file. Rows that need converting pass through `stored`.
-    fn read_contiguous(
-        &self,
-        part: &TensorPart,
-        columns: usize,
-        rows: Range<usize>,
-        encoding: Encoding,
-        stored: &mut [u8],
-        out: &mut [u8],
-    ) -> Result<(), String> {
-        match self.tensors.sources[&part.name] {
-            TensorSource::Floats(location, dtype) if encoding == Encoding::Float(dtype) => {
-                self.read_floats(location, dtype, part, columns, rows, out)?;
-                return check_finite(dtype.are_finite(out));
-            }
-            TensorSource::Floats(location, dtype) => {
-                let stored = &mut stored[..rows.len() * columns * dtype.size_bytes()];
-                self.read_floats(location, dtype, part, columns, rows, stored)?;
-                check_finite(dtype.are_finite(stored))?;
-                if let Encoding::Float(to) = encoding {
-                    dtype.convert(stored, to, out);
-                    let too_large =
-                        || format!("it has a number that is too large for {to}; choose another `dtype`");
-                    return to.are_finite(out).then_some(()).ok_or_else(too_large);
-                }
-                let groups = stored.chunks(GROUP_COLUMNS * dtype.size_bytes()).zip(cast_slice_mut(out));
-                groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
-            }
-            TensorSource::Blocks(location, blocks) => {
-                let stored = &mut stored[..rows.len() * blocks.row_bytes(columns)];
-                self.read(location, rows.start * blocks.row_bytes(columns), stored)?;
-                blocks.decode(stored, cast_slice_mut(out));
-            }
-            TensorSource::Gptq(ref gptq) => {
-                let read = |location, offset_bytes, out: &mut [u8]| self.read(location, offset_bytes, out);
-                gptq.read(&read, rows, cast_slice_mut(stored), cast_slice_mut(out))?;
+    /// Reads all the rows in the file's order, and then puts them in the caller's.
+    fn read_part_f32(&self, part: &TensorPart, columns: usize, out: &mut [f32]) -> Result<(), String> {
+        let source = &self.tensors.sources[part];
+        let (encoding, [rows, stored_columns]) = match source.quant() {
+            Some(quant) => (Encoding::Quantized(quant), part.quantized_shape(columns)),
+            None => (Encoding::Float(DType::F32), [part.rows, columns]),
+        };
+        // These are vectors of `f32` for the sake of their alignment.
+        let (mut stored, mut encoded) = (vec![0.0f32; out.len()], vec![0.0f32; out.len()]);
+        let encoded = &mut cast_slice_mut(&mut encoded)[..rows * encoding.row_bytes(stored_columns)];
+        source.read(&self.files, &Vec::from_iter(0..rows), encoding, cast_slice_mut(&mut stored), encoded)?;
+        encoding.dequantize(encoded, &mut stored);
+        if let Some(order) = source.column_order(&self.files)? {
+            for row in stored.chunks_mut(stored_columns) {
+                order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
             }
         }
-        check_finite(cast_slice(out).iter().all(Group::is_finite))
-    }
-
-    fn read_floats(
-        &self,
-        location: Location,
-        dtype: DType,
-        part: &TensorPart,
-        columns: usize,
-        rows: Range<usize>,
-        out: &mut [u8],
-    ) -> Result<(), String> {
-        let size_bytes = dtype.size_bytes();
-        if part.layout != Layout::Transposed {
-            return self.read(location, rows.start * columns * size_bytes, out);
-        }
-        let mut strip = vec![0; rows.len() * size_bytes];
-        for column in 0..columns {
-            self.read(location, (column * part.rows + rows.start) * size_bytes, &mut strip)?;
-            for (number, row) in strip.chunks(size_bytes).zip(out.chunks_mut(columns * size_bytes)) {
-                row[column * size_bytes..][..size_bytes].copy_from_slice(number);
-            }
+        for (row, out) in out.chunks_mut(columns).enumerate() {
+            out.copy_from_slice(&stored[part.stored_row(row) * columns..][..columns]);
         }
         Ok(())
-    }
-
-    fn read(&self, location: Location, offset_bytes: usize, out: &mut [u8]) -> Result<(), String> {
-        self.files[location.file]
-            .read_exact_at(out, location.offset_bytes + offset_bytes as u64)
-            .map_err(|cause| cause.to_string())
     }
 
     fn tensor_error(&self, part: &TensorPart, cause: String) -> Error {
-        let file = match &self.tensors.sources[&part.name] {
-            TensorSource::Floats(location, _) | TensorSource::Blocks(location, _) => location.file,
-            TensorSource::Gptq(gptq) => gptq.file(),
-        };
-        Error::in_file(
-            &self.tensors.files[file].path,
-            format!("cannot read the tensor {}: {cause}", part.name),
-        )
+        let file = &self.tensors.files[self.tensors.sources[part].array().location.file];
+        Error::in_file(&file.path, format!("cannot read the tensor {}: {cause}", part.name))
     }
-}
-
-fn check_finite(is_finite: bool) -> Result<(), String> {
-    if is_finite { Ok(()) } else { Err("it holds NaN or infinity, so the checkpoint is damaged".to_owned()) }
 }
 
 /// Rounds down to a whole number of panels, but to at least one panel.
@@ -298,11 +234,12 @@ fn round_to_panels(rows: usize) -> usize {
 }
 
 fn rows_per_read(submatrix: &Submatrix) -> usize {
-    if submatrix.is_column_major {
-        COLUMN_MAJOR_ROWS_PER_READ
-    } else {
-        round_to_panels(WEIGHTS_PER_READ / submatrix.fused.columns)
-    }
+    let fused = &submatrix.fused;
+    let rows = match submatrix.is_column_major {
+        true => (fused.rows() / 4).min(MAX_COLUMN_MAJOR_WEIGHTS / fused.columns).max(MIN_COLUMN_MAJOR_ROWS),
+        false => WEIGHTS_PER_READ / fused.columns,
+    };
+    round_to_panels(rows.min(MAX_ROWS_PER_READ))
 }
 
 /// The size of a buffer that holds one read of any of these submatrices, in any encoding.

@@ -7,7 +7,8 @@ use safetensors::Dtype;
 
 use crate::ggml_blocks::BlockType;
 
-pub(crate) const MAX_TENSORS: usize = 1 << 14;
+/// A model of 60 layers with 512 experts each has about 370,000 tensors in GPTQ.
+pub(crate) const MAX_TENSORS: usize = 1 << 19;
 
 /// A tensor whose bytes are known to lie within its file.
 pub(crate) struct TensorInfo {
@@ -23,14 +24,26 @@ pub(crate) struct Location {
     pub offset_bytes: u64,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum TensorType {
     Float(DType),
     /// A quantized GGML type.
     Blocks(BlockType),
-    /// GPTQ packs its codes into this type.
+    /// GPTQ, AWQ and compressed-tensors pack their codes into this type.
     I32,
     Other(Dtype),
+}
+
+impl From<Dtype> for TensorType {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::BF16 => Self::Float(DType::Bf16),
+            Dtype::F16 => Self::Float(DType::F16),
+            Dtype::F32 => Self::Float(DType::F32),
+            Dtype::I32 => Self::I32,
+            other => Self::Other(other),
+        }
+    }
 }
 
 impl fmt::Display for TensorType {

@@ -6,28 +6,19 @@ use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Quant};
 
 use crate::catalog::Catalog;
 use crate::error::Error;
-use crate::files::{CONFIG, FileStamp};
-use crate::fused::{FusedTensor, Layout, TensorPart};
-use crate::ggml_blocks::BlockType;
-use crate::gptq::{GptqMatrix, GptqSettings};
-use crate::tensor_info::{Location, TensorType};
+use crate::files::FileStamp;
+use crate::fused::{FusedTensor, TensorPart};
+use crate::gptq::Quantization;
+use crate::source::TensorSource;
 
 /// The tensors that were asked for, and where their weights are.
 #[derive(Debug)]
 pub struct Tensors {
     /// The weight files, as they were when they were checked.
     pub files: Vec<FileStamp>,
-    pub(crate) sources: HashMap<String, TensorSource>,
+    pub(crate) sources: HashMap<TensorPart, TensorSource>,
     /// The type that most of the unquantized weights have.
     pub dtype: DType,
-}
-
-/// Where and how a tensor is stored.
-#[derive(Debug)]
-pub(super) enum TensorSource {
-    Floats(Location, DType),
-    Blocks(Location, BlockType),
-    Gptq(GptqMatrix),
 }
 
 /// Adjacent parts of a fused matrix that have the same encoding. Most matrices are a single submatrix, but a
@@ -50,20 +41,27 @@ impl Tensors {
         catalog: Catalog,
         matrices: &'a [FusedTensor],
         vectors: impl Iterator<Item = &'a FusedTensor>,
-        gptq: Option<GptqSettings>,
+        quantization: Option<&Quantization>,
     ) -> Result<Self, Error> {
         let matrices = matrices.iter().map(|fused| (fused, true));
         let mut sources = HashMap::new();
         let mut counts = [DType::F32, DType::F16, DType::Bf16].map(|dtype| (dtype, 0));
         for (fused, is_matrix) in matrices.chain(vectors.map(|fused| (fused, false))) {
             for part in &fused.parts {
-                let source = TensorSource::find(&catalog, part, fused.columns, is_matrix, gptq)?;
+                let source = TensorSource::find(&catalog, part, fused.columns, quantization)?;
+                let refusal = |cause| Err(catalog.tensor_error(source.array().location, &part.name, cause));
+                if !part.is_consistent() {
+                    return refusal(format!("cannot be read as the settings ask, which is as {part:?}"));
+                }
+                if is_matrix && fused.columns == 1 && source.quant().is_some() {
+                    return refusal("is quantized, but the model needs it as a single column".to_owned());
+                }
                 for (dtype, count) in &mut counts {
                     if matches!(source, TensorSource::Floats(_, stored) if stored == *dtype) {
                         *count += part.rows * fused.columns;
                     }
                 }
-                sources.insert(part.name.clone(), source);
+                sources.insert(part.clone(), source);
             }
         }
         let dtype = counts.into_iter().max_by_key(|&(_, count)| count).map_or(DType::Bf16, |most| most.0);
@@ -78,59 +76,18 @@ impl Tensors {
         let q8 = q8 && !fused.stays_float && fused.columns.is_multiple_of(GROUP_COLUMNS);
         let mut submatrices: Vec<Submatrix> = Vec::new();
         for fused in fused.split() {
-            let source = &self.sources[&fused.parts[0].name];
-            let encoding = match source {
-                TensorSource::Floats(..) if q8 => Encoding::Quantized(Quant::Q8),
-                TensorSource::Floats(..) => Encoding::Float(dtype),
-                TensorSource::Blocks(_, blocks) => Encoding::Quantized(blocks.quant),
-                TensorSource::Gptq(_) => Encoding::Quantized(Quant::Q4Offset),
-            };
-            let is_act_order = matches!(source, TensorSource::Gptq(gptq) if gptq.is_act_order());
-            let is_column_major =
-                matches!(source, TensorSource::Gptq(_)) || fused.parts[0].layout == Layout::Transposed;
+            let source = &self.sources[&fused.parts[0]];
+            let quant = source.quant().or(q8.then_some(Quant::Q8));
+            let encoding = quant.map_or(Encoding::Float(dtype), Encoding::Quantized);
+            let (is_act_order, is_column_major) = (source.is_act_order(), source.array().is_column_major);
             match submatrices.last_mut() {
-                Some(last) if last.encoding == encoding && !is_act_order => {
-                    last.fused.parts.extend(fused.parts)
+                Some(last) if last.encoding == encoding && !last.is_act_order && !is_act_order => {
+                    last.fused.parts.extend(fused.parts);
+                    last.is_column_major |= is_column_major;
                 }
                 _ => submatrices.push(Submatrix { fused, encoding, is_act_order, is_column_major }),
             }
         }
         submatrices
-    }
-}
-
-impl TensorSource {
-    fn find(
-        catalog: &Catalog,
-        part: &TensorPart,
-        columns: usize,
-        is_matrix: bool,
-        gptq: Option<GptqSettings>,
-    ) -> Result<Self, Error> {
-        let module = part
-            .name
-            .strip_suffix(".weight")
-            .filter(|module| is_matrix && catalog.has(&format!("{module}.qweight")));
-        if let Some((settings, module)) = gptq.zip(module) {
-            return settings.find(catalog, module, part.rows, columns).map(Self::Gptq);
-        }
-        if module.is_some() {
-            let remedy = "copy quantize_config.json into config.json as quantization_config, with quant_method \"gptq\"";
-            return Err(Error::in_file(
-                &catalog.index_path.with_file_name(CONFIG),
-                format!("{} is quantized, but this file does not say how; {remedy}", part.name),
-            ));
-        }
-        let shape =
-            if part.layout == Layout::Transposed { [columns, part.rows] } else { [part.rows, columns] };
-        match catalog.find(&part.name, shape)? {
-            (location, &TensorType::Float(dtype)) => Ok(Self::Floats(location, dtype)),
-            (location, &TensorType::Blocks(blocks)) if is_matrix => Ok(Self::Blocks(location, blocks)),
-            (location, other) => Err(catalog.tensor_error(
-                location,
-                &part.name,
-                format!("is {other}; the supported types are BF16, F16 and F32"),
-            )),
-        }
     }
 }

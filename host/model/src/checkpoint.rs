@@ -43,7 +43,7 @@ impl Checkpoint {
         }
         let weights = &spec.architecture.weights;
         let vectors = weights.vectors.iter().map(|vector| &vector.fused);
-        let tensors = Tensors::find(catalog, &weights.matrices, vectors, spec.gptq)?;
+        let tensors = Tensors::find(catalog, &weights.matrices, vectors, spec.quantization.as_ref())?;
         Ok(Self { spec, tensors, settings })
     }
 

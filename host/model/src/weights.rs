@@ -1,6 +1,6 @@
 //! The tensors that a model is made of, by the names that its checkpoint gives them.
 
-use bulkhead_checkpoint::{FusedTensor, Layout, Reader, TensorPart};
+use bulkhead_checkpoint::{FusedTensor, Reader, TensorPart};
 
 use crate::error::Error;
 
@@ -69,11 +69,7 @@ impl Weights {
     }
 
     pub(crate) fn vector(&mut self, modules: &[TensorPart], tensor: &str, columns: usize) -> VectorId {
-        let mut fused = fuse(modules, tensor, columns);
-        for part in fused.parts.iter_mut().filter(|part| part.layout == Layout::Transposed) {
-            part.layout = Layout::Plain;
-        }
-        self.vectors.push(Vector { fused, scale: 1.0 });
+        self.vectors.push(Vector { fused: fuse(modules, tensor, columns), scale: 1.0 });
         VectorId(self.vectors.len() - 1)
     }
 

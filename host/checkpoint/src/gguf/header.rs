@@ -17,9 +17,11 @@ use crate::error::{Error, unsupported};
 use crate::files::{self, SETTINGS_LIMIT_BYTES};
 use crate::ggml_blocks::{BLOCK_TYPES, FLOAT_TYPES, UNSUPPORTED_TYPES};
 use crate::json::number_value;
-use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
+use crate::tensor_info::{Location, TensorInfo, TensorType};
 
 const HEADER_LIMIT_BYTES: u64 = 64 << 20;
+/// A GGUF file stacks a layer's experts, so even the largest models have few tensors.
+const MAX_TENSORS: usize = 1 << 14;
 const MAX_KEYS: u64 = 1 << 12;
 const MAX_NAME_BYTES: u64 = 256;
 const MAX_DIMENSION: u64 = 1 << 24;

@@ -28,8 +28,8 @@ pub(crate) struct Description {
     pub score_scale: fn(f32, f32) -> f32,
     /// How the file stores the tensors that make queries and keys.
     pub qk_layout: Layout,
-    /// How the file stores a layer's other matrices.
-    pub layout: Layout,
+    /// Whether the file has a layer's matrices with a row for each input.
+    pub is_transposed: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -113,7 +113,10 @@ impl Description {
         let Self { names, biases, shape: Shape { hidden_width: hidden, mlp_width: mlp, heads, .. }, .. } =
             *self;
         let name = |module: &str| format!("{base}{}.{index}.{module}", names.layers);
-        let part = |module: &str, rows| TensorPart { name: name(module), rows, layout: self.layout };
+        let part = |module: &str, rows| TensorPart {
+            is_transposed: self.is_transposed,
+            ..TensorPart::new(name(module), rows)
+        };
         let qk_part = |module, rows| TensorPart { layout: self.qk_layout, ..part(module, rows) };
 
         let (q, kv) = (heads.queries * heads.dim, heads.kv * heads.dim);

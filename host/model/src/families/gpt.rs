@@ -55,7 +55,7 @@ pub(super) fn neox(config: &ModelConfig<'_>) -> Result<Description, String> {
         is_gated: false,
         has_parallel_residual: config.flag("use_parallel_residual", true)?,
         biases: Biases { qkv: has_bias, attention_output: has_bias, ..BIASES },
-        qk_layout: Layout::InterleavedQkv(shape.heads.dim),
+        qk_layout: Layout::Interleaved { parts: 3, run_rows: shape.heads.dim },
         ..base_description(config, shape, Some(0.25))?
     })
 }
@@ -103,8 +103,7 @@ pub(super) fn gpt2(config: &ModelConfig<'_>) -> Result<Description, String> {
             (false, true) => |_, layer| (layer + 1.0).recip(),
             (false, false) => |_, _| 1.0,
         },
-        qk_layout: Layout::Transposed,
-        layout: Layout::Transposed,
+        is_transposed: true,
         ..base_description(config, shape, None)?
     })
 }

@@ -74,7 +74,7 @@ pub(super) fn base_description(
         sliding_windows: Vec::new(),
         score_scale: |dim, _| dim.sqrt().recip(),
         qk_layout: Layout::Plain,
-        layout: Layout::Plain,
+        is_transposed: false,
     })
 }
 

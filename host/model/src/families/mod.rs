@@ -14,7 +14,7 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use bulkhead_checkpoint::gguf::Header;
-use bulkhead_checkpoint::{Error, GptqSettings, files, unsupported};
+use bulkhead_checkpoint::{Error, Quantization, files, unsupported};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -84,7 +84,7 @@ pub(crate) fn describe(path: &Path, has_tensor: &dyn Fn(&str) -> bool) -> Result
 }
 
 fn describe_config(config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
-    let gptq = GptqSettings::read(**config)?;
+    let quantization = Quantization::read(**config)?;
     let model_type: String = config.require("model_type")?;
     let Some((_, class, describe)) = FAMILIES.iter().find(|family| family.0 == model_type) else {
         let refusal = unsupported("model_type", &model_type, FAMILIES.map(|family| family.0));
@@ -97,6 +97,6 @@ fn describe_config(config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
         Some([other, ..]) if !is_class(other) => {
             Err(unsupported("the architecture", other, FAMILIES.map(|family| family.1)))
         }
-        _ => Ok(ModelSpec { gptq, ..describe(config)? }),
+        _ => Ok(ModelSpec { quantization, ..describe(config)? }),
     }
 }

@@ -1,6 +1,6 @@
 //! What a checkpoint's settings ask for.
 
-use bulkhead_checkpoint::GptqSettings;
+use bulkhead_checkpoint::Quantization;
 
 use crate::architecture::{Architecture, UnbatchedFamily};
 
@@ -10,11 +10,11 @@ pub(crate) struct ModelSpec {
     /// The family, if candle-transformers runs the model. The architecture then gives only the sizes and the
     /// tensors.
     pub unbatched: Option<UnbatchedFamily>,
-    pub gptq: Option<GptqSettings>,
+    pub quantization: Option<Quantization>,
 }
 
 impl From<Architecture> for ModelSpec {
     fn from(architecture: Architecture) -> Self {
-        Self { architecture, unbatched: None, gptq: None }
+        Self { architecture, unbatched: None, quantization: None }
     }
 }

@@ -1,0 +1,135 @@
+//! Where and how the weights of one [`TensorPart`] are stored, and how they are converted as they are read.
+
+use std::fs::File;
+
+use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Quant};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::catalog::Catalog;
+use crate::error::Error;
+use crate::files::CONFIG;
+use crate::fused::TensorPart;
+use crate::ggml_blocks::BlockType;
+use crate::gptq::{GptqMatrix, Quantization};
+use crate::stored::StoredArray;
+use crate::tensor_info::TensorType;
+
+#[derive(Debug)]
+pub(crate) enum TensorSource {
+    Floats(StoredArray, DType),
+    Blocks(StoredArray, BlockType),
+    Gptq(Box<GptqMatrix>),
+}
+
+impl TensorSource {
+    pub(crate) fn find(
+        catalog: &Catalog,
+        part: &TensorPart,
+        columns: usize,
+        quantization: Option<&Quantization>,
+    ) -> Result<Self, Error> {
+        let [quantized_rows, quantized_columns] = part.quantized_shape(columns);
+        let module =
+            part.name.strip_suffix(".weight").filter(|module| catalog.has(&format!("{module}.qweight")));
+        if let Some((settings, module)) = quantization.zip(module) {
+            return Ok(Self::Gptq(settings.find(catalog, module, quantized_rows, quantized_columns)?.into()));
+        }
+        if module.is_some() {
+            let remedy = "copy quantize_config.json into config.json as quantization_config, with quant_method \"gptq\"";
+            return Err(Error::in_file(
+                &catalog.index_path.with_file_name(CONFIG),
+                format!("{} is quantized, but this file does not say how; {remedy}", part.name),
+            ));
+        }
+
+        let shape = if part.is_transposed { [columns, part.rows] } else { [part.rows, columns] };
+        let (location, &kind) = catalog.find(&part.name, &part.stacked_shape(&shape))?;
+        let array = |rows, columns, element_bytes, is_column_major| {
+            StoredArray { location, rows, columns, element_bytes, is_column_major }.nth(part.stack_index())
+        };
+        let refusal = |cause| Err(catalog.tensor_error(location, &part.name, cause));
+        let is_transposed = part.is_transposed && !shape.contains(&1);
+        match kind {
+            TensorType::Float(dtype) => {
+                Ok(Self::Floats(array(part.rows, columns, dtype.size_bytes(), is_transposed), dtype))
+            }
+            TensorType::Blocks(blocks)
+                if is_transposed || !quantized_columns.is_multiple_of(blocks.columns) =>
+            {
+                refusal(format!("is {kind}, and its blocks do not lie along the rows that the model needs"))
+            }
+            TensorType::Blocks(blocks) => {
+                let count = quantized_columns / blocks.columns;
+                Ok(Self::Blocks(array(quantized_rows, count, blocks.size_bytes, false), blocks))
+            }
+            _ => refusal(format!("is {kind}; the supported types are BF16, F16 and F32")),
+        }
+    }
+
+    /// The array that holds the weights or their codes.
+    pub(crate) fn array(&self) -> &StoredArray {
+        match self {
+            Self::Floats(array, _) | Self::Blocks(array, _) => array,
+            Self::Gptq(gptq) => &gptq.qweight,
+        }
+    }
+
+    /// What the weights become, if the file has them quantized.
+    pub(crate) fn quant(&self) -> Option<Quant> {
+        match self {
+            Self::Floats(..) => None,
+            Self::Blocks(_, blocks) => Some(blocks.quant),
+            Self::Gptq(_) => Some(Quant::Q4Offset),
+        }
+    }
+
+    pub(crate) fn is_act_order(&self) -> bool {
+        matches!(self, Self::Gptq(gptq) if gptq.is_act_order())
+    }
+
+    /// For an act-order matrix, the index of the input that each column multiplies.
+    pub(crate) fn column_order(&self, files: &[File]) -> Result<Option<Vec<u32>>, String> {
+        match self {
+            Self::Gptq(gptq) if gptq.is_act_order() => gptq.column_order(files).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Fills `out` with these rows of the file. Rows that need converting pass through `scratch`, which has room
+    /// for them in `f32`.
+    pub(crate) fn read(
+        &self,
+        files: &[File],
+        rows: &[usize],
+        encoding: Encoding,
+        scratch: &mut [u8],
+        out: &mut [u8],
+    ) -> Result<(), String> {
+        match *self {
+            Self::Floats(array, dtype) if encoding == Encoding::Float(dtype) => {
+                return check_finite(dtype.are_finite(array.read(files, rows, out)?));
+            }
+            Self::Floats(array, dtype) => {
+                let stored = array.read(files, rows, scratch)?;
+                check_finite(dtype.are_finite(stored))?;
+                if let Encoding::Float(to) = encoding {
+                    dtype.convert(stored, to, out);
+                    let too_large =
+                        || format!("it has a number that is too large for {to}; choose another `dtype`");
+                    return to.are_finite(out).then_some(()).ok_or_else(too_large);
+                }
+                let groups = stored.chunks(GROUP_COLUMNS * dtype.size_bytes()).zip(cast_slice_mut(out));
+                groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
+            }
+            Self::Blocks(array, blocks) => {
+                blocks.decode(array.read(files, rows, scratch)?, cast_slice_mut(out))
+            }
+            Self::Gptq(ref gptq) => gptq.read(files, rows, scratch, cast_slice_mut(out))?,
+        }
+        check_finite(cast_slice(out).iter().all(Group::is_finite))
+    }
+}
+
+fn check_finite(is_finite: bool) -> Result<(), String> {
+    if is_finite { Ok(()) } else { Err("it holds NaN or infinity, so the checkpoint is damaged".to_owned()) }
+}
