@@ -19,7 +19,8 @@ OTHER_KINDS = [Kind.Q8_0, Kind.Q4_0, Kind.Q5_0, Kind.Q4_1, Kind.Q5_1, Kind.F16, 
 GPTQ_GROUP = 32
 
 
-def write_gguf(path: Path, model: Any, tokenizer: Tokenizer) -> None:
+def write_gguf(path: Path, model: Any, tokenizer: Tokenizer, in_f32: bool = False) -> None:
+    """The matrices take each type in turn, unless they are all to stay in F32."""
     config = model.config
     out = gguf.GGUFWriter(path, config.model_type)
     head_dim = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
@@ -42,7 +43,7 @@ def write_gguf(path: Path, model: Any, tokenizer: Tokenizer) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     random, wide_kinds, kinds = np.random.default_rng(0), itertools.cycle(RANDOM_BLOCKS), itertools.cycle(OTHER_KINDS)
     for name, weight in model.named_parameters():
-        kind = Kind.F32 if weight.ndim == 1 else next(kinds if weight.shape[1] % gguf.QK_K else wide_kinds)
+        kind = Kind.F32 if in_f32 or weight.ndim == 1 else next(kinds if weight.shape[1] % gguf.QK_K else wide_kinds)
         if kind in RANDOM_BLOCKS:
             data = random.integers(0, 256, gguf.quant_shape_to_byte_shape(weight.shape, kind), dtype=np.uint8)
             for offset, factor in RANDOM_BLOCKS[kind].items():

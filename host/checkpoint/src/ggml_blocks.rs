@@ -1,14 +1,20 @@
 //! GGML's tensor types, and how a quantized block is converted to the kernels' groups of 32 weights.
 //!
-//! The integer codes are kept exactly. The K types have an integer scale for each group and an f16 scale for
-//! the block, and the product of the two is rounded to f16.
+//! The codes are kept exactly, except in Q2_K. The K types have an integer scale for each group and an f16 scale for
+//! the block, as IQ4_XS has, and the product of the two is rounded to f16.
 
 use std::array::from_fn;
 
 use bulkhead_kernels::{DType, GROUP_COLUMNS, Group, Quant};
+use bytemuck::bytes_of;
 use half::f16;
 
+use crate::minifloat::{e8m0, fp4_group};
+
 const HALF_GROUP: usize = GROUP_COLUMNS / 2;
+
+/// The integer that each code of IQ4_NL and IQ4_XS stands for.
+const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// A quantized GGML type, which stores a row as blocks of `columns` weights.
 #[derive(Clone, Copy, Debug)]
@@ -25,9 +31,9 @@ pub(crate) struct BlockType {
 pub(crate) const FLOAT_TYPES: [(u32, &str, DType); 3] =
     [(0, "F32", DType::F32), (1, "F16", DType::F16), (30, "BF16", DType::Bf16)];
 
-/// `llama-quantize` falls back to Q5_0, Q5_1 and Q8_0 for rows that are not whole K blocks.
+/// `llama-quantize` falls back to IQ4_NL, Q4_0, Q5_0, Q5_1 and Q8_0 for rows that are not whole K blocks.
 #[rustfmt::skip]
-pub(crate) const BLOCK_TYPES: [(u32, BlockType); 8] = [
+pub(crate) const BLOCK_TYPES: [(u32, BlockType); 13] = [
     (8, BlockType { name: "Q8_0", quant: Quant::Q8, columns: 32, size_bytes: 34, decode_group: q8_0 }),
     (2, BlockType { name: "Q4_0", quant: Quant::Q4, columns: 32, size_bytes: 18, decode_group: q4_or_q5::<2, false> }),
     (3, BlockType { name: "Q4_1", quant: Quant::Q4Offset, columns: 32, size_bytes: 20, decode_group: q4_or_q5::<4, false> }),
@@ -36,12 +42,17 @@ pub(crate) const BLOCK_TYPES: [(u32, BlockType); 8] = [
     (12, BlockType { name: "Q4_K", quant: Quant::Q4Offset, columns: 256, size_bytes: 144, decode_group: q4_k_or_q5_k::<false> }),
     (13, BlockType { name: "Q5_K", quant: Quant::Q5Offset, columns: 256, size_bytes: 176, decode_group: q4_k_or_q5_k::<true> }),
     (14, BlockType { name: "Q6_K", quant: Quant::Q6, columns: 256, size_bytes: 210, decode_group: q6_k }),
+    (10, BlockType { name: "Q2_K", quant: Quant::Q8, columns: 256, size_bytes: 84, decode_group: q2_k }),
+    (11, BlockType { name: "Q3_K", quant: Quant::Q6, columns: 256, size_bytes: 110, decode_group: q3_k }),
+    (20, BlockType { name: "IQ4_NL", quant: Quant::Q8, columns: 32, size_bytes: 18, decode_group: iq4_nl }),
+    (23, BlockType { name: "IQ4_XS", quant: Quant::Q8, columns: 256, size_bytes: 136, decode_group: iq4_xs }),
+    (39, BlockType { name: "MXFP4", quant: Quant::Q5, columns: 32, size_bytes: 17, decode_group: mxfp4 }),
 ];
 
 #[rustfmt::skip]
-pub(crate) const UNSUPPORTED_TYPES: [(u32, &str); 14] = [
-    (10, "Q2_K"), (11, "Q3_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (20, "IQ4_NL"),
-    (21, "IQ3_S"), (22, "IQ2_S"), (23, "IQ4_XS"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"),
+pub(crate) const UNSUPPORTED_TYPES: [(u32, &str); 9] = [
+    (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"), (22, "IQ2_S"), (29, "IQ1_M"),
+    (34, "TQ1_0"), (35, "TQ2_0"),
 ];
 
 impl BlockType {
@@ -71,16 +82,26 @@ fn read_f16(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
 }
 
+/// The codes in 16 bytes. The low nibbles are the first half of the group, and the high nibbles are the second half.
+fn split_nibbles(bytes: &[u8]) -> [u8; GROUP_COLUMNS] {
+    from_fn(|i| bytes[i % HALF_GROUP] >> (i / HALF_GROUP * 4) & 0xf)
+}
+
+/// A group's codes among 64 bytes of two-bit codes, of which each 32 hold four groups.
+fn two_bit_codes(bytes: &[u8], group: usize) -> [u8; GROUP_COLUMNS] {
+    from_fn(|i| bytes[group / 4 * GROUP_COLUMNS + i] >> (group % 4 * 2) & 3)
+}
+
 fn q8_0(block: &[u8], _: usize) -> Group {
     Group::new(from_fn(|i| block[2 + i]), [read_f16(block), 0.0])
 }
 
 /// A block has an f16 scale, an f16 offset in the `_1` types, 32 fifth bits in the Q5 types, and 16 bytes of
-/// nibbles. The low nibbles are the first half of the group, and the high nibbles are the second half.
+/// nibbles.
 fn q4_or_q5<const SCALES_BYTES: usize, const FIFTH_BITS: bool>(block: &[u8], _: usize) -> Group {
-    let nibbles = &block[block.len() - HALF_GROUP..];
+    let nibbles = split_nibbles(&block[block.len() - HALF_GROUP..]);
     let fifth = |i: usize| if FIFTH_BITS { block[SCALES_BYTES + i / 8] >> (i % 8) & 1 } else { 0 };
-    let codes = from_fn(|i| nibbles[i % HALF_GROUP] >> (i / HALF_GROUP * 4) & 0xf | fifth(i) << 4);
+    let codes = from_fn(|i| nibbles[i] | fifth(i) << 4);
     Group::new(codes, [read_f16(block), read_f16(&block[SCALES_BYTES - 2..])])
 }
 
@@ -109,4 +130,51 @@ fn q6_k(block: &[u8], group: usize) -> Group {
         codes,
         [0, 1].map(|i| read_f16(&block[208..]) * f32::from(block[192 + 2 * group + i].cast_signed())),
     )
+}
+
+/// A block has a byte for each half group, with a scale and a minimum of four bits each, then the codes, and `d` and
+/// `dmin` in f16. No [`Quant`] has an offset for each half group, so the weights are rounded to 8 bits.
+fn q2_k(block: &[u8], group: usize) -> Group {
+    let (codes, d, dmin) =
+        (two_bit_codes(&block[16..], group), read_f16(&block[80..]), read_f16(&block[82..]));
+    let weights: [f32; GROUP_COLUMNS] = from_fn(|i| {
+        let packed = block[2 * group + i / HALF_GROUP];
+        d * f32::from((packed & 0xf) * codes[i]) - dmin * f32::from(packed >> 4)
+    });
+    Group::q8(DType::F32, bytes_of(&weights))
+}
+
+/// A block has the third bit of each code, the low two bits, a 6-bit scale for each half group, and `d` in f16. Codes
+/// count from -4 and scales from -32. The scales' low four bits take 8 bytes, and their high two bits the next 4.
+fn q3_k(block: &[u8], group: usize) -> Group {
+    let low_bits = two_bit_codes(&block[32..], group);
+    let codes = from_fn(|i| (low_bits[i] | (block[i] >> group & 1) << 2) + (32 - 4));
+    let factors = [2 * group, 2 * group + 1].map(|half| {
+        let scale =
+            block[96 + half % 8] >> (half / 8 * 4) & 0xf | (block[104 + half % 4] >> (half / 4 * 2) & 3) << 4;
+        read_f16(&block[108..]) * (f32::from(scale) - 32.0)
+    });
+    Group::new(codes, factors)
+}
+
+/// A block has an f16 scale and 16 bytes of nibbles.
+fn iq4_nl(block: &[u8], _: usize) -> Group {
+    iq4_group(&block[2..], read_f16(block))
+}
+
+/// A block has `d` in f16, the high two bits and then the low four bits of each group's scale, which counts from
+/// -32, and 16 bytes of nibbles for each group.
+fn iq4_xs(block: &[u8], group: usize) -> Group {
+    let high = block[2 + group / 4] >> (group % 4 * 2) & 3;
+    let scale = block[4 + group / 2] >> (group % 2 * 4) & 0xf | high << 4;
+    iq4_group(&block[8 + group * HALF_GROUP..], read_f16(block) * (f32::from(scale) - 32.0))
+}
+
+fn iq4_group(nibbles: &[u8], scale: f32) -> Group {
+    Group::new(split_nibbles(nibbles).map(|code| IQ4_LEVELS[usize::from(code)].cast_unsigned()), [scale, 0.0])
+}
+
+/// A block has an E8M0 scale and 16 bytes of FP4 codes.
+fn mxfp4(block: &[u8], _: usize) -> Group {
+    fp4_group(split_nibbles(&block[1..]), e8m0(block[0]))
 }

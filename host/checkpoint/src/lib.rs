@@ -1,4 +1,4 @@
-//! Reads named tensors from safetensors, GGUF and GPTQ files, and the JSON settings beside them.
+//! Reads named tensors from safetensors and GGUF files, quantized or not, and the JSON settings beside them.
 //!
 //! A [`Catalog`] lists every tensor in the files. [`Tensors`] holds those that a model needs, checked by name,
 //! type and shape, and a [`Reader`] copies their weights into memory. This crate knows no model architecture,
@@ -11,9 +11,10 @@ pub mod foreign;
 mod fused;
 mod ggml_blocks;
 pub mod gguf;
-mod gptq;
 mod json;
+mod minifloat;
 mod reader;
+mod scaled;
 mod settings;
 mod shard_index;
 mod source;
@@ -24,7 +25,7 @@ mod tensors;
 pub use catalog::{Catalog, shard_names};
 pub use error::{Error, unsupported};
 pub use fused::{FusedTensor, Layout, Stack, TensorPart};
-pub use gptq::Quantization;
 pub use reader::Reader;
+pub use scaled::Quantization;
 pub use settings::Settings;
 pub use tensors::{Submatrix, Tensors};

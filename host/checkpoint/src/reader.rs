@@ -63,7 +63,8 @@ impl<'a> Reader<'a> {
     /// The most memory that a reader uses beside its targets.
     pub fn scratch_bytes(submatrices: &[Vec<Submatrix>], threads: usize) -> u64 {
         let buffer_bytes = Mapping::resident_bytes(buffer_bytes(submatrices.iter().flatten()));
-        (threads * (2 * buffer_bytes + THREAD_OVERHEAD_BYTES)) as u64
+        // Each thread has two buffers, and a read's scales, zero points and column order take less than half of a third.
+        (threads * (2 * buffer_bytes + buffer_bytes / 2 + THREAD_OVERHEAD_BYTES)) as u64
     }
 
     /// Reads each submatrix into its target, in which a row takes `row_bytes`. `repack` is called with a few

@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::files::CONFIG;
 use crate::fused::TensorPart;
 use crate::ggml_blocks::BlockType;
-use crate::gptq::{GptqMatrix, Quantization};
+use crate::scaled::{Quantization, ScaledMatrix};
 use crate::stored::StoredArray;
 use crate::tensor_info::TensorType;
 
@@ -18,7 +18,7 @@ use crate::tensor_info::TensorType;
 pub(crate) enum TensorSource {
     Floats(StoredArray, DType),
     Blocks(StoredArray, BlockType),
-    Gptq(Box<GptqMatrix>),
+    Scaled(Box<ScaledMatrix>),
 }
 
 impl TensorSource {
@@ -28,20 +28,21 @@ impl TensorSource {
         columns: usize,
         quantization: Option<&Quantization>,
     ) -> Result<Self, Error> {
-        let [quantized_rows, quantized_columns] = part.quantized_shape(columns);
-        let module =
-            part.name.strip_suffix(".weight").filter(|module| catalog.has(&format!("{module}.qweight")));
-        if let Some((settings, module)) = quantization.zip(module) {
-            return Ok(Self::Gptq(settings.find(catalog, module, quantized_rows, quantized_columns)?.into()));
+        if let Some(matrix) =
+            quantization.map_or(Ok(None), |settings| settings.find(catalog, part, columns))?
+        {
+            return Ok(Self::Scaled(matrix.into()));
         }
-        if module.is_some() {
-            let remedy = "copy quantize_config.json into config.json as quantization_config, with quant_method \"gptq\"";
+        if !catalog.has(&part.name) && catalog.has_weights(&part.name) {
+            let remedy = "if there is a quantize_config.json or a quant_config.json, copy it into config.json as \
+                 quantization_config, with quant_method \"gptq\" or \"awq\"";
             return Err(Error::in_file(
                 &catalog.index_path.with_file_name(CONFIG),
                 format!("{} is quantized, but this file does not say how; {remedy}", part.name),
             ));
         }
 
+        let [quantized_rows, quantized_columns] = part.quantized_shape(columns);
         let shape = if part.is_transposed { [columns, part.rows] } else { [part.rows, columns] };
         let (location, &kind) = catalog.find(&part.name, &part.stacked_shape(&shape))?;
         let array = |rows, columns, element_bytes, is_column_major| {
@@ -62,7 +63,9 @@ impl TensorSource {
                 let count = quantized_columns / blocks.columns;
                 Ok(Self::Blocks(array(quantized_rows, count, blocks.size_bytes, false), blocks))
             }
-            _ => refusal(format!("is {kind}; the supported types are BF16, F16 and F32")),
+            _ => refusal(format!(
+                "is {kind}; the supported types are BF16, F16 and F32, and those that a quantization_config explains"
+            )),
         }
     }
 
@@ -70,7 +73,7 @@ impl TensorSource {
     pub(crate) fn array(&self) -> &StoredArray {
         match self {
             Self::Floats(array, _) | Self::Blocks(array, _) => array,
-            Self::Gptq(gptq) => &gptq.qweight,
+            Self::Scaled(matrix) => matrix.array(),
         }
     }
 
@@ -79,18 +82,18 @@ impl TensorSource {
         match self {
             Self::Floats(..) => None,
             Self::Blocks(_, blocks) => Some(blocks.quant),
-            Self::Gptq(_) => Some(Quant::Q4Offset),
+            Self::Scaled(matrix) => Some(matrix.quant()),
         }
     }
 
     pub(crate) fn is_act_order(&self) -> bool {
-        matches!(self, Self::Gptq(gptq) if gptq.is_act_order())
+        matches!(self, Self::Scaled(matrix) if matrix.is_act_order)
     }
 
     /// For an act-order matrix, the index of the input that each column multiplies.
     pub(crate) fn column_order(&self, files: &[File]) -> Result<Option<Vec<u32>>, String> {
         match self {
-            Self::Gptq(gptq) if gptq.is_act_order() => gptq.column_order(files).map(Some),
+            Self::Scaled(matrix) if matrix.is_act_order => matrix.column_order(files),
             _ => Ok(None),
         }
     }
@@ -124,9 +127,11 @@ impl TensorSource {
             Self::Blocks(array, blocks) => {
                 blocks.decode(array.read(files, rows, scratch)?, cast_slice_mut(out))
             }
-            Self::Gptq(ref gptq) => gptq.read(files, rows, scratch, cast_slice_mut(out))?,
+            Self::Scaled(ref matrix) => matrix.read(files, rows, scratch, cast_slice_mut(out))?,
         }
-        check_finite(cast_slice(out).iter().all(Group::is_finite))
+        let is_finite = cast_slice(out).iter().all(Group::is_finite);
+        check_finite(is_finite)
+            .map_err(|cause| format!("{cause}, or it has a scale that is too large for f16"))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::catalog::Catalog;
 use crate::error::Error;
 use crate::files::FileStamp;
 use crate::fused::{FusedTensor, TensorPart};
-use crate::gptq::Quantization;
+use crate::scaled::Quantization;
 use crate::source::TensorSource;
 
 /// The tensors that were asked for, and where their weights are.

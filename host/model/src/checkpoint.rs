@@ -39,7 +39,7 @@ impl Checkpoint {
             settings = vec![FileStamp::of(&path.join(CONFIG))?];
             catalog = Catalog::read(path)?;
             settings.push(FileStamp::of(&catalog.index_path)?);
-            spec = families::describe(&settings[0].path, &|name| catalog.has(name))?;
+            spec = families::describe(&settings[0].path, &|name| catalog.has_weights(name))?;
         }
         let weights = &spec.architecture.weights;
         let vectors = weights.vectors.iter().map(|vector| &vector.fused);

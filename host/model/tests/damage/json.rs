@@ -46,6 +46,32 @@ fn gptq_settings() {
     }
 }
 
+/// Only the quantization is damaged, since the families' tests cover the rest of the file.
+#[test]
+fn settings_of_other_quantized_formats() {
+    let compressed = ["format", "sparsity_config/format", "transform_config/config_groups/r/apply"];
+    for (name, extra_keys) in [
+        ("awq", &["backend", "format"][..]),
+        ("gptq8", &["dynamic/other/group_size"]),
+        ("fp8", &[]),
+        ("fp8-blocks", &[]),
+        ("compressed-integers", &compressed),
+        ("compressed-floats", &compressed),
+    ] {
+        let folder = copy_of(&format!("formats/{name}"));
+        let path = folder.path().join("config.json");
+        let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let settings = config["quantization_config"].take().to_string().into_bytes();
+        let config = config.to_string();
+        let (before, after) = config.split_once("\"quantization_config\":null").unwrap();
+        let at_random = seeded(50, |random| mutate::random_json(&settings, extra_keys, random));
+        let cases = mutate::each_json_value(&settings, extra_keys).chain(at_random).map(|settings| {
+            [before.as_bytes(), b"\"quantization_config\":", &settings, after.as_bytes()].concat()
+        });
+        check_each(&path, cases, || check_model(folder.path(), CONFIG_OR_WEIGHTS));
+    }
+}
+
 #[test]
 fn generation_config() {
     let settings = json!({

@@ -62,7 +62,7 @@ fn settings_that_are_unsupported_or_wrong_are_refused_by_name() {
             "config.json",
             "SequenceClassification",
         ),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "config.json", "awq"),
+        (json!({"quantization_config": {"quant_method": "aqlm"}}), "config.json", "aqlm"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "config.json", "\"dynamic\""),
         (json!({"rope_parameters": {"rope_type": "yarn"}}), "config.json", "\"yarn\""),
         (json!({"partial_rotary_factor": 0.5}), "config.json", "partial_rotary_factor"),

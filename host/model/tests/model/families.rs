@@ -114,8 +114,8 @@ fn a_setting_that_would_change_the_result_is_refused_by_name() {
         ("gemma2", json!({"query_pre_attn_scalar": 144}), "query_pre_attn_scalar"),
         ("starcoder2", json!({"tie_word_embeddings": false}), "tie_word_embeddings"),
         ("starcoder2", json!({"rope_scaling": {"type": "linear", "factor": 2}}), "\"linear\""),
-        ("gptq", gptq("bits", json!(8)), "8 bits"),
-        ("gptq", gptq("group_size", json!(16)), "group_size"),
+        ("gptq", gptq("bits", json!(3)), "3 bits"),
+        ("gptq", gptq("group_size", json!(8)), "group_size"),
         ("gptq", gptq("checkpoint_format", json!("marlin")), "marlin"),
         ("gptq", gptq("quant_method", json!("exl2")), "GPTQ or GGUF"),
     ] {
