@@ -119,10 +119,10 @@ fn other_formats_are_refused_with_a_remedy() {
     let server = serving(Path::new(&tiny("gpt2")));
     let add = |options: Value| server.put("/models/other", &options);
     for (file, in_its_place, parts) in [
-        ("model.safetensors", "pytorch_model.bin", ["pickle", "save_pretrained"]),
+        ("model.safetensors", "tf_model.h5", ["model.safetensors", "pytorch_model.bin"]),
         ("model.safetensors", "model.bin", ["CTranslate2", "q8"]),
         ("model.safetensors", "output.safetensors", ["EXL2", "GGUF"]),
-        ("tokenizer.json", "tokenizer.model", ["SentencePiece", "AutoTokenizer"]),
+        ("tokenizer.json", "vocab.txt", ["tokenizer.json", "tokenizer.model"]),
     ] {
         let folder = copy_of("llama2");
         fs::rename(folder.path().join(file), folder.path().join(in_its_place)).unwrap();

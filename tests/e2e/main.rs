@@ -57,4 +57,5 @@ mod routing;
 mod templates;
 mod tgi;
 mod tools;
+mod weight_files;
 mod wrong_values;

@@ -1,22 +1,13 @@
 //! Every tensor that a checkpoint's files hold, and where.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use safetensors::tensor::Metadata;
-
 use crate::error::Error;
-use crate::files::{self, FileStamp, WEIGHTS, WEIGHTS_INDEX};
-use crate::foreign;
+use crate::files::{FileStamp, INDEX_SUFFIX, WEIGHT_FILES, WEIGHTS, WEIGHTS_INDEX};
 use crate::gguf::header::Header;
-use crate::shard_index;
 use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
-
-/// A tensor takes about 130 bytes of a header, and one file may hold all the experts of a model.
-const HEADER_LIMIT_BYTES: u64 = 32 << 20;
-const MAX_NAME_BYTES: usize = 256;
-const MAX_RANK: usize = 8;
+use crate::{foreign, safetensors_header, shard_index, torch};
 
 /// The tensors in a checkpoint's files, by name.
 pub struct Catalog {
@@ -27,34 +18,29 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Lists the tensors of a GGUF file. Take the stamp before reading the header, or a change may be missed.
-    pub fn of_gguf(file: FileStamp, header: Header) -> Self {
-        Self { files: vec![file], index_path: header.path, entries: header.tensors }
+    /// Lists the tensors of a GGUF model.
+    pub fn of_gguf(header: Header) -> Self {
+        Self { files: header.files, index_path: header.path, entries: header.tensors }
     }
 
-    /// Reads the headers of a folder's safetensors files.
+    /// Lists the tensors of a folder's safetensors files, or else of the files that `torch.save` wrote.
     pub fn read(folder: &Path) -> Result<Self, Error> {
-        let (index_path, names) = match (folder.join(WEIGHTS), folder.join(WEIGHTS_INDEX)) {
-            (single, _) if single.exists() => (single, BTreeSet::from([WEIGHTS.to_owned()])),
-            (_, index) if index.exists() => (index.clone(), shard_names(&index)?),
-            _ => return Err(foreign::lacks(folder, WEIGHTS)),
+        let name = WEIGHT_FILES.into_iter().find(|name| folder.join(name).exists());
+        let name = name.ok_or_else(|| foreign::lacks(folder, WEIGHTS))?;
+        let index_path = folder.join(name);
+        let names = if name.ends_with(INDEX_SUFFIX) {
+            shard_names(&index_path)?
+        } else {
+            BTreeSet::from([name.to_owned()])
         };
         let files =
             names.iter().map(|name| FileStamp::of(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
 
+        let read_tensors =
+            if name.starts_with(WEIGHTS) { safetensors_header::read_tensors } else { torch::read_tensors };
         let mut entries = HashMap::new();
         for (file, FileStamp { path, .. }) in files.iter().enumerate() {
-            let (header, data_start) = read_header(path)?;
-            // No model uses longer names or more dimensions, and keeping them could take any amount of memory.
-            let plausible = header
-                .tensors()
-                .into_iter()
-                .filter(|(name, info)| name.len() <= MAX_NAME_BYTES && info.shape.len() <= MAX_RANK);
-            for (name, info) in plausible {
-                let kind = TensorType::from(info.dtype);
-                let location = Location { file, offset_bytes: data_start + info.data_offsets.0 as u64 };
-                entries.insert(name, TensorInfo { location, shape: info.shape.clone(), kind });
-            }
+            entries.extend(read_tensors(path, file)?);
             if entries.len() > MAX_TENSORS {
                 return Err(Error::in_file(
                     &index_path,
@@ -71,6 +57,12 @@ impl Catalog {
     /// Whether there is a tensor of this name.
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    /// Whether a tensor is the very same weights as another, as tied weights are in a PyTorch file.
+    pub fn is_alias(&self, name: &str) -> bool {
+        let is_listed_twice = |tensor| self.entries.values().filter(|&other| other == tensor).count() > 1;
+        self.entries.get(name).is_some_and(is_listed_twice)
     }
 
     /// Finds a tensor and checks its shape. Dimensions of 1 do not count.
@@ -97,51 +89,11 @@ impl Catalog {
 /// The shards that an index names. A name with a path is refused, so that only the index's folder is read.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>, Error> {
     let names = shard_index::file_names(index)?;
-    if let Some(name) =
-        names.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(".safetensors"))
-    {
-        return Err(Error::in_file(
-            index,
-            format!("{name:?} is not the name of a safetensors file beside it"),
-        ));
+    let extension = if index.ends_with(WEIGHTS_INDEX) { ".safetensors" } else { ".bin" };
+    match names.iter().find(|name| name.contains(['/', '\\']) || !name.ends_with(extension)) {
+        Some(name) => {
+            Err(Error::in_file(index, format!("{name:?} is not the name of a {extension} file beside it")))
+        }
+        None => Ok(names),
     }
-    Ok(names)
-}
-
-/// A file's header, and the offset of the data that follows it.
-fn read_header(path: &Path) -> Result<(Metadata, u64), Error> {
-    let (mut file, file_bytes) = files::open_within(path, u64::MAX)?;
-    let mut read = |bytes: &mut [u8]| {
-        file.read_exact(bytes)
-            .map_err(|cause| Error::in_file(path, format!("the header is cut short: {cause}")))
-    };
-    let mut prefix = [0; 8];
-    read(&mut prefix)?;
-    let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > HEADER_LIMIT_BYTES {
-        return Err(Error::in_file(
-            path,
-            format!("it is not a safetensors file: its header would take {header_bytes} bytes"),
-        ));
-    }
-    let data_start = prefix.len() as u64 + header_bytes;
-    if data_start > file_bytes {
-        return Err(Error::in_file(
-            path,
-            format!("the header is cut short: it should have {header_bytes} bytes"),
-        ));
-    }
-    let mut json = vec![0; header_bytes as usize];
-    read(&mut json)?;
-    // Parsing also checks that the tensors follow each other without gaps, and that each size fits its shape.
-    let header: Metadata = serde_json::from_slice(&json).map_err(|cause| Error::in_file(path, cause))?;
-    let needed_bytes = data_start.saturating_add(header.data_len() as u64);
-    if file_bytes != needed_bytes {
-        let state = if file_bytes < needed_bytes { "cut short" } else { "too long" };
-        return Err(Error::in_file(
-            path,
-            format!("the file is {state}: it has {file_bytes} bytes and should have {needed_bytes}"),
-        ));
-    }
-    Ok((header, data_start))
 }

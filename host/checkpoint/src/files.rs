@@ -40,6 +40,14 @@ pub const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const WEIGHTS: &str = "model.safetensors";
 /// The list of shards, if the weights are in several files.
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// The weights as `torch.save` writes them, if they are in one file.
+pub const TORCH_WEIGHTS: &str = "pytorch_model.bin";
+/// The list of shards that `torch.save` wrote.
+pub const TORCH_WEIGHTS_INDEX: &str = "pytorch_model.bin.index.json";
+/// How the name of a list of shards ends.
+pub const INDEX_SUFFIX: &str = ".index.json";
+/// The files that hold or list a folder's weights. The first one that exists is used.
+pub const WEIGHT_FILES: [&str; 4] = [WEIGHTS, WEIGHTS_INDEX, TORCH_WEIGHTS, TORCH_WEIGHTS_INDEX];
 
 /// The largest settings file that is read.
 pub const SETTINGS_LIMIT_BYTES: u64 = 4 << 20;

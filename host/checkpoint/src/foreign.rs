@@ -3,7 +3,10 @@
 use std::path::Path;
 
 use crate::error::Error;
-use crate::files::{TOKENIZER, WEIGHTS};
+use crate::files::{
+    MERGES, SENTENCEPIECE, T5_SENTENCEPIECE, TOKENIZER, TORCH_WEIGHTS, TORCH_WEIGHTS_INDEX, VOCAB, WEIGHTS,
+    WEIGHTS_INDEX,
+};
 
 pub(super) const EXL2_REMEDY: &str =
     "use the checkpoint that it was made from with `quantize` set to q8, or a GPTQ or GGUF version of it";
@@ -11,29 +14,22 @@ pub(super) const EXL2_REMEDY: &str =
 const CTRANSLATE2: &str = "this is a CTranslate2 model, which cannot be converted back; use the checkpoint that it \
      was made from, with `quantize` set to q8 for 8-bit weights";
 
-const PICKLE: &str = "the weights are pickled, and loading a pickle can run code; write them as safetensors with \
-     python -c \"import transformers as t; t.AutoModelForCausalLM.from_pretrained('SOURCE').save_pretrained('COPY'); \
-     t.AutoTokenizer.from_pretrained('SOURCE').save_pretrained('COPY')\" (AutoModelForSeq2SeqLM for T5)";
-
-const SENTENCEPIECE: &str = "there is only a SentencePiece model; in a folder of your own with the model's files, \
-     run `pip install transformers sentencepiece protobuf` and python -c \"import transformers as t; \
-     t.AutoTokenizer.from_pretrained('.').save_pretrained('.')\"";
-
-/// Explains why the file `missing` is absent, if the other files show that the model is in another format.
+/// Names the format that the model is in, if the other files show that, or else the files that would do as well
+/// as `missing`.
 /// `has` says whether the folder or repository has a file.
 pub fn explain(missing: &str, has: impl Fn(&str) -> bool) -> Option<String> {
-    let has_any = |files: &[&str]| files.iter().any(|file| has(file));
-    if ![WEIGHTS, TOKENIZER].contains(&missing) {
-        None
-    } else if has("model.bin") {
-        Some(CTRANSLATE2.to_owned())
-    } else if has_any(&["output.safetensors", "measurement.json"]) {
-        Some(exl2())
-    } else if missing == WEIGHTS {
-        has_any(&["pytorch_model.bin", "pytorch_model.bin.index.json"]).then(|| PICKLE.to_owned())
+    let alternatives = match missing {
+        WEIGHTS => format!("{WEIGHTS_INDEX}, {TORCH_WEIGHTS} or {TORCH_WEIGHTS_INDEX}"),
+        TOKENIZER => format!("{SENTENCEPIECE}, {T5_SENTENCEPIECE} or {VOCAB} with {MERGES}"),
+        _ => return None,
+    };
+    Some(if has("model.bin") {
+        CTRANSLATE2.to_owned()
+    } else if has("output.safetensors") || has("measurement.json") {
+        exl2()
     } else {
-        has_any(&["tokenizer.model", "spiece.model"]).then(|| SENTENCEPIECE.to_owned())
-    }
+        format!("there is no {alternatives} either")
+    })
 }
 
 pub(super) fn exl2() -> String {

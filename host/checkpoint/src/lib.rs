@@ -1,4 +1,4 @@
-//! Reads named tensors from safetensors and GGUF files, quantized or not, and the JSON settings beside them.
+//! Reads named tensors from safetensors, PyTorch and GGUF files, quantized or not, and the JSON settings beside them.
 //!
 //! A [`Catalog`] lists every tensor in the files. [`Tensors`] holds those that a model needs, checked by name,
 //! type and shape, and a [`Reader`] copies their weights into memory. This crate knows no model architecture,
@@ -14,13 +14,16 @@ pub mod gguf;
 mod json;
 mod minifloat;
 mod reader;
+mod safetensors_header;
 mod scaled;
 mod settings;
 mod shard_index;
 mod source;
 mod stored;
+mod strides;
 mod tensor_info;
 mod tensors;
+mod torch;
 
 pub use catalog::{Catalog, shard_names};
 pub use error::{Error, unsupported};

@@ -51,9 +51,10 @@ impl TensorSource {
         let refusal = |cause| Err(catalog.tensor_error(location, &part.name, cause));
         let is_transposed = part.is_transposed && !shape.contains(&1);
         match kind {
-            TensorType::Float(dtype) => {
-                Ok(Self::Floats(array(part.rows, columns, dtype.size_bytes(), is_transposed), dtype))
-            }
+            TensorType::Float(dtype) => Ok(Self::Floats(
+                array(part.rows, columns, dtype.size_bytes(), is_transposed).untransposed(),
+                dtype,
+            )),
             TensorType::Blocks(blocks)
                 if is_transposed || !quantized_columns.is_multiple_of(blocks.columns) =>
             {

@@ -34,6 +34,15 @@ impl StoredArray {
         self
     }
 
+    /// The same array, but read without strides if they only transpose it, since that takes far fewer calls.
+    pub(crate) fn untransposed(mut self) -> Self {
+        let shape = if self.is_column_major { [self.columns, self.rows] } else { [self.rows, self.columns] };
+        if self.location.strides.take_if(|strides| strides.is_transpose(shape)).is_some() {
+            self.is_column_major = !self.is_column_major;
+        }
+        self
+    }
+
     /// Copies these rows to the start of `out`, one after the other, and returns the bytes that it filled.
     ///
     /// Rows that lie near each other are read together with the rows between them, since copying a few kilobytes
@@ -106,7 +115,12 @@ impl StoredArray {
 
     fn read_at(&self, files: &[File], first_element: usize, out: &mut [u8]) -> Result<(), String> {
         let offset_bytes = self.location.offset_bytes + (first_element * self.element_bytes) as u64;
-        files[self.location.file].read_exact_at(out, offset_bytes).map_err(|cause| cause.to_string())
+        let file = &files[self.location.file];
+        let read = match self.location.strides {
+            Some(strides) => strides.read(file, offset_bytes, out),
+            None => file.read_exact_at(out, offset_bytes),
+        };
+        read.map_err(|cause| cause.to_string())
     }
 }
 

@@ -6,22 +6,30 @@ use bulkhead_kernels::DType;
 use safetensors::Dtype;
 
 use crate::ggml_blocks::BlockType;
+use crate::strides::Strides;
 
 /// A model of 60 layers with 512 experts each has about 370,000 tensors in GPTQ.
 pub(crate) const MAX_TENSORS: usize = 1 << 19;
 
+/// No model uses longer names or more dimensions, and keeping them could take any amount of memory.
+pub(crate) const MAX_NAME_BYTES: usize = 256;
+pub(crate) const MAX_RANK: usize = 8;
+
 /// A tensor whose bytes are known to lie within its file.
+#[derive(PartialEq)]
 pub(crate) struct TensorInfo {
     pub location: Location,
     pub shape: Vec<usize>,
     pub kind: TensorType,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Location {
     /// An index into the list of weight files.
     pub file: usize,
     pub offset_bytes: u64,
+    /// Set if the tensor is not contiguous. Offsets within the tensor then count as if it were.
+    pub strides: Option<Strides>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -21,7 +21,7 @@ const MAX_OPTIONS_BYTES: usize = 256 << 10;
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct ModelOptions {
-    /// A Hub id, `ID:FILE.gguf`, a checkpoint folder or a GGUF file.
+    /// A Hub id, `ID:Q4_K_M`, `ID:FILE.gguf`, a checkpoint folder or a GGUF file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
     /// A branch, tag or commit on the Hub.

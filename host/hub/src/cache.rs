@@ -7,6 +7,12 @@ use std::path::{Path, PathBuf};
 /// What Bulkhead writes into a `.no_exist` marker. `huggingface_hub` checks only that a marker exists.
 const CONFIRMED: &str = "confirmed\n";
 
+/// Where Bulkhead keeps the names of each commit's weight files. Other programs do not look there.
+const LISTINGS: &str = ".listings";
+
+/// How deep in a snapshot files are looked for. Repositories have one folder for each quantization.
+const MAX_DEPTH: usize = 4;
+
 pub(crate) struct Cache {
     root: PathBuf,
     locks: PathBuf,
@@ -62,6 +68,32 @@ impl Cache {
 
     pub(crate) fn remove_no_exist(&self, commit: &str, file: &str) -> io::Result<()> {
         fs::remove_file(self.no_exist_path(commit, file))
+    }
+
+    /// The weight files that the Hub listed for this commit, if it has been asked.
+    pub(crate) fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        serde_json::from_slice(&fs::read(self.root.join(LISTINGS).join(commit)).ok()?).ok()
+    }
+
+    /// The write need not be atomic, since half a listing is not JSON.
+    pub(crate) fn set_listing(&self, commit: &str, files: &[String]) -> io::Result<()> {
+        fs::write(create_parents(self.root.join(LISTINGS).join(commit))?, serde_json::to_vec(files)?)
+    }
+
+    /// The names of the files in a snapshot, as the repository has them.
+    pub(crate) fn files(&self, commit: &str) -> Vec<String> {
+        let (snapshot, mut files, mut folders) = (self.snapshot(commit), Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in snapshot.join(&folder).read_dir().into_iter().flatten().flatten() {
+                let name = format!("{folder}{}", entry.file_name().to_string_lossy());
+                if entry.path().is_file() {
+                    files.push(name);
+                } else if name.split('/').count() < MAX_DEPTH {
+                    folders.push(name + "/");
+                }
+            }
+        }
+        files
     }
 
     /// Waits for anyone else who is downloading this blob.
@@ -127,6 +159,10 @@ pub(crate) fn is_path_component(name: &str) -> bool {
     (1..=255).contains(&name.len())
         && ![".", ".."].contains(&name)
         && !name.contains(|c: char| c == '/' || c == '\\' || c.is_control())
+}
+
+pub(crate) fn is_relative_path(path: &str) -> bool {
+    path.split('/').all(is_path_component)
 }
 
 fn create_parents(path: PathBuf) -> io::Result<PathBuf> {

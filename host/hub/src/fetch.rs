@@ -1,30 +1,21 @@
-//! Works out which files a model needs, and puts each of them into the cache.
+//! Turns a model's source into a path, by way of the cache if the source is on the Hub.
 
 use std::path::{Path, PathBuf};
 
-use bulkhead_checkpoint::files::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, TOOL_USE_TEMPLATE,
-    WEIGHTS, WEIGHTS_INDEX,
-};
-use bulkhead_checkpoint::{foreign, shard_names};
+use bulkhead_checkpoint::files::CONFIG;
+use bulkhead_checkpoint::gguf::names;
 
-use crate::cache::{Cache, NoExist, is_path_component};
+use crate::cache::{Cache, is_relative_path};
 use crate::error::Error;
+use crate::folder::Files;
 use crate::hub::Hub;
-use crate::repository::{Attempts, FileMetadata, Lookup, Progress, Repository};
-
-/// Which of a model's files are wanted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Files {
-    /// Everything but the weights.
-    Tokenizer,
-    /// Every file, with the weights.
-    All,
-}
+use crate::repository::{Attempts, Lookup, Progress, Repository};
+use crate::snapshot::Snapshot;
+use crate::source::{Selector, Source};
 
 impl Hub {
-    /// Returns the folder or the GGUF file that `source` stands for. A source is a local path, a Hub id or
-    /// `ID:FILE.gguf`. A branch or tag that is in the cache keeps the commit that it had then.
+    /// Returns the folder or the GGUF file that `source` stands for. A source is a local path, a Hub id,
+    /// `ID:TAG` or `ID:FILE.gguf`. A branch or tag that is in the cache keeps the commit that it had then.
     ///
     /// This function blocks, so an async caller needs `spawn_blocking`.
     pub fn fetch(
@@ -36,21 +27,18 @@ impl Hub {
     ) -> Result<PathBuf, Error> {
         if Path::new(source).exists() {
             return match revision {
-                None => std::path::absolute(source)
-                    .map_err(|cause| bulkhead_checkpoint::Error::in_file(Path::new(source), cause).into()),
+                None => local_model(Path::new(source)),
                 Some(revision) => Err(Error::Input(format!(
                     "{source} is a folder or a file, so it has no revision {revision:?}"
                 ))),
             };
         }
-        let revision = revision.unwrap_or("main");
-        let (id, gguf) = source.split_once(':').map_or((source, None), |(id, file)| (id, Some(file)));
-        let is_gguf_path = |file: &str| is_relative_path(file) && file.ends_with(".gguf");
-        if !is_repository_id(id) || !gguf.is_none_or(is_gguf_path) {
+        let Some(Source { id, selector }) = Source::parse(source) else {
             return Err(Error::Input(format!(
-                "{source:?} is neither a folder nor a Hub id such as \"owner/model\", nor a GGUF file, here or as \"owner/model:file.gguf\""
+                "{source:?} is neither a folder nor a Hub id such as \"owner/model\", nor a GGUF file, here or as \"owner/model:Q4_K_M\" or \"owner/model:file.gguf\""
             )));
-        }
+        };
+        let revision = revision.unwrap_or("main");
         if !is_relative_path(revision) {
             return Err(Error::Input(format!(
                 "the revision {revision:?} is not a branch, a tag or a commit"
@@ -61,157 +49,62 @@ impl Hub {
         let commit = match cache.commit(revision) {
             Some(commit) => commit,
             None => {
-                let file = gguf.unwrap_or(CONFIG);
-                let Lookup::Found(FileMetadata { commit, .. }) =
-                    repository.look_up(revision, file, Attempts::Several)?
-                else {
-                    return Err(Error::Input(format!(
-                        "{id} is not a folder, and the Hub has no {file} for it at the revision {revision}"
-                    )));
-                };
-                cache
-                    .set_commit(revision, &commit)
-                    .map_err(|cause| repository.download_error(file, cause))?;
-                commit
+                let commit = find_commit(&cache, &repository, revision, selector)?;
+                let saved = cache.set_commit(revision, &commit);
+                saved.map(|()| commit).map_err(|cause| repository.download_error(revision, cause))?
             }
         };
         let folder = cache.snapshot(&commit);
         let snapshot = Snapshot { hub: self, cache, repository, commit, folder, progress };
-        match gguf {
-            Some(file) => snapshot.require(file).map(|()| snapshot.folder.join(file)),
-            None => snapshot.fetch_model(files).map(|()| snapshot.folder),
+        match selector {
+            Selector::File(file) => snapshot.fetch_gguf(file),
+            Selector::Tag(tag) => snapshot.fetch_tagged(tag),
+            // Most models need no listing, so it is waited for only once the usual files have failed.
+            Selector::Whole if snapshot.has_only_gguf(Attempts::One) => snapshot.fetch_tagged(None),
+            Selector::Whole => match snapshot.fetch_folder(files) {
+                Err(error) if error.is_callers() && snapshot.has_only_gguf(Attempts::Several) => {
+                    snapshot.fetch_tagged(None)
+                }
+                result => result,
+            },
         }
     }
 }
 
-fn is_repository_id(id: &str) -> bool {
-    let is_name = |name: &str| {
-        (1..=128).contains(&name.len())
-            && !name.starts_with('.')
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+fn local_model(path: &Path) -> Result<PathBuf, Error> {
+    let path = std::path::absolute(path).map_err(|cause| bulkhead_checkpoint::Error::in_file(path, cause))?;
+    Ok(names::only_model(&path)?.unwrap_or(path))
+}
+
+/// Asks the Hub which commit a revision stands for.
+fn find_commit(
+    cache: &Cache,
+    repository: &Repository<'_>,
+    revision: &str,
+    selector: Selector<'_>,
+) -> Result<String, Error> {
+    let list = || {
+        let listing = repository.list(revision, Attempts::Several);
+        listing.inspect(|listing| _ = cache.set_listing(&listing.commit, &listing.files))
     };
-    // The cache writes the slash as `--`, so an id with `--` could collide with another.
-    id.split('/').count() <= 2 && id.split('/').all(is_name) && !id.contains("--") && !id.ends_with(".gguf")
-}
-
-fn is_relative_path(path: &str) -> bool {
-    path.split('/').all(is_path_component)
-}
-
-/// One commit of a repository, and its folder in the cache.
-struct Snapshot<'a> {
-    hub: &'a Hub,
-    cache: Cache,
-    repository: Repository<'a>,
-    commit: String,
-    folder: PathBuf,
-    progress: &'a dyn Fn(Progress<'_>),
-}
-
-impl Snapshot<'_> {
-    fn fetch_model(&self, files: Files) -> Result<(), Error> {
-        self.require(CONFIG)?;
-        if files == Files::All {
-            (self.hub.check_config)(&self.folder.join(CONFIG)).map_err(|error| {
-                // CTranslate2 has a `config.json` of its own, and naming that format helps more.
-                if self.is_on_hub("model.bin") { self.missing_file_error(WEIGHTS) } else { error.into() }
-            })?;
-        }
-        if !self.hub.offline {
-            self.fetch_optional_files(files)?;
-        }
-        self.require(TOKENIZER)?;
-        if files == Files::All { self.fetch_weights() } else { Ok(()) }
+    let file = match selector {
+        Selector::Tag(_) => return Ok(list()?.commit),
+        Selector::File(file) => file,
+        Selector::Whole => CONFIG,
+    };
+    if let Lookup::Found(metadata) = repository.look_up(revision, file, Attempts::Several)? {
+        return Ok(metadata.commit);
     }
-
-    /// The cache cannot always tell a file that the repository lacks from a file that was never fetched.
-    /// So the Hub is asked, but a model whose required files are cached neither fails nor waits for retries.
-    fn fetch_optional_files(&self, files: Files) -> Result<(), Error> {
-        let has_weights = self.is_cached(WEIGHTS) || self.is_cached(WEIGHTS_INDEX);
-        let is_usable = self.is_cached(TOKENIZER) && (files == Files::Tokenizer || has_weights);
-        let attempts = if is_usable { Attempts::One } else { Attempts::Several };
-        let optional =
-            [TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOOL_USE_TEMPLATE];
-        match optional.iter().try_for_each(|file| self.fetch_file(file, attempts).map(drop)) {
-            Err(error) if is_usable => {
-                tracing::warn!(%error, "going on with the files that are in the cache; HF_HUB_OFFLINE=1 skips this check");
-                Ok(())
-            }
-            result => result,
+    let missing = format!(
+        "{} is not a folder, and the Hub has no {file} for it at the revision {revision}",
+        repository.id
+    );
+    match (list().map(|listing| (names::models(&listing.files), listing.commit)), selector) {
+        (Ok((models, commit)), Selector::Whole) if !models.is_empty() => Ok(commit),
+        (Ok((models, _)), _) if !models.is_empty() => {
+            Err(Error::Input(format!("{missing}; it has {}", names::list(&models))))
         }
-    }
-
-    fn fetch_weights(&self) -> Result<(), Error> {
-        let is_known_sharded = self.is_cached(WEIGHTS_INDEX) && !self.is_cached(WEIGHTS);
-        if !is_known_sharded && self.fetch_file(WEIGHTS, Attempts::Several)? {
-            return Ok(());
-        }
-        if !self.fetch_file(WEIGHTS_INDEX, Attempts::Several)? {
-            return Err(self.missing_file_error(WEIGHTS));
-        }
-        shard_names(&self.folder.join(WEIGHTS_INDEX))?.iter().try_for_each(|shard| self.require(shard))
-    }
-
-    fn require(&self, file: &str) -> Result<(), Error> {
-        if self.fetch_file(file, Attempts::Several)? { Ok(()) } else { Err(self.missing_file_error(file)) }
-    }
-
-    /// Puts a file into the snapshot, or returns false if the repository has no such file.
-    fn fetch_file(&self, file: &str, attempts: Attempts) -> Result<bool, Error> {
-        if self.is_cached(file) {
-            return Ok(true);
-        }
-        let marker = self.cache.no_exist(&self.commit, file);
-        if marker == Some(NoExist::Confirmed) {
-            return Ok(false);
-        }
-        // Errors in writing a marker are ignored: a read-only cache only means asking the Hub again.
-        match self.repository.look_up(&self.commit, file, attempts)? {
-            Lookup::Found(metadata) => {
-                // `transformers` would go on believing a wrong marker.
-                _ = self.cache.remove_no_exist(&self.commit, file);
-                self.download(file, &metadata).map(|()| true)
-            }
-            Lookup::UnexplainedNotFound if marker.is_none() => Ok(false),
-            // A 404 that agrees with an earlier marker is no passing fault.
-            Lookup::EntryNotFound | Lookup::UnexplainedNotFound => {
-                _ = self.cache.confirm_no_exist(&self.commit, file);
-                Ok(false)
-            }
-        }
-    }
-
-    fn download(&self, file: &str, metadata: &FileMetadata) -> Result<(), Error> {
-        let cache_error = |cause: std::io::Error| self.repository.download_error(file, cause);
-        let blob = self.cache.lock_blob(&metadata.etag).map_err(cache_error)?;
-        // Whoever held the lock before may have fetched the file.
-        if self.is_cached(file) {
-            return Ok(());
-        }
-        let is_new = !blob.is_complete();
-        if is_new {
-            let mut incomplete = blob.open_incomplete().map_err(cache_error)?;
-            self.repository.download(&self.commit, file, metadata, &mut incomplete, self.progress)?;
-            blob.complete(&incomplete).map_err(cache_error)?;
-        }
-        // Some file systems, such as SMB shares and mounted buckets, have no symbolic links.
-        if self.hub.symlinks && self.cache.link(&self.commit, file, &metadata.etag).is_ok() {
-            return Ok(());
-        }
-        blob.store_at(self.folder.join(file), is_new).map_err(cache_error)
-    }
-
-    fn is_cached(&self, file: &str) -> bool {
-        self.folder.join(file).exists()
-    }
-
-    fn is_on_hub(&self, file: &str) -> bool {
-        matches!(self.repository.look_up(&self.commit, file, Attempts::One), Ok(Lookup::Found(_)))
-    }
-
-    fn missing_file_error(&self, file: &str) -> Error {
-        let cause = foreign::explain(file, |other| self.is_on_hub(other));
-        let cause = cause.unwrap_or_else(|| format!("the revision is {}", self.commit));
-        Error::Input(format!("the Hub's {} has no {file}, which Bulkhead needs: {cause}", self.repository.id))
+        (Err(error), Selector::Whole) if !error.is_callers() => Err(error),
+        _ => Err(Error::Input(missing)),
     }
 }

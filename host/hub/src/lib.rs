@@ -6,11 +6,17 @@ mod cache;
 mod client;
 mod error;
 mod fetch;
+mod folder;
+mod gguf;
 mod hub;
+mod listing;
 mod repository;
 mod retry;
+mod snapshot;
+mod source;
+mod tags;
 
 pub use error::Error;
-pub use fetch::Files;
+pub use folder::Files;
 pub use hub::Hub;
 pub use repository::Progress;

@@ -13,6 +13,7 @@ use crate::cache::{is_commit, is_path_component};
 use crate::client::Client;
 use crate::error::Error;
 use crate::hub::Hub;
+use crate::listing::Listing;
 use crate::retry::{Failure, Retries, header, is_transient};
 
 /// A single attempt is for an answer that is only nice to have, so a silent Hub must not hold it up for long.
@@ -20,6 +21,10 @@ const ONE_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
 
 const BUFFER_BYTES: usize = 256 << 10;
 
+/// What an error calls the list of a repository's files.
+const LISTING: &str = "(the list of files)";
+
+const ERROR_CODE_HEADER: &str = "x-error-code";
 const COMMIT_HEADER: &str = "x-repo-commit";
 /// A redirect to storage describes the file in these two headers, since its own tag and length are not
 /// the file's.
@@ -75,21 +80,9 @@ impl<'a> Repository<'a> {
     }
 
     pub(crate) fn look_up(&self, revision: &str, file: &str, attempts: Attempts) -> Result<Lookup, Error> {
-        let id = self.id;
-        if self.hub.offline {
-            return Err(Error::Input(format!(
-                "{id}/{file} is not in the Hub cache, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set"
-            )));
-        }
-        let answer = match attempts {
-            Attempts::One => self
-                .head(revision, file, Some(ONE_ATTEMPT_TIMEOUT.min(self.hub.etag_timeout)))
-                .map_err(Failure::into_cause),
-            Attempts::Several => self.retries.run(|| self.head(revision, file, None)),
-        };
-        let (response, redirect_headers) = answer.map_err(|cause| self.download_error(file, cause))?;
-        let (status, headers) = (response.status(), response.headers());
-        if !status.is_client_error() {
+        let (response, redirect_headers) =
+            self.ask(file, attempts, |timeout| self.head(revision, file, timeout))?;
+        if !response.status().is_client_error() {
             let metadata = FileMetadata::read(&response, &redirect_headers).map_err(|lack| {
                 self.download_error(
                     file,
@@ -98,9 +91,59 @@ impl<'a> Repository<'a> {
             });
             return metadata.map(Lookup::Found);
         }
-        let names_commit = header(headers, COMMIT_HEADER).is_some_and(is_commit);
-        let refusal = match (header(headers, "x-error-code"), status) {
-            (Some("EntryNotFound"), _) if names_commit => return Ok(Lookup::EntryNotFound),
+        let names_commit = header(response.headers(), COMMIT_HEADER).is_some_and(is_commit);
+        if header(response.headers(), ERROR_CODE_HEADER) == Some("EntryNotFound") && names_commit {
+            return Ok(Lookup::EntryNotFound);
+        }
+        self.refusal(revision, file, &response).map_or(Ok(Lookup::UnexplainedNotFound), Err)
+    }
+
+    /// Asks which weight files a revision has.
+    pub(crate) fn list(&self, revision: &str, attempts: Attempts) -> Result<Listing, Error> {
+        let answer = self.ask(LISTING, attempts, |timeout| {
+            let path = ["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]);
+            let response = self.client.send(&Method::GET, self.url(path)?, 0, timeout, |_| true)?;
+            match response.status() {
+                status if status.is_success() => Listing::read(response).map(Ok),
+                status if is_transient(status) => Err(Failure::from_response(&response)),
+                _ => Ok(Err(self.refusal(revision, LISTING, &response))),
+            }
+        })?;
+        let does_not_list = || {
+            let id = self.id;
+            Error::Input(format!(
+                "the Hub does not list the files of {id}; check the name, or give {id}:FILE.gguf"
+            ))
+        };
+        answer.map_err(|refusal| refusal.unwrap_or_else(does_not_list))
+    }
+
+    /// Makes a request about `file`. `request` gets the timeout that takes the place of the usual one.
+    fn ask<T>(
+        &self,
+        file: &str,
+        attempts: Attempts,
+        request: impl Fn(Option<Duration>) -> Result<T, Failure>,
+    ) -> Result<T, Error> {
+        if self.hub.offline {
+            return Err(Error::Input(format!(
+                "{}/{file} is not in the Hub cache, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set",
+                self.id
+            )));
+        }
+        let answer = match attempts {
+            Attempts::One => {
+                request(Some(ONE_ATTEMPT_TIMEOUT.min(self.hub.etag_timeout))).map_err(Failure::into_cause)
+            }
+            Attempts::Several => self.retries.run(|| request(None)),
+        };
+        answer.map_err(|cause| self.download_error(file, cause))
+    }
+
+    /// What an answer with a status of 4xx means, or `None` for a 404 that does not blame the whole repository.
+    fn refusal(&self, revision: &str, file: &str, response: &Response) -> Option<Error> {
+        let id = self.id;
+        Some(Error::Input(match (header(response.headers(), ERROR_CODE_HEADER), response.status()) {
             (Some("RevisionNotFound"), _) => {
                 format!("{id} has no branch, tag or commit {revision:?} on the Hub")
             }
@@ -110,14 +153,13 @@ impl<'a> Repository<'a> {
             (Some("GatedRepo"), _) => format!(
                 "{id} is gated; ask for access on its page on the Hub, and set HF_TOKEN to a token of that account"
             ),
-            (_, StatusCode::NOT_FOUND) => return Ok(Lookup::UnexplainedNotFound),
+            (_, StatusCode::NOT_FOUND) => return None,
             (_, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => format!(
                 "the Hub refused {id}/{file} ({}); check the name, and set HF_TOKEN if the model is private or gated",
-                Failure::from_response(&response).into_cause()
+                Failure::from_response(response).into_cause()
             ),
-            _ => return Err(self.download_error(file, Failure::from_response(&response).into_cause())),
-        };
-        Err(Error::Input(refusal))
+            _ => return Some(self.download_error(file, Failure::from_response(response).into_cause())),
+        }))
     }
 
     /// Returns the last response, and what the redirects before it said about the file.
@@ -129,7 +171,7 @@ impl<'a> Repository<'a> {
     ) -> Result<(Response, HeaderMap), Failure> {
         let mut redirect_headers = HeaderMap::new();
         let response =
-            self.client.send(&Method::HEAD, self.url(revision, file)?, 0, timeout, |redirect| {
+            self.client.send(&Method::HEAD, self.file_url(revision, file)?, 0, timeout, |redirect| {
                 let names = [COMMIT_HEADER, LINKED_ETAG_HEADER, LINKED_SIZE_HEADER];
                 for name in names {
                     if let Some(value) = redirect.headers().get(name) {
@@ -186,7 +228,8 @@ impl<'a> Repository<'a> {
         if done_bytes >= metadata.size_bytes {
             return Ok(());
         }
-        let response = self.client.send(&Method::GET, self.url(commit, file)?, done_bytes, None, |_| true)?;
+        let response =
+            self.client.send(&Method::GET, self.file_url(commit, file)?, done_bytes, None, |_| true)?;
         if !response.status().is_success() {
             return Err(Failure::from_response(&response));
         }
@@ -212,12 +255,15 @@ impl<'a> Repository<'a> {
         }
     }
 
-    fn url(&self, revision: &str, file: &str) -> Result<Url, Failure> {
+    fn file_url(&self, revision: &str, file: &str) -> Result<Url, Failure> {
+        // The Hub wants the slashes of a revision such as `refs/pr/1` escaped, and those of a file not.
+        self.url(self.id.split('/').chain(["resolve", revision]).chain(file.split('/')))
+    }
+
+    fn url<'s>(&self, segments: impl Iterator<Item = &'s str>) -> Result<Url, Failure> {
         let not_http = || Failure::permanent("HF_ENDPOINT is not a URL that starts with https:// or http://");
         let url = Url::parse(&self.hub.endpoint).ok().filter(|url| ["https", "http"].contains(&url.scheme()));
         let mut url = url.ok_or_else(not_http)?;
-        // The Hub wants the slashes of a revision such as `refs/pr/1` escaped, and those of a file not.
-        let segments = self.id.split('/').chain(["resolve", revision]).chain(file.split('/'));
         url.path_segments_mut().map_err(|()| not_http())?.pop_if_empty().extend(segments);
         Ok(url)
     }

@@ -31,15 +31,19 @@ impl Checkpoint {
     pub fn open(path: &Path) -> Result<Checkpoint, Error> {
         let (mut settings, spec, catalog);
         if path.is_file() {
-            settings = vec![FileStamp::of(path)?];
+            settings = Vec::new();
             let header = Header::read(path)?;
             spec = ModelSpec::from(families::gguf::describe(&header)?);
-            catalog = Catalog::of_gguf(settings[0].clone(), header);
+            catalog = Catalog::of_gguf(header);
         } else {
             settings = vec![FileStamp::of(&path.join(CONFIG))?];
             catalog = Catalog::read(path)?;
             settings.push(FileStamp::of(&catalog.index_path)?);
-            spec = families::describe(&settings[0].path, &|name| catalog.has_weights(name))?;
+            // A state dict lists a tied output layer too, and the model should not hold those weights twice.
+            let is_tied_output = |name: &str| name.ends_with("lm_head.weight") && catalog.is_alias(name);
+            spec = families::describe(&settings[0].path, &|name| {
+                catalog.has_weights(name) && !is_tied_output(name)
+            })?;
         }
         let weights = &spec.architecture.weights;
         let vectors = weights.vectors.iter().map(|vector| &vector.fused);

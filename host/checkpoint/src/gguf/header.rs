@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, unsupported};
-use crate::files::{self, SETTINGS_LIMIT_BYTES};
+use crate::files::{self, FileStamp, SETTINGS_LIMIT_BYTES};
 use crate::ggml_blocks::{BLOCK_TYPES, FLOAT_TYPES, UNSUPPORTED_TYPES};
 use crate::json::number_value;
 use crate::tensor_info::{Location, TensorInfo, TensorType};
@@ -33,8 +33,10 @@ const ARRAY: u32 = 9;
 
 /// The settings and the list of tensors at the start of a GGUF file.
 pub struct Header {
-    /// The file.
+    /// The file, or the first part of a split model.
     pub path: PathBuf,
+    /// Every part, as it was before it was read.
+    pub(crate) files: Vec<FileStamp>,
     /// The metadata as a JSON object, without the arrays.
     pub settings: Value,
     pub(crate) tensors: HashMap<String, TensorInfo>,
@@ -63,9 +65,9 @@ struct Cursor {
 }
 
 impl Header {
-    /// Reads the header, and checks that every tensor lies within the file.
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        Self::parse(path, Cursor::open(path, 0)?).map_err(|cause| Error::in_file(path, cause))
+    /// Reads the header of one file, which may be only a part of a model.
+    pub(super) fn read_file(path: &Path) -> Result<Self, Error> {
+        Self::parse(FileStamp::of(path)?, Cursor::open(path, 0)?).map_err(|cause| Error::in_file(path, cause))
     }
 
     /// The names of all the tensors, in no order.
@@ -83,7 +85,8 @@ impl Header {
         let is_vector =
             |entry: &&TensorInfo| entry.shape == [len] && entry.kind == TensorType::Float(DType::F32);
         let Some(entry) = self.tensors.get(name).filter(is_vector) else { return Ok(None) };
-        let ((file, _), mut numbers) = (files::open_within(&self.path, u64::MAX)?, vec![0.0; len]);
+        let path = &self.files[entry.location.file].path;
+        let ((file, _), mut numbers) = (files::open_within(path, u64::MAX)?, vec![0.0; len]);
         let read = file.read_exact_at(bytemuck::cast_slice_mut(&mut numbers), entry.location.offset_bytes);
         Ok(read.ok().map(|()| numbers))
     }
@@ -101,7 +104,7 @@ impl Header {
         Ok((0..len).map(move |_| cursor.value(element_type)))
     }
 
-    fn parse(path: &Path, mut cursor: Cursor) -> Result<Self, String> {
+    fn parse(file: FileStamp, mut cursor: Cursor) -> Result<Self, String> {
         if cursor.bytes() != Ok(*b"GGUF") {
             return Err("it is not a GGUF file; for safetensors, give the folder".to_owned());
         }
@@ -154,7 +157,7 @@ impl Header {
             tensors.insert(name, entry);
         }
         let (settings, tokenizer_digest) = (settings.into(), hasher.finalize().into());
-        Ok(Self { path: path.to_owned(), settings, tensors, tokenizer_digest, arrays })
+        Ok(Self { path: file.path.clone(), files: vec![file], settings, tensors, tokenizer_digest, arrays })
     }
 }
 
@@ -184,7 +187,7 @@ impl Cursor {
             TensorType::Float(dtype) => columns * dtype.size_bytes(),
             _ => return Err(format!("the rows of the tensor {name} are not whole blocks of {kind}")),
         };
-        let location = Location { file: 0, offset_bytes: u64::from_le_bytes(self.bytes()?) };
+        let location = Location { file: 0, offset_bytes: u64::from_le_bytes(self.bytes()?), strides: None };
         Ok((name, TensorInfo { location, shape, kind }, rows.saturating_mul(row_bytes as u64)))
     }
 

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::slice;
 
-use bulkhead_checkpoint::files::{self, CONFIG, FileStamp, WEIGHTS};
+use bulkhead_checkpoint::files::{self, CONFIG, WEIGHTS};
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Catalog, Error, FusedTensor, Quantization, Reader, Settings, TensorPart, Tensors};
 use bulkhead_kernels::{DType, Encoding};
@@ -46,7 +46,7 @@ fn part(name: &str, rows: usize) -> TensorPart {
 
 fn find(path: &Path, matrices: &[FusedTensor], vectors: &[FusedTensor]) -> Result<Tensors, Error> {
     if path.is_file() {
-        let catalog = Catalog::of_gguf(FileStamp::of(path)?, Header::read(path)?);
+        let catalog = Catalog::of_gguf(Header::read(path)?);
         return Tensors::find(catalog, matrices, vectors.iter(), None);
     }
     let quantization = Quantization::read(Settings { json: &files::read_json(&path.join(CONFIG))? });

@@ -8,7 +8,8 @@ use bulkhead_model::{Checkpoint, Defaults, LoadOptions, Runtime};
 use bulkhead_scheduler::{DeviceId, ResidentId, ResidentKind, ResidentSpec};
 use bulkhead_tokenizer::Manifest;
 
-use super::model::{ModelInfo, digest, fingerprint, tokenizer_fingerprint};
+use super::fingerprint::{canonical, digest, fingerprint, tokenizer_fingerprint};
+use super::model::ModelInfo;
 use super::weights::{Candidate, WeightsInfo};
 use crate::config::{Config, Download, DownloadObserver};
 use crate::device::Device;
@@ -54,7 +55,7 @@ impl Inspector {
 
     fn inspect_path(&self, options: &ModelOptions, path: PathBuf) -> Result<ModelInfo, Error> {
         let source = options.source.clone().unwrap_or_default();
-        let path = path.canonicalize().unwrap_or(path);
+        let path = canonical(path);
         let (fingerprint, tokenizer_fingerprint) = (fingerprint(&path), tokenizer_fingerprint(&path));
         let weights = self.inspect_weights(source.clone(), &path, &fingerprint, options).map(Arc::new);
         let model_context_tokens = match &weights {

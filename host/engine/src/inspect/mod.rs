@@ -1,5 +1,6 @@
 //! Finds a model's files and learns what they would cost in memory, without loading anything.
 
+mod fingerprint;
 mod inspector;
 mod model;
 mod weights;

@@ -1,15 +1,15 @@
 //! What an inspection learns of a model's files.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bulkhead_model::Defaults;
 use bulkhead_sandbox::TemplateModel;
 use bulkhead_scheduler::ResidentId;
-use bulkhead_tokenizer::{Manifest, TOOL_USE_TEMPLATE, Vocabulary};
-use sha2::{Digest, Sha256};
+use bulkhead_tokenizer::{Manifest, Vocabulary};
 
+use super::fingerprint::{fingerprint, tokenizer_fingerprint};
 use super::weights::WeightsInfo;
 use crate::error::Error;
 
@@ -67,28 +67,4 @@ impl ModelInfo {
         };
         self.template_model.get_or_init(describe).clone()
     }
-}
-
-/// Changes when one of a checkpoint's files is added, removed, replaced or written to.
-pub(super) fn fingerprint(path: &Path) -> [u8; 32] {
-    let matters =
-        |path: &PathBuf| path.extension().is_some_and(|e| e == "json" || e == "safetensors" || e == "jinja");
-    let files = std::fs::read_dir(path).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = files.map(|file| file.path()).filter(matters).collect();
-    paths.extend(path.is_file().then(|| path.to_owned()));
-    paths.push(path.join(TOOL_USE_TEMPLATE));
-    paths.sort();
-    let stat = |path: &PathBuf| {
-        path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()))
-    };
-    digest(&[], paths.iter().map(|path| (path, stat(path))).collect::<Vec<_>>())
-}
-
-pub(super) fn tokenizer_fingerprint(path: &Path) -> [u8; 32] {
-    if path.is_file() { fingerprint(path) } else { fingerprint(&path.join("tokenizer.json")) }
-}
-
-/// These digests live only as long as the process, so hashing the `Debug` form is stable enough.
-pub(super) fn digest(prefix: &[u8], value: impl std::fmt::Debug) -> [u8; 32] {
-    Sha256::new_with_prefix(prefix).chain_update(format!("{value:?}")).finalize().into()
 }

@@ -1,5 +1,7 @@
 //! Downloads from a mock Hub on loopback.
 
+mod formats;
+mod gguf;
 #[path = "../../../../tests/writers/llama.rs"]
 mod llama;
 mod mock;
@@ -107,7 +109,7 @@ fn a_model_that_is_not_available_is_the_callers_fault() {
 }
 
 #[test]
-fn a_gguf_file_comes_alone_and_pickled_weights_never_do() {
+fn a_gguf_file_comes_alone() {
     let gguf = fs::read("../../tests/data/tiny/qwen3.gguf").unwrap();
     let mock = Mock::of_files([("tiny.gguf".to_owned(), gguf.clone())].into(), []);
     let fetch = |source| mock.hub.fetch(source, None, Files::Tokenizer, &|_| {});
@@ -117,14 +119,6 @@ fn a_gguf_file_comes_alone_and_pickled_weights_never_do() {
     {
         assert!(fetch(source).unwrap_err().to_string().contains(cause));
     }
-
-    let config = Tiny::default().config.to_string().into_bytes();
-    let files = [("config.json", config), ("tokenizer.json", b"{}".into()), ("pytorch_model.bin", vec![0])];
-    let mock = Mock::of_files(files.map(|(name, bytes)| (name.to_owned(), bytes)).into(), []);
-    assert!(mock.fetch(Files::All).unwrap_err().to_string().contains("save_pretrained"));
-    assert!(
-        !mock.take_log().iter().any(|line| line.starts_with("GET") && line.contains("pytorch_model.bin"))
-    );
 }
 
 #[test]

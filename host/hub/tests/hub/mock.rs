@@ -1,4 +1,4 @@
-//! A Hub and its storage on loopback, with one private repository, `team/tiny`.
+//! A Hub and its storage on loopback, with one private repository, `team/tiny`, also called `team/tiny-GGUF`.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use bulkhead_hub::{Error, Files, Hub};
 use parking_lot::Mutex;
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
@@ -19,6 +20,8 @@ use crate::llama::Tiny;
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
+/// Stands for the list of files where a file's name is expected.
+pub const LISTING: &str = "(listing)";
 
 thread_local! {
     static PAUSES: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
@@ -83,6 +86,19 @@ impl Mock {
         Self::of_files(files, faults)
     }
 
+    /// A repository in which each file holds its own name, except that `config.json` is a model's.
+    pub fn of_names(names: &[&str]) -> Self {
+        let contents = |name: &str| match name {
+            "config.json" => Tiny::default().config.to_string(),
+            _ if name.ends_with(".index.json") => {
+                let shard = name.replace(".index.json", "").replace('.', "-1.");
+                json!({ "weight_map": { "weight": shard } }).to_string()
+            }
+            _ => name.to_owned(),
+        };
+        Self::of_files(names.iter().map(|&name| (name.to_owned(), contents(name).into())).collect(), [])
+    }
+
     pub fn of_files(files: HashMap<String, Vec<u8>>, faults: impl Into<VecDeque<Fault>>) -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let state = Arc::new(State {
@@ -135,6 +151,15 @@ impl Mock {
         std::mem::take(&mut self.state.log.lock())
     }
 
+    /// The files that were downloaded, sorted.
+    pub fn take_downloads(&self) -> Vec<String> {
+        let (log, start) = (self.take_log(), format!("/resolve/{COMMIT}/"));
+        let downloads = log.iter().filter_map(|line| line.strip_prefix("GET ")?.split_once(&start));
+        let mut files = Vec::from_iter(downloads.map(|(_, file)| file.trim_end_matches(" 0").to_owned()));
+        files.sort();
+        files
+    }
+
     /// The first byte that each download of the weights asked for.
     pub fn take_weights_starts(&self) -> Vec<usize> {
         self.take_log()
@@ -179,6 +204,12 @@ impl State {
         if let Some((_, status, headers)) = self.interruptions.lock().pop_front_if(|next| next.0 == asked) {
             return head(status, &headers, 0);
         }
+        if name == LISTING {
+            let siblings = Vec::from_iter(self.files.keys().map(|file| json!({ "rfilename": file })));
+            let body = json!({ "id": "team/tiny", "sha": COMMIT, "siblings": siblings }).to_string();
+            head(200, "", body.len())?;
+            return stream.write_all(body.as_bytes());
+        }
         let commit = if hop == 0 { format!("x-repo-commit: {COMMIT}\r\n") } else { String::new() };
         let Some(file) = self.files.get(name) else {
             return head(404, &format!("{commit}x-error-code: EntryNotFound\r\n"), 0);
@@ -219,7 +250,14 @@ impl State {
         if let Some((hop, name)) = path.strip_prefix("/hop/").and_then(|rest| rest.split_once('/')) {
             return Ok((hop.parse().unwrap(), name));
         }
-        match path.strip_prefix("/team/tiny/resolve/").ok_or("RepoNotFound")?.split_once('/') {
+        let path = path.strip_prefix("/api/models").unwrap_or(path);
+        let path = path.strip_prefix("/team/tiny-GGUF/").or(path.strip_prefix("/team/tiny/"));
+        let revision_and_name = match path.and_then(|path| path.split_once('/')).ok_or("RepoNotFound")? {
+            ("revision", revision) => Some((revision, LISTING)),
+            ("resolve", rest) => rest.split_once('/'),
+            _ => None,
+        };
+        match revision_and_name {
             Some(("main" | "refs%2Fpr%2F1" | "v1.0+fix" | COMMIT, name)) => Ok((0, name)),
             _ => Err("RevisionNotFound"),
         }

@@ -40,11 +40,6 @@ pub(crate) fn describe(header: &Header) -> Result<Architecture, Error> {
 }
 
 fn architecture(header: &Header) -> Result<Architecture, String> {
-    if header.settings["split.count"].as_u64() > Some(1) {
-        return Err(
-            "it is one part of a split file; join the parts with `llama-gguf-split --merge`".to_owned()
-        );
-    }
     let name = header.settings["general.architecture"].as_str().ok_or("general.architecture is missing")?;
     let family = FAMILIES.iter().find(|family| family.0 == name);
     let (_, describe) =

@@ -4,6 +4,8 @@
 mod gguf;
 mod json;
 mod mutate;
+mod split;
+mod torch;
 
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -19,7 +19,7 @@ fn a_key_that_would_change_the_result_is_refused_by_name() {
         Checkpoint::open(&path)
     };
     for (key, harmless, harmful, cause) in [
-        ("split.count", json!(1), json!(2), "llama-gguf-split"),
+        ("split.count", json!(1), json!(2), "one of 2 parts"),
         ("llama.expert_count", json!(0), json!(8), "experts"),
         ("llama.attention.sliding_window", json!(0), json!(64), "attention.sliding_window"),
         ("llama.attention.scale", json!(0.0), json!(0.5), "attention.scale"),

@@ -12,9 +12,11 @@ mod pair;
 mod sampling;
 mod slots;
 mod slow;
+mod split;
 #[path = "../support/mod.rs"]
 mod support;
 mod tiny;
+mod torch;
 
 use bulkhead_model::LoadOptions;
 

@@ -50,7 +50,7 @@ enum Command {
 struct AddArgs {
     /// What requests will call it
     name: String,
-    /// A Hub id or ID:FILE.gguf, or a checkpoint folder or GGUF file on the server's machine
+    /// A Hub id, ID:Q4_K_M or ID:FILE.gguf, or a checkpoint folder or GGUF file on the server's machine
     #[arg(required_unless_present = "router")]
     source: Option<String>,
     /// A branch, tag or commit on the Hub

@@ -9,7 +9,7 @@ use super::{Backend, DEFAULT_MODEL, Quantize, Settings};
 
 #[derive(clap::Args)]
 pub struct LocalSettings {
-    /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file
+    /// A Hub id, ID:Q4_K_M, ID:FILE.gguf, checkpoint folder or GGUF file
     #[arg(long, value_name = "SOURCE", default_value = DEFAULT_MODEL)]
     model: String,
     /// auto, cpu, cuda or cuda:N [default: auto, which is a GPU if one works]

@@ -28,7 +28,7 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 #[derive(Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// A Hub id, ID:FILE.gguf, checkpoint folder or GGUF file to serve; the first is the default
+    /// A Hub id, ID:Q4_K_M, ID:FILE.gguf, checkpoint folder or GGUF file to serve; the first is the default
     #[arg(long, env = "BULKHEAD_MODEL", value_name = "[NAME=]SOURCE", value_delimiter = ',')]
     #[serde(deserialize_with = "values::one_or_many")]
     pub model: Vec<String>,
