@@ -9,7 +9,7 @@ from results import require
 from server import TINY, Server
 
 FORMS = ["bf16", "q4", "q8"]
-CPU_FAMILIES = {"gemma2", "starcoder2"}
+CPU_FAMILIES = {"starcoder2"}
 
 
 async def run(fixture: Fixture) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write tiny random checkpoints of each family, and what `transformers` generates from them.
+"""Write tiny random checkpoints of the plain families, and what `transformers` generates from them.
 
 usage: make.py tests/data/tiny
 needs: pip install torch transformers gguf
@@ -25,8 +25,6 @@ T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_heads": 2, "num_layers": 2, "d
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE = {"rope_theta": 500.0, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 3.0], "long_factor": [2.0, 4.0, 8.0]}
-# Low enough to bite on such small scores.
-SOFT_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
 TIED = {"tie_word_embeddings": True}
 
 # The model type, the tokenizer and the settings of each checkpoint.
@@ -47,11 +45,6 @@ CHECKPOINTS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "gpt_neox": ("gpt_neox", "bytes", SHAPE | {"use_parallel_residual": False, "rotary_pct": 0.5}),
     "gpt2": ("gpt2", "bytes", {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True}),
     "t5": ("t5", "unigram", T5 | {"num_decoder_layers": 1, "relative_attention_max_distance": 40}),
-    "gemma2": (
-        "gemma2",
-        "pieces",
-        GROUPED | SOFT_CAPS | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 400},
-    ),
     "starcoder2": ("starcoder2", "bytes", GROUPED | {"sliding_window": 400}),
     "gptq": ("qwen2", "bytes", GROUPED | TIED),
     "gptq-act-order": ("llama", "pieces", GROUPED | TIED | {"hidden_size": 64}),
@@ -73,7 +66,7 @@ def random_model(model_type: str, settings: dict[str, Any], tokenizer: Tokenizer
     model = auto.from_config(config, attn_implementation="eager").eval()
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
-            weight.normal_(1.0 if name.endswith("weight") and model_type != "gemma2" else 0.0, 0.3)
+            weight.normal_(1.0 if name.endswith("weight") else 0.0, 0.3)
         elif len(weight) == config.vocab_size:
             weight.normal_(0.0, (8.0 if model_type == "t5" else 1.5) * weight.shape[1] ** -0.5)
             weight[tokenizer.get_vocab_size() :] *= 3

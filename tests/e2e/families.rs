@@ -142,7 +142,7 @@ fn other_formats_are_refused_with_a_remedy() {
     edited("gptq", &|config| config.with(json!({ "quantization_config": null })))
         .fails(422, &["quantize_config.json"]);
     add(json!({ "source": repository().join("LICENSE") })).fails(422, &["not a GGUF file"]);
-    add(json!({ "source": tiny("gemma2"), "quantize": "q8" })).fails(422, &["`quantize`", "family"]);
+    add(json!({ "source": tiny("starcoder2"), "quantize": "q8" })).fails(422, &["`quantize`", "family"]);
     add(json!({ "source": tiny("starcoder2"), "context_tokens": 401 })).fails(422, &["a context of 400"]);
 }
 

@@ -50,14 +50,15 @@ pub fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
 
 #[test]
 fn tiny_checkpoints_of_every_family() {
-    let cases = cases("tiny/greedy.jsonl");
-    assert_eq!(cases.len(), 34);
+    let cases = [cases("tiny/greedy.jsonl"), cases("tiny/families.jsonl")].concat();
+    assert_eq!(cases.len(), 76);
     for backend in ["candle", "cpu"] {
         let server = Server::start("", &["--model", &tiny("gpt2"), "--backend", backend]);
         for case in &cases {
             let name = case["model"].text();
             server.put(&format!("/models/{name}"), &json!({ "source": tiny(name), "dtype": "f32" })).ok();
-            let tolerance = match (name.starts_with("gptq") || name.ends_with(".gguf"), backend) {
+            let is_quantized = name.starts_with("gptq") || name.ends_with(".gguf") || name.ends_with("mxfp4");
+            let tolerance = match (is_quantized, backend) {
                 (false, _) => EXACT_TOLERANCE,
                 (true, "candle") => REPACKED_TOLERANCE,
                 // The `cpu` back end rounds the input of a quantized matrix to 8 bits.

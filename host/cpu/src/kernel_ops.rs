@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_kernels::{
-    Activation, Attention, Bias, Encoding, Kernels, Mapping, Matrix, Normalization, Span, ThreadPool,
+    Activation, Attention, Bias, Decay, Encoding, HeadColumns, Heads, Kernels, KvKind, KvLayer, Mapping,
+    Matrix, Normalization, Span, States, ThreadPool,
 };
-use bulkhead_model::architecture::{Architecture, Shape};
+use bulkhead_model::architecture::{Architecture, Conv, DeltaNet};
 use bulkhead_model::backend::{AttentionParams, PageKind};
 use bulkhead_model::weights::{MatrixId, VectorId};
-use bulkhead_model::{DType, Error, Footprint, PAGE_TOKENS, StateSlotSize, Token};
+use bulkhead_model::{DType, Error, Footprint, PAGE_TOKENS, Token};
 use parking_lot::Mutex;
 
 use crate::unfused::operations::Operations;
@@ -25,7 +26,8 @@ const PAGE_ENTRIES_BYTES: usize = 256;
 
 pub(crate) struct KernelOps {
     kernels: Arc<Kernels>,
-    shape: Shape,
+    hidden_width: usize,
+    full_page_bytes: usize,
     /// Every matrix, packed for the kernels. They share one mapping, so that nearly all of it can be in huge pages.
     weights: Mapping,
     /// The submatrices of each matrix.
@@ -58,21 +60,15 @@ impl KernelOps {
         let scratch_bytes = Mapping::resident_bytes(scratch_bytes(model, step_tokens));
         let act_order = submatrices.iter().flatten().filter(|submatrix| submatrix.is_act_order);
         let orders_bytes: usize = act_order.map(|submatrix| submatrix.fused.columns * size_of::<u32>()).sum();
-        let resident_bytes =
-            |kind| (Mapping::resident_bytes(page_bytes(model.shape, kind)) + PAGE_ENTRIES_BYTES) as u64;
-        Footprint {
-            weights_bytes: (Mapping::resident_bytes(packed_bytes(submatrices))
-                + orders_bytes
-                + model.weights.vectors_bytes()) as u64,
-            workspace_bytes: (workspace_bytes(model.shape, step_tokens) + scratch_bytes + BOOKKEEPING_BYTES)
-                as u64,
-            page_bytes: resident_bytes(PageKind::Kv),
-            state_slot: model
-                .encoder
-                .is_some()
-                .then(|| StateSlotSize::Encoder { page_bytes: resident_bytes(PageKind::Encoder) }),
-            host_bytes: 0,
-        }
+        Footprint::paged(
+            model,
+            Mapping::resident_bytes(packed_bytes(submatrices)) + orders_bytes + model.weights.vectors_bytes(),
+            workspace_bytes(model, step_tokens)
+                + scratch_bytes
+                + model.weights.names_bytes()
+                + BOOKKEEPING_BYTES,
+            |kind| Mapping::resident_bytes(page_bytes(model, kind)) + PAGE_ENTRIES_BYTES,
+        )
     }
 
     pub(crate) fn load(
@@ -112,7 +108,8 @@ impl KernelOps {
 
         Ok(Self {
             kernels,
-            shape: model.shape,
+            hidden_width: model.shape.hidden_width,
+            full_page_bytes: page_bytes(model, PageKind::Kv(KvKind::Full)),
             weights,
             matrices,
             vectors: model.weights.read_vectors(reader)?,
@@ -133,10 +130,10 @@ impl KernelOps {
 
     /// For each row of a span, gives its page and the range of that page which holds the row's hidden state.
     fn hidden_state_ranges(&self, span: &Span) -> impl Iterator<Item = (usize, Range<usize>)> {
-        let first = page_bytes(self.shape, PageKind::Kv) / size_of::<f32>();
+        let (first, width) = (self.full_page_bytes / size_of::<f32>(), self.hidden_width);
         (span.position..span.position + span.rows).map(move |position| {
-            let start = first + position % PAGE_TOKENS * self.shape.hidden_width;
-            (span.block_table[position / PAGE_TOKENS], start..start + self.shape.hidden_width)
+            let start = first + position % PAGE_TOKENS * width;
+            (span.block_table[position / PAGE_TOKENS], start..start + width)
         })
     }
 }
@@ -149,8 +146,9 @@ fn packed_bytes(submatrices: &[Vec<Submatrix>]) -> usize {
     submatrices.iter().flatten().map(submatrix_bytes).sum()
 }
 
-fn page_bytes(shape: Shape, kind: PageKind) -> usize {
-    shape.heads.page_bytes(shape.layers) + kind.hidden_state_bytes(shape)
+fn page_bytes(model: &Architecture, kind: PageKind) -> usize {
+    let kv = kind.kv(model);
+    kv.heads.page_bytes(kv.layers) + kind.floats_len(model) * size_of::<f32>()
 }
 
 /// Room for the widest input of a matrix, rounded to bf16 or to bytes.
@@ -186,8 +184,8 @@ impl Operations for KernelOps {
         })
     }
 
-    fn allocate_page(&self, kind: PageKind) -> Result<Mapping, Error> {
-        Mapping::populated(page_bytes(self.shape, kind)).map_err(Error::no_memory)
+    fn allocate_page(&self, model: &Architecture, kind: PageKind) -> Result<Mapping, Error> {
+        Mapping::populated(page_bytes(model, kind)).map_err(Error::no_memory)
     }
 
     fn pool(&self) -> Option<&ThreadPool> {
@@ -201,6 +199,24 @@ impl Operations for KernelOps {
 
     fn read<'a>(&self, x: &'a Rows) -> Result<Cow<'a, [f32]>, Error> {
         Ok(Cow::Borrowed(x.get()))
+    }
+
+    fn read_vector(&self, vector: VectorId) -> Result<Cow<'_, [f32]>, Error> {
+        Ok(Cow::Borrowed(&self.vectors[vector.0]))
+    }
+
+    fn zeros(&self, rows: usize, width: usize, out: &mut Rows) -> Result<(), Error> {
+        out.resize(rows, width).fill(0.0);
+        Ok(())
+    }
+
+    fn columns(&self, x: &Rows, columns: Range<usize>, out: &mut Rows) -> Result<(), Error> {
+        for (out, row) in
+            out.resize(x.rows, columns.len()).chunks_mut(columns.len()).zip(x.get().chunks(x.width))
+        {
+            out.copy_from_slice(&row[columns.clone()]);
+        }
+        Ok(())
     }
 
     fn select(&self, x: &Rows, rows: &[u32], out: &mut Rows) -> Result<(), Error> {
@@ -218,6 +234,32 @@ impl Operations for KernelOps {
 
     fn add(&self, x: &Rows, sum: &mut Rows) -> Result<(), Error> {
         self.kernels.add(x.get(), x.width, sum.get_mut());
+        Ok(())
+    }
+
+    fn scatter_add(&self, x: &Rows, targets: &[(u32, f32)], sum: &mut Rows) -> Result<(), Error> {
+        self.kernels.scatter_add(x.get(), targets, sum.get_mut());
+        Ok(())
+    }
+
+    fn scale(&self, factor: f32, x: &mut Rows) -> Result<(), Error> {
+        self.kernels.scale(factor, x.width, x.get_mut());
+        Ok(())
+    }
+
+    fn gate(
+        &self,
+        function: Option<Activation>,
+        gates: &Rows,
+        start: usize,
+        x: &mut Rows,
+    ) -> Result<(), Error> {
+        self.kernels.gate(function, gates.get(), start, x.width, x.get_mut());
+        Ok(())
+    }
+
+    fn soft_cap(&self, cap: f32, x: &mut Rows) -> Result<(), Error> {
+        self.kernels.soft_cap(cap, x.width, x.get_mut());
         Ok(())
     }
 
@@ -240,10 +282,11 @@ impl Operations for KernelOps {
     fn norm_heads(
         &self,
         normalization: Normalization,
-        weights: VectorId,
-        qkv: &mut Rows,
+        heads: HeadColumns,
+        weight: VectorId,
+        x: &mut Rows,
     ) -> Result<(), Error> {
-        self.kernels.norm_heads(normalization, self.shape.heads, &self.vectors[weights.0], qkv.get_mut());
+        self.kernels.norm_heads(normalization, heads, &self.vectors[weight.0], x.width, x.get_mut());
         Ok(())
     }
 
@@ -273,41 +316,88 @@ impl Operations for KernelOps {
         Ok(())
     }
 
-    fn rope(&self, rotations: &Rows, qkv: &mut Rows) -> Result<(), Error> {
-        self.kernels.rope(self.shape.heads, rotations.get(), qkv.get_mut());
+    fn rope(&self, heads: HeadColumns, rotations: &Rows, x: &mut Rows) -> Result<(), Error> {
+        self.kernels.rope(heads, rotations.get(), x.width, x.get_mut());
         Ok(())
     }
 
-    fn store(&self, x: &Rows, layer: usize, spans: &[Span], pages: &mut [Mapping]) -> Result<(), Error> {
-        self.kernels.store(self.shape.heads, layer, spans, x.get(), pages);
+    fn store(
+        &self,
+        heads: Heads,
+        x: &Rows,
+        layer: KvLayer,
+        spans: &[Span],
+        pages: &mut [Mapping],
+    ) -> Result<(), Error> {
+        self.kernels.store(heads, layer, spans, x.get(), pages);
         Ok(())
     }
 
     fn attend(
         &self,
+        heads: Heads,
         params: AttentionParams<'_>,
         x: &Rows,
         spans: &[Span],
         pages: &[Mapping],
         out: &mut Rows,
     ) -> Result<(), Error> {
-        let AttentionParams { layer, window, scale, bias } = params;
+        let AttentionParams { layer, window, scoring, bias, sinks, .. } = params;
         let bias = bias.map(|bias| Bias { buckets: &bias.buckets, weights: &self.vectors[bias.weights.0] });
-        let out = out.resize(x.rows, self.shape.heads.queries * self.shape.heads.dim);
-        self.kernels.attend(
-            self.shape.heads,
-            Attention { layer, window, scale, bias },
-            spans,
-            pages,
-            x.get(),
-            out,
+        let params =
+            Attention { layer, window, scoring, bias, sinks: sinks.map(|sinks| &self.vectors[sinks.0][..]) };
+        self.kernels.attend(heads, params, spans, pages, x.get(), out.resize(x.rows, heads.query_width()));
+        Ok(())
+    }
+
+    fn convolve(
+        &self,
+        conv: &Conv,
+        spans: &[Span],
+        pages: &mut [Mapping],
+        x: &mut Rows,
+    ) -> Result<(), Error> {
+        let (weights, bias) =
+            (&self.vectors[conv.weights.0], conv.bias.map(|bias| &self.vectors[bias.0][..]));
+        self.kernels.convolve(
+            conv.shape,
+            weights,
+            bias,
+            States { spans, pages, offset: conv.state_offset },
+            x.get_mut(),
         );
+        Ok(())
+    }
+
+    fn delta_rule(
+        &self,
+        net: &DeltaNet,
+        x: &Rows,
+        spans: &[Span],
+        pages: &mut [Mapping],
+        out: &mut Rows,
+    ) -> Result<(), Error> {
+        let decay =
+            Decay { rates: &self.vectors[net.decay_rates.0], biases: &self.vectors[net.decay_biases.0] };
+        let states = States { spans, pages, offset: net.state_offset };
+        self.kernels.delta_rule(
+            net.heads,
+            decay,
+            states,
+            x.get(),
+            out.resize(x.rows, net.heads.value_width()),
+        );
+        Ok(())
+    }
+
+    fn copy_state(&self, from: &Mapping, to: &mut Mapping) -> Result<(), Error> {
+        to.get_mut::<u8>().copy_from_slice(from.get());
         Ok(())
     }
 
     fn save_hidden(&self, hidden: &Rows, span: &Span, pages: &mut [Mapping]) -> Result<(), Error> {
         for (row, (page, numbers)) in
-            hidden.get().chunks(self.shape.hidden_width).zip(self.hidden_state_ranges(span))
+            hidden.get().chunks(self.hidden_width).zip(self.hidden_state_ranges(span))
         {
             pages[page].get_mut()[numbers].copy_from_slice(row);
         }
@@ -315,7 +405,7 @@ impl Operations for KernelOps {
     }
 
     fn restore_hidden(&self, span: &Span, pages: &[Mapping], hidden: &mut Rows) -> Result<(), Error> {
-        let rows = hidden.resize(span.rows, self.shape.hidden_width).chunks_mut(self.shape.hidden_width);
+        let rows = hidden.resize(span.rows, self.hidden_width).chunks_mut(self.hidden_width);
         for (row, (page, numbers)) in rows.zip(self.hidden_state_ranges(span)) {
             row.copy_from_slice(&pages[page].get()[numbers]);
         }

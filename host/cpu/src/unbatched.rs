@@ -10,14 +10,14 @@ use std::slice;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
-use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
+use bulkhead_model::architecture::{Architecture, KvLayout, UnbatchedFamily};
 use bulkhead_model::{
-    Chunk, Error, Footprint, LogitsBatch, LogitsRow, ModelRunner, OnLogits, PAGE_TOKENS, StateSlotSize,
-    Token, check_chunks,
+    Chunk, Error, Footprint, KvKind, LogitsBatch, LogitsRow, ModelRunner, OnLogits, PAGE_TOKENS,
+    StateSlotSize, Token, check_chunks,
 };
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
-use candle_transformers::models::{gemma2, starcoder2};
+use candle_transformers::models::starcoder2;
 use parking_lot::Mutex;
 
 use crate::candle::operations::CandleOps;
@@ -31,7 +31,6 @@ const LAYER_HANDLES_BYTES: usize = 4 << 10;
 
 #[derive(Clone)]
 enum Network {
-    Gemma2(gemma2::Model),
     StarCoder2(starcoder2::Model),
 }
 
@@ -53,14 +52,15 @@ struct Sequence {
 
 impl UnbatchedModel {
     pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
-        let (heads, mut footprint) = (model.shape.heads, CandleOps::footprint(model, step_tokens, threads));
+        let (heads, mut footprint) =
+            (model.cache.full.heads, CandleOps::footprint(model, step_tokens, threads));
         // Attention is not tiled, and each query head gets a copy of its keys and values.
         let per_key_bytes = LIVE_COPIES * heads.queries * (step_tokens + 2 * heads.dim) * size_of::<f32>();
         footprint.workspace_bytes += (model.shape.context_tokens * per_key_bytes) as u64;
         // Each step replaces the keys and values with a longer copy, and the heap keeps some of the old copies.
         footprint.page_bytes += (3 * PAGE_TOKENS * kv_token_bytes(model) / 2) as u64;
         footprint.state_slot =
-            Some(StateSlotSize::Fixed { bytes: (model.shape.layers * LAYER_HANDLES_BYTES) as u64 });
+            Some(StateSlotSize::Fixed { bytes: (model.layers.len() * LAYER_HANDLES_BYTES) as u64 });
         footprint
     }
 
@@ -87,11 +87,6 @@ impl UnbatchedModel {
         let build = |device: &_| {
             let tensors = VarBuilder::from_tensors(tensors, DType::F32, device);
             match family {
-                UnbatchedFamily::Gemma2(settings) => {
-                    let config =
-                        serde_json::from_value(settings.clone()).map_err(candle_core::Error::wrap)?;
-                    gemma2::Model::new(false, &config, tensors).map(Network::Gemma2)
-                }
                 UnbatchedFamily::StarCoder2(settings) => {
                     let config =
                         serde_json::from_value(settings.clone()).map_err(candle_core::Error::wrap)?;
@@ -129,7 +124,6 @@ impl UnbatchedModel {
             let (position, tokens) =
                 (sequence.len - tokens.len(), Tensor::new(tokens, device)?.unsqueeze(0)?);
             let logits = match &mut sequence.network {
-                Network::Gemma2(model) => model.forward(&tokens, position),
                 Network::StarCoder2(model) => model.forward(&tokens, position),
             };
             logits?.flatten_all()?.to_vec1()
@@ -138,7 +132,8 @@ impl UnbatchedModel {
 }
 
 fn kv_token_bytes(model: &Architecture) -> usize {
-    model.shape.layers * 2 * model.shape.heads.kv * model.shape.heads.dim * size_of::<f32>()
+    let KvLayout { heads, layers } = model.cache.full;
+    layers * 2 * heads.kv * heads.dim * size_of::<f32>()
 }
 
 impl ModelRunner for UnbatchedModel {
@@ -164,7 +159,7 @@ impl ModelRunner for UnbatchedModel {
         Ok(())
     }
 
-    fn remove_page(&self, _: u32) -> Option<Box<dyn Send>> {
+    fn remove_page(&self, _: KvKind, _: u32) -> Option<Box<dyn Send>> {
         None
     }
 

@@ -224,7 +224,7 @@ mod tests {
 
     #[test]
     fn the_longest_sequences_are_split_when_there_is_no_room_for_all() {
-        let span = |(position, rows)| Span { position, rows, encoder_tokens: 0, block_table: Vec::new() };
+        let span = |(position, rows)| Span { position, rows, block_table: Vec::new(), ..Span::default() };
         // These have 3, 1, 17 and 2 segments, and the last is a prompt.
         let spans = [(300, 1), (127, 1), (2048, 1), (128, 1), (9000, 2)].map(span);
         assert_eq!(assign_partials(&spans, 22), [17, NONE, 0, 20, NONE]);

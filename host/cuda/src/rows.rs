@@ -242,5 +242,6 @@ pub(crate) fn activation_code(function: Activation) -> u32 {
         Activation::Gelu => 1,
         Activation::GeluTanh => 2,
         Activation::Relu => 3,
+        _ => unimplemented!(),
     }
 }

@@ -10,7 +10,7 @@ use crate::isa::with_simd;
 use crate::page::HeadLayout;
 use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
-use crate::softmax::{exp_and_sum, max};
+use crate::softmax::{exp_and_sum, max, soft_cap};
 use crate::tile::{
     F16, F32, PrefetchPlan, accumulate, max_tile_rows, max_two_panel_tile_rows, row_tiles, with_tile_rows,
 };
@@ -56,9 +56,9 @@ impl Kernels {
             let [first, last] =
                 [offsets.start, offsets.end - 1].map(|at| params.window.keys(span, span.position + at));
             KvView {
-                block_table: &span.block_table[..last.end.div_ceil(PAGE_TOKENS)],
+                block_table: &span.table(params.layer.kind)[..last.end.div_ceil(PAGE_TOKENS)],
                 first_page: first.start / PAGE_TOKENS,
-                layout: HeadLayout::new(heads, params.layer, task / tasks.len()),
+                layout: HeadLayout::new(heads, params.layer.index, task / tasks.len()),
             }
         };
         self.pool.run(heads.kv * tasks.len(), &|task| {
@@ -73,7 +73,10 @@ impl Kernels {
                     let q = &x[row * width + head * heads.dim..][..heads.dim];
                     let position = span.position + offset;
                     let visible_keys = params.window.keys(span, position);
-                    queries.push(Query { q, out, head, position, visible_keys, max: f32::MIN, sum: 0.0 });
+                    let scale = params.scoring.scale_at(position);
+                    // A sink is a key that the softmax has seen already, and that has added nothing to `out`.
+                    let (max, sum) = params.sinks.map_or((f32::MIN, 0.0), |sinks| (sinks[head] / scale, 1.0));
+                    queries.push(Query { q, out, head, position, visible_keys, scale, max, sum });
                 }
             }
             let (kv_view, next) = (kv_view(task), kv_view((task + 1).min(heads.kv * tasks.len() - 1)));
@@ -90,6 +93,8 @@ struct Query<'a> {
     head: usize,
     position: usize,
     visible_keys: Range<usize>,
+    scale: f32,
+    /// The largest score so far, before it is scaled.
     max: f32,
     sum: f32,
 }
@@ -151,9 +156,12 @@ impl Task<'_> {
             #[inline(always)]
             || {
                 self.score::<S, R, P>(s, from_fn(|r| queries[r].q), pages.clone(), &mut weights);
-                let scale = self.params.scale;
                 for (r, query) in queries.iter_mut().enumerate() {
                     let weights = &mut weights[r][..pages.len() * PAGE_TOKENS];
+                    let scale = query.scale;
+                    if let Some(cap) = self.params.scoring.soft_cap {
+                        soft_cap(s, cap / scale, weights);
+                    }
                     self.bias_and_mask(query, tokens.clone(), weights);
                     let max = max(s, weights).max(query.max);
                     corrections[r] = s.to_array(s.exp(s.splat((query.max - max) * scale)))[0];

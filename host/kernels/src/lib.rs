@@ -19,6 +19,7 @@ mod peak;
 mod pool;
 mod quant;
 mod quant_tile;
+mod recurrent;
 mod rowwise;
 mod sampling;
 mod self_check;
@@ -34,9 +35,10 @@ pub use memory::{Mapping, map_large_allocations, trim_heap};
 pub use page::{Heads, PAGE_TOKENS};
 pub use pool::{AwakeGuard, ThreadPool};
 pub use quant::{GROUP_COLUMNS, Group, Quant};
-pub use rowwise::{Activation, Normalization};
+pub use recurrent::{ConvShape, Decay, DeltaHeads, L2_EPSILON, States};
+pub use rowwise::{Activation, HeadColumns, Normalization};
 pub use sampling::{LOGIT_LIMIT, LogitEdit, SamplingParams, clamp_logit};
-pub use window::{Attention, AttentionWindow, Bias, Span};
+pub use window::{Attention, AttentionWindow, Bias, KvKind, KvLayer, ScaleGrowth, Scoring, Span};
 
 /// An instruction set and the threads that run it. The kernels are methods of this type.
 pub struct Kernels {

@@ -11,7 +11,7 @@ use crate::isa::with_simd;
 use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::window::row_width;
-use crate::{Kernels, Mapping, Span};
+use crate::{Kernels, KvLayer, Mapping, Span};
 
 /// The tokens in a page.
 pub const PAGE_TOKENS: usize = 32;
@@ -23,7 +23,7 @@ const PADDED_DIM: usize = 2 * LANES;
 type PanelSlice = [u16; LANES];
 
 /// The shape of attention. A row of `qkv` holds the query heads, then the keys, then the values.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
     /// The number of query heads, which is a multiple of `kv`.
     pub queries: usize,
@@ -39,6 +39,11 @@ impl Heads {
     /// The numbers in a row of `qkv`.
     pub fn qkv_width(self) -> usize {
         (self.queries + 2 * self.kv) * self.dim
+    }
+
+    /// The numbers in a row of attention's result.
+    pub fn query_width(self) -> usize {
+        self.queries * self.dim
     }
 
     /// The size of a page.
@@ -57,18 +62,18 @@ impl Heads {
 
 impl Kernels {
     /// Writes each row's keys and values to the KV cache. A row of `x` ends with its keys and then its values.
-    pub fn store(&self, heads: Heads, layer: usize, spans: &[Span], x: &[f32], pages: &mut [Mapping]) {
+    pub fn store(&self, heads: Heads, layer: KvLayer, spans: &[Span], x: &[f32], pages: &mut [Mapping]) {
         let (width, kv_width) = (row_width(spans, x), heads.kv * heads.dim);
         let pages: Vec<_> = pages.iter_mut().map(|page| SharedOutput::new(page.get_mut())).collect();
         // A token's key is scattered over cache lines that are seldom in the CPU's cache, so even a single row
         // is worth splitting among the threads.
         self.pool.run(heads.kv, &|head| {
-            let (layout, mut rows) = (HeadLayout::new(heads, layer, head), x.chunks_exact(width));
+            let (layout, mut rows) = (HeadLayout::new(heads, layer.index, head), x.chunks_exact(width));
             with_simd!(self.isa, s => for span in spans {
                 for (position, row) in (span.position..span.position + span.rows).zip(&mut rows) {
                     let key = &row[width - 2 * kv_width + head * heads.dim..][..heads.dim];
                     let value = &row[width - kv_width + head * heads.dim..][..heads.dim];
-                    let (page, steps) = (&pages[span.block_table[position / PAGE_TOKENS]], layout.steps());
+                    let (page, steps) = (&pages[span.table(layer.kind)[position / PAGE_TOKENS]], layout.steps());
                     // SAFETY: no other task has this head, and no two heads share a step.
                     let steps = unsafe { page.slice(steps.start, steps.len()) };
                     layout.write(s, steps, position % PAGE_TOKENS, key, value);

@@ -5,7 +5,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use crate::isa::with_simd;
 use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
-use crate::{Heads, Kernels, Matrix};
+use crate::softmax::soft_cap;
+use crate::{Kernels, Matrix};
 
 /// Fewer rows than this are not worth handing to another thread.
 const TASK_ROWS: usize = 4;
@@ -19,8 +20,19 @@ pub struct Normalization {
     pub epsilon: f32,
 }
 
-/// The function in the middle of an MLP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Heads that lie side by side in each row.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadColumns {
+    /// The column where the first head starts.
+    pub start: usize,
+    /// How many heads there are.
+    pub count: usize,
+    /// The numbers in a head.
+    pub dim: usize,
+}
+
+/// The function in the middle of an MLP, or in a gate.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `x * sigmoid(x)`.
     Silu,
@@ -30,6 +42,16 @@ pub enum Activation {
     GeluTanh,
     /// `max(x, 0)`.
     Relu,
+    /// `1 / (1 + e^-x)`.
+    Sigmoid,
+    /// gpt-oss's gate, `x * sigmoid(alpha * x)` with `x` at most `limit`. What it multiplies is first clamped to
+    /// `±limit` and raised by 1.
+    ClampedSwiglu {
+        /// The steepness of the sigmoid.
+        alpha: f32,
+        /// Bounds both inputs.
+        limit: f32,
+    },
 }
 
 impl Kernels {
@@ -55,14 +77,60 @@ impl Kernels {
         });
     }
 
-    /// Normalizes each query and key head. `weights` has the query norm's weights and then the key norm's.
-    pub fn norm_heads(&self, params: Normalization, heads: Heads, weights: &[f32], qkv: &mut [f32]) {
-        let (query_weight, key_weight) = weights.split_at(heads.dim);
-        self.for_each_row(qkv, heads.qkv_width(), |_, qkv| {
-            for (index, head) in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv).enumerate() {
-                with_simd!(self.isa, s => params.apply(s, if index < heads.queries { query_weight } else { key_weight }, head));
-            }
+    /// Normalizes some heads in each row of `width`, and multiplies each head by `weight`.
+    pub fn norm_heads(
+        &self,
+        params: Normalization,
+        heads: HeadColumns,
+        weight: &[f32],
+        width: usize,
+        x: &mut [f32],
+    ) {
+        self.for_each_row(x, width, |_, row| {
+            with_simd!(self.isa, s => for head in heads.heads_of(row) {
+                params.apply(s, weight, head);
+            });
         });
+    }
+
+    /// Adds each row of `x`, times its weight, to the row of `sum` that `targets` gives with that weight.
+    pub fn scatter_add(&self, x: &[f32], targets: &[(u32, f32)], sum: &mut [f32]) {
+        let width = x.len() / targets.len();
+        with_simd!(self.isa, _s => for (x, &(row, weight)) in x.chunks_exact(width).zip(targets) {
+            sum[row as usize * width..][..width].iter_mut().zip(x).for_each(|(sum, x)| *sum += weight * x);
+        });
+    }
+
+    /// Multiplies rows of `width` by the columns of `gates` from `start` on, after `function` if there is one.
+    pub fn gate(
+        &self,
+        function: Option<Activation>,
+        gates: &[f32],
+        start: usize,
+        width: usize,
+        x: &mut [f32],
+    ) {
+        let gates_width = gates.len() / (x.len() / width);
+        self.for_each_row(x, width, |row, x| {
+            let gates = &gates[row * gates_width..][start..start + width];
+            with_simd!(self.isa, s => for (x, gate) in x.chunks_mut(LANES).zip(gates.chunks(LANES)) {
+                let mut gate = s.load_or(gate, 0.0);
+                if let Some(function) = function {
+                    gate = function.apply(s, gate);
+                }
+                s.store(s.mul(s.load_or(x, 0.0), gate), x);
+            });
+        });
+    }
+
+    /// Multiplies rows of `width` by `factor`.
+    pub fn scale(&self, factor: f32, width: usize, x: &mut [f32]) {
+        self.for_each_row(x, width, |_, x| x.iter_mut().for_each(|x| *x *= factor));
+    }
+
+    /// Replaces each number in rows of `width` by `cap * tanh(x / cap)`.
+    pub fn soft_cap(&self, cap: f32, width: usize, x: &mut [f32]) {
+        self.for_each_row(x, width, |_, x| with_simd!(self.isa, s => soft_cap(s, cap, x)));
     }
 
     /// Applies `function` to rows of `width`. If the rows of `x` are twice as wide, their second
@@ -77,7 +145,7 @@ impl Kernels {
                 for (out, gate) in out.chunks_mut(LANES).zip(gates.chunks(LANES)) {
                     let gate = function.apply(s, s.load_or(gate, 0.0));
                     match ups.next() {
-                        Some(up) => s.store(s.mul(gate, s.load_or(up, 0.0)), out),
+                        Some(up) => s.store(s.mul(gate, function.gated_input(s, s.load_or(up, 0.0))), out),
                         None => s.store(gate, out),
                     }
                 }
@@ -85,13 +153,13 @@ impl Kernels {
         });
     }
 
-    /// Applies rotary position embeddings to each query and key head, in the layout of GPT-NeoX. A row of
+    /// Applies rotary position embeddings to some heads in each row, in the layout of GPT-NeoX. A row of
     /// `rotations` holds cosines and then sines, and its width is the number of dimensions that rotate.
-    pub fn rope(&self, heads: Heads, rotations: &[f32], qkv: &mut [f32]) {
-        let width = rotations.len() / (qkv.len() / heads.qkv_width());
-        self.for_each_row(qkv, heads.qkv_width(), |row, qkv| {
+    pub fn rope(&self, heads: HeadColumns, rotations: &[f32], row_width: usize, x: &mut [f32]) {
+        let width = rotations.len() / (x.len() / row_width);
+        self.for_each_row(x, row_width, |row, x| {
             let (cosines, sines) = rotations[row * width..][..width].split_at(width / 2);
-            with_simd!(self.isa, s => for head in qkv.chunks_exact_mut(heads.dim).take(heads.queries + heads.kv) {
+            with_simd!(self.isa, s => for head in heads.heads_of(x) {
                 let (firsts, seconds) = head[..width].split_at_mut(width / 2);
                 let angles = cosines.chunks(LANES).zip(sines.chunks(LANES));
                 for ((first, second), (cos, sin)) in firsts.chunks_mut(LANES).zip(seconds.chunks_mut(LANES)).zip(angles) {
@@ -145,13 +213,37 @@ impl Normalization {
     }
 }
 
-impl Activation {
+impl HeadColumns {
+    /// The numbers in all the heads.
+    pub fn width(self) -> usize {
+        self.count * self.dim
+    }
+
     #[inline(always)]
-    fn apply<S: Simd>(self, s: S, x: S::V) -> S::V {
+    fn heads_of(self, row: &mut [f32]) -> impl Iterator<Item = &mut [f32]> {
+        row[self.start..][..self.width()].chunks_exact_mut(self.dim)
+    }
+}
+
+impl Activation {
+    /// What a gate multiplies, given the second half of a gated MLP's projection.
+    #[inline(always)]
+    fn gated_input<S: Simd>(self, s: S, up: S::V) -> S::V {
+        let Self::ClampedSwiglu { limit, .. } = self else { return up };
+        s.add(s.max(s.splat(-limit), s.min(s.splat(limit), up)), s.splat(1.0))
+    }
+
+    #[inline(always)]
+    pub(crate) fn apply<S: Simd>(self, s: S, x: S::V) -> S::V {
         let (zero, one) = (s.splat(0.0), s.splat(1.0));
         match self {
             Self::Relu => s.max(x, zero),
             Self::Silu => s.div(x, s.add(one, s.exp(s.sub(zero, x)))),
+            Self::Sigmoid => s.div(one, s.add(one, s.exp(s.sub(zero, x)))),
+            Self::ClampedSwiglu { alpha, limit } => {
+                let x = s.min(s.splat(limit), x);
+                s.div(x, s.add(one, s.exp(s.mul(x, s.splat(-alpha)))))
+            }
             // `(1 + tanh(u)) / 2` is `sigmoid(2u)`.
             Self::GeluTanh => {
                 let cubic = s.mul_add(s.mul(x, x), s.mul(x, s.splat(0.044_715)), x);

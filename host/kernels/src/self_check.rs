@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use crate::{
     Activation, Attention, AttentionWindow, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa, Kernels,
-    Mapping, Matrix, Quant, Span, ThreadPool,
+    KvLayer, Mapping, Matrix, Quant, Scoring, Span, ThreadPool,
 };
 
 impl Isa {
@@ -68,9 +68,10 @@ impl Isa {
         kernels.activate(Activation::Silu, x, WIDTH / 2, &mut gated[..x.len() / 2]);
         let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4, f32_keys: false };
         let mut pages = [Mapping::new(heads.page_bytes(1))?];
-        let spans = [Span { position: 0, rows: ROWS, encoder_tokens: 0, block_table: vec![0] }];
-        let params = Attention { layer: 0, window: AttentionWindow::Causal(ROWS), scale: 0.2, bias: None };
-        kernels.store(heads, 0, &spans, x, &mut pages);
+        let spans = [Span { rows: ROWS, block_table: vec![0], ..Span::default() }];
+        let (layer, window) = (KvLayer::full(0), AttentionWindow::Causal(ROWS));
+        let params = Attention { layer, window, scoring: Scoring::scaled(0.2), bias: None, sinks: None };
+        kernels.store(heads, layer, &spans, x, &mut pages);
         kernels.attend(heads, params, &spans, &pages, x, &mut attended[..x.len() / 2]);
         Ok(results)
     }

@@ -43,3 +43,16 @@ pub(crate) fn exp_and_sum<S: Simd>(s: S, x: &mut [f32], max: f32, scale: f32) ->
     }
     s.sum_lanes(sum)
 }
+
+/// Replaces each `x` by `cap * tanh(x / cap)`.
+#[inline(always)]
+pub(crate) fn soft_cap<S: Simd>(s: S, cap: f32, x: &mut [f32]) {
+    let (one, zero) = (s.splat(1.0), s.splat(0.0));
+    for x in x.chunks_mut(LANES) {
+        let uncapped = s.load_or(x, 0.0);
+        // `tanh(u)` is `1 - 2 / (1 + e^2u)`.
+        let rest = s.div(s.splat(2.0), s.add(one, s.exp(s.mul(uncapped, s.splat(2.0 / cap)))));
+        // `exp` turns NaN into 0. Adding `0 * x` keeps a pass that has overflowed from looking sound.
+        s.store(s.mul_add(s.sub(one, rest), s.splat(cap), s.mul(uncapped, zero)), x);
+    }
+}

@@ -5,8 +5,9 @@
 use std::array::from_fn;
 
 use bulkhead_kernels::{
-    Activation, Attention, AttentionWindow, Bias, DType, Encoding, GROUP_COLUMNS, Group, Heads, Isa, Kernels,
-    Mapping, Matrix, Normalization, PAGE_TOKENS, Quant, Span, ThreadPool,
+    Activation, Attention, AttentionWindow, Bias, ConvShape, DType, Decay, DeltaHeads, Encoding,
+    GROUP_COLUMNS, Group, HeadColumns, Heads, Isa, Kernels, KvLayer, Mapping, Matrix, Normalization,
+    PAGE_TOKENS, Quant, ScaleGrowth, Scoring, Span, States, ThreadPool,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -55,9 +56,14 @@ fn attention() {
     {
         let heads = Heads { queries, kv, dim, f32_keys: dim == 80 };
         let how = Attention {
-            layer: 1,
+            layer: KvLayer::full(1),
+            sinks: (dim == 64).then_some(&[-3.0, 0.0, 1.0, 2.0, 5.0, 90.0]),
             window: AttentionWindow::Causal(window),
-            scale: 0.3,
+            scoring: Scoring {
+                scale: 0.3,
+                growth: (dim == 64).then_some(ScaleGrowth { rate: 0.2, period_tokens: 50 }),
+                soft_cap: (dim == 64).then_some(1.5),
+            },
             bias: (dim == 24).then_some(bias),
         };
         let (qkv, table) =
@@ -66,13 +72,13 @@ fn attention() {
             let mut pages: Vec<_> =
                 table.iter().map(|_| Mapping::new(heads.page_bytes(2)).unwrap()).collect();
             let span =
-                |position, rows| [Span { position, rows, encoder_tokens: 0, block_table: table.clone() }];
+                |position, rows| [Span { position, rows, block_table: table.clone(), ..Span::default() }];
             // What a reused page still holds must not matter.
-            kernels.store(heads, 1, &span(0, tokens), &vec![f32::NAN; qkv.len()], &mut pages);
+            kernels.store(heads, KvLayer::full(1), &span(0, tokens), &vec![f32::NAN; qkv.len()], &mut pages);
             let mut attend = |position: usize, rows: usize| {
                 let x = &qkv[position * heads.qkv_width()..][..rows * heads.qkv_width()];
                 let mut out = vec![f32::NAN; rows * queries * dim];
-                kernels.store(heads, 1, &span(position, rows), x, &mut pages);
+                kernels.store(heads, KvLayer::full(1), &span(position, rows), x, &mut pages);
                 kernels.attend(heads, how, &span(position, rows), &pages, x, &mut out);
                 out
             };
@@ -86,6 +92,46 @@ fn attention() {
 }
 
 #[test]
+fn recurrent_mixers_give_the_same_rows_wherever_chunks_are_cut() {
+    let heads = DeltaHeads { keys: 2, values: 6, key_dim: 34, value_dim: 22, is_tiled: false };
+    let conv = ConvShape { channels: heads.qkv_width(), taps: 4, activation: Some(Activation::Silu) };
+    let (tokens, width, weights) = (11, heads.input_width(), numbers(conv.taps * conv.channels));
+    let (input, bias) = (numbers(tokens * width), numbers(conv.channels));
+    let decay = Decay { rates: &[-0.01, -0.1, -0.5, -1.0, -3.0, -200.0], biases: &numbers(heads.values) };
+    compare(1e-5, |kernels| {
+        let mut pages = [Mapping::new((conv.state_len() + heads.state_len()) * size_of::<f32>()).unwrap()];
+        let mut run = |chunk_tokens: usize| {
+            // What a reused slot still holds must not matter.
+            pages[0].get_mut().fill(f32::NAN);
+            let (mut x, mut out) = (input.clone(), vec![f32::NAN; tokens * heads.value_width()]);
+            let chunks =
+                x.chunks_mut(chunk_tokens * width).zip(out.chunks_mut(chunk_tokens * heads.value_width()));
+            for (i, (x, out)) in chunks.enumerate() {
+                let spans = &[Span { position: i * chunk_tokens, rows: x.len() / width, ..Span::default() }];
+                kernels.convolve(
+                    conv,
+                    &weights,
+                    Some(&bias),
+                    States { spans, pages: &mut pages, offset: 0 },
+                    x,
+                );
+                kernels.delta_rule(
+                    heads,
+                    decay,
+                    States { spans, pages: &mut pages, offset: conv.state_len() },
+                    x,
+                    out,
+                );
+            }
+            out
+        };
+        let whole = run(tokens);
+        assert!(run(1) == whole && run(2) == whole && run(5) == whole);
+        whole
+    });
+}
+
+#[test]
 fn rowwise() {
     let (rows, width) = (5, 54);
     let (x, weight) = (Vec::from_iter(numbers(rows * 4 * width).iter().map(|x| 30.0 * x)), numbers(width));
@@ -96,7 +142,8 @@ fn rowwise() {
             out
         });
     }
-    for function in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu] {
+    use Activation::*;
+    for function in [Silu, Gelu, GeluTanh, Relu, Sigmoid, ClampedSwiglu { alpha: 1.7, limit: 7.0 }] {
         compare(5e-6, |kernels| {
             let mut out = vec![f32::NAN; x.len() / 2];
             kernels.activate(function, &x, width, &mut out);
@@ -104,8 +151,8 @@ fn rowwise() {
         });
     }
     compare(0.0, |kernels| {
-        let (heads, mut qkv) = (Heads { queries: 2, kv: 1, dim: width, f32_keys: false }, x.clone());
-        kernels.rope(heads, &numbers(rows * 38), &mut qkv);
+        let (heads, mut qkv) = (HeadColumns { start: width, count: 2, dim: width }, x.clone());
+        kernels.rope(heads, &numbers(rows * 38), 4 * width, &mut qkv);
         qkv
     });
     compare(1e-6, |kernels| {

@@ -1,8 +1,8 @@
 //! Every kernel against candle's tensor operations, on every instruction set, at awkward sizes.
 
 use bulkhead_kernels::{
-    Activation, Attention, AttentionWindow, DType, Encoding, Group, Heads, Isa, Kernels, Mapping, Matrix,
-    Normalization, PAGE_TOKENS, Quant, Span, ThreadPool,
+    Activation, Attention, AttentionWindow, DType, Encoding, Group, HeadColumns, Heads, Isa, Kernels,
+    KvLayer, Mapping, Matrix, Normalization, PAGE_TOKENS, Quant, Scoring, Span, ThreadPool,
 };
 use candle_core::{D, Device, Result, Tensor};
 use rand::rngs::StdRng;
@@ -117,9 +117,10 @@ fn attention() -> Result<()> {
         let mask = (0..tokens * tokens).map(|i| if is_seen(i) { 0.0 } else { -1e30f32 });
         let mask = Tensor::from_vec(mask.collect(), (tokens, tokens), &Device::Cpu)?;
         let how = Attention {
-            layer: 1,
+            layer: KvLayer::full(1),
+            sinks: None,
             window: AttentionWindow::Causal(window),
-            scale: (dim as f32).sqrt().recip(),
+            scoring: Scoring::scaled((dim as f32).sqrt().recip()),
             bias: None,
         };
         let scores = (part(0, queries)?.matmul(&cached(queries)?.t()?)? / (dim as f64).sqrt())?
@@ -140,10 +141,10 @@ fn attention() -> Result<()> {
                     let spans = [Span {
                         position: i * chunk_tokens,
                         rows: qkv.len() / heads.qkv_width(),
-                        encoder_tokens: 0,
                         block_table: table.clone(),
+                        ..Span::default()
                     }];
-                    kernels.store(heads, 1, &spans, qkv, &mut pages);
+                    kernels.store(heads, KvLayer::full(1), &spans, qkv, &mut pages);
                     kernels.attend(heads, how, &spans, &pages, qkv, out);
                 }
                 out
@@ -189,10 +190,14 @@ fn rowwise() -> Result<()> {
                 (Activation::Gelu, x.gelu_erf()?),
                 (Activation::GeluTanh, x.gelu()?),
                 (Activation::Relu, x.relu()?),
+                (Activation::Sigmoid, candle_nn::ops::sigmoid(&x)?),
             ] {
                 kernels.activate(function, &flat(&x), width, &mut out);
                 assert_close(&kernels, &out, &expected, 1e-6);
             }
+            let mut capped = flat(&x);
+            kernels.soft_cap(4.0, width, &mut capped);
+            assert_close(&kernels, &capped, &((&x / 4.0)?.tanh()? * 4.0)?, 2e-6);
             for scale in [3.0, 200.0] {
                 let gate_up = (random(&[rows, 2 * width]) * scale)?;
                 kernels.activate(Activation::Silu, &flat(&gate_up), width, &mut out);
@@ -202,8 +207,9 @@ fn rowwise() -> Result<()> {
             let (qkv, angles) = (random(&[1, rows, 4, width]), random(&[rows, width / 2]));
             let (cos, sin, mut out) = (angles.cos()?, angles.sin()?, flat(&qkv));
             kernels.rope(
-                Heads { queries: 2, kv: 1, dim: width, f32_keys: false },
+                HeadColumns { start: 0, count: 3, dim: width },
                 &flat(&Tensor::cat(&[&cos, &sin], 1)?),
+                4 * width,
                 &mut out,
             );
             let rotated = candle_nn::rotary_emb::rope_thd(&qkv.narrow(2, 0, 3)?.contiguous()?, &cos, &sin)?;

@@ -2,9 +2,11 @@
 //!
 //! The operations are coarse, so that a GPU can fuse each into one or two kernels.
 
-use bulkhead_kernels::{AttentionWindow, PAGE_TOKENS, Span};
+use bulkhead_kernels::{AttentionWindow, KvKind, KvLayer, PAGE_TOKENS, Scoring, Span};
 
-use crate::architecture::{Architecture, Mlp, RelativeBias, Shape};
+use crate::architecture::{
+    Architecture, DeltaNet, FeedForward, HeadSteps, KvLayout, PerLayerInput, RelativeBias, ShortConv,
+};
 use crate::error::Error;
 use crate::logits::{LogitsBatch, LogitsRow};
 use crate::token::Token;
@@ -12,11 +14,11 @@ use crate::weights::{Linear, Norm, VectorId};
 
 /// One model's weights and workspace on a device.
 pub trait Backend: Send + Sync + 'static {
-    /// The keys and values of [`PAGE_TOKENS`] tokens, for every layer.
+    /// Memory of one of the kinds in [`PageKind`].
     type Page: Send;
 
     /// Allocates a page.
-    fn allocate_page(&self, kind: PageKind) -> Result<Self::Page, Error>;
+    fn allocate_page(&self, model: &Architecture, kind: PageKind) -> Result<Self::Page, Error>;
     /// Starts a pass, which has the workspace to itself. The block tables of the pass's spans index `pages`.
     fn begin_pass<'a>(
         &'a self,
@@ -26,27 +28,39 @@ pub trait Backend: Send + Sync + 'static {
 }
 
 /// What a page has room for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PageKind {
-    /// Keys and values.
-    Kv,
-    /// Keys and values, laid out in the same way, and after them the hidden state of each token. An encoder's
+    /// The keys and values of [`PAGE_TOKENS`] tokens, for every layer of one kind.
+    Kv(KvKind),
+    /// Keys and values, laid out as for full attention, and after them the hidden state of each token. An encoder's
     /// state slot is made of such pages, so the kernels need not know about slots.
     Encoder,
+    /// The state of all the recurrent layers. Their state slot is one such page.
+    State,
 }
 
 impl PageKind {
-    /// The size of what a page of this kind holds after its keys and values.
-    pub fn hidden_state_bytes(self, shape: Shape) -> usize {
+    /// The keys and values that a page of this kind starts with.
+    pub fn kv(self, model: &Architecture) -> KvLayout {
         match self {
-            Self::Kv => 0,
-            Self::Encoder => PAGE_TOKENS * shape.hidden_width * size_of::<f32>(),
+            Self::Kv(kind) => model.cache.kv(kind),
+            Self::Encoder => model.cache.full,
+            Self::State => KvLayout { layers: 0, ..model.cache.full },
+        }
+    }
+
+    /// How many `f32` numbers it holds after those.
+    pub fn floats_len(self, model: &Architecture) -> usize {
+        match self {
+            Self::Kv(_) => 0,
+            Self::Encoder => PAGE_TOKENS * model.shape.hidden_width,
+            Self::State => model.cache.state_len,
         }
     }
 }
 
 /// The operations of a forward pass. Each reads and writes arrays in the workspace, which have a row for
-/// each token: `hidden`, `normed`, `projected` and `attended`.
+/// each token: `hidden`, `normed`, `projected` and `mixed`.
 ///
 /// A device may run the operations later than they are called, but it has run them all when the pass is dropped.
 pub trait ForwardPass {
@@ -67,27 +81,38 @@ pub trait ForwardPass {
         run_layers(self)
     }
 
-    /// `hidden` = the tokens' embeddings, plus those of their positions if the model has learned any.
+    /// `hidden` = the tokens' scaled embeddings, plus those of their positions if the model has learned any. It also
+    /// works out the per-layer embedding, if the model has one.
     fn embed(&mut self) -> Result<(), Error>;
     /// `normed = norm(hidden)`.
     fn norm(&mut self, norm: Norm) -> Result<(), Error>;
     /// `projected = linear(normed)`.
     fn project(&mut self, linear: Linear) -> Result<(), Error>;
-    /// Normalizes and rotates the heads in `projected`, if the model does that, and writes to the pages
-    /// the keys and values that each row ends with.
-    fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error>;
-    /// `attended` = attention with the queries that the rows of `projected` start with.
+    /// Normalizes and rotates the heads in `projected`, and writes the keys and values to the pages.
+    fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error>;
+    /// `mixed` = attention with the queries that the rows of `projected` start with.
     fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error>;
-    /// `hidden += linear(attended)`.
-    fn add_attended(&mut self, linear: Linear) -> Result<(), Error>;
-    /// `hidden += down(activation(up(normed)))`.
-    fn feed_forward(&mut self, mlp: Mlp) -> Result<(), Error>;
+    /// `mixed = net(projected)`, which advances each sequence's state.
+    fn delta_net(&mut self, net: &DeltaNet) -> Result<(), Error>;
+    /// `mixed = conv(projected)`, which advances each sequence's state.
+    fn short_conv(&mut self, conv: &ShortConv) -> Result<(), Error>;
+    /// `hidden += post_norm(linear(mixed))`.
+    fn add_mixed(&mut self, linear: Linear, post_norm: Option<Norm>) -> Result<(), Error>;
+    /// `hidden += post_norm(block(normed))`. It reads the weights of each chosen expert once, and of no other.
+    fn feed_forward(&mut self, block: &FeedForward, post_norm: Option<Norm>) -> Result<(), Error>;
+    /// Adds a layer's per-layer input to `hidden`.
+    fn add_per_layer_input(&mut self, input: PerLayerInput) -> Result<(), Error>;
+    /// Multiplies `hidden` by the one number in a vector.
+    fn scale_hidden(&mut self, factor: VectorId) -> Result<(), Error>;
+
+    /// Copies one page of the kind [`PageKind::State`] to another. It needs no batch.
+    fn copy_state(&mut self, from_page: usize, to_page: usize) -> Result<(), Error>;
     /// Keeps `hidden` exactly, in pages of the kind [`PageKind::Encoder`].
     fn save_hidden(&mut self) -> Result<(), Error>;
     /// Reads back into `hidden` what [`ForwardPass::save_hidden`] kept.
     fn restore_hidden(&mut self) -> Result<(), Error>;
 
-    /// Computes the logits of the selected rows of `hidden`, or of all the rows with `None`.
+    /// Computes the soft-capped logits of the selected rows of `hidden`, or of all the rows with `None`.
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error>;
     /// Gives the logits that were last computed. `rows` says which token each row follows.
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error>;
@@ -95,15 +120,47 @@ pub trait ForwardPass {
     fn finish(self) -> Result<(), Error>;
 }
 
+/// What happens to the heads in `projected` before attention.
+#[derive(Clone, Copy)]
+pub struct StoreParams {
+    /// Where the keys and values go. Its kind gives the heads.
+    pub layer: KvLayer,
+    /// What is done to the queries that each row starts with, or `None` if the rows have no queries.
+    pub queries: Option<HeadSteps>,
+    /// What is done to the keys, or `None` if nothing is stored. Each row ends with its keys and then its values.
+    pub keys: Option<HeadSteps>,
+    /// The weight of a norm over each value head.
+    pub value_norm: Option<VectorId>,
+}
+
 /// One use of attention.
 #[derive(Clone, Copy)]
 pub struct AttentionParams<'a> {
-    /// The layer whose keys and values are read from each page.
-    pub layer: usize,
+    /// The keys and values that are read. Its kind gives the heads.
+    pub layer: KvLayer,
     /// The positions that a query sees.
     pub window: AttentionWindow,
-    /// Multiplies a score, with its bias.
-    pub scale: f32,
-    /// Added to each score.
+    /// How a product, with its bias, becomes a score.
+    pub scoring: Scoring,
+    /// Added to each product.
     pub bias: Option<&'a RelativeBias>,
+    /// The score of each head's [sink](bulkhead_kernels::Attention::sinks).
+    pub sinks: Option<VectorId>,
+    /// Whether the result is multiplied by the sigmoid of the numbers that follow the queries in `projected`.
+    pub is_gated: bool,
+}
+
+impl StoreParams {
+    /// Stores the keys and values as they are.
+    pub(crate) fn plain(layer: KvLayer) -> Self {
+        Self { layer, queries: None, keys: Some(HeadSteps::default()), value_norm: None }
+    }
+}
+
+impl<'a> AttentionParams<'a> {
+    /// Attention to all of an encoder's input, with scores that are not scaled.
+    pub(crate) fn to_encoder_input(layer: KvLayer, bias: Option<&'a RelativeBias>) -> Self {
+        let (window, scoring) = (AttentionWindow::EncoderInput, Scoring::scaled(1.0));
+        Self { layer, window, scoring, bias, sinks: None, is_gated: false }
+    }
 }

@@ -43,7 +43,10 @@ pub fn engine(
     let mut sequences = Vec::new();
     for size in BATCH_SIZES {
         // Decoding does not change the prefilled pages, so each batch reuses the sequences of the smaller batch
-        // before it.
+        // before it. It does change a recurrent state.
+        if bench.has_state_slots {
+            sequences.clear();
+        }
         while sequences.len() < size {
             let next = bench.sequence(sequences.len(), CONTEXT_TOKENS + DECODE_STEPS);
             bench.prefill(&next, CONTEXT_TOKENS)?;
@@ -141,12 +144,15 @@ struct Bench {
     model: Model,
     chunk_tokens: usize,
     logits_len: Token,
+    has_state_slots: bool,
     random: StdRng,
 }
 
 struct Sequence {
     tokens: Vec<Token>,
+    /// The ids of its pages of either kind.
     pages: Vec<u32>,
+    state_slot: Option<u32>,
 }
 
 impl Bench {
@@ -161,6 +167,7 @@ impl Bench {
             model: checkpoint.load(runtime, options)?,
             chunk_tokens: chunk_tokens.clamp(1, options.step_tokens),
             logits_len: checkpoint.logits_len() as Token,
+            has_state_slots: checkpoint.plan(options).architecture.has_state_slots(),
             random: StdRng::seed_from_u64(0),
         })
     }
@@ -171,6 +178,7 @@ impl Bench {
         Sequence {
             tokens: (0..tokens).map(|_| self.random.random_range(0..self.logits_len)).collect(),
             pages: (0..pages).map(|page| index as u32 * pages + page).collect(),
+            state_slot: self.has_state_slots.then_some(index as u32),
         }
     }
 
@@ -207,8 +215,9 @@ impl Sequence {
             position: start,
             block_table: &self.pages,
             logits: wants_logits.into(),
-            state_slot: None,
-            encoder_input: &[],
+            sliding_table: &self.pages,
+            state_slot: self.state_slot,
+            ..Chunk::default()
         }
     }
 }

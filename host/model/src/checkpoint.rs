@@ -82,6 +82,12 @@ impl Checkpoint {
         self.spec.architecture.shape.context_tokens
     }
 
+    /// For a model with LongRoPE, the length past which a sequence [is rotated differently](crate::Chunk::uses_long_rope).
+    pub fn short_rope_tokens(&self) -> Option<usize> {
+        let mut ropes = self.spec.architecture.positions.ropes().iter();
+        ropes.find_map(|rope| Some(rope.long.as_ref()?.short_tokens))
+    }
+
     /// How many logits the model gives for a token. That may be more than its tokenizer has tokens.
     pub fn logits_len(&self) -> usize {
         self.spec.architecture.shape.logits_len

@@ -1,6 +1,7 @@
 //! One sequence's part of a forward pass.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use bulkhead_kernels::PAGE_TOKENS;
 
@@ -9,7 +10,7 @@ use crate::error::Error;
 use crate::token::Token;
 
 /// The next tokens of one sequence: a piece of its prompt, or the token that it has just generated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Chunk<'a> {
     /// The tokens to run.
     pub tokens: &'a [Token],
@@ -18,9 +19,22 @@ pub struct Chunk<'a> {
     /// The sequence's block table. It covers the tokens after the encoder's input, up to the end of this
     /// chunk at least, so it may be empty while only the encoder runs.
     pub block_table: &'a [u32],
+    /// The pages of the model's sliding layers, if it [has any](crate::Footprint::sliding). They have ids of their
+    /// own, and cover the positions from the window of the chunk's first token to the end of the chunk at least.
+    pub sliding_table: &'a [u32],
+    /// How many of the sequence's first sliding pages have been given back, and are not in `sliding_table`.
+    pub freed_sliding_pages: usize,
     /// The sequence's state slot, if the model's sequences [have one](crate::Footprint::state_slot_bytes).
     /// Slots have ids of their own, apart from those of pages. A chunk at position 0 starts its slot afresh.
     pub state_slot: Option<u32>,
+    /// For [recurrent layers](crate::StateSlotSize::Recurrent), a slot that holds their state at `position`. It is
+    /// copied to `state_slot` before the chunk runs. Several chunks may start from the same slot.
+    pub restore_state_from: Option<u32>,
+    /// For recurrent layers, a slot that gets a copy of their state after the chunk's last token.
+    pub save_state_to: Option<u32>,
+    /// Whether the whole sequence is longer than [`Checkpoint::short_rope_tokens`](crate::Checkpoint::short_rope_tokens).
+    /// Pages that were written with one value are of no use with the other.
+    pub uses_long_rope: bool,
     /// Logits are wanted for this many of the last tokens. An encoder's input has no logits.
     pub logits: usize,
     /// All that the encoder reads, or nothing if the model has no encoder. The sequence consists of these
@@ -32,6 +46,16 @@ impl Chunk<'_> {
     /// The position after its last token.
     pub(crate) fn end(&self) -> usize {
         self.position.saturating_add(self.tokens.len())
+    }
+
+    /// The indices of the pages that its tokens read in a layer with this window.
+    pub(crate) fn visible_pages(&self, window_tokens: usize) -> Range<usize> {
+        self.position.saturating_sub(window_tokens - 1) / PAGE_TOKENS..self.end().div_ceil(PAGE_TOKENS)
+    }
+
+    fn has_sliding_pages(&self, window_tokens: usize) -> bool {
+        let (needed, first) = (self.visible_pages(window_tokens), self.freed_sliding_pages);
+        first <= needed.start && needed.end <= first + self.sliding_table.len()
     }
 
     /// The position of its first token that the decoder runs, or its end if the encoder takes them all.
@@ -56,12 +80,20 @@ pub fn check_chunks(
         let result = match chunk.state_slot {
             None if has_state_slots => Err("this model's sequences need a state slot".to_owned()),
             Some(_) if !has_state_slots => Err("this model's sequences have no state slot".to_owned()),
-            Some(slot) if !slots.insert(slot) => Err(format!("an earlier chunk has state slot {slot}")),
-            _ => check_chunk(chunk, model),
+            _ => {
+                let mut written = [chunk.state_slot, chunk.save_state_to].into_iter().flatten();
+                match written.find(|&slot| !slots.insert(slot)) {
+                    Some(slot) => Err(format!("an earlier chunk has state slot {slot}")),
+                    None => check_chunk(chunk, model),
+                }
+            }
         };
         result.map_err(|cause| Error::Input(format!("chunk {index}: {cause}")))?;
     }
-    Ok(())
+    match chunks.iter().filter_map(|chunk| chunk.restore_state_from).find(|slot| slots.contains(slot)) {
+        Some(slot) => Err(Error::Input(format!("state slot {slot} is both restored from and written to"))),
+        None => Ok(()),
+    }
 }
 
 fn check_chunk(chunk: &Chunk<'_>, model: &Architecture) -> Result<(), String> {
@@ -74,6 +106,13 @@ fn check_chunk(chunk: &Chunk<'_>, model: &Architecture) -> Result<(), String> {
         Err("`encoder_input` must be given if the model has an encoder, and empty if it has none".to_owned())
     } else if end.saturating_sub(chunk.encoder_input.len()).div_ceil(PAGE_TOKENS) > pages {
         Err(format!("{pages} pages do not hold {tokens} tokens from position {}", chunk.position))
+    } else if model.cache.sliding.layers > 0 && !chunk.has_sliding_pages(model.cache.window_tokens) {
+        Err(format!(
+            "its sliding pages do not cover the window of {tokens} tokens from position {}",
+            chunk.position
+        ))
+    } else if model.cache.state_len == 0 && chunk.restore_state_from.or(chunk.save_state_to).is_some() {
+        Err("only the state of recurrent layers can be saved and restored".to_owned())
     } else if chunk.logits > decoded {
         Err(format!("logits are wanted for {} tokens of {decoded}", chunk.logits))
     } else if matches!(model.positions, Positions::Learned(_)) && end > shape.context_tokens {

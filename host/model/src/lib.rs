@@ -23,13 +23,13 @@ mod sampling;
 mod token;
 pub mod weights;
 
-pub use bulkhead_kernels::{DType, PAGE_TOKENS};
+pub use bulkhead_kernels::{DType, KvKind, PAGE_TOKENS};
 pub use checkpoint::Checkpoint;
 pub use chunk::{Chunk, check_chunks};
 pub use decoder::Decoder;
 pub use error::Error;
 pub use families::{check_config, context_tokens};
-pub use footprint::{Footprint, StateSlotSize};
+pub use footprint::{Footprint, SlidingPages, StateSlotSize};
 pub use generation::Defaults;
 pub use logits::{LogitsBatch, LogitsBuffer, LogitsRow, SavedLogits, SavedLogitsBuffer};
 pub use model::{Model, ModelRunner, OnLogits};

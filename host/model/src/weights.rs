@@ -26,8 +26,18 @@ pub struct VectorId(pub usize);
 pub struct Vector {
     /// Where its numbers come from.
     pub fused: FusedTensor,
-    /// Multiplies them as they are read.
-    pub scale: f32,
+    pub(crate) conversion: Conversion,
+}
+
+/// What is done to a vector's numbers as they are read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Conversion {
+    /// `x * scale + offset`.
+    Affine { scale: f32, offset: f32 },
+    /// `-e^x`.
+    NegatedExp,
+    /// The columns become rows.
+    Transpose,
 }
 
 /// A linear layer.
@@ -48,29 +58,72 @@ pub struct Norm {
     pub bias: Option<VectorId>,
 }
 
+impl Conversion {
+    pub(crate) const NONE: Self = Self::scaled(1.0);
+
+    pub(crate) const fn scaled(scale: f32) -> Self {
+        Self::Affine { scale, offset: 0.0 }
+    }
+
+    fn apply(self, numbers: Vec<f32>, columns: usize) -> Vec<f32> {
+        match self {
+            Self::Affine { scale, offset } => numbers.into_iter().map(|x| x * scale + offset).collect(),
+            Self::NegatedExp => numbers.into_iter().map(|x| -x.exp()).collect(),
+            Self::Transpose => {
+                (0..columns).flat_map(|column| numbers[column..].iter().step_by(columns)).copied().collect()
+            }
+        }
+    }
+}
+
 impl Weights {
     /// The parts name modules, each of which has a `weight` and perhaps a `bias`.
     pub(crate) fn linear(&mut self, modules: &[TensorPart], columns: usize, has_bias: bool) -> Linear {
-        self.matrices.push(fuse(modules, "weight", columns));
-        let matrix = MatrixId(self.matrices.len() - 1);
-        Linear { matrix, bias: has_bias.then(|| self.vector(modules, "bias", 1)) }
-    }
-
-    pub(crate) fn table(&mut self, module: String, rows: usize, columns: usize) -> MatrixId {
-        self.linear(&[TensorPart::new(module, rows)], columns, false).matrix
-    }
-
-    pub(crate) fn norm(&mut self, module: String, width: usize, has_bias: bool) -> Norm {
-        let modules = [TensorPart::new(module, width)];
-        Norm {
-            weight: self.vector(&modules, "weight", 1),
-            bias: has_bias.then(|| self.vector(&modules, "bias", 1)),
+        Linear {
+            matrix: self.matrix(modules, ".weight", columns),
+            bias: has_bias.then(|| self.vector(modules, ".bias", 1, Conversion::NONE)),
         }
     }
 
-    pub(crate) fn vector(&mut self, modules: &[TensorPart], tensor: &str, columns: usize) -> VectorId {
-        self.vectors.push(Vector { fused: fuse(modules, tensor, columns), scale: 1.0 });
+    pub(crate) fn table(&mut self, module: String, rows: usize, columns: usize) -> MatrixId {
+        self.matrix(&[TensorPart::new(module, rows)], ".weight", columns)
+    }
+
+    pub(crate) fn norm(
+        &mut self,
+        module: String,
+        width: usize,
+        has_bias: bool,
+        conversion: Conversion,
+    ) -> Norm {
+        let modules = [TensorPart::new(module, width)];
+        Norm {
+            weight: self.vector(&modules, ".weight", 1, conversion),
+            bias: has_bias.then(|| self.vector(&modules, ".bias", 1, Conversion::NONE)),
+        }
+    }
+
+    /// Stacks the tensors whose names are those of the parts followed by `suffix`.
+    pub(crate) fn matrix(&mut self, parts: &[TensorPart], suffix: &str, columns: usize) -> MatrixId {
+        self.matrices.push(fuse(parts, suffix, columns));
+        MatrixId(self.matrices.len() - 1)
+    }
+
+    /// Like [`Weights::matrix`], for a vector.
+    pub(crate) fn vector(
+        &mut self,
+        parts: &[TensorPart],
+        suffix: &str,
+        columns: usize,
+        conversion: Conversion,
+    ) -> VectorId {
+        self.vectors.push(Vector { fused: fuse(parts, suffix, columns), conversion });
         VectorId(self.vectors.len() - 1)
+    }
+
+    /// Keeps a matrix from being quantized as it loads.
+    pub(crate) fn keep_float(&mut self, matrix: MatrixId) {
+        self.matrices[matrix.0].stays_float = true;
     }
 
     /// The size of all the vectors in `f32`.
@@ -78,18 +131,24 @@ impl Weights {
         self.vectors.iter().map(|vector| vector.fused.element_count() * size_of::<f32>()).sum()
     }
 
+    /// A bound on the heap memory that this list takes, which is considerable if there are thousands of experts.
+    pub fn names_bytes(&self) -> usize {
+        /// Allows for a part's own fields, for those of its tensor, and for the allocator's rounding.
+        const PART_BYTES: usize = 256;
+        let tensors = self.matrices.iter().chain(self.vectors.iter().map(|vector| &vector.fused));
+        tensors.flat_map(|fused| &fused.parts).map(|part| part.name.len() + PART_BYTES).sum()
+    }
+
     /// Reads every vector, at the precision that the checkpoint has.
     pub fn read_vectors(&self, reader: &Reader<'_>) -> Result<Vec<Vec<f32>>, Error> {
-        let read = |Vector { fused, scale }: &Vector| {
-            Ok(reader.read_f32(fused)?.into_iter().map(|number| number * scale).collect())
+        let read = |Vector { fused, conversion }: &Vector| {
+            Ok(conversion.apply(reader.read_f32(fused)?, fused.columns))
         };
         self.vectors.iter().map(read).collect()
     }
 }
 
-/// Stacks the tensors that have the name `tensor` in each of the modules.
-fn fuse(modules: &[TensorPart], tensor: &str, columns: usize) -> FusedTensor {
-    let parts =
-        modules.iter().map(|module| TensorPart { name: format!("{}.{tensor}", module.name), ..*module });
+fn fuse(parts: &[TensorPart], suffix: &str, columns: usize) -> FusedTensor {
+    let parts = parts.iter().map(|part| TensorPart { name: format!("{}{suffix}", part.name), ..*part });
     FusedTensor { parts: parts.collect(), columns, stays_float: false }
 }

@@ -22,7 +22,7 @@ fn tiny_checkpoints_of_every_family(gpus: usize) {
             case,
             if is_quantized { REPACKED_TOLERANCE } else { EXACT_TOLERANCE },
         );
-        let is_unbatched = ["gemma2", "starcoder2"].contains(&name);
+        let is_unbatched = name == "starcoder2";
         assert_eq!(fixture.server.model(name)["device"] == "cpu", is_unbatched, "{name}");
     }
     let status = fixture.server.status();

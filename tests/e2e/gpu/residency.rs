@@ -65,14 +65,15 @@ fn what_cannot_fit_its_gpu_is_refused_with_the_flag(gpus: usize) {
     let added =
         fixture.server.put("/models/m", &json!({ "source": tiny("llama3"), "device": fixture.gpu_name() }));
     added.fails(422, &["of GPU memory", &fixture.gpu_name(), "raise --gpu-memory"]);
-    let added =
-        fixture.server.put("/models/m", &json!({ "source": tiny("gemma2"), "device": fixture.gpu_name() }));
+    let added = fixture
+        .server
+        .put("/models/m", &json!({ "source": tiny("starcoder2"), "device": fixture.gpu_name() }));
     added.fails(422, &["runs only on the CPU"]);
 }
 
 fn what_no_gpu_can_hold_or_run_goes_to_the_cpu(gpus: usize) {
     let fixture = GpuFixture::new(gpus, &[&format!("--gpu-memory={}", model_bytes() / 2)]);
-    for (name, warning) in [("llama3", "no GPU's budget has"), ("gemma2", "no GPU can run it")] {
+    for (name, warning) in [("llama3", "no GPU's budget has"), ("starcoder2", "no GPU can run it")] {
         fixture.add_with(name, json!({ "source": tiny(name) }));
         fixture.server.generate(&ask(name));
         assert_eq!(fixture.server.model(name)["device"], "cpu");

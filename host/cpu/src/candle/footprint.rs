@@ -1,9 +1,9 @@
 //! How much memory the back end takes. Its operations allocate as they go, so these are bounds.
 
 use bulkhead_kernels::Heads;
-use bulkhead_model::architecture::Architecture;
+use bulkhead_model::architecture::{Architecture, KvLayout};
 use bulkhead_model::backend::PageKind;
-use bulkhead_model::{Footprint, PAGE_TOKENS, StateSlotSize};
+use bulkhead_model::{Footprint, PAGE_TOKENS};
 
 use crate::candle::operations::CandleOps;
 use crate::candle::pages::{BLOCK_PAGES, COMPUTE_DTYPE, kv_dtype};
@@ -21,17 +21,10 @@ const TENSOR_OVERHEAD_BYTES: usize = 8 << 10;
 
 impl CandleOps {
     pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
-        Footprint {
-            weights_bytes: f32_bytes(model) as u64,
-            workspace_bytes: (LIVE_COPIES * results_bytes(model, step_tokens) + threads * THREAD_BYTES)
-                as u64,
-            page_bytes: page_bytes(model, PageKind::Kv),
-            state_slot: model
-                .encoder
-                .is_some()
-                .then(|| StateSlotSize::Encoder { page_bytes: page_bytes(model, PageKind::Encoder) }),
-            host_bytes: 0,
-        }
+        let workspace_bytes = LIVE_COPIES * results_bytes(model, step_tokens)
+            + threads * THREAD_BYTES
+            + model.weights.names_bytes();
+        Footprint::paged(model, f32_bytes(model), workspace_bytes, |kind| page_bytes(model, kind))
     }
 }
 
@@ -41,16 +34,16 @@ fn f32_bytes(model: &Architecture) -> usize {
     matrices.map(|bytes| bytes + TENSOR_OVERHEAD_BYTES).sum::<usize>() + model.weights.vectors_bytes()
 }
 
-fn page_bytes(model: &Architecture, kind: PageKind) -> u64 {
-    let heads @ Heads { kv, dim, .. } = model.shape.heads;
-    let kv_bytes = model.layers.len() * 2 * kv * dim * kv_dtype(heads).size_in_bytes();
-    (PAGE_TOKENS * kv_bytes + kind.hidden_state_bytes(model.shape) + TENSOR_OVERHEAD_BYTES) as u64
+fn page_bytes(model: &Architecture, kind: PageKind) -> usize {
+    let KvLayout { heads: heads @ Heads { kv, dim, .. }, layers } = kind.kv(model);
+    let kv_bytes = layers * 2 * kv * dim * kv_dtype(heads).size_in_bytes();
+    PAGE_TOKENS * kv_bytes + kind.floats_len(model) * size_of::<f32>() + TENSOR_OVERHEAD_BYTES
 }
 
-/// The size of one result of each operation in the largest step, and of one block of attention.
+/// The size of one result of each operation in the largest step, of one block of attention, and of a recurrent state.
 fn results_bytes(model: &Architecture, step_tokens: usize) -> usize {
-    let Heads { queries, kv, dim, .. } = model.shape.heads;
-    let block_bytes =
-        BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim) * COMPUTE_DTYPE.size_in_bytes();
-    workspace_bytes(model.shape, step_tokens) + block_bytes
+    let block_len =
+        |Heads { queries, kv, dim, .. }| BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim);
+    let block_len = block_len(model.cache.full.heads).max(block_len(model.cache.sliding.heads));
+    workspace_bytes(model, step_tokens) + (block_len + model.cache.state_len) * COMPUTE_DTYPE.size_in_bytes()
 }

@@ -3,4 +3,5 @@
 mod footprint;
 pub(crate) mod operations;
 mod pages;
+mod recurrent;
 pub(crate) mod threads;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bulkhead_kernels::{Bias, Heads, Span};
+use bulkhead_kernels::{Bias, Heads, KvKind, KvLayer, Span};
 use bulkhead_model::PAGE_TOKENS;
 use bulkhead_model::backend::AttentionParams;
 use candle_core::{D, DType, Result, Tensor};
@@ -20,15 +20,9 @@ const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 pub(crate) struct Page {
     /// A row for each layer and token, which holds the keys and then the values.
     pub(super) keys_values: Tensor,
-    /// In a page of an encoder's state slot, the hidden state of each token.
-    pub(super) hidden_states: Option<Tensor>,
+    /// In a page of an encoder's state slot, the hidden state of each token. In a state page, the state.
+    pub(super) floats: Tensor,
     pub(super) _trim: TrimHeapOnDrop,
-}
-
-impl Page {
-    pub(super) fn hidden_states(&self) -> &Tensor {
-        self.hidden_states.as_ref().expect("only an encoder saves rows")
-    }
 }
 
 /// A page is one tensor, so values are as wide as keys.
@@ -37,7 +31,7 @@ pub(super) fn kv_dtype(heads: Heads) -> DType {
 }
 
 /// Each span with its rows of `x`.
-fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> Result<Vec<(&'a Span, Tensor)>> {
+pub(super) fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> Result<Vec<(&'a Span, Tensor)>> {
     let mut end = 0;
     let rows = spans.iter().map(|span| {
         end += span.rows;
@@ -50,20 +44,21 @@ fn by_span<'a>(x: &Tensor, spans: &'a [Span]) -> Result<Vec<(&'a Span, Tensor)>>
 /// of the span that lie there.
 pub(super) fn page_runs<'a>(
     span: &'a Span,
+    kind: KvKind,
     pages: &'a [Page],
 ) -> impl Iterator<Item = (&'a Page, usize, Range<usize>)> {
     let end = span.position + span.rows;
     (span.position / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)).map(move |index| {
         let positions = span.position.max(index * PAGE_TOKENS)..end.min((index + 1) * PAGE_TOKENS);
         let rows = positions.start - span.position..positions.end - span.position;
-        (&pages[span.block_table[index]], positions.start % PAGE_TOKENS, rows)
+        (&pages[span.table(kind)[index]], positions.start % PAGE_TOKENS, rows)
     })
 }
 
 pub(super) fn store_spans(
     heads: Heads,
     x: &Tensor,
-    layer: usize,
+    layer: KvLayer,
     spans: &[Span],
     pages: &[Page],
 ) -> Result<()> {
@@ -71,12 +66,16 @@ pub(super) fn store_spans(
     let keys_values =
         x.narrow(1, x.dim(1)? - width, width)?.clamp(-largest, largest)?.to_dtype(kv_dtype(heads))?;
     for (span, keys_values) in by_span(&keys_values, spans)? {
-        for (page, offset, rows) in page_runs(span, pages) {
+        for (page, offset, rows) in page_runs(span, layer.kind, pages) {
             let piece = keys_values.narrow(0, rows.start, rows.len())?;
-            page.keys_values.slice_set(&piece, 0, layer * PAGE_TOKENS + offset)?;
+            page.keys_values.slice_set(&piece, 0, layer.index * PAGE_TOKENS + offset)?;
         }
     }
     Ok(())
+}
+
+pub(super) fn soft_cap(cap: f32, x: &Tensor) -> Result<Tensor> {
+    (x / f64::from(cap))?.tanh()? * f64::from(cap)
 }
 
 /// What attention needs of a model.
@@ -109,18 +108,23 @@ impl PagedAttention<'_> {
         let Heads { queries, kv, dim, .. } = self.heads;
         // The query heads that share a KV head are stacked as rows of one product with that head's keys.
         let q = q.reshape((span.rows, queries, dim))?.transpose(0, 1)?.reshape((kv, (), dim))?;
-        let first = params.window.keys(span, span.position).start / BLOCK_TOKENS * BLOCK_TOKENS;
+        let first = params.window.keys(span, span.position).start / PAGE_TOKENS * PAGE_TOKENS;
         let end = params.window.keys(span, span.position + span.rows - 1).end;
 
         let mut out = q.zeros_like()?;
         let mut sum = out.sum_keepdim(D::Minus1)?;
         let mut max = (&sum + f64::from(f32::MIN))?;
+        // A sink is a key that the softmax has seen already, and that has added nothing to `out`.
+        if let Some(sinks) = params.sinks {
+            max = self.vectors[sinks.0].unsqueeze(1)?.repeat((1, span.rows))?.reshape(sum.shape())?;
+            sum = sum.ones_like()?;
+        }
         for start in (first..end).step_by(BLOCK_TOKENS) {
             let keys = start..end.min(start + BLOCK_TOKENS);
-            let table = &span.block_table[start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)];
-            let parts = table
-                .iter()
-                .map(|&page| pages[page].keys_values.narrow(0, params.layer * PAGE_TOKENS, PAGE_TOKENS));
+            let table = &span.table(params.layer.kind)[start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)];
+            let parts = table.iter().map(|&page| {
+                pages[page].keys_values.narrow(0, params.layer.index * PAGE_TOKENS, PAGE_TOKENS)
+            });
             let held = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.narrow(0, 0, keys.len())?;
             let held = held
                 .to_dtype(COMPUTE_DTYPE)?
@@ -158,8 +162,13 @@ impl PagedAttention<'_> {
             let weights = self.vectors[bias.weights.0].reshape(((), queries))?;
             scores = (scores + weights.index_select(&Tensor::from_iter(buckets, device)?, 0)?.t()?)?;
         }
+        let scales = pairs.clone().map(|(query, _)| params.scoring.scale_at(query));
+        scores = scores.broadcast_mul(&Tensor::from_iter(scales, device)?)?;
+        if let Some(cap) = params.scoring.soft_cap {
+            scores = soft_cap(cap, &scores)?;
+        }
         let mask = pairs
             .map(|(query, key)| if params.window.keys(span, query).contains(&key) { 0.0 } else { f32::MIN });
-        (scores * f64::from(params.scale))?.broadcast_add(&Tensor::from_iter(mask, device)?)?.reshape(shape)
+        scores.broadcast_add(&Tensor::from_iter(mask, device)?)?.reshape(shape)
     }
 }

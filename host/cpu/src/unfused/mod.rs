@@ -1,15 +1,20 @@
 //! The steps of a pass as sequences of single operations, which is how the CPU runs them.
 
+mod blocks;
+mod experts;
 pub(crate) mod operations;
 pub(crate) mod workspace;
 
-use bulkhead_kernels::Span;
-use bulkhead_model::architecture::{Architecture, Mlp, Positions, Rope};
-use bulkhead_model::backend::{AttentionParams, Backend, ForwardPass, PageKind};
+use bulkhead_kernels::{Activation, HeadColumns, Span};
+use bulkhead_model::architecture::{
+    Architecture, DeltaNet, FeedForward, HeadSteps, PerLayerInput, Positions, Rope, ShortConv,
+};
+use bulkhead_model::backend::{AttentionParams, Backend, ForwardPass, PageKind, StoreParams};
 use bulkhead_model::weights::{Linear, Norm, VectorId};
 use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::unfused::blocks::Blocks;
 use crate::unfused::operations::Operations;
 use crate::unfused::workspace::{MAX_LOGITS_ROWS, Workspace};
 
@@ -20,24 +25,20 @@ pub(crate) struct Unfused<O: Operations> {
 }
 
 struct UnfusedPass<'a, O: Operations> {
-    biased: BiasedOps<'a, O>,
+    blocks: Blocks<'a, O>,
     workspace: MutexGuard<'a, Workspace<O::Rows>>,
     pages: &'a mut [O::Page],
     spans: Vec<Span>,
     tokens: Vec<Token>,
+    /// The width of the rows that were last projected.
+    projected_width: usize,
     _awake: Option<bulkhead_kernels::AwakeGuard>,
-}
-
-/// The operations that are followed by a bias if the model has one.
-struct BiasedOps<'a, O> {
-    ops: &'a O,
-    model: &'a Architecture,
 }
 
 impl<O: Operations> Unfused<O> {
     pub(crate) fn new(operations: O, model: &Architecture, step_tokens: usize) -> Result<Self, Error> {
         let workspace =
-            Workspace::new(model.shape, step_tokens, |rows, width| operations.allocate_rows(rows, width))?;
+            Workspace::new(model, step_tokens, |rows, width| operations.allocate_rows(rows, width))?;
         Ok(Self { workspace: Mutex::new(workspace), operations })
     }
 }
@@ -45,17 +46,18 @@ impl<O: Operations> Unfused<O> {
 impl<O: Operations> Backend for Unfused<O> {
     type Page = O::Page;
 
-    fn allocate_page(&self, kind: PageKind) -> Result<O::Page, Error> {
-        self.operations.allocate_page(kind)
+    fn allocate_page(&self, model: &Architecture, kind: PageKind) -> Result<O::Page, Error> {
+        self.operations.allocate_page(model, kind)
     }
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [O::Page]) -> impl ForwardPass + 'a {
         UnfusedPass {
-            biased: BiasedOps { ops: &self.operations, model },
+            blocks: Blocks { ops: &self.operations, model },
             workspace: self.workspace.lock(),
             pages,
             spans: Vec::new(),
             tokens: Vec::new(),
+            projected_width: 0,
             _awake: self.operations.pool().map(|pool| pool.keep_awake()),
         }
     }
@@ -69,82 +71,170 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
         spans.clone_into(&mut self.spans);
         tokens.clone_into(&mut self.tokens);
-        let Positions::Rotary(rope) = &self.biased.model.positions else { return Ok(()) };
-        self.biased.ops.write(
-            &rotations(rope, spans),
-            2 * rope.frequencies.len(),
-            &mut self.workspace.rotations,
-        )
+        let Blocks { ops, model } = self.blocks;
+        let mut ropes = model.positions.ropes().iter().zip(&mut self.workspace.rotations);
+        ropes
+            .try_for_each(|(rope, rows)| ops.write(&rotations(rope, spans), 2 * rope.frequencies.len(), rows))
     }
 
     fn embed(&mut self) -> Result<(), Error> {
-        let (BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
+        let (blocks @ &Blocks { ops, model }, workspace) = (&self.blocks, &mut *self.workspace);
         ops.embed(model.embedding, &self.tokens, &mut workspace.hidden)?;
+        if let Some(embedding) = model.per_layer_embedding {
+            let [sum, looked_up] = &mut workspace.per_layer;
+            blocks.linear(&workspace.hidden, embedding.projection, sum)?;
+            ops.norm_heads(model.normalization, embedding.parts, embedding.norm, sum)?;
+            ops.embed(embedding.table, &self.tokens, looked_up)?;
+            ops.scale(embedding.table_scale, looked_up)?;
+            ops.add(looked_up, sum)?;
+        }
+        if model.embedding_scale != 1.0 {
+            ops.scale(model.embedding_scale, &mut workspace.hidden)?;
+        }
         let Positions::Learned(table) = model.positions else { return Ok(()) };
-        ops.embed(table, &Vec::from_iter(positions(&self.spans)), &mut workspace.normed)?;
+        let positions =
+            self.spans.iter().flat_map(|span| span.position as u32..(span.position + span.rows) as u32);
+        ops.embed(table, &Vec::from_iter(positions), &mut workspace.normed)?;
         ops.add(&workspace.normed, &mut workspace.hidden)
     }
 
     fn norm(&mut self, norm: Norm) -> Result<(), Error> {
         let workspace = &mut *self.workspace;
-        self.biased.norm(&workspace.hidden, norm, &mut workspace.normed)
+        self.blocks.norm(&workspace.hidden, norm, &mut workspace.normed)
     }
 
     fn project(&mut self, linear: Linear) -> Result<(), Error> {
         let workspace = &mut *self.workspace;
-        self.biased.linear(&workspace.normed, linear, &mut workspace.projected)
+        self.projected_width = self.blocks.model.weights.matrices[linear.matrix.0].rows();
+        self.blocks.linear(&workspace.normed, linear, &mut workspace.projected)
     }
 
-    fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error> {
-        let (BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
-        if let Some(weights) = head_norms {
-            ops.norm_heads(model.normalization, weights, &mut workspace.projected)?;
+    fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error> {
+        let heads = self.blocks.model.cache.kv(params.layer.kind).heads;
+        if let Some(steps) = params.queries {
+            self.prepare_heads(HeadColumns { start: 0, count: heads.queries, dim: heads.dim }, steps)?;
         }
-        if let Positions::Rotary(_) = model.positions {
-            ops.rope(&workspace.rotations, &mut workspace.projected)?;
-        }
-        ops.store(&workspace.projected, layer, &self.spans, self.pages)
+        let Some(steps) = params.keys else { return Ok(()) };
+        let values = HeadColumns {
+            start: self.projected_width - heads.kv * heads.dim,
+            count: heads.kv,
+            dim: heads.dim,
+        };
+        self.prepare_heads(HeadColumns { start: values.start - values.width(), ..values }, steps)?;
+        self.prepare_heads(values, HeadSteps { norm: params.value_norm, rope: None })?;
+        self.blocks.ops.store(heads, &self.workspace.projected, params.layer, &self.spans, self.pages)
     }
 
     fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error> {
-        let workspace = &mut *self.workspace;
-        self.biased.ops.attend(params, &workspace.projected, &self.spans, self.pages, &mut workspace.attended)
+        let (Blocks { ops, model }, Workspace { projected, mixed, .. }) =
+            (&self.blocks, &mut *self.workspace);
+        let heads = model.cache.kv(params.layer.kind).heads;
+        ops.attend(heads, params, projected, &self.spans, self.pages, mixed)?;
+        if params.is_gated {
+            ops.gate(Some(Activation::Sigmoid), projected, heads.query_width(), mixed)?;
+        }
+        Ok(())
     }
 
-    fn add_attended(&mut self, linear: Linear) -> Result<(), Error> {
-        let workspace = &mut *self.workspace;
-        self.biased.add_linear(&workspace.attended, linear, &mut workspace.hidden)
+    fn delta_net(&mut self, net: &DeltaNet) -> Result<(), Error> {
+        let (Blocks { ops, model }, Workspace { projected, mixed, .. }) =
+            (&self.blocks, &mut *self.workspace);
+        ops.convolve(&net.conv, &self.spans, self.pages, projected)?;
+        ops.delta_rule(net, projected, &self.spans, self.pages, mixed)?;
+        let heads = HeadColumns { start: 0, count: net.heads.values, dim: net.heads.value_dim };
+        ops.norm_heads(model.normalization, heads, net.norm, mixed)?;
+        ops.gate(Some(Activation::Silu), projected, net.heads.qkv_width(), mixed)
     }
 
-    fn feed_forward(&mut self, Mlp { up, down }: Mlp) -> Result<(), Error> {
-        let (biased @ BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
-        biased.linear(&workspace.normed, up, &mut workspace.up)?;
-        ops.activate(model.activation, &workspace.up, model.shape.mlp_width, &mut workspace.activated)?;
-        biased.add_linear(&workspace.activated, down, &mut workspace.hidden)
+    fn short_conv(&mut self, ShortConv { conv, .. }: &ShortConv) -> Result<(), Error> {
+        let (ops, Workspace { projected, mixed, .. }) = (self.blocks.ops, &mut *self.workspace);
+        let channels = conv.shape.channels;
+        ops.columns(projected, 2 * channels..3 * channels, mixed)?;
+        ops.gate(None, projected, 0, mixed)?;
+        ops.convolve(conv, &self.spans, self.pages, mixed)?;
+        ops.gate(None, projected, channels, mixed)
+    }
+
+    fn add_mixed(&mut self, linear: Linear, post_norm: Option<Norm>) -> Result<(), Error> {
+        let Workspace { mixed, branch, hidden, .. } = &mut *self.workspace;
+        self.blocks.add_linear(mixed, linear, post_norm, branch, hidden)
+    }
+
+    fn feed_forward(&mut self, block: &FeedForward, post_norm: Option<Norm>) -> Result<(), Error> {
+        let (blocks, Workspace { hidden, normed, branch, mlp: mlp_rows, experts: expert_rows, .. }) =
+            (&self.blocks, &mut *self.workspace);
+        match block {
+            FeedForward::Dense(mlp) => blocks.add_linear(
+                blocks.activate(normed, *mlp, mlp_rows)?,
+                mlp.down,
+                post_norm,
+                branch,
+                hidden,
+            ),
+            FeedForward::Experts(experts) => {
+                blocks.linear(normed, experts.router, &mut expert_rows.router_logits)?;
+                blocks.mix_experts(experts, normed, expert_rows, mlp_rows)?;
+                blocks.add_branch(&mut expert_rows.sum, post_norm, hidden)
+            }
+            FeedForward::Parallel(parallel) => {
+                blocks.linear(
+                    blocks.activate(normed, parallel.dense, mlp_rows)?,
+                    parallel.dense.down,
+                    branch,
+                )?;
+                blocks.norm_in_place(parallel.dense_post_norm, branch)?;
+                blocks.norm(hidden, parallel.router_norm, normed)?;
+                blocks.linear(normed, parallel.experts.router, &mut expert_rows.router_logits)?;
+                blocks.norm(hidden, parallel.experts_norm, normed)?;
+                blocks.mix_experts(&parallel.experts, normed, expert_rows, mlp_rows)?;
+                blocks.add_branch(&mut expert_rows.sum, Some(parallel.experts_post_norm), branch)?;
+                blocks.add_branch(branch, post_norm, hidden)
+            }
+        }
+    }
+
+    fn add_per_layer_input(&mut self, input: PerLayerInput) -> Result<(), Error> {
+        let (blocks, Workspace { hidden, branch, mlp: mlp_rows, per_layer: [embedding, _], .. }) =
+            (&self.blocks, &mut *self.workspace);
+        blocks.activate(hidden, input.mlp, mlp_rows)?;
+        blocks.ops.gate(None, embedding, input.first_column, &mut mlp_rows.activated)?;
+        blocks.add_linear(&mlp_rows.activated, input.mlp.down, Some(input.post_norm), branch, hidden)
+    }
+
+    fn scale_hidden(&mut self, factor: VectorId) -> Result<(), Error> {
+        let ops = self.blocks.ops;
+        ops.scale(ops.read_vector(factor)?[0], &mut self.workspace.hidden)
+    }
+
+    fn copy_state(&mut self, from_page: usize, to_page: usize) -> Result<(), Error> {
+        let [from, to] =
+            self.pages.get_disjoint_mut([from_page, to_page]).expect("no slot is copied to itself");
+        self.blocks.ops.copy_state(from, to)
     }
 
     fn save_hidden(&mut self) -> Result<(), Error> {
-        self.biased.ops.save_hidden(&self.workspace.hidden, &self.spans[0], self.pages)
+        self.blocks.ops.save_hidden(&self.workspace.hidden, &self.spans[0], self.pages)
     }
 
     fn restore_hidden(&mut self) -> Result<(), Error> {
-        self.biased.ops.restore_hidden(&self.spans[0], self.pages, &mut self.workspace.hidden)
+        self.blocks.ops.restore_hidden(&self.spans[0], self.pages, &mut self.workspace.hidden)
     }
 
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
-        let (biased @ BiasedOps { ops, model }, workspace) = (&self.biased, &mut *self.workspace);
+        let (blocks @ Blocks { ops, model }, workspace) = (&self.blocks, &mut *self.workspace);
         let hidden = match selected {
             Some(rows) => {
                 ops.select(&workspace.hidden, rows, &mut workspace.selected).map(|()| &workspace.selected)?
             }
             None => &workspace.hidden,
         };
-        biased.norm(hidden, model.final_norm, &mut workspace.normed)?;
-        biased.linear(&workspace.normed, model.output, &mut workspace.logits)
+        blocks.norm(hidden, model.final_norm, &mut workspace.normed)?;
+        blocks.linear(&workspace.normed, model.output, &mut workspace.logits)?;
+        model.logits_soft_cap.map_or(Ok(()), |cap| ops.soft_cap(cap, &mut workspace.logits))
     }
 
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
-        let ops = self.biased.ops;
+        let ops = self.blocks.ops;
         Ok(LogitsBatch::on_host(rows, ops.read(&self.workspace.logits)?, ops.pool()))
     }
 
@@ -153,34 +243,28 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     }
 }
 
-impl<O: Operations> BiasedOps<'_, O> {
-    fn norm(&self, x: &O::Rows, norm: Norm, out: &mut O::Rows) -> Result<(), Error> {
-        self.ops.norm(self.model.normalization, x, norm.weight, out)?;
-        norm.bias.map_or(Ok(()), |bias| self.ops.add_bias(bias, out))
+impl<O: Operations> UnfusedPass<'_, O> {
+    fn prepare_heads(&mut self, heads: HeadColumns, steps: HeadSteps) -> Result<(), Error> {
+        let (Blocks { ops, model }, Workspace { projected, rotations, .. }) =
+            (&self.blocks, &mut *self.workspace);
+        if let Some(weight) = steps.norm {
+            ops.norm_heads(model.normalization, heads, weight, projected)?;
+        }
+        steps.rope.map_or(Ok(()), |rope| ops.rope(heads, &rotations[rope.0], projected))
     }
-
-    fn linear(&self, x: &O::Rows, linear: Linear, out: &mut O::Rows) -> Result<(), Error> {
-        self.ops.linear(x, linear.matrix, out)?;
-        linear.bias.map_or(Ok(()), |bias| self.ops.add_bias(bias, out))
-    }
-
-    fn add_linear(&self, x: &O::Rows, linear: Linear, sum: &mut O::Rows) -> Result<(), Error> {
-        self.ops.add_linear(x, linear.matrix, sum)?;
-        linear.bias.map_or(Ok(()), |bias| self.ops.add_bias(bias, sum))
-    }
-}
-
-fn positions(spans: &[Span]) -> impl Iterator<Item = u32> {
-    spans.iter().flat_map(|span| span.position as u32..(span.position + span.rows) as u32)
 }
 
 /// For each row, the cosines and then the sines of its position times each frequency.
 fn rotations(rope: &Rope, spans: &[Span]) -> Vec<f32> {
-    let mut rotations = Vec::with_capacity(positions(spans).count() * 2 * rope.frequencies.len());
-    for position in positions(spans) {
-        let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
-        rotations
-            .extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * rope.amplitude));
+    let rows: usize = spans.iter().map(|span| span.rows).sum();
+    let mut rotations = Vec::with_capacity(rows * 2 * rope.frequencies.len());
+    for span in spans {
+        for position in span.position..span.position + span.rows {
+            let angles =
+                rope.frequencies_for(span.uses_long_rope).iter().map(|frequency| position as f32 * frequency);
+            rotations
+                .extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|x| x * rope.amplitude));
+        }
     }
     rotations
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_model::architecture::Architecture;
 use bulkhead_model::backend::{Backend, ForwardPass, PageKind};
-use bulkhead_model::{Error, Footprint, LoadOptions, StateSlotSize};
+use bulkhead_model::{Error, Footprint, LoadOptions};
 use parking_lot::Mutex;
 
 use crate::backend::pass::CudaPass;
@@ -61,17 +61,12 @@ impl CudaBackend {
             Ok::<(), std::convert::Infallible>(())
         });
         let graphs_bytes = plan.graph_count() * model.layers.len() * LAYER_LAUNCHES * GRAPH_LAUNCH_BYTES;
-        let page_bytes = |kind| Buffer::resident_bytes(plan.page_bytes(kind)) as u64;
+        let weights_bytes = DeviceWeights::resident_bytes(model, &plan, submatrices);
+        let page_bytes = |kind| Buffer::resident_bytes(plan.page_bytes(model, kind));
         Footprint {
-            weights_bytes: DeviceWeights::resident_bytes(model, &plan, submatrices) as u64,
-            workspace_bytes: workspace_bytes as u64,
-            page_bytes: page_bytes(PageKind::Kv),
-            state_slot: model
-                .encoder
-                .is_some()
-                .then(|| StateSlotSize::Encoder { page_bytes: page_bytes(PageKind::Encoder) }),
             // Without the sampling kernel, a row of logits is sampled on the host.
             host_bytes: (graphs_bytes + 5 * model.shape.logits_len * size_of::<f32>()) as u64,
+            ..Footprint::paged(model, weights_bytes, workspace_bytes, page_bytes)
         }
     }
 
@@ -95,8 +90,8 @@ impl Backend for CudaBackend {
     type Page = Buffer;
 
     /// A page starts as zeros, because attention multiplies unwritten values by zero, which must not give NaN.
-    fn allocate_page(&self, kind: PageKind) -> Result<Buffer, Error> {
-        Ok(self.gpu.zeros(self.plan.page_bytes(kind))?)
+    fn allocate_page(&self, model: &Architecture, kind: PageKind) -> Result<Buffer, Error> {
+        Ok(self.gpu.zeros(self.plan.page_bytes(model, kind))?)
     }
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [Buffer]) -> impl ForwardPass + 'a {

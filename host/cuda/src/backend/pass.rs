@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use bulkhead_kernels::Span;
-use bulkhead_model::architecture::{Architecture, Mlp, Positions};
-use bulkhead_model::backend::{AttentionParams, ForwardPass, PageKind};
+use bulkhead_kernels::{KvKind, Span};
+use bulkhead_model::architecture::{
+    Architecture, DeltaNet, FeedForward, Mlp, PerLayerInput, Positions, ShortConv,
+};
+use bulkhead_model::backend::{AttentionParams, ForwardPass, PageKind, StoreParams};
 use bulkhead_model::weights::{Linear, Norm, VectorId};
 use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::Mutex;
@@ -96,13 +98,13 @@ impl ForwardPass for CudaPass<'_> {
         self.multiply(linear, self.normed(), self.batch.len(), 1.0, output)
     }
 
-    fn rope_and_store(&mut self, layer: usize, head_norms: Option<VectorId>) -> Result<(), Error> {
+    fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error> {
         let store = StoreArgs {
             layout: self.plan.layout,
-            layer,
+            layer: params.layer.index,
             qkv: self.workspace.projected.address(),
-            has_queries: self.projected_width == self.model.shape.heads.qkv_width(),
-            head_norms: self.weights.vector(head_norms),
+            has_queries: self.projected_width == self.model.cache.full.heads.qkv_width(),
+            head_norms: self.weights.vector(None),
             normalization: self.model.normalization,
             rope: self.weights.rope(self.model),
         };
@@ -112,9 +114,9 @@ impl ForwardPass for CudaPass<'_> {
     fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error> {
         let attend = AttentionArgs {
             layout: self.plan.layout,
-            layer: params.layer,
+            layer: params.layer.index,
             window: params.window,
-            scale: params.scale,
+            scale: params.scoring.scale,
             bias: params.bias.map(|bias| self.weights.relative_bias(bias)),
             queries: self.workspace.projected.address(),
             query_stride: self.projected_width,
@@ -123,13 +125,28 @@ impl ForwardPass for CudaPass<'_> {
         Ok(self.gpu.attention.attend(&mut self.stream, &self.batch, attend)?)
     }
 
-    fn add_attended(&mut self, linear: Linear) -> Result<(), Error> {
+    fn delta_net(&mut self, _: &DeltaNet) -> Result<(), Error> {
+        unimplemented!()
+    }
+    fn short_conv(&mut self, _: &ShortConv) -> Result<(), Error> {
+        unimplemented!()
+    }
+    fn add_per_layer_input(&mut self, _: PerLayerInput) -> Result<(), Error> {
+        unimplemented!()
+    }
+    fn scale_hidden(&mut self, _: VectorId) -> Result<(), Error> {
+        unimplemented!()
+    }
+    fn copy_state(&mut self, _: usize, _: usize) -> Result<(), Error> {
+        unimplemented!()
+    }
+    fn add_mixed(&mut self, linear: Linear, _: Option<Norm>) -> Result<(), Error> {
         self.multiply(linear, self.attended(), self.batch.len(), 1.0, self.add_to_hidden())
     }
 
-    fn feed_forward(&mut self, Mlp { up, down }: Mlp) -> Result<(), Error> {
-        let (function, scale, width) =
-            (self.model.activation, self.plan.activation_scale, self.model.shape.mlp_width);
+    fn feed_forward(&mut self, block: &FeedForward, _: Option<Norm>) -> Result<(), Error> {
+        let FeedForward::Dense(Mlp { up, width, down }) = *block else { unimplemented!() };
+        let (function, scale) = (self.model.activation, self.plan.activation_scale);
         let activated = self.operand(&self.workspace.activated, width);
         if self.weights.matrices[up.matrix.0].len() == 1 {
             self.multiply(
@@ -208,7 +225,10 @@ impl CudaPass<'_> {
     }
 
     fn attended(&self) -> Operand {
-        self.operand(&self.workspace.attended, self.model.shape.heads.queries * self.model.shape.heads.dim)
+        self.operand(
+            &self.workspace.attended,
+            self.model.cache.full.heads.queries * self.model.cache.full.heads.dim,
+        )
     }
 
     fn add_to_hidden(&self) -> Epilogue {
@@ -272,7 +292,7 @@ impl CudaPass<'_> {
             &mut self.stream,
             &self.batch,
             hidden,
-            self.plan.page_bytes(PageKind::Kv),
+            self.plan.page_bytes(self.model, PageKind::Kv(KvKind::Full)),
             saves,
         )?)
     }

@@ -2,7 +2,7 @@
 
 use bulkhead_checkpoint::Submatrix;
 use bulkhead_kernels::Encoding;
-use bulkhead_model::architecture::{Architecture, FeedForward, Shape};
+use bulkhead_model::architecture::{Architecture, FeedForward};
 use bulkhead_model::backend::PageKind;
 use bulkhead_model::{DType, LoadOptions};
 
@@ -27,7 +27,6 @@ pub(super) struct MemoryPlan {
     /// Multiplies the activations of a feed-forward block, and divides its output.
     pub activation_scale: f32,
     pub layout: PageLayout,
-    model_shape: Shape,
     pub logits_rows: usize,
     /// The shapes of each matrix's submatrices.
     pub shapes: Vec<Vec<MatrixShape>>,
@@ -71,11 +70,11 @@ impl MemoryPlan {
         };
         let mut shapes: Vec<Vec<_>> =
             submatrices.iter().map(|submatrices| submatrices.iter().map(shape).collect()).collect();
-        let mut projected_width = model.shape.heads.qkv_width();
+        let mut projected_width = model.widths().projected;
         for layer in model.all_layers() {
-            let FeedForward::Dense(mlp) = layer.feed_forward;
+            let FeedForward::Dense(mlp) = layer.feed_forward else { continue };
             match &mut shapes[mlp.up.matrix.0][..] {
-                [only] => only.is_gated = only.rows > model.shape.mlp_width,
+                [only] => only.is_gated = only.rows > mlp.width,
                 submatrices => {
                     projected_width =
                         projected_width.max(submatrices.iter().map(|submatrix| submatrix.rows).sum())
@@ -83,13 +82,12 @@ impl MemoryPlan {
             }
         }
 
-        let (layout, is_t5) = (PageLayout::new(model.shape.heads), model.encoder.is_some());
+        let (layout, is_t5) = (PageLayout::new(model.cache.full.heads), model.encoder.is_some());
         let act_order = submatrices.iter().flatten().filter(|submatrix| submatrix.is_act_order);
         Self {
             dtype,
             activation_scale: if is_t5 && dtype == DType::F16 { T5_ACTIVATION_SCALE } else { 1.0 },
             layout,
-            model_shape: model.shape,
             logits_rows: options.step_sequences.min(options.step_tokens).clamp(1, MAX_LOGITS_ROWS),
             shapes,
             step_tokens: options.step_tokens,
@@ -98,8 +96,8 @@ impl MemoryPlan {
         }
     }
 
-    pub(super) fn page_bytes(&self, kind: PageKind) -> usize {
-        self.layout.page_bytes(self.model_shape.layers) + kind.hidden_state_bytes(self.model_shape)
+    pub(super) fn page_bytes(&self, model: &Architecture, kind: PageKind) -> usize {
+        self.layout.page_bytes(kind.kv(model).layers) + kind.floats_len(model) * size_of::<f32>()
     }
 
     /// Calls `allocate` with the length in bytes of each buffer. Sizing and loading share this, so the two agree.
@@ -114,8 +112,8 @@ impl MemoryPlan {
             hidden: allocate(tokens * shape.hidden_width * size_of::<f32>())?,
             normed: allocate(operand_bytes(shape.hidden_width))?,
             projected: allocate(tokens * self.projected_width * size_of::<f32>())?,
-            attended: allocate(operand_bytes(shape.heads.queries * shape.heads.dim))?,
-            activated: allocate(operand_bytes(shape.mlp_width))?,
+            attended: allocate(operand_bytes(model.widths().mixed))?,
+            activated: allocate(operand_bytes(model.widths().activated))?,
             reordered: allocate(operand_bytes(self.act_order_width))?,
             partials: allocate(Partials::len_bytes(self.layout, self.logits_rows, shape.context_tokens))?,
             logits: allocate(self.logits_rows * shape.logits_len * size_of::<f32>())?,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_model::Error;
-use bulkhead_model::architecture::{Architecture, Positions, RelativeBias};
+use bulkhead_model::architecture::{Architecture, RelativeBias};
 use bulkhead_model::weights::VectorId;
 use parking_lot::Mutex;
 
@@ -82,7 +82,7 @@ impl DeviceWeights {
     }
 
     pub(super) fn rope(&self, model: &Architecture) -> DeviceRope {
-        let Positions::Rotary(rope) = &model.positions else { return DeviceRope::default() };
+        let Some(rope) = model.positions.ropes().first() else { return DeviceRope::default() };
         DeviceRope {
             frequencies: self.frequencies.address(),
             pairs: rope.frequencies.len(),
@@ -125,5 +125,5 @@ impl DeviceWeights {
 }
 
 fn frequencies(model: &Architecture) -> &[f32] {
-    if let Positions::Rotary(rope) = &model.positions { &rope.frequencies } else { &[] }
+    model.positions.ropes().first().map_or(&[], |rope| &rope.frequencies)
 }

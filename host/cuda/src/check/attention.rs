@@ -19,8 +19,8 @@ pub(super) fn check(
     const PAGES: usize = 5;
     const TOKENS: usize = 7;
     let spans = [
-        Span { position: 125, rows: TOKENS - 1, encoder_tokens: 0, block_table: (0..PAGES).collect() },
-        Span { position: 140, rows: 1, encoder_tokens: 0, block_table: (0..PAGES).rev().collect() },
+        Span { position: 125, rows: TOKENS - 1, block_table: (0..PAGES).collect(), ..Span::default() },
+        Span { position: 140, rows: 1, block_table: (0..PAGES).rev().collect(), ..Span::default() },
     ];
     for (variant, _) in &attention.flash {
         let heads = Heads { queries: 3, kv: 1, dim: variant.dim, f32_keys: variant.key_planes == 2 };
@@ -74,8 +74,8 @@ pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> 
     let span = Span {
         position: POSITION,
         rows: 1,
-        encoder_tokens: 0,
         block_table: vec![0; POSITION / PAGE_TOKENS + 1],
+        ..Span::default()
     };
     let batch = DeviceBatch::send(
         context.stream,

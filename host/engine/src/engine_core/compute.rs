@@ -129,6 +129,7 @@ fn forward_and_sample(
         state_slot: chunk.state_slot,
         logits: chunk.logits,
         encoder_input: &chunk.encoder_input,
+        ..Default::default()
     });
     let mut outcomes = Vec::with_capacity(samplers.len());
     let mut on_logits = |batch: &mut LogitsBatch<'_>| {

@@ -198,9 +198,11 @@ impl EngineCore {
                 let (device, memory) = state.unload(id, reason, now);
                 self.reclaimers[&device].defer(memory);
             }
-            Action::FreePage(model, page) => {
-                self.free_later(state, model, state.model(model).remove_page(page))
-            }
+            Action::FreePage(model, page) => self.free_later(
+                state,
+                model,
+                state.model(model).remove_page(bulkhead_model::KvKind::Full, page),
+            ),
             Action::FreeStateSlot(model, slot) => {
                 self.free_later(state, model, state.model(model).remove_state_slot(slot))
             }

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-use crate::backend::{Backend, PageKind};
-use crate::decoder::batch::{Batch, SlotUse};
+use crate::backend::PageKind;
+use crate::decoder::batch::{Batch, PageId, SlotUse};
 use crate::error::Error;
 
 /// A pass takes out what it uses and puts it back afterwards, so neither table is ever locked for long.
 pub(super) struct KvCache<Page> {
-    pages: Mutex<HashMap<u32, Page>>,
+    pages: Mutex<HashMap<PageId, Page>>,
     slots: Mutex<HashMap<u32, StateSlot<Page>>>,
 }
 
@@ -37,7 +37,7 @@ pub(super) struct Checkout<'a, Page> {
     pub pages: Vec<Page>,
     /// One for each of the batch's slots.
     pub slots: Vec<CheckedOutSlot>,
-    page_ids: Vec<u32>,
+    page_ids: Vec<PageId>,
 }
 
 pub(super) struct CheckedOutSlot {
@@ -51,7 +51,7 @@ impl<Page> KvCache<Page> {
         Self { pages: Mutex::default(), slots: Mutex::default() }
     }
 
-    pub(super) fn remove_page(&self, id: u32) -> Option<Page> {
+    pub(super) fn remove_page(&self, id: PageId) -> Option<Page> {
         self.pages.lock().remove(&id)
     }
 
@@ -63,18 +63,20 @@ impl<Page> KvCache<Page> {
     pub(super) fn check_out(
         &self,
         batch: &Batch<'_>,
-        backend: &impl Backend<Page = Page>,
+        allocate: impl Fn(PageKind) -> Result<Page, Error>,
     ) -> Result<Checkout<'_, Page>, Error> {
         let mut checkout =
             Checkout { cache: self, pages: Vec::new(), slots: Vec::new(), page_ids: Vec::new() };
         for slot in &batch.slots {
-            checkout.add_slot(slot, backend)?;
+            checkout.add_slot(slot, &allocate)?;
         }
         for used in &batch.pages {
             checkout.pages.push(match self.remove_page(used.id) {
                 Some(page) => page,
-                None if used.is_written => backend.allocate_page(PageKind::Kv)?,
-                None => return Err(Error::Input(format!("page {} is read, but was never written", used.id))),
+                None if used.is_written => allocate(used.id.0)?,
+                None => {
+                    return Err(Error::Input(format!("page {} is read, but was never written", used.id.1)));
+                }
             });
             checkout.page_ids.push(used.id);
         }
@@ -83,7 +85,11 @@ impl<Page> KvCache<Page> {
 }
 
 impl<Page> Checkout<'_, Page> {
-    fn add_slot(&mut self, used: &SlotUse<'_>, backend: &impl Backend<Page = Page>) -> Result<(), Error> {
+    fn add_slot(
+        &mut self,
+        used: &SlotUse<'_>,
+        allocate: impl Fn(PageKind) -> Result<Page, Error>,
+    ) -> Result<(), Error> {
         let (id, input_tokens) = (used.id, used.encoder_input.len());
         let slot = match self.cache.remove_slot(id) {
             // An earlier attempt at the same chunk may have left some pages.
@@ -102,7 +108,7 @@ impl<Page> Checkout<'_, Page> {
             return Err(Error::Input(format!("state slot {id} was started with another input")));
         }
         while self.pages.len() < used.pages.end {
-            self.pages.push(backend.allocate_page(PageKind::Encoder)?);
+            self.pages.push(allocate(PageKind::Encoder)?);
             self.slots[index].page_count += 1;
         }
         Ok(())

@@ -9,16 +9,16 @@
 //! A sweep overwrites what the sweep before it left. So a pass that fails and is run again must go on from
 //! where it stopped, which the slot records, and not from where its chunk starts.
 
-use bulkhead_kernels::{AttentionWindow, Span};
+use bulkhead_kernels::{KvLayer, Span};
 
-use crate::architecture::{Architecture, Encoder, Mixer};
-use crate::backend::{AttentionParams, ForwardPass};
+use crate::architecture::{Architecture, Encoder};
+use crate::backend::{AttentionParams, ForwardPass, StoreParams};
 use crate::decoder::batch::SlotUse;
 use crate::decoder::layers::finish_layer;
 use crate::error::Error;
 
 /// Until the last sweep, each encoder layer keeps its keys and values where those of this decoder layer will go.
-const BORROWED_LAYER: usize = 0;
+const BORROWED_LAYER: KvLayer = KvLayer::full(0);
 
 /// Does one chunk's part of the sweeps, and counts the rows in `rows_done`.
 pub(super) fn encode(
@@ -37,7 +37,8 @@ pub(super) fn encode(
     while *rows_done < end {
         let position = *rows_done % encoder_tokens;
         let rows = (encoder_tokens - position).min(end - *rows_done).min(step_tokens);
-        let span = Span { position, rows, encoder_tokens, block_table: slot.pages.clone().collect() };
+        let block_table = slot.pages.clone().collect();
+        let span = Span { position, rows, encoder_tokens, block_table, ..Span::default() };
         pass.set_batch(&[span], &slot.encoder_input[position..][..rows])?;
         sweep(pass, model, encoder, *rows_done / encoder_tokens)?;
         *rows_done += rows;
@@ -62,20 +63,18 @@ fn sweep(
         pass.norm(encoder.final_norm)?;
         for (index, cross) in model.layers.iter().filter_map(|layer| layer.cross_attention).enumerate() {
             pass.project(cross.keys_values)?;
-            pass.rope_and_store(index, None)?;
+            pass.rope_and_store(StoreParams::plain(KvLayer::full(index)))?;
         }
         return Ok(());
     };
     // A layer's first sweep stores its keys and values, and the second attends. Both project, because keeping
     // the queries in the slot would cost more.
-    let Mixer::Attention(attention) = layer.mixer;
     pass.norm(layer.mixer_norm)?;
-    pass.project(attention.qkv)?;
+    pass.project(layer.mixer.input())?;
     if sweep.is_multiple_of(2) {
-        return pass.rope_and_store(BORROWED_LAYER, None);
+        return pass.rope_and_store(StoreParams::plain(BORROWED_LAYER));
     }
-    let (window, bias) = (AttentionWindow::EncoderInput, Some(&encoder.bias));
-    pass.attend(AttentionParams { layer: BORROWED_LAYER, window, scale: attention.score_scale, bias })?;
-    finish_layer(pass, model, layer, BORROWED_LAYER, attention.output)?;
+    pass.attend(AttentionParams::to_encoder_input(BORROWED_LAYER, Some(&encoder.bias)))?;
+    finish_layer(pass, model, layer, BORROWED_LAYER.index)?;
     pass.save_hidden()
 }

@@ -1,13 +1,12 @@
 //! The decoder's layers, as calls to a back end.
 
-use bulkhead_kernels::AttentionWindow;
+use bulkhead_kernels::{AttentionWindow, KvLayer};
 
-use crate::architecture::{Architecture, FeedForward, Layer, Mixer, Positions};
-use crate::backend::{AttentionParams, ForwardPass};
+use crate::architecture::{Architecture, Layer, Mixer, Positions, SelfAttention};
+use crate::backend::{AttentionParams, ForwardPass, StoreParams};
 use crate::decoder::batch::Batch;
 use crate::error::Error;
 use crate::model::OnLogits;
-use crate::weights::Linear;
 
 pub(super) fn run_decoder(
     pass: &mut impl ForwardPass,
@@ -36,48 +35,54 @@ pub(super) fn run_decoder(
 }
 
 fn run_layers(pass: &mut impl ForwardPass, model: &Architecture) -> Result<(), Error> {
-    let bias = if let Positions::Relative(bias) = &model.positions { Some(bias) } else { None };
     pass.embed()?;
     for (index, layer) in model.layers.iter().enumerate() {
         pass.norm(layer.mixer_norm)?;
-        match layer.mixer {
-            Mixer::Attention(attention) => {
-                pass.project(attention.qkv)?;
-                pass.rope_and_store(index, attention.head_norms)?;
-                let window = AttentionWindow::Causal(attention.window_tokens());
-                pass.attend(AttentionParams { layer: index, window, scale: attention.score_scale, bias })?;
-                finish_layer(pass, model, layer, index, attention.output)?;
-            }
+        pass.project(layer.mixer.input())?;
+        match &layer.mixer {
+            Mixer::Attention(attention) => attend(pass, model, attention)?,
+            Mixer::DeltaNet(net) => pass.delta_net(net)?,
+            Mixer::ShortConv(conv) => pass.short_conv(conv)?,
         }
+        finish_layer(pass, model, layer, index)?;
     }
     Ok(())
 }
 
-/// Runs the rest of a layer once its mixer has written `attended`, beginning with the mixer's output projection.
+fn attend(pass: &mut impl ForwardPass, model: &Architecture, attention: &SelfAttention) -> Result<(), Error> {
+    let SelfAttention { layer, queries, keys, value_norm, scoring, sinks, is_gated, .. } = *attention;
+    pass.rope_and_store(StoreParams { layer, queries: Some(queries), keys, value_norm })?;
+    let window = AttentionWindow::Causal(model.cache.visible_tokens(layer.kind));
+    let bias = if let Positions::Relative(bias) = &model.positions { Some(bias) } else { None };
+    pass.attend(AttentionParams { layer, window, scoring, bias, sinks, is_gated })
+}
+
+/// Runs the rest of a layer once its mixer has written `mixed`, beginning with the mixer's output projection.
 pub(super) fn finish_layer(
     pass: &mut impl ForwardPass,
     model: &Architecture,
     layer: &Layer,
     index: usize,
-    mixer_output: Linear,
 ) -> Result<(), Error> {
     if model.has_parallel_residual {
         pass.norm(layer.feed_forward_norm)?;
     }
-    pass.add_attended(mixer_output)?;
+    pass.add_mixed(layer.mixer.output(), layer.mixer_post_norm)?;
 
     if let Some(cross) = layer.cross_attention {
         pass.norm(cross.norm)?;
         pass.project(cross.queries)?;
-        let window = AttentionWindow::EncoderInput;
-        pass.attend(AttentionParams { layer: index, window, scale: 1.0, bias: None })?;
-        pass.add_attended(cross.output)?;
+        pass.attend(AttentionParams::to_encoder_input(KvLayer::full(index), None))?;
+        pass.add_mixed(cross.output, None)?;
     }
 
     if !model.has_parallel_residual {
         pass.norm(layer.feed_forward_norm)?;
     }
-    match layer.feed_forward {
-        FeedForward::Dense(mlp) => pass.feed_forward(mlp),
+    pass.feed_forward(&layer.feed_forward, layer.feed_forward_post_norm)?;
+
+    if let Some(input) = layer.per_layer_input {
+        pass.add_per_layer_input(input)?;
     }
+    layer.output_scale.map_or(Ok(()), |factor| pass.scale_hidden(factor))
 }

@@ -4,14 +4,17 @@ mod batch;
 mod cache;
 mod encoder;
 mod layers;
+mod recurrent;
 
+use bulkhead_kernels::KvKind;
 use parking_lot::Mutex;
 
 use crate::architecture::Architecture;
-use crate::backend::{Backend, ForwardPass};
+use crate::backend::{Backend, ForwardPass, PageKind};
 use crate::chunk::{Chunk, check_chunks};
 use crate::decoder::batch::Batch;
 use crate::decoder::cache::KvCache;
+use crate::decoder::recurrent::StatePositions;
 use crate::error::Error;
 use crate::model::{ModelRunner, OnLogits};
 
@@ -22,6 +25,7 @@ pub struct Decoder<B: Backend> {
     /// Held for the whole of a pass, because two passes cannot both check out a shared page.
     pass_lock: Mutex<()>,
     cache: KvCache<B::Page>,
+    state_positions: StatePositions,
     /// This is last so that it is dropped after the pages, when it may hand freed memory back to the system.
     backend: B,
 }
@@ -34,6 +38,7 @@ impl<B: Backend> Decoder<B> {
             step_tokens,
             pass_lock: Mutex::default(),
             cache: KvCache::new(),
+            state_positions: StatePositions::default(),
             backend,
         }
     }
@@ -42,13 +47,15 @@ impl<B: Backend> Decoder<B> {
 impl<B: Backend> ModelRunner for Decoder<B> {
     fn step(&self, chunks: &[Chunk<'_>], on_logits: OnLogits<'_>) -> Result<(), Error> {
         let model = &self.architecture;
-        check_chunks(chunks, model, self.step_tokens, model.encoder.is_some())?;
-        let batch = Batch::new(chunks);
+        check_chunks(chunks, model, self.step_tokens, model.has_state_slots())?;
+        let batch = Batch::new(chunks, &model.cache);
         if batch.is_empty() {
             return Ok(());
         }
         let _only_pass = self.pass_lock.lock();
-        let mut checkout = self.cache.check_out(&batch, &self.backend)?;
+        let mut checkout = self.cache.check_out(&batch, |kind| self.backend.allocate_page(model, kind))?;
+        let recurrent_chunks = if model.cache.state_len > 0 { chunks } else { &[] };
+        self.state_positions.begin(recurrent_chunks)?;
         let mut pass = self.backend.begin_pass(model, &mut checkout.pages);
         if let Some(encoder) = &model.encoder {
             for (used, slot) in batch.slots.iter().zip(&mut checkout.slots) {
@@ -62,17 +69,25 @@ impl<B: Backend> ModelRunner for Decoder<B> {
                 )?;
             }
         }
+        batch.restores.iter().try_for_each(|&(from, to)| pass.copy_state(from, to))?;
         if !batch.tokens.is_empty() {
             layers::run_decoder(&mut pass, model, &batch, on_logits)?;
         }
-        pass.finish()
+        batch.saves.iter().try_for_each(|&(from, to)| pass.copy_state(from, to))?;
+        pass.finish()?;
+        self.state_positions.advance(recurrent_chunks);
+        Ok(())
     }
 
-    fn remove_page(&self, page: u32) -> Option<Box<dyn Send>> {
-        Some(Box::new(self.cache.remove_page(page)?))
+    fn remove_page(&self, kind: KvKind, page: u32) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.cache.remove_page((PageKind::Kv(kind), page))?))
     }
 
     fn remove_state_slot(&self, slot: u32) -> Option<Box<dyn Send>> {
-        Some(Box::new(self.cache.remove_slot(slot)?))
+        if self.architecture.encoder.is_some() {
+            return Some(Box::new(self.cache.remove_slot(slot)?));
+        }
+        self.state_positions.remove(slot);
+        Some(Box::new(self.cache.remove_page((PageKind::State, slot))?))
     }
 }

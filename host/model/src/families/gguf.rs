@@ -7,29 +7,31 @@ use bulkhead_checkpoint::{Error, Layout, unsupported};
 use serde_json::{Value, json};
 
 use crate::architecture::Architecture;
+use crate::families::build::build;
 use crate::families::config::ModelConfig;
-use crate::families::description::{Description, ModuleNames};
-use crate::families::llama;
+use crate::families::description::Description;
+use crate::families::names::{self, MlpNames, ModuleNames};
+use crate::families::{llama, qwen};
 
 type Describe = fn(&ModelConfig<'_>) -> Result<Description, String>;
 
 /// By `general.architecture`. Mistral's files call themselves `llama`.
 const FAMILIES: [(&str, Describe); 3] =
-    [("llama", llama::llama), ("qwen2", llama::qwen2), ("qwen3", llama::qwen3)];
+    [("llama", llama::llama), ("qwen2", qwen::qwen2), ("qwen3", qwen::qwen3)];
 
 const NAMES: ModuleNames = ModuleNames {
-    base: "",
+    bases: &[""],
     embedding: "token_embd",
     layers: "blk",
-    attention_norm: "attn_norm",
+    mixer_norm: "attn_norm",
     qkv: &["attn_q", "attn_k", "attn_v"],
     head_norms: ["attn_q_norm", "attn_k_norm"],
     attention_output: "attn_output",
     mlp_norm: "ffn_norm",
-    up: &["ffn_gate", "ffn_up"],
-    down: "ffn_down",
+    mlp: MlpNames { up: &["ffn_gate", "ffn_up"], down: "ffn_down" },
     final_norm: "output_norm",
-    output: "output",
+    outputs: &["output"],
+    ..names::NAMES
 };
 
 /// Llama 3's rope scaling, as a divisor for each frequency.
@@ -59,10 +61,10 @@ fn architecture(header: &Header) -> Result<Architecture, String> {
         return Err(format!("{name}.{key} is supported only where it is {off}"));
     }
     let (json, has_tensor) = (as_config(header, setting), |name: &str| header.tensor_shape(name).is_some());
-    let config = ModelConfig::new(&json, &has_tensor);
+    let config = ModelConfig::new(json, &has_tensor);
     let mut description = Description { names: NAMES, ..describe(&config)? };
 
-    let dim = description.shape.heads.dim;
+    let dim = description.sizes.heads.dim;
     for key in ["rope.dimension_count", "attention.value_length"] {
         if !setting(key).is_null() && setting(key) != dim {
             return Err(format!("{name}.{key} is supported only where it is the size of a head, {dim}"));
@@ -71,13 +73,14 @@ fn architecture(header: &Header) -> Result<Architecture, String> {
     if name == "llama" {
         description.qk_layout = Layout::InterleavedRope(dim);
     }
-    if let Some(rope) = description.rope.as_mut().filter(|_| header.tensor_shape(ROPE_DIVISORS).is_some()) {
+    if let Some(rope) = description.ropes.first_mut().filter(|_| header.tensor_shape(ROPE_DIVISORS).is_some())
+    {
         rope.frequencies
             .iter_mut()
             .zip(rope_divisors(header, dim / 2)?)
             .for_each(|(frequency, by)| *frequency /= by);
     }
-    let architecture = description.build(&config);
+    let architecture = build(description, &config);
     check_all_are_used(header, &architecture).map(|()| architecture)
 }
 

@@ -1,10 +1,20 @@
 //! The families of models, each a function from its `config.json` to an [`Architecture`].
 
+mod base;
+mod build;
 mod config;
 mod description;
+mod gemma;
 pub(crate) mod gguf;
 mod gpt;
+mod gpt_oss;
+mod granite;
+mod lfm2;
 mod llama;
+mod mistral;
+mod multimodal;
+mod names;
+mod qwen;
 mod rope;
 pub(crate) mod spec;
 mod t5;
@@ -16,30 +26,49 @@ use std::path::Path;
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Error, Quantization, files, unsupported};
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::architecture::Architecture;
-use crate::families::config::ModelConfig;
+use crate::families::build::build;
+use crate::families::config::{DEFAULT_CONTEXT_TOKENS, ModelConfig};
+use crate::families::description::Description;
+use crate::families::multimodal::MULTIMODAL;
 use crate::families::spec::ModelSpec;
 
-/// What `transformers` assumes when a config does not say.
-const DEFAULT_CONTEXT_TOKENS: usize = 2048;
-
-type Describe = fn(&ModelConfig<'_>) -> Result<ModelSpec, String>;
+#[derive(Clone, Copy)]
+enum Family {
+    /// A decoder that a [`Description`] covers.
+    Decoder(fn(&ModelConfig<'_>) -> Result<Description, String>),
+    Other(fn(&ModelConfig<'_>) -> Result<ModelSpec, String>),
+}
 
 /// Each `model_type`, with the class that generates text.
-const FAMILIES: [(&str, &str, Describe); 11] = [
-    ("llama", "LlamaForCausalLM", |config| Ok(llama::llama(config)?.build(config).into())),
-    ("mistral", "MistralForCausalLM", |config| Ok(llama::mistral(config)?.build(config).into())),
-    ("qwen2", "Qwen2ForCausalLM", |config| Ok(llama::qwen2(config)?.build(config).into())),
-    ("qwen3", "Qwen3ForCausalLM", |config| Ok(llama::qwen3(config)?.build(config).into())),
-    ("phi3", "Phi3ForCausalLM", |config| Ok(llama::phi3(config)?.build(config).into())),
-    ("phi", "PhiForCausalLM", |config| Ok(gpt::phi(config)?.build(config).into())),
-    ("gpt_neox", "GPTNeoXForCausalLM", |config| Ok(gpt::neox(config)?.build(config).into())),
-    ("gpt2", "GPT2LMHeadModel", |config| Ok(gpt::gpt2(config)?.build(config).into())),
-    ("t5", "T5ForConditionalGeneration", |config| Ok(t5::t5(config)?.into())),
-    ("gemma2", "Gemma2ForCausalLM", unbatched::gemma2),
-    ("starcoder2", "Starcoder2ForCausalLM", unbatched::starcoder2),
+const FAMILIES: &[(&str, &str, Family)] = &[
+    ("gemma2", "Gemma2ForCausalLM", Family::Decoder(gemma::gemma2)),
+    ("gemma3_text", "Gemma3ForCausalLM", Family::Decoder(gemma::gemma3)),
+    ("gemma4_text", "Gemma4ForCausalLM", Family::Decoder(gemma::gemma4)),
+    ("gemma4_unified_text", "Gemma4UnifiedForCausalLM", Family::Decoder(gemma::gemma4_unified)),
+    ("gpt2", "GPT2LMHeadModel", Family::Decoder(gpt::gpt2)),
+    ("gpt_neox", "GPTNeoXForCausalLM", Family::Decoder(gpt::neox)),
+    ("gpt_oss", "GptOssForCausalLM", Family::Decoder(gpt_oss::gpt_oss)),
+    ("granite", "GraniteForCausalLM", Family::Decoder(granite::granite)),
+    ("granitemoe", "GraniteMoeForCausalLM", Family::Decoder(granite::granite_moe)),
+    ("lfm2", "Lfm2ForCausalLM", Family::Decoder(lfm2::lfm2)),
+    ("llama", "LlamaForCausalLM", Family::Decoder(llama::llama)),
+    ("ministral", "MinistralForCausalLM", Family::Decoder(mistral::mistral)),
+    ("ministral3", "Ministral3ForCausalLM", Family::Decoder(mistral::ministral3)),
+    ("mistral", "MistralForCausalLM", Family::Decoder(mistral::mistral)),
+    ("mixtral", "MixtralForCausalLM", Family::Decoder(mistral::mixtral)),
+    ("phi", "PhiForCausalLM", Family::Decoder(gpt::phi)),
+    ("phi3", "Phi3ForCausalLM", Family::Decoder(llama::phi3)),
+    ("qwen2", "Qwen2ForCausalLM", Family::Decoder(qwen::qwen2)),
+    ("qwen3", "Qwen3ForCausalLM", Family::Decoder(qwen::qwen3)),
+    ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", Family::Decoder(qwen::qwen3_5_moe)),
+    ("qwen3_5_text", "Qwen3_5ForCausalLM", Family::Decoder(qwen::qwen3_5)),
+    ("qwen3_moe", "Qwen3MoeForCausalLM", Family::Decoder(qwen::qwen3_moe)),
+    ("qwen3_vl_text", "Qwen3ForCausalLM", Family::Decoder(qwen::qwen3_vl)),
+    ("smollm3", "SmolLM3ForCausalLM", Family::Decoder(llama::smollm3)),
+    ("starcoder2", "Starcoder2ForCausalLM", Family::Other(unbatched::starcoder2)),
+    ("t5", "T5ForConditionalGeneration", Family::Other(|config| t5::t5(config).map(ModelSpec::from))),
 ];
 
 /// Refuses a `config.json` that no family can run. It needs none of the weights.
@@ -69,14 +98,13 @@ pub fn context_tokens(path: &Path) -> Result<usize, Error> {
 /// Reads `config.json` as its family does. `has_tensor` settles what only the weights can tell,
 /// such as whether their names have a prefix.
 pub(crate) fn describe(path: &Path, has_tensor: &dyn Fn(&str) -> bool) -> Result<ModelSpec, Error> {
-    let json: Value = files::read_json(path)?;
-    let mut spec =
-        describe_config(&ModelConfig::new(&json, has_tensor)).map_err(|cause| Error::in_file(path, cause))?;
+    let config = ModelConfig::new(files::read_json(path)?, has_tensor);
+    let mut spec = describe_config(&config).map_err(|cause| Error::in_file(path, cause))?;
     let Architecture { encoder, shape, .. } = &mut spec.architecture;
     if let Some(encoder) = encoder {
         let path = path.with_file_name(files::GENERATION_CONFIG);
         let json = files::read_optional_json(&path)?;
-        let token = t5::start_token(&ModelConfig::new(&json, has_tensor), shape.logits_len);
+        let token = t5::start_token(&ModelConfig::new(json, has_tensor), shape.logits_len);
         encoder.start_token =
             token.map_err(|cause| Error::in_file(&path, cause))?.unwrap_or(encoder.start_token);
     }
@@ -84,19 +112,55 @@ pub(crate) fn describe(path: &Path, has_tensor: &dyn Fn(&str) -> bool) -> Result
 }
 
 fn describe_config(config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
-    let quantization = Quantization::read(**config)?;
+    let quantization = Quantization::read(config.settings())?;
     let model_type: String = config.require("model_type")?;
-    let Some((_, class, describe)) = FAMILIES.iter().find(|family| family.0 == model_type) else {
-        let refusal = unsupported("model_type", &model_type, FAMILIES.map(|family| family.0));
-        let has_code = config.json.get("auto_map").is_some();
-        return Err(if has_code { refusal + ", and a checkpoint's own code is never run" } else { refusal });
+    let spec = match MULTIMODAL.iter().find(|multimodal| multimodal.model_type == model_type) {
+        Some(multimodal) => {
+            check_class(config, multimodal.class)?;
+            let text = multimodal.text_config(config)?;
+            find_family(&text)
+                .and_then(|(_, family)| family.describe(&text))
+                .map_err(|cause| format!("text_config: {cause}"))?
+        }
+        None => {
+            let (class, family) = find_family(config)?;
+            check_class(config, class)?;
+            family.describe(config)?
+        }
     };
+    Ok(ModelSpec { quantization, ..spec })
+}
+
+fn find_family(config: &ModelConfig<'_>) -> Result<(&'static str, Family), String> {
+    let model_type: String = config.require("model_type")?;
+    let found = FAMILIES.iter().find(|family| family.0 == model_type);
+    found.map(|&(_, class, family)| (class, family)).ok_or_else(|| {
+        let text_only = FAMILIES.iter().map(|family| family.0).filter(|name| !name.ends_with("_text"));
+        let mut known: Vec<_> = text_only.chain(MULTIMODAL.map(|multimodal| multimodal.model_type)).collect();
+        known.sort_unstable();
+        let refusal = unsupported("model_type", &model_type, known);
+        let has_code = config.json.get("auto_map").is_some();
+        if has_code { refusal + ", and a checkpoint's own code is never run" } else { refusal }
+    })
+}
+
+/// Refuses a checkpoint that has another head on the same layers, such as a classifier.
+fn check_class(config: &ModelConfig<'_>, class: &'static str) -> Result<(), String> {
     // Old T5 checkpoints have the class under its former name.
     let is_class = |name: &String| name.eq_ignore_ascii_case(class) || name == "T5WithLMHeadModel";
     match config.get::<Vec<String>>("architectures")?.as_deref() {
         Some([other, ..]) if !is_class(other) => {
-            Err(unsupported("the architecture", other, FAMILIES.map(|family| family.1)))
+            Err(unsupported("for this model_type, the architecture", other, [class]))
         }
-        _ => Ok(ModelSpec { quantization, ..describe(config)? }),
+        _ => Ok(()),
+    }
+}
+
+impl Family {
+    fn describe(self, config: &ModelConfig<'_>) -> Result<ModelSpec, String> {
+        match self {
+            Self::Decoder(describe) => Ok(build(describe(config)?, config).into()),
+            Self::Other(describe) => describe(config),
+        }
     }
 }

@@ -34,7 +34,29 @@ macro_rules! config_of_each_family {
 }
 
 config_of_each_family!(
-    gemma2, gpt2, gpt_neox, llama2, llama3, mistral, phi, phi3, qwen2, qwen3, starcoder2, t5
+    gemma2,
+    gemma3,
+    gemma4,
+    gemma4_unified,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granitemoe,
+    lfm2,
+    llama2,
+    llama3,
+    ministral3,
+    mistral,
+    mixtral,
+    phi,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+    starcoder2,
+    t5
 );
 
 #[test]

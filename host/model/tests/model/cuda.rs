@@ -31,8 +31,7 @@ fn every_graph_gives_what_a_sequence_gets_alone() {
         position: 0,
         block_table: pages,
         logits: 1,
-        state_slot: None,
-        encoder_input: &[],
+        ..Chunk::default()
     });
     let chunks: Vec<_> = chunks.collect();
     let alone: Vec<_> = chunks.chunks(1).flat_map(|chunk| logits_of(&model, chunk).unwrap()).collect();
@@ -71,14 +70,8 @@ fn rows_are_sampled_as_on_the_host_in_the_step_and_after_the_model_has_gone() {
     assert!(kept[0].sample(TokenSource::Known(0), None).is_err());
     for runtime in [&CpuRuntime::new(BackendKind::Cpu, 2).unwrap() as &dyn Runtime, &*GPU, &*GPU, &twin()] {
         let (model, mut in_step) = (Tiny::default().load(runtime, None), Vec::new());
-        let chunks = [Chunk {
-            tokens: &[1, 2, 3],
-            position: 0,
-            block_table: &[0],
-            logits: 2,
-            state_slot: None,
-            encoder_input: &[],
-        }];
+        let chunks =
+            [Chunk { tokens: &[1, 2, 3], position: 0, block_table: &[0], logits: 2, ..Chunk::default() }];
         let rows = logits_of(&model, &chunks).unwrap();
         let result = model.step(&chunks, &mut |batch| {
             assert!(batch.save(0, &mut SavedLogits::new(1 << 20)).unwrap_err().is_callers());
@@ -107,7 +100,7 @@ fn rows_are_sampled_as_on_the_host_in_the_step_and_after_the_model_has_gone() {
 
 #[test]
 fn the_unbatched_families_are_left_to_the_cpu() {
-    let checkpoint = Checkpoint::open(&fixture("gemma2")).unwrap();
+    let checkpoint = Checkpoint::open(&fixture("starcoder2")).unwrap();
     assert!(!checkpoint.runs_on(&*GPU) && checkpoint.runs_on(&twin()));
     let Err(error) = checkpoint.load(&*GPU, OPTIONS) else { panic!("it should be refused") };
     assert!(error.is_callers() && error.to_string().contains("only on the CPU"), "{error}");

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use bulkhead_cpu::{BackendKind, CpuRuntime, Isa};
-use bulkhead_model::{Checkpoint, Chunk, LoadOptions, Model, Token};
+use bulkhead_model::{Checkpoint, Chunk, KvKind, LoadOptions, Model, Token};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
@@ -20,10 +20,27 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny").join(name)
 }
 
+/// One checkpoint for each kind of layer that the plain families lack.
+pub const NEWER_LAYERS: [&str; 10] = [
+    "gemma2",
+    "gemma4",
+    "gemma4-experts",
+    "gpt_oss",
+    "gpt_oss-mxfp4",
+    "lfm2",
+    "ministral3",
+    "phi3-long",
+    "qwen3_5_moe",
+    "qwen3_moe",
+];
+
 #[test]
 fn a_row_is_bit_identical_in_any_batch_in_every_family() {
-    let names = ["mistral", "qwen3", "phi", "gpt2", "t5", "gptq-act-order", "llama.gguf"];
-    for (name, q8) in names.map(|name| (name, false)).into_iter().chain([("gpt2", true), ("t5", true)]) {
+    let names = ["mistral", "qwen3", "phi", "gpt2", "t5", "gptq-act-order", "llama.gguf"]
+        .into_iter()
+        .chain(NEWER_LAYERS);
+    let quantized = ["gpt2", "t5", "gemma4", "granitemoe", "qwen3_5"];
+    for (name, q8) in names.map(|name| (name, false)).chain(quantized.map(|name| (name, true))) {
         let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
         let encoder_tokens = if checkpoint.start_token().is_some() { 270 } else { 0 };
         let sequences = [300, 281].map(|len| random_tokens(len as u64, len));
@@ -31,8 +48,8 @@ fn a_row_is_bit_identical_in_any_batch_in_every_family() {
             let load = |threads| {
                 checkpoint.load(&CpuRuntime::with_isa(isa, threads).unwrap(), LoadOptions { q8, ..OPTIONS })
             };
-            let together = run(&load(3).unwrap(), &sequences, encoder_tokens, 77);
-            let alone = run(&load(1).unwrap(), &sequences[1..], encoder_tokens, 1);
+            let together = run(&checkpoint, &load(3).unwrap(), &sequences, encoder_tokens, 77);
+            let alone = run(&checkpoint, &load(1).unwrap(), &sequences[1..], encoder_tokens, 1);
             assert!(
                 alone[0].len() == 281 - encoder_tokens && alone[0] == together[1],
                 "{name} on {}",
@@ -44,32 +61,24 @@ fn a_row_is_bit_identical_in_any_batch_in_every_family() {
 
 #[test]
 fn an_unbatched_model_scores_a_prompt_as_it_would_generate_it() {
-    for name in ["gemma2", "starcoder2"] {
-        let model = Checkpoint::open(&fixture(name))
-            .unwrap()
-            .load(&CpuRuntime::new(BackendKind::Cpu, 1).unwrap(), OPTIONS)
-            .unwrap();
-        let tokens = random_tokens(0, 40);
-        let run = |chunk_tokens| logits_in_slot(&model, Some(5), &tokens, chunk_tokens);
-        assert!(run(1) == run(25));
-        let step = |position| {
-            let (pages, state_slot) = (&[0, 1], Some(5));
-            let next = Chunk {
-                tokens: &[1],
-                position,
-                block_table: pages,
-                state_slot,
-                logits: 0,
-                encoder_input: &[],
-            };
-            model.step(&[next], &mut |_| Ok(()))
-        };
-        assert!(step(39).unwrap_err().is_callers());
-        assert!(model.remove_page(0).is_none());
-        step(40).unwrap();
-        assert!(model.remove_state_slot(5).is_some());
-        assert!(step(41).unwrap_err().is_callers());
-    }
+    let model = Checkpoint::open(&fixture("starcoder2"))
+        .unwrap()
+        .load(&CpuRuntime::new(BackendKind::Cpu, 1).unwrap(), OPTIONS)
+        .unwrap();
+    let tokens = random_tokens(0, 40);
+    let run = |chunk_tokens| logits_in_slot(&model, Some(5), &tokens, chunk_tokens);
+    assert!(run(1) == run(25));
+    let step = |position| {
+        let (pages, state_slot) = (&[0, 1], Some(5));
+        let next =
+            Chunk { tokens: &[1], position, block_table: pages, state_slot, logits: 0, ..Chunk::default() };
+        model.step(&[next], &mut |_| Ok(()))
+    };
+    assert!(step(39).unwrap_err().is_callers());
+    assert!(model.remove_page(KvKind::Full, 0).is_none());
+    step(40).unwrap();
+    assert!(model.remove_state_slot(5).is_some());
+    assert!(step(41).unwrap_err().is_callers());
 }
 
 #[test]
@@ -102,16 +111,32 @@ fn a_setting_that_would_change_the_result_is_refused_by_name() {
         (
             "phi",
             json!({"model_type": "phi-msft", "auto_map": {}}),
-            "gpt2, t5, gemma2, starcoder2, and a checkpoint's own code is never run",
+            "smollm3, starcoder2, t5, and a checkpoint's own code is never run",
         ),
         ("phi", json!({"qk_layernorm": true}), "qk_layernorm"),
-        ("qwen2", json!({"rope_scaling": {"type": "yarn"}}), "default, linear, llama3, longrope"),
+        ("qwen2", json!({"rope_scaling": {"type": "mrope"}}), "linear, llama3, longrope"),
         ("qwen3", json!({"layer_types": ["full_attention", "chunked_attention"]}), "chunked_attention"),
         ("phi3", json!({"partial_rotary_factor": 1.0}), "short_factor must be 4"),
         ("gpt2", json!({"add_cross_attention": true}), "add_cross_attention"),
         ("t5", json!({"relative_attention_num_buckets": 1}), "relative_attention_num_buckets"),
         ("t5", json!({"decoder_start_token_id": 384}), "decoder_start_token_id"),
-        ("gemma2", json!({"query_pre_attn_scalar": 144}), "query_pre_attn_scalar"),
+        ("gemma2", json!({"use_bidirectional_attention": true}), "use_bidirectional_attention"),
+        (
+            "gemma3",
+            json!({"architectures": ["Gemma3ForSequenceClassification"]}),
+            "Gemma3ForConditionalGeneration",
+        ),
+        (
+            "gemma3",
+            json!({"text_config": {"model_type": "gemma3n_text"}}),
+            "text_config: model_type \"gemma3n_text\"",
+        ),
+        ("gemma4-experts", json!({"num_kv_shared_layers": 4}), "num_kv_shared_layers (4) leaves no layer"),
+        ("gemma4-experts", json!({"per_layer_config": {"2": {"head_dim": 32}}}), "per_layer_config"),
+        ("gemma4-experts", json!({"per_layer_config": {"2": {"sliding_window": 3}}}), "sliding_window"),
+        ("mixtral", json!({"num_experts_per_tok": 5}), "num_experts_per_tok must be from 1 to 4"),
+        ("lfm2", json!({"layer_types": ["conv", "conv", "conv", "mamba"]}), "mamba"),
+        ("phi3-long", json!({"rope_scaling": {"type": "su", "short_factor": [1, 1, 1, 1]}}), "long_factor"),
         ("starcoder2", json!({"tie_word_embeddings": false}), "tie_word_embeddings"),
         ("starcoder2", json!({"rope_scaling": {"type": "linear", "factor": 2}}), "\"linear\""),
         ("gptq", gptq("bits", json!(3)), "3 bits"),
@@ -129,8 +154,12 @@ fn a_setting_that_would_change_the_result_is_refused_by_name() {
     assert_blames(loaded, "model.safetensors", "g_idx does not agree");
 }
 
+pub fn has_state_slots(checkpoint: &Checkpoint) -> bool {
+    checkpoint.footprint(&CpuRuntime::new(BackendKind::Cpu, 1).unwrap(), OPTIONS).state_slot.is_some()
+}
+
 /// A copy with these settings added or replaced.
-fn with(name: &str, settings: Value) -> TempDir {
+pub fn with(name: &str, settings: Value) -> TempDir {
     let folder = TempDir::new().unwrap();
     fs::copy(fixture(name).join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
     let mut config: Value =
@@ -142,6 +171,7 @@ fn with(name: &str, settings: Value) -> TempDir {
 
 /// Each sequence's logits past its input, from passes that take `chunk_tokens` of each.
 pub fn run(
+    checkpoint: &Checkpoint,
     model: &Model,
     sequences: &[Vec<Token>],
     encoder_tokens: usize,
@@ -149,6 +179,7 @@ pub fn run(
 ) -> Vec<Vec<Vec<f32>>> {
     let pages: Vec<Vec<u32>> =
         (0..sequences.len() as u32).map(|i| (16 * i..16 * (i + 1)).collect()).collect();
+    let has_state_slots = has_state_slots(checkpoint);
     let mut all = vec![Vec::new(); sequences.len()];
     for start in (0..sequences[0].len()).step_by(chunk_tokens) {
         let chunks = sequences.iter().zip(&pages).zip(0..).map(|((tokens, pages), slot)| {
@@ -159,8 +190,11 @@ pub fn run(
                 position,
                 block_table: pages,
                 logits,
-                state_slot: (encoder_tokens > 0).then_some(slot),
+                sliding_table: pages,
+                state_slot: has_state_slots.then_some(slot),
+                uses_long_rope: checkpoint.short_rope_tokens().is_some_and(|short| tokens.len() > short),
                 encoder_input: &tokens[..encoder_tokens],
+                ..Chunk::default()
             }
         });
         model.forward(&chunks.collect::<Vec<_>>(), &mut |i, _, logits| all[i].push(logits.to_vec())).unwrap();

@@ -1,7 +1,7 @@
 //! The forward pass on a small model: batching, pages, and one back end against the other.
 
 use bulkhead_cpu::{BackendKind, CpuRuntime, Isa};
-use bulkhead_model::{Checkpoint, Chunk, DType, Model, PAGE_TOKENS, Token, bench};
+use bulkhead_model::{Checkpoint, Chunk, DType, KvKind, Model, PAGE_TOKENS, Token, bench};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -59,17 +59,9 @@ fn sequences_share_pages_even_in_the_pass_that_fills_them() {
             position: 2 * PAGE_TOKENS,
             block_table: &[50, 51, 53],
             logits: 1,
-            state_slot: None,
-            encoder_input: &[],
+            ..Chunk::default()
         },
-        Chunk {
-            tokens: &first,
-            position: 0,
-            block_table: &[50, 51, 52],
-            logits: 1,
-            state_slot: None,
-            encoder_input: &[],
-        },
+        Chunk { tokens: &first, position: 0, block_table: &[50, 51, 52], logits: 1, ..Chunk::default() },
     ];
     let mut last = Vec::new();
     model.forward(&chunks, &mut |_, _, logits| last.push(logits.to_vec())).unwrap();
@@ -86,20 +78,12 @@ fn a_page_can_be_freed_during_a_pass() {
             position: PAGE_TOKENS,
             block_table: &[0, 1],
             logits: 0,
-            state_slot: None,
-            encoder_input: &[],
+            ..Chunk::default()
         }];
         model.forward(&continues, &mut |_, _, _| {}).unwrap();
 
-        let other = Chunk {
-            tokens: &[1],
-            position: 0,
-            block_table: &[7],
-            logits: 1,
-            state_slot: None,
-            encoder_input: &[],
-        };
-        let free = || [0, 999].map(|page| drop(model.remove_page(page)));
+        let other = Chunk { tokens: &[1], position: 0, block_table: &[7], logits: 1, ..Chunk::default() };
+        let free = || [0, 999].map(|page| drop(model.remove_page(KvKind::Full, page)));
         model
             .forward(&[other], &mut |_, _, _| _ = std::thread::scope(|scope| scope.spawn(free).join()))
             .unwrap();
@@ -118,8 +102,7 @@ fn bad_chunks_are_refused_and_spoil_nothing() {
         position: PAGE_TOKENS,
         block_table: &[0, 1],
         logits: 1,
-        state_slot: None,
-        encoder_input: &[],
+        ..Chunk::default()
     };
     for (bad, cause) in [
         (Chunk { tokens: &[VOCABULARY as Token], ..good }, "token 101 is outside"),
@@ -167,8 +150,7 @@ pub fn ragged(model: &Model, sequences: &[Vec<Token>], seed: u64) -> Vec<Vec<Vec
                 position: all[i].len(),
                 block_table: &pages[i],
                 logits: tokens.len(),
-                state_slot: None,
-                encoder_input: &[],
+                ..Chunk::default()
             }
         });
         let chunks: Vec<_> = chunks.collect();

@@ -8,6 +8,7 @@ mod forward;
 mod generation;
 mod gguf;
 mod gpu;
+mod layers;
 mod pair;
 mod sampling;
 mod slots;

@@ -2,6 +2,7 @@
 
 use bulkhead_model::{Checkpoint, Chunk, Error, Model, PAGE_TOKENS, Token};
 
+use crate::families::has_state_slots;
 use crate::support::HostForward;
 use crate::tiny::random_tokens;
 
@@ -13,6 +14,7 @@ pub const SLOTS: [u32; 2] = [2, 7];
 pub struct Pair {
     tokens: [Vec<Token>; 2],
     pub encoder_tokens: usize,
+    has_state_slots: bool,
 }
 
 impl Pair {
@@ -20,7 +22,11 @@ impl Pair {
 
     pub fn of(checkpoint: &Checkpoint) -> Self {
         let tokens = [0, 1].map(|seed| random_tokens(seed, 80));
-        Self { tokens, encoder_tokens: if checkpoint.start_token().is_some() { 60 } else { 0 } }
+        Self {
+            tokens,
+            has_state_slots: has_state_slots(checkpoint),
+            encoder_tokens: if checkpoint.start_token().is_some() { 60 } else { 0 },
+        }
     }
 
     /// All the logits. `attempt` gets each step, and runs it as often as it likes.
@@ -34,9 +40,12 @@ impl Pair {
                     tokens: &self.tokens[i][position..end],
                     position,
                     block_table: &PAGES[i][..end.saturating_sub(self.encoder_tokens).div_ceil(PAGE_TOKENS)],
-                    state_slot: (self.encoder_tokens > 0).then_some(SLOTS[i]),
+                    sliding_table: &PAGES[i],
+                    state_slot: self.has_state_slots.then_some(SLOTS[i]),
+                    uses_long_rope: i == 1,
                     logits: end.saturating_sub(self.encoder_tokens.max(position)).min(4),
                     encoder_input: &self.tokens[i][..self.encoder_tokens],
+                    ..Chunk::default()
                 }
             });
             all.extend(attempt(&chunks));

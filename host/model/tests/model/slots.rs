@@ -1,7 +1,7 @@
 //! State slots: T5's encoder on every back end, and the unbatched families.
 
 use bulkhead_cpu::{BackendKind, CpuRuntime};
-use bulkhead_model::{Checkpoint, Chunk, Error, Model, PAGE_TOKENS, Runtime, Token};
+use bulkhead_model::{Checkpoint, Chunk, Error, KvKind, Model, PAGE_TOKENS, Runtime, Token};
 
 use crate::OPTIONS;
 use crate::families::fixture;
@@ -38,6 +38,7 @@ impl Sequence {
             state_slot: Some(0),
             logits: end.saturating_sub(position.max(self.encoder_tokens)),
             encoder_input: &self.tokens[..self.encoder_tokens],
+            ..Chunk::default()
         }
     }
 
@@ -60,8 +61,8 @@ fn only_an_encoder_and_the_unbatched_families_have_slots() {
             [1, PAGE_TOKENS, PAGE_TOKENS + 1].map(|tokens| t5.state_slot_bytes(tokens).unwrap());
         assert!(t5.page_bytes < one && one == full && more == 2 * one, "{t5:?}");
     });
-    let gemma2 = footprint("gemma2", &CpuRuntime::new(BackendKind::Cpu, 1).unwrap());
-    assert!(gemma2.state_slot_bytes(0).is_some() && gemma2.page_bytes > 0);
+    let unbatched = footprint("starcoder2", &CpuRuntime::new(BackendKind::Cpu, 1).unwrap());
+    assert!(unbatched.state_slot_bytes(0).is_some() && unbatched.page_bytes > 0);
 }
 
 #[test]
@@ -76,11 +77,11 @@ fn a_slot_that_starts_afresh_forgets_its_earlier_sequence() {
     });
 
     let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
-    let (used, tokens) = (load("gemma2", &runtime), random_tokens(0, 9));
+    let (used, tokens) = (load("starcoder2", &runtime), random_tokens(0, 9));
     logits_in_slot(&used, Some(0), &random_tokens(1, 20), 20);
     assert!(
         logits_in_slot(&used, Some(0), &tokens, 4)
-            == logits_in_slot(&load("gemma2", &runtime), Some(0), &tokens, 4)
+            == logits_in_slot(&load("starcoder2", &runtime), Some(0), &tokens, 4)
     );
 }
 
@@ -101,9 +102,9 @@ fn the_encoder_uses_a_slot_and_no_page() {
     on_every_back_end(|runtime| {
         let (model, sequence) = (load("t5", runtime), Sequence::new(64, 1));
         logits_of(&model, &[Chunk { block_table: &[0], ..sequence.chunk(0, 64) }]).unwrap();
-        assert!(model.remove_page(0).is_none());
+        assert!(model.remove_page(KvKind::Full, 0).is_none());
         logits_of(&model, &[sequence.chunk(64, 65)]).unwrap();
-        assert!(model.remove_page(0).is_some() && model.remove_state_slot(0).is_some());
+        assert!(model.remove_page(KvKind::Full, 0).is_some() && model.remove_state_slot(0).is_some());
         assert!(model.remove_state_slot(0).is_none());
     });
 }

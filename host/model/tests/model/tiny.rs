@@ -43,9 +43,10 @@ pub fn logits_in_slot(
             tokens,
             position: i * chunk_tokens,
             block_table: &pages,
+            sliding_table: &pages,
             logits: tokens.len(),
             state_slot,
-            encoder_input: &[],
+            ..Chunk::default()
         };
         model.forward(&[chunk], &mut |_, _, logits| all.push(logits.to_vec())).unwrap();
     }

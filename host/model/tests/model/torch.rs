@@ -21,7 +21,7 @@ pub fn behaviour(path: &Path, q8: bool) -> (Vec<Vec<f32>>, u64) {
     let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
     let encoder_tokens = if checkpoint.start_token().is_some() { 20 } else { 0 };
     let model = checkpoint.load(&runtime, options).unwrap();
-    let logits = run(&model, &[random_tokens(1, 60)], encoder_tokens, 60).remove(0);
+    let logits = run(&checkpoint, &model, &[random_tokens(1, 60)], encoder_tokens, 60).remove(0);
     assert_eq!(logits.len(), 60 - encoder_tokens);
     (logits, checkpoint.footprint(&runtime, options).weights_bytes)
 }

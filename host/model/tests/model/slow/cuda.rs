@@ -57,8 +57,10 @@ fn a_row_is_bit_identical_in_any_batch_in_every_family() {
         let encoder_tokens = if checkpoint.start_token().is_some() { 20 } else { 0 };
         let sequences = [150, 135].map(|len| random_tokens(len as u64, len));
         let load = || checkpoint.load(&*GPU, LoadOptions { q8, ..OPTIONS }).unwrap();
-        let (together, alone) =
-            (run(&load(), &sequences, encoder_tokens, 77), run(&load(), &sequences[1..], encoder_tokens, 1));
+        let (together, alone) = (
+            run(&checkpoint, &load(), &sequences, encoder_tokens, 77),
+            run(&checkpoint, &load(), &sequences[1..], encoder_tokens, 1),
+        );
         assert!(alone[0].len() == 135 - encoder_tokens && alone[0] == together[1], "{name}");
     }
 }
@@ -75,8 +77,7 @@ fn a_long_context_is_split_without_changing_a_bit() {
         position,
         block_table: &pages,
         logits,
-        state_slot: None,
-        encoder_input: &[],
+        ..Chunk::default()
     };
     let prefilled = |runtime: &dyn Runtime| {
         let model: Model = tiny.load(runtime, Some(DType::F32));

@@ -4,7 +4,7 @@
 use std::thread;
 
 use bulkhead_cuda::{CudaRuntime, Kernel};
-use bulkhead_model::{Checkpoint, Chunk, Error, LoadOptions, SavedLogits};
+use bulkhead_model::{Checkpoint, Chunk, Error, KvKind, LoadOptions, SavedLogits};
 use stand_in_driver::Gpu;
 
 use crate::OPTIONS;
@@ -41,7 +41,7 @@ fn a_model_stays_within_its_footprint_and_gives_it_all_back() {
             pair.run(&model);
             assert_eq!(held_bytes(runtime), loaded_bytes + 2 * sequence_bytes, "{name}");
             assert!(gpu.free_bytes() < needed_bytes / 20, "{name} takes much less than it says");
-            PAGES.concat().into_iter().for_each(|page| drop(model.remove_page(page)));
+            PAGES.concat().into_iter().for_each(|page| drop(model.remove_page(KvKind::Full, page)));
             SLOTS.into_iter().for_each(|slot| drop(model.remove_state_slot(slot)));
             assert_eq!(held_bytes(runtime), loaded_bytes, "{name}");
             drop(model);
@@ -104,14 +104,8 @@ fn a_pass_that_ran_out_of_memory_can_be_run_again() {
 fn kept_logits_take_four_bytes_each() {
     on_own_gpu(|runtime, _| {
         let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
-        let chunks = [Chunk {
-            tokens: &[1, 2, 3],
-            position: 0,
-            block_table: &[0],
-            logits: 1,
-            state_slot: None,
-            encoder_input: &[],
-        }];
+        let chunks =
+            [Chunk { tokens: &[1, 2, 3], position: 0, block_table: &[0], logits: 1, ..Chunk::default() }];
         let mut kept = SavedLogits::new(VOCABULARY);
         model.step(&chunks, &mut |batch| batch.save(0, &mut kept)).unwrap();
         drop(model);
@@ -122,14 +116,7 @@ fn kept_logits_take_four_bytes_each() {
 #[test]
 fn a_model_loads_while_another_is_in_a_pass() {
     let checkpoint = Checkpoint::open(&fixture("mistral")).unwrap();
-    let chunks = [Chunk {
-        tokens: &[1],
-        position: 0,
-        block_table: &[0],
-        logits: 1,
-        state_slot: None,
-        encoder_input: &[],
-    }];
+    let chunks = [Chunk { tokens: &[1], position: 0, block_table: &[0], logits: 1, ..Chunk::default() }];
     on_own_gpu(|runtime, gpu| {
         let first = checkpoint.load(runtime, OPTIONS).unwrap();
         gpu.pause_at("attention");
@@ -149,14 +136,8 @@ fn a_pass_launches_as_much_for_many_sequences_as_for_one() {
     on_own_gpu(|runtime, gpu| {
         let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
         let pages = Vec::from_iter((0..20).map(|page| [page]));
-        let chunk = |pages| Chunk {
-            tokens: &[1, 2],
-            position: 0,
-            block_table: pages,
-            logits: 1,
-            state_slot: None,
-            encoder_input: &[],
-        };
+        let chunk =
+            |pages| Chunk { tokens: &[1, 2], position: 0, block_table: pages, logits: 1, ..Chunk::default() };
         let chunks: Vec<_> = pages.iter().map(|pages| chunk(&pages[..])).collect();
         let [one, many] = [1, 20].map(|count| {
             let before = gpu.counts();
@@ -205,14 +186,7 @@ fn a_gpu_that_is_too_old_or_not_there_is_refused_with_the_reason() {
 fn a_lost_gpu_fails_passes_and_loads() {
     let ((runtime, gpu), checkpoint) = (open(), Checkpoint::open(&fixture("mistral")).unwrap());
     let model = checkpoint.load(&runtime, OPTIONS).unwrap();
-    let chunks = [Chunk {
-        tokens: &[1],
-        position: 0,
-        block_table: &[0],
-        logits: 0,
-        state_slot: None,
-        encoder_input: &[],
-    }];
+    let chunks = [Chunk { tokens: &[1], position: 0, block_table: &[0], logits: 0, ..Chunk::default() }];
     logits_of(&model, &chunks).and_then(|_| runtime.check_device()).unwrap();
     gpu.lose();
     assert!(matches!(logits_of(&model, &chunks), Err(Error::Internal(_))));

@@ -23,14 +23,7 @@ fn a_gguf_file_that_is_unsupported_or_damaged_is_refused() {
         Manifest::read(&path)?.load_tokenizer()?;
         let model = Checkpoint::open(&path)?.load(&runtime, OPTIONS)?;
         model.forward(
-            &[Chunk {
-                tokens: &[0],
-                position: 0,
-                block_table: &[0],
-                logits: 1,
-                state_slot: None,
-                encoder_input: &[],
-            }],
+            &[Chunk { tokens: &[0], position: 0, block_table: &[0], logits: 1, ..Chunk::default() }],
             &mut |_, _, _| {},
         )
     };

@@ -97,12 +97,11 @@ fn follow(model: &Model, cases: &[Case]) -> Vec<Vec<(Token, f32)>> {
             done[i] = case.prompt_ids.len().clamp(position + 1, position + 100).min(tokens[i].len() - 1);
             let logits = usize::from(done[i] > position && done[i] >= case.prompt_ids.len());
             Chunk {
-                state_slot: None,
-                encoder_input: &[],
                 tokens: &tokens[i][position..done[i]],
                 position,
                 block_table: &pages[i],
                 logits,
+                ..Chunk::default()
             }
         });
         let on_logits = &mut |i: usize, position: usize, logits: &[f32]| {
