@@ -247,7 +247,10 @@ def main(target: Path) -> None:
             model_type, shape, write = (
                 (FOLDERS[name][0], SHAPE, write_folder) if name in FOLDERS else ("qwen3", WIDE, write_gguf)
             )
-            model = make.random_model(model_type, shape, tokenizer, gain=0.6)
+            # Four narrow layers magnify any rounding to 8 bits, so the weights are smaller than in make.py.
+            model = make.random_model(model_type, shape, tokenizer, gain=0.25)
+            # With a tied output layer, so weak a model would otherwise only repeat its last token.
+            model.model.norm.weight[::2] *= -1
             for tensor, weight in write(target / name, model, tokenizer).items():
                 rows[f"{name}/{tensor}"], heights[f"{name}/{tensor}"] = weight[-1].clone(), str(len(weight))
             for prompt in make.PROMPTS:

@@ -42,6 +42,7 @@ mod deployment;
 mod doctor;
 mod families;
 mod filters;
+mod formats;
 mod gpu;
 mod limits;
 mod neighbours;

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::batching::assert_filters_do_not_depend_on_the_batch;
+use crate::formats::assert_every_format_matches;
 use crate::reference::{EXACT_TOLERANCE, REPACKED_TOLERANCE, TOLERANCE, assert_matches, cases};
 
 on_one_and_two_gpus! {
@@ -33,6 +34,13 @@ fn a_reply_does_not_depend_on_the_batch(gpus: usize) {
     let fixture = GpuFixture::new(gpus, &[]);
     fixture.add("m", &tiny("llama3"));
     assert_filters_do_not_depend_on_the_batch(&fixture.server, "m");
+}
+
+#[test]
+fn every_quantized_format() {
+    let fixture = GpuFixture::new(1, &[]);
+    assert_every_format_matches(&fixture.server, REPACKED_TOLERANCE);
+    assert_ne!(fixture.server.model("awq")["device"], "cpu");
 }
 
 #[test]
