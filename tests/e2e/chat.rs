@@ -92,10 +92,7 @@ fn every_message_shape_renders(model: Model) {
         "{with_call}"
     );
 
-    let image =
-        json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": { "url": "x" } }] }]);
     for (more, part) in [
-        (json!({ "messages": image }), "image_url"),
         (json!({ "messages": [] }), "`messages`"),
         (json!({ "messages": [{ "content": "Hi" }] }), "role"),
         (json!({ "top_logprobs": 2 }), "`logprobs`"),
@@ -103,6 +100,32 @@ fn every_message_shape_renders(model: Model) {
     ] {
         server.post(PATH, &saying("Hi").with(more)).fails(400, &[part]);
     }
+}
+
+#[test]
+fn media_are_refused_on_every_route_that_takes_messages() {
+    let server = Tiny.serve(&[]);
+    let photo = format!("data:image/jpeg;base64,{}", "A".repeat(2 << 20));
+    let with_part = |kind: &str, fields: Value| {
+        let parts = json!([{ "type": "text", "text": "What is this?" }, { "type": kind, kind: fields }]);
+        (json!({ "role": "user", "content": parts }), format!("`content[1].type` is {kind}"))
+    };
+    for (message, field) in [
+        with_part("image_url", json!({ "url": photo })),
+        with_part("input_audio", json!({ "data": "AAAA", "format": "wav" })),
+        with_part("video_url", json!({ "url": "data:video/mp4;base64,AAAA" })),
+        with_part("file", json!({ "file_id": "1" })),
+        (json!({ "role": "user", "content": "What is this?", "images": ["AAAA"] }), "`images`".to_owned()),
+        (json!({ "role": "assistant", "audio": { "id": "1" } }), "`audio`".to_owned()),
+    ] {
+        for (path, stream, status) in [(PATH, false, 400), (PATH, true, 400), ("/apply-template", false, 422)]
+        {
+            let request = json!({ "messages": [message], "stream": stream });
+            server.post(path, &request).fails(status, &[&field, "runs only the text model"]);
+        }
+    }
+    let without = json!({ "role": "user", "content": "Hi", "images": [], "audio": null });
+    server.post("/apply-template", &json!({ "messages": [without] })).ok();
 }
 
 fn a_template_comes_from_the_request_the_models_options_or_the_checkpoint(model: Model) {

@@ -128,17 +128,12 @@ fn other_formats_are_refused_with_a_remedy() {
         fs::rename(folder.path().join(file), folder.path().join(in_its_place)).unwrap();
         add(json!({ "source": folder.path() })).fails(422, &parts);
     }
-    let folder = copy_of("llama2");
-    fs::write(folder.path().join("generation_config.json"), r#"{"num_beams": 4}"#).unwrap();
-    add(json!({ "source": folder.path() })).fails(422, &["num_beams"]);
     let edited = |name, edit: &dyn Fn(Value) -> Value| {
         let (folder, file) = (copy_of(name), Path::new(&tiny(name)).join("config.json"));
         let config = edit(serde_json::from_slice(&fs::read(file).unwrap()).unwrap());
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         add(json!({ "source": folder.path() }))
     };
-    edited("llama2", &|config| config.with(json!({ "num_beams": 4 })))
-        .fails(422, &["/config.json", "num_beams"]);
     edited("gptq", &|config| config.with(json!({ "quantization_config": null })))
         .fails(422, &["quantize_config.json"]);
     add(json!({ "source": repository().join("LICENSE") })).fails(422, &["not a GGUF file"]);

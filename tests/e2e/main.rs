@@ -43,6 +43,7 @@ mod doctor;
 mod families;
 mod filters;
 mod formats;
+mod generation_config;
 mod gpu;
 mod limits;
 mod neighbours;

@@ -6,6 +6,12 @@ use serde_json::{Map, Value, json};
 
 use crate::surrogates::replace_lone_surrogates;
 
+/// Where OpenAI's and Ollama's clients put media outside `content`. Ignoring it would answer another question.
+const MEDIA_FIELDS: [&str; 2] = ["audio", "images"];
+
+const TEXT_ONLY: &str =
+    "Bulkhead runs only the text model of a checkpoint, and takes no images, audio, video or files";
+
 /// One turn of a [`Chat`](crate::Chat). It deserializes from any of OpenAI's message shapes.
 #[derive(Clone, Debug)]
 pub struct Message(pub(crate) PluginMessage);
@@ -32,6 +38,10 @@ fn from_openai(message: &Value) -> Result<PluginMessage, String> {
         Some(Value::Array(calls)) => calls.iter().enumerate().map(tool_call).collect::<Result<_, _>>()?,
         Some(other) => return Err(mismatch("`tool_calls`", "a list", other)),
     };
+    let is_filled = |key: &&str| field(message, key).is_some_and(|value| value != &json!([]));
+    if let Some(key) = MEDIA_FIELDS.into_iter().find(is_filled) {
+        return Err(format!("`{key}` is given, but {TEXT_ONLY}; leave it out"));
+    }
     let content = content(message)?;
     if content.is_none() && role != "assistant" && tool_calls.is_empty() {
         return Err("`content` is missing; only an assistant's message may go without".into());
@@ -64,9 +74,7 @@ fn text_part((index, part): (usize, &Value)) -> Result<String, String> {
     let path = format!("content[{index}].");
     match required(part, &path, "type")?.as_str() {
         kind @ ("text" | "refusal") => required(part, &path, kind),
-        kind => {
-            Err(format!("`{path}type` is {kind:.40}, but only text is supported; send parts of type `text`"))
-        }
+        kind => Err(format!("`{path}type` is {kind:.40}, but {TEXT_ONLY}; send parts of type `text`")),
     }
 }
 

@@ -3,13 +3,17 @@
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::segment::{Token, TokenWithOffsets};
 use crate::window::Window;
 
+/// The names under which settings and chat templates know control tokens.
+pub(crate) const TOKEN_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
 /// An entry of `added_tokens` in `tokenizer.json`.
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct AddedToken {
     pub id: Token,
     pub content: String,
@@ -18,13 +22,19 @@ pub(super) struct AddedToken {
     pub special: bool,
     /// The token is not matched inside a word.
     #[serde(default)]
-    single_word: bool,
+    pub single_word: bool,
     /// The token takes in the whitespace before it.
     #[serde(default)]
-    lstrip: bool,
+    pub lstrip: bool,
     /// The token takes in the whitespace after it.
     #[serde(default)]
-    rstrip: bool,
+    pub rstrip: bool,
+}
+
+impl AddedToken {
+    pub(super) fn new(id: Token, content: &str, special: bool) -> Self {
+        Self { id, content: content.to_owned(), special, single_word: false, lstrip: false, rstrip: false }
+    }
 }
 
 pub(super) struct AddedTokens {
@@ -68,12 +78,9 @@ impl AddedTokens {
 
     /// The first valid match that starts before the window's margin.
     fn find_within(&self, window: &Window<'_>, from: usize) -> Option<(&AddedToken, Range<usize>)> {
-        let mut input = Input::new(window.text(from..window.end()));
-        loop {
-            let found = self
-                .searcher
-                .find(input.clone())
-                .filter(|found| from + found.start() < window.margin_start())?;
+        let text = window.text(from..window.end());
+        let mut found = self.searcher.find(text)?;
+        while from + found.start() < window.margin_start() {
             let (token, bytes) = (&self.tokens[found.pattern()], from + found.start()..from + found.end());
             let mut neighbours = window
                 .char_before(bytes.start)
@@ -84,8 +91,13 @@ impl AddedTokens {
             if !is_inside_word && !is_control_in_text {
                 return Some((token, bytes));
             }
-            input.set_start(found.start() + 1);
+            // A shorter token may start at the same place, as FastChat-T5's `<` does in `</s>`.
+            let find_in = |bytes| self.searcher.find(Input::new(text).span(bytes));
+            let shorter =
+                find_in(found.start()..found.end() - 1).filter(|other| other.start() == found.start());
+            found = shorter.or_else(|| find_in(found.start() + 1..text.len()))?;
         }
+        None
     }
 }
 

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use bulkhead_checkpoint::Error;
-use bulkhead_checkpoint::files::{self, CHAT_TEMPLATE, SETTINGS_LIMIT_BYTES, TOOL_USE_TEMPLATE};
+use bulkhead_checkpoint::files::{
+    self, CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, SETTINGS_LIMIT_BYTES, TOOL_USE_TEMPLATE,
+};
 use bulkhead_checkpoint::gguf::Header;
 use serde_json::Value;
 
@@ -18,10 +20,15 @@ pub struct ChatTemplates {
 
 impl ChatTemplates {
     /// `setting` is the `chat_template` of `tokenizer_config.json`. `chat_template.jinja` overrides all
-    /// of it, since the file is the newer of the two.
+    /// of it, since the file is the newer of the two. `chat_template.json` is where a multimodal checkpoint's
+    /// processor kept the template, and is the last resort.
     pub(crate) fn of_folder(folder: &Path, setting: Option<&Value>) -> Result<Self, Error> {
         let default = read_optional(&folder.join(CHAT_TEMPLATE))?;
-        let setting = setting.filter(|_| default.is_none());
+        let processor: Value = match (&default, setting) {
+            (None, None) => files::read_optional_json(&folder.join(CHAT_TEMPLATE_JSON))?,
+            _ => Value::Null,
+        };
+        let setting = setting.or(processor.get("chat_template")).filter(|_| default.is_none());
         let tool_use = read_optional(&folder.join(TOOL_USE_TEMPLATE))?;
         Ok(Self {
             default: default.or_else(|| named(setting?, "default")),

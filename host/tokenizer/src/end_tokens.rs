@@ -6,17 +6,23 @@
 use std::path::Path;
 
 use bulkhead_checkpoint::Error;
-use bulkhead_checkpoint::files::{self, CONFIG, GENERATION_CONFIG, TOKENIZER};
+use bulkhead_checkpoint::files::{self, CONFIG, GENERATION_CONFIG};
 use serde::Deserialize;
 
-use crate::lookup::find_ids;
 use crate::segment::Token;
 
-/// The fields of `config.json` that all families share. `generation_config.json` has the first too.
+/// The fields of `config.json` that all families share.
 #[derive(Default, Deserialize)]
 struct Config {
     eos_token_id: Option<OneOrMany>,
     vocab_size: Option<usize>,
+    /// Where a multimodal checkpoint keeps the settings of its text model.
+    text_config: Option<Box<Config>>,
+}
+
+#[derive(Default, Deserialize)]
+struct GenerationConfig {
+    eos_token_id: Option<OneOrMany>,
 }
 
 #[derive(Deserialize)]
@@ -26,30 +32,34 @@ enum OneOrMany {
     Many(Vec<Token>),
 }
 
-/// Returns the ids in order. `eos_texts` has the `eos_token` of each file that gives the token as text.
-pub(crate) fn read(folder: &Path, eos_texts: Vec<&str>) -> Result<Vec<Token>, Error> {
+/// Returns the ids in order. `named` has the id of each `eos_token` that the tokenizer's files give as text.
+pub(crate) fn read(folder: &Path, named: Vec<Token>) -> Result<Vec<Token>, Error> {
     let config: Config = files::read_json(&folder.join(CONFIG))?;
-    let generation: Config = files::read_optional_json(&folder.join(GENERATION_CONFIG))?;
-    let is_outside = |id: Token| config.vocab_size.is_some_and(|size| id as usize >= size);
+    let text_config = config.text_config.unwrap_or_default();
+    let vocab_size = text_config.vocab_size.or(config.vocab_size);
+    let is_outside = |id: Token| vocab_size.is_some_and(|size| id as usize >= size);
 
-    // A tokenizer may have gained tokens that the model has no logits for, and so can never generate.
-    let mut end_tokens = find_ids(&folder.join(TOKENIZER), eos_texts)?;
-    end_tokens.retain(|&id| !is_outside(id));
-
-    for (file, ids) in [(CONFIG, &config.eos_token_id), (GENERATION_CONFIG, &generation.eos_token_id)] {
-        match ids {
-            Some(OneOrMany::One(id)) => end_tokens.push(*id),
-            Some(OneOrMany::Many(ids)) => end_tokens.extend(ids),
-            None => {}
-        }
-        if let Some(id) = end_tokens.iter().find(|&&id| is_outside(id)) {
-            return Err(Error::in_file(
-                &folder.join(file),
-                format!("eos_token_id {id} is outside the vocabulary"),
-            ));
-        }
+    let mut end_tokens = [ids(config.eos_token_id), ids(text_config.eos_token_id)].concat();
+    if let Some(id) = end_tokens.iter().find(|&&id| is_outside(id)) {
+        return Err(Error::in_file(
+            &folder.join(CONFIG),
+            format!("eos_token_id {id} is outside the vocabulary"),
+        ));
     }
+    // Nothing in this file stops a load. The reader of its other settings warns of what is left out here.
+    let generation: GenerationConfig =
+        files::read_optional_json(&folder.join(GENERATION_CONFIG)).unwrap_or_default();
+    // A tokenizer may have gained tokens that the model has no logits for, and so can never generate.
+    end_tokens.extend(named.into_iter().chain(ids(generation.eos_token_id)).filter(|&id| !is_outside(id)));
     end_tokens.sort_unstable();
     end_tokens.dedup();
     Ok(end_tokens)
+}
+
+fn ids(setting: Option<OneOrMany>) -> Vec<Token> {
+    match setting {
+        Some(OneOrMany::One(id)) => vec![id],
+        Some(OneOrMany::Many(ids)) => ids,
+        None => Vec::new(),
+    }
 }

@@ -7,18 +7,22 @@
 //! Start with [`Manifest::read`], which is cheap, and then [`Manifest::load_tokenizer`].
 
 mod added_tokens;
+mod charsmap;
 mod chat_templates;
 mod encode;
 mod end_tokens;
 mod estimate;
 mod gguf;
+mod legacy;
 mod load;
 mod lookup;
 mod manifest;
 mod pipeline;
 mod post_processor;
+mod rebuilt;
 mod scan;
 mod segment;
+mod stages;
 mod tokenizer;
 mod vocabulary;
 mod window;

@@ -1,4 +1,4 @@
-//! Loading `tokenizer.json`, or what a GGUF file has in its place.
+//! Loading `tokenizer.json`, or what a checkpoint has in its place.
 
 use std::panic::catch_unwind;
 use std::path::Path;
@@ -14,9 +14,11 @@ use sha2::{Digest, Sha256};
 use tokenizers::ModelWrapper;
 
 use crate::added_tokens::{AddedToken, AddedTokens};
+use crate::charsmap;
 use crate::estimate::FILE_LIMIT_BYTES;
 use crate::gguf::convert;
 use crate::gguf::vocabulary::GgufVocabulary;
+use crate::legacy::LegacyTokenizer;
 use crate::pipeline::{Pipeline, sequence_steps};
 use crate::post_processor;
 use crate::tokenizer::Tokenizer;
@@ -48,9 +50,16 @@ impl Tokenizer {
 
     pub(crate) fn load_gguf(path: &Path, digest: &[u8; 32]) -> Result<Self, Error> {
         let header = Header::read(path)?;
-        check_digest(path, &header.tokenizer_digest, digest)?;
-        let json = GgufVocabulary::new(&header).and_then(|vocabulary| convert::tokenizer_json(&vocabulary));
+        let vocabulary = GgufVocabulary::new(&header).map_err(|cause| Error::in_file(path, cause))?;
+        check_digest(path, &vocabulary.digest(), digest)?;
+        let json = convert::tokenizer_json(&vocabulary);
         Self::from_json(path, json.map_err(|cause| Error::in_file(path, cause))?)
+    }
+
+    pub(crate) fn load_legacy(legacy: &LegacyTokenizer, digest: &[u8; 32]) -> Result<Self, Error> {
+        let contents = legacy.read()?;
+        check_digest(&legacy.path(), &contents.digest, digest)?;
+        Self::from_json(&legacy.path(), legacy.tokenizer_json(contents)?)
     }
 
     fn from_json(path: &Path, json: Vec<u8>) -> Result<Self, Error> {
@@ -65,6 +74,7 @@ impl Tokenizer {
     fn parse(json: &[u8]) -> tokenizers::Result<Self> {
         let mut file: TokenizerJson<'_> = serde_json::from_slice(json)?;
         let model = parse_model(file.model)?;
+        charsmap::check(&file.normalizer)?;
         // SentencePiece drops the whitespace at both ends of a text. `transformers` 5 does too, even where an older
         // file lacks this step.
         if matches!(model, ModelWrapper::Unigram(_)) && file.pre_tokenizer["type"] == "Metaspace" {

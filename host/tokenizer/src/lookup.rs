@@ -14,13 +14,22 @@ use crate::segment::Token;
 /// Returns the ids of those of `texts` that are tokens, in no order. The file is read only until all are found,
 /// which is usually among the added tokens at its start.
 pub(crate) fn find_ids(path: &Path, texts: Vec<&str>) -> Result<Vec<Token>, Error> {
+    search(path, Section::Root, texts)
+}
+
+/// Like [`find_ids`], for a `vocab.json`.
+pub(crate) fn find_ids_in_vocab(path: &Path, texts: Vec<&str>) -> Result<Vec<Token>, Error> {
+    search(path, Section::Vocab, texts)
+}
+
+fn search(path: &Path, section: Section, texts: Vec<&str>) -> Result<Vec<Token>, Error> {
     if texts.is_empty() {
         return Ok(Vec::new());
     }
     let (file, size_bytes) = files::open_within(path, FILE_LIMIT_BYTES)?;
     let mut json = serde_json::Deserializer::from_reader(BufReader::new(file.take(size_bytes)));
     let mut search = Search { missing: texts, found: Vec::new() };
-    match (SectionVisitor { section: Section::Root, search: &mut search }).deserialize(&mut json) {
+    match (SectionVisitor { section, search: &mut search }).deserialize(&mut json) {
         Err(cause) if !search.missing.is_empty() => Err(Error::in_file(path, cause)),
         _ => Ok(search.found),
     }

@@ -1,25 +1,24 @@
 //! What a request needs to know about a model's text before the tokenizer is loaded.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bulkhead_checkpoint::files::{self, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Error, foreign};
 use serde_json::Value;
 
+use crate::added_tokens::TOKEN_NAMES;
 use crate::chat_templates::ChatTemplates;
 use crate::end_tokens;
 use crate::estimate::Estimate;
 use crate::gguf::convert;
 use crate::gguf::special_tokens::SpecialTokens;
 use crate::gguf::vocabulary::GgufVocabulary;
+use crate::legacy::{self, LegacyTokenizer};
+use crate::lookup::find_ids;
 use crate::segment::Token;
 use crate::tokenizer::Tokenizer;
-
-/// The names under which chat templates know control tokens.
-const TOKEN_NAMES: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// A model's control tokens and chat template, and the identity and size of its tokenizer.
 #[derive(Clone, Debug)]
@@ -34,8 +33,14 @@ pub struct Manifest {
     pub tokenizer_digest: [u8; 32],
     /// An upper bound on the resident memory of the [`Tokenizer`], while it loads and afterwards.
     pub tokenizer_bytes: u64,
-    tokenizer_path: std::path::PathBuf,
-    is_gguf: bool,
+    source: Source,
+}
+
+#[derive(Clone, Debug)]
+enum Source {
+    Json(PathBuf),
+    Gguf(PathBuf),
+    Legacy(Arc<LegacyTokenizer>),
 }
 
 impl Manifest {
@@ -46,8 +51,11 @@ impl Manifest {
 
     /// Loads the tokenizer, unless its file has changed since [`Manifest::read`].
     pub fn load_tokenizer(&self) -> Result<Tokenizer, Error> {
-        let load = if self.is_gguf { Tokenizer::load_gguf } else { Tokenizer::load };
-        load(&self.tokenizer_path, &self.tokenizer_digest)
+        match &self.source {
+            Source::Json(path) => Tokenizer::load(path, &self.tokenizer_digest),
+            Source::Gguf(path) => Tokenizer::load_gguf(path, &self.tokenizer_digest),
+            Source::Legacy(legacy) => Tokenizer::load_legacy(legacy, &self.tokenizer_digest),
+        }
     }
 
     fn of_gguf(path: &Path) -> Result<Manifest, Error> {
@@ -61,35 +69,41 @@ impl Manifest {
             named_tokens: special.named_tokens,
             tokenizer_digest: estimate.digest,
             tokenizer_bytes: estimate.resident_bytes,
-            tokenizer_path: header.path,
-            is_gguf: true,
+            source: Source::Gguf(header.path),
         })
     }
 
     fn of_folder(folder: &Path) -> Result<Manifest, Error> {
-        let settings: BTreeMap<String, Value> = files::read_optional_json(&folder.join(TOKENIZER_CONFIG))?;
-        let older: BTreeMap<String, Value> = files::read_optional_json(&folder.join(SPECIAL_TOKENS))?;
+        let settings: Value = files::read_optional_json(&folder.join(TOKENIZER_CONFIG))?;
+        let older: Value = files::read_optional_json(&folder.join(SPECIAL_TOKENS))?;
         let token_texts = |name: &'static str| {
             let tokens = [&settings, &older].into_iter().filter_map(move |file| file.get(name));
             tokens.filter_map(|token| token.as_str().or(token["content"].as_str()))
         };
-        let named_tokens = TOKEN_NAMES
-            .into_iter()
-            .filter_map(|name| Some((name.to_owned(), token_texts(name).next()?.to_owned())));
 
-        let tokenizer_path = folder.join(TOKENIZER);
-        if !tokenizer_path.exists() {
+        let (path, eos_texts) = (folder.join(TOKENIZER), token_texts("eos_token").collect());
+        // `tokenizer.json` says everything, so the older files count only where it is missing.
+        let legacy_file = legacy::find_file(folder).filter(|_| !path.exists());
+        let (source, named_tokens, (estimate, eos_ids)) = if let Some(file) = legacy_file {
+            let legacy = Arc::new(LegacyTokenizer::open(folder, file, &settings, &older)?);
+            (Source::Legacy(legacy.clone()), legacy.named_tokens().to_vec(), legacy.inspect(eos_texts)?)
+        } else if path.exists() {
+            let named_tokens = TOKEN_NAMES
+                .into_iter()
+                .filter_map(|name| Some((name.to_owned(), token_texts(name).next()?.to_owned())));
+            let inspected = (Estimate::of_file(&path)?, find_ids(&path, eos_texts)?);
+            (Source::Json(path), named_tokens.collect(), inspected)
+        } else {
             return Err(foreign::lacks(folder, TOKENIZER));
-        }
-        let estimate = Estimate::of_file(&tokenizer_path)?;
+        };
+        let template = settings.get("chat_template").filter(|template| !template.is_null());
         Ok(Self {
-            end_tokens: end_tokens::read(folder, token_texts("eos_token").collect())?,
-            chat_templates: ChatTemplates::of_folder(folder, settings.get("chat_template"))?,
-            named_tokens: named_tokens.collect(),
+            end_tokens: end_tokens::read(folder, eos_ids)?,
+            chat_templates: ChatTemplates::of_folder(folder, template)?,
+            named_tokens,
             tokenizer_digest: estimate.digest,
             tokenizer_bytes: estimate.resident_bytes,
-            tokenizer_path,
-            is_gguf: false,
+            source,
         })
     }
 }

@@ -138,7 +138,8 @@ impl Preprocessor {
         if let (TextPosition::Verbatim, Some(Value::Array(steps))) =
             (position, pre_tokenizer.get_mut("pretokenizers"))
         {
-            steps.retain(|step| step["type"] != "WhitespaceSplit");
+            let removes_matches = |step: &Value| step["behavior"] == "Removed" && step["invert"] == false;
+            steps.retain(|step| step["type"] != "WhitespaceSplit" && !removes_matches(step));
         }
         let continues = matches!(position, TextPosition::Continuation | TextPosition::Verbatim);
         if continues {

@@ -18,6 +18,8 @@ pub struct Vocabulary {
     /// An id that the tokenizer leaves unused counts as a control token, and has no bytes.
     pub special: Vec<Token>,
     byte_tokens: [Option<Token>; 256],
+    /// Sorted.
+    word_separators: Vec<Token>,
 }
 
 /// How `tokenizer.json` writes a token's bytes as text.
@@ -53,6 +55,12 @@ impl Vocabulary {
         self.special.binary_search(&token).is_ok()
     }
 
+    /// Whether the token is an added token of a SentencePiece vocabulary that has added the space itself, as
+    /// FastChat-T5's has. Every word after such a token still starts with `▁`, which then stands for no space.
+    pub fn is_word_separator(&self, token: Token) -> bool {
+        self.word_separators.binary_search(&token).is_ok()
+    }
+
     /// The token that decodes to exactly this byte.
     pub(super) fn byte_token(&self, byte: u8) -> Option<Token> {
         self.byte_tokens[usize::from(byte)]
@@ -64,6 +72,11 @@ impl Vocabulary {
         format: TokenFormat,
     ) -> Result<Self, String> {
         let entries = model.get_vocab_size() + added.len();
+        let is_unigram = matches!(model, ModelWrapper::Unigram(_));
+        let adds_space = is_unigram && added.iter().any(|token| token.content == " " && !token.special);
+        let separators = added.iter().filter(|token| adds_space && !token.special);
+        let mut word_separators = Vec::from_iter(separators.map(|token| token.id));
+        word_separators.sort_unstable();
         let added: HashMap<Token, &AddedToken> = added.iter().map(|token| (token.id, token)).collect();
         // Ids may have gaps, but one huge id must not make a huge table.
         let ids = 0..2 * entries as Token;
@@ -77,8 +90,13 @@ impl Vocabulary {
             return Err(format!("its {entries} tokens do not have distinct ids near that number"));
         }
 
-        let mut vocabulary =
-            Self { bytes: Vec::new(), offsets: vec![0], special: Vec::new(), byte_tokens: [None; 256] };
+        let mut vocabulary = Self {
+            bytes: Vec::new(),
+            offsets: vec![0],
+            special: Vec::new(),
+            byte_tokens: [None; 256],
+            word_separators,
+        };
         for id in 0..len {
             let (bytes, is_special) = match (added.get(&id), model.id_to_token(id)) {
                 (Some(token), _) if token.special => (token.content.clone().into_bytes(), true),

@@ -5,7 +5,12 @@
 //! the sequence cannot go on, because a mask is late or the task has fallen behind, the sampler is
 //! sent to the task, which hands it back when it is ready.
 
-use bulkhead_model::{Logprobs, SampleRequest, Sampled, Sampling, SavedLogits, Token, TokenSource};
+use std::sync::Arc;
+
+use bulkhead_model::{
+    DrawContext, GenerationConfig, Logprobs, SampleRequest, Sampled, Sampling, SavedLogits, Token,
+    TokenSource,
+};
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
 
@@ -14,13 +19,14 @@ use crate::error::Error;
 /// What stays the same for the whole of a sequence.
 pub(crate) struct SamplerSpec {
     pub sampling: Sampling,
+    pub generation: Arc<GenerationConfig>,
     /// With the prompt.
     pub max_tokens: usize,
     pub end_tokens: Vec<Token>,
     pub vocabulary_len: usize,
-    /// If so, the model's sequence has a start token between the prompt and the output. The sampler's
+    /// With an encoder, the model's sequence has this token between the prompt and the output. The sampler's
     /// tokens do not, so the model's positions are one higher than the sampler's indices.
-    pub has_encoder: bool,
+    pub start_token: Option<Token>,
     /// If so, each token waits for a [`FilterOutput`].
     pub has_filters: bool,
     /// How many alternatives each token's log-probabilities list. `None` if none are wanted at all.
@@ -78,6 +84,10 @@ pub(super) struct Sampler {
     /// How many of `tokens` have their log-probabilities, or need none.
     tokens_with_logprobs: usize,
     next: NextToken,
+    /// The mask of the next draw, if the checkpoint's rules have narrowed that of the filters.
+    narrowed_mask: Option<Vec<u32>>,
+    /// The biases of the next draw, from the filters and from the checkpoint's rules.
+    bias: Vec<(Token, f32)>,
     pub saved_logits: SavedLogits,
     /// The index of the token that `saved_logits` predict, while they wait for a late mask.
     saved_for: Option<usize>,
@@ -95,12 +105,14 @@ impl Sampler {
     pub fn new(prompt: Vec<Token>, spec: SamplerSpec) -> (Box<Self>, mpsc::Sender<FilterOutput>) {
         // The filters answer once for each sampled token, and the next token uses that answer up.
         let (sender, filter_outputs) = mpsc::channel(1);
-        let sampler = Self {
+        let mut sampler = Self {
             prompt_tokens: prompt.len(),
             scheduled_tokens: prompt.len(),
             tokens_with_logprobs: if spec.prompt_logprobs { 1 } else { prompt.len() },
             tokens: prompt,
-            next: spec.after_sampling(),
+            next: NextToken::Pending,
+            narrowed_mask: None,
+            bias: Vec::new(),
             saved_logits: SavedLogits::new(spec.vocabulary_len),
             saved_for: None,
             sampled: None,
@@ -111,6 +123,7 @@ impl Sampler {
             filter_outputs,
             spec,
         };
+        sampler.set_next(sampler.spec.after_sampling());
         (Box::new(sampler), sender)
     }
 
@@ -118,7 +131,7 @@ impl Sampler {
     pub fn poll_filters(&mut self) -> bool {
         if let Ok(FilterOutput { forced, next }) = self.filter_outputs.try_recv() {
             self.tokens.extend(forced);
-            self.next = next;
+            self.set_next(next);
         }
         !matches!(self.next, NextToken::Pending)
     }
@@ -137,7 +150,7 @@ impl Sampler {
 
     /// What to do with the logits at this position of the model's sequence.
     pub fn row_use(&self, position: usize) -> RowUse {
-        let index = position + 1 - usize::from(self.spec.has_encoder);
+        let index = position + 1 - usize::from(self.spec.start_token.is_some());
         match (self.tokens.get(index), &self.next) {
             (Some(&token), _) if index >= self.first_without_logprobs() => RowUse::Logprob(token),
             (Some(_), _) | (None, NextToken::Finished) => RowUse::Nothing,
@@ -151,12 +164,11 @@ impl Sampler {
         let source = match (row_use, &self.next) {
             (RowUse::Logprob(token), _) => TokenSource::Known(token),
             (RowUse::Sample, NextToken::Sample(constraint)) => {
-                // As in `transformers`, repetition penalties do not count the tokens that an encoder read.
-                let encoder_tokens = if self.spec.has_encoder { self.prompt_tokens } else { 0 };
+                let encoder_tokens = self.encoder_tokens();
                 TokenSource::Sample {
                     sampling: &self.spec.sampling,
-                    mask: constraint.mask(),
-                    bias: constraint.bias(),
+                    mask: self.narrowed_mask.as_deref().or(constraint.mask()),
+                    bias: &self.bias,
                     tokens: &self.tokens[encoder_tokens..],
                     prompt_len: self.prompt_tokens - encoder_tokens,
                 }
@@ -178,7 +190,7 @@ impl Sampler {
         if row_use == RowUse::Sample {
             self.tokens.extend(token);
             self.sampled = Some(token);
-            self.next = self.spec.after_sampling();
+            self.set_next(self.spec.after_sampling());
         }
     }
 
@@ -228,13 +240,36 @@ impl Sampler {
         self.saved_for.is_some()
     }
 
+    /// Says what follows the last token, and applies the checkpoint's rules if that is a draw.
+    fn set_next(&mut self, next: NextToken) {
+        if let NextToken::Sample(constraint) = &next {
+            let context = DrawContext {
+                start_token: self.spec.start_token,
+                tokens: &self.tokens[self.encoder_tokens()..],
+                output_len: self.tokens.len() - self.prompt_tokens,
+                is_last: self.tokens.len() + 1 == self.spec.max_tokens,
+                end_tokens: &self.spec.end_tokens,
+                vocabulary_len: self.spec.vocabulary_len,
+            };
+            let rules = &self.spec.generation.rules;
+            self.narrowed_mask = rules.mask(&context, constraint.mask());
+            self.bias = constraint.bias().iter().copied().chain(rules.bias(&context)).collect();
+        }
+        self.next = next;
+    }
+
+    /// As in `transformers`, penalties and the checkpoint's rules do not count the tokens that an encoder read.
+    fn encoder_tokens(&self) -> usize {
+        if self.spec.start_token.is_some() { self.prompt_tokens } else { 0 }
+    }
+
     fn first_without_logprobs(&self) -> usize {
         if self.spec.top_logprobs.is_some() { self.tokens_with_logprobs } else { self.tokens.len() }
     }
 
     /// The position in the model's sequence whose logits predict the token at this index.
     fn position_predicting(&self, index: usize) -> usize {
-        index - 1 + usize::from(self.spec.has_encoder)
+        index - 1 + usize::from(self.spec.start_token.is_some())
     }
 }
 

@@ -32,7 +32,8 @@ pub(super) struct PreparedRequest {
     pub device: DeviceId,
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
-    pub has_encoder: bool,
+    /// For a model with an encoder, the token between the prompt and the output.
+    pub start_token: Option<u32>,
     /// Whether the output is a text of its own, and does not continue the prompt.
     pub starts_text: bool,
     /// How many ids have both bytes in the tokenizer and a logit in the model.
@@ -72,7 +73,11 @@ impl Engine {
 
         guard.acquire_tokenizer(model).await?;
         let mut text = self.prompt_text(guard, routed, model).await?;
-        let stop = [request.stop.clone(), std::mem::take(&mut text.stop)].concat();
+        let mut stop = [request.stop.clone(), std::mem::take(&mut text.stop)].concat();
+        // The checkpoint's stop strings could cut short the text that the request's grammar asks for.
+        if request.filters.is_empty() {
+            stop.extend_from_slice(&model.generation.stop_strings);
+        }
         let continues_message = matches!(&request.input, Input::Chat(chat) if !chat.add_generation_prompt);
         let starts_text = has_encoder || (text.template_usage.is_some() && !continues_message);
         let plugin_usage = text.template_usage.take().into_iter().collect();
@@ -108,7 +113,7 @@ impl Engine {
             _reservation: self.0.intake.reserve(2 * size_of_val(&*prompt) + params_bytes)?,
             prompt,
             max_new_tokens: 0,
-            has_encoder,
+            start_token: weights.checkpoint.start_token(),
             starts_text,
             vocabulary_len,
             stop,
@@ -163,7 +168,8 @@ impl Engine {
             + DeviceId::HOST.bytes((logits_bytes + prompt_bytes + params_bytes) as u64);
         resources.plugins = prepared.filters.iter().map(|filter| filter.prepared.clone()).collect();
 
-        let encoder_tokens = if prepared.has_encoder { prepared.prompt.len() } else { 0 };
+        let has_encoder = prepared.start_token.is_some();
+        let encoder_tokens = if has_encoder { prepared.prompt.len() } else { 0 };
         let footprint = &weights.on(device).footprint;
         let state_slot_bytes = footprint.state_slot_bytes(encoder_tokens);
         let capacity = Capacity {
@@ -171,7 +177,7 @@ impl Engine {
             // With an encoder, the output has a context of its own.
             context_tokens: (encoder_tokens + prepared.model.context_tokens)
                 .min(self.0.config.max_total_tokens.unwrap_or(usize::MAX)),
-            has_encoder: prepared.has_encoder,
+            has_encoder,
             device,
             available_bytes: self.0.core.available_bytes(resources)?,
             shortfall_bytes: self.0.core.budget_shortfall_bytes(device),
@@ -183,7 +189,10 @@ impl Engine {
         let reserved_limit =
             request.max_new_tokens.filter(|&limit| !request.clamp_max_new_tokens || capacity.holds(limit));
         let is_open_ended = reserved_limit.is_none();
-        let ceiling = request.max_new_tokens.or(prepared.model.defaults.max_new_tokens).unwrap_or(usize::MAX);
+        let ceiling = request
+            .max_new_tokens
+            .or(prepared.model.generation.defaults.max_new_tokens)
+            .unwrap_or(usize::MAX);
         let max_new_tokens = capacity.max_new_tokens(reserved_limit)?.min(ceiling);
 
         // Forced tokens are appended without a step, so the scheduler cannot charge for them as they come.
@@ -191,7 +200,7 @@ impl Engine {
         // log-probabilities do need a step, so they are still charged as the reservation grows.
         let up_front_bytes = if prepared.filters.is_empty() { 0 } else { OUTPUT_TOKEN_BYTES };
         resources.other_bytes += DeviceId::HOST.bytes((max_new_tokens * up_front_bytes) as u64);
-        let prompt = [&prepared.prompt[..], weights.checkpoint.start_token().as_slice()].concat();
+        let prompt = [&prepared.prompt[..], prepared.start_token.as_slice()].concat();
         resources.sequence = Some(SequenceSpec {
             max_tokens: prompt.len() + max_new_tokens,
             prompt,

@@ -48,28 +48,25 @@ impl GenerationTask {
         mut prepared: PreparedRequest,
         guard: JobGuard,
     ) -> Result<Generation, Error> {
-        let sampling = request.sampling.seeded(&prepared.model.defaults);
+        let sampling = request.sampling.seeded(&prepared.model.generation.defaults);
         let (filters, max_tokens) =
             (std::mem::take(&mut prepared.filters), prepared.prompt.len() + prepared.max_new_tokens);
         let filters = Filters::start(filters, &guard, &prepared.prompt, max_tokens, sampling.seed).await?;
         let (model, usage) = (std::mem::take(&mut prepared.name), std::mem::take(&mut prepared.plugin_usage));
-        let vocabulary = guard.tokenizer().vocabulary();
-        // Filters are promised that the text is exactly the bytes of the tokens that they allowed.
-        let strips_space =
-            prepared.starts_text && filters.is_empty() && guard.tokenizer().native.strips_first_space();
         let (seed, device) = (sampling.seed, prepared.device);
         let spec = SamplerSpec {
             sampling,
+            generation: prepared.model.generation.clone(),
             max_tokens,
             end_tokens: prepared.model.manifest.end_tokens.clone(),
             vocabulary_len: prepared.vocabulary_len,
-            has_encoder: prepared.has_encoder,
+            start_token: prepared.start_token,
             has_filters: !filters.is_empty(),
             top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
             prompt_logprobs: request.prompt_logprobs,
         };
         let stream = TokenStream::new(&guard, prepared.prompt.clone(), spec)?;
-        let transcript = Transcript::new(request, prepared, vocabulary, strips_space);
+        let transcript = Transcript::new(request, prepared, &guard.tokenizer().native, !filters.is_empty());
         let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
         let task = Self {
             engine: engine.clone(),

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use bulkhead_model::Logprobs;
-use bulkhead_tokenizer::Vocabulary;
+use bulkhead_tokenizer::{Tokenizer, Vocabulary};
 
 use super::detokenizer::Detokenizer;
 use super::output::{Finish, FinishReason, Token, Update};
@@ -24,9 +24,14 @@ pub(super) struct Transcript {
     max_tokens: usize,
     cached_tokens: usize,
     vocabulary_len: usize,
-    /// Whether to drop a space at the start of the next token. SentencePiece puts one before the first word.
+    /// Whether to drop a space at the start of the next token. SentencePiece puts one before the first word,
+    /// and before each word that follows a [separator](Vocabulary::is_word_separator).
     strips_space: bool,
+    /// Filters are promised that the text is exactly the bytes of the tokens that they allowed.
+    is_verbatim: bool,
     end_tokens: Vec<u32>,
+    /// Whether the checkpoint forces an end token at the limit, where the reply is cut short all the same.
+    forces_eos: bool,
     /// How many of `tokens` the sampler knows of. The rest were forced since its last output.
     known_to_sampler: usize,
     wants_logprobs: bool,
@@ -41,9 +46,10 @@ impl Transcript {
     pub fn new(
         request: &Request,
         prepared: PreparedRequest,
-        vocabulary: &Vocabulary,
-        strips_space: bool,
+        tokenizer: &Tokenizer,
+        has_filters: bool,
     ) -> Self {
+        let vocabulary = tokenizer.vocabulary();
         let parser = request.parse_reply.clone().map(|options| {
             let tail = &prepared.prompt[prepared.prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
             let tail: Vec<u8> = tail.iter().flat_map(|&id| vocabulary.token_bytes(id)).copied().collect();
@@ -54,8 +60,10 @@ impl Transcript {
             max_tokens: prepared.prompt.len() + prepared.max_new_tokens,
             cached_tokens: 0,
             vocabulary_len: prepared.vocabulary_len,
-            strips_space,
+            strips_space: prepared.starts_text && tokenizer.strips_first_space(),
+            is_verbatim: has_filters,
             end_tokens: prepared.model.manifest.end_tokens.clone(),
+            forces_eos: prepared.model.generation.rules.forces_eos(),
             known_to_sampler: prepared.prompt.len(),
             tokens: prepared.prompt,
             wants_logprobs: request.logprobs.is_some() || request.prompt_logprobs,
@@ -126,12 +134,14 @@ impl Transcript {
         let mut token = token(id, vocabulary);
         let is_end = self.end_tokens.contains(&id);
         token.special |= is_end;
-        let is_first = !token.special && std::mem::take(&mut self.strips_space);
-        let bytes = token.bytes.strip_prefix(b" ").filter(|_| is_first).unwrap_or(&token.bytes);
+        let is_separator = vocabulary.is_word_separator(id);
+        let is_first = !token.special && std::mem::replace(&mut self.strips_space, is_separator);
+        let strips = is_first && !is_separator && !self.is_verbatim;
+        let bytes = token.bytes.strip_prefix(b" ").filter(|_| strips).unwrap_or(&token.bytes);
         let stopped;
         (token.text, stopped) = self.detokenizer.push(bytes, !token.special);
         let reasons = [
-            (is_end, FinishReason::EndToken),
+            (is_end && !(self.forces_eos && self.is_full()), FinishReason::EndToken),
             (stopped, FinishReason::StopString),
             (self.is_full(), FinishReason::Length),
         ];

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use bulkhead_hub::{Files, Hub, Progress};
-use bulkhead_model::{Checkpoint, Defaults, LoadOptions, Runtime};
+use bulkhead_model::{Checkpoint, GenerationConfig, LoadOptions, Runtime};
 use bulkhead_scheduler::{DeviceId, ResidentId, ResidentKind, ResidentSpec};
 use bulkhead_tokenizer::Manifest;
 
@@ -62,7 +62,8 @@ impl Inspector {
             Ok(weights) => weights.checkpoint.context_tokens(),
             Err(_) => bulkhead_model::context_tokens(&path)?,
         };
-        let (manifest, defaults) = (Manifest::read(&path)?, Defaults::read(&path)?);
+        let manifest = Manifest::read(&path)?;
+        let logits_len = weights.as_ref().map_or(usize::MAX, |weights| weights.checkpoint.logits_len());
         if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > model_context_tokens) {
             let problem = format!("is {tokens}, but {source} has a context of {model_context_tokens}");
             return Err(Error::invalid("context_tokens", problem));
@@ -73,7 +74,7 @@ impl Inspector {
             tokenizer_id: ResidentId(digest(&manifest.tokenizer_digest, &manifest.end_tokens)),
             context_tokens: limits.into_iter().flatten().fold(model_context_tokens, usize::min),
             weights,
-            defaults,
+            generation: Arc::new(GenerationConfig::read(&path, logits_len)),
             manifest,
             path,
             fingerprint,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use bulkhead_model::Defaults;
+use bulkhead_model::GenerationConfig;
 use bulkhead_sandbox::TemplateModel;
 use bulkhead_scheduler::ResidentId;
 use bulkhead_tokenizer::{Manifest, Vocabulary};
@@ -16,7 +16,7 @@ use crate::error::Error;
 /// A checkpoint as it was on disk at one moment.
 pub(crate) struct ModelInfo {
     pub manifest: Manifest,
-    pub defaults: Defaults,
+    pub generation: Arc<GenerationConfig>,
     pub tokenizer_id: ResidentId,
     /// The checkpoint's context, unless the model's options or the engine's settings shorten it.
     pub context_tokens: usize,

@@ -59,7 +59,13 @@ impl Entry {
         if let Inspection::Own(info) = &*self.inspection.lock() { Some(info.clone()) } else { None }
     }
 
+    /// Logs the inspection's warnings too, except those that an earlier inspection gave.
     pub(super) fn set_info(&self, info: Arc<ModelInfo>) {
+        let earlier = self.own_info();
+        let logged = earlier.as_ref().map_or(&[][..], |earlier| &earlier.generation.warnings);
+        for warning in info.generation.warnings.iter().filter(|warning| !logged.contains(warning)) {
+            tracing::warn!(model = self.name, "{warning}");
+        }
         *self.inspection.lock() = Inspection::Own(info);
     }
 

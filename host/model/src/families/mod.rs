@@ -33,6 +33,7 @@ use crate::families::config::{DEFAULT_CONTEXT_TOKENS, ModelConfig};
 use crate::families::description::Description;
 use crate::families::multimodal::MULTIMODAL;
 use crate::families::spec::ModelSpec;
+use crate::generation::GenerationConfig;
 
 #[derive(Clone, Copy)]
 enum Family {
@@ -102,11 +103,8 @@ pub(crate) fn describe(path: &Path, has_tensor: &dyn Fn(&str) -> bool) -> Result
     let mut spec = describe_config(&config).map_err(|cause| Error::in_file(path, cause))?;
     let Architecture { encoder, shape, .. } = &mut spec.architecture;
     if let Some(encoder) = encoder {
-        let path = path.with_file_name(files::GENERATION_CONFIG);
-        let json = files::read_optional_json(&path)?;
-        let token = t5::start_token(&ModelConfig::new(json, has_tensor), shape.logits_len);
-        encoder.start_token =
-            token.map_err(|cause| Error::in_file(&path, cause))?.unwrap_or(encoder.start_token);
+        let generation = GenerationConfig::read(&path.with_file_name(""), shape.logits_len);
+        encoder.start_token = generation.start_token.unwrap_or(encoder.start_token);
     }
     Ok(spec)
 }

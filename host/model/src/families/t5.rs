@@ -113,7 +113,7 @@ pub(super) fn t5(config: &ModelConfig<'_>) -> Result<Architecture, String> {
 
 /// Reads the decoder's first token. It may be in `config.json` or in `generation_config.json`, which `transformers`
 /// prefers.
-pub(super) fn start_token(config: &ModelConfig<'_>, logits_len: usize) -> Result<Option<Token>, String> {
+fn start_token(config: &ModelConfig<'_>, logits_len: usize) -> Result<Option<Token>, String> {
     token(config, "decoder_start_token_id", logits_len)
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use bulkhead_checkpoint::Catalog;
-use bulkhead_model::Defaults;
+use bulkhead_model::{Checkpoint, GenerationConfig};
 use rand::Rng;
 use rand::rngs::StdRng;
 use serde_json::{Value, json};
@@ -99,8 +99,17 @@ fn generation_config() {
     let settings = json!({
         "eos_token_id": [1, 2], "decoder_start_token_id": 0, "do_sample": true, "temperature": 0.7, "top_k": 20,
         "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 9, "num_beams": 1,
+        "suppress_tokens": [3], "bad_words_ids": [[4, 5]], "sequence_bias": [[[6], 1.5]], "stop_strings": ["a"],
+        "forced_bos_token_id": 7, "min_length": 3,
     });
-    damage_file("t5", "generation_config.json", Some(settings), check_model);
+    let folder = copy_of("t5");
+    let path = folder.path().join("generation_config.json");
+    fs::write(&path, settings.to_string()).unwrap();
+    // Damage to this file shows as a warning, and never as an error.
+    damage_json(&path, &[], || {
+        assert!(check_model(folder.path(), &[]));
+        GenerationConfig::read(folder.path(), 384).warnings.is_empty()
+    });
 }
 
 #[test]
@@ -154,14 +163,14 @@ fn a_file_of_tiny_values_is_refused_before_it_fills_memory() {
     let folder = copy_of("llama2");
     fs::write(folder.path().join("config.json"), format!("{{\"a\": [{}0]}}", "0,".repeat(2_000_000)))
         .unwrap();
-    assert_eq!(parse(40 << 20, &["config.json"], || Defaults::read(folder.path())), None);
+    assert_eq!(parse(40 << 20, &["config.json"], || Checkpoint::open(folder.path()).map(drop)), None);
 }
 
 #[test]
 fn deep_nesting_is_refused_before_it_overflows_the_stack() {
     let folder = copy_of("llama2");
     fs::write(folder.path().join("config.json"), "{\"a\": ".repeat(100_000)).unwrap();
-    assert_eq!(parse(1 << 20, &["config.json"], || Defaults::read(folder.path())), None);
+    assert_eq!(parse(1 << 20, &["config.json"], || Checkpoint::open(folder.path()).map(drop)), None);
 }
 
 fn damage_config(name: &str, extra_keys: &[&str]) {

@@ -3,6 +3,7 @@
 
 mod gguf;
 mod json;
+mod legacy_tokenizers;
 mod mutate;
 mod split;
 mod torch;
@@ -12,7 +13,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use bulkhead_cpu::{BackendKind, CpuRuntime};
-use bulkhead_model::{Checkpoint, Defaults, Error, LoadOptions};
+use bulkhead_model::{Checkpoint, Error, GenerationConfig, LoadOptions};
 use bulkhead_tokenizer::{Manifest, Overflow, Segment};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -70,7 +71,7 @@ fn assert_names(error: &Error, suspects: &[&str]) {
 /// Reads the settings and loads the weights, as the engine does. Returns whether all of that succeeded.
 fn check_model(path: &Path, suspects: &[&str]) -> bool {
     let context = parse(INSPECTION_LIMIT_BYTES, suspects, || Ok(bulkhead_model::context_tokens(path)?));
-    let defaults = parse(INSPECTION_LIMIT_BYTES, suspects, || Defaults::read(path));
+    parse(INSPECTION_LIMIT_BYTES, suspects, || Ok(GenerationConfig::read(path, usize::MAX)));
     let manifest = parse(INSPECTION_LIMIT_BYTES, suspects, || Ok(Manifest::read(path)?));
     let checkpoint = parse(INSPECTION_LIMIT_BYTES, suspects, || Checkpoint::open(path));
     let model = checkpoint.and_then(|checkpoint| {
@@ -81,7 +82,7 @@ fn check_model(path: &Path, suspects: &[&str]) -> bool {
             checkpoint.load(&runtime, OPTIONS)
         })
     });
-    context.is_some() && defaults.is_some() && manifest.is_some() && model.is_some()
+    context.is_some() && manifest.is_some() && model.is_some()
 }
 
 /// Loads the tokenizer within the memory that its manifest promises, and uses it. Returns whether it loaded.

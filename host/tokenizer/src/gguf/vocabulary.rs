@@ -3,35 +3,46 @@
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::unsupported;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
+use crate::rebuilt::MAX_TOKEN_BYTES;
 use crate::segment::Token;
+use crate::stages::Words;
 
 pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 pub(super) const MERGES: &str = "tokenizer.ggml.merges";
 
-const MAX_TOKEN_BYTES: usize = 1 << 10;
-
-/// A file names its pre-tokenizer in `tokenizer.ggml.pre`, and leaves the reader to know the rules.
-const BPE_TYPES: [(&str, TokenizerType); 6] = [
-    ("llama-bpe", TokenizerType::Llama3),
-    ("llama3", TokenizerType::Llama3),
-    ("qwen2", TokenizerType::Qwen),
-    ("deepseek-r1-qwen", TokenizerType::Qwen),
-    ("smollm", TokenizerType::SmolLm),
-    ("gpt-2", TokenizerType::Gpt2),
+/// A file names its pre-tokenizer in `tokenizer.ggml.pre`, and leaves the reader to know the rules. Each entry has
+/// the names, the words, whether a word that is a token skips the merges, and whether a BOS is added by default.
+///
+/// llama.cpp skips no merges for `smaug-bpe` and `gpt-4o`, but the tokenizers of SmolLM3 and gpt-oss do.
+const BPE_TYPES: [(&[&str], Words, bool, bool); 9] = [
+    (&["gpt-2", "phi-2", "granite-docling"], Words::Gpt2, false, false),
+    (&["smollm", "refact", "starcoder"], Words::StarCoder, false, false),
+    (&["llama-bpe", "llama3", "llama-v3", "lfm2"], Words::Llama3, true, true),
+    (&["smaug-bpe"], Words::Llama3, true, false),
+    (&["dbrx"], Words::Llama3, false, false),
+    (&["qwen2", "deepseek-r1-qwen"], Words::Qwen2, false, false),
+    (&["qwen35"], Words::Qwen35, false, false),
+    (&["tekken", "pixtral"], Words::Tekken, true, true),
+    (&["gpt-4o"], Words::Gpt4o, true, false),
 ];
 
 /// The ids that llama.cpp assumes for a SentencePiece vocabulary whose file does not give them.
 const SENTENCEPIECE_IDS: [(&str, Token); 3] = [("unknown", 0), ("bos", 1), ("eos", 2)];
 
-/// SentencePiece, or byte-level BPE with one model's pre-tokenizer.
+/// The kinds of `tokenizer.ggml.model`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum TokenizerType {
+    /// Pieces with scores, from which the merges follow.
     SentencePiece,
-    Llama3,
-    Qwen,
-    SmolLm,
-    Gpt2,
+    /// SentencePiece's pieces, with a list of merges.
+    Gemma4,
+    ByteLevel {
+        words: Words,
+        ignore_merges: bool,
+        adds_bos: bool,
+    },
 }
 
 /// The values of `tokenizer.ggml.token_type`. Byte tokens count as normal.
@@ -54,13 +65,36 @@ impl<'a> GgufVocabulary<'a> {
         let name = |key: &str| header.settings[key].as_str().unwrap_or("(none)");
         let tokenizer_type = match (name("tokenizer.ggml.model"), name("tokenizer.ggml.pre")) {
             ("llama", _) => TokenizerType::SentencePiece,
-            ("gpt2", pre) => match BPE_TYPES.iter().find(|known| known.0 == pre) {
-                Some(known) => known.1,
-                None => return Err(unsupported("tokenizer.ggml.pre", pre, BPE_TYPES.map(|known| known.0))),
+            ("gemma4", _) => TokenizerType::Gemma4,
+            ("gpt2", pre) => match BPE_TYPES.iter().find(|known| known.0.contains(&pre)) {
+                Some(&(_, words, ignore_merges, adds_bos)) => {
+                    TokenizerType::ByteLevel { words, ignore_merges, adds_bos }
+                }
+                None => {
+                    let supported = BPE_TYPES.iter().flat_map(|known| known.0).copied();
+                    return Err(unsupported("tokenizer.ggml.pre", pre, supported));
+                }
             },
-            (other, _) => return Err(unsupported("tokenizer.ggml.model", other, ["llama", "gpt2"])),
+            (other, _) => {
+                return Err(unsupported("tokenizer.ggml.model", other, ["llama", "gpt2", "gemma4"]));
+            }
         };
         Ok(Self { header, tokenizer_type })
+    }
+
+    /// Whether this is Phi-3's vocabulary, whose control tokens take in the whitespace after them. GGUF has no
+    /// way to say so.
+    pub(super) fn is_phi3(&self) -> bool {
+        self.tokenizer_type == TokenizerType::SentencePiece
+            && self.header.settings["general.architecture"] == "phi3"
+    }
+
+    /// Covers all that the tokenizer is built from.
+    pub(crate) fn digest(&self) -> [u8; 32] {
+        Sha256::new_with_prefix(self.header.tokenizer_digest)
+            .chain_update([u8::from(self.is_phi3())])
+            .finalize()
+            .into()
     }
 
     /// Each token's text, in order of id.

@@ -1,10 +1,11 @@
 //! Which tokens of a GGUF vocabulary end generation. The expected values follow llama.cpp's `llama-vocab.cpp`.
 
-use bulkhead_tokenizer::Manifest;
+use bulkhead_tokenizer::{Manifest, Segment};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::gguf_writer;
+use crate::legacy::{encode, lines};
 use crate::manifest::assert_blames;
 
 /// Writes a SentencePiece vocabulary of `<unk>`, `<s>` and then `texts`, all of the normal type.
@@ -77,4 +78,30 @@ fn every_token_needs_a_type_and_a_score() {
         let (_folder, manifest) = write(&["a", "b"], json!({ key: [1, 1, 1] }));
         assert_blames(manifest.unwrap().load_tokenizer(), "model.gguf", &format!("{key} must have a number"));
     }
+}
+
+/// The ids are those that `scripts/tiny/gguf_tokenizers.py` got from llama.cpp.
+#[test]
+fn each_pre_tokenizer_splits_as_it_does_in_llama_cpp() {
+    for case in lines("gguf.jsonl") {
+        for (pre, expected) in case["ids"].as_object().unwrap() {
+            let mut settings =
+                json!({"general.architecture": case["architecture"], "tokenizer.ggml.pre": pre});
+            for (key, value) in case["settings"].as_object().unwrap() {
+                settings[format!("tokenizer.ggml.{key}")] = value.clone();
+            }
+            let file = tempfile::NamedTempFile::new().unwrap();
+            gguf_writer::write(file.path(), 256, 1, &settings);
+            let tokenizer = Manifest::read(file.path()).unwrap().load_tokenizer().unwrap();
+            let ids = encode(&tokenizer, Segment::Markup(case["text"].as_str().unwrap()));
+            assert_eq!(&json!(ids), expected, "{} {pre}", case["architecture"]);
+        }
+    }
+}
+
+#[test]
+fn the_markers_that_gemma_4s_converter_retypes_are_still_control_tokens() {
+    let settings = json!({"model": "gemma4", "merges": ["a b"], "token_type": [3, 3, 1, 1, 1, 4, 4, 4]});
+    let (_folder, manifest) = write(&["a", "b", "ab", "<|channel>", "<channel|>", "<mine>"], settings);
+    assert_eq!(manifest.unwrap().load_tokenizer().unwrap().vocabulary().special, [0, 1, 5, 6]);
 }

@@ -4,5 +4,6 @@ mod decoding;
 mod gguf;
 #[path = "../../../../tests/writers/gguf.rs"]
 mod gguf_writer;
+mod legacy;
 mod manifest;
 mod slow;

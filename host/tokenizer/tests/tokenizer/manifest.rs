@@ -42,8 +42,32 @@ fn the_manifest_gathers_the_small_files() {
         assert_blames(manifest.load_tokenizer(), "tokenizer.json", "has changed");
         assert_blames(Manifest::read(folder.path()).unwrap().load_tokenizer(), "tokenizer.json", cause);
     }
-    write("generation_config.json", r#"{"eos_token_id": 101}"#);
-    assert_blames(Manifest::read(folder.path()), "generation_config.json", "outside the vocabulary");
+    for (damaged, end_tokens) in
+        [(r#"{"eos_token_id": [9, 101]}"#, &[7, 9][..]), (r#"{"eos_token_id": [9"#, &[7])]
+    {
+        write("generation_config.json", damaged);
+        assert_eq!(Manifest::read(folder.path()).unwrap().end_tokens, end_tokens);
+    }
+    write("config.json", r#"{"eos_token_id": 101, "vocab_size": 101}"#);
+    assert_blames(Manifest::read(folder.path()), "config.json", "outside the vocabulary");
+}
+
+#[test]
+fn a_multimodal_checkpoint_has_its_settings_in_other_places() {
+    let folder = TempDir::new().unwrap();
+    let write =
+        |file: &str, json: serde_json::Value| fs::write(folder.path().join(file), json.to_string()).unwrap();
+    write("config.json", json!({"eos_token_id": 3, "text_config": {"eos_token_id": [1], "vocab_size": 9}}));
+    write("generation_config.json", json!({"eos_token_id": [8, 9]}));
+    write("tokenizer.json", json!({}));
+    write("tokenizer_config.json", json!({"chat_template": null}));
+    write("chat_template.json", json!({"chat_template": "processor"}));
+    let manifest = Manifest::read(folder.path()).unwrap();
+    assert_eq!(manifest.end_tokens, [1, 3, 8]);
+    assert_eq!(manifest.chat_templates.default.as_deref(), Some("processor"));
+
+    write("tokenizer_config.json", json!({"chat_template": "tokenizer"}));
+    assert_eq!(Manifest::read(folder.path()).unwrap().chat_templates.default.as_deref(), Some("tokenizer"));
 }
 
 #[test]
