@@ -29,15 +29,17 @@ WORKS = {
     "prefill_512": "prefill 512",
 }
 # Our name for the weights, llama.cpp's, and the ratio to reach on each of WORKS.
-FORMATS: list[tuple[str, str, list[float]]] = [
+Formats = list[tuple[str, str, list[float]]]
+FORMATS: Formats = [
     ("bf16", "BF16", [1, 1.7, 2, 1.5]),
     ("8-bit", "Q8_0", [1.3, 2, 2, 2]),
     ("Q4_K_M", "Q4_K_M", [1, 1, 1, 1]),
 ]
+EXPERT_FORMATS: Formats = [(weights, kind, [1, 1.5, 1, 1]) for weights, kind, _ in FORMATS]
 Figures = dict[str, float]
 CLIENTS = 8
 USUAL_PARTS = ["engine", "context", "http", "swap", "serving"]
-SLOW_PARTS = ["plugins", "soak"]
+SLOW_PARTS = ["experts", "plugins", "soak"]
 
 
 class Comparison:
@@ -49,13 +51,8 @@ class Comparison:
         self.model = peers.hub_id(self.size)
 
     def engine(self) -> str:
-        llama, races = peers.LlamaCpp(), []
-        for weights, kind, targets in FORMATS[-1:] if self.is_quick else FORMATS:
-            file = peers.gguf(self.size, kind)
-            flags = {"BF16": [self.model], "Q8_0": [self.model, "--quantize=q8"]}.get(kind, [str(file)])
-            ours, theirs = self.around(partial(llama.measure, file), "--model", *flags)
-            for (key, work), target in zip(WORKS.items(), targets, strict=True):
-                races.append(Race(weights, work, ours[key], theirs[key], ours[f"{key}_limit"], target))
+        llama = peers.LlamaCpp()
+        races, ours = self.race(llama, self.size, FORMATS)
         (self.docs / "engine.svg").write_text(report.chart(races))
         hardware = (
             f"This hardware reads {ours['read_gb_per_second']:.0f} GB/s, and multiplies at "
@@ -63,6 +60,11 @@ class Comparison:
         )
         picture = "![Tokens per second of Bulkhead and llama.cpp](engine.svg)"
         return "\n\n".join([picture, report.race_table(races), f"{measured(llama.name)} {hardware}"])
+
+    def experts(self) -> str:
+        llama = peers.LlamaCpp()
+        races, _ = self.race(llama, peers.GRANITE, EXPERT_FORMATS)
+        return f"{report.race_table(races)}\n\n{measured(llama.name)}"
 
     def context(self) -> str:
         llama, tokens = peers.LlamaCpp(), 512 if self.is_quick else 4096
@@ -118,6 +120,17 @@ class Comparison:
         verdict = output_of([self.binary, "bench", "soak", "--plot", self.docs / "soak.svg", *duration])
         return f"![Resident memory during the soak](soak.svg)\n\n```text\n{verdict}\n```\n\n{measured()}"
 
+    def race(self, llama: peers.LlamaCpp, size: str, formats: Formats) -> tuple[list[Race], Figures]:
+        """Each of WORKS in each format, and all our figures for the last format."""
+        model, races = peers.hub_id(size), []
+        for weights, kind, targets in formats[-1:] if self.is_quick else formats:
+            file = peers.gguf(size, kind)
+            flags = {"BF16": [model], "Q8_0": [model, "--quantize=q8"]}.get(kind, [str(file)])
+            ours, theirs = self.around(partial(llama.measure, file), "--model", *flags)
+            for (key, work), target in zip(WORKS.items(), targets, strict=True):
+                races.append(Race(weights, work, ours[key], theirs[key], ours[f"{key}_limit"], target))
+        return races, ours
+
     def around(self, peer: Callable[[], Figures], *flags: object) -> tuple[Figures, Figures]:
         """Our mean from before and after the peer's turn, since the machine drifts, and the peer's figures."""
         before, theirs, after = self.bench("engine", *flags), peer(), self.bench("engine", *flags)
@@ -149,7 +162,7 @@ def measured(peer: str | None = None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    choices = f"{', '.join(USUAL_PARTS)} (the default is all of those), {' or '.join(SLOW_PARTS)}"
+    choices = f"{', '.join(USUAL_PARTS)} (the default is all of those), {', '.join(SLOW_PARTS)}"
     parser.add_argument("parts", nargs="*", metavar="PART", default=USUAL_PARTS, help=choices)
     parser.add_argument("--quick", action="store_true", help="try the script on little work and a copy of the page")
     parser.add_argument("--binary", type=Path, help="measure this bulkhead, and build none, but for the promises")

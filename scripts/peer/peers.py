@@ -17,10 +17,12 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 WORK = Path(os.environ.get("PEER_DIR", CACHE / "bulkhead" / "peer")).resolve()
 THREADS = len(os.sched_getaffinity(0))
+GRANITE = "granite-3.1-1b-a400m-instruct"
 
 
 def hub_id(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    """`size` is that of a SmolLM2, or GRANITE."""
+    return f"ibm-granite/{size}" if size == GRANITE else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def run(*command: object, env: dict[str, str] | None = None) -> str:

@@ -109,5 +109,9 @@ mod slow {
         t5: T5;
         #[ignore = "it downloads 2.8 GB"]
         phi: "microsoft/phi-1_5";
+        #[ignore = "it downloads 2.7 GB"]
+        granite: "ibm-granite/granite-3.1-1b-a400m-instruct";
+        #[ignore = "it downloads 6.2 GB, and takes twice that much memory on candle"]
+        smollm3: "HuggingFaceTB/SmolLM3-3B";
     }
 }

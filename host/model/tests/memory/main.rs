@@ -1,5 +1,5 @@
-//! The promised sizes against the kernel's count. It is one test in its own process, because
-//! anything that ran beside it would be counted too.
+//! The promised sizes against the kernel's count. These tests have a process to themselves,
+//! because anything that ran beside them would be counted too.
 
 #![cfg(target_os = "linux")]
 

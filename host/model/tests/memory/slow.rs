@@ -6,6 +6,7 @@ use std::path::Path;
 use bulkhead_cpu::{BackendKind, CpuRuntime, trim_heap};
 use bulkhead_model::{Checkpoint, Chunk, KvKind, LoadOptions, PAGE_TOKENS, Runtime};
 use bulkhead_tokenizer::{ENCODE_SCRATCH_BYTES, Manifest, Overflow, Segment};
+use parking_lot::Mutex;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
@@ -16,8 +17,12 @@ use crate::support::{HostForward, download};
 
 const MIB: u64 = 1 << 20;
 
+/// A [`Meter`] reads the whole process, so the tests take turns.
+static METER: Mutex<()> = Mutex::new(());
+
 #[test]
 fn memory_stays_within_what_is_promised_and_comes_back() {
+    let _alone = METER.lock();
     let [smollm2, t5] = ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"].map(download);
     for folder in [smollm2, t5] {
         check_tokenizer(&folder);
@@ -34,23 +39,60 @@ fn memory_stays_within_what_is_promised_and_comes_back() {
         check_model(path, BackendKind::Candle, false);
     }
     check_model(enlarged("starcoder2").path(), BackendKind::Candle, false);
+    for name in ["gemma4", "qwen3_5_moe"] {
+        let folder = enlarged(name);
+        check_model(folder.path(), BackendKind::Cpu, false);
+        check_model(folder.path(), BackendKind::Candle, false);
+    }
+}
+
+#[test]
+#[ignore = "it downloads 2.7 GB"]
+fn a_mixture_of_experts_stays_within_what_is_promised() {
+    let _alone = METER.lock();
+    let granite = download("ibm-granite/granite-3.1-1b-a400m-instruct");
+    check_model(&granite, BackendKind::Cpu, false);
+    check_model(&granite, BackendKind::Cpu, true);
 }
 
 /// A tiny checkpoint with every dimension multiplied, so that its memory stands out from the noise.
 fn enlarged(name: &str) -> TempDir {
     const TIMES: usize = 32;
+    #[rustfmt::skip]
+    const SIZES: [&str; 11] = [
+        "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads",
+        "hidden_size_per_layer_input", "vocab_size_per_layer_input", "linear_num_key_heads", "linear_num_value_heads",
+        "moe_intermediate_size", "shared_expert_intermediate_size",
+    ];
+    // The first dimension of these counts experts, or is the size of a head.
+    const KEPT_FIRST: [&str; 7] = [
+        "gate_up_proj",
+        "experts.down_proj",
+        "gate.weight",
+        "q_norm.weight",
+        "k_norm.weight",
+        "attn.norm.weight",
+        "layer_scalar",
+    ];
     let (tiny, folder) = (Path::new("../../tests/data/tiny").join(name), TempDir::new().unwrap());
     let mut config: Value = serde_json::from_slice(&fs::read(tiny.join("config.json")).unwrap()).unwrap();
-    for key in
-        ["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
-    {
-        config[key] = json!(config[key].as_u64().unwrap() * TIMES as u64);
+    let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
+    for key in SIZES {
+        if let Some(size) = text[key].as_u64() {
+            text[key] = json!(size * TIMES as u64);
+        }
     }
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
 
     let file = fs::read(tiny.join("model.safetensors")).unwrap();
     let enlarge = |(name, tensor): (String, TensorView<'_>)| -> (String, Dtype, Vec<usize>, Vec<u8>) {
-        let shape = Vec::from_iter(tensor.shape().iter().map(|len| len * TIMES));
+        let is_kept = |axis: usize| match axis {
+            0 => KEPT_FIRST.iter().any(|end| name.ends_with(end)) && !name.ends_with("input_gate.weight"),
+            _ => name.contains("conv1d"),
+        };
+        let shape = Vec::from_iter(
+            (0..).zip(tensor.shape()).map(|(axis, len)| len * if is_kept(axis) { 1 } else { TIMES }),
+        );
         let len: usize = shape.iter().product();
         let bytes = match name.ends_with(".g_idx") {
             true => (0..len).flat_map(|column| ((column % (len / 32)) as u32).to_le_bytes()).collect(),
@@ -89,8 +131,9 @@ fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
     let encoder_input = &sequence[..if checkpoint.start_token().is_some() { options.step_tokens } else { 0 }];
     let pages = Vec::from_iter(0..((sequence.len() - encoder_input.len()) / PAGE_TOKENS) as u32);
     let slot_bytes = footprint.state_slot_bytes(encoder_input.len());
+    let page_bytes = footprint.page_bytes + footprint.sliding.map_or(0, |sliding| sliding.page_bytes);
     let fixed_bytes = footprint.weights_bytes + footprint.workspace_bytes;
-    let sequence_bytes = pages.len() as u64 * footprint.page_bytes + slot_bytes.unwrap_or(0);
+    let sequence_bytes = pages.len() as u64 * page_bytes + slot_bytes.unwrap_or(0);
 
     let meter = Meter::start();
     let model = checkpoint.load(&runtime, options).unwrap();
@@ -100,6 +143,7 @@ fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
             tokens: &sequence[position..][..options.step_tokens],
             position,
             block_table: &pages,
+            sliding_table: &pages,
             logits,
             state_slot: slot_bytes.map(|_| 0),
             encoder_input,
@@ -116,7 +160,9 @@ fn check_model(folder: &Path, backend: BackendKind, q8: bool) {
         );
     }
 
-    pages.iter().for_each(|&page| drop(model.remove_page(KvKind::Full, page)));
+    for kind in [KvKind::Full, KvKind::Sliding] {
+        pages.iter().for_each(|&page| drop(model.remove_page(kind, page)));
+    }
     drop(model.remove_state_slot(0));
     // Over half of an unbatched model's page is charged for copies that last only a step.
     let is_unbatched = !checkpoint.can_quantize();

@@ -201,3 +201,10 @@ pub fn run(
     }
     all
 }
+
+#[test]
+fn the_family_in_the_docs_is_the_one_in_the_source() {
+    let (_, section) = include_str!("../../../../docs/models.md").split_once("## Adding a family").unwrap();
+    let example = section.split("```").nth(1).unwrap().strip_prefix("rust\n").unwrap();
+    assert!(example.contains("fn smollm3") && include_str!("../../src/families/llama.rs").contains(example));
+}
