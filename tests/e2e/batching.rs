@@ -9,8 +9,13 @@ on_tiny_and_real_models! {
 
 /// A server whose budget has `bytes` to spare once the model is loaded.
 fn with_spare_bytes(model: Model, bytes: u64) -> Server {
-    let loaded_bytes = model.serve(&["--memory=700MiB"]).status()["memory"]["used"].number();
-    model.serve(&["--memory", &(loaded_bytes + bytes).to_string()])
+    with_spare_bytes_for(|memory| model.serve(&[memory]), bytes)
+}
+
+/// The same for any server, which `start` starts with a `--memory` flag.
+pub fn with_spare_bytes_for(start: impl Fn(&str) -> Server, bytes: u64) -> Server {
+    let loaded_bytes = start("--memory=700MiB").status()["memory"]["used"].number();
+    start(&format!("--memory={}", loaded_bytes + bytes))
 }
 
 fn tokens(server: &Server, request: &Value) -> Value {

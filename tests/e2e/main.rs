@@ -45,6 +45,7 @@ mod filters;
 mod formats;
 mod generation_config;
 mod gpu;
+mod layers;
 mod limits;
 mod neighbours;
 mod non_finite;

@@ -87,7 +87,7 @@ pub struct MemoryStatus {
     pub weights: u64,
     /// KV pages and state slots of running sequences.
     pub kv: u64,
-    /// KV pages kept for reuse until their memory is needed.
+    /// KV pages and copies of recurrent state, kept for reuse until their memory is needed.
     pub prefix_cache: u64,
     /// Plugin images and instances.
     pub plugins: u64,

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use crate::device::DeviceId;
 use crate::job::JobId;
+use crate::kv_spec::PageKind;
 use crate::resident::ResidentId;
 
 /// Something that the caller must do before it acts on anything later.
@@ -19,10 +20,8 @@ pub enum Action {
     },
     /// Free a resident. A model's cached pages go with it.
     Unload(ResidentId, UnloadReason),
-    /// Free one KV page of a model.
-    FreePage(ResidentId, u32),
-    /// Free one state slot of a model.
-    FreeStateSlot(ResidentId, u32),
+    /// Free one KV page or state slot of a model.
+    FreePage(ResidentId, PageKind, u32),
     /// The job's memory is charged and its residents are loaded, so it may begin.
     Grant(JobId),
     /// The job's open-ended sequence cannot get any more memory, so its next token must be its last.

@@ -14,7 +14,7 @@ pub struct MemoryUsage {
     pub weights: u64,
     /// KV pages and state slots that sequences hold.
     pub kv: u64,
-    /// KV pages that nothing holds, kept until the memory is needed.
+    /// KV pages and copies of recurrent state that nothing holds, kept until the memory is needed.
     pub prefix_cache: u64,
     /// Plugin images and instances.
     pub plugins: u64,

@@ -1,50 +1,46 @@
-//! One model's KV pages: their reference counts, and the prefix cache.
+//! One model's pages: their reference counts, and the prefix cache.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::{Index, IndexMut};
+
+use crate::kv_spec::PageKind;
 
 /// The hash of a full page's tokens and of all the tokens before them. A collision would show one
-/// caller another's prompt, so the hash is a cryptographic one.
+/// caller another's prompt, so the hash is a cryptographic one. A copy of recurrent state has the
+/// hash of the page after which it was made.
 pub(crate) type PrefixHash = [u8; 32];
 
-/// Hands out small ids, and reuses those that were freed.
+/// How much a page is worth to the prefix cache.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Retention {
+    /// No later prompt is expected to need it, so it is evicted before all other pages.
+    #[default]
+    Expendable,
+    Kept,
+}
+
+/// Cached pages are evicted in this order. The number rises with each page that is released.
+pub(crate) type EvictionRank = (Retention, u64);
+
+/// A pool for each kind of page.
 #[derive(Default)]
-pub(crate) struct IdAllocator {
-    next: u32,
-    freed: Vec<u32>,
-}
-
-impl IdAllocator {
-    pub fn allocate(&mut self) -> u32 {
-        self.freed.pop().unwrap_or_else(|| {
-            self.next += 1;
-            self.next - 1
-        })
-    }
-
-    pub fn free(&mut self, id: u32) {
-        self.freed.push(id);
-    }
-
-    pub fn in_use(&self) -> usize {
-        self.next as usize - self.freed.len()
-    }
-}
+pub(crate) struct PagePools([PagePool; PageKind::ALL.len()]);
 
 #[derive(Default)]
 pub(crate) struct PagePool {
-    ids: IdAllocator,
     /// Indexed by id.
     pages: Vec<Page>,
+    free_ids: Vec<u32>,
     by_hash: HashMap<PrefixHash, u32>,
-    /// The pages that no sequence holds, in the order of their release.
-    cached: BTreeMap<u64, u32>,
+    /// The pages that no sequence holds.
+    cached: BTreeMap<EvictionRank, u32>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Page {
     ref_count: usize,
     hash: Option<PrefixHash>,
-    release_order: u64,
+    rank: EvictionRank,
 }
 
 /// What became of a page that a sequence has released.
@@ -56,9 +52,11 @@ pub(crate) enum Released {
 
 impl PagePool {
     pub fn allocate(&mut self) -> u32 {
-        let id = self.ids.allocate();
-        self.pages.resize(self.pages.len().max(id as usize + 1), Page::default());
-        self.pages[id as usize].ref_count = 1;
+        let id = self.free_ids.pop().unwrap_or_else(|| {
+            self.pages.push(Page::default());
+            self.pages.len() as u32 - 1
+        });
+        self.pages[id as usize] = Page { ref_count: 1, ..Page::default() };
         id
     }
 
@@ -69,26 +67,39 @@ impl PagePool {
         }
     }
 
+    /// Takes a page out of the prefix cache if the caller is its only holder, and says whether it is.
+    pub fn make_private(&mut self, id: u32) -> bool {
+        let page = &mut self.pages[id as usize];
+        if let Some(hash) = page.hash.take_if(|_| page.ref_count == 1) {
+            self.by_hash.remove(&hash);
+        }
+        page.ref_count == 1
+    }
+
+    pub fn contains(&self, hash: &PrefixHash) -> bool {
+        self.by_hash.contains_key(hash)
+    }
+
     /// Takes a reference to the page with this hash. Also says whether no sequence held the page.
     pub fn share(&mut self, hash: &PrefixHash) -> Option<(u32, bool)> {
         let id = *self.by_hash.get(hash)?;
         let page = &mut self.pages[id as usize];
         page.ref_count += 1;
-        Some((id, page.ref_count == 1 && self.cached.remove(&page.release_order).is_some()))
+        Some((id, page.ref_count == 1 && self.cached.remove(&page.rank).is_some()))
     }
 
-    /// Drops a reference. `release_order` must rise from call to call.
-    pub fn release(&mut self, id: u32, release_order: u64) -> Released {
+    /// Drops a reference. A page is expendable only if every sequence that has held it said so.
+    pub fn release(&mut self, id: u32, (retention, order): EvictionRank) -> Released {
         let page = &mut self.pages[id as usize];
         page.ref_count -= 1;
+        page.rank = (page.rank.0.max(retention), order);
         if page.ref_count > 0 {
             Released::StillShared
         } else if page.hash.is_some() {
-            page.release_order = release_order;
-            self.cached.insert(release_order, id);
+            self.cached.insert(page.rank, id);
             Released::Cached
         } else {
-            self.ids.free(id);
+            self.free_ids.push(id);
             Released::Freed
         }
     }
@@ -97,20 +108,34 @@ impl PagePool {
         self.cached.len()
     }
 
-    /// The release order of the page that has been in the cache longest.
-    pub fn oldest_cached(&self) -> Option<u64> {
+    /// The rank of the cached page that is to be evicted next.
+    pub fn lowest_rank(&self) -> Option<EvictionRank> {
         self.cached.keys().next().copied()
     }
 
-    pub fn evict_oldest_cached(&mut self) -> Option<u32> {
+    pub fn evict_lowest_ranked(&mut self) -> Option<u32> {
         let (_, id) = self.cached.pop_first()?;
         self.by_hash.remove(&self.pages[id as usize].hash.take()?);
-        self.ids.free(id);
+        self.free_ids.push(id);
         Some(id)
     }
 
     /// In the order of the pages' ids.
     pub fn ref_counts(&self) -> impl Iterator<Item = usize> {
         self.pages.iter().map(|page| page.ref_count)
+    }
+}
+
+impl Index<PageKind> for PagePools {
+    type Output = PagePool;
+
+    fn index(&self, kind: PageKind) -> &PagePool {
+        &self.0[kind as usize]
+    }
+}
+
+impl IndexMut<PageKind> for PagePools {
+    fn index_mut(&mut self, kind: PageKind) -> &mut PagePool {
+        &mut self.0[kind as usize]
     }
 }

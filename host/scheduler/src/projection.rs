@@ -67,7 +67,7 @@ impl ProjectedUsage {
             self.short_jobs += usize::from(job.is_short());
         }
         if let (JobStatus::Admitted, Some(sequence), Some(model)) = (to, &job.sequence, job.model()) {
-            self.kv_bytes += sequence.kv_bytes(sequence.tokens.len());
+            self.kv_bytes += sequence.current_kv_bytes();
             self.largest_kv_bytes = self.largest_kv_bytes.max(sequence.kv_bytes(sequence.reserved_tokens));
             *self.residents.entry(model).or_default() += 1;
         }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use crate::config::Time;
 use crate::device::{DeviceBytes, DeviceId};
+use crate::kv_spec::{KvSpec, PageKind};
 use crate::ledger::Account;
-use crate::pages::{IdAllocator, PagePool};
+use crate::pages::PagePools;
 use crate::token_budget::TokenBudget;
 
 /// Names a resident by its content, so that jobs that need the same thing share one copy.
@@ -34,8 +35,8 @@ pub enum ResidentKind {
         workspace_bytes: u64,
         /// Held on the host for as long as the weights.
         host_bytes: u64,
-        /// The size of one KV page.
-        page_bytes: u64,
+        /// What its sequences hold.
+        kv: KvSpec,
     },
     /// A tokenizer.
     Tokenizer,
@@ -76,8 +77,7 @@ pub(crate) struct Resident {
     /// When it began to drain for the job at the head of the queue.
     pub draining_since: Option<Time>,
     pub unload_requested_at: Option<Time>,
-    pub pages: PagePool,
-    pub state_slots: IdAllocator,
+    pub pools: PagePools,
     /// Time spent in its steps, by which the models on a device take turns.
     pub compute_time: Duration,
     pub token_budget: TokenBudget,
@@ -93,11 +93,13 @@ impl ResidentSpec {
         if let ResidentKind::Model { device, .. } = self.kind { device } else { DeviceId::HOST }
     }
 
-    pub(crate) fn page_bytes(&self) -> DeviceBytes {
-        match self.kind {
-            ResidentKind::Model { device, page_bytes, .. } => device.bytes(page_bytes),
-            _ => DeviceBytes::default(),
-        }
+    /// What a model's sequences hold. Any other resident has no pages.
+    pub fn kv(&self) -> KvSpec {
+        if let ResidentKind::Model { kv, .. } = self.kind { kv } else { KvSpec::default() }
+    }
+
+    pub(crate) fn page_bytes(&self, kind: PageKind) -> DeviceBytes {
+        self.device().bytes(self.kv().bytes(kind))
     }
 
     /// All that the resident takes on each device once it is loaded.
@@ -128,8 +130,7 @@ impl Resident {
             is_pinned: false,
             draining_since: None,
             unload_requested_at: None,
-            pages: PagePool::default(),
-            state_slots: IdAllocator::default(),
+            pools: PagePools::default(),
             compute_time: Duration::ZERO,
             token_budget,
         }
@@ -141,6 +142,14 @@ impl Resident {
             Self { draining_since: None, unload_requested_at: None, .. } => Residency::Loaded,
             _ => Residency::Draining,
         }
+    }
+
+    /// Its part of the prefix cache.
+    pub fn cached_bytes(&self) -> DeviceBytes {
+        PageKind::ALL
+            .into_iter()
+            .map(|kind| self.spec.page_bytes(kind) * self.pools[kind].cached_pages())
+            .sum()
     }
 
     /// Whether it is loaded and no job leases it.

@@ -1,11 +1,15 @@
 //! A job's tokens, and the KV memory that they need.
 
+use std::ops::Range;
+
 use sha2::{Digest, Sha256};
 
 use crate::config::Config;
 use crate::device::{DeviceBytes, DeviceId};
+use crate::kv_spec::{KvSpec, PageKind};
 use crate::pages::PrefixHash;
-use crate::resident::ResidentSpec;
+use crate::resident::{ResidentId, ResidentSpec};
+use crate::resume::ResumePoints;
 
 /// A token's id.
 pub type Token = u32;
@@ -24,12 +28,15 @@ pub struct SequenceSpec {
     pub output_token_bytes: u64,
     /// How many of the first tokens an encoder reads. They need a state slot, and take no pages.
     pub encoder_tokens: usize,
-    /// The size of the sequence's state slot, if its model uses them. The slot's contents cannot be
-    /// cut back to an earlier token, so such a sequence does not use the prefix cache.
+    /// The size of the sequence's state slot, if its model uses them. Only
+    /// [recurrent state](KvSpec::recurrent_state_bytes) can be copied, so a sequence with any other kind of
+    /// slot does not use the prefix cache.
     pub state_slot_bytes: Option<u64>,
 }
 
 pub(crate) struct Sequence {
+    pub model: ResidentId,
+    pub kv: KvSpec,
     pub tokens: Vec<Token>,
     pub prompt_tokens: usize,
     pub encoder_tokens: usize,
@@ -38,9 +45,17 @@ pub(crate) struct Sequence {
     /// The first position whose logits are wanted. While none are, the sequence does not run.
     pub logits_from: Option<usize>,
     pub block_table: Vec<u32>,
+    /// The sliding pages from the index `freed_sliding_pages` on.
+    pub sliding_table: Vec<u32>,
+    pub freed_sliding_pages: usize,
     pub state_slot: Option<u32>,
-    /// One for each full page of `tokens`, unless the sequence needs a state slot.
+    /// The copy of recurrent state that its next chunk starts from.
+    pub restore_state_from: Option<u32>,
+    /// The copy that its running chunk writes.
+    pub save_state_to: Option<u32>,
+    /// One for each full page of `tokens`, unless the sequence cannot use the prefix cache.
     pub page_hashes: Vec<PrefixHash>,
+    pub resume_points: ResumePoints,
     /// How many of the prompt's tokens the prefix cache supplied.
     pub cached_tokens: usize,
     /// The length that admission has made sure the sequence can reach.
@@ -48,8 +63,8 @@ pub(crate) struct Sequence {
     /// Whether it has been told to end with its next token.
     pub is_truncated: bool,
     pub page_tokens: usize,
-    pub page_bytes: DeviceBytes,
-    pub state_slot_bytes: Option<DeviceBytes>,
+    device: DeviceId,
+    state_slot_bytes: Option<u64>,
     max_tokens: usize,
     headroom_tokens: usize,
     output_token_bytes: u64,
@@ -59,13 +74,20 @@ impl Sequence {
     pub fn new(spec: SequenceSpec, model: &ResidentSpec, config: &Config) -> Self {
         let first_reservation = spec.prompt.len() + config.headroom_tokens;
         Self {
+            model: model.id,
+            kv: model.kv(),
+            resume_points: ResumePoints::new(spec.prompt.len(), config.page_tokens),
             prompt_tokens: spec.prompt.len(),
             tokens: spec.prompt,
             encoder_tokens: spec.encoder_tokens,
             computed_tokens: 0,
             logits_from: None,
             block_table: Vec::new(),
+            sliding_table: Vec::new(),
+            freed_sliding_pages: 0,
             state_slot: None,
+            restore_state_from: None,
+            save_state_to: None,
             page_hashes: Vec::new(),
             cached_tokens: 0,
             reserved_tokens: if spec.is_open_ended {
@@ -75,8 +97,8 @@ impl Sequence {
             },
             is_truncated: false,
             page_tokens: config.page_tokens,
-            page_bytes: model.page_bytes(),
-            state_slot_bytes: spec.state_slot_bytes.map(|bytes| model.device().bytes(bytes)),
+            device: model.device(),
+            state_slot_bytes: model.kv().recurrent_state_bytes.or(spec.state_slot_bytes),
             max_tokens: spec.max_tokens,
             headroom_tokens: config.headroom_tokens,
             output_token_bytes: spec.output_token_bytes,
@@ -84,18 +106,37 @@ impl Sequence {
     }
 
     pub fn append(&mut self, tokens: &[Token], logits_from: usize) {
+        if self.would_change_rope(tokens.len()) {
+            self.page_hashes.clear();
+        }
         self.tokens.extend_from_slice(tokens);
         assert!(self.tokens.len() <= self.max_tokens, "a sequence is longer than its limit");
         assert!((self.computed_tokens..self.tokens.len()).contains(&logits_from), "there are no such logits");
         self.logits_from = Some(logits_from);
-        if self.state_slot_bytes.is_some() {
+        if self.state_slot_bytes.is_some() && self.kv.recurrent_state_bytes.is_none() {
             return;
         }
+        // Short and long sequences have different keys for the same tokens, so their hashes must differ.
+        let root = [u8::from(self.uses_long_rope()); 32];
         for page in self.tokens.chunks_exact(self.page_tokens).skip(self.page_hashes.len()) {
-            let mut hash = Sha256::new_with_prefix(self.page_hashes.last().unwrap_or(&[0; 32]));
+            let mut hash = Sha256::new_with_prefix(self.page_hashes.last().unwrap_or(&root));
             page.iter().for_each(|token| hash.update(token.to_le_bytes()));
             self.page_hashes.push(hash.finalize().into());
         }
+    }
+
+    pub fn uses_long_rope(&self) -> bool {
+        self.kv.short_rope_tokens.is_some_and(|short| self.tokens.len() > short)
+    }
+
+    /// Whether so many more tokens would make it a long sequence, to which its KV so far is of no use.
+    pub fn would_change_rope(&self, more_tokens: usize) -> bool {
+        let length = self.tokens.len();
+        self.kv.short_rope_tokens.is_some_and(|short| (length..length + more_tokens).contains(&short))
+    }
+
+    pub fn computed_pages(&self) -> usize {
+        self.computed_tokens / self.page_tokens
     }
 
     pub fn uncomputed_tokens(&self) -> usize {
@@ -107,18 +148,50 @@ impl Sequence {
         !self.block_table.is_empty() || self.state_slot.is_some()
     }
 
-    /// The pages and the state slot that the sequence needs at this length.
+    /// The most tokens that its next chunk may have.
+    pub fn max_chunk_tokens(&self) -> usize {
+        let end = self.next_state_copy().map_or(usize::MAX, |point| point * self.page_tokens);
+        end.min(self.sliding_end()) - self.computed_tokens
+    }
+
+    pub fn page_bytes(&self, kind: PageKind) -> DeviceBytes {
+        self.device.bytes(match kind {
+            PageKind::State => self.state_slot_bytes.unwrap_or(0),
+            _ => self.kv.bytes(kind),
+        })
+    }
+
+    /// The most that its pages and its state slot take at this length, even if it must be computed afresh.
     pub fn kv_bytes(&self, tokens: usize) -> DeviceBytes {
-        self.page_bytes * self.pages(tokens) + self.state_slot_bytes.unwrap_or_default()
+        let pages_bytes = self.kv.peak_bytes(tokens - self.encoder_tokens, self.page_tokens);
+        self.device.bytes(pages_bytes) + self.page_bytes(PageKind::State)
     }
 
-    pub fn missing_pages(&self) -> usize {
-        self.pages(self.tokens.len()) - self.block_table.len()
+    /// At least what it holds now, and what it needs to compute the rest of the tokens that it has.
+    pub fn current_kv_bytes(&self) -> DeviceBytes {
+        let paged_tokens = self.tokens.len() - self.encoder_tokens;
+        let pages_bytes = self.kv.bytes_to_compute(paged_tokens, self.uncomputed_tokens(), self.page_tokens);
+        let states = 1 + self.restore_state_from.iter().chain(&self.save_state_to).count();
+        self.device.bytes(pages_bytes) + self.page_bytes(PageKind::State) * states
     }
 
-    /// The size of the state slot, if the sequence needs one and has none.
-    pub fn missing_state_slot(&self) -> Option<DeviceBytes> {
-        self.state_slot_bytes.filter(|_| self.state_slot.is_none())
+    /// How many pages of each kind it lacks to run. It takes full pages for all its tokens at once, and
+    /// sliding pages a chunk at a time.
+    pub fn missing_pages(&self) -> [(PageKind, usize); 3] {
+        let sliding_pages = self.kv.sliding.map_or(0, |_| self.pages(self.sliding_end()));
+        [
+            (PageKind::Full, self.pages(self.tokens.len()) - self.block_table.len()),
+            (PageKind::Sliding, sliding_pages - self.freed_sliding_pages - self.sliding_table.len()),
+            (PageKind::State, usize::from(self.state_slot_bytes.is_some() && self.state_slot.is_none())),
+        ]
+    }
+
+    /// Each page that it holds a reference to.
+    pub fn held_pages(&self) -> impl Iterator<Item = (PageKind, u32)> {
+        let full = self.block_table.iter().map(|&page| (PageKind::Full, page));
+        let sliding = self.sliding_table.iter().map(|&page| (PageKind::Sliding, page));
+        let slots = [self.state_slot, self.restore_state_from, self.save_state_to].into_iter().flatten();
+        full.chain(sliding).chain(slots.map(|slot| (PageKind::State, slot)))
     }
 
     /// What its output takes when the sequence has this length.
@@ -150,17 +223,74 @@ impl Sequence {
         DeviceId::HOST.bytes(self.output_token_bytes) * (self.wanted_tokens() - self.reserved_tokens)
     }
 
-    /// Whether it has yet to compute the page at this index, and that page will have this hash.
-    pub fn will_compute(&self, index: usize, hash: &PrefixHash) -> bool {
-        self.page_hashes.get(index) == Some(hash) && self.computed_tokens < (index + 1) * self.page_tokens
+    /// The indices of the pages that it has yet to compute, and could take from another sequence instead. A
+    /// page that has logits to give must be computed.
+    pub fn shareable_pages(&self) -> Range<usize> {
+        let end = self.logits_from.map_or(0, |from| from / self.page_tokens);
+        self.computed_pages()..end.min(self.page_hashes.len())
     }
 
-    /// The index and hash of the next page to compute, if another sequence's copy could take its
-    /// place. A page that has logits to give must be computed.
-    pub fn next_shareable_page(&self) -> Option<(usize, PrefixHash)> {
-        let index = self.computed_tokens / self.page_tokens;
-        ((index + 1) * self.page_tokens <= self.logits_from?)
-            .then_some((index, *self.page_hashes.get(index)?))
+    /// The boundary up to which `other` has the same tokens, and this sequence could share its pages.
+    pub fn pages_in_common(&self, other: &Self) -> usize {
+        // A hash covers all the pages before it too, so the equal ones come first.
+        let (mut low, mut high) = (0, self.shareable_pages().end.min(other.page_hashes.len()));
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.page_hashes[middle] == other.page_hashes[middle] {
+                low = middle + 1
+            } else {
+                high = middle
+            }
+        }
+        low
+    }
+
+    /// Whether `older` is about to compute something that would let this sequence skip ahead.
+    pub fn should_wait_for(&self, older: &Self) -> bool {
+        let shareable = self.shareable_pages();
+        let index = match self.kv.recurrent_state_bytes {
+            Some(_) => older.next_state_copy().map(|point| point - 1),
+            None => Some(shareable.start).filter(|&index| index >= older.computed_pages()),
+        };
+        index.is_some_and(|index| {
+            shareable.contains(&index) && older.page_hashes.get(index) == Some(&self.page_hashes[index])
+        })
+    }
+
+    /// Whether it needs more than full pages to go on from a boundary.
+    pub fn needs_resume_points(&self) -> bool {
+        self.kv.sliding.is_some() || self.kv.recurrent_state_bytes.is_some()
+    }
+
+    /// Whether a resume point needs the sliding page at `index`, or the copy of the state after that page.
+    pub fn is_needed_to_resume(&self, kind: PageKind, index: usize) -> bool {
+        let pages = match kind {
+            PageKind::Full => usize::MAX,
+            PageKind::Sliding => self.window_pages(),
+            PageKind::State => usize::from(self.kv.recurrent_state_bytes.is_some()),
+        };
+        self.resume_points.is_within(pages, index)
+    }
+
+    /// The boundary at which its recurrent state is to be copied next.
+    pub fn next_state_copy(&self) -> Option<usize> {
+        self.kv.recurrent_state_bytes?;
+        self.resume_points.next_copy(self.computed_pages(), self.page_hashes.len())
+    }
+
+    /// The index of the first sliding page that the tokens after a boundary read.
+    pub fn window_start(&self, boundary: usize) -> usize {
+        boundary.saturating_sub(self.window_pages())
+    }
+
+    fn window_pages(&self) -> usize {
+        self.kv.sliding.map_or(0, |sliding| sliding.window_pages(self.page_tokens))
+    }
+
+    /// The position up to which it takes sliding pages for its next chunk.
+    fn sliding_end(&self) -> usize {
+        let chunk_tokens = self.kv.sliding.map_or(usize::MAX, |sliding| sliding.chunk_tokens);
+        self.computed_tokens + self.uncomputed_tokens().min(chunk_tokens)
     }
 
     fn pages(&self, tokens: usize) -> usize {

@@ -112,7 +112,7 @@ impl Snapshot {
             let device = candidate.device();
             let bytes = |model: &ResidentSpec| model.total_bytes()[device];
             let memory = self.memory[&device];
-            let own_bytes = bytes(candidate) + candidate.page_bytes()[device];
+            let own_bytes = bytes(candidate) + candidate.kv().page_bytes;
             let least_bytes = own_bytes.max(bytes(candidate).saturating_add(sequence_bytes));
             let never_fits = least_bytes > memory.budget.saturating_sub(self.pinned_bytes(device, |_| true));
 

@@ -28,8 +28,18 @@ pub struct Chunk {
     pub encoder_input: Vec<Token>,
     /// The sequence's pages, in order. They hold the tokens after the encoder's.
     pub block_table: Vec<u32>,
+    /// The sequence's sliding pages, from the window of the chunk's first token to the chunk's end at least.
+    pub sliding_table: Vec<u32>,
+    /// How many sliding pages the sequence has given back before those.
+    pub freed_sliding_pages: usize,
     /// The sequence's state slot, if its model uses them.
     pub state_slot: Option<u32>,
+    /// A slot whose recurrent state is to be copied to `state_slot` before the chunk runs.
+    pub restore_state_from: Option<u32>,
+    /// A slot that is to get a copy of the recurrent state after the chunk.
+    pub save_state_to: Option<u32>,
+    /// Whether the sequence is longer than its model's [`short_rope_tokens`](crate::KvSpec::short_rope_tokens).
+    pub uses_long_rope: bool,
     /// Logits are wanted for this many of the last tokens.
     pub logits: usize,
     /// Whether the chunk reaches the end of the sequence, which then waits for more tokens.
@@ -49,6 +59,11 @@ impl Step {
 }
 
 impl Chunk {
+    /// The position after its last token.
+    pub fn end(&self) -> usize {
+        self.position + self.tokens.len()
+    }
+
     fn new(job: JobId, sequence: &Sequence, count: usize) -> Self {
         let (position, end) = (sequence.computed_tokens, sequence.computed_tokens + count);
         Self {
@@ -57,7 +72,12 @@ impl Chunk {
             position,
             encoder_input: sequence.tokens[..sequence.encoder_tokens].to_vec(),
             block_table: sequence.block_table.clone(),
+            sliding_table: sequence.sliding_table.clone(),
+            freed_sliding_pages: sequence.freed_sliding_pages,
             state_slot: sequence.state_slot,
+            restore_state_from: sequence.restore_state_from,
+            save_state_to: None,
+            uses_long_rope: sequence.uses_long_rope(),
             logits: sequence.logits_from.map_or(0, |from| end.saturating_sub(from)),
             is_last: end == sequence.tokens.len(),
             cached_tokens: sequence.cached_tokens,
@@ -72,24 +92,25 @@ impl Chunk {
 /// prompt is not stuck behind a long one.
 fn share_tokens(sequences: &[(JobId, &Sequence)], budget: &TokenBudget) -> Vec<usize> {
     let remaining = |index: usize| sequences[index].1.uncomputed_tokens();
+    let limit = |index: usize| sequences[index].1.max_chunk_tokens();
     let mut shares: Vec<_> = (0..sequences.len()).map(|index| usize::from(remaining(index) == 1)).collect();
     let mut budget = if shares.contains(&1) { budget.beside_decoding() } else { budget.for_prompts_alone() };
 
-    // A sequence whose next page an older one is about to compute waits, and then shares that page.
+    // A sequence whose next pages an older one is about to compute waits, and then shares those pages.
     let waits_for_older = |index: usize| {
-        sequences[index].1.next_shareable_page().is_some_and(|(page, hash)| {
-            sequences[..index].iter().any(|(_, older)| older.will_compute(page, &hash))
-        })
+        let sequence = sequences[index].1;
+        !sequence.shareable_pages().is_empty()
+            && sequences[..index].iter().any(|(_, older)| sequence.should_wait_for(older))
     };
     let mut prefills: Vec<_> =
         (0..sequences.len()).filter(|&index| remaining(index) > 1 && !waits_for_older(index)).collect();
     if let Some(&oldest) = prefills.first() {
-        shares[oldest] = remaining(oldest).min(budget / 4);
+        shares[oldest] = limit(oldest).min(budget / 4);
         budget -= shares[oldest];
     }
     prefills.sort_by_key(|&index| remaining(index));
     for index in prefills {
-        let more = (remaining(index) - shares[index]).min(budget);
+        let more = (limit(index) - shares[index]).min(budget);
         shares[index] += more;
         budget -= more;
     }

@@ -126,10 +126,14 @@ fn forward_and_sample(
         tokens: &chunk.tokens,
         position: chunk.position,
         block_table: &chunk.block_table,
+        sliding_table: &chunk.sliding_table,
+        freed_sliding_pages: chunk.freed_sliding_pages,
         state_slot: chunk.state_slot,
+        restore_state_from: chunk.restore_state_from,
+        save_state_to: chunk.save_state_to,
+        uses_long_rope: chunk.uses_long_rope,
         logits: chunk.logits,
         encoder_input: &chunk.encoder_input,
-        ..Default::default()
     });
     let mut outcomes = Vec::with_capacity(samplers.len());
     let mut on_logits = |batch: &mut LogitsBatch<'_>| {

@@ -23,8 +23,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bulkhead_model::KvKind;
 use bulkhead_sandbox::Sandbox;
-use bulkhead_scheduler::{Action, DeviceId, EvictionPolicy, ResidentId, Scheduler, Time};
+use bulkhead_scheduler::{Action, DeviceId, EvictionPolicy, PageKind, ResidentId, Scheduler, Time};
 use parking_lot::{Condvar, Mutex};
 
 pub(crate) use guard::JobGuard;
@@ -198,14 +199,7 @@ impl EngineCore {
                 let (device, memory) = state.unload(id, reason, now);
                 self.reclaimers[&device].defer(memory);
             }
-            Action::FreePage(model, page) => self.free_later(
-                state,
-                model,
-                state.model(model).remove_page(bulkhead_model::KvKind::Full, page),
-            ),
-            Action::FreeStateSlot(model, slot) => {
-                self.free_later(state, model, state.model(model).remove_state_slot(slot))
-            }
+            Action::FreePage(model, kind, page) => self.free_page(state, model, kind, page),
             Action::Grant(job) => state.grant(job),
             Action::Truncate(job) => state.job(job).sampler.iter_mut().for_each(|sampler| sampler.truncate()),
             Action::Refuse(job, refusal) => {
@@ -215,8 +209,13 @@ impl EngineCore {
         }
     }
 
-    /// `memory` is `None` if the model never came to allocate it.
-    fn free_later(&self, state: &State, model: ResidentId, memory: Option<Box<dyn Send>>) {
+    fn free_page(&self, state: &State, model: ResidentId, kind: PageKind, page: u32) {
+        // This is `None` if the model never came to allocate the page.
+        let memory = match kind {
+            PageKind::Full => state.model(model).remove_page(KvKind::Full, page),
+            PageKind::Sliding => state.model(model).remove_page(KvKind::Sliding, page),
+            PageKind::State => state.model(model).remove_state_slot(page),
+        };
         let reclaimer = &self.reclaimers[&state.residents[&model].spec.device()];
         memory.into_iter().for_each(|memory| reclaimer.defer(memory));
     }

@@ -1,7 +1,7 @@
 //! How long a reply can be, given the model's context and the memory budget.
 
 use bulkhead_model::PAGE_TOKENS;
-use bulkhead_scheduler::{DeviceBytes, DeviceId};
+use bulkhead_scheduler::{DeviceBytes, DeviceId, KvSpec};
 
 use crate::error::{Error, ErrorKind};
 use crate::setting::Setting;
@@ -21,7 +21,7 @@ pub(super) struct Capacity {
     pub available_bytes: DeviceBytes,
     /// What the device's budget lacks for now, because another process has that memory.
     pub shortfall_bytes: u64,
-    pub page_bytes: u64,
+    pub kv: KvSpec,
     pub state_slot_bytes: u64,
     /// What each token of output takes on the host.
     pub output_token_bytes: u64,
@@ -68,7 +68,7 @@ impl Capacity {
     /// The longest sequence that fits in `bytes`, and the device that sets that limit.
     fn longest_in(&self, bytes: DeviceBytes) -> (usize, DeviceId) {
         let (prompt_tokens, page_tokens) = (self.prompt_tokens as u64, PAGE_TOKENS as u64);
-        let least_bytes = self.state_slot_bytes + self.page_bytes;
+        let least_bytes = self.state_slot_bytes + self.kv.page_bytes;
         if self.has_encoder && bytes[self.device] < least_bytes {
             // An encoder's state slot is about proportional to its input.
             return (
@@ -86,7 +86,12 @@ impl Capacity {
             let bytes = bytes[device]
                 .saturating_sub(on_device(self.state_slot_bytes))
                 .saturating_add(paged_prompt_tokens * token_bytes);
-            bytes / (on_device(self.page_bytes) + page_tokens * token_bytes)
+            let page_bytes = on_device(self.kv.page_bytes) + page_tokens * token_bytes;
+            let Some(sliding) = self.kv.sliding else { return bytes / page_bytes };
+            // A sequence has a sliding page for each of its pages only until it has the most that it ever holds.
+            let sliding_bytes = on_device(sliding.page_bytes);
+            let most_sliding_bytes = sliding_bytes.saturating_mul(sliding.max_pages(PAGE_TOKENS) as u64);
+            (bytes / (page_bytes + sliding_bytes)).max(bytes.saturating_sub(most_sliding_bytes) / page_bytes)
         };
         let device = std::cmp::min_by_key(self.device, DeviceId::HOST, |&device| pages_on(device));
         (pages_on(device).saturating_mul(page_tokens).saturating_add(tokens_without_pages) as usize, device)

@@ -170,8 +170,8 @@ impl Engine {
 
         let has_encoder = prepared.start_token.is_some();
         let encoder_tokens = if has_encoder { prepared.prompt.len() } else { 0 };
-        let footprint = &weights.on(device).footprint;
-        let state_slot_bytes = footprint.state_slot_bytes(encoder_tokens);
+        let candidate = weights.on(device);
+        let state_slot_bytes = candidate.footprint.state_slot_bytes(encoder_tokens);
         let capacity = Capacity {
             prompt_tokens: prepared.prompt.len(),
             // With an encoder, the output has a context of its own.
@@ -181,7 +181,7 @@ impl Engine {
             device,
             available_bytes: self.0.core.available_bytes(resources)?,
             shortfall_bytes: self.0.core.budget_shortfall_bytes(device),
-            page_bytes: footprint.page_bytes,
+            kv: candidate.resident.kv(),
             state_slot_bytes: state_slot_bytes.unwrap_or(0),
             output_token_bytes: output_token_bytes as u64,
         };

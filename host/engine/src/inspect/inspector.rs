@@ -10,7 +10,7 @@ use bulkhead_tokenizer::Manifest;
 
 use super::fingerprint::{canonical, digest, fingerprint, tokenizer_fingerprint};
 use super::model::ModelInfo;
-use super::weights::{Candidate, WeightsInfo};
+use super::weights::{Candidate, WeightsInfo, kv_spec};
 use crate::config::{Config, Download, DownloadObserver};
 use crate::device::Device;
 use crate::devices::{Devices, GPU_PREFILL_TOKENS};
@@ -147,7 +147,7 @@ impl Inspector {
                 device: id,
                 workspace_bytes: footprint.workspace_bytes,
                 host_bytes: footprint.host_bytes,
-                page_bytes: footprint.page_bytes,
+                kv: kv_spec(&checkpoint, &footprint, *prefill_tokens.end()),
             };
             let resident = ResidentSpec { id: resident_id, kind, bytes: footprint.weights_bytes };
             Candidate { device, runtime, options, resident, footprint }

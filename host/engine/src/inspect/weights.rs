@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use bulkhead_model::{Checkpoint, Footprint, LoadOptions, PAGE_TOKENS, Runtime};
-use bulkhead_scheduler::{DeviceId, ResidentId, ResidentSpec};
+use bulkhead_model::{Checkpoint, Footprint, LoadOptions, PAGE_TOKENS, Runtime, StateSlotSize};
+use bulkhead_scheduler::{DeviceId, KvSpec, ResidentId, ResidentSpec, SlidingSpec};
 
 use crate::device::Device;
 
@@ -28,15 +28,35 @@ pub(crate) struct Candidate {
     pub footprint: Footprint,
 }
 
+/// Describes a model's pages to the scheduler, for a device whose steps hold at most `chunk_tokens` of a prompt.
+pub(super) fn kv_spec(checkpoint: &Checkpoint, footprint: &Footprint, chunk_tokens: usize) -> KvSpec {
+    KvSpec {
+        page_bytes: footprint.page_bytes,
+        sliding: footprint.sliding.map(|sliding| SlidingSpec {
+            page_bytes: sliding.page_bytes,
+            window_tokens: sliding.window_tokens,
+            chunk_tokens,
+        }),
+        recurrent_state_bytes: match footprint.state_slot {
+            Some(StateSlotSize::Recurrent { bytes }) => Some(bytes),
+            _ => None,
+        },
+        short_rope_tokens: checkpoint.short_rope_tokens(),
+    }
+}
+
 impl WeightsInfo {
     pub fn gpu_count(&self) -> usize {
         self.candidates.iter().filter(|candidate| candidate.device != Device::Cpu).count()
     }
 
-    /// What a sequence of this length holds on a candidate's device: its pages and a row of logits.
+    /// What a sequence of this length holds on a candidate's device: its pages, its recurrent state and a row
+    /// of logits.
     pub fn sequence_bytes(&self, candidate: &Candidate, tokens: usize) -> u64 {
-        let pages_bytes = candidate.footprint.page_bytes.saturating_mul(tokens.div_ceil(PAGE_TOKENS) as u64);
-        pages_bytes.saturating_add((self.checkpoint.logits_len() * size_of::<f32>()) as u64)
+        let kv = candidate.resident.kv();
+        kv.peak_bytes(tokens, PAGE_TOKENS)
+            .saturating_add(kv.recurrent_state_bytes.unwrap_or(0))
+            .saturating_add((self.checkpoint.logits_len() * size_of::<f32>()) as u64)
     }
 
     /// The least memory with which a candidate's device is worth choosing.

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Scheduler;
+use crate::device::DeviceBytes;
 use crate::job::{Job, JobStatus};
+use crate::kv_spec::PageKind;
 use crate::ledger::{Account, Ledger};
 
 impl Scheduler {
@@ -17,7 +19,7 @@ impl Scheduler {
         let mut recount = Ledger::new(&self.config);
         let mut leases = BTreeMap::new();
         let mut ref_counts = BTreeMap::new();
-        let mut state_slots = BTreeSet::new();
+        let mut written_slots = BTreeSet::new();
 
         for (id, job) in &self.jobs {
             assert_eq!(
@@ -30,33 +32,28 @@ impl Scheduler {
             if job.status != JobStatus::Waiting {
                 job.charges().into_iter().for_each(|(account, bytes)| recount.charge(account, bytes));
             }
-            let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
-            sequence
-                .block_table
-                .iter()
-                .for_each(|&page| *ref_counts.entry((model, page as usize)).or_insert(0) += 1);
-            if let Some((slot, bytes)) = sequence.state_slot.zip(sequence.state_slot_bytes) {
-                assert!(state_slots.insert((model, slot)), "two sequences hold one state slot");
-                recount.charge(Account::Kv, bytes);
+            let Some(sequence) = &job.sequence else { continue };
+            for (kind, page) in sequence.held_pages() {
+                let ref_count = ref_counts.entry((sequence.model, kind, page as usize)).or_insert(0);
+                *ref_count += 1;
+                recount.charge(Account::Kv, sequence.page_bytes(kind) * usize::from(*ref_count == 1));
+            }
+            let held: DeviceBytes = sequence.held_pages().map(|(kind, _)| sequence.page_bytes(kind)).sum();
+            assert!(held.fits(sequence.current_kv_bytes()), "{id:?} holds more than admission counts");
+            for slot in sequence.state_slot.iter().chain(&sequence.save_state_to) {
+                assert!(written_slots.insert((sequence.model, *slot)), "two sequences write one state slot");
             }
         }
         for (&id, resident) in &self.residents {
             assert_eq!(resident.leases, leases.remove(&id).unwrap_or(0), "leases are miscounted");
             resident.spec.charges().into_iter().for_each(|(account, bytes)| recount.charge(account, bytes));
-            let page_bytes = resident.spec.page_bytes();
-            recount.charge(Account::PrefixCache, page_bytes * resident.pages.cached_pages());
-            let mut held_pages = 0;
-            for (page, ref_count) in resident.pages.ref_counts().enumerate() {
-                assert_eq!(
-                    ref_count,
-                    ref_counts.remove(&(id, page)).unwrap_or(0),
-                    "references are miscounted"
-                );
-                held_pages += ref_count.min(1);
+            recount.charge(Account::PrefixCache, resident.cached_bytes());
+            for kind in PageKind::ALL {
+                for (page, ref_count) in resident.pools[kind].ref_counts().enumerate() {
+                    let holders = ref_counts.remove(&(id, kind, page)).unwrap_or(0);
+                    assert_eq!(ref_count, holders, "references are miscounted");
+                }
             }
-            recount.charge(Account::Kv, page_bytes * held_pages);
-            let held_slots = state_slots.range((id, 0)..=(id, u32::MAX)).count();
-            assert_eq!(resident.state_slots.in_use(), held_slots, "a state slot has leaked");
         }
         assert!(leases.is_empty() && ref_counts.is_empty(), "a job holds something that is gone");
         assert_eq!(recount, self.ledger, "the ledger does not balance");

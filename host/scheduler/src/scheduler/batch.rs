@@ -8,12 +8,15 @@ use crate::device::DeviceId;
 use crate::job::{Job, JobId};
 use crate::resident::ResidentId;
 use crate::sequence::Token;
-use crate::step::Step;
+use crate::step::{Chunk, Step};
 
 impl Scheduler {
     /// Appends tokens to a granted job's sequence, and asks for the logits of every position from
     /// `logits_from` to its end. Those positions must not have been asked for before.
     pub fn append_tokens(&mut self, id: JobId, tokens: &[Token], logits_from: usize) {
+        if self.sequence(id).would_change_rope(tokens.len()) {
+            self.release_kv(id);
+        }
         let sequence = self.sequence_mut(id);
         sequence.append(tokens, logits_from);
         if sequence.needs_to_grow() {
@@ -31,17 +34,22 @@ impl Scheduler {
 
         let ids = ready.iter().filter(|(_, other)| *other == model.spec.id).map(|&(id, _)| id);
         let sequences: Vec<_> = ids.filter_map(|id| Some((id, self.jobs[&id].sequence.as_ref()?))).collect();
-        let step = Step::new(model.spec.id, &sequences, &model.token_budget);
+        let mut step = Step::new(model.spec.id, &sequences, &model.token_budget);
+        let is_recurrent = model.spec.kv().recurrent_state_bytes.is_some();
         let min_compute_time = self.devices[&device].min_compute_time.max(model.compute_time);
         self.device_mut(device).min_compute_time = min_compute_time;
-        step.chunks.iter().for_each(|chunk| self.job_mut(chunk.job).is_in_step = true);
+        for chunk in &mut step.chunks {
+            self.job_mut(chunk.job).is_in_step = true;
+            if is_recurrent {
+                chunk.save_state_to = self.allocate_state_copy(chunk.job, chunk.end());
+            }
+        }
         Some(step)
     }
 
     /// Records a step that took `elapsed`. `None` means that the step failed: what it wrote is not to
     /// be trusted, and its jobs do not run again.
     pub fn complete(&mut self, step: &Step, elapsed: Option<Duration>, now: Time) {
-        let page_tokens = self.config.page_tokens;
         let model = self.residents.get_mut(&step.model).expect("a model stays while it runs");
         model.compute_time =
             self.devices[&model.spec.device()].min_compute_time + elapsed.unwrap_or_default();
@@ -49,32 +57,57 @@ impl Scheduler {
             let tokens = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
             model.token_budget.observe(tokens, elapsed, self.config.target_step_time);
         }
-        for chunk in &step.chunks {
-            let job = self.jobs.get_mut(&chunk.job).expect("a job stays while it runs");
-            let Some(sequence) = &mut job.sequence else { continue };
-            if elapsed.is_none() {
-                sequence.logits_from = None;
-                continue;
-            }
-            let end = chunk.position + chunk.tokens.len();
-            for index in chunk.position / page_tokens..(end / page_tokens).min(sequence.page_hashes.len()) {
-                model.pages.register(sequence.block_table[index], sequence.page_hashes[index]);
-            }
-            sequence.computed_tokens = end;
-            sequence.logits_from = sequence.logits_from.max(Some(end)).filter(|_| !chunk.is_last);
-            self.counters.prefilled_tokens +=
-                end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
-        }
         // A drain that has run out of time can suspend sequences only between steps.
         if model.draining_since.is_some_and(|since| since.saturating_add(self.config.drain_limit) <= now) {
             self.reschedule();
         }
+        for chunk in &step.chunks {
+            match elapsed {
+                Some(_) => self.record_chunk(chunk),
+                None => self.sequence_mut(chunk.job).logits_from = None,
+            }
+        }
         self.end_step(step, now);
+    }
+
+    fn record_chunk(&mut self, chunk: &Chunk) {
+        let (id, end) = (chunk.job, chunk.end());
+        let sequence = self.sequence_mut(id);
+        let first_page = sequence.computed_pages();
+        sequence.computed_tokens = end;
+        sequence.logits_from = sequence.logits_from.max(Some(end)).filter(|_| !chunk.is_last);
+        let (boundary, hashed_pages) = (sequence.computed_pages(), sequence.page_hashes.len());
+        // It keeps the window of its last page boundary, since that is where the prefix cache can resume it.
+        let window_start = sequence.kv.sliding.map(|_| sequence.window_start(boundary));
+        self.counters.prefilled_tokens +=
+            end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
+
+        (first_page..boundary.min(hashed_pages)).for_each(|index| self.publish_page(id, index));
+        if let Some(copy) = chunk.save_state_to {
+            self.publish_state_copy(id, copy);
+        }
+        if let Some(window_start) = window_start {
+            self.release_sliding_pages(id, window_start);
+            // A sequence needs fewer sliding pages to decode than for its prompt.
+            if chunk.is_last && chunk.tokens.len() > 1 {
+                self.reschedule_if_any_wait();
+            }
+        }
+    }
+
+    fn reschedule_if_any_wait(&mut self) {
+        if !self.waiting.is_empty() {
+            self.reschedule();
+        }
     }
 
     /// Carries out what had to wait for a step to end.
     pub(super) fn end_step(&mut self, step: &Step, now: Time) {
         for chunk in &step.chunks {
+            if chunk.restore_state_from.or(chunk.save_state_to).is_some() {
+                self.release_state_copies(chunk.job);
+                self.reschedule_if_any_wait();
+            }
             let job = self.job_mut(chunk.job);
             job.is_in_step = false;
             if job.is_finished {
@@ -107,8 +140,8 @@ impl Scheduler {
             if is_starting && older_lacks_memory {
                 continue;
             }
-            self.share_cached_prefix(id, model);
-            if self.allocate_kv_or_preempt(rank, model, device) {
+            self.share_cached_prefix(id, &ready);
+            if self.allocate_kv_or_preempt(rank, device) {
                 ready.push((id, model));
             } else {
                 older_lacks_memory = true;
@@ -125,14 +158,14 @@ impl Scheduler {
 
     /// `rank` is the sequence's index in `admitted`. It may preempt the sequences after it, and any that is
     /// paused because nobody reads its reply.
-    fn allocate_kv_or_preempt(&mut self, rank: usize, model: ResidentId, device: DeviceId) -> bool {
+    fn allocate_kv_or_preempt(&mut self, rank: usize, device: DeviceId) -> bool {
         let id = self.admitted[rank];
         let Some(bytes) = self.missing_kv_bytes(id) else { return true };
         if self.should_wait_for_short_jobs(&self.jobs[&id], bytes) && bytes.fits(self.reclaimable_bytes()) {
             self.device_mut(device).waits_for_short_jobs = true;
             return false;
         }
-        while !self.allocate_kv(id, model) {
+        while !self.allocate_kv(id) {
             let is_preemptible = |job: &Job| job.holds_kv() && job.device() == Some(device);
             let is_paused =
                 |job: &Job| job.sequence.as_ref().is_some_and(|sequence| sequence.logits_from.is_none());

@@ -26,7 +26,7 @@ impl Scheduler {
             }
         }
         while let Some(device) = bytes.first_device_exceeding(self.ledger.free()) {
-            let has_freed = self.evict_oldest_cached_page(device)
+            let has_freed = self.evict_cached_page(device)
                 || self.evict_least_recent(reason, |spec| spec.kind == ResidentKind::Image);
             assert!(has_freed, "spare memory was miscounted");
         }
@@ -69,7 +69,7 @@ impl Scheduler {
         self.free_or_cached_bytes() + self.idle_images().map(ResidentSpec::total_bytes).sum()
     }
 
-    fn free_or_cached_bytes(&self) -> DeviceBytes {
+    pub(super) fn free_or_cached_bytes(&self) -> DeviceBytes {
         self.ledger.free() + self.ledger.each(|memory| memory.prefix_cache)
     }
 

@@ -4,60 +4,35 @@ use super::Scheduler;
 use crate::action::{Action, UnloadReason};
 use crate::device::{DeviceBytes, DeviceId};
 use crate::job::JobId;
+use crate::kv_spec::PageKind;
 use crate::ledger::Account;
-use crate::pages::Released;
-use crate::resident::ResidentId;
+use crate::pages::{PagePools, Released, Retention};
+use crate::sequence::Sequence;
 
 impl Scheduler {
-    /// Skips as much of a sequence as other sequences have computed, by sharing their pages.
-    pub(super) fn share_cached_prefix(&mut self, id: JobId, model: ResidentId) {
-        while let Some((index, hash)) = self.sequence_mut(id).next_shareable_page()
-            && let Some((page, was_cached)) = self.resident_mut(model).pages.share(&hash)
-        {
-            if was_cached {
-                self.ledger.transfer(
-                    Account::PrefixCache,
-                    Account::Kv,
-                    self.residents[&model].spec.page_bytes(),
-                );
-            }
-            let sequence = self.sequence_mut(id);
-            let end = (index + 1) * sequence.page_tokens;
-            let is_prompt = sequence.logits_from < Some(sequence.prompt_tokens);
-            let saved_tokens = if is_prompt { end - sequence.computed_tokens } else { 0 };
-            sequence.cached_tokens += saved_tokens;
-            sequence.computed_tokens = end;
-            match sequence.block_table.get_mut(index).map(|own| std::mem::replace(own, page)) {
-                Some(own) => self.release_page(model, own),
-                None => sequence.block_table.push(page),
-            }
-            self.counters.cached_tokens += saved_tokens as u64;
-        }
-    }
-
-    /// What a sequence lacks to hold all its tokens. `None` if it lacks nothing.
+    /// What a sequence lacks to run its next chunk. `None` if it lacks nothing.
     pub(super) fn missing_kv_bytes(&self, id: JobId) -> Option<DeviceBytes> {
-        let sequence = self.jobs[&id].sequence.as_ref()?;
-        match (sequence.missing_pages(), sequence.missing_state_slot()) {
-            (0, None) => None,
-            (pages, slot_bytes) => Some(sequence.page_bytes * pages + slot_bytes.unwrap_or_default()),
-        }
+        let sequence = self.sequence(id);
+        let missing = sequence.missing_pages().into_iter().filter(|&(_, count)| count > 0);
+        missing.map(|(kind, count)| sequence.page_bytes(kind) * count).reduce(|a, b| a + b)
     }
 
     /// Gives a sequence all the KV that it lacks, or nothing if that much cannot be freed.
-    pub(super) fn allocate_kv(&mut self, id: JobId, model: ResidentId) -> bool {
+    pub(super) fn allocate_kv(&mut self, id: JobId) -> bool {
+        self.adopt_state_copy_if_short(id);
         let Some(bytes) = self.missing_kv_bytes(id) else { return true };
         if !self.free_up(bytes, UnloadReason::Memory(None)) {
             return false;
         }
         self.ledger.charge(Account::Kv, bytes);
-        for _ in 0..self.sequence_mut(id).missing_pages() {
-            let page = self.resident_mut(model).pages.allocate();
-            self.sequence_mut(id).block_table.push(page);
-        }
-        if self.sequence_mut(id).missing_state_slot().is_some() {
-            let slot = self.resident_mut(model).state_slots.allocate();
-            self.sequence_mut(id).state_slot = Some(slot);
+        let (sequence, pools) = self.sequence_and_pools(id);
+        for (kind, count) in sequence.missing_pages() {
+            let mut pages = std::iter::repeat_with(|| pools[kind].allocate()).take(count);
+            match kind {
+                PageKind::Full => sequence.block_table.extend(pages),
+                PageKind::Sliding => sequence.sliding_table.extend(pages),
+                PageKind::State => sequence.state_slot = sequence.state_slot.or(pages.next()),
+            }
         }
         true
     }
@@ -69,47 +44,83 @@ impl Scheduler {
     }
 
     pub(super) fn release_kv(&mut self, id: JobId) {
-        let job = self.job_mut(id);
-        let (Some(model), Some(sequence)) = (job.model(), &mut job.sequence) else { return };
+        let Some(sequence) = &mut self.job_mut(id).sequence else { return };
         sequence.computed_tokens = 0;
+        sequence.freed_sliding_pages = 0;
         if sequence.logits_from.is_some_and(|from| from < sequence.prompt_tokens) {
             sequence.cached_tokens = 0;
         }
         let pages = std::mem::take(&mut sequence.block_table);
-        if let Some((slot, bytes)) = sequence.state_slot.take().zip(sequence.state_slot_bytes) {
-            self.resident_mut(model).state_slots.free(slot);
-            self.ledger.credit(Account::Kv, bytes);
-            self.actions.push(Action::FreeStateSlot(model, slot));
-        }
+        let sliding_pages = std::mem::take(&mut sequence.sliding_table);
+        self.release_state(id);
         // The cache must evict the last pages first, since a page is of no use without those before it.
-        pages.into_iter().rev().for_each(|page| self.release_page(model, page));
+        for page in sliding_pages.into_iter().rev() {
+            self.release_page(id, PageKind::Sliding, page, Retention::Kept);
+        }
+        for (index, page) in pages.into_iter().enumerate().rev() {
+            self.refresh_resume_points(id, index);
+            self.release_page(id, PageKind::Full, page, Retention::Kept);
+        }
     }
 
-    fn release_page(&mut self, model: ResidentId, page: u32) {
+    /// Gives back the sliding pages before the one at `first_kept`.
+    pub(super) fn release_sliding_pages(&mut self, id: JobId, first_kept: usize) {
+        let sequence = self.sequence_mut(id);
+        let first = std::mem::replace(&mut sequence.freed_sliding_pages, first_kept);
+        let count = (first_kept - first).min(sequence.sliding_table.len());
+        let pages: Vec<_> = sequence.sliding_table.drain(..count).collect();
+        for (index, page) in (first..).zip(pages) {
+            let is_kept = self.sequence(id).is_needed_to_resume(PageKind::Sliding, index);
+            let retention = if is_kept { Retention::Kept } else { Retention::Expendable };
+            self.release_page(id, PageKind::Sliding, page, retention);
+        }
+    }
+
+    /// Takes a reference to the prefix cache's page for the tokens of a sequence's page at `index`.
+    pub(super) fn share_page(&mut self, id: JobId, kind: PageKind, index: usize) -> Option<u32> {
+        let (sequence, pools) = self.sequence_and_pools(id);
+        let (page, was_cached) = pools[kind].share(sequence.page_hashes.get(index)?)?;
+        if was_cached {
+            let bytes = sequence.page_bytes(kind);
+            self.ledger.transfer(Account::PrefixCache, Account::Kv, bytes);
+        }
+        Some(page)
+    }
+
+    pub(super) fn release_page(&mut self, id: JobId, kind: PageKind, page: u32, retention: Retention) {
         self.released_pages += 1;
-        let release_order = self.released_pages;
-        let resident = self.resident_mut(model);
-        let bytes = resident.spec.page_bytes();
-        match resident.pages.release(page, release_order) {
+        let rank = (retention, self.released_pages);
+        let (sequence, pools) = self.sequence_and_pools(id);
+        let (model, bytes) = (sequence.model, sequence.page_bytes(kind));
+        match pools[kind].release(page, rank) {
             Released::StillShared => {}
             Released::Cached => self.ledger.transfer(Account::Kv, Account::PrefixCache, bytes),
             Released::Freed => {
                 self.ledger.credit(Account::Kv, bytes);
-                self.actions.push(Action::FreePage(model, page));
+                self.actions.push(Action::FreePage(model, kind, page));
             }
         }
     }
 
     /// False if the device has no cached page.
-    pub(super) fn evict_oldest_cached_page(&mut self, device: DeviceId) -> bool {
-        let models = self.residents.values_mut().filter(|model| model.spec.device() == device);
-        let oldest = models
-            .filter_map(|model| Some((model.pages.oldest_cached()?, model)))
-            .min_by_key(|(order, _)| *order);
-        let Some((_, model)) = oldest else { return false };
-        let Some(page) = model.pages.evict_oldest_cached() else { return false };
-        self.ledger.credit(Account::PrefixCache, model.spec.page_bytes());
-        self.actions.push(Action::FreePage(model.spec.id, page));
+    pub(super) fn evict_cached_page(&mut self, device: DeviceId) -> bool {
+        let models = self.models().filter(|model| model.spec.device() == device);
+        let pools = models.flat_map(|model| PageKind::ALL.map(|kind| (model, kind)));
+        let ranks =
+            pools.filter_map(|(model, kind)| Some((model.pools[kind].lowest_rank()?, model.spec.id, kind)));
+        let Some((_, id, kind)) = ranks.min() else { return false };
+        let model = self.resident_mut(id);
+        let Some(page) = model.pools[kind].evict_lowest_ranked() else { return false };
+        let bytes = model.spec.page_bytes(kind);
+        self.ledger.credit(Account::PrefixCache, bytes);
+        self.actions.push(Action::FreePage(id, kind, page));
         true
+    }
+
+    pub(super) fn sequence_and_pools(&mut self, id: JobId) -> (&mut Sequence, &mut PagePools) {
+        let sequence = self.jobs.get_mut(&id).and_then(|job| job.sequence.as_mut());
+        let sequence = sequence.expect("only a job with a sequence has pages");
+        let model = self.residents.get_mut(&sequence.model).expect("a sequence with pages leases its model");
+        (sequence, &mut model.pools)
     }
 }

@@ -8,9 +8,11 @@ mod eviction;
 mod growth;
 mod jobs;
 mod kv;
+mod prefix;
 mod residency;
 mod shrink;
 mod stall;
+mod state_copies;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -186,6 +188,10 @@ impl Scheduler {
 
     fn job_mut(&mut self, id: JobId) -> &mut Job {
         self.jobs.get_mut(&id).expect("a job stays until it is finished")
+    }
+
+    fn sequence(&self, id: JobId) -> &Sequence {
+        self.jobs[&id].sequence.as_ref().expect("only a job with a sequence has tokens")
     }
 
     fn sequence_mut(&mut self, id: JobId) -> &mut Sequence {

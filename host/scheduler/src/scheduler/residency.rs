@@ -113,9 +113,9 @@ impl Scheduler {
     }
 
     pub(super) fn remove_resident(&mut self, id: ResidentId) {
-        let Some(Resident { spec, pages, .. }) = self.residents.remove(&id) else { return };
-        spec.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
-        self.ledger.credit(Account::PrefixCache, spec.page_bytes() * pages.cached_pages());
+        let Some(resident) = self.residents.remove(&id) else { return };
+        resident.spec.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
+        self.ledger.credit(Account::PrefixCache, resident.cached_bytes());
         self.reschedule();
     }
 }

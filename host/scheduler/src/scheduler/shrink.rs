@@ -21,8 +21,14 @@ impl Scheduler {
 
     /// In place of [`complete`](Self::complete), for a step that found its GPU full. Its work is
     /// scheduled again within a budget that is smaller, and at most `available_bytes`.
+    ///
+    /// Keys and values can be written twice, but the step may have moved recurrent state on. So sequences
+    /// that have such state are preempted, and start again from their latest copy of it.
     pub fn retry_step(&mut self, step: &Step, available_bytes: u64, now: Time) {
         self.request_shrink(step.model, available_bytes);
+        if self.residents[&step.model].spec.kv().recurrent_state_bytes.is_some() {
+            step.chunks.iter().for_each(|chunk| self.preempt(chunk.job));
+        }
         self.end_step(step, now);
     }
 

@@ -1,12 +1,13 @@
 //! Carries out a scheduler's decisions on simulated memory, and checks each of them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use bulkhead_scheduler::*;
 
-pub const PAGE_TOKENS: usize = 4;
+pub use crate::kv::PAGE_TOKENS;
+use crate::kv::{self, Kv};
+
 pub const PAGE_BYTES: u64 = 4;
 pub const HEADROOM_TOKENS: usize = 6;
 /// What a model on a GPU holds on the host.
@@ -57,9 +58,15 @@ pub fn gpu_model(name: u8, bytes: u64) -> ResidentSpec {
 
 pub fn model_on(device: DeviceId, name: u8, bytes: u64) -> ResidentSpec {
     let host_bytes = if device == DeviceId::HOST { 0 } else { STAGING_BYTES };
-    let kind =
-        ResidentKind::Model { device, workspace_bytes: WORKSPACE_BYTES, host_bytes, page_bytes: PAGE_BYTES };
+    let kv = KvSpec { page_bytes: PAGE_BYTES, ..KvSpec::default() };
+    let kind = ResidentKind::Model { device, workspace_bytes: WORKSPACE_BYTES, host_bytes, kv };
     resident(name, kind, bytes - WORKSPACE_BYTES)
+}
+
+pub fn with_kv(mut model: ResidentSpec, change: impl FnOnce(&mut KvSpec)) -> ResidentSpec {
+    let ResidentKind::Model { kv, .. } = &mut model.kind else { panic!("only a model has KV") };
+    change(kv);
+    model
 }
 
 pub fn generation(model: ResidentSpec, prompt: &[Token], new_tokens: usize) -> JobSpec {
@@ -87,6 +94,7 @@ pub enum End {
     Truncated,
     Cancelled,
     LoadFailed,
+    StepFailed,
     Refused(Refusal),
 }
 
@@ -111,7 +119,7 @@ pub struct Request {
     pub granted_at: Option<Time>,
     pub cached_tokens: usize,
     behaviour: Behaviour,
-    tokens: Vec<Token>,
+    pub tokens: Vec<Token>,
     appended: usize,
     next_logits: usize,
     wakes_at: Option<Time>,
@@ -148,20 +156,6 @@ impl Request {
     }
 }
 
-/// A model's KV. Real KV depends on the tokens up to its own, so here it is a hash of those.
-#[derive(Default)]
-struct Kv {
-    pages: BTreeMap<u32, [u64; PAGE_TOKENS]>,
-    state_slots: BTreeMap<u32, StateSlot>,
-}
-
-/// Like the state of a recurrent layer, it stands for exactly the tokens that have been computed.
-struct StateSlot {
-    job: JobId,
-    tokens: usize,
-    bytes: u64,
-}
-
 pub struct Machine {
     pub scheduler: Scheduler,
     pub now: Time,
@@ -172,6 +166,7 @@ pub struct Machine {
     /// Evictions of models that requests still wanted.
     pub swaps: usize,
     pub fail_next_load: bool,
+    pub fail_next_step: bool,
     /// What another process wants of each GPU. It gets whatever of that is free.
     pub taken_bytes: DeviceBytes,
     /// What each token adds to a step.
@@ -183,6 +178,14 @@ pub struct Machine {
     pub gpu_failures: usize,
     /// State slots that were filled again, because their sequences had been preempted.
     pub refilled_state_slots: usize,
+    /// The position of each copy of recurrent state that a step was to write.
+    pub saved_states: Vec<usize>,
+    /// Chunks that started from such a copy.
+    pub restored_states: usize,
+    /// Steps of recurrent models that found their GPU full.
+    pub spoiled_steps: usize,
+    /// All the tokens that have gone through a model.
+    pub computed_tokens: usize,
     residents: BTreeMap<ResidentId, ResidentSpec>,
     config: Config,
     loading: BTreeMap<ResidentId, Time>,
@@ -202,12 +205,17 @@ impl Machine {
             unloads: Vec::new(),
             swaps: 0,
             fail_next_load: false,
+            fail_next_step: false,
             taken_bytes: DeviceBytes::default(),
             token_time: TOKEN_TIME,
             step_tokens: 0,
             most_steps_at_once: 0,
             gpu_failures: 0,
             refilled_state_slots: 0,
+            saved_states: Vec::new(),
+            restored_states: 0,
+            spoiled_steps: 0,
+            computed_tokens: 0,
             residents: BTreeMap::new(),
             config,
             loading: BTreeMap::new(),
@@ -224,6 +232,13 @@ impl Machine {
         let id = self.submit(spec);
         self.run_until_idle();
         id
+    }
+
+    /// Serves a request, and returns how many of its prompt's tokens the prefix cache supplied.
+    pub fn serve_cached(&mut self, spec: JobSpec) -> usize {
+        let id = self.serve(spec);
+        assert_eq!(self.ended[&id].0, End::Done);
+        self.ended[&id].1.cached_tokens
     }
 
     pub fn submit_with(&mut self, spec: JobSpec, behaviour: Behaviour) -> JobId {
@@ -266,12 +281,7 @@ impl Machine {
 
         let ended = self.steps.extract_if(.., |_, (_, end, _)| *end <= self.now).next();
         if let Some((_, (step, _, elapsed))) = ended {
-            if let Some(available_bytes) = self.overflow(step.model) {
-                self.scheduler.retry_step(&step, available_bytes, self.now);
-            } else {
-                step.chunks.iter().for_each(|chunk| self.deliver(step.model, chunk));
-                self.scheduler.complete(&step, Some(elapsed), self.now);
-            }
+            self.finish_step(&step, elapsed);
         } else if let Some((&key, _)) = self.loading.iter().find(|(_, at)| **at <= self.now) {
             self.finish_load(key);
         }
@@ -326,8 +336,12 @@ impl Machine {
 
     fn kv_bytes(&self, device: DeviceId) -> u64 {
         let here = self.loaded.iter().filter(|(key, _)| self.residents[key].device() == device);
-        let slot_bytes = |kv: &Kv| kv.state_slots.values().map(|slot| slot.bytes).sum::<u64>();
-        here.map(|(_, kv)| kv.pages.len() as u64 * PAGE_BYTES + slot_bytes(kv)).sum()
+        here.map(|(_, kv)| kv.bytes()).sum()
+    }
+
+    /// How many pages of a kind a model has really allocated.
+    pub fn allocated_pages(&self, model: ResidentSpec, kind: PageKind) -> usize {
+        self.loaded[&model.id].count(kind)
     }
 
     /// What is really allocated there.
@@ -361,15 +375,10 @@ impl Machine {
                 self.swaps += usize::from(made_way && self.live.values().any(wants));
                 self.unloads.push((key, reason));
             }
-            Action::FreePage(key, page) => {
-                let in_use = |step: &Step| step.chunks.iter().any(|chunk| chunk.block_table.contains(&page));
+            Action::FreePage(key, kind, page) => {
+                let in_use = |step: &Step| step.chunks.iter().any(|chunk| kv::uses(chunk, kind, page));
                 assert!(!running.any(|step| step.model == key && in_use(step)), "freed during its step");
-                self.loaded.get_mut(&key).unwrap().pages.remove(&page);
-            }
-            Action::FreeStateSlot(key, slot) => {
-                let in_use = |step: &Step| step.chunks.iter().any(|chunk| chunk.state_slot == Some(slot));
-                assert!(!running.any(|step| step.model == key && in_use(step)), "freed during its step");
-                self.loaded.get_mut(&key).unwrap().state_slots.remove(&slot);
+                self.loaded.get_mut(&key).unwrap().free(kind, page);
             }
             Action::Grant(id) => {
                 let Some(request) = self.live.get_mut(&id) else { return };
@@ -397,7 +406,7 @@ impl Machine {
             }
             return;
         }
-        self.loaded.insert(key, Kv::default());
+        self.loaded.insert(key, Kv::new(self.residents[&key].kv()));
         if let Some(available_bytes) = self.overflow(key) {
             self.loaded.remove(&key);
             self.scheduler.retry_load(key, available_bytes, self.now);
@@ -439,45 +448,45 @@ impl Machine {
         let elapsed = STEP_TIME + self.token_time * tokens as u32;
         self.steps.insert(device, (step, self.now + elapsed, elapsed));
         self.step_tokens = tokens;
+        self.computed_tokens += tokens;
         self.most_steps_at_once = self.most_steps_at_once.max(self.steps.len());
     }
 
-    /// Writes a chunk's KV, and checks that all the KV it reads is its own.
     fn compute(&mut self, model: ResidentId, chunk: &Chunk) {
         let kv = self.loaded.get_mut(&model).expect("only a loaded model runs");
-        let Request { tokens, spec, has_filled_state_slot, .. } = self.live.get_mut(&chunk.job).unwrap();
-        let (known, spec) = (&tokens[..chunk.position + chunk.tokens.len()], spec.sequence.as_ref().unwrap());
-        assert_eq!(chunk.encoder_input, tokens[..spec.encoder_tokens]);
-        assert_eq!(known[chunk.position..], chunk.tokens);
-
-        assert_eq!(chunk.state_slot.is_some(), spec.state_slot_bytes.is_some());
-        if let Some((id, bytes)) = chunk.state_slot.zip(spec.state_slot_bytes) {
-            let slot = kv.state_slots.entry(id).or_insert_with(|| {
-                self.refilled_state_slots += usize::from(std::mem::replace(has_filled_state_slot, true));
-                StateSlot { job: chunk.job, tokens: 0, bytes }
-            });
-            assert_eq!((slot.job, slot.tokens), (chunk.job, chunk.position), "read the wrong state");
+        let request = self.live.get_mut(&chunk.job).unwrap();
+        kv.compute(chunk, &request.tokens[..request.appended], request.spec.sequence.as_ref().unwrap());
+        if chunk.state_slot.is_some() && chunk.position == 0 {
+            self.refilled_state_slots +=
+                usize::from(std::mem::replace(&mut request.has_filled_state_slot, true));
         }
+        self.saved_states.extend(chunk.save_state_to.map(|_| chunk.end()));
+        self.restored_states += usize::from(chunk.restore_state_from.is_some());
+    }
 
-        let mut hash = DefaultHasher::new();
-        chunk.state_slot.map(|_| chunk.job).hash(&mut hash);
-        for (position, token) in known.iter().enumerate() {
-            token.hash(&mut hash);
-            let Some(index) = position.checked_sub(spec.encoder_tokens) else { continue };
-            let page = kv.pages.entry(chunk.block_table[index / PAGE_TOKENS]).or_default();
-            if position >= chunk.position {
-                page[index % PAGE_TOKENS] = hash.finish();
+    fn finish_step(&mut self, step: &Step, elapsed: Duration) {
+        let overflow = self.overflow(step.model);
+        if overflow.is_none() && !std::mem::take(&mut self.fail_next_step) {
+            step.chunks.iter().for_each(|chunk| self.deliver(chunk));
+            return self.scheduler.complete(step, Some(elapsed), self.now);
+        }
+        step.chunks.iter().for_each(|chunk| self.loaded.get_mut(&step.model).unwrap().spoil(chunk));
+        if let Some(available_bytes) = overflow {
+            self.spoiled_steps +=
+                usize::from(self.residents[&step.model].kv().recurrent_state_bytes.is_some());
+            return self.scheduler.retry_step(step, available_bytes, self.now);
+        }
+        self.scheduler.complete(step, None, self.now);
+        for chunk in &step.chunks {
+            if self.live.contains_key(&chunk.job) {
+                self.end(chunk.job, End::StepFailed);
             }
-            assert_eq!(page[index % PAGE_TOKENS], hash.finish(), "read another sequence's KV");
         }
     }
 
-    fn deliver(&mut self, model: ResidentId, chunk: &Chunk) {
+    fn deliver(&mut self, chunk: &Chunk) {
         let Some(request) = self.live.get_mut(&chunk.job) else { return };
-        let end = chunk.position + chunk.tokens.len();
-        if let Some(slot) = chunk.state_slot {
-            self.loaded.get_mut(&model).unwrap().state_slots.get_mut(&slot).unwrap().tokens = end;
-        }
+        let end = chunk.end();
         if chunk.logits > 0 {
             assert_eq!(end - chunk.logits, request.next_logits, "logits were skipped or repeated");
             request.next_logits = end;

@@ -2,9 +2,13 @@
 
 mod gpu;
 mod growth;
+mod kv;
+mod long_rope;
 mod machine;
 mod policy;
+mod recurrent;
 mod simulation;
+mod sliding;
 mod stages;
 mod stall;
 mod state_slots;

@@ -33,6 +33,7 @@ fn simulate(seeds: &str) -> usize {
     let (from, to) = seeds.split_once("..").unwrap();
     let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
     let (mut refilled_state_slots, mut truncations) = (0, 0);
+    let (mut restored_states, mut spoiled_steps, mut sliding_hits, mut rope_changes) = (0, 0, 0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut world = World::new(seed);
@@ -41,14 +42,38 @@ fn simulate(seeds: &str) -> usize {
         preemptions += world.machine.scheduler.snapshot().counters.preemptions;
         refilled_state_slots += world.machine.refilled_state_slots;
         truncations += world.machine.ended.values().filter(|(end, _)| *end == End::Truncated).count();
+        restored_states += world.machine.restored_states;
+        spoiled_steps += world.machine.spoiled_steps;
+        for (_, request) in world.machine.ended.values() {
+            let Some(sequence) = &request.spec.sequence else { continue };
+            let (kv, lengths) =
+                (request.spec.residents[0].kv(), sequence.prompt.len()..request.tokens.len() - 1);
+            sliding_hits +=
+                usize::from(kv.sliding.is_some_and(|it| request.cached_tokens > it.window_tokens));
+            rope_changes += usize::from(kv.short_rope_tokens.is_some_and(|short| lengths.contains(&short)));
+        }
         swaps += world.machine.swaps;
         gpu_failures += world.machine.gpu_failures;
         steps_at_once = steps_at_once.max(world.machine.most_steps_at_once);
     }
     assert!(preemptions > 0 && swaps > 0 && gpu_failures > 0, "the budgets were not tight");
     assert!(refilled_state_slots > 0, "no sequence lost its state slot");
+    assert!(restored_states > 0 && sliding_hits > 0, "only plain models used the prefix cache");
+    assert!(spoiled_steps > 0, "no recurrent state was spoiled");
+    assert!(rope_changes > 0, "no sequence outgrew the short rotation");
     assert!(steps_at_once > 1, "devices never ran at the same time");
     truncations
+}
+
+/// Some models get several of these at once, although no real family has them all.
+fn vary_layers(kv: &mut KvSpec, rng: &mut StdRng) {
+    kv.sliding = rng.random_bool(0.35).then(|| SlidingSpec {
+        page_bytes: rng.random_range(1..10),
+        window_tokens: rng.random_range(1..30),
+        chunk_tokens: rng.random_range(PREFILL_TOKENS..2 * PREFILL_TOKENS),
+    });
+    kv.recurrent_state_bytes = rng.random_bool(0.35).then(|| rng.random_range(5..80));
+    kv.short_rope_tokens = rng.random_bool(0.2).then(|| rng.random_range(1..MAX_PROMPT_TOKENS));
 }
 
 struct World {
@@ -75,7 +100,7 @@ impl World {
         let models = (0..rng.random_range(1..=4 + gpus as u8)).map(|name| {
             let on_gpu = gpus > 0 && rng.random_bool(0.7);
             let device = if on_gpu { DeviceId::gpu(rng.random_range(0..gpus)) } else { DeviceId::HOST };
-            model_on(device, name, rng.random_range(100..400))
+            with_kv(model_on(device, name, rng.random_range(100..400)), |kv| vary_layers(kv, &mut rng))
         });
         let models = models.collect();
         Self { rng, machine: Machine::new(config.clone()), config, models }
@@ -118,12 +143,13 @@ impl World {
                         self.machine.scheduler.set_stalled(id, self.rng.random_bool(0.5));
                     }
                 }
+                77..79 => self.machine.fail_next_step = true,
                 _ => {}
             }
             self.machine.settle();
             self.machine.run_for(Duration::from_millis(self.rng.random_range(0..120)));
         }
-        self.machine.fail_next_load = false;
+        (self.machine.fail_next_load, self.machine.fail_next_step) = (false, false);
         let slow = self.machine.live.iter().filter(|(_, request)| request.is_slow());
         for id in slow.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.machine.end(id, End::Cancelled);
@@ -183,9 +209,10 @@ impl World {
     fn fits_alone(&self, spec: &JobSpec) -> bool {
         let mut needed_bytes = DeviceBytes::default();
         if let Some(sequence) = &spec.sequence {
-            let pages = (sequence.max_tokens - sequence.encoder_tokens).div_ceil(PAGE_TOKENS) as u64;
+            let (model, paged_tokens) = (spec.residents[0], sequence.max_tokens - sequence.encoder_tokens);
+            let slot_bytes = model.kv().recurrent_state_bytes.or(sequence.state_slot_bytes).unwrap_or(0);
             needed_bytes +=
-                spec.residents[0].device().bytes(pages * PAGE_BYTES + sequence.state_slot_bytes.unwrap_or(0));
+                model.device().bytes(model.kv().peak_bytes(paged_tokens, PAGE_TOKENS) + slot_bytes);
             needed_bytes += DeviceId::HOST.bytes(sequence.output_token_bytes)
                 * (sequence.max_tokens - sequence.prompt.len());
         }
@@ -214,23 +241,30 @@ impl World {
         // Few distinct prompts, so that prefixes are shared.
         let (topic, fork) = (rng.random_range(0..3), rng.random_range(0..MAX_PROMPT_TOKENS));
         let length = rng.random_range(1..=MAX_PROMPT_TOKENS);
-        let prompt: Vec<Token> =
+        let mut prompt: Vec<Token> =
             (0..length).map(|at| if at < fork { topic } else { rng.random_range(0..2) }).collect();
+        // The next turn of a chat starts with a recent prompt and its reply.
+        if let Some((_, earlier)) = self.machine.ended.values().rev().take(4).choose(rng)
+            && rng.random_bool(0.3)
+        {
+            std::iter::zip(&mut prompt, &earlier.tokens).for_each(|(token, earlier)| *token = *earlier);
+        }
 
         let mut spec = generation(self.models[index], &prompt, rng.random_range(1..=MAX_NEW_TOKENS));
         spec.other_bytes =
             DeviceId::HOST.bytes(1) + self.models[index].device().bytes(rng.random_range(1..8));
+        let is_plain = self.models[index].kv() == KvSpec { page_bytes: PAGE_BYTES, ..KvSpec::default() };
         match rng.random_range(0..10) {
             0 => spec.sequence = None,
             1 | 2 => spec = JobSpec::default(),
             // A model with an encoder, whose state slot grows with its input.
-            3 => {
+            3 if is_plain => {
                 spec = with_sequence(spec, |sequence| {
                     (sequence.encoder_tokens, sequence.state_slot_bytes) = (length - 1, Some(length as u64));
                 })
             }
-            // A model with recurrent layers, whose state slots are all alike.
-            4 => spec = with_sequence(spec, |sequence| sequence.state_slot_bytes = Some(20)),
+            // An unbatched model, whose state slots are all alike.
+            4 if is_plain => spec = with_sequence(spec, |sequence| sequence.state_slot_bytes = Some(20)),
             _ => {}
         }
         if let Some(sequence) = &mut spec.sequence {

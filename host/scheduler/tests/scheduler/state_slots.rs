@@ -30,11 +30,11 @@ fn a_slot_counts_towards_what_can_never_fit() {
 }
 
 #[test]
-fn sequences_with_slots_do_not_use_the_prefix_cache() {
+fn sequences_with_slots_that_cannot_be_copied_do_not_use_the_prefix_cache() {
     let mut machine = Machine::new(config(1000));
-    let recurrent =
+    let unbatched =
         with_sequence(generation(model(1, 400), &[1; 40], 1), |spec| spec.state_slot_bytes = Some(10));
-    let ids = [(); 2].map(|()| machine.serve(recurrent.clone()));
+    let ids = [(); 2].map(|()| machine.serve(unbatched.clone()));
     assert_eq!(ids.map(|id| machine.ended[&id].1.cached_tokens), [0, 0]);
     assert_eq!(machine.scheduler.memory(DeviceId::HOST).prefix_cache, 0);
 }
