@@ -115,18 +115,19 @@ fn a_preempted_reply_is_the_same_and_all_memory_comes_back() {
     // Mistral's sequences do not grow, so they have no reason to preempt each other.
     for family in families().filter(|&family| family != "mistral") {
         let roomy = Speller::new(&tiny(family));
-        let first = roomy.complete(prompt(0, prompt_tokens), new_tokens);
+        let prompts = [0, 1, 2].map(|first| prompt(first, prompt_tokens));
+        let mut alone = vec![roomy.complete(prompts[0].clone(), new_tokens)];
         let kv_bytes = roomy.server.wait_until_idle()["memory"]["prefix_cache"].number();
-        let second = roomy.complete(prompt(1, prompt_tokens), new_tokens);
+        alone.extend(prompts[1..].iter().map(|prompt| roomy.complete(prompt.clone(), new_tokens)));
 
-        // There is room for two requests' logits and output, but for the KV of only one.
+        // There is room for every request's logits and output, but for the KV of only one.
         let request_bytes = (256 * new_tokens + 16 * prompt_tokens + 8 * 384) as u64;
         let flag = format!("--model=m={}", tiny(family));
         let start = |memory: &str| Server::start("", &[&flag, memory]);
-        let tight = Speller::on(with_spare_bytes_for(start, 2 * request_bytes + kv_bytes));
+        let tight = Speller::on(with_spare_bytes_for(start, 3 * request_bytes + kv_bytes));
         let loaded_bytes = tight.server.wait_until_idle()["memory"]["used"].number();
-        let replies = tight.complete([0, 1].map(|first| prompt(first, prompt_tokens)).to_vec(), new_tokens);
-        for (choice, alone) in replies["choices"].list().iter().zip([first, second]) {
+        let replies = tight.complete(prompts.to_vec(), new_tokens);
+        for (choice, alone) in replies["choices"].list().iter().zip(alone) {
             assert_eq!(scores(choice), scores(&alone["choices"][0]), "{family}");
         }
         let status = tight.server.wait_until_idle();
@@ -172,13 +173,19 @@ fn a_long_prompt_fits_where_its_sliding_pages_would_not() {
     let expected = roomy.complete(prompt(0, 4000), 5);
     let all_pages_bytes = roomy.server.wait_until_idle()["memory"]["prefix_cache"].number();
 
-    let tight = Speller::on(with_spare_bytes_for(start, all_pages_bytes / 3));
+    let tight = Speller::on(with_spare_bytes_for(start, all_pages_bytes / 2));
     for hit_tokens in [0, 3968] {
         let reply = tight.complete(prompt(0, 4000), 5);
         assert_eq!((&reply["choices"], cached_tokens(&reply)), (&expected["choices"], hit_tokens));
     }
-    let too_long = json!({ "prompt": prompt(0, 4000), "max_tokens": 4000 });
-    tight.server.post("/v1/completions", &too_long).fails(400, &["is 4000", "--memory"]);
+
+    // The length that a refusal names is one that the scheduler admits.
+    let refusal = tight.server.post("/generate", &tgi("a", 60_000)).fails(422, &["--memory"]);
+    let (_, limit) = refusal.body["error"].text().split_once(" hold ").unwrap();
+    let limit: usize = limit.split_once(';').unwrap().0.parse().unwrap();
+    assert!(limit > 1000, "{limit}");
+    let prompt_tokens = tight.server.post("/tokenize", &tgi("a", 1)).ok().list().len();
+    tight.server.generate(&tgi("a", limit - prompt_tokens));
 }
 
 #[test]
