@@ -24,7 +24,8 @@ pub(crate) enum Selector<'a> {
 impl<'a> Source<'a> {
     pub(crate) fn parse(source: &'a str) -> Option<Self> {
         let address = source.strip_prefix("https://").unwrap_or(source);
-        let source = HOSTS.iter().find_map(|host| address.strip_prefix(host)).unwrap_or(source);
+        let path = HOSTS.iter().find_map(|host| address.strip_prefix(host));
+        let source = path.map_or(source, |path| path.trim_end_matches('/'));
         let (id, selector) = match source.split_once(':') {
             None => (source, Selector::Whole),
             Some((id, file)) if file.ends_with(".gguf") && is_relative_path(file) => {

@@ -28,7 +28,6 @@ mod vocabulary;
 mod window;
 
 pub use bulkhead_checkpoint::Error;
-pub use bulkhead_checkpoint::files::TOOL_USE_TEMPLATE;
 pub use chat_templates::ChatTemplates;
 pub use encode::{ENCODE_SCRATCH_BYTES, Encoded, Overflow};
 pub use manifest::Manifest;

@@ -16,6 +16,9 @@ const MAX_LISTED: usize = 40;
 /// As many links as Linux follows.
 const MAX_LINKS: usize = 40;
 
+/// How the names of drafts for speculative decoding start. A whole model may have such a word later in its name.
+const DRAFT_PREFIXES: [&str; 4] = ["mtp-", "dflash-", "eagle3-", "dspark-"];
+
 /// One part of a split model, as its name describes it.
 #[derive(Clone, Copy)]
 pub struct Part<'a> {
@@ -65,7 +68,7 @@ pub fn models<'a>(files: impl IntoIterator<Item = &'a String>) -> Vec<String> {
     models
 }
 
-/// Image encoders and importance matrices are GGUF files too, and so seem the `._` files that macOS leaves.
+/// Image encoders, drafts and importance matrices are GGUF files too, and macOS leaves `._` files that look like them.
 fn is_model(file: &str) -> bool {
     let name = file.rsplit('/').next().unwrap_or(file).to_ascii_lowercase();
     // A model that was made with an importance matrix may say so, but then it names its quantization too.
@@ -73,7 +76,8 @@ fn is_model(file: &str) -> bool {
         word.trim_start_matches('i').strip_prefix('q').is_some_and(|bits| bits.starts_with(char::is_numeric))
     };
     let is_matrix = name.contains("imatrix") && !name.split(['-', '.', '_']).any(is_quantization);
-    file.ends_with(".gguf") && !name.starts_with('.') && !name.contains("mmproj") && !is_matrix
+    let is_draft = DRAFT_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+    file.ends_with(".gguf") && !name.starts_with('.') && !name.contains("mmproj") && !is_matrix && !is_draft
 }
 
 /// The GGUF model that a folder stands for, which is its only one. Other weights in the folder come first.

@@ -16,6 +16,7 @@ const FILES: &[&str] = &[
     "Q5_K_M/weights.gguf",
     "Tiny-IQ2_M-imatrix.gguf",
     "Tiny-IQ4_XS.gguf",
+    "Tiny-MTP-Q3_K_M.gguf",
     "Tiny-Q4_0.gguf",
     "Tiny-Q4_0_8_8.gguf",
     "Tiny-Q4_K_M.gguf",
@@ -57,6 +58,8 @@ fn a_source_brings_its_files_and_no_others_and_then_needs_no_network() {
         ("team/tiny:IQ4_XS", &["Tiny-IQ4_XS.gguf"]),
         ("team/tiny:ud-iq4_xs", &["Tiny-UD-IQ4_XS.gguf"]),
         ("team/tiny:IQ2_M", &["Tiny-IQ2_M-imatrix.gguf"]),
+        ("team/tiny:Q3_K_M", &["Tiny-MTP-Q3_K_M.gguf"]),
+        ("https://huggingface.co/team/tiny/", &["Tiny-Q4_K_M.gguf"]),
         ("team/tiny:Q5_K_M", &["Q5_K_M/weights.gguf"]),
         ("team/tiny:bf16", &PARTS),
         (&format!("team/tiny:{}", PARTS[0]), &PARTS),
@@ -75,8 +78,9 @@ fn a_source_brings_its_files_and_no_others_and_then_needs_no_network() {
 #[test]
 fn without_a_tag_the_usual_quantizations_are_preferred() {
     let files = ["t-Q4_K_M.gguf", "t-Q4_0.gguf", "t-Q8_0.gguf", "t-BF16.gguf", "t-Q2_K.gguf"];
+    let companions = ["mmproj-Q4_K_M.gguf", "MTP/mtp-t-Q4_0.gguf", "eagle3-t-Q8_0.gguf"];
     // Some publishers put the original's settings beside the GGUF files.
-    for others in [&["mmproj-Q4_K_M.gguf"][..], &["config.json"], &["config.json", "tokenizer.json"]] {
+    for others in [&companions[..], &["config.json"], &["config.json", "tokenizer.json"]] {
         for first in 0..files.len() {
             let mock = Mock::of_names(&[&files[first..], others].concat());
             assert_eq!(fetch(&mock.hub, "team/tiny").unwrap(), files[first]);
