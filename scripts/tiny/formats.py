@@ -199,6 +199,14 @@ def compressed_integers(model: Any, tensors: Tensors) -> dict[str, Any]:
     return settings
 
 
+def round_to_four_bits(weight: torch.Tensor) -> None:
+    """Rounds in place as Bulkhead does with Q2_K, so that the comparisons need no wider tolerance for that type."""
+    groups = weight.view(-1, 32)
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    scales, offsets = ((high - low) / 15).half().float(), low.half().float()
+    groups.copy_(((groups - offsets) / scales + 0.5).floor().clamp(0, 15) * scales + offsets)
+
+
 def write_gguf(path: Path, model: Any, tokenizer: Tokenizer) -> Tensors:
     """Returns the dequantized matrices, by their names in the file."""
     with tempfile.NamedTemporaryFile() as source:
@@ -209,6 +217,9 @@ def write_gguf(path: Path, model: Any, tokenizer: Tokenizer) -> Tensors:
     stored = gguf.GGUFReader(path).tensors
     assert {tensor.tensor_type.name.lower() for tensor in stored} == {"f32", *GGML_TYPES.values()}
     weights = {tensor.name: torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) for tensor in stored}
+    for tensor in stored:
+        if tensor.tensor_type == gguf.GGMLQuantizationType.Q2_K:
+            round_to_four_bits(weights[tensor.name])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config.num_hidden_layers)
     for name, weight in model.named_parameters():
         weight.copy_(weights[str(names.get_name(name, try_suffixes=(".weight",)))])

@@ -51,6 +51,11 @@ impl Catalog {
         if entries.keys().any(|name| name.ends_with(".q_invperm")) {
             return Err(Error::in_file(&index_path, foreign::exl2()));
         }
+        // AWQ divides the activations of GPT-NeoX by these, so the weights alone would give wrong results.
+        if let Some(name) = entries.keys().filter(|name| name.ends_with(".act.scales")).min() {
+            let cause = format!("the tensor {name} scales an activation, which is not supported");
+            return Err(Error::in_file(&index_path, format!("{cause}; {}", foreign::REQUANTIZE_REMEDY)));
+        }
         Ok(Self { files, index_path, entries })
     }
 

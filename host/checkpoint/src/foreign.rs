@@ -8,7 +8,7 @@ use crate::files::{
     WEIGHTS_INDEX,
 };
 
-pub(super) const EXL2_REMEDY: &str =
+pub(super) const REQUANTIZE_REMEDY: &str =
     "use the checkpoint that it was made from with `quantize` set to q8, or a GPTQ or GGUF version of it";
 
 const CTRANSLATE2: &str = "this is a CTranslate2 model, which cannot be converted back; use the checkpoint that it \
@@ -33,7 +33,7 @@ pub fn explain(missing: &str, has: impl Fn(&str) -> bool) -> Option<String> {
 }
 
 pub(super) fn exl2() -> String {
-    format!("this is an EXL2 model, which is not supported; {EXL2_REMEDY}")
+    format!("this is an EXL2 model, which is not supported; {REQUANTIZE_REMEDY}")
 }
 
 /// The error for a local folder that lacks `file`.

@@ -6,7 +6,6 @@
 use std::array::from_fn;
 
 use bulkhead_kernels::{DType, GROUP_COLUMNS, Group, Quant};
-use bytemuck::bytes_of;
 use half::f16;
 
 use crate::minifloat::{e8m0, fp4_group};
@@ -42,7 +41,7 @@ pub(crate) const BLOCK_TYPES: [(u32, BlockType); 13] = [
     (12, BlockType { name: "Q4_K", quant: Quant::Q4Offset, columns: 256, size_bytes: 144, decode_group: q4_k_or_q5_k::<false> }),
     (13, BlockType { name: "Q5_K", quant: Quant::Q5Offset, columns: 256, size_bytes: 176, decode_group: q4_k_or_q5_k::<true> }),
     (14, BlockType { name: "Q6_K", quant: Quant::Q6, columns: 256, size_bytes: 210, decode_group: q6_k }),
-    (10, BlockType { name: "Q2_K", quant: Quant::Q8, columns: 256, size_bytes: 84, decode_group: q2_k }),
+    (10, BlockType { name: "Q2_K", quant: Quant::Q4Offset, columns: 256, size_bytes: 84, decode_group: q2_k }),
     (11, BlockType { name: "Q3_K", quant: Quant::Q6, columns: 256, size_bytes: 110, decode_group: q3_k }),
     (20, BlockType { name: "IQ4_NL", quant: Quant::Q8, columns: 32, size_bytes: 18, decode_group: iq4_nl }),
     (23, BlockType { name: "IQ4_XS", quant: Quant::Q8, columns: 256, size_bytes: 136, decode_group: iq4_xs }),
@@ -133,7 +132,8 @@ fn q6_k(block: &[u8], group: usize) -> Group {
 }
 
 /// A block has a byte for each half group, with a scale and a minimum of four bits each, then the codes, and `d` and
-/// `dmin` in f16. No [`Quant`] has an offset for each half group, so the weights are rounded to 8 bits.
+/// `dmin` in f16. No [`Quant`] has an offset for each half group, so the weights are rounded again. Four bits add
+/// little to the error that two have already made, and with more the model would be larger than its Q4_K version.
 fn q2_k(block: &[u8], group: usize) -> Group {
     let (codes, d, dmin) =
         (two_bit_codes(&block[16..], group), read_f16(&block[80..]), read_f16(&block[82..]));
@@ -141,7 +141,18 @@ fn q2_k(block: &[u8], group: usize) -> Group {
         let packed = block[2 * group + i / HALF_GROUP];
         d * f32::from((packed & 0xf) * codes[i]) - dmin * f32::from(packed >> 4)
     });
-    Group::q8(DType::F32, bytes_of(&weights))
+    nearest_q4_offset(weights)
+}
+
+/// Spreads the sixteen codes of [`Quant::Q4Offset`] evenly from the lowest weight to the highest.
+fn nearest_q4_offset(weights: [f32; GROUP_COLUMNS]) -> Group {
+    const TOP_CODE: u8 = 15;
+    let lowest = weights.into_iter().fold(f32::INFINITY, f32::min);
+    let highest = weights.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    let [scale, offset] =
+        [(highest - lowest) / f32::from(TOP_CODE), lowest].map(|factor| f16::from_f32(factor).to_f32());
+    let codes = weights.map(|weight| (((weight - offset) / scale + 0.5) as u8).min(TOP_CODE));
+    Group::new(codes, [scale, offset])
 }
 
 /// A block has the third bit of each code, the low two bits, a 6-bit scale for each half group, and `d` in f16. Codes

@@ -7,7 +7,7 @@
 use serde_json::Value;
 
 use crate::error::unsupported;
-use crate::foreign::EXL2_REMEDY;
+use crate::foreign::REQUANTIZE_REMEDY;
 use crate::settings::Settings;
 
 /// The length of a block that spans the matrix.
@@ -21,13 +21,24 @@ const MAX_SCHEMES: usize = 32;
 
 type ReadSchemes = fn(Settings<'_>) -> Result<Vec<Scheme>, String>;
 
-const METHODS: [(&str, ReadSchemes); 6] = [
+const METHODS: [(&str, ReadSchemes); 7] = [
     ("gptq", gptq),
     ("awq", awq),
+    ("auto-round", auto_round),
     ("fp8", fp8),
     ("fbgemm_fp8", fp8),
     ("compressed-tensors", compressed_tensors),
     ("mxfp4", |_| Ok(vec![Scheme::new(Format::Blocks, Code::Fp4, [1, 32])])),
+];
+
+/// The values of AutoRound's `packing_format` that are GPTQ's or AWQ's layout.
+const AUTO_ROUND_FORMATS: [(&str, Format); 6] = [
+    ("auto_round:auto_gptq", Format::Gptq { zero_offset: 1 }),
+    ("auto_round:gptq", Format::Gptq { zero_offset: 1 }),
+    ("auto_round", Format::Gptq { zero_offset: 0 }),
+    ("auto_round:gptqmodel", Format::Gptq { zero_offset: 0 }),
+    ("auto_round:auto_awq", Format::Awq),
+    ("auto_round:awq", Format::Awq),
 ];
 
 #[rustfmt::skip]
@@ -84,13 +95,11 @@ impl Quantization {
     /// Reads the settings from `config.json`. Returns `None` for a checkpoint that is not quantized.
     pub fn read(config: Settings<'_>) -> Result<Option<Self>, String> {
         let json = config.json;
-        // Early versions of compressed-tensors used the last of these.
-        let places = [
-            &json["quantization_config"],
-            &json["text_config"]["quantization_config"],
-            &json["compression_config"],
-        ];
-        let Some(json) = places.into_iter().find(|json| !json.is_null()) else { return Ok(None) };
+        // Early versions of compressed-tensors used this key, which also described plain weights that were pruned.
+        let early =
+            Some(&json["compression_config"]).filter(|json| json["quant_method"] == "compressed-tensors");
+        let places = [&json["quantization_config"], &json["text_config"]["quantization_config"]];
+        let Some(json) = places.into_iter().find(|json| !json.is_null()).or(early) else { return Ok(None) };
         Self::of_method(Settings { json })
             .map(Some)
             .map_err(|cause| format!("in quantization_config, {cause}"))
@@ -100,7 +109,7 @@ impl Quantization {
         let method = lowercase(config, "quant_method")?.unwrap_or_else(|| "(unnamed)".to_owned());
         let Some((_, read)) = METHODS.iter().find(|known| known.0 == method) else {
             let remedy = match method.as_str() {
-                "exl2" => EXL2_REMEDY,
+                "exl2" => REQUANTIZE_REMEDY,
                 _ => "GGUF files and `quantize` are other ways to save memory",
             };
             let refusal = unsupported("quant_method", &method, METHODS.map(|known| known.0));
@@ -142,22 +151,29 @@ fn gptq(config: Settings<'_>) -> Result<Vec<Scheme>, String> {
         Some("gptq_v2") => 0,
         Some(other) => return Err(unsupported("checkpoint_format", other, ["gptq", "gptq_v2"])),
     };
-    // GPTQModel's `dynamic` overrides these settings for some modules.
-    let scheme = |overrides: Settings<'_>| {
-        let holder = |name: &str| if overrides.json[name].is_null() { config } else { overrides };
-        let code = match holder("bits").require::<u32>("bits")? {
-            4 => Code::Int4,
-            8 => Code::Int8,
-            bits => {
-                return Err(format!("GPTQ in {bits} bits is not supported; the supported sizes are 4 and 8"));
-            }
-        };
-        Ok(Scheme {
-            is_act_order: holder("desc_act").flag("desc_act", false)?,
-            ..Scheme::new(Format::Gptq { zero_offset }, code, group(holder("group_size"))?)
-        })
+    // GPTQModel's `dynamic` overrides the settings for some modules.
+    let modules = [config].into_iter().chain(members(&config.json["dynamic"]));
+    modules.map(|overrides| integer_scheme(Format::Gptq { zero_offset }, config, overrides)).collect()
+}
+
+/// The scheme of some modules in GPTQ's or AWQ's layout. `config` has the settings that `overrides` leaves out.
+fn integer_scheme(format: Format, config: Settings<'_>, overrides: Settings<'_>) -> Result<Scheme, String> {
+    let holder = |name: &str| if overrides.json[name].is_null() { config } else { overrides };
+    let code = match (format, holder("bits").get::<u32>("bits")?) {
+        (_, Some(4)) | (Format::Awq, None) => Code::Int4,
+        (Format::Awq, Some(bits)) => {
+            return Err(format!("AWQ in {bits} bits is not supported; the supported size is 4"));
+        }
+        (_, Some(8)) => Code::Int8,
+        (_, Some(bits)) => {
+            return Err(format!("GPTQ in {bits} bits is not supported; the supported sizes are 4 and 8"));
+        }
+        (_, None) => return Err("bits is missing".to_owned()),
     };
-    [config].into_iter().chain(members(&config.json["dynamic"])).map(scheme).collect()
+    Ok(Scheme {
+        is_act_order: format != Format::Awq && holder("desc_act").flag("desc_act", false)?,
+        ..Scheme::new(format, code, group(holder("group_size"))?)
+    })
 }
 
 fn awq(config: Settings<'_>) -> Result<Vec<Scheme>, String> {
@@ -166,10 +182,35 @@ fn awq(config: Settings<'_>) -> Result<Vec<Scheme>, String> {
     if let Some(version) = version.filter(|version| version != "gemm") {
         return Err(unsupported("AWQ's version", &version, ["gemm"]));
     }
-    match config.get::<u32>("bits")?.unwrap_or(4) {
-        4 => Ok(vec![Scheme::new(Format::Awq, Code::Int4, group(config)?)]),
-        bits => Err(format!("AWQ in {bits} bits is not supported; the supported size is 4")),
+    Ok(vec![integer_scheme(Format::Awq, config, config)?])
+}
+
+fn auto_round(config: Settings<'_>) -> Result<Vec<Scheme>, String> {
+    let packing: String = config.require("packing_format")?;
+    let Some(&(_, format)) = AUTO_ROUND_FORMATS.iter().find(|known| known.0 == packing) else {
+        return Err(unsupported("packing_format", &packing, AUTO_ROUND_FORMATS.map(|known| known.0)));
+    };
+    for name in ["rotation_config", "spinquant_config"] {
+        if !config.json[name].is_null() {
+            return Err(format!("{name} would have the activations rotated, which is not supported"));
+        }
     }
+    let mut schemes = Vec::new();
+    for overrides in [config].into_iter().chain(members(&config.json["extra_config"])) {
+        // Modules that were left in floats are listed with 16 bits or more.
+        if overrides.get::<u32>("bits")?.is_some_and(|bits| bits >= 16) {
+            continue;
+        }
+        if let Some(kind) = lowercase(overrides, "data_type")?.filter(|kind| !kind.starts_with("int")) {
+            return Err(unsupported("data_type", &kind, ["int"]));
+        }
+        // With quantized activations, AutoRound packs the weights in another way, with further scales.
+        if let Some(bits) = overrides.get::<u32>("act_bits")?.filter(|&bits| bits < 16) {
+            return Err(format!("act_bits is {bits}, which is not supported"));
+        }
+        schemes.push(integer_scheme(format, config, overrides)?);
+    }
+    Ok(schemes)
 }
 
 /// Nothing in the settings tells a scale for each row from a single one. `transformers` assumes blocks of 128 by 128

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use bulkhead_checkpoint::files::WEIGHTS;
 use bulkhead_checkpoint::{Quantization, Settings};
 use bulkhead_kernels::{DType, Encoding, Quant};
 use bytemuck::cast_slice;
@@ -34,9 +35,9 @@ const CONVERSIONS: [(&str, &str, Quant, f32); 22] = [
     ("compressed-floats", "o_proj", Quant::Q6, SAME_CODES),
     ("compressed-floats", "gate_proj", Quant::Q5, EXACT),
     ("compressed-floats", "", Quant::Q8, ROUNDED),
-    // These are Q2_K twice, Q3_K twice, IQ4_NL, MXFP4 and IQ4_XS.
-    ("low-bits.gguf", "attn_q", Quant::Q8, ROUNDED),
-    ("low-bits.gguf", "ffn_up", Quant::Q8, ROUNDED),
+    // These are Q2_K twice, Q3_K twice, IQ4_NL, MXFP4 and IQ4_XS. The references of Q2_K are rounded to 4 bits too.
+    ("low-bits.gguf", "attn_q", Quant::Q4Offset, EXACT),
+    ("low-bits.gguf", "ffn_up", Quant::Q4Offset, EXACT),
     ("low-bits.gguf", "attn_k", Quant::Q6, SAME_CODES),
     ("low-bits.gguf", "token_embd", Quant::Q6, SAME_CODES),
     ("low-bits.gguf", "attn_output", Quant::Q8, EXACT),
@@ -82,6 +83,57 @@ fn largest(numbers: impl Iterator<Item = f32>) -> f32 {
 
 fn compressed(weights: Value) -> Value {
     json!({ "quant_method": "compressed-tensors", "config_groups": { "group_0": { "weights": weights } } })
+}
+
+fn auto_round(packing: &str, mut settings: Value) -> Value {
+    settings["quant_method"] = json!("auto-round");
+    settings["packing_format"] = json!(packing);
+    settings
+}
+
+#[test]
+fn auto_round_is_read_as_the_format_that_it_packs() {
+    let overrides =
+        json!({ "lm_head": { "bits": 16, "data_type": "fp" }, "layers.3": { "bits": 4, "group_size": 16 } });
+    let mixed = json!({ "bits": 8, "group_size": 32, "data_type": "int", "extra_config": overrides });
+    let gptq = |format| {
+        let dynamic = json!({ "+:.*3.*": { "bits": 4, "group_size": 16 } });
+        json!({ "quant_method": "gptq", "format": format, "bits": 8, "group_size": 32, "dynamic": dynamic })
+    };
+    let awq = json!({ "quant_method": "awq", "bits": 4, "group_size": 32 });
+    for (checkpoint, settings, twin) in [
+        ("gptq8", auto_round("auto_round:auto_gptq", mixed.clone()), gptq("gptq")),
+        ("gptq8", auto_round("auto_round", mixed), gptq("gptq_v2")),
+        ("awq", auto_round("auto_round:auto_awq", awq.clone()), awq),
+    ] {
+        let read = |settings| {
+            let folder = folder(settings, &[]);
+            fs::copy(fixture(checkpoint).join(WEIGHTS), folder.path().join(WEIGHTS)).unwrap();
+            let parts = [0, 3].map(|layer| part(&format!("model.layers.{layer}.mlp.up_proj.weight"), 32));
+            read_matrix(folder.path(), &fused(parts, 64), DType::F32).unwrap()
+        };
+        assert!(read(settings.clone()) == read(twin), "{settings}");
+    }
+}
+
+#[test]
+fn awq_s_scales_for_an_activation_are_refused_and_not_ignored() {
+    let tensors =
+        [("w", Dtype::F32, &[1, 1][..], &[0; 4][..]), ("mlp.act.scales", Dtype::F32, &[1], &[0; 4])];
+    let folder = folder(json!({ "quant_method": "awq" }), &tensors);
+    assert_refused(
+        read_vector(folder.path(), &fused([part("w", 1)], 1)),
+        "mlp.act.scales scales an activation",
+    );
+}
+
+#[test]
+fn compression_config_counts_only_if_it_is_that_of_compressed_tensors() {
+    let is_quantized = |settings: Value| {
+        Quantization::read(Settings { json: &json!({ "compression_config": settings }) }).unwrap().is_some()
+    };
+    assert!(is_quantized(compressed(json!({}))));
+    assert!(!is_quantized(json!({ "sparsity_config": { "format": "dense" } })));
 }
 
 #[test]
@@ -131,6 +183,12 @@ fn settings_that_would_change_the_weights_are_refused_by_name() {
         (json!({ "quant_method": "awq", "backend": "llm-awq" }), "\"llm-awq\" is not supported"),
         (json!({ "quant_method": "awq", "bits": 8 }), "8 bits"),
         (json!({ "quant_method": "gptq", "bits": 4, "dynamic": { "+:.*": { "bits": 2 } } }), "2 bits"),
+        (json!({ "quant_method": "auto-round", "bits": 4 }), "packing_format is missing"),
+        (auto_round("auto_round:llm_compressor", json!({ "bits": 4 })), "\"auto_round:llm_compressor\""),
+        (auto_round("auto_round", json!({ "bits": 4, "data_type": "mx_fp" })), "\"mx_fp\""),
+        (auto_round("auto_round", json!({ "bits": 4, "act_bits": 8 })), "act_bits is 8"),
+        (auto_round("auto_round", json!({ "bits": 4, "rotation_config": {} })), "rotation_config"),
+        (auto_round("auto_round", json!({ "bits": 4, "extra_config": { "a": { "bits": 2 } } })), "2 bits"),
         (json!({ "quant_method": "fp8", "weight_block_size": [0, 128] }), "weight_block_size"),
         (with("format", json!("marlin-24")), "\"marlin-24\" is not supported"),
         (with("sparsity_config", json!({ "format": "sparse-24-bitmask" })), "\"sparse-24-bitmask\""),
