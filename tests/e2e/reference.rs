@@ -69,6 +69,20 @@ fn tiny_checkpoints_of_every_family() {
     }
 }
 
+/// These files hold all of their checkpoints, so `transformers`' results apply, tokens included.
+#[test]
+fn converted_gguf_files_with_their_own_tokenizers() {
+    let server = Server::start("", &["--model", &tiny("gpt2")]);
+    for (name, file) in [("qwen3_5", "qwen35"), ("lfm2_vl", "lfm2"), ("smollm3", "smollm3")] {
+        let source = tiny(&format!("gguf/{file}.gguf"));
+        server.put(&format!("/models/{name}"), &json!({ "source": source, "dtype": "f32" })).ok();
+        let mut cases = cases("tiny/families.jsonl");
+        cases.retain(|case| case["model"] == name);
+        assert_eq!(cases.len(), 2);
+        cases.iter().for_each(|case| assert_matches(&server, case, EXACT_TOLERANCE));
+    }
+}
+
 mod slow {
     use super::*;
 

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use bulkhead_checkpoint::Settings;
 use bulkhead_checkpoint::files::{self, CONFIG, GENERATION_CONFIG};
+use bulkhead_checkpoint::gguf::Header;
 use bulkhead_kernels::{LOGIT_LIMIT, clamp_logit};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -46,6 +47,9 @@ const TRANSFORMERS_TOP_K: usize = 50;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1 << 10;
 
+/// The most suppressed tokens that are read from a GGUF file.
+const MAX_GGUF_TOKENS: u64 = 1 << 16;
+
 /// A cause may quote the file, whose strings can be megabytes long.
 const MAX_WARNING_BYTES: usize = 300;
 
@@ -78,11 +82,13 @@ pub struct Defaults {
 }
 
 impl GenerationConfig {
-    /// Reads the settings of a folder whose model has `logits_len` logits. A GGUF file has none.
+    /// Reads the settings of a folder whose model has `logits_len` logits. A GGUF file has only `suppress_tokens`.
     pub fn read(path: &Path, logits_len: usize) -> Self {
         let mut reader = Reader { file: CONFIG, json: Value::Null, logits_len, warnings: Vec::new() };
         if path.is_dir() {
             reader.open(path);
+        } else if let Ok(header) = Header::read(path) {
+            reader.open_gguf(&header);
         }
         for (name, off) in NOT_APPLIED {
             let value = &reader.json[name];
@@ -139,6 +145,19 @@ impl Reader {
                     self.json[name] = value;
                 }
             }
+        }
+    }
+
+    fn open_gguf(&mut self, header: &Header) {
+        const KEY: &str = "tokenizer.ggml.suppress_tokens";
+        self.file = "the GGUF file";
+        let Some(array) = header.array(KEY) else { return };
+        if array.len > MAX_GGUF_TOKENS || array.size_bytes > 8 * MAX_GGUF_TOKENS {
+            return self.warn(format!("{KEY} is ignored: it may have {MAX_GGUF_TOKENS} ids"));
+        }
+        match header.elements(KEY).and_then(Iterator::collect) {
+            Ok(tokens) => self.json["suppress_tokens"] = tokens,
+            Err(cause) => self.warn(format!("{KEY} is ignored: {cause}")),
         }
     }
 

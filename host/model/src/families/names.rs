@@ -56,7 +56,8 @@ pub(crate) struct ExpertNames {
 #[derive(Clone, Copy)]
 pub(crate) struct DeltaNetNames {
     /// The projections to the queries, keys and values, to the gates, to the learning rates and to the time steps.
-    pub inputs: [&'static str; 4],
+    /// With two names, each holds two of them.
+    pub inputs: &'static [&'static str],
     pub conv: &'static str,
     /// A tensor's name.
     pub decay_rates: &'static str,
@@ -98,7 +99,7 @@ pub(super) const NAMES: ModuleNames = ModuleNames {
     sinks: "self_attn.sinks",
     attention_output: "self_attn.o_proj",
     delta_net: DeltaNetNames {
-        inputs: [
+        inputs: &[
             "linear_attn.in_proj_qkv",
             "linear_attn.in_proj_z",
             "linear_attn.in_proj_b",

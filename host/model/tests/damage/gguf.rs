@@ -5,11 +5,17 @@ use std::ops::Range;
 use std::path::Path;
 
 use bulkhead_checkpoint::gguf::Header;
+use bulkhead_model::Checkpoint;
 use tempfile::TempDir;
 
-use crate::{check_each, check_model, check_tokenizer, fixture, mutate, parse, seeded};
+use crate::{
+    INSPECTION_LIMIT_BYTES, check_each, check_model, check_tokenizer, fixture, mutate, parse, seeded,
+};
 
 const FILE: &str = "model.gguf";
+
+/// The `gguf_type` of an array.
+const ARRAY: u8 = 9;
 
 /// A damaged length may take in the rest of the file, about 200 KB, as a string. Decoding can triple that.
 const HEADER_LIMIT_BYTES: u64 = 1 << 20;
@@ -27,6 +33,35 @@ fn settings_and_tensors() {
 #[test]
 fn vocabularies() {
     damage(&["tokenizer.ggml."], 60, |path| check_tokenizer(path, &[FILE]));
+}
+
+/// A model that is accepted is not loaded, since that would take minutes for so many files.
+#[test]
+fn settings_of_every_architecture() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join(FILE);
+    let files = fs::read_dir(fixture("gguf")).unwrap().map(|file| file.unwrap().path());
+    for file in files.filter(|file| file.extension().unwrap() == "gguf") {
+        let (original, header) = (fs::read(&file).unwrap(), Header::read(&file).unwrap());
+        let prefix = format!("{}.", header.settings["general.architecture"].as_str().unwrap());
+        let keys = Vec::from_iter(
+            names(&original).filter(|name| original[name.start..].starts_with(prefix.as_bytes())),
+        );
+        // This is a key's value, or the first element of its array.
+        let values =
+            Vec::from_iter(keys.iter().map(|key| key.end + if original[key.end] == ARRAY { 16 } else { 4 }));
+        let with = |at: usize, new: &[u8]| [&original[..at], new, &original[at + new.len()..]].concat();
+        // As an `f32`, these are zero, two numbers that are nearly zero, and NaN.
+        let each_value =
+            values.iter().flat_map(|&at| [0, 1, 1024, u32::MAX].map(|new| with(at, &new.to_le_bytes())));
+        let each_absent = keys.iter().map(|key| with(key.start, b"?"));
+        let at_random = seeded(20, |random| mutate::random_bytes(&original, &values, random));
+
+        fs::write(&path, &original).unwrap();
+        check_each(&path, each_value.chain(each_absent).chain(at_random), || {
+            parse(INSPECTION_LIMIT_BYTES, &[FILE], || Checkpoint::open(&path)).is_some()
+        });
+    }
 }
 
 /// Damages the keys and tensors whose names start with one of `prefixes`: first each field that follows a name, and then

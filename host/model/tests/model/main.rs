@@ -7,6 +7,7 @@ mod families;
 mod forward;
 mod generation;
 mod gguf;
+mod gguf_families;
 mod gpu;
 mod layers;
 mod pair;

@@ -87,6 +87,7 @@ impl Builder<'_> {
     fn delta_net(&mut self, heads: DeltaHeads, taps: usize) -> DeltaNet {
         let (names, hidden_width) = (self.description.names.delta_net, self.description.sizes.hidden_width);
         let rows = [heads.qkv_width(), heads.value_width(), heads.values, heads.values];
+        let rows = rows.chunks(rows.len() / names.inputs.len()).map(|rows| rows.iter().sum());
         let inputs: Vec<_> =
             names.inputs.iter().zip(rows).map(|(module, rows)| self.part(module, rows)).collect();
         let conv = ConvShape { channels: heads.qkv_width(), taps, activation: Some(Activation::Silu) };

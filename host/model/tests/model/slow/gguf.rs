@@ -37,13 +37,13 @@ fn a_gguf_file_that_is_unsupported_or_damaged_is_refused() {
         (
             after("general.architecture") + 12,
             &b"mamba"[..],
-            "\"mamba\" is not supported; the supported ones are llama, qwen2, qwen3",
+            "\"mamba\" is not supported; the supported ones are gemma2, gemma3",
         ),
         (after("tokenizer.ggml.pre") + 12, b"bloom", "\"bloom\" is not supported"),
         (
             after("token_embd.weight") + 20,
-            &[11],
-            "\"Q3_K\" is not supported; the supported ones are F32, F16, BF16, Q8_0",
+            &[16],
+            "\"IQ2_XXS\" is not supported; the supported ones are F32, F16, BF16, Q8_0",
         ),
         (after("blk.1.attn_q.bia"), b"z", "blk.1.attn_q.biaz is not supported"),
         (after("tokenizer.ggml.tokens") + 8, &[0xff; 8], "the limit is"),
