@@ -10,6 +10,9 @@ from server import TINY, Server
 
 FORMS = ["bf16", "q4", "q8"]
 CPU_FAMILIES = {"starcoder2"}
+# The files of recorded replies, with the settings to load their checkpoints with. The newer families are held in f32,
+# because in so narrow a model the rounding of bf16 can send a token to another expert.
+RECORDINGS: dict[str, dict[str, str]] = {"greedy.jsonl": {}, "families.jsonl": {"dtype": "f32"}}
 
 
 async def run(fixture: Fixture) -> None:
@@ -35,7 +38,11 @@ async def against_cpu(fixture: Fixture, cpu: Server, model: Model) -> Agreement:
 
 async def tiny_checkpoints(fixture: Fixture) -> None:
     """Each checkpoint is judged alone. Those that pass share a row, which shows the worst of them."""
-    cases = [json.loads(line) for line in (TINY / "greedy.jsonl").read_text().splitlines()]
+    cases = [
+        {**json.loads(line), "settings": settings}
+        for file, settings in RECORDINGS.items()
+        for line in (TINY / file).read_text().splitlines()
+    ]
     names = list(dict.fromkeys(case["model"] for case in cases))
     passed = {}
     for name in names:
@@ -53,17 +60,24 @@ async def tiny_checkpoints(fixture: Fixture) -> None:
 
 
 async def tiny_checkpoint(fixture: Fixture, server: Server, name: str, cases: list[Any]) -> Agreement:
-    await server.call("PUT", f"/models/{name}", {"source": str(TINY / name)})
+    """The cases run together and then alone, which shows a race between the blocks of a kernel."""
+    await server.call("PUT", f"/models/{name}", {"source": str(TINY / name), **cases[0]["settings"]})
     agreement = Agreement()
 
-    async def follow(case: Any) -> None:
+    async def generate(case: Any) -> Any:
+        count = len(case["ids"][: fixture.sizes.checked_tokens])
+        return (await server.generate(name, case["prompt"], count))["tokens"]
+
+    async def follow(case: Any) -> Any:
         pieces = await server.call("POST", "/tokenize", {"model": name, "inputs": case["prompt"]})
         require([piece["id"] for piece in pieces] == case["prompt_ids"], "the prompt was tokenized differently")
-        ids = case["ids"][: fixture.sizes.checked_tokens]
-        reply = await server.generate(name, case["prompt"], len(ids))
-        agreement.add_reply(reply["tokens"], ids, case["logprobs"], case["margins"])
+        tokens = await generate(case)
+        agreement.add_reply(tokens, case["ids"][: fixture.sizes.checked_tokens], case["logprobs"], case["margins"])
+        return tokens
 
-    await together(map(follow, cases))
+    batched = await together(map(follow, cases))
+    if name not in CPU_FAMILIES:
+        require(batched == [await generate(case) for case in cases], "a reply depends on its batch")
     await fixture.require_device(server, name, "cpu" if name in CPU_FAMILIES else fixture.device)
     await server.unload(name)
     return agreement

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::Reader;
 use bulkhead_kernels::{Isa, Kernels, ThreadPool};
-use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
 use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Peak, Runtime};
 
 use crate::candle::operations::CandleOps;
@@ -73,7 +72,7 @@ impl Runtime for CpuRuntime {
         format!("{backend} ({unit}, {threads} thread{})", if threads == 1 { "" } else { "s" })
     }
 
-    fn supports(&self, _: &Architecture, _: Option<&UnbatchedFamily>) -> bool {
+    fn supports(&self, _: &LoadPlan<'_>) -> bool {
         true
     }
 

@@ -4,11 +4,12 @@
 // are merged in order. A block that takes a prompt's queries through all the segments merges as it goes. A decoding
 // sequence has a block for each segment, and `attention_merge` does the same arithmetic afterwards. So a query's
 // result is the same either way.
+#include "activation.cuh"
 #include "batch.cuh"
 #include "operand.cuh"
 
 constexpr u32 THREADS = 128;
-constexpr u32 WARP_QUERIES = 16;
+constexpr u32 WARP_QUERIES = 16, TASK_QUERIES = THREADS / WARP * WARP_QUERIES;
 // It is finite, so that the difference of two is zero and not NaN.
 constexpr float NO_SCORE = -1e30f;
 
@@ -42,40 +43,10 @@ struct Keys {
     u32 end;
 };
 
-struct Attention {
-    const Row *rows;
+// A CUDA graph has fixed arguments, so the tasks' address and number come with the batch.
+struct alignas(16) TaskList {
     const Task *tasks;
-    // A CUDA graph has a fixed grid, so the number of tasks comes with the batch.
-    const u32 *task_count;
-    const float *queries;
-    // For each partial result and head: the highest score, the sum of weights, and the weighted sum of values.
-    float *partials;
-    // T5's bias: a bucket for each distance, and a row of weights for each bucket. They may be null.
-    const u32 *buckets;
-    const float *bucket_weights;
-    Operand output;
-    Heads heads;
-    u32 query_stride;
-    u32 layer;
-    // The most keys that a query sees. With 0 it sees the encoder's input instead.
-    u32 window;
-    u32 distances;
-    // The scale of scores, times log2(e).
-    float scale;
-    u32 unused;
-
-    INLINE Keys keys_of(u32 position, u32 input_tokens) const {
-        if (window == 0) return {0, input_tokens};
-        return {max(position + 1 - min(window, position + 1), input_tokens), position + 1};
-    }
-
-    INLINE float bias(u32 position, u32 key, u32 head) const {
-        const u32 distance = max(key + distances / 2, position) - position;
-        return bucket_weights[buckets[min(distance, distances - 1)] * heads.queries + head];
-    }
-
-    INLINE const float *query(u32 row, u32 head) const { return queries + u64(row) * query_stride + head * heads.dim; }
-    INLINE float *partial(u32 index, u32 head) const { return partials + (u64(index) * heads.queries + head) * (2 + heads.dim); }
+    u64 len;
 };
 
 // The softmax of all the segments so far.
@@ -90,16 +61,78 @@ struct Merged {
     }
 
     INLINE float mix(float old_sum, float new_sum) const { return fmaf(new_sum, new_factor, __fmul_rn(old_sum, old_factor)); }
-    INLINE float normalize(float sum) const { return __fmul_rn(sum, __fdividef(1.0f, total)); }
 };
 
-// Heads have up to DIM dimensions. A warp has registers for 128 of the values' dimensions, so longer heads take two
-// blocks. The host's `attention.rs` has the same sizes of shared memory.
-template <u32 DIM, u32 KEY_PLANES, u32 STAGES> struct Flash {
+struct Attention {
+    const Row *rows;
+    const TaskList *task_list;
+    // If the layer is gated, the queries of a row are followed by a gate for each of their numbers.
+    const float *queries;
+    // For each partial result and head: the highest score, the sum of weights, and the weighted sum of values.
+    float *partials;
+    // T5's bias: a bucket for each distance, and a row of weights for each bucket. They may be null.
+    const u32 *buckets;
+    const float *bucket_weights;
+    // For each head, the score of an extra key whose value is zero. It may be null.
+    const float *sinks;
+    Operand output;
+    Heads heads;
+    u32 query_stride;
+    u32 layer;
+    // The most keys that a query sees. With 0 it sees the encoder's input instead.
+    u32 window;
+    u32 distances;
+    // A score, times log2(e), is `scale * product`, or with a soft cap `scale * tanh(capped_scale * product)`.
+    float scale;
+    // It is 0 without a soft cap.
+    float capped_scale;
+    // The host's `ScaleGrowth`. Its period is 0 if there is none.
+    float growth_rate;
+    u32 growth_period;
+    u32 is_gated;
+    u32 unused;
+
+    INLINE Keys keys_of(u32 position, u32 input_tokens) const {
+        if (window == 0) return {0, input_tokens};
+        return {max(position + 1 - min(window, position + 1), input_tokens), position + 1};
+    }
+
+    INLINE float bias(u32 position, u32 key, u32 head) const {
+        const u32 distance = max(key + distances / 2, position) - position;
+        return bucket_weights[buckets[min(distance, distances - 1)] * heads.queries + head];
+    }
+
+    INLINE const float *query(u32 row, u32 head) const { return queries + u64(row) * query_stride + head * heads.dim; }
+
+    INLINE float *partial(const Row &row, u32 segment, u32 head) const {
+        return partials + (u64(row.first_partial + segment - row.first_segment) * heads.queries + head) * (2 + heads.dim);
+    }
+
+    // It multiplies the query. That leaves out a bias, but no model has both.
+    INLINE float growth(u32 position) const {
+        return growth_period ? fmaf(growth_rate, __logf(1 + position / growth_period), 1.0f) : 1.0f;
+    }
+
+    // What turns a head's merged sums into its results. The sink comes last, so it counts once however the keys were split.
+    INLINE float normalizer(Merged merged, u32 head) const {
+        if (!sinks) return __fdividef(1.0f, merged.total);
+        merged.add_segment(__fmul_rn(sinks[head], LOG2_E), 1.0f);
+        return __fdividef(merged.old_factor, merged.total);
+    }
+
+    INLINE float result(float sum, float normalizer, u32 row, u32 head, u32 column) const {
+        const float x = __fmul_rn(sum, normalizer);
+        return is_gated ? times_sigmoid(x, query(row, heads.queries + head)[column]) : x;
+    }
+};
+
+// Heads have up to DIM dimensions. A warp has registers for 128 of the values' dimensions, so longer heads take
+// several blocks. A task has up to QUERIES queries. The host's `attention.rs` has the same sizes of shared memory.
+template <u32 DIM, u32 KEY_PLANES, u32 STAGES, u32 QUERIES> struct Flash {
     static constexpr u32 VALUE_DIM = DIM < 128 ? DIM : 128;
     // The padding puts the eight rows of an `ldmatrix` in different banks.
     static constexpr u32 KEY_ROW = 2 * DIM + 16, VALUE_ROW = 2 * VALUE_DIM + 16;
-    static constexpr u32 QUERY_PLANE = THREADS / WARP * WARP_QUERIES * KEY_ROW, KEY_PLANE = PAGE_TOKENS * KEY_ROW;
+    static constexpr u32 QUERY_PLANE = QUERIES * KEY_ROW, KEY_PLANE = PAGE_TOKENS * KEY_ROW;
     static constexpr u32 VALUES_AT = KEY_PLANES * KEY_PLANE, STAGE_BYTES = VALUES_AT + PAGE_TOKENS * VALUE_ROW;
 
     const Attention &a;
@@ -177,6 +210,7 @@ template <u32 DIM, u32 KEY_PLANES, u32 STAGES> struct Flash {
         const u32 padded_queries = div_ceil(task.queries, WARP_QUERIES) * WARP_QUERIES;
         _Pragma("unroll 1") for (u32 query = threadIdx.x / ROW_THREADS; query < padded_queries; query += THREADS / ROW_THREADS) {
             const float *source = a.query(task.row_index + row_offset(query), head(query));
+            const float growth = a.growth(task.row.position + row_offset(query));
             Vector<float, 2> pairs[PAIRS] = {};
             UNROLL for (u32 i = 0; i < PAIRS; i++) {
                 const u32 column = 2 * (i * ROW_THREADS + threadIdx.x % ROW_THREADS);
@@ -184,6 +218,7 @@ template <u32 DIM, u32 KEY_PLANES, u32 STAGES> struct Flash {
             }
             UNROLL for (u32 i = 0; i < PAIRS * KEY_PLANES; i++) {
                 float(&pair)[2] = pairs[i % PAIRS].at;
+                if (i < PAIRS) pair[0] = __fmul_rn(pair[0], growth), pair[1] = __fmul_rn(pair[1], growth);
                 const Vector<u16, 2> rounded = {{to_f16(pair[0]), to_f16(pair[1])}};
                 u8 *row = shared + i / PAIRS * QUERY_PLANE + query * KEY_ROW;
                 reinterpret_cast<Vector<u16, 2> *>(row)[i % PAIRS * ROW_THREADS + threadIdx.x % ROW_THREADS] = rounded;
@@ -239,6 +274,9 @@ template <u32 DIM, u32 KEY_PLANES, u32 STAGES> struct Flash {
             const u32 position = task.row.position + row_offset(own_query(half)), own_head = head(own_query(half));
             UNROLL for (u32 i = 0; i < KEYS; i++) score(i) += a.bias(position, key(i), own_head);
         }
+        if (a.capped_scale != 0.0f) {
+            UNROLL for (u32 i = 0; i < KEYS; i++) score(i) = tanh_by_sigmoid(__fmul_rn(score(i), a.capped_scale));
+        }
         float raised = highest[half];
         UNROLL for (u32 i = 0; i < KEYS; i++) {
             const bool is_visible = key(i) - visible[half].start < visible[half].end - visible[half].start;
@@ -263,7 +301,7 @@ template <u32 DIM, u32 KEY_PLANES, u32 STAGES> struct Flash {
     INLINE void write(u32 half, bool is_split) const {
         const u32 own_head = head(own_query(half)), first_column = first_value + lane % 4 * 2;
         if (is_split) {
-            auto *pairs = reinterpret_cast<Vector<float, 2> *>(a.partial(task.row.first_partial + task.segment, own_head));
+            auto *pairs = reinterpret_cast<Vector<float, 2> *>(a.partial(task.row, task.segment, own_head));
             if (first_column == 0) pairs[0] = {{merged[half].highest, merged[half].total}};
             UNROLL for (u32 i = 0; i < VALUE_DIM / 8; i++) {
                 const u32 column = first_column + 8 * i;
@@ -272,27 +310,40 @@ template <u32 DIM, u32 KEY_PLANES, u32 STAGES> struct Flash {
             return;
         }
         const u32 row = task.row_index + row_offset(own_query(half));
+        const float normalizer = a.normalizer(merged[half], own_head);
         UNROLL for (u32 i = 0; i < VALUE_DIM / 8; i++) {
             const u32 column = first_column + 8 * i;
             if (column >= a.heads.dim) continue;
-            a.output.write_pair(row, own_head * a.heads.dim + column, merged[half].normalize(merged_sums[i][2 * half]),
-                                merged[half].normalize(merged_sums[i][2 * half + 1]));
+            const auto result = [&](u32 j) { return a.result(merged_sums[i][2 * half + j], normalizer, row, own_head, column + j); };
+            a.output.write_pair(row, own_head * a.heads.dim + column, result(0), result(1));
         }
     }
 };
 
-template <u32 DIM, u32 KEY_PLANES, u32 STAGES> INLINE void run_tasks(const Attention &a) {
+// With room for fewer QUERIES than a task may have, a task is taken in parts.
+template <u32 DIM, u32 KEY_PLANES, u32 STAGES, u32 QUERIES = TASK_QUERIES> INLINE void run_tasks(const Attention &a) {
     extern __shared__ __align__(16) u8 shared[];
-    for (u32 index = blockIdx.x; index < *a.task_count * a.heads.kv; index += gridDim.x) {
-        Flash<DIM, KEY_PLANES, STAGES>(a, a.tasks[index / a.heads.kv], index % a.heads.kv, shared).run();
-        // The next task overwrites what slower warps may still be reading.
-        __syncthreads();
+    constexpr u32 PARTS = TASK_QUERIES / QUERIES;
+    for (u32 index = blockIdx.x; index < u32(a.task_list->len) * a.heads.kv; index += gridDim.x) {
+        _Pragma("unroll 1") for (u32 first = 0; first < TASK_QUERIES; first += QUERIES) {
+            Task task = a.task_list->tasks[index / a.heads.kv];
+            if (PARTS > 1) {
+                if (first >= task.queries) break;
+                task.first_head += first, task.queries = min(QUERIES, task.queries - first);
+            }
+            Flash<DIM, KEY_PLANES, STAGES, QUERIES>(a, task, index % a.heads.kv, shared).run();
+            // The next task overwrites what slower warps may still be reading.
+            __syncthreads();
+        }
     }
 }
 
 KERNEL(THREADS) attention_64(Attention a) { run_tasks<64, 1, 4>(a); }
 KERNEL(THREADS) attention_128(Attention a) { run_tasks<128, 1, 3>(a); }
 KERNEL(THREADS) attention_256(Attention a) { run_tasks<256, 1, 2>(a); }
+KERNEL(THREADS) attention_512(Attention a) { run_tasks<512, 1, 2>(a); }
+// For GPUs whose blocks have only 99 KiB of shared memory.
+KERNEL(THREADS) attention_512_lean(Attention a) { run_tasks<512, 1, 2, WARP_QUERIES>(a); }
 KERNEL(THREADS) attention_64_wide(Attention a) { run_tasks<64, 2, 4>(a); }
 KERNEL(THREADS) attention_128_wide(Attention a) { run_tasks<128, 2, 2>(a); }
 
@@ -310,7 +361,7 @@ KERNEL(THREADS) attention_merge(Attention a) {
         _Pragma("unroll 1") for (u32 segment = first; segment <= last; segment += IN_FLIGHT) {
             float highest[IN_FLIGHT], totals[IN_FLIGHT], sums[IN_FLIGHT];
             UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
-                const float *partial = a.partial(row.first_partial + min(segment + i, last), head);
+                const float *partial = a.partial(row, min(segment + i, last), head);
                 highest[i] = partial[0], totals[i] = partial[1], sums[i] = partial[2 + column];
             }
             UNROLL for (u32 i = 0; i < IN_FLIGHT; i++) {
@@ -319,7 +370,7 @@ KERNEL(THREADS) attention_merge(Attention a) {
                 sum = merged.mix(sum, exists ? sums[i] : 0.0f);
             }
         }
-        a.output.write(blockIdx.x, head * a.heads.dim + column, merged.normalize(sum));
+        a.output.write(blockIdx.x, head * a.heads.dim + column, a.result(sum, a.normalizer(merged, head), blockIdx.x, head, column));
     }
 }
 
@@ -341,9 +392,11 @@ KERNEL(WARP) attention_plain(Attention a) {
             const float rest = heads.key_planes == 2 ? from_f16(token[heads.plane_len() + i]) : 0.0f;
             score = fmaf(query[i], from_f16(token[i]) + rest, score);
         }
-        score = reduce_warp(score, Sum()) + (a.buckets ? a.bias(row.position, key, head) : 0.0f);
+        score = reduce_warp(score, Sum()) * a.growth(row.position) + (a.buckets ? a.bias(row.position, key, head) : 0.0f);
+        if (a.capped_scale != 0.0f) score = tanhf(score * a.capped_scale);
         merged.add_segment(score * a.scale, 1.0f);
         sum = merged.mix(sum, column < heads.dim ? from_f16(token[heads.key_planes * heads.plane_len() + column]) : 0.0f);
     }
-    if (column < heads.dim) a.output.write(blockIdx.x, head * heads.dim + column, merged.normalize(sum));
+    if (column >= heads.dim) return;
+    a.output.write(blockIdx.x, head * heads.dim + column, a.result(sum, a.normalizer(merged, head), blockIdx.x, head, column));
 }

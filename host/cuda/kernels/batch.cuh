@@ -4,8 +4,10 @@
 
 constexpr u32 PAGE_TOKENS = 32;
 
+// Each kind of KV page has a list of rows of its own.
 struct Row {
-    // The pages of its sequence. It is null in a row that only pads the batch to the size of a CUDA graph.
+    // The pages of its sequence, of which those that have left the window must not be looked up. It is null only in a
+    // row that pads the batch to the size of a CUDA graph.
     u8 *const *pages;
     u32 token;
     u32 position;
@@ -13,6 +15,21 @@ struct Row {
     u32 input_tokens;
     // If its attention is split over the keys, the index of its first partial result. Otherwise it is NONE.
     u32 first_partial;
+    // The segment of keys that the first partial result is for.
+    u32 first_segment;
+    u32 sequence;
+};
+
+// Consecutive rows that belong to one sequence.
+struct Sequence {
+    // The page with the state of its recurrent layers, if the model has any.
+    float *state;
+    u32 first_row;
+    // It is 0 in a sequence that only pads the batch.
+    u32 rows;
+    // That of its first row.
+    u32 position;
+    u32 uses_long_rope;
 };
 
 // For each layer and KV head, a page has a plane of keys and then one of values, with a row of f16 for each token.

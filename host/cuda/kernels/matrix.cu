@@ -25,9 +25,12 @@ KERNEL(THREADS) pack(Pack p) {
 struct Embed {
     Matrix<Format> table;
     const Row *rows;
-    float *hidden;
-    // Whether the table has learned positions, which are added, and not the tokens' embeddings.
-    u32 adds_positions;
+    float *output;
+    // Whether the table has a row for each position, and not for each token.
+    u32 by_position;
+    // Whether the scaled row is added to the output. Otherwise it replaces the output.
+    u32 adds;
+    float scale;
     u32 unused;
 };
 
@@ -35,31 +38,42 @@ KERNEL(THREADS) embed(Embed e) {
     const u32 column = blockIdx.y * THREADS + threadIdx.x;
     if (column >= e.table.columns) return;
     const Row row = e.rows[blockIdx.x];
-    float &hidden = e.hidden[u64(blockIdx.x) * e.table.columns + column];
-    const float weight = e.table.weight(e.adds_positions ? row.position : row.token, column);
-    hidden = e.adds_positions ? hidden + weight : weight;
+    float &output = e.output[u64(blockIdx.x) * e.table.columns + column];
+    output = fmaf(e.table.weight(e.by_position ? row.position : row.token, column), e.scale, e.adds ? output : 0.0f);
 }
 
-// The twin of the tiled products, with a warp for each result.
-KERNEL(WARP) product_plain(Product<Format> p) {
-    const u32 output = blockIdx.x, token = blockIdx.y, partner = p.matrix.is_gated * p.outputs() + output;
+// A warp computes the output `blockIdx.x` of one row.
+INLINE void multiply_plainly(const Product<Format> &p, u32 input_row, u32 output_row) {
+    const u32 output = blockIdx.x, partner = p.matrix.is_gated * p.outputs() + output;
     const auto dot = [&](u32 row) {
         float sum = 0.0f;
         _Pragma("unroll 1") for (u32 column = threadIdx.x; column < p.matrix.columns; column += WARP) {
-            sum = fmaf(p.matrix.weight(row, column), p.input.read(token, column), sum);
+            sum = fmaf(p.matrix.weight(row, column), p.input.read(input_row, column), sum);
         }
         return reduce_warp(sum, Sum());
     };
     const float sum = dot(output), partner_sum = p.matrix.is_gated ? dot(partner) : 0.0f;
-    if (threadIdx.x == 0) p.finish(token, output, sum, p.bias_of(output), partner_sum, p.bias_of(partner));
+    if (threadIdx.x == 0) p.finish(output_row, output, sum, p.bias_of(output), partner_sum, p.bias_of(partner));
+}
+
+// The twins of the tiled products.
+KERNEL(WARP) product_plain(Product<Format> p) { multiply_plainly(p, blockIdx.y, blockIdx.y); }
+
+KERNEL(WARP) grouped_plain(GroupedProduct<Format> g) {
+    const ExpertGroup group = g.groups[blockIdx.y];
+    _Pragma("unroll 1") for (u32 i = group.first; i < group.first + group.len; i++) {
+        multiply_plainly(g.of_expert(group.expert), g.sorted_choices[i] / g.choices_per_input, g.sorted_choices[i]);
+    }
 }
 
 // The host learns which tiles there are from the kernels' names.
-#define PRODUCT(row_warps, token_warps, row_panels, token_panels, slices, stages)                                   \
+#define TILED(name, Parameter, row_warps, token_warps, row_panels, token_panels, slices, stages)                    \
     extern "C" __global__ void __launch_bounds__(row_warps * token_warps * WARP, 1)                                 \
-        product_##row_warps##_##token_warps##_##row_panels##_##token_panels##_##slices##_##stages(Product<Format> p) { \
+        name##_##row_warps##_##token_warps##_##row_panels##_##token_panels##_##slices##_##stages(Parameter<Format> p) { \
         Tile<Format, row_warps, token_warps, row_panels, token_panels, slices, stages>::run(p);                     \
     }
+#define PRODUCT(...) TILED(product, Product, __VA_ARGS__)
+#define GROUPED(...) TILED(grouped, GroupedProduct, __VA_ARGS__)
 
 // The driver compiles every tile when it first meets a GPU, so there are few. The host leaves out those that
 // need more shared memory than a GPU has. Quantized slices are short, so a stage holds more of them.
@@ -81,3 +95,8 @@ PRODUCT(2, 2, 1, 2, 8, 3)
 PRODUCT(4, 2, 1, 4, 4, 3)
 PRODUCT(2, 2, 4, 8, 2, 3)
 #endif
+
+// Every format has a tile for groups of 8, of 32 and of 64 choices, and each fits in the shared memory of any GPU.
+GROUPED(2, 1, 1, 1, 8, 4)
+GROUPED(2, 2, 1, 2, 4, 4)
+GROUPED(4, 2, 2, 4, 2, 3)

@@ -4,6 +4,7 @@
 // blocks, so a token's result does not depend on the batch that it is in.
 #pragma once
 #include "activation.cuh"
+#include "groups.cuh"
 #include "weights.cuh"
 
 enum Epilogue : u32 { WRITE, ADD, ACTIVATE };
@@ -31,8 +32,8 @@ template <typename Format> struct Product {
     // The partner and its bias count only if the matrix is gated.
     INLINE void finish(u32 token, u32 column, float sum, float bias, float partner, float partner_bias) const {
         if (epilogue == ACTIVATE) {
-            const float factor = matrix.is_gated ? __fmul_rn(partner + partner_bias, scale) : scale;
-            activated.write(token, column, __fmul_rn(activate(activation, sum + bias), factor));
+            const float factor = matrix.is_gated ? __fmul_rn(activation.gated_input(partner + partner_bias), scale) : scale;
+            activated.write(token, column, __fmul_rn(activation(sum + bias), factor));
         } else if (epilogue == WRITE) {
             output[u64(token) * output_stride + column] = fmaf(sum, scale, bias);
         } else {
@@ -40,6 +41,41 @@ template <typename Format> struct Product {
             atomicAdd(&output[u64(token) * output_stride + column], fmaf(sum, scale, bias));
         }
     }
+};
+
+// A product in which each group of choices has the matrix of its own expert. The output has a row for each choice.
+template <typename Format> struct GroupedProduct {
+    // That of the first expert. The other experts' matrices and biases follow at equal distances.
+    Product<Format> first;
+    const ExpertGroup *groups;
+    const u32 *sorted_choices;
+    u64 matrix_stride_bytes;
+    u32 bias_stride;
+    // How many consecutive choices share a row of the input.
+    u32 choices_per_input;
+
+    INLINE Product<Format> of_expert(u32 expert) const {
+        Product<Format> product = first;
+        product.matrix.bytes += expert * matrix_stride_bytes;
+        if (product.bias) product.bias += u64(expert) * bias_stride;
+        return product;
+    }
+};
+
+// The tokens of a block of an ordinary product.
+struct ConsecutiveTokens {
+    u32 first, len;
+
+    INLINE u32 output_row(u32 token) const { return first + token; }
+};
+
+// The tokens of a block of a grouped product.
+struct GatheredTokens {
+    const u32 *choices;
+    u32 len, choices_per_input;
+
+    INLINE u32 input_row(u32 token) const { return choices[token] / choices_per_input; }
+    INLINE u32 output_row(u32 token) const { return choices[token]; }
 };
 
 template <DType DTYPE> INLINE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
@@ -103,27 +139,57 @@ struct Tile {
     static INLINE u32 row_warp() { return threadIdx.x / WARP % ROW_WARPS; }
     static INLINE u32 token_warp() { return threadIdx.x / WARP / ROW_WARPS; }
 
+    using InputCopier = PanelCopier<THREADS, TOKENS / PANEL_TOKENS, INPUT_RUN>;
+
     static INLINE void run(const Product<Format> &p) {
-        extern __shared__ __align__(16) u8 shared[];
         // Blocks that run together take the same weights, which then come from memory once.
-        const u32 token_blocks = div_ceil(p.tokens, TOKENS);
-        const u32 first_token = blockIdx.x % token_blocks * TOKENS, first_row = blockIdx.x / token_blocks * ROWS;
-        Sums sums = {};
-        accumulate(p, first_row, first_token, shared, sums);
-        wait_for_copies<0>();
-        __syncthreads();
-        finish(p, first_row, first_token, reinterpret_cast<float *>(shared), sums);
+        const u32 token_blocks = div_ceil(p.tokens, TOKENS), first_token = blockIdx.x % token_blocks * TOKENS;
+        run(p, blockIdx.x / token_blocks * ROWS, ConsecutiveTokens{first_token, min(TOKENS, p.tokens - first_token)});
     }
 
-    static INLINE void accumulate(const Product<Format> &p, u32 first_row, u32 first_token, u8 *shared, Sums &sums) {
+    // An expert's groups are neighbours, so here too the blocks that take the same weights run together.
+    static INLINE void run(const GroupedProduct<Format> &g) {
+        const ExpertGroup group = g.groups[blockIdx.x];
+        if (group.len == 0) return;
+        const GatheredTokens tokens = {g.sorted_choices + group.first, group.len, g.choices_per_input};
+        run(g.of_expert(group.expert), blockIdx.y * ROWS, tokens);
+    }
+
+    template <typename Tokens> static INLINE void run(const Product<Format> &p, u32 first_row, Tokens tokens) {
+        extern __shared__ __align__(16) u8 shared[];
+        Sums sums = {};
+        accumulate(p, first_row, input_copier(p, tokens), shared, sums);
+        wait_for_copies<0>();
+        __syncthreads();
+        finish(p, first_row, tokens, reinterpret_cast<float *>(shared), sums);
+    }
+
+    static INLINE InputCopier input_copier(const Product<Format> &p, ConsecutiveTokens tokens) {
+        InputCopier copier(p.input.bytes, tokens.first / PANEL_TOKENS, div_ceil(p.tokens, PANEL_TOKENS),
+                           p.matrix.slices() * OPERAND_PATCH_BYTES);
+        // In a tile of one token panel, a thread always copies the token lane / 4. If the batch has no such token,
+        // the thread writes zeros and reads nothing.
+        if (TOKENS == PANEL_TOKENS && threadIdx.x % WARP / 4 >= tokens.len) copier.left_bytes = 0;
+        return copier;
+    }
+
+    // Where whole warps copy each panel, a thread keeps to one token. So it can take that token from any row of the
+    // input, and gathering the rows costs nothing.
+    static INLINE InputCopier input_copier(const Product<Format> &p, GatheredTokens tokens) {
+        static_assert(InputCopier::PANEL_THREADS % WARP == 0);
+        InputCopier copier(p.input.bytes, 0, TOKENS / PANEL_TOKENS, p.matrix.slices() * OPERAND_PATCH_BYTES);
+        const u32 within = threadIdx.x % InputCopier::PANEL_THREADS;
+        const u32 token = threadIdx.x / InputCopier::PANEL_THREADS * PANEL_TOKENS + within % WARP / 4;
+        if (token >= tokens.len) copier.left_bytes = 0;
+        copier.source = p.input.address(tokens.input_row(min(token, tokens.len - 1)), 0) +
+                        (within / WARP * OPERAND_PATCH_BYTES + within % 4 * 16);
+        return copier;
+    }
+
+    static INLINE void accumulate(const Product<Format> &p, u32 first_row, InputCopier inputs, u8 *shared, Sums &sums) {
         const u32 slices = p.matrix.slices(), lane = threadIdx.x % WARP;
         PanelCopier<THREADS, ROWS / PANEL_ROWS, WEIGHT_RUN> weights(p.matrix.bytes, first_row / PANEL_ROWS,
                                                                     p.matrix.panels, slices * Format::PATCH_BYTES);
-        PanelCopier<THREADS, TOKENS / PANEL_TOKENS, INPUT_RUN> inputs(
-            p.input.bytes, first_token / PANEL_TOKENS, div_ceil(p.tokens, PANEL_TOKENS), slices * OPERAND_PATCH_BYTES);
-        // In a tile of one token panel, a thread always copies the token lane / 4. If the batch has no such token,
-        // the thread writes zeros and reads nothing.
-        if (TOKENS == PANEL_TOKENS && first_token + lane / 4 >= p.tokens) inputs.left_bytes = 0;
         const auto refill = [&](u32 stage) {
             weights.copy_next(shared_address(shared) + stage);
             inputs.copy_next(shared_address(shared) + stage + INPUTS_AT);
@@ -174,7 +240,8 @@ struct Tile {
     }
 
     // The sums go by way of shared memory, so that neighbouring threads write neighbouring outputs.
-    static INLINE void finish(const Product<Format> &p, u32 first_row, u32 first_token, float *shared, const Sums &sums) {
+    template <typename Tokens>
+    static INLINE void finish(const Product<Format> &p, u32 first_row, Tokens tokens, float *shared, const Sums &sums) {
         const u32 lane = threadIdx.x % WARP;
         float *own = shared + (token_warp() * TOKEN_PANELS * PANEL_TOKENS + lane % 4 * 2) * SUMS_STRIDE +
                      row_warp() * ROW_PANELS * PANEL_ROWS + lane / 4;
@@ -186,13 +253,13 @@ struct Tile {
         __syncthreads();
 
         const u32 gated = p.matrix.is_gated, width = ROWS >> gated, within = threadIdx.x & (width - 1);
-        const u32 column = (first_row >> gated) + within, tokens = min(TOKENS, p.tokens - first_token);
+        const u32 column = (first_row >> gated) + within;
         if (column >= p.outputs()) return;
         const float bias = p.bias_of(column), partner_bias = p.bias_of(gated * p.outputs() + column);
         const float *of_column = shared + within + gated * (within / 8 * 8);
-        _Pragma("unroll 4") for (u32 token = (threadIdx.x << gated) / ROWS; token < tokens; token += THREADS / ROWS << gated) {
+        _Pragma("unroll 4") for (u32 token = (threadIdx.x << gated) / ROWS; token < tokens.len; token += THREADS / ROWS << gated) {
             const float *sum = of_column + token * SUMS_STRIDE;
-            p.finish(first_token + token, column, sum[0], bias, sum[gated * 8], partner_bias);
+            p.finish(tokens.output_row(token), column, sum[0], bias, sum[gated * 8], partner_bias);
         }
     }
 };

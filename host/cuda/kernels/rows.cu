@@ -1,32 +1,33 @@
 // The operations between a layer's products. Each takes one row at a time.
 #include "activation.cuh"
 #include "batch.cuh"
+#include "normalization.cuh"
 #include "operand.cuh"
 
 constexpr u32 THREADS = 512;
 
-struct Normalization {
-    // Whether the mean is subtracted first, which makes an RMS norm a layer norm.
-    u32 centres;
-    float epsilon;
-};
-
 struct Norm {
-    const float *hidden;
-    // The row of `hidden` for each row of the output. If it is null, they are the same.
+    const float *input;
+    // The row of `input` for each row of the output. If it is null, they are the same.
     const u32 *selected;
+    // If it is null, the rows are not normalized but multiplied by `scale`.
     const float *weight;
     // It may be null.
     const float *bias;
-    Operand output;
+    // It may be the input. If it is null, the results go to `operand`.
+    float *output;
+    Operand operand;
     Normalization how;
     u32 width;
+    // Whether the results are added to `output`. Otherwise they replace it.
+    u32 adds;
+    float scale;
     u32 unused;
 };
 
-// A block selects a row, normalizes it, and rounds it for the product that follows.
+// A block selects a row and normalizes it. It then rounds the row for the product that follows, or keeps it in f32.
 KERNEL(THREADS) norm(Norm n) {
-    const float *x = n.hidden + u64(n.selected ? n.selected[blockIdx.x] : blockIdx.x) * n.width;
+    const float *x = n.input + u64(n.selected ? n.selected[blockIdx.x] : blockIdx.x) * n.width;
     const auto each_pair = [&](auto visit) {
         constexpr u32 IN_FLIGHT = 4;
         _Pragma("unroll 1") for (u32 first = 2 * threadIdx.x; first < n.width; first += 2 * THREADS * IN_FLIGHT) {
@@ -37,38 +38,54 @@ KERNEL(THREADS) norm(Norm n) {
             }
         }
     };
-    // The matrices have pushed the weights out of every cache, and they can be on their way during the sums.
-    _Pragma("unroll 1") for (u32 i = 8 * threadIdx.x; i < n.width; i += 8 * THREADS) prefetch(n.weight + i);
 
-    float mean = 0.0f, squares = 0.0f;
-    if (n.how.centres) {
-        each_pair([&](u32, float a, float b) { mean += a + b; });
-        mean = reduce_block<THREADS>(mean, Sum()) / n.width;
+    float mean = 0.0f, scale = n.scale;
+    if (n.weight) {
+        // The matrices have pushed the weights out of every cache, and they can be on their way during the sums.
+        _Pragma("unroll 1") for (u32 i = 8 * threadIdx.x; i < n.width; i += 8 * THREADS) prefetch(n.weight + i);
+        if (n.how.centres) {
+            each_pair([&](u32, float a, float b) { mean += a + b; });
+            mean = reduce_block<THREADS>(mean, Sum()) / n.width;
+        }
+        float squares = 0.0f;
+        each_pair([&](u32, float a, float b) { squares += (a - mean) * (a - mean) + (b - mean) * (b - mean); });
+        scale = rsqrtf(reduce_block<THREADS>(squares, Sum()) / n.width + n.how.epsilon);
     }
-    each_pair([&](u32, float a, float b) { squares += (a - mean) * (a - mean) + (b - mean) * (b - mean); });
-    const float scale = rsqrtf(reduce_block<THREADS>(squares, Sum()) / n.width + n.how.epsilon);
     each_pair([&](u32 column, float a, float b) {
-        const Vector<float, 2> weight = load<float, 2>(n.weight + column);
-        const Vector<float, 2> bias = n.bias ? load<float, 2>(n.bias + column) : Vector<float, 2>{};
-        n.output.write_pair(blockIdx.x, column, (a - mean) * scale * weight.at[0] + bias.at[0],
-                            (b - mean) * scale * weight.at[1] + bias.at[1]);
+        using Pair = Vector<float, 2>;
+        const Pair weight = n.weight ? load<float, 2>(n.weight + column) : Pair{{1.0f, 1.0f}};
+        const Pair bias = n.bias ? load<float, 2>(n.bias + column) : Pair{};
+        a = (a - mean) * scale * weight.at[0] + bias.at[0], b = (b - mean) * scale * weight.at[1] + bias.at[1];
+        if (!n.output) return n.operand.write_pair(blockIdx.x, column, a, b);
+        Pair &output = *reinterpret_cast<Pair *>(n.output + u64(blockIdx.x) * n.width + column);
+        const Pair before = n.adds ? output : Pair{};
+        output = {{before.at[0] + a, before.at[1] + b}};
     });
 }
 
-struct Store {
-    const Row *rows;
-    // A row has the query heads, of which there may be none, and then the keys and the values.
-    float *qkv;
-    // The weights of a norm over each query head, and then of one over each key head. It may be null.
-    const float *head_norms;
+// What is done to each head of the queries, of the keys or of the values.
+struct HeadSteps {
+    // The weights of a norm over the head. They may be null.
+    const float *norm;
     // Radians a position, for each of the `rotated_pairs`.
     const float *frequencies;
-    Heads heads;
-    Normalization how;
+    // LongRoPE's frequencies for a long sequence. They may be null.
+    const float *long_frequencies;
     u32 rotated_pairs;
     float amplitude;
+};
+
+struct Store {
+    const Row *rows;
+    const Sequence *sequences;
+    // A row starts with the query heads, and ends with the keys and then the values.
+    float *qkv;
+    HeadSteps queries, keys, values;
+    // It has no queries, or no keys and values, if those are to be left alone.
+    Heads heads;
+    Normalization how;
+    u32 width;
     u32 layer;
-    u32 unused;
 };
 
 INLINE void sin_cos(float angle, float &sine, float &cosine) {
@@ -85,22 +102,12 @@ KERNEL(THREADS) rope_and_store(Store s) {
     const Row row = s.rows[blockIdx.x];
     if (head >= all_heads || !row.pages) return;
     const bool is_query = head < heads.queries, is_value = head >= first_value;
-    float *x = s.qkv + (u64(blockIdx.x) * all_heads + head) * heads.dim;
-
-    const float *weights = s.head_norms && !is_value ? s.head_norms + (is_query ? 0 : heads.dim) : nullptr;
-    float mean = 0.0f, scale = 0.0f;
-    if (weights) {
-        const auto average = [&](auto term) {
-            float sum = 0.0f;
-            _Pragma("unroll 1") for (u32 i = lane; i < heads.dim; i += WARP) sum += term(x[i]);
-            return reduce_warp(sum, Sum()) / heads.dim;
-        };
-        if (s.how.centres) mean = average([](float x) { return x; });
-        scale = rsqrtf(average([&](float x) { return (x - mean) * (x - mean); }) + s.how.epsilon);
-        // Other lanes are about to overwrite the numbers that this one has read.
-        __syncwarp();
-    }
-    const auto read = [&](u32 i) { return weights ? (x[i] - mean) * scale * weights[i] : x[i]; };
+    float *x = s.qkv + u64(blockIdx.x) * s.width + (is_query ? head * heads.dim : s.width - (all_heads - head) * heads.dim);
+    HeadSteps steps = s.keys;
+    if (is_query) steps = s.queries;
+    if (is_value) steps = s.values;
+    if (steps.long_frequencies && s.sequences[row.sequence].uses_long_rope) steps.frequencies = steps.long_frequencies;
+    const HeadNorm normed(x, heads.dim, steps.norm, s.how);
 
     u16 *target = nullptr;
     if (!is_query) {
@@ -114,14 +121,14 @@ KERNEL(THREADS) rope_and_store(Store s) {
     };
 
     // A lane takes two numbers at a time: a pair that rope turns against each other, or two that it leaves alone.
-    const u32 pairs = is_value ? 0 : s.rotated_pairs;
+    const u32 pairs = steps.rotated_pairs;
     _Pragma("unroll 1") for (u32 i = lane; i < heads.dim / 2; i += WARP) {
         const u32 first = i < pairs ? i : 2 * i, second = i < pairs ? i + pairs : 2 * i + 1;
-        const float a = read(first), b = read(second);
+        const float a = normed[first], b = normed[second];
         float sine = 0.0f, cosine = 1.0f;
         if (i < pairs) {
-            sin_cos(__fmul_rn(row.position, s.frequencies[i]), sine, cosine);
-            sine *= s.amplitude, cosine *= s.amplitude;
+            sin_cos(__fmul_rn(row.position, steps.frequencies[i]), sine, cosine);
+            sine *= steps.amplitude, cosine *= steps.amplitude;
         }
         write(first, a * cosine - b * sine), write(second, a * sine + b * cosine);
     }
@@ -129,20 +136,38 @@ KERNEL(THREADS) rope_and_store(Store s) {
 
 struct Activate {
     const float *input;
+    // What the activated numbers multiply. It may be null.
+    const float *partners;
     Operand output;
+    u32 input_stride;
+    u32 partner_stride;
     u32 width;
-    // Whether a row of the input is twice as wide, with the gates first.
-    u32 is_gated;
     Activation function;
     float scale;
+    u32 unused;
 };
 
-// For a matrix in several bands, whose gates and partners do not meet in one product.
+// For gates and partners that do not meet in one product.
 KERNEL(THREADS) activate_rows(Activate a) {
-    const u32 column = blockIdx.y * THREADS + threadIdx.x;
+    const u32 row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
     if (column >= a.width) return;
-    const float *x = a.input + (u64(blockIdx.x) * a.width << a.is_gated) + column;
-    a.output.write(blockIdx.x, column, activate(a.function, x[0]) * (a.is_gated ? x[a.width] : 1.0f) * a.scale);
+    const float partner = a.partners ? a.function.gated_input(a.partners[u64(row) * a.partner_stride + column]) : 1.0f;
+    a.output.write(row, column, a.function(a.input[u64(row) * a.input_stride + column]) * partner * a.scale);
+}
+
+struct Rescale {
+    float *rows;
+    // One number that multiplies the rows. If it is null, they are soft-capped instead.
+    const float *factor;
+    u32 width;
+    float cap;
+};
+
+KERNEL(THREADS) rescale_rows(Rescale r) {
+    const u32 column = blockIdx.y * THREADS + threadIdx.x;
+    if (column >= r.width) return;
+    float &x = r.rows[u64(blockIdx.x) * r.width + column];
+    x = r.factor ? x * *r.factor : r.cap * tanh_by_sigmoid(x / r.cap);
 }
 
 struct Reorder {

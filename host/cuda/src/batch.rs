@@ -1,18 +1,20 @@
 //! What the kernels are told about the rows of a pass. `batch.cuh` and `attention.cu` read it.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
-use bulkhead_kernels::{Heads, PAGE_TOKENS, Span};
+use bulkhead_kernels::{Heads, KvKind, PAGE_TOKENS, Span};
+use bulkhead_model::architecture::CacheLayout;
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer};
 use crate::error::Error;
-use crate::staged::StagedStream;
+use crate::staged::{StagedArray, StagedStream};
 
 const NONE: u32 = u32::MAX;
 
 /// The queries that one block of attention takes.
-const TASK_QUERIES: usize = 64;
+pub(crate) const TASK_QUERIES: usize = 64;
 
 /// The keys of a decoding sequence are split into segments, so that many blocks can read them. These
 /// start at `SEGMENT_PAGES` pages, and double after every `SEGMENTS_OF_A_SIZE`.
@@ -37,17 +39,26 @@ pub struct PageLayout {
 #[derive(Clone, Copy, Default)]
 pub struct Partials {
     address: Address,
-    len: usize,
+    len_bytes: usize,
 }
 
 /// The rows of a pass, as they were sent to a device. It lasts until more is staged in its stream.
 #[derive(Clone, Copy, Default)]
 pub struct DeviceBatch {
-    pub(crate) rows: Address,
-    pub(crate) tasks: Address,
-    pub(crate) task_count: Address,
+    full: KvWork,
+    sliding: KvWork,
+    pub(crate) sequences: Address,
+    /// How many sequences there are, with those that pad the batch.
+    pub(crate) sequence_count: usize,
     pub(crate) partials: Address,
     len: usize,
+}
+
+/// The rows and the tasks of attention, for the layers that have one kind of page.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KvWork {
+    pub(crate) rows: Address,
+    pub(crate) task_list: Address,
     /// The number of tasks. It is `None` in a padded batch, whose launches must suit any batch of the same length.
     pub(crate) known_tasks: Option<usize>,
     pub(crate) may_be_split: bool,
@@ -61,6 +72,25 @@ struct Row {
     position: u32,
     encoder_tokens: u32,
     first_partial: u32,
+    first_segment: u32,
+    sequence: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Sequence {
+    state: Address,
+    first_row: u32,
+    rows: u32,
+    position: u32,
+    uses_long_rope: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct TaskList {
+    tasks: Address,
+    len: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -93,13 +123,26 @@ impl PageLayout {
 
 impl Partials {
     /// The largest buffer that this many sequences of this length can make use of.
-    pub fn len_bytes(layout: PageLayout, sequences: usize, context_tokens: usize) -> usize {
-        MAX_PARTIALS.min(sequences * segments(context_tokens)) * layout.partial_bytes()
+    pub fn len_bytes(cache: &CacheLayout, sequences: usize, context_tokens: usize) -> usize {
+        let len_bytes = |kind| {
+            // No segment is shorter than the first ones, and a window may reach into one more than it would fill.
+            let most_segments = segments(
+                context_tokens.min(cache.visible_tokens(kind).saturating_add(SEGMENT_PAGES * PAGE_TOKENS)),
+            );
+            MAX_PARTIALS.min(sequences * most_segments)
+                * PageLayout::new(cache.kv(kind).heads).partial_bytes()
+        };
+        [KvKind::Full, KvKind::Sliding]
+            .into_iter()
+            .filter(|&kind| cache.kv(kind).layers > 0)
+            .map(len_bytes)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Uses a buffer of any length. A sequence that finds no room in it is not split, which gives the same result.
-    pub fn new(layout: PageLayout, buffer: &Buffer) -> Self {
-        Self { address: buffer.address(), len: buffer.len_bytes() / layout.partial_bytes() }
+    pub fn new(buffer: &Buffer) -> Self {
+        Self { address: buffer.address(), len_bytes: buffer.len_bytes() }
     }
 }
 
@@ -110,45 +153,41 @@ impl DeviceBatch {
     /// of one such length have the same addresses and launches, so one graph serves them all.
     pub fn send(
         stream: &mut StagedStream,
-        layout: PageLayout,
+        cache: &CacheLayout,
         partials: Partials,
         (spans, tokens): (&[Span], &[u32]),
         pages: &[Address],
         padded_len: Option<usize>,
     ) -> Result<Self, Error> {
-        let len = padded_len.unwrap_or(tokens.len());
-        let (mut rows, mut tasks) = plan(layout, partials.len, spans, tokens);
-        let is_split = rows.iter().any(|row| row.first_partial != NONE);
+        let (len, sequence_count) = (padded_len.unwrap_or(tokens.len()), padded_len.unwrap_or(spans.len()));
 
-        // Waiting empties the staging buffer, which puts the count, the rows and the tasks at addresses that depend
-        // only on `len`.
+        // Waiting empties the staging buffer. The arrays that a launch names come first in it, so their addresses
+        // depend only on the model and on `len`.
         stream.wait()?;
-        let task_count = stream.push(&[tasks.len() as u32])?;
-        let (staged_rows, staged_tasks) = (stream.reserve(len)?, stream.reserve(tasks.len())?);
+        let sequences = stream.push(&sequences(cache, spans, pages, sequence_count))?;
+        let mut reserve = || Ok::<_, Error>((stream.reserve(len)?, stream.reserve(1)?));
+        let (full, sliding) = (reserve()?, (cache.sliding.layers > 0).then(reserve).transpose()?);
 
-        let mut unaddressed = rows.iter_mut();
-        for span in spans {
-            let table = stream.reserve(span.block_table.len())?;
-            for (address, &page) in stream.contents(&table).iter_mut().zip(&span.block_table) {
-                *address = pages[page];
-            }
-            unaddressed.by_ref().take(span.rows).for_each(|row| row.pages = table.address);
-        }
-        tasks.iter_mut().for_each(|task| task.row = rows[task.row_index as usize]);
-        rows.resize(len, Row { first_partial: NONE, ..Row::zeroed() });
-        stream.contents(&staged_rows).copy_from_slice(&rows);
-        stream.contents(&staged_tasks).copy_from_slice(&tasks);
+        let mut fill = |kind, (staged_rows, staged_list): (StagedArray<Row>, StagedArray<TaskList>)| {
+            let tables = spans.iter().map(|span| push_table(stream, span, kind, cache, pages));
+            let tables: Vec<_> = tables.collect::<Result<_, _>>()?;
+            let (mut rows, tasks) = plan(cache, kind, partials, (spans, tokens), &tables);
+            let is_split = rows.iter().any(|row| row.first_partial != NONE);
+            rows.resize(len, Row { first_partial: NONE, ..Row::zeroed() });
+            stream.contents(&staged_rows).copy_from_slice(&rows);
+            let list = TaskList { tasks: stream.push(&tasks)?, len: tasks.len() as u64 };
+            stream.contents(&staged_list)[0] = list;
+            Ok::<_, Error>(KvWork {
+                rows: staged_rows.address,
+                task_list: staged_list.address,
+                known_tasks: padded_len.is_none().then_some(tasks.len()),
+                may_be_split: is_split || padded_len.is_some(),
+            })
+        };
+        let full = fill(KvKind::Full, full)?;
+        let sliding = sliding.map(|staged| fill(KvKind::Sliding, staged)).transpose()?.unwrap_or_default();
         stream.send()?;
-
-        Ok(Self {
-            rows: staged_rows.address,
-            tasks: staged_tasks.address,
-            task_count,
-            partials: partials.address,
-            len,
-            known_tasks: padded_len.is_none().then_some(tasks.len()),
-            may_be_split: is_split || padded_len.is_some(),
-        })
+        Ok(Self { full, sliding, sequences, sequence_count, partials: partials.address, len })
     }
 
     /// The number of rows, with those that pad it.
@@ -156,34 +195,102 @@ impl DeviceBatch {
     pub fn len(&self) -> usize {
         self.len
     }
+
+    /// The rows, for a kernel that reads no sliding page. They are there even if no layer has full attention.
+    pub(crate) fn rows(&self) -> Address {
+        self.full.rows
+    }
+
+    pub(crate) fn kv(&self, kind: KvKind) -> KvWork {
+        match kind {
+            KvKind::Full => self.full,
+            KvKind::Sliding => self.sliding,
+        }
+    }
 }
 
-/// The rows and the tasks of attention, which do not know the addresses of their pages yet.
-fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> (Vec<Row>, Vec<Task>) {
-    let group = (layout.queries / layout.kv) as usize;
+fn sequences(cache: &CacheLayout, spans: &[Span], pages: &[Address], padded_len: usize) -> Vec<Sequence> {
+    let (mut sequences, mut first_row) = (vec![Sequence::zeroed(); padded_len], 0);
+    for (sequence, span) in sequences.iter_mut().zip(spans) {
+        *sequence = Sequence {
+            state: if cache.state_len > 0 { pages[span.state_page] } else { Address::default() },
+            first_row,
+            rows: span.rows as u32,
+            position: span.position as u32,
+            uses_long_rope: span.uses_long_rope.into(),
+        };
+        first_row += sequence.rows;
+    }
+    sequences
+}
+
+/// The first key that a span's rows may see in layers of this kind.
+fn first_key(span: &Span, kind: KvKind, cache: &CacheLayout) -> usize {
+    (span.position + 1).saturating_sub(cache.visible_tokens(kind))
+}
+
+/// Stages the addresses of a sequence's pages, without those that have left the window.
+fn push_table(
+    stream: &mut StagedStream,
+    span: &Span,
+    kind: KvKind,
+    cache: &CacheLayout,
+    pages: &[Address],
+) -> Result<Address, Error> {
+    let first_page = first_key(span, kind, cache) / PAGE_TOKENS;
+    let visible = &span.table(kind)[first_page..];
+    let table = stream.reserve(visible.len())?;
+    for (address, &page) in stream.contents(&table).iter_mut().zip(visible) {
+        *address = pages[page];
+    }
+    Ok(table.address.before::<Address>(first_page))
+}
+
+/// The rows and the tasks of attention. `tables` has the address of each span's pages.
+fn plan(
+    cache: &CacheLayout,
+    kind: KvKind,
+    partials: Partials,
+    (spans, tokens): (&[Span], &[u32]),
+    tables: &[Address],
+) -> (Vec<Row>, Vec<Task>) {
+    let kv = cache.kv(kind);
+    let group = if kv.layers > 0 { kv.heads.queries / kv.heads.kv } else { 0 };
+    // An encoder's row also sees keys after its own position, so it is never split.
+    let decodes = |span: &Span| span.rows == 1 && span.position >= span.encoder_tokens;
+    let visible_segments =
+        |span: &Span| segments(first_key(span, kind, cache) + 1) - 1..segments(span.position + 1);
+    let splits: Vec<_> =
+        spans.iter().map(|span| if decodes(span) { visible_segments(span) } else { 0..0 }).collect();
+    let first_partials =
+        assign_partials(&splits, partials.len_bytes / PageLayout::new(kv.heads).partial_bytes());
+
     let (mut rows, mut tasks) = (Vec::with_capacity(tokens.len()), Vec::new());
-    for (span, first_partial) in spans.iter().zip(assign_partials(spans, partials)) {
-        let (first_row, queries) = (rows.len(), span.rows * group);
+    for (index, span) in spans.iter().enumerate() {
+        let (first_row, queries, first_partial) = (rows.len(), span.rows * group, first_partials[index]);
         rows.extend(tokens[first_row..][..span.rows].iter().zip(span.position..).map(
             |(&token, position)| Row {
-                pages: Address::default(),
+                pages: tables[index],
                 token,
                 position: position as u32,
                 encoder_tokens: span.encoder_tokens as u32,
                 first_partial,
+                first_segment: splits[index].start as u32,
+                sequence: index as u32,
             },
         ));
         // The last queries of a prompt have the most keys, so they start first.
         for first_query in (0..queries).step_by(TASK_QUERIES).rev() {
+            let row_index = first_row + first_query / group;
             let task = Task {
-                row: Row::zeroed(),
-                row_index: (first_row + first_query / group) as u32,
+                row: rows[row_index],
+                row_index: row_index as u32,
                 first_head: (first_query % group) as u32,
                 queries: TASK_QUERIES.min(queries - first_query) as u32,
                 segment: NONE,
             };
             if first_partial != NONE {
-                tasks.extend((0..segments(span.position + 1) as u32).map(|segment| Task { segment, ..task }));
+                tasks.extend(splits[index].clone().map(|segment| Task { segment: segment as u32, ..task }));
             } else {
                 tasks.push(task);
             }
@@ -192,17 +299,14 @@ fn plan(layout: PageLayout, partials: usize, spans: &[Span], tokens: &[u32]) -> 
     (rows, tasks)
 }
 
-/// The first partial result of each span, or `NONE` if it is not split. A step lasts as long as its longest
-/// task, so the longest sequences are served first.
-fn assign_partials(spans: &[Span], room: usize) -> Vec<u32> {
-    // An encoder's row also sees keys after its own position, so it is never split.
-    let decodes =
-        |&index: &usize| spans[index].rows == 1 && spans[index].position >= spans[index].encoder_tokens;
-    let mut decoding: Vec<_> = (0..spans.len()).filter(decodes).collect();
-    decoding.sort_by_key(|&index| Reverse(spans[index].position));
-    let (mut first_partials, mut used) = (vec![NONE; spans.len()], 0);
-    for index in decoding {
-        let segments = segments(spans[index].position + 1);
+/// The first partial result of each span, given the segments that it could be split into, or `NONE` if it is not split.
+/// A step lasts as long as its longest task, so the longest sequences are served first.
+fn assign_partials(splits: &[Range<usize>], room: usize) -> Vec<u32> {
+    let mut order = Vec::from_iter(0..splits.len());
+    order.sort_by_key(|&index| Reverse(splits[index].len()));
+    let (mut first_partials, mut used) = (vec![NONE; splits.len()], 0);
+    for index in order {
+        let segments = splits[index].len();
         if segments > 1 && used + segments <= room {
             first_partials[index] = used as u32;
             used += segments;
@@ -224,9 +328,8 @@ mod tests {
 
     #[test]
     fn the_longest_sequences_are_split_when_there_is_no_room_for_all() {
-        let span = |(position, rows)| Span { position, rows, block_table: Vec::new(), ..Span::default() };
         // These have 3, 1, 17 and 2 segments, and the last is a prompt.
-        let spans = [(300, 1), (127, 1), (2048, 1), (128, 1), (9000, 2)].map(span);
+        let spans = [0..segments(301), 0..segments(128), 0..segments(2049), 0..segments(129), 0..0];
         assert_eq!(assign_partials(&spans, 22), [17, NONE, 0, 20, NONE]);
         assert_eq!(assign_partials(&spans, 19), [NONE, NONE, 0, 17, NONE]);
     }

@@ -12,8 +12,9 @@ use crate::attention::AttentionKernels;
 use crate::check::{self, Kernel, KernelCheck};
 use crate::driver::{Buffer, Context, MemoryPool, Priority};
 use crate::error::Error;
-use crate::matrix::{Matrix, MatrixShape};
+use crate::experts::ExpertKernels;
 use crate::product::{self, MatrixFunctions, MatrixKernels};
+use crate::recurrent::RecurrentKernels;
 use crate::rows::RowKernels;
 use crate::sampling::SamplingKernel;
 use crate::staged::{StagedStream, StreamGuard};
@@ -48,6 +49,10 @@ pub struct Gpu {
     pub attention: AttentionKernels,
     /// The kernels between a layer's products.
     pub rows: RowKernels,
+    /// The kernels that route rows to experts.
+    pub experts: ExpertKernels,
+    /// The kernels of recurrent layers.
+    pub recurrent: RecurrentKernels,
     /// The sampling kernel. If it has failed its check this is `None`, and the host samples.
     pub sampler: Option<SamplingKernel>,
     checks: Vec<KernelCheck>,
@@ -70,7 +75,7 @@ impl Gpu {
         let stream = |priority, len_bytes| StagedStream::new(&pool, priority, len_bytes).map(Mutex::new);
 
         // Until the driver has cached them, compiling takes seconds for each module.
-        let (mut matrices, mut attention, rows, sampler) = thread::scope(|scope| {
+        let (mut matrices, mut attention, (rows, experts, recurrent), sampler) = thread::scope(|scope| {
             let context = &context;
             let matrices = product::MODULES.map(|(encoding, ptx)| {
                 (encoding, scope.spawn(move || MatrixFunctions::load(context, encoding, ptx)))
@@ -79,10 +84,11 @@ impl Gpu {
                 scope.spawn(|| AttentionKernels::load(context)),
                 scope.spawn(|| SamplingKernel::load(context)),
             );
-            let rows = RowKernels::load(context)?;
+            let small =
+                (RowKernels::load(context)?, ExpertKernels::load(context)?, RecurrentKernels::load(context)?);
             let matrices = matrices.into_iter().map(|(encoding, loading)| Ok((encoding, join(loading)?)));
             let matrices = MatrixKernels::new(context, matrices.collect::<Result<HashMap<_, _>, Error>>()?);
-            Ok::<_, Error>((matrices, join(attention)?, rows, join(sampler)?))
+            Ok::<_, Error>((matrices, join(attention)?, small, join(sampler)?))
         })?;
 
         let pass_stream = stream(Priority::Normal, STEP_STAGING_BYTES)?;
@@ -97,6 +103,8 @@ impl Gpu {
             matrices,
             attention,
             rows,
+            experts,
+            recurrent,
             sampler: can_sample.then_some(sampler),
             checks,
             pass_stream,
@@ -148,11 +156,6 @@ impl Gpu {
         let mut stream = self.load_stream();
         stream.upload(array, buffer.address())?;
         stream.wait().map(|()| buffer)
-    }
-
-    /// Allocates a matrix of zeros.
-    pub fn matrix(&self, shape: MatrixShape) -> Result<Matrix, Error> {
-        Ok(Matrix { shape, buffer: self.zeros(shape.len_bytes())? })
     }
 
     /// The stream of forward passes.

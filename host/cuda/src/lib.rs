@@ -9,16 +9,19 @@
 //! Shapes and addresses are the caller's to get right. A wrong one is a fault on the GPU, after which
 //! every call on that GPU fails until the process ends.
 
+mod activation;
 mod attention;
 mod backend;
 mod batch;
 mod check;
 mod driver;
 mod error;
+mod experts;
 mod gpu;
 mod matrix;
 mod operand;
 mod product;
+mod recurrent;
 mod rows;
 mod runtime;
 mod sampling;

@@ -3,14 +3,14 @@
 use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS};
 use bytemuck::{Pod, Zeroable};
 
-use crate::driver::{Address, Buffer};
+use crate::driver::Address;
 use crate::operand::{SLICE_BYTES, slices};
 
 /// Rows are stored in panels of this many.
 pub(crate) const PANEL_ROWS: usize = 16;
 
 /// All that decides how a matrix is laid out.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixShape {
     /// How a weight is held.
     pub encoding: Encoding,
@@ -23,10 +23,11 @@ pub struct MatrixShape {
     pub is_gated: bool,
 }
 
-/// A matrix on a device. It starts as zeros, and is then [packed](crate::product::MatrixKernels::pack).
+/// A matrix in a buffer on a device. It starts as zeros, and is then [packed](crate::product::MatrixKernels::pack).
+#[derive(Clone, Copy)]
 pub struct Matrix {
     pub(crate) shape: MatrixShape,
-    pub(crate) buffer: Buffer,
+    pub(crate) address: Address,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,7 +41,7 @@ pub(crate) struct MatrixParameter {
 }
 
 impl MatrixShape {
-    /// The length of its buffer.
+    /// The memory that it takes.
     pub fn len_bytes(self) -> usize {
         self.panels() * slices(input_dtype(self.encoding), self.columns) * patch_bytes(self.encoding)
     }
@@ -55,14 +56,9 @@ impl MatrixShape {
 }
 
 impl Matrix {
-    /// How it is laid out.
-    pub fn shape(&self) -> MatrixShape {
-        self.shape
-    }
-
     pub(crate) fn parameter(&self) -> MatrixParameter {
         MatrixParameter {
-            bytes: self.buffer.address(),
+            bytes: self.address,
             rows: self.shape.rows as u32,
             columns: self.shape.columns as u32,
             is_gated: self.shape.is_gated.into(),

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use bulkhead_kernels::{Activation, DType, Encoding, Quant};
 use bytemuck::{Pod, Zeroable};
 
+use crate::activation::ActivationParameter;
 use crate::batch::DeviceBatch;
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
+use crate::experts::Groups;
 use crate::matrix::{Matrix, MatrixParameter};
 use crate::operand::{Operand, dtype_code};
-use crate::rows::activation_code;
 use crate::staged::StagedStream;
 use crate::tile::Tile;
 
@@ -43,6 +44,34 @@ pub(crate) struct MatrixFunctions {
     pub plain: Function<ProductParameter>,
     /// The kernels on tensor cores that fit this GPU. There are none if they have failed their start-up check.
     pub tiled: Vec<(Tile, Function<ProductParameter>)>,
+    pub grouped_plain: Function<GroupedParameter>,
+    /// Like `tiled`, with one kernel for each size of group.
+    pub grouped: Vec<(Tile, Function<GroupedParameter>)>,
+}
+
+/// What is done with the row that a table has for each row of a batch.
+#[derive(Clone, Copy)]
+pub struct Lookup {
+    /// Rows of `f32` that are as wide as the table.
+    pub output: Address,
+    /// Whether the table has a row for each position, and not for each token.
+    pub by_position: bool,
+    /// Whether the table's row is added to the output. Otherwise it replaces the output.
+    pub adds: bool,
+    /// Multiplies the table's row.
+    pub scale: f32,
+}
+
+/// Makes a product one for each expert, with a row of output for each choice. The product has the matrix and the bias
+/// of the first expert, and those of the other experts follow them in memory.
+#[derive(Clone, Copy)]
+pub struct Grouping {
+    /// The choices.
+    pub groups: Groups,
+    /// How many consecutive choices share a row of the input.
+    pub choices_per_input: usize,
+    /// How many numbers apart the experts' biases are.
+    pub bias_stride: usize,
 }
 
 /// The product of each token's row with a matrix.
@@ -87,8 +116,10 @@ struct PackParameter {
 struct EmbedParameter {
     table: MatrixParameter,
     rows: Address,
-    hidden: Address,
-    adds_positions: u32,
+    output: Address,
+    by_position: u32,
+    adds: u32,
+    scale: f32,
     unused: u32,
 }
 
@@ -103,26 +134,53 @@ pub(crate) struct ProductParameter {
     output_stride: u32,
     tokens: u32,
     epilogue: u32,
-    activation: u32,
+    activation: ActivationParameter,
     scale: f32,
     unused: u32,
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct GroupedParameter {
+    first: ProductParameter,
+    groups: Address,
+    sorted_choices: Address,
+    matrix_stride_bytes: u64,
+    bias_stride: u32,
+    choices_per_input: u32,
+}
+
 impl MatrixFunctions {
     pub fn load(context: &Arc<Context>, encoding: Encoding, ptx: &'static str) -> Result<Self, Error> {
-        let (module, mut tiled) = (Module::load(context, ptx)?, Vec::new());
-        for (name, tile) in module.kernel_names().filter_map(|name| Some((name, Tile::named(name)?))) {
-            if tile.shared_bytes(encoding) <= context.shared_bytes {
-                tiled.push((tile, module.function(name, tile.threads(), tile.shared_bytes(encoding))?));
-            }
-        }
+        let module = Module::load(context, ptx)?;
         Ok(Self {
             pack: module.function("pack", THREADS, 0)?,
             embed: module.function("embed", THREADS, 0)?,
             plain: module.function("product_plain", WARP, 0)?,
-            tiled,
+            tiled: tiles_that_fit(context, &module, encoding, "product_")?,
+            grouped_plain: module.function("grouped_plain", WARP, 0)?,
+            grouped: tiles_that_fit(context, &module, encoding, "grouped_")?,
         })
     }
+
+    /// Leaves only the plain kernels.
+    pub fn remove_tiles(&mut self) {
+        self.tiled.clear();
+        self.grouped.clear();
+    }
+}
+
+fn tiles_that_fit<P>(
+    context: &Context,
+    module: &Arc<Module>,
+    encoding: Encoding,
+    prefix: &str,
+) -> Result<Vec<(Tile, Function<P>)>, Error> {
+    let tiles = module.kernel_names().filter_map(|name| Some((name, Tile::named(name, prefix)?)));
+    tiles
+        .filter(|(_, tile)| tile.shared_bytes(encoding) <= context.shared_bytes)
+        .map(|(name, tile)| Ok((tile, module.function(name, tile.threads(), tile.shared_bytes(encoding))?)))
+        .collect()
 }
 
 impl MatrixKernels {
@@ -154,26 +212,28 @@ impl MatrixKernels {
         Ok(stream.launch(&self.of(matrix).pack, [rows.len(), 1, 1], parameter)?)
     }
 
-    /// Sets each row of `hidden` to the table's row for its token.
-    pub fn embed(
+    /// Looks up a row of the table for each row of the batch.
+    pub fn look_up(
         &self,
         stream: &mut StagedStream,
         table: &Matrix,
         batch: &DeviceBatch,
-        hidden: Address,
+        lookup: Lookup,
     ) -> Result<(), Error> {
-        self.look_up(stream, table, batch, hidden, false)
-    }
-
-    /// Adds to each row of `hidden` the table's row for its position.
-    pub fn add_positions(
-        &self,
-        stream: &mut StagedStream,
-        table: &Matrix,
-        batch: &DeviceBatch,
-        hidden: Address,
-    ) -> Result<(), Error> {
-        self.look_up(stream, table, batch, hidden, true)
+        let parameter = EmbedParameter {
+            table: table.parameter(),
+            rows: batch.rows(),
+            output: lookup.output,
+            by_position: lookup.by_position.into(),
+            adds: lookup.adds.into(),
+            scale: lookup.scale,
+            unused: 0,
+        };
+        stream.launch(
+            &self.of(table).embed,
+            [batch.len(), table.shape.columns.div_ceil(THREADS), 1],
+            parameter,
+        )
     }
 
     /// Launches a product. Every size of tile gives the same bits, so this takes the size that should be fastest.
@@ -186,26 +246,28 @@ impl MatrixKernels {
         }
     }
 
-    fn look_up(
+    /// Launches the products of all the experts at once. They give the same bits as [`MatrixKernels::multiply`].
+    pub fn multiply_grouped(
         &self,
         stream: &mut StagedStream,
-        table: &Matrix,
-        batch: &DeviceBatch,
-        hidden: Address,
-        adds_positions: bool,
+        product: ProductArgs<'_>,
+        grouping: Grouping,
     ) -> Result<(), Error> {
-        let parameter = EmbedParameter {
-            table: table.parameter(),
-            rows: batch.rows,
-            hidden,
-            adds_positions: adds_positions.into(),
-            unused: 0,
+        let (functions, shape, groups) = (self.of(product.matrix), product.matrix.shape, grouping.groups);
+        let parameter = GroupedParameter {
+            first: product.parameter(),
+            groups: groups.address,
+            sorted_choices: groups.sorted_choices,
+            matrix_stride_bytes: shape.len_bytes() as u64,
+            bias_stride: grouping.bias_stride as u32,
+            choices_per_input: grouping.choices_per_input as u32,
         };
-        stream.launch(
-            &self.of(table).embed,
-            [batch.len(), table.shape.columns.div_ceil(THREADS), 1],
-            parameter,
-        )
+        match functions.grouped.iter().find(|(tile, _)| tile.tokens() == groups.max_len) {
+            Some((tile, function)) => {
+                stream.launch(function, [groups.count, shape.rows.div_ceil(tile.rows()), 1], parameter)
+            }
+            None => stream.launch(&functions.grouped_plain, [shape.outputs(), groups.count, 1], parameter),
+        }
     }
 
     fn of(&self, matrix: &Matrix) -> &MatrixFunctions {
@@ -249,7 +311,7 @@ impl ProductArgs<'_> {
                 ProductParameter { epilogue: 1, output, output_stride: stride as u32, ..common }
             }
             Epilogue::Activate(function, activated) => {
-                ProductParameter { epilogue: 2, activated, activation: activation_code(function), ..common }
+                ProductParameter { epilogue: 2, activated, activation: function.into(), ..common }
             }
         }
     }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use bulkhead_kernels::{Activation, Normalization};
+use bulkhead_kernels::{Activation, KvLayer, Normalization};
 use bytemuck::{Pod, Zeroable};
 
+use crate::activation::ActivationParameter;
 use crate::batch::{DeviceBatch, PageLayout};
 use crate::driver::{Address, Context, Function, Module};
 use crate::error::Error;
@@ -19,27 +20,41 @@ pub struct RowKernels {
     norm: Function<NormParameter>,
     store: Function<StoreParameter>,
     activate: Function<ActivateParameter>,
+    rescale: Function<RescaleParameter>,
     reorder: Function<ReorderParameter>,
     exchange: Function<ExchangeParameter>,
 }
 
-/// A norm that makes rows of `f32` the input of a product.
+/// A norm over rows of `f32`.
 #[derive(Clone, Copy)]
 pub struct NormArgs {
     /// The kind of norm.
     pub normalization: Normalization,
     /// The rows, whose width is even.
-    pub hidden: Address,
+    pub input: Address,
     /// The numbers in a row.
     pub width: usize,
-    /// A `u32` for each row of the output, which names its row of `hidden`. If it is null, they are the same.
+    /// A `u32` for each row of the output, which names its row of the input. If it is null, they are the same.
     pub selected: Address,
-    /// An `f32` for each column.
+    /// An `f32` for each column. If it is null, the rows are not normalized.
     pub weight: Address,
     /// An `f32` to add to each column, or null.
     pub bias: Address,
-    /// Where the results go.
-    pub output: Operand,
+    /// Multiplies rows that are not normalized.
+    pub scale: f32,
+    /// What becomes of the results.
+    pub output: NormOutput,
+}
+
+/// What becomes of a norm's results.
+#[derive(Clone, Copy)]
+pub enum NormOutput {
+    /// They become the next product's input.
+    Round(Operand),
+    /// They replace rows of `f32`, which may be the input.
+    Write(Address),
+    /// They are added to rows of `f32`.
+    Add(Address),
 }
 
 /// Finishing a layer's queries in place, and putting its keys and values into the pages.
@@ -47,42 +62,76 @@ pub struct NormArgs {
 pub struct StoreArgs {
     /// How the pages are laid out.
     pub layout: PageLayout,
-    /// The layer whose keys and values are written in each page.
-    pub layer: usize,
-    /// Rows of `f32`, with the queries, the keys and the values.
+    /// Where the keys and values are written.
+    pub layer: KvLayer,
+    /// Rows of `f32`, which start with the queries and end with the keys and then the values.
     pub qkv: Address,
-    /// Whether the rows start with the queries. Otherwise they start with the keys.
-    pub has_queries: bool,
-    /// The weights of a norm over each query head, and then of one over each key head. It may be null.
-    pub head_norms: Address,
-    /// The kind of those norms.
+    /// The numbers in a row.
+    pub width: usize,
+    /// What is done to the queries, or `None` if the rows have none.
+    pub queries: Option<DeviceHeadSteps>,
+    /// What is done to the keys, or `None` if the rows have neither keys nor values.
+    pub keys: Option<DeviceHeadSteps>,
+    /// What is done to the values.
+    pub values: DeviceHeadSteps,
+    /// The kind of the heads' norms.
     pub normalization: Normalization,
-    /// The rotation of queries and keys. The default rotates nothing.
-    pub rope: DeviceRope,
 }
 
-/// Rotary positions.
-#[derive(Clone, Copy, Default)]
-pub struct DeviceRope {
+/// A norm over each head, and then its rotation. The default does nothing.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct DeviceHeadSteps {
+    /// An `f32` for each dimension, or null.
+    pub norm: Address,
     /// Radians a position, as an `f32` for each pair.
     pub frequencies: Address,
+    /// LongRoPE's frequencies for a long sequence, or null.
+    pub long_frequencies: Address,
     /// How many pairs of a head's dimensions turn.
-    pub pairs: usize,
+    pub rotated_pairs: u32,
     /// Multiplies the rotated dimensions.
     pub amplitude: f32,
+}
+
+/// What [`Epilogue::Activate`](crate::product::Epilogue::Activate) does, for gates and partners that do not meet in one
+/// product.
+#[derive(Clone, Copy)]
+pub struct ActivateArgs {
+    /// The function.
+    pub function: Activation,
+    /// Rows of `f32`, and how many numbers apart they are.
+    pub input: (Address, usize),
+    /// The same for what the activated numbers multiply. The address may be null.
+    pub partners: (Address, usize),
+    /// Multiplies the results.
+    pub scale: f32,
+    /// Where the results go.
+    pub output: Operand,
+    /// The numbers in a row of the output.
+    pub width: usize,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct NormalizationParameter {
+    centres: u32,
+    epsilon: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct NormParameter {
-    hidden: Address,
+    input: Address,
     selected: Address,
     weight: Address,
     bias: Address,
-    output: Operand,
-    centres: u32,
-    epsilon: f32,
+    output: Address,
+    operand: Operand,
+    how: NormalizationParameter,
     width: u32,
+    adds: u32,
+    scale: f32,
     unused: u32,
 }
 
@@ -90,27 +139,38 @@ struct NormParameter {
 #[repr(C)]
 struct StoreParameter {
     rows: Address,
+    sequences: Address,
     qkv: Address,
-    head_norms: Address,
-    frequencies: Address,
+    queries: DeviceHeadSteps,
+    keys: DeviceHeadSteps,
+    values: DeviceHeadSteps,
     heads: PageLayout,
-    centres: u32,
-    epsilon: f32,
-    rotated_pairs: u32,
-    amplitude: f32,
+    how: NormalizationParameter,
+    width: u32,
     layer: u32,
-    unused: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct ActivateParameter {
     input: Address,
+    partners: Address,
     output: Operand,
+    input_stride: u32,
+    partner_stride: u32,
     width: u32,
-    is_gated: u32,
-    function: u32,
+    function: ActivationParameter,
     scale: f32,
+    unused: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RescaleParameter {
+    rows: Address,
+    factor: Address,
+    width: u32,
+    cap: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -133,6 +193,12 @@ struct ExchangeParameter {
     saves: u32,
 }
 
+impl From<Normalization> for NormalizationParameter {
+    fn from(normalization: Normalization) -> Self {
+        Self { centres: normalization.subtracts_mean.into(), epsilon: normalization.epsilon }
+    }
+}
+
 impl RowKernels {
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self, Error> {
         let module = Module::load(context, include_str!("../ptx/rows.ptx"))?;
@@ -140,6 +206,7 @@ impl RowKernels {
             norm: module.function("norm", THREADS, 0)?,
             store: module.function("rope_and_store", THREADS, 0)?,
             activate: module.function("activate_rows", THREADS, 0)?,
+            rescale: module.function("rescale_rows", THREADS, 0)?,
             reorder: module.function("reorder_columns", THREADS, 0)?,
             exchange: module.function("exchange_hidden", THREADS, 0)?,
         })
@@ -147,11 +214,14 @@ impl RowKernels {
 
     /// Writes `tokens` rows of the output.
     pub fn norm(&self, stream: &mut StagedStream, tokens: usize, norm: NormArgs) -> Result<(), Error> {
-        let NormArgs { normalization, hidden, width, selected, weight, bias, output } = norm;
-        let (centres, epsilon, width) =
-            (normalization.subtracts_mean.into(), normalization.epsilon, width as u32);
-        let parameter =
-            NormParameter { hidden, selected, weight, bias, output, centres, epsilon, width, unused: 0 };
+        let NormArgs { normalization, input, width, selected, weight, bias, scale, output } = norm;
+        let (how, width) = (normalization.into(), width as u32);
+        let common = NormParameter { input, selected, weight, bias, how, width, scale, ..Zeroable::zeroed() };
+        let parameter = match output {
+            NormOutput::Round(operand) => NormParameter { operand, ..common },
+            NormOutput::Write(output) => NormParameter { output, ..common },
+            NormOutput::Add(output) => NormParameter { output, adds: 1, ..common },
+        };
         stream.launch(&self.norm, [tokens, 1, 1], parameter)
     }
 
@@ -162,38 +232,71 @@ impl RowKernels {
         batch: &DeviceBatch,
         store: StoreArgs,
     ) -> Result<(), Error> {
-        let heads =
-            PageLayout { queries: if store.has_queries { store.layout.queries } else { 0 }, ..store.layout };
+        let heads = PageLayout {
+            queries: store.queries.map_or(0, |_| store.layout.queries),
+            kv: store.keys.map_or(0, |_| store.layout.kv),
+            ..store.layout
+        };
         let parameter = StoreParameter {
-            rows: batch.rows,
+            rows: batch.kv(store.layer.kind).rows,
+            sequences: batch.sequences,
             qkv: store.qkv,
-            head_norms: store.head_norms,
-            frequencies: store.rope.frequencies,
+            queries: store.queries.unwrap_or_default(),
+            keys: store.keys.unwrap_or_default(),
+            values: store.values,
             heads,
-            centres: store.normalization.subtracts_mean.into(),
-            epsilon: store.normalization.epsilon,
-            rotated_pairs: store.rope.pairs as u32,
-            amplitude: store.rope.amplitude,
-            layer: store.layer as u32,
-            unused: 0,
+            how: store.normalization.into(),
+            width: store.width as u32,
+            layer: store.layer.index as u32,
         };
         let all_heads = (heads.queries + 2 * heads.kv) as usize;
         stream.launch(&self.store, [batch.len(), all_heads.div_ceil(WARPS), 1], parameter)
     }
 
-    /// Does what [`Epilogue::Activate`](crate::product::Epilogue::Activate) does, to rows of `f32` that several products
-    /// have written. They are `input_width` long, which is twice `width` if they are gated.
+    /// Writes `tokens` rows of the output.
     pub fn activate(
         &self,
         stream: &mut StagedStream,
-        batch: &DeviceBatch,
-        (function, scale): (Activation, f32),
-        (input, input_width): (Address, usize),
-        (output, width): (Operand, usize),
+        tokens: usize,
+        activate: ActivateArgs,
     ) -> Result<(), Error> {
-        let (is_gated, function) = ((input_width > width).into(), activation_code(function));
-        let parameter = ActivateParameter { input, output, width: width as u32, is_gated, function, scale };
-        stream.launch(&self.activate, by_column(batch.len(), width), parameter)
+        let ActivateArgs { function, input, partners, scale, output, width } = activate;
+        let parameter = ActivateParameter {
+            input: input.0,
+            partners: partners.0,
+            output,
+            input_stride: input.1 as u32,
+            partner_stride: partners.1 as u32,
+            width: width as u32,
+            function: function.into(),
+            scale,
+            unused: 0,
+        };
+        stream.launch(&self.activate, by_column(tokens, width), parameter)
+    }
+
+    /// Multiplies rows of `f32` by the one number at `factor`.
+    pub fn scale(
+        &self,
+        stream: &mut StagedStream,
+        [tokens, width]: [usize; 2],
+        rows: Address,
+        factor: Address,
+    ) -> Result<(), Error> {
+        let parameter = RescaleParameter { rows, factor, width: width as u32, cap: 0.0 };
+        stream.launch(&self.rescale, by_column(tokens, width), parameter)
+    }
+
+    /// Replaces each number in rows of `f32` by `cap * tanh(x / cap)`.
+    pub fn soft_cap(
+        &self,
+        stream: &mut StagedStream,
+        [tokens, width]: [usize; 2],
+        rows: Address,
+        cap: f32,
+    ) -> Result<(), Error> {
+        let parameter = RescaleParameter { rows, factor: Address::default(), width: width as u32, cap };
+        stream.launch(&self.rescale, by_column(tokens, width), parameter)
     }
 
     /// Column `i` of the output is column `order[i]` of the input.
@@ -220,7 +323,7 @@ impl RowKernels {
         saves: bool,
     ) -> Result<(), Error> {
         let parameter = ExchangeParameter {
-            rows: batch.rows,
+            rows: batch.rows(),
             hidden,
             offset_bytes: offset_bytes as u64,
             width: width as u32,
@@ -233,15 +336,4 @@ impl RowKernels {
 /// A grid with a thread for each number.
 fn by_column(rows: usize, width: usize) -> [usize; 3] {
     [rows, width.div_ceil(THREADS), 1]
-}
-
-/// The kernels' number for a function.
-pub(crate) fn activation_code(function: Activation) -> u32 {
-    match function {
-        Activation::Silu => 0,
-        Activation::Gelu => 1,
-        Activation::GeluTanh => 2,
-        Activation::Relu => 3,
-        _ => unimplemented!(),
-    }
 }

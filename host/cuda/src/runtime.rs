@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bulkhead_checkpoint::Reader;
-use bulkhead_model::architecture::{Architecture, UnbatchedFamily};
 use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Runtime};
 
 use crate::backend::CudaBackend;
@@ -75,8 +74,8 @@ impl Runtime for CudaRuntime {
         format!("cuda ({})", self.gpu.name())
     }
 
-    fn supports(&self, architecture: &Architecture, unbatched: Option<&UnbatchedFamily>) -> bool {
-        unbatched.is_none() && CudaBackend::can_run(architecture)
+    fn supports(&self, plan: &LoadPlan<'_>) -> bool {
+        plan.unbatched.is_none() && CudaBackend::can_run(plan.architecture, &plan.submatrices)
     }
 
     fn load_threads(&self) -> usize {

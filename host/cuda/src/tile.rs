@@ -18,8 +18,8 @@ pub(crate) struct Tile {
 
 impl Tile {
     /// A kernel's name lists its arguments, so `matrix.cu` alone says which tiles there are.
-    pub fn named(kernel: &str) -> Option<Self> {
-        let numbers = kernel.strip_prefix("product_")?.split('_').map(|number| number.parse().ok());
+    pub fn named(kernel: &str, prefix: &str) -> Option<Self> {
+        let numbers = kernel.strip_prefix(prefix)?.split('_').map(|number| number.parse().ok());
         let [row_warps, token_warps, row_panels, token_panels, slices, stages] =
             numbers.collect::<Option<Vec<usize>>>()?.try_into().ok()?;
         Some(Self { row_warps, token_warps, row_panels, token_panels, slices, stages })
@@ -55,11 +55,11 @@ impl Tile {
         self.blocks(matrix, tokens).div_ceil(multiprocessors) as f32 * slice_cycles
     }
 
-    fn rows(self) -> usize {
+    pub fn rows(self) -> usize {
         self.row_warps * self.row_panels * PANEL_ROWS
     }
 
-    fn tokens(self) -> usize {
+    pub fn tokens(self) -> usize {
         self.token_warps * self.token_panels * PANEL_TOKENS
     }
 

@@ -72,9 +72,14 @@ impl Checkpoint {
     }
 
     /// Whether the model can be loaded on a runtime. The CPU runs every model, and a GPU runs all but the unbatched
-    /// families.
+    /// families and a few rare layouts. No option of a load changes the answer.
     pub fn runs_on(&self, runtime: &dyn Runtime) -> bool {
-        runtime.supports(&self.spec.architecture, self.spec.unbatched.as_ref())
+        runtime.supports(&self.plan(LoadOptions {
+            dtype: None,
+            q8: false,
+            step_tokens: 1,
+            step_sequences: 1,
+        }))
     }
 
     /// The longest sequence that the model can run. With an encoder, the longest input and the longest output.

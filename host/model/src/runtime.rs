@@ -13,8 +13,8 @@ pub trait Runtime: Send + Sync {
     /// Names the back end and its hardware, such as `cpu (avx2, 2 threads)`.
     fn describe(&self) -> String;
 
-    /// Whether it can run a model of this architecture.
-    fn supports(&self, architecture: &Architecture, unbatched: Option<&UnbatchedFamily>) -> bool;
+    /// Whether it can run a model of this architecture, with matrices that are held in this way.
+    fn supports(&self, plan: &LoadPlan<'_>) -> bool;
 
     /// How many threads should read the weights.
     fn load_threads(&self) -> usize;

@@ -55,6 +55,21 @@ mod slow {
     use super::*;
 
     #[test]
+    fn tiny_checkpoints_with_experts_sliding_layers_and_recurrent_layers() {
+        let (fixture, cases) = (GpuFixture::new(1, &[]), cases("tiny/families.jsonl"));
+        assert_eq!(cases.len(), 42);
+        for of_one_model in cases.chunk_by(|a, b| a["model"] == b["model"]) {
+            let name = of_one_model[0]["model"].text();
+            fixture.add_with(name, json!({ "source": tiny(name), "dtype": "f32" }));
+            let tolerance = if name.ends_with("mxfp4") { REPACKED_TOLERANCE } else { EXACT_TOLERANCE };
+            concurrently(of_one_model.len(), |index| {
+                assert_matches(&fixture.server, &of_one_model[index], tolerance)
+            });
+            assert_eq!(fixture.server.model(name)["device"], fixture.gpu_name(), "{name}");
+        }
+    }
+
+    #[test]
     fn a_mask_that_is_late_is_applied_to_logits_that_stay_on_the_gpu() {
         const TOKENS: usize = 20;
         let fixture = GpuFixture::new(1, &[]);

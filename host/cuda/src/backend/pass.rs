@@ -2,47 +2,35 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use bulkhead_kernels::{KvKind, Span};
-use bulkhead_model::architecture::{
-    Architecture, DeltaNet, FeedForward, Mlp, PerLayerInput, Positions, ShortConv,
-};
+use bulkhead_model::architecture::{Conv, DeltaNet, FeedForward, PerLayerInput, Positions, ShortConv};
 use bulkhead_model::backend::{AttentionParams, ForwardPass, PageKind, StoreParams};
-use bulkhead_model::weights::{Linear, Norm, VectorId};
+use bulkhead_model::weights::{Linear, MatrixId, Norm, VectorId};
 use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::Mutex;
 
 use crate::attention::AttentionArgs;
+use crate::backend::launcher::{Launcher, ProductRows};
 use crate::backend::logits::GpuLogits;
-use crate::backend::plan::{MemoryPlan, Workspace};
-use crate::backend::weights::{DeviceWeights, PackedSubmatrix};
-use crate::batch::{DeviceBatch, Partials};
-use crate::driver::{Address, Buffer, Graph};
-use crate::gpu::Gpu;
-use crate::operand::Operand;
-use crate::product::{Epilogue, ProductArgs};
-use crate::rows::{NormArgs, StoreArgs};
-use crate::staged::StreamGuard;
+use crate::backend::plan::page_bytes;
+use crate::batch::{DeviceBatch, PageLayout, Partials};
+use crate::driver::{Address, Graph};
+use crate::product::{Epilogue, Lookup};
+use crate::recurrent::{ConvArgs, ConvOutput, DeltaArgs};
+use crate::rows::{DeviceHeadSteps, NormArgs, NormOutput, StoreArgs};
 
 pub(super) struct CudaPass<'a> {
-    pub stream: StreamGuard<'a>,
-    pub gpu: &'a Arc<Gpu>,
-    pub model: &'a Architecture,
-    pub plan: &'a MemoryPlan,
+    pub launcher: Launcher<'a>,
     pub graphs: &'a Mutex<HashMap<usize, Graph>>,
-    pub weights: &'a DeviceWeights,
-    pub workspace: &'a Workspace<Buffer>,
     pub pages: Vec<Address>,
-    /// The rows that the steps work on.
-    pub batch: DeviceBatch,
     /// The width of the rows that were last projected.
     pub projected_width: usize,
 }
 
 impl ForwardPass for CudaPass<'_> {
     fn max_logits_rows(&self) -> usize {
-        self.plan.logits_rows
+        self.launcher.plan.logits_rows
     }
 
     fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
@@ -55,119 +43,139 @@ impl ForwardPass for CudaPass<'_> {
         tokens: &[Token],
         steps: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let rows = self.plan.graph_rows(tokens.len());
+        let rows = self.launcher.plan.graph_rows(tokens.len());
         self.send_batch(spans, tokens, Some(rows))?;
         let mut graphs = self.graphs.lock();
         let graph = match graphs.entry(rows) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                self.stream.begin_capture()?;
+                self.launcher.stream.begin_capture()?;
                 steps(self)?;
-                entry.insert(self.stream.end_capture()?)
+                entry.insert(self.launcher.stream.end_capture()?)
             }
         };
-        Ok(self.stream.replay(graph)?)
+        Ok(self.launcher.stream.replay(graph)?)
     }
 
     fn embed(&mut self) -> Result<(), Error> {
-        let (matrices, hidden) = (&self.gpu.matrices, self.workspace.hidden.address());
-        matrices.embed(
-            &mut self.stream,
-            &self.weights.matrices[self.model.embedding.0][0].matrix,
-            &self.batch,
-            hidden,
-        )?;
-        if let Positions::Learned(table) = self.model.positions {
-            matrices.add_positions(
-                &mut self.stream,
-                &self.weights.matrices[table.0][0].matrix,
-                &self.batch,
-                hidden,
+        let Launcher { model, workspace, .. } = self.launcher;
+        let hidden = Lookup {
+            output: workspace.hidden.address(),
+            by_position: false,
+            adds: false,
+            scale: model.embedding_scale,
+        };
+        self.look_up(model.embedding, hidden)?;
+        if let Some(embedding) = model.per_layer_embedding {
+            let (launcher, parts, sum) =
+                (&mut self.launcher, embedding.parts, workspace.per_layer_embedding.address());
+            // The projection reads the embedding as it was before it was scaled.
+            launcher.round_hidden(model.embedding_scale.recip())?;
+            let output = Epilogue::Write(sum, parts.width());
+            launcher.multiply(embedding.projection, launcher.normed(), launcher.all_rows(), 1.0, output)?;
+            // Each layer's part is normalized as a row of its own.
+            let norm = Norm { weight: embedding.norm, bias: None };
+            let norm =
+                NormArgs { width: parts.dim, ..launcher.norm_args(sum, Some(norm), NormOutput::Write(sum)) };
+            launcher.gpu.rows.norm(&mut launcher.stream, launcher.batch.len() * parts.count, norm)?;
+            self.look_up(
+                embedding.table,
+                Lookup { output: sum, adds: true, scale: embedding.table_scale, ..hidden },
             )?;
         }
-        Ok(())
+        let Positions::Learned(table) = model.positions else { return Ok(()) };
+        self.look_up(table, Lookup { by_position: true, adds: true, scale: 1.0, ..hidden })
     }
 
     fn norm(&mut self, norm: Norm) -> Result<(), Error> {
-        self.norm_rows(norm, self.batch.len(), Address::default())
+        self.launcher.norm_hidden(norm)
     }
 
     fn project(&mut self, linear: Linear) -> Result<(), Error> {
-        self.projected_width = self.model.weights.matrices[linear.matrix.0].rows();
-        let output = Epilogue::Write(self.workspace.projected.address(), self.projected_width);
-        self.multiply(linear, self.normed(), self.batch.len(), 1.0, output)
+        let launcher = &mut self.launcher;
+        self.projected_width = launcher.model.weights.matrices[linear.matrix.0].rows();
+        let output = Epilogue::Write(launcher.workspace.projected.address(), self.projected_width);
+        launcher.multiply(linear, launcher.normed(), launcher.all_rows(), 1.0, output)
     }
 
     fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error> {
+        let Launcher { ref mut stream, gpu, model, weights, workspace, ref batch, .. } = self.launcher;
         let store = StoreArgs {
-            layout: self.plan.layout,
-            layer: params.layer.index,
-            qkv: self.workspace.projected.address(),
-            has_queries: self.projected_width == self.model.cache.full.heads.qkv_width(),
-            head_norms: self.weights.vector(None),
-            normalization: self.model.normalization,
-            rope: self.weights.rope(self.model),
+            layout: PageLayout::new(model.cache.kv(params.layer.kind).heads),
+            layer: params.layer,
+            qkv: workspace.projected.address(),
+            width: self.projected_width,
+            queries: params.queries.map(|steps| weights.head_steps(steps)),
+            keys: params.keys.map(|steps| weights.head_steps(steps)),
+            values: DeviceHeadSteps { norm: weights.vector(params.value_norm), ..DeviceHeadSteps::default() },
+            normalization: model.normalization,
         };
-        Ok(self.gpu.rows.rope_and_store(&mut self.stream, &self.batch, store)?)
+        Ok(gpu.rows.rope_and_store(stream, batch, store)?)
     }
 
     fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error> {
+        let launcher @ &mut Launcher { model, weights, workspace, .. } = &mut self.launcher;
+        let heads = model.cache.kv(params.layer.kind).heads;
         let attend = AttentionArgs {
-            layout: self.plan.layout,
-            layer: params.layer.index,
+            layout: PageLayout::new(heads),
+            layer: params.layer,
             window: params.window,
-            scale: params.scoring.scale,
-            bias: params.bias.map(|bias| self.weights.relative_bias(bias)),
-            queries: self.workspace.projected.address(),
+            scoring: params.scoring,
+            bias: params.bias.map(|bias| weights.relative_bias(bias)),
+            sinks: weights.vector(params.sinks),
+            is_gated: params.is_gated,
+            queries: workspace.projected.address(),
             query_stride: self.projected_width,
-            output: self.attended(),
+            output: launcher.inner(heads.query_width()),
         };
-        Ok(self.gpu.attention.attend(&mut self.stream, &self.batch, attend)?)
+        Ok(launcher.gpu.attention.attend(&mut launcher.stream, &launcher.batch, attend)?)
     }
 
-    fn delta_net(&mut self, _: &DeltaNet) -> Result<(), Error> {
-        unimplemented!()
-    }
-    fn short_conv(&mut self, _: &ShortConv) -> Result<(), Error> {
-        unimplemented!()
-    }
-    fn add_per_layer_input(&mut self, _: PerLayerInput) -> Result<(), Error> {
-        unimplemented!()
-    }
-    fn scale_hidden(&mut self, _: VectorId) -> Result<(), Error> {
-        unimplemented!()
-    }
-    fn copy_state(&mut self, _: usize, _: usize) -> Result<(), Error> {
-        unimplemented!()
-    }
-    fn add_mixed(&mut self, linear: Linear, _: Option<Norm>) -> Result<(), Error> {
-        self.multiply(linear, self.attended(), self.batch.len(), 1.0, self.add_to_hidden())
+    fn delta_net(&mut self, net: &DeltaNet) -> Result<(), Error> {
+        let Launcher { model, weights, workspace, .. } = self.launcher;
+        self.convolve(&net.conv, ConvOutput::Plain(workspace.convolved.address()))?;
+        let launcher = &mut self.launcher;
+        let net = DeltaArgs {
+            heads: net.heads,
+            projected: workspace.projected.address(),
+            convolved: workspace.convolved.address(),
+            decay_rates: weights.vector(net.decay_rates),
+            decay_biases: weights.vector(net.decay_biases),
+            state_offset: net.state_offset,
+            recalled: workspace.recalled.address(),
+            normalization: model.normalization,
+            norm_weights: weights.vector(net.norm),
+            output: launcher.inner(net.heads.value_width()),
+        };
+        Ok(launcher.gpu.recurrent.delta_rule(&mut launcher.stream, &launcher.batch, net)?)
     }
 
-    fn feed_forward(&mut self, block: &FeedForward, _: Option<Norm>) -> Result<(), Error> {
-        let FeedForward::Dense(Mlp { up, width, down }) = *block else { unimplemented!() };
-        let (function, scale) = (self.model.activation, self.plan.activation_scale);
-        let activated = self.operand(&self.workspace.activated, width);
-        if self.weights.matrices[up.matrix.0].len() == 1 {
-            self.multiply(
-                up,
-                self.normed(),
-                self.batch.len(),
-                scale,
-                Epilogue::Activate(function, activated),
-            )?;
-        } else {
-            self.project(up)?;
-            let input = (self.workspace.projected.address(), self.projected_width);
-            self.gpu.rows.activate(
-                &mut self.stream,
-                &self.batch,
-                (function, scale),
-                input,
-                (activated, width),
-            )?;
-        }
-        self.multiply(down, activated, self.batch.len(), scale.recip(), self.add_to_hidden())
+    fn short_conv(&mut self, ShortConv { conv, .. }: &ShortConv) -> Result<(), Error> {
+        self.convolve(conv, ConvOutput::Gated(self.launcher.inner(conv.shape.channels)))
+    }
+
+    fn add_mixed(&mut self, linear: Linear, post_norm: Option<Norm>) -> Result<(), Error> {
+        let mixed = self.launcher.inner(self.launcher.model.weights.matrices[linear.matrix.0].columns);
+        self.launcher.add_product(linear, mixed, 1.0, post_norm)
+    }
+
+    fn feed_forward(&mut self, block: &FeedForward, post_norm: Option<Norm>) -> Result<(), Error> {
+        self.launcher.feed_forward(block, post_norm)
+    }
+
+    fn add_per_layer_input(&mut self, input: PerLayerInput) -> Result<(), Error> {
+        self.launcher.add_per_layer_input(input)
+    }
+
+    fn scale_hidden(&mut self, factor: VectorId) -> Result<(), Error> {
+        let Launcher { ref mut stream, gpu, model, weights, workspace, ref batch, .. } = self.launcher;
+        let size = [batch.len(), model.shape.hidden_width];
+        Ok(gpu.rows.scale(stream, size, workspace.hidden.address(), weights.vector(factor))?)
+    }
+
+    fn copy_state(&mut self, from_page: usize, to_page: usize) -> Result<(), Error> {
+        let len_bytes = page_bytes(self.launcher.model, PageKind::State);
+        Ok(self.launcher.stream.copy(self.pages[from_page], self.pages[to_page], len_bytes)?)
     }
 
     fn save_hidden(&mut self) -> Result<(), Error> {
@@ -179,26 +187,38 @@ impl ForwardPass for CudaPass<'_> {
     }
 
     fn compute_logits(&mut self, selected: Option<&[u32]>) -> Result<(), Error> {
-        let rows = selected.map_or(self.batch.len(), <[u32]>::len);
-        let selected = selected.map(|rows| self.stream.stage(rows)).transpose()?.unwrap_or_default();
-        self.norm_rows(self.model.final_norm, rows, selected)?;
-        let output = Epilogue::Write(self.workspace.logits.address(), self.model.shape.logits_len);
-        self.multiply(self.model.output, self.normed(), rows, 1.0, output)
+        let launcher @ &mut Launcher { gpu, model, workspace, .. } = &mut self.launcher;
+        let (rows, normed) = (selected.map_or(launcher.batch.len(), <[u32]>::len), launcher.normed());
+        let selected = selected.map(|rows| launcher.stream.stage(rows)).transpose()?.unwrap_or_default();
+        let norm =
+            launcher.norm_args(workspace.hidden.address(), Some(model.final_norm), NormOutput::Round(normed));
+        gpu.rows.norm(&mut launcher.stream, rows, NormArgs { selected, ..norm })?;
+        let (logits, width) = (workspace.logits.address(), model.shape.logits_len);
+        launcher.multiply(
+            model.output,
+            normed,
+            ProductRows::First(rows),
+            1.0,
+            Epilogue::Write(logits, width),
+        )?;
+        let Some(cap) = model.logits_soft_cap else { return Ok(()) };
+        Ok(gpu.rows.soft_cap(&mut launcher.stream, [rows, width], logits, cap)?)
     }
 
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error> {
+        let Launcher { ref mut stream, gpu, model, workspace, .. } = self.launcher;
         let logits = GpuLogits {
-            gpu: self.gpu,
-            stream: &mut self.stream,
-            first_row: self.workspace.logits.address(),
-            width: self.model.shape.logits_len,
-            scratch: &self.workspace.sampling,
+            gpu,
+            stream,
+            first_row: workspace.logits.address(),
+            width: model.shape.logits_len,
+            scratch: &workspace.sampling,
         };
         Ok(LogitsBatch::new(rows, logits))
     }
 
     fn finish(mut self) -> Result<(), Error> {
-        Ok(self.stream.wait()?)
+        Ok(self.launcher.stream.wait()?)
     }
 }
 
@@ -209,91 +229,34 @@ impl CudaPass<'_> {
         tokens: &[Token],
         padded_len: Option<usize>,
     ) -> Result<(), Error> {
-        let (layout, partials) =
-            (self.plan.layout, Partials::new(self.plan.layout, &self.workspace.partials));
-        self.batch =
-            DeviceBatch::send(&mut self.stream, layout, partials, (spans, tokens), &self.pages, padded_len)?;
+        let Launcher { ref mut stream, model, workspace, ref mut batch, .. } = self.launcher;
+        let partials = Partials::new(&workspace.partials);
+        *batch = DeviceBatch::send(stream, &model.cache, partials, (spans, tokens), &self.pages, padded_len)?;
         Ok(())
     }
 
-    fn operand(&self, buffer: &Buffer, width: usize) -> Operand {
-        Operand::new(buffer.address(), self.plan.dtype, width)
+    fn look_up(&mut self, table: MatrixId, lookup: Lookup) -> Result<(), Error> {
+        let Launcher { ref mut stream, gpu, weights, ref batch, .. } = self.launcher;
+        Ok(gpu.matrices.look_up(stream, &weights.matrices[table.0][0].matrix, batch, lookup)?)
     }
 
-    fn normed(&self) -> Operand {
-        self.operand(&self.workspace.normed, self.model.shape.hidden_width)
-    }
-
-    fn attended(&self) -> Operand {
-        self.operand(
-            &self.workspace.attended,
-            self.model.cache.full.heads.queries * self.model.cache.full.heads.dim,
-        )
-    }
-
-    fn add_to_hidden(&self) -> Epilogue {
-        Epilogue::Add(self.workspace.hidden.address(), self.model.shape.hidden_width)
-    }
-
-    fn norm_rows(&mut self, norm: Norm, rows: usize, selected: Address) -> Result<(), Error> {
-        let norm = NormArgs {
-            normalization: self.model.normalization,
-            hidden: self.workspace.hidden.address(),
-            width: self.model.shape.hidden_width,
-            selected,
-            weight: self.weights.vector(norm.weight),
-            bias: self.weights.vector(norm.bias),
-            output: self.normed(),
+    fn convolve(&mut self, conv: &Conv, output: ConvOutput) -> Result<(), Error> {
+        let Launcher { ref mut stream, gpu, weights, workspace, ref batch, .. } = self.launcher;
+        let conv = ConvArgs {
+            shape: conv.shape,
+            weights: weights.vector(conv.weights),
+            bias: weights.vector(conv.bias),
+            state_offset: conv.state_offset,
+            input: workspace.projected.address(),
+            input_stride: self.projected_width,
+            output,
         };
-        Ok(self.gpu.rows.norm(&mut self.stream, rows, norm)?)
-    }
-
-    /// Launches a product for each submatrix, into that submatrix's columns of the output.
-    fn multiply(
-        &mut self,
-        linear: Linear,
-        input: Operand,
-        tokens: usize,
-        scale: f32,
-        output: Epilogue,
-    ) -> Result<(), Error> {
-        let mut first = 0;
-        for PackedSubmatrix { matrix, column_order } in &self.weights.matrices[linear.matrix.0] {
-            let (shape, mut submatrix_input) = (matrix.shape(), input);
-            if let Some(order) = column_order {
-                submatrix_input = self.operand(&self.workspace.reordered, shape.columns);
-                self.gpu.rows.reorder(
-                    &mut self.stream,
-                    [tokens, shape.columns],
-                    order.address(),
-                    input,
-                    submatrix_input,
-                )?;
-            }
-            let bias =
-                linear.bias.map_or(Address::default(), |bias| self.weights.vector(bias).at::<f32>(first));
-            let output = match output {
-                Epilogue::Write(rows, stride) => Epilogue::Write(rows.at::<f32>(first), stride),
-                Epilogue::Add(rows, stride) => Epilogue::Add(rows.at::<f32>(first), stride),
-                Epilogue::Activate(..) => output,
-            };
-            self.gpu.matrices.multiply(
-                &mut self.stream,
-                ProductArgs { matrix, input: submatrix_input, tokens, bias, scale, output },
-            )?;
-            first += shape.rows;
-        }
-        Ok(())
+        Ok(gpu.recurrent.convolve(stream, batch, conv)?)
     }
 
     fn exchange_hidden(&mut self, saves: bool) -> Result<(), Error> {
-        let hidden = (self.workspace.hidden.address(), self.model.shape.hidden_width);
-        Ok(self.gpu.rows.exchange(
-            &mut self.stream,
-            &self.batch,
-            hidden,
-            self.plan.page_bytes(self.model, PageKind::Kv(KvKind::Full)),
-            saves,
-        )?)
+        let Launcher { ref mut stream, gpu, model, workspace, ref batch, .. } = self.launcher;
+        let hidden = (workspace.hidden.address(), model.shape.hidden_width);
+        Ok(gpu.rows.exchange(stream, batch, hidden, page_bytes(model, PageKind::Kv(KvKind::Full)), saves)?)
     }
 }

@@ -1,11 +1,13 @@
 //! A model's weights on a GPU, and getting them there.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::iter;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_model::Error;
-use bulkhead_model::architecture::{Architecture, RelativeBias};
-use bulkhead_model::weights::VectorId;
+use bulkhead_model::architecture::{Architecture, HeadSteps, RelativeBias};
+use bulkhead_model::weights::{Linear, VectorId};
+use bytemuck::Pod;
 use parking_lot::Mutex;
 
 use crate::attention::DeviceBias;
@@ -13,21 +15,25 @@ use crate::backend::plan::MemoryPlan;
 use crate::driver::{Address, Buffer};
 use crate::gpu::{Gpu, LOAD_STAGING_BYTES};
 use crate::matrix::Matrix;
-use crate::rows::DeviceRope;
+use crate::rows::DeviceHeadSteps;
 
 pub(super) struct DeviceWeights {
     /// The submatrices of each matrix, from its first output on.
     pub matrices: Vec<Vec<PackedSubmatrix>>,
-    vectors: Vec<Buffer>,
+    vectors: Vec<Address>,
     /// The buckets of each relative bias, by the index of its weights.
-    buckets: HashMap<usize, Buffer>,
-    frequencies: Buffer,
+    buckets: HashMap<usize, Address>,
+    /// Each rope, without a norm.
+    ropes: Vec<DeviceHeadSteps>,
+    /// What all the addresses point into.
+    buffers: Vec<Buffer>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct PackedSubmatrix {
     pub matrix: Matrix,
     /// The input that each column multiplies, for an act-order GPTQ matrix.
-    pub column_order: Option<Buffer>,
+    pub column_order: Option<Address>,
 }
 
 impl DeviceWeights {
@@ -36,15 +42,23 @@ impl DeviceWeights {
         plan: &MemoryPlan,
         submatrices: &[Vec<Submatrix>],
     ) -> usize {
-        let matrices = plan.shapes.iter().flatten().map(|shape| shape.len_bytes());
+        let matrices = matrix_stacks(model).into_iter();
+        let matrices = matrices
+            .flat_map(|stack| plan.shapes[stack[0]].iter().map(move |shape| stack.len() * shape.len_bytes()));
         let orders = submatrices
             .iter()
             .flatten()
             .filter(|submatrix| submatrix.is_act_order)
             .map(|submatrix| submatrix.fused.columns);
-        let vectors = model.weights.vectors.iter().map(|vector| vector.fused.element_count());
+        let vectors = vector_stacks(model).into_iter();
+        let vectors =
+            vectors.map(|stack| stack.len() * model.weights.vectors[stack[0]].fused.element_count());
         let buckets = model.relative_biases().map(|bias| bias.buckets.len());
-        let words = orders.chain(vectors).chain(buckets).chain([frequencies(model).len()]);
+        let ropes = model.positions.ropes().iter();
+        let frequencies = ropes.flat_map(|rope| {
+            iter::once(&rope.frequencies).chain(rope.long.as_ref().map(|long| &long.frequencies))
+        });
+        let words = orders.chain(vectors).chain(buckets).chain(frequencies.map(Vec::len));
         matrices.chain(words.map(|len| len * size_of::<u32>())).map(Buffer::resident_bytes).sum()
     }
 
@@ -54,45 +68,73 @@ impl DeviceWeights {
         plan: &MemoryPlan,
         reader: &Reader<'_>,
     ) -> Result<Self, Error> {
-        let allocate = |(submatrix, &shape)| {
-            let column_order = reader.column_order(submatrix)?.map(|order| gpu.array(&order)).transpose()?;
-            Ok::<_, Error>(PackedSubmatrix { matrix: gpu.matrix(shape)?, column_order })
+        let mut weights = Self {
+            matrices: vec![Vec::new(); model.weights.matrices.len()],
+            vectors: vec![Address::default(); model.weights.vectors.len()],
+            buckets: HashMap::new(),
+            ropes: Vec::new(),
+            buffers: Vec::new(),
         };
-        let matrices = reader.submatrices.iter().zip(&plan.shapes);
-        let matrices =
-            matrices.map(|(submatrices, shapes)| submatrices.iter().zip(shapes).map(allocate).collect());
-        let buckets = model.relative_biases().map(|bias| Ok((bias.weights.0, gpu.array(&bias.buckets)?)));
-        let weights = Self {
-            matrices: matrices.collect::<Result<_, Error>>()?,
-            vectors: model
-                .weights
-                .read_vectors(reader)?
-                .iter()
-                .map(|numbers| gpu.array(numbers))
-                .collect::<Result<_, _>>()?,
-            buckets: buckets.collect::<Result<_, Error>>()?,
-            frequencies: gpu.array(frequencies(model))?,
-        };
+        for stack in matrix_stacks(model) {
+            for (index, &shape) in plan.shapes[stack[0]].iter().enumerate() {
+                let first = weights.keep(gpu.zeros(stack.len() * shape.len_bytes())?);
+                for (place, &id) in stack.iter().enumerate() {
+                    let matrix = Matrix { shape, address: first.at::<u8>(place * shape.len_bytes()) };
+                    let column_order = reader.column_order(&reader.submatrices[id][index])?;
+                    let column_order = column_order.map(|order| weights.upload(gpu, &order)).transpose()?;
+                    weights.matrices[id].push(PackedSubmatrix { matrix, column_order });
+                }
+            }
+        }
+        let vectors = model.weights.read_vectors(reader)?;
+        for stack in vector_stacks(model) {
+            let first =
+                weights.upload(gpu, &Vec::from_iter(stack.iter().flat_map(|&id| &vectors[id]).copied()))?;
+            for (place, &id) in stack.iter().enumerate() {
+                weights.vectors[id] = first.at::<f32>(place * vectors[id].len());
+            }
+        }
+        for bias in model.relative_biases() {
+            let buckets = weights.upload(gpu, &bias.buckets)?;
+            weights.buckets.insert(bias.weights.0, buckets);
+        }
+        for rope in model.positions.ropes() {
+            let long_frequencies = rope.long.as_ref().map(|long| weights.upload(gpu, &long.frequencies));
+            let steps = DeviceHeadSteps {
+                norm: Address::default(),
+                frequencies: weights.upload(gpu, &rope.frequencies)?,
+                long_frequencies: long_frequencies.transpose()?.unwrap_or_default(),
+                rotated_pairs: rope.frequencies.len() as u32,
+                amplitude: rope.amplitude,
+            };
+            weights.ropes.push(steps);
+        }
         weights.fill_matrices(gpu, reader).map(|()| weights)
     }
 
     /// The address of a vector, or null for `None`.
     pub(super) fn vector(&self, id: impl Into<Option<VectorId>>) -> Address {
-        id.into().map_or(Address::default(), |id| self.vectors[id.0].address())
+        id.into().map_or(Address::default(), |id| self.vectors[id.0])
     }
 
-    pub(super) fn rope(&self, model: &Architecture) -> DeviceRope {
-        let Some(rope) = model.positions.ropes().first() else { return DeviceRope::default() };
-        DeviceRope {
-            frequencies: self.frequencies.address(),
-            pairs: rope.frequencies.len(),
-            amplitude: rope.amplitude,
-        }
+    pub(super) fn head_steps(&self, steps: HeadSteps) -> DeviceHeadSteps {
+        let rope = steps.rope.map(|rope| self.ropes[rope.0]).unwrap_or_default();
+        DeviceHeadSteps { norm: self.vector(steps.norm), ..rope }
     }
 
     pub(super) fn relative_bias(&self, bias: &RelativeBias) -> DeviceBias {
-        let buckets = self.buckets[&bias.weights.0].address();
+        let buckets = self.buckets[&bias.weights.0];
         DeviceBias { buckets, distances: bias.buckets.len(), weights: self.vector(bias.weights) }
+    }
+
+    fn keep(&mut self, buffer: Buffer) -> Address {
+        let address = buffer.address();
+        self.buffers.push(buffer);
+        address
+    }
+
+    fn upload<T: Pod>(&mut self, gpu: &Gpu, array: &[T]) -> Result<Address, Error> {
+        Ok(self.keep(gpu.array(array)?))
     }
 
     /// Each thread reads rows into pinned memory while the others' rows cross the bus. The GPU then
@@ -124,6 +166,23 @@ impl DeviceWeights {
     }
 }
 
-fn frequencies(model: &Architecture) -> &[f32] {
-    model.positions.ropes().first().map_or(&[], |rope| &rope.frequencies)
+fn matrix_stacks(model: &Architecture) -> Vec<Vec<usize>> {
+    stacks(model, model.weights.matrices.len(), |linear| Some(linear.matrix.0))
+}
+
+fn vector_stacks(model: &Architecture) -> Vec<Vec<usize>> {
+    stacks(model, model.weights.vectors.len(), |linear| Some(linear.bias?.0))
+}
+
+/// Sorts the ids below `len` into those that share a buffer. The same tensor of all of a layer's experts lies end to
+/// end in one, so a kernel finds an expert's by its index, and a load takes few allocations. Any other tensor is alone.
+fn stacks(model: &Architecture, len: usize, id_of: impl Fn(Linear) -> Option<usize>) -> Vec<Vec<usize>> {
+    let mut stacks: Vec<Vec<usize>> = Vec::new();
+    for experts in model.all_layers().filter_map(|layer| layer.feed_forward.experts()) {
+        stacks.extend(experts.mlps.iter().map(|mlp| id_of(mlp.up)).collect::<Option<Vec<_>>>());
+        stacks.extend(experts.mlps.iter().map(|mlp| id_of(mlp.down)).collect::<Option<Vec<_>>>());
+    }
+    let stacked: HashSet<_> = stacks.iter().flatten().copied().collect();
+    stacks.extend((0..len).filter(|id| !stacked.contains(id)).map(|id| vec![id]));
+    stacks
 }

@@ -1,6 +1,7 @@
 //! Attention on tensor cores against the plain kernel, and rope and the store against the host.
 
-use bulkhead_kernels::{AttentionWindow, DType, Heads, Normalization, PAGE_TOKENS, Span};
+use bulkhead_kernels::{AttentionWindow, DType, Heads, KvLayer, Normalization, PAGE_TOKENS, Scoring, Span};
+use bulkhead_model::architecture::{CacheLayout, KvLayout};
 use half::f16;
 
 use super::context::{CheckContext, CheckFailure, compare};
@@ -8,10 +9,15 @@ use crate::attention::{AttentionArgs, AttentionKernels};
 use crate::batch::{DeviceBatch, PageLayout, Partials};
 use crate::driver::Address;
 use crate::operand::Operand;
-use crate::rows::{DeviceRope, RowKernels, StoreArgs};
+use crate::rows::{DeviceHeadSteps, RowKernels, StoreArgs};
+
+fn one_layer(heads: Heads) -> CacheLayout {
+    let full = KvLayout { heads, layers: 1 };
+    CacheLayout { full, sliding: KvLayout { layers: 0, ..full }, window_tokens: usize::MAX, state_len: 0 }
+}
 
 /// Each variant gets heads of its own size. A prompt's queries fill more than a warp and cross from one
-/// segment into the next, and a decoding sequence is split.
+/// segment into the next, and a decoding sequence is split. Every second variant has a soft cap, sinks and gates.
 pub(super) fn check(
     context: &mut CheckContext<'_>,
     attention: &AttentionKernels,
@@ -22,7 +28,7 @@ pub(super) fn check(
         Span { position: 125, rows: TOKENS - 1, block_table: (0..PAGES).collect(), ..Span::default() },
         Span { position: 140, rows: 1, block_table: (0..PAGES).rev().collect(), ..Span::default() },
     ];
-    for (variant, _) in &attention.flash {
+    for (index, (variant, _)) in attention.flash.iter().enumerate() {
         let heads = Heads { queries: 3, kv: 1, dim: variant.dim, f32_keys: variant.key_planes == 2 };
         let (layout, width) = (PageLayout::new(heads), heads.queries * heads.dim);
         let mut pages = Vec::new();
@@ -31,25 +37,32 @@ pub(super) fn check(
             let bits: Vec<_> = numbers.into_iter().map(|number| f16::from_f32(number).to_bits()).collect();
             pages.push(context.array(&bits)?.address());
         }
-        let (queries, scale) = (context.numbers(TOKENS * width), (heads.dim as f32).sqrt().recip());
+        let (has_extras, cache) = (index % 2 == 1, one_layer(heads));
+        let scoring = Scoring {
+            soft_cap: has_extras.then_some(0.5),
+            ..Scoring::scaled((heads.dim as f32).sqrt().recip())
+        };
+        let queries = context.numbers(TOKENS * 2 * width);
         let queries = context.array(&queries)?.address();
-        let partials =
-            Partials::new(layout, &*context.zeros(Partials::len_bytes(layout, 1, PAGES * PAGE_TOKENS))?);
+        let sinks = if has_extras { context.array(&[5f32, 0.0, 3.0])?.address() } else { Address::default() };
+        let partials = Partials::new(&*context.zeros(Partials::len_bytes(&cache, 1, PAGES * PAGE_TOKENS))?);
 
         let mut run = |kernel: fn(&AttentionKernels, &mut _, &DeviceBatch, AttentionArgs) -> _| {
             let results = context.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
             let batch =
-                DeviceBatch::send(context.stream, layout, partials, (&spans, &[0; TOKENS]), &pages, None)?;
+                DeviceBatch::send(context.stream, &cache, partials, (&spans, &[0; TOKENS]), &pages, None)?;
             let output = Operand::new(results.address(), DType::F32, width);
             let window = AttentionWindow::Causal(100);
             let attend = AttentionArgs {
                 layout,
-                layer: 0,
+                layer: KvLayer::full(0),
                 window,
-                scale,
+                scoring,
                 bias: None,
+                sinks,
+                is_gated: has_extras,
                 queries,
-                query_stride: width,
+                query_stride: 2 * width,
                 output,
             };
             kernel(attention, context.stream, &batch, attend)?;
@@ -64,12 +77,17 @@ pub(super) fn check(
 pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> Result<(), CheckFailure> {
     const DIM: usize = 128;
     const POSITION: usize = 30_005;
-    let layout = PageLayout::new(Heads { queries: 1, kv: 1, dim: DIM, f32_keys: false });
+    let heads = Heads { queries: 1, kv: 1, dim: DIM, f32_keys: false };
+    let layout = PageLayout::new(heads);
     let frequencies: Vec<_> = (0..DIM / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / DIM as f32)).collect();
     let mut expected = context.numbers(3 * DIM);
     let (qkv, page) = (context.array(&expected)?, context.zeros(layout.page_bytes(1))?);
-    let rope =
-        DeviceRope { frequencies: context.array(&frequencies)?.address(), pairs: DIM / 2, amplitude: 1.0 };
+    let rope = DeviceHeadSteps {
+        frequencies: context.array(&frequencies)?.address(),
+        rotated_pairs: DIM as u32 / 2,
+        amplitude: 1.0,
+        ..DeviceHeadSteps::default()
+    };
 
     let span = Span {
         position: POSITION,
@@ -79,22 +97,21 @@ pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> 
     };
     let batch = DeviceBatch::send(
         context.stream,
-        layout,
+        &one_layer(heads),
         Partials::default(),
         (&[span], &[0]),
         &[page.address()],
         None,
     )?;
-    let (head_norms, normalization) =
-        (Address::default(), Normalization { subtracts_mean: false, epsilon: 0.0 });
     let store = StoreArgs {
         layout,
-        layer: 0,
+        layer: KvLayer::full(0),
         qkv: qkv.address(),
-        has_queries: true,
-        head_norms,
-        normalization,
-        rope,
+        width: heads.qkv_width(),
+        queries: Some(rope),
+        keys: Some(rope),
+        values: DeviceHeadSteps::default(),
+        normalization: Normalization { subtracts_mean: false, epsilon: 0.0 },
     };
     rows.rope_and_store(context.stream, &batch, store)?;
 

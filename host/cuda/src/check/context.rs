@@ -16,7 +16,7 @@ pub(super) struct CheckFailure(pub String);
 pub(super) struct CheckContext<'a> {
     pub stream: &'a mut StagedStream,
     pub random: StdRng,
-    pub pool: &'a Arc<MemoryPool>,
+    pool: &'a Arc<MemoryPool>,
     /// A check may fail with work still queued, so its buffers live until [`CheckContext::end`].
     buffers: Vec<Arc<Buffer>>,
 }

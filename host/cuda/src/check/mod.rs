@@ -102,7 +102,7 @@ pub(crate) fn run(
                 let family = matrices.by_encoding.iter_mut();
                 family
                     .filter(|&(&encoding, _)| product::is_quantized(encoding) == is_quantized)
-                    .for_each(|(_, functions)| functions.tiled.clear());
+                    .for_each(|(_, functions)| functions.remove_tiles());
             }
         }
         checks.push(KernelCheck { kernel, fault });

@@ -1,4 +1,4 @@
-//! Every tile of every encoding against the plain product.
+//! Every tile of every encoding against the plain product, and the tiles of grouped products against those.
 
 use bulkhead_kernels::{Activation, DType, Encoding, GROUP_COLUMNS, Group, Normalization};
 use bytemuck::cast_slice;
@@ -7,10 +7,11 @@ use rand::Rng;
 use crate::check::context::{CheckContext, CheckFailure, compare};
 use crate::driver::Address;
 use crate::error::Error;
+use crate::experts::{ExpertGroup, Groups};
 use crate::matrix::{Matrix, MatrixShape, input_dtype};
 use crate::operand::Operand;
-use crate::product::{Epilogue, MODULES, MatrixKernels, ProductArgs};
-use crate::rows::{NormArgs, RowKernels};
+use crate::product::{Epilogue, Grouping, MODULES, MatrixKernels, ProductArgs};
+use crate::rows::{NormArgs, NormOutput, RowKernels};
 
 /// The sizes of a product. No count fills a whole number of panels.
 #[derive(Clone, Copy)]
@@ -23,7 +24,10 @@ struct Case {
     runs_plain: bool,
 }
 
-/// RowKernels as long as those of Llama 3.2 1B, a gated activation, and more outputs than the largest tile has.
+/// A little more than the largest tile of a grouped product has.
+const GROUPED_CASE: Case = Case { rows: 134, columns: 96, tokens: 67, is_gated: false, runs_plain: false };
+
+/// Rows as long as those of Llama 3.2 1B, a gated activation, and more outputs than the largest tile has.
 const CASES: [Case; 3] = [
     Case { rows: 36, columns: 2048, tokens: 9, is_gated: false, runs_plain: true },
     Case { rows: 36, columns: 96, tokens: 9, is_gated: true, runs_plain: true },
@@ -43,6 +47,7 @@ pub(super) fn check(
     let encodings = MODULES.into_iter().map(|(encoding, _)| encoding);
     for encoding in encodings.filter(|&encoding| is_quantized(encoding) == quantized) {
         CASES.into_iter().try_for_each(|case| check_case(context, matrices, rows, encoding, case))?;
+        check_grouped(context, matrices, rows, encoding)?;
     }
     Ok(())
 }
@@ -55,7 +60,8 @@ fn check_case(
     case: Case,
 ) -> Result<(), CheckFailure> {
     let shape = MatrixShape { encoding, rows: case.rows, columns: case.columns, is_gated: case.is_gated };
-    let matrix = random_matrix(context, matrices, shape)?;
+    let matrix = Matrix { shape, address: context.zeros(shape.len_bytes())?.address() };
+    fill_randomly(context, matrices, &matrix)?;
     let input = random_input(context, rows, input_dtype(shape.encoding), case)?;
     let bias = context.numbers(shape.rows);
     let bias = context.array(&bias)?.address();
@@ -90,11 +96,65 @@ fn check_case(
     Ok(())
 }
 
-fn random_matrix(
+/// Every row chooses the second of two experts, and the choices are sorted backwards. So each grouped tile must give
+/// the bits of an ordinary product with that expert's matrix.
+fn check_grouped(
     context: &mut CheckContext<'_>,
     matrices: &MatrixKernels,
-    shape: MatrixShape,
-) -> Result<Matrix, Error> {
+    rows: &RowKernels,
+    encoding: Encoding,
+) -> Result<(), CheckFailure> {
+    let (case @ Case { tokens, .. }, null) = (GROUPED_CASE, Address::default());
+    let shape = MatrixShape { encoding, rows: case.rows, columns: case.columns, is_gated: case.is_gated };
+    let first = Matrix { shape, address: context.zeros(2 * shape.len_bytes())?.address() };
+    let second = Matrix { shape, address: first.address.at::<u8>(shape.len_bytes()) };
+    fill_randomly(context, matrices, &second)?;
+    let input = random_input(context, rows, input_dtype(encoding), case)?;
+    let sorted_choices = context.array(&Vec::from_iter((0..tokens as u32).rev()))?.address();
+
+    let mut run = |group_len: Option<usize>| {
+        let results = context.zeros(tokens * shape.rows * size_of::<f32>())?;
+        let output = Epilogue::Write(results.address(), shape.rows);
+        let product = ProductArgs { matrix: &first, input, tokens, bias: null, scale: 1.0, output };
+        if let Some(max_len) = group_len {
+            let group = |first| ExpertGroup {
+                expert: 1,
+                first: first as u32,
+                len: max_len.min(tokens - first) as u32,
+                unused: 0,
+            };
+            let list = Vec::from_iter((0..tokens).step_by(max_len).map(group));
+            let groups = Groups {
+                address: context.array(&list)?.address(),
+                count: list.len(),
+                max_len,
+                sorted_choices,
+            };
+            matrices.multiply_grouped(
+                context.stream,
+                product,
+                Grouping { groups, choices_per_input: 1, bias_stride: 0 },
+            )?;
+        } else {
+            matrices.multiply(context.stream, ProductArgs { matrix: &second, ..product })?;
+        }
+        context.read::<f32>(&results)
+    };
+    let expected = run(None)?;
+    for (tile, _) in &matrices.by_encoding[&encoding].grouped {
+        if run(Some(tile.tokens()))? != expected {
+            return Err(CheckFailure(format!("the grouped {tile:?} is wrong in {encoding:?}")));
+        }
+    }
+    Ok(())
+}
+
+fn fill_randomly(
+    context: &mut CheckContext<'_>,
+    matrices: &MatrixKernels,
+    matrix: &Matrix,
+) -> Result<(), Error> {
+    let shape = matrix.shape;
     let (source, bytes) = if is_quantized(shape.encoding) {
         // Packing keeps only as many bits of a code as the encoding has.
         let random = &mut context.random;
@@ -104,12 +164,11 @@ fn random_matrix(
     } else {
         (Encoding::Float(DType::F32), cast_slice(&context.numbers(shape.rows * shape.columns)).to_vec())
     };
-    let matrix = Matrix { shape, buffer: context.pool.zeros(shape.len_bytes())? };
-    matrices.pack(context.stream, &matrix, 0..shape.rows, source, |pinned: &mut [u8]| {
+    matrices.pack(context.stream, matrix, 0..shape.rows, source, |pinned: &mut [u8]| {
         pinned.copy_from_slice(&bytes);
         Ok::<_, Error>(())
     })?;
-    context.stream.wait().map(|()| matrix)
+    context.stream.wait()
 }
 
 fn random_input(
@@ -126,12 +185,13 @@ fn random_input(
     let (normalization, null) = (Normalization { subtracts_mean: false, epsilon: 1e-5 }, Address::default());
     let norm = NormArgs {
         normalization,
-        hidden,
+        input: hidden,
         width: columns,
         selected: null,
         weight: hidden,
         bias: null,
-        output,
+        scale: 1.0,
+        output: NormOutput::Round(output),
     };
     rows.norm(context.stream, tokens, norm).map(|()| output)
 }

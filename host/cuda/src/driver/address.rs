@@ -12,4 +12,9 @@ impl Address {
     pub fn at<T>(self, index: usize) -> Self {
         Self(self.0 + (index * size_of::<T>()) as u64)
     }
+
+    /// Where an array of `T` would start if its element `index` were here. The earlier elements need not exist.
+    pub fn before<T>(self, index: usize) -> Self {
+        Self(self.0.wrapping_sub((index * size_of::<T>()) as u64))
+    }
 }

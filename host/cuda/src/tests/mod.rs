@@ -1,6 +1,7 @@
 //! The kernels against the host's arithmetic. They run on the stand-in driver, or with `BULKHEAD_TEST_GPU`
-//! set on the machine's first GPU. AttentionKernels and the row kernels are tested through whole models.
+//! set on the machine's first GPU. Attention, the recurrent kernels and the row kernels are tested through whole models.
 
+mod experts;
 mod product;
 mod ptx;
 mod sampling;

@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 
 use super::GPU;
 use crate::error::Error;
-use crate::matrix::{MatrixShape, input_dtype};
+use crate::matrix::{Matrix, MatrixShape, input_dtype};
 use crate::operand::{Operand, PANEL_TOKENS, SLICE_BYTES, slices};
 use crate::product::{Epilogue, MODULES, ProductArgs};
 
@@ -58,7 +58,8 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
         let (dtype, outputs) = (input_dtype(shape.encoding), shape.outputs());
         let ((source, bytes, weights), inputs) =
             (weights(&mut random, encoding), numbers(&mut random, TOKENS * COLUMNS));
-        let (matrix, biases) = (GPU.matrix(shape).unwrap(), numbers(&mut random, ROWS));
+        let (buffer, biases) = (GPU.zeros(shape.len_bytes()).unwrap(), numbers(&mut random, ROWS));
+        let matrix = Matrix { shape, address: buffer.address() };
         for rows in [0..77, 77..ROWS] {
             let rest = &bytes[rows.start * source.row_bytes(COLUMNS)..];
             let read = |pinned: &mut [u8]| {

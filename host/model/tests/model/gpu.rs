@@ -10,7 +10,7 @@ use stand_in_driver::{Device, Gpu, StandIn};
 use crate::families::fixture;
 use crate::pair::{Pair, distance};
 
-/// Every family that the decoder describes in every format, and whether to quantize.
+/// The families with plain layers in every format, and whether to quantize.
 pub const VARIANTS: [(&str, bool); 18] = [
     ("llama2", false),
     ("llama3", false),
@@ -36,17 +36,15 @@ const CAPACITY_BYTES: u64 = 1 << 30;
 const ORDINARY_GPUS: usize = 16;
 pub const TURING: usize = ORDINARY_GPUS;
 pub const ADA: usize = ORDINARY_GPUS + 1;
+pub const SECOND_ADA: usize = ADA + 1;
 
 pub fn stand_in() -> &'static StandIn {
     let ordinary = Device::with_memory(CAPACITY_BYTES);
     let mut devices = vec![ordinary; ORDINARY_GPUS];
     devices.push(Device { compute_capability: (7, 5), ..ordinary });
-    devices.push(Device {
-        compute_capability: (8, 9),
-        shared_bytes: 99 << 10,
-        multiprocessors: 58,
-        ..ordinary
-    });
+    devices.extend(
+        [Device { compute_capability: (8, 9), shared_bytes: 99 << 10, multiprocessors: 58, ..ordinary }; 2],
+    );
     StandIn::in_process(&devices)
 }
 

@@ -26,7 +26,9 @@ fn every_family_matches_the_twin() {
 #[test]
 fn heads_of_any_size_and_grouping_match_the_twin() {
     // The last has more queries for one KV head than a block takes, and the one before it is too long for tensor cores.
-    for (queries, kv, dim) in [(2, 2, 2), (4, 1, 80), (4, 2, 128), (2, 1, 256), (1, 1, 272), (71, 1, 8)] {
+    for (queries, kv, dim) in
+        [(2, 2, 2), (4, 1, 80), (4, 2, 128), (2, 1, 256), (1, 1, 272), (1, 1, 514), (71, 1, 8)]
+    {
         let (tiny, sequences) =
             (Tiny::with_heads(queries, kv, dim), [140, 9].map(|len| random_tokens(5, len)));
         let [ours, expected] = [&*GPU as &dyn Runtime, &twin()]

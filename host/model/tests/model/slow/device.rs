@@ -23,16 +23,20 @@ fn leave_free(runtime: &CudaRuntime, gpu: &Gpu, free_bytes: u64) {
 #[test]
 fn a_model_stays_within_its_footprint_and_gives_it_all_back() {
     on_own_gpu(|runtime, gpu| {
-        for (name, q8) in VARIANTS {
+        for (name, q8) in
+            VARIANTS.into_iter().chain([("gemma4", false), ("gpt_oss", false), ("qwen3_5_moe", true)])
+        {
             let (checkpoint, options) =
                 (Checkpoint::open(&fixture(name)).unwrap(), LoadOptions { q8, ..OPTIONS });
             let footprint = checkpoint.footprint(runtime, options);
             // Only the footprint is left. Each sequence has 77 or 80 tokens, of which an encoder takes 60.
             let pair = Pair::of(&checkpoint);
-            let sequence_bytes = match footprint.state_slot_bytes(pair.encoder_tokens) {
-                Some(slot_bytes) => slot_bytes + footprint.page_bytes,
-                None => 3 * footprint.page_bytes,
-            };
+            // In these two every layer slides.
+            let full_bytes = if ["mistral", "phi3"].contains(&name) { 0 } else { footprint.page_bytes };
+            let page_bytes = full_bytes + footprint.sliding.map_or(0, |sliding| sliding.page_bytes);
+            let pages = if pair.encoder_tokens > 0 { 1 } else { 3 };
+            let sequence_bytes =
+                footprint.state_slot_bytes(pair.encoder_tokens).unwrap_or(0) + pages * page_bytes;
             let needed_bytes = footprint.weights_bytes + footprint.workspace_bytes + 2 * sequence_bytes;
             leave_free(runtime, gpu, needed_bytes);
             let model = checkpoint.load(runtime, options).unwrap();
@@ -41,7 +45,9 @@ fn a_model_stays_within_its_footprint_and_gives_it_all_back() {
             pair.run(&model);
             assert_eq!(held_bytes(runtime), loaded_bytes + 2 * sequence_bytes, "{name}");
             assert!(gpu.free_bytes() < needed_bytes / 20, "{name} takes much less than it says");
-            PAGES.concat().into_iter().for_each(|page| drop(model.remove_page(KvKind::Full, page)));
+            for kind in [KvKind::Full, KvKind::Sliding] {
+                PAGES.concat().into_iter().for_each(|page| drop(model.remove_page(kind, page)));
+            }
             SLOTS.into_iter().for_each(|slot| drop(model.remove_state_slot(slot)));
             assert_eq!(held_bytes(runtime), loaded_bytes, "{name}");
             drop(model);
@@ -73,7 +79,10 @@ fn a_pass_that_ran_out_of_memory_can_be_run_again() {
             let (pair, model) = (Pair::of(&checkpoint), checkpoint.load(runtime, OPTIONS).unwrap());
             let (footprint, mut failures) = (checkpoint.footprint(runtime, OPTIONS), 0);
             // The pages of a state slot are the larger ones.
-            let page_bytes = footprint.state_slot_bytes(1).unwrap_or(footprint.page_bytes);
+            let page_bytes = footprint
+                .state_slot_bytes(1)
+                .or(footprint.sliding.map(|sliding| sliding.page_bytes))
+                .unwrap();
             let retried = pair.run_with(|chunks| {
                 // Each attempt gets one page further. The last has none to allocate, and no room to keep logits.
                 let mut is_late = false;
@@ -104,8 +113,14 @@ fn a_pass_that_ran_out_of_memory_can_be_run_again() {
 fn kept_logits_take_four_bytes_each() {
     on_own_gpu(|runtime, _| {
         let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
-        let chunks =
-            [Chunk { tokens: &[1, 2, 3], position: 0, block_table: &[0], logits: 1, ..Chunk::default() }];
+        let chunks = [Chunk {
+            tokens: &[1, 2, 3],
+            position: 0,
+            block_table: &[0],
+            sliding_table: &[0],
+            logits: 1,
+            ..Chunk::default()
+        }];
         let mut kept = SavedLogits::new(VOCABULARY);
         model.step(&chunks, &mut |batch| batch.save(0, &mut kept)).unwrap();
         drop(model);
@@ -116,7 +131,14 @@ fn kept_logits_take_four_bytes_each() {
 #[test]
 fn a_model_loads_while_another_is_in_a_pass() {
     let checkpoint = Checkpoint::open(&fixture("mistral")).unwrap();
-    let chunks = [Chunk { tokens: &[1], position: 0, block_table: &[0], logits: 1, ..Chunk::default() }];
+    let chunks = [Chunk {
+        tokens: &[1],
+        position: 0,
+        block_table: &[0],
+        sliding_table: &[0],
+        logits: 1,
+        ..Chunk::default()
+    }];
     on_own_gpu(|runtime, gpu| {
         let first = checkpoint.load(runtime, OPTIONS).unwrap();
         gpu.pause_at("attention");
@@ -136,8 +158,14 @@ fn a_pass_launches_as_much_for_many_sequences_as_for_one() {
     on_own_gpu(|runtime, gpu| {
         let model = Checkpoint::open(&fixture("mistral")).unwrap().load(runtime, OPTIONS).unwrap();
         let pages = Vec::from_iter((0..20).map(|page| [page]));
-        let chunk =
-            |pages| Chunk { tokens: &[1, 2], position: 0, block_table: pages, logits: 1, ..Chunk::default() };
+        let chunk = |pages| Chunk {
+            tokens: &[1, 2],
+            position: 0,
+            block_table: pages,
+            sliding_table: pages,
+            logits: 1,
+            ..Chunk::default()
+        };
         let chunks: Vec<_> = pages.iter().map(|pages| chunk(&pages[..])).collect();
         let [one, many] = [1, 20].map(|count| {
             let before = gpu.counts();
@@ -156,7 +184,7 @@ fn kernels_that_are_wrong_are_done_without() {
     let refused =
         runtime.kernel_checks().iter().filter(|check| check.fault.is_some()).map(|check| check.kernel);
     assert_eq!(Vec::from_iter(refused), [Kernel::Attention, Kernel::Product, Kernel::Quantized]);
-    for name in ["llama.gguf", "t5"] {
+    for name in ["llama.gguf", "t5", "gpt_oss-mxfp4"] {
         let error = error_of(&runtime, name, OPTIONS);
         assert!(error < 4e-2, "{name} is off by {error}");
     }
@@ -186,7 +214,14 @@ fn a_gpu_that_is_too_old_or_not_there_is_refused_with_the_reason() {
 fn a_lost_gpu_fails_passes_and_loads() {
     let ((runtime, gpu), checkpoint) = (open(), Checkpoint::open(&fixture("mistral")).unwrap());
     let model = checkpoint.load(&runtime, OPTIONS).unwrap();
-    let chunks = [Chunk { tokens: &[1], position: 0, block_table: &[0], logits: 0, ..Chunk::default() }];
+    let chunks = [Chunk {
+        tokens: &[1],
+        position: 0,
+        block_table: &[0],
+        sliding_table: &[0],
+        logits: 0,
+        ..Chunk::default()
+    }];
     logits_of(&model, &chunks).and_then(|_| runtime.check_device()).unwrap();
     gpu.lose();
     assert!(matches!(logits_of(&model, &chunks), Err(Error::Internal(_))));
