@@ -79,6 +79,15 @@ CHECKPOINTS = {
     ),
     "smollm3": Checkpoint("smollm3", "bytes", BASE),
     "granite": Checkpoint("granite", "bytes", BASE | GRANITE | {"rms_norm_eps": 0.01}),
+    "granitemoehybrid": Checkpoint(
+        "granitemoehybrid",
+        "bytes",
+        BASE
+        | GRANITE
+        | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope", "shared_intermediate_size": 48}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 4},
+        has_published_settings=True,
+    ),
     "ministral": Checkpoint("ministral", "pieces", GEMMA | TWO_TO_ONE | {"intermediate_size": 32}),
     "ministral3": Checkpoint(
         "mistral3",

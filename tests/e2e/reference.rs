@@ -51,7 +51,7 @@ pub fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
 #[test]
 fn tiny_checkpoints_of_every_family() {
     let cases = [cases("tiny/greedy.jsonl"), cases("tiny/families.jsonl")].concat();
-    assert_eq!(cases.len(), 76);
+    assert_eq!(cases.len(), 78);
     for backend in ["candle", "cpu"] {
         let server = Server::start("", &["--model", &tiny("gpt2"), "--backend", backend]);
         for case in &cases {

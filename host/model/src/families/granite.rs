@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
-use crate::families::config::ModelConfig;
-use crate::families::description::{DenseBesideExperts, Description};
+use crate::families::config::{MAX_WIDTH, ModelConfig};
+use crate::families::description::{DenseBesideExperts, Description, MixerKind};
 use crate::families::llama::llama;
-use crate::families::names::ExpertNames;
+use crate::families::names::{ExpertNames, MlpNames};
 
 const EXPERTS: [ExpertNames; 2] = [
     ExpertNames::modules(
@@ -38,5 +38,23 @@ pub(super) fn granite_moe(config: &ModelConfig<'_>) -> Result<Description, Strin
     let mut model = granite(config)?;
     model.names.experts = &EXPERTS;
     model.read_experts(config, ["num_experts_per_tok", "intermediate_size"], DenseBesideExperts::Absent)?;
+    Ok(model)
+}
+
+/// Granite 4 has one `model_type` for all its models. These are the ones with neither Mamba layers nor experts.
+pub(super) fn granite4(config: &ModelConfig<'_>) -> Result<Description, String> {
+    let mut config = config.with_defaults(json!({ "shared_intermediate_size": 1024 }));
+    config.json["intermediate_size"] = config.even_size("shared_intermediate_size", None, MAX_WIDTH)?.into();
+    let mut model = granite(&config)?;
+    model.names.mlp = MlpNames { up: &["shared_mlp.input_linear"], down: "shared_mlp.output_linear" };
+    // Without this list, every layer would be a Mamba layer.
+    config.require::<Vec<String>>("layer_types")?;
+    model.read_layer_types(&config, ("attention", MixerKind::FULL), |_| false)?;
+    if config.json["num_local_experts"] != 0 {
+        return Err("num_local_experts is supported for this family only where it is 0".to_owned());
+    }
+    if config.json["position_embedding_type"] != "rope" {
+        return Err("position_embedding_type is supported only where it is rope".to_owned());
+    }
     Ok(model)
 }

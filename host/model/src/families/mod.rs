@@ -53,6 +53,7 @@ const FAMILIES: &[(&str, &str, Family)] = &[
     ("gpt_oss", "GptOssForCausalLM", Family::Decoder(gpt_oss::gpt_oss)),
     ("granite", "GraniteForCausalLM", Family::Decoder(granite::granite)),
     ("granitemoe", "GraniteMoeForCausalLM", Family::Decoder(granite::granite_moe)),
+    ("granitemoehybrid", "GraniteMoeHybridForCausalLM", Family::Decoder(granite::granite4)),
     ("lfm2", "Lfm2ForCausalLM", Family::Decoder(lfm2::lfm2)),
     ("llama", "LlamaForCausalLM", Family::Decoder(llama::llama)),
     ("ministral", "MinistralForCausalLM", Family::Decoder(mistral::mistral)),
@@ -83,6 +84,7 @@ pub fn context_tokens(path: &Path) -> Result<usize, Error> {
     #[derive(Deserialize)]
     struct AnyFamily {
         max_position_embeddings: Option<NonZeroU32>,
+        text_config: Option<Box<AnyFamily>>,
     }
 
     if path.is_file() {
@@ -92,8 +94,9 @@ pub fn context_tokens(path: &Path) -> Result<usize, Error> {
     if let Ok(spec) = describe(&path, &|_| false) {
         return Ok(spec.architecture.shape.context_tokens);
     }
-    let AnyFamily { max_position_embeddings } = files::read_json(&path)?;
-    Ok(max_position_embeddings.map_or(DEFAULT_CONTEXT_TOKENS, |tokens| tokens.get() as usize))
+    let AnyFamily { max_position_embeddings, text_config } = files::read_json(&path)?;
+    let tokens = text_config.and_then(|text| text.max_position_embeddings).or(max_position_embeddings);
+    Ok(tokens.map_or(DEFAULT_CONTEXT_TOKENS, |tokens| tokens.get() as usize))
 }
 
 /// Reads `config.json` as its family does. `has_tensor` settles what only the weights can tell,
@@ -143,11 +146,18 @@ fn find_family(config: &ModelConfig<'_>) -> Result<(&'static str, Family), Strin
 }
 
 /// Refuses a checkpoint that has another head on the same layers, such as a classifier.
+///
+/// Any known class that generates text will do, because `transformers` goes by `model_type` alone. A text model that
+/// was cut out of a multimodal one often keeps the class of the whole, for example.
 fn check_class(config: &ModelConfig<'_>, class: &'static str) -> Result<(), String> {
-    // Old T5 checkpoints have the class under its former name.
-    let is_class = |name: &String| name.eq_ignore_ascii_case(class) || name == "T5WithLMHeadModel";
+    let generates_text = |name: &String| {
+        let known =
+            FAMILIES.iter().map(|family| family.1).chain(MULTIMODAL.map(|multimodal| multimodal.class));
+        // Old T5 checkpoints have the class under its former name.
+        known.chain(["T5WithLMHeadModel"]).any(|known| name.eq_ignore_ascii_case(known))
+    };
     match config.get::<Vec<String>>("architectures")?.as_deref() {
-        Some([other, ..]) if !is_class(other) => {
+        Some([other, ..]) if !generates_text(other) => {
             Err(unsupported("for this model_type, the architecture", other, [class]))
         }
         _ => Ok(()),

@@ -141,6 +141,7 @@ fn the_context_is_known_even_for_a_model_that_cannot_run() {
         (json!({"max_position_embeddings": 99}), 99),
         (json!({"model_type": "mistral", "architectures": null}), 131_072),
         (json!({"model_type": "mamba", "max_position_embeddings": 99}), 99),
+        (json!({"model_type": "llava", "text_config": {"max_position_embeddings": 99}}), 99),
         (json!({"model_type": "mamba"}), 2048),
     ] {
         let folder = Tiny::with(settings).write();

@@ -101,6 +101,17 @@ fn gpt2_loads_under_every_naming() {
 }
 
 #[test]
+fn a_checkpoint_may_name_the_class_of_a_relative() {
+    for (name, class) in [
+        ("ministral", "MistralForCausalLM"),
+        ("gemma3_text", "Gemma3ForConditionalGeneration"),
+        ("qwen3_5", "Qwen3_5ForCausalLM"),
+    ] {
+        Checkpoint::open(with(name, json!({ "architectures": [class] })).path()).unwrap();
+    }
+}
+
+#[test]
 fn a_setting_that_would_change_the_result_is_refused_by_name() {
     let gptq = |key: &str, value: Value| {
         let mut settings = json!({"quant_method": "gptq", "bits": 4, "group_size": 32});
@@ -134,6 +145,10 @@ fn a_setting_that_would_change_the_result_is_refused_by_name() {
         ("gemma4-experts", json!({"num_kv_shared_layers": 4}), "num_kv_shared_layers (4) leaves no layer"),
         ("gemma4-experts", json!({"per_layer_config": {"2": {"head_dim": 32}}}), "per_layer_config"),
         ("gemma4-experts", json!({"per_layer_config": {"2": {"sliding_window": 3}}}), "sliding_window"),
+        ("granitemoehybrid", json!({"layer_types": ["attention", "mamba", "mamba", "mamba"]}), "\"mamba\""),
+        ("granitemoehybrid", json!({"layer_types": null}), "layer_types is missing"),
+        ("granitemoehybrid", json!({"num_local_experts": 4}), "num_local_experts"),
+        ("granitemoehybrid", json!({"position_embedding_type": "nope"}), "position_embedding_type"),
         ("mixtral", json!({"num_experts_per_tok": 5}), "num_experts_per_tok must be from 1 to 4"),
         ("lfm2", json!({"layer_types": ["conv", "conv", "conv", "mamba"]}), "mamba"),
         ("phi3-long", json!({"rope_scaling": {"type": "su", "short_factor": [1, 1, 1, 1]}}), "long_factor"),

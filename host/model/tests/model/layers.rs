@@ -78,6 +78,17 @@ fn a_window_as_long_as_the_context_needs_no_pages_of_its_own() {
     assert!(sliding(399).is_some() && sliding(400).is_none());
 }
 
+/// Gemma 4's sliding layers keep their own pages whatever the window, because their heads differ from the others'.
+#[test]
+fn no_window_is_longer_than_the_context() {
+    for window in [json!(null), json!(u64::MAX)] {
+        let folder = with("gemma4-experts", json!({ "sliding_window": window }));
+        let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
+        let footprint = Checkpoint::open(folder.path()).unwrap().footprint(&runtime, OPTIONS);
+        assert_eq!(footprint.sliding.unwrap().window_tokens, 400);
+    }
+}
+
 #[test]
 fn several_sequences_go_on_from_one_saved_state() {
     for name in ["qwen3_5", "lfm2"] {

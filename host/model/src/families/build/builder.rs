@@ -23,7 +23,10 @@ impl<'a> Builder<'a> {
         let has_base = |base: &&&str| config.has_module(&format!("{base}{}", names.final_norm));
         let cache = CacheLayout {
             sliding: KvLayout { heads: description.sliding_heads.unwrap_or(heads), layers: 0 },
-            window_tokens: description.window_tokens.unwrap_or(usize::MAX),
+            window_tokens: description
+                .window_tokens
+                .unwrap_or(usize::MAX)
+                .min(description.sizes.context_tokens),
             ..CacheLayout::full_attention(heads, 0)
         };
         let base = names.bases.iter().find(has_base).unwrap_or(&names.bases[0]);
