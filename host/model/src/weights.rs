@@ -132,11 +132,14 @@ impl Weights {
     }
 
     /// A bound on the heap memory that this list takes, which is considerable if there are thousands of experts.
+    /// It counts the model's copy, the copy in the plan of its load, and a back end's record of each tensor.
     pub fn names_bytes(&self) -> usize {
-        /// Allows for a part's own fields, for those of its tensor, and for the allocator's rounding.
+        // These allow for the fields, for spare capacity and for the allocator's rounding.
+        const TENSOR_BYTES: usize = 768;
         const PART_BYTES: usize = 256;
+        let part_bytes = |part: &TensorPart| PART_BYTES + 2 * part.name.len();
         let tensors = self.matrices.iter().chain(self.vectors.iter().map(|vector| &vector.fused));
-        tensors.flat_map(|fused| &fused.parts).map(|part| part.name.len() + PART_BYTES).sum()
+        tensors.map(|fused| TENSOR_BYTES + fused.parts.iter().map(part_bytes).sum::<usize>()).sum()
     }
 
     /// Reads every vector, at the precision that the checkpoint has.

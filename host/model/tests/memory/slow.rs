@@ -55,6 +55,36 @@ fn a_mixture_of_experts_stays_within_what_is_promised() {
     check_model(&granite, BackendKind::Cpu, true);
 }
 
+/// The experts are so small that the records of their matrices take a large share of the memory.
+#[test]
+fn thousands_of_experts_load_within_what_is_promised() {
+    const EXPERTS: usize = 1024;
+    let _alone = METER.lock();
+    let (tiny, folder) = (Path::new("../../tests/data/tiny/qwen3_5_moe"), TempDir::new().unwrap());
+    let mut config: Value = serde_json::from_slice(&fs::read(tiny.join("config.json")).unwrap()).unwrap();
+    config["text_config"]["num_local_experts"] = json!(EXPERTS);
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let file = fs::read(tiny.join("model.safetensors")).unwrap();
+    let zeros = vec![0; 8 << 20];
+    let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(|(name, tensor)| {
+        if !name.contains("mlp.experts.") && !name.ends_with("mlp.gate.weight") {
+            return (name, tensor);
+        }
+        let shape = [&[EXPERTS], &tensor.shape()[1..]].concat();
+        let bytes = &zeros[..tensor.data().len() / tensor.shape()[0] * EXPERTS];
+        (name, TensorView::new(tensor.dtype(), shape, bytes).unwrap())
+    });
+    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
+
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let runtime = CpuRuntime::new(BackendKind::Cpu, 1).unwrap();
+    let options = LoadOptions { dtype: None, q8: false, step_tokens: 1, step_sequences: 1 };
+    let footprint = checkpoint.footprint(&runtime, options);
+    let meter = Meter::start();
+    let _model = checkpoint.load(&runtime, options).unwrap();
+    meter.assert_peak_within("load", footprint.weights_bytes + footprint.workspace_bytes);
+}
+
 /// A tiny checkpoint with every dimension multiplied, so that its memory stands out from the noise.
 fn enlarged(name: &str) -> TempDir {
     const TIMES: usize = 32;
