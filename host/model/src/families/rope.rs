@@ -133,7 +133,8 @@ impl Rope {
         context_tokens: &mut usize,
     ) -> Result<(), String> {
         let trained = rope.size(TRAINED_TOKENS, Some(*context_tokens), MAX_TOKENS)? as f64;
-        let factor = rope.positive("factor", Some((*context_tokens as f64 / trained) as f32))?;
+        let implied_factor = rope.json.get(TRAINED_TOKENS).map(|_| (*context_tokens as f64 / trained) as f32);
+        let factor = rope.positive("factor", implied_factor)?;
         // `transformers` takes 0 in these settings to mean that they are absent.
         let nonzero = |name| Ok::<_, String>(rope.get::<f32>(name)?.filter(|&value| value != 0.0));
         let pairs = self.frequencies.len() as f64;

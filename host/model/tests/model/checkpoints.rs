@@ -64,7 +64,7 @@ fn settings_that_are_unsupported_or_wrong_are_refused_by_name() {
         ),
         (json!({"quantization_config": {"quant_method": "aqlm"}}), "config.json", "aqlm"),
         (json!({"rope_scaling": {"type": "mrope", "factor": 2.0}}), "config.json", "\"mrope\""),
-        (json!({"rope_parameters": {"rope_type": "yarn"}}), "config.json", "\"yarn\""),
+        (json!({"rope_parameters": {"rope_type": "yarn"}}), "config.json", "factor is missing"),
         (json!({"partial_rotary_factor": 0.5}), "config.json", "partial_rotary_factor"),
         (json!({"attention_bias": true}), "model.safetensors", "q_proj.bias is missing"),
         (json!({"hidden_act": "mish"}), "config.json", "\"mish\""),
