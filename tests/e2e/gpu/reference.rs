@@ -57,7 +57,7 @@ mod slow {
     #[test]
     fn tiny_checkpoints_with_experts_sliding_layers_and_recurrent_layers() {
         let (fixture, cases) = (GpuFixture::new(1, &[]), cases("tiny/families.jsonl"));
-        assert_eq!(cases.len(), 42);
+        assert_eq!(cases.len(), 46);
         for of_one_model in cases.chunk_by(|a, b| a["model"] == b["model"]) {
             let name = of_one_model[0]["model"].text();
             fixture.add_with(name, json!({ "source": tiny(name), "dtype": "f32" }));
