@@ -99,10 +99,10 @@ fn prompts_that_arrive_together_prefill_what_they_share_once() {
         let [together, alone] = [(); 2].map(|()| Speller::new(&tiny(family)));
         let prompts = [1, 2, 3].map(|first| [prompt(0, 200), prompt(first, 60)].concat());
         let replies = together.complete(prompts.to_vec(), 5);
-        // A request that comes too late for the first copy of recurrent state makes one for the next.
-        let prefills = if RECURRENT.contains(&family) { 2 } else { 1 };
+        // A request that comes too late for a copy of recurrent state makes one for the next, perhaps a page early.
+        let shared_tokens = if RECURRENT.contains(&family) { 2 * 192 + 32 } else { 192 };
         let prefilled = together.server.status()["tokens"]["prefilled"].number();
-        assert!(prefilled <= prefills * 192 + 3 * 68, "{family} prefilled {prefilled}");
+        assert!(prefilled <= shared_tokens + 3 * 68, "{family} prefilled {prefilled}");
         for (prompt, choice) in prompts.into_iter().zip(replies["choices"].list()).rev() {
             assert_eq!(scores(choice), scores(&alone.complete(prompt, 5)["choices"][0]), "{family}");
         }
