@@ -92,6 +92,22 @@ mod slow {
     use super::*;
 
     #[test]
+    fn recurrent_and_sliding_sequences_recover_from_a_step_that_finds_the_gpu_full() {
+        for family in ["qwen3_5", "gpt_oss"] {
+            let [roomy, tight] = [(); 2].map(|()| GpuFixture::new(1, &[]));
+            [&roomy, &tight].iter().for_each(|fixture| fixture.add("m", &tiny(family)));
+            let scored = |client| tiny_completion("m", client, 58, 10).with(json!({ "logprobs": 0 }));
+            let ask_all = |fixture: &GpuFixture| concurrently(32, |client| fixture.complete(&scored(client)));
+            let expected = ask_all(&roomy);
+            let (used_bytes, cached_bytes) = (roomy.ledger("used"), roomy.ledger("prefix_cache"));
+
+            tight.leave_free(used_bytes - cached_bytes / 2);
+            assert_eq!(ask_all(&tight), expected, "{family}");
+            assert!(tight.ledger("budget") < used_bytes, "{family}");
+        }
+    }
+
+    #[test]
     fn the_request_that_finds_a_gpu_full_is_served_by_another() {
         let fixture = GpuFixture::new(2, &[]);
         fixture.add_with("m", json!({ "source": tiny("llama3") }));
