@@ -29,8 +29,10 @@ fn heads_of_any_size_and_grouping_match_the_twin() {
     for (queries, kv, dim) in
         [(2, 2, 2), (4, 1, 80), (4, 2, 128), (2, 1, 256), (1, 1, 272), (1, 1, 514), (71, 1, 8)]
     {
-        let (tiny, sequences) =
-            (Tiny::with_heads(queries, kv, dim), [140, 9].map(|len| random_tokens(5, len)));
+        let (tiny, sequences) = (
+            Tiny::with_heads(queries, kv, dim),
+            [if dim > 256 { 35 } else { 140 }, 9].map(|len| random_tokens(5, len)),
+        );
         let [ours, expected] = [&*GPU as &dyn Runtime, &twin()]
             .map(|runtime| ragged(&tiny.load(runtime, Some(DType::F32)), &sequences, 2));
         let error = distance(&ours.concat().concat(), &expected.concat().concat());

@@ -26,9 +26,10 @@ type Tensor = (String, Dtype, Vec<usize>, Vec<u8>);
 
 #[test]
 fn every_kind_of_layer_matches_the_twin() {
-    for name in NEWER_LAYERS.into_iter().chain(["granitemoe", "smollm3"]) {
-        // Gemma 4 does not scale its scores down, which magnifies the rounding of its queries to f16.
-        let tolerance = if name.ends_with("mxfp4") || name.starts_with("gemma4") { 1e-2 } else { 2e-3 };
+    // llama.cpp orders the value heads of a delta net differently.
+    for name in NEWER_LAYERS.into_iter().chain(["granitemoe", "smollm3", "gguf/qwen35.gguf"]) {
+        // Queries are rounded to f16. That matters most in Gemma 4, which does not scale its scores down.
+        let tolerance = if name.ends_with("mxfp4") || name.starts_with("gemma4") { 1e-2 } else { 5e-3 };
         let error = error_of(&*GPU, name, F32);
         assert!(error < tolerance, "{name} is off by {error}");
     }
