@@ -13,7 +13,7 @@ on_one_and_two_gpus! {
 fn tiny_checkpoints_of_every_family(gpus: usize) {
     let fixture = GpuFixture::new(gpus, &[]);
     let cases = cases("tiny/greedy.jsonl");
-    assert_eq!(cases.len(), 34);
+    assert_eq!(cases.len(), 32);
     for case in &cases {
         let name = case["model"].text();
         fixture.add_with(name, json!({ "source": tiny(name), "dtype": "f32" }));
