@@ -39,6 +39,8 @@ pub const ADA: usize = ORDINARY_GPUS + 1;
 pub const SECOND_ADA: usize = ADA + 1;
 
 pub fn stand_in() -> &'static StandIn {
+    // A process has one driver, so the stand-in would take the place of the real GPU in every other test.
+    assert!(!wants_real_gpu(), "this test needs the stand-in driver, so run it without BULKHEAD_TEST_GPU");
     let ordinary = Device::with_memory(CAPACITY_BYTES);
     let mut devices = vec![ordinary; ORDINARY_GPUS];
     devices.push(Device { compute_capability: (7, 5), ..ordinary });
@@ -66,10 +68,12 @@ pub fn held_bytes(runtime: &CudaRuntime) -> u64 {
     runtime.memory().held_bytes
 }
 
-pub static GPU: LazyLock<CudaRuntime> = LazyLock::new(|| match std::env::var_os("BULKHEAD_TEST_GPU") {
-    Some(_) => CudaRuntime::open(0, 2).unwrap(),
-    None => open().0,
-});
+pub static GPU: LazyLock<CudaRuntime> =
+    LazyLock::new(|| if wants_real_gpu() { CudaRuntime::open(0, 2).unwrap() } else { open().0 });
+
+fn wants_real_gpu() -> bool {
+    std::env::var_os("BULKHEAD_TEST_GPU").is_some()
+}
 
 pub fn twin() -> CpuRuntime {
     CpuRuntime::new(BackendKind::Candle, 1).unwrap()

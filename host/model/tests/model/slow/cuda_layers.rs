@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use bulkhead_cuda::CudaRuntime;
 use bulkhead_model::{Checkpoint, Chunk, DType, LoadOptions, Runtime};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -14,12 +13,12 @@ use tempfile::TempDir;
 
 use crate::OPTIONS;
 use crate::families::{NEWER_LAYERS, fixture, run, with};
-use crate::gpu::{GPU, SECOND_ADA, error_of, on_own_gpu, stand_in, twin};
+use crate::gpu::{GPU, error_of, twin};
 use crate::layers::{assert_freed_sliding_pages_are_not_read, assert_sequences_go_on_from_a_saved_state};
 use crate::pair::{distance, logits_of};
 use crate::tiny::{Tiny, random_tokens};
 
-const F32: LoadOptions = LoadOptions { dtype: Some(DType::F32), ..OPTIONS };
+pub(super) const F32: LoadOptions = LoadOptions { dtype: Some(DType::F32), ..OPTIONS };
 
 /// A tensor's name, type, shape and bytes.
 type Tensor = (String, Dtype, Vec<usize>, Vec<u8>);
@@ -83,15 +82,12 @@ fn several_sequences_go_on_from_one_saved_state() {
 }
 
 #[test]
-fn gemmas_heads_of_256_and_512_match_the_twin_with_any_shared_memory() {
-    stand_in();
-    let (folder, ada) = (wide_gemma().write(), CudaRuntime::open(SECOND_ADA, 1).unwrap());
-    let logits = |runtime: &dyn Runtime| logits_in(folder.path(), runtime, F32, 37, 36);
-    let ours = logits(&*GPU);
-    let error = distance(&ours, &logits(&twin()));
+fn gemmas_heads_of_256_and_512_match_the_twin() {
+    let folder = wide_gemma().write();
+    let [ours, expected] =
+        [&*GPU as &dyn Runtime, &twin()].map(|runtime| logits_in(folder.path(), runtime, F32, 37, 36));
+    let error = distance(&ours, &expected);
     assert!(error < 5e-3, "it is off by {error}");
-    assert!(std::env::var_os("BULKHEAD_TEST_GPU").is_some() || logits(&ada) == ours);
-    assert!(ada.kernel_checks().iter().all(|check| check.fault.is_none()));
 }
 
 #[test]
@@ -101,30 +97,6 @@ fn states_of_128_by_128_and_512_experts_match_the_twin() {
         [&*GPU as &dyn Runtime, &twin()].map(|runtime| logits_in(folder.path(), runtime, F32, 11, 5));
     let error = distance(&ours, &expected);
     assert!(error < 2e-3, "it is off by {error}");
-}
-
-#[test]
-fn the_number_of_experts_adds_no_launch_or_allocation_and_a_decode_step_is_one_graph() {
-    on_own_gpu(|runtime, gpu| {
-        let counts = [12, 100].map(|experts| {
-            let before = gpu.counts();
-            let model =
-                Checkpoint::open(wide_qwen(experts).write().path()).unwrap().load(runtime, OPTIONS).unwrap();
-            let load_allocations = (gpu.counts() - before).allocations;
-            let step = |position, tokens| {
-                let (before, state_slot) = (gpu.counts(), Some(0));
-                let chunk =
-                    Chunk { tokens, position, block_table: &[0], state_slot, logits: 1, ..Chunk::default() };
-                model.step(&[chunk], &mut |_| Ok(())).unwrap();
-                gpu.counts() - before
-            };
-            let (prefill, _recording, steady) = (step(0, &[1, 2][..]), step(2, &[3]), step(3, &[4]));
-            assert_eq!((steady.graph_launches, steady.kernel_launches), (1, 0));
-            assert_eq!((steady.allocations, steady.bytes_to_host, prefill.bytes_to_host), (0, 0, 0));
-            (load_allocations, prefill.kernel_launches)
-        });
-        assert_eq!(counts[0], counts[1]);
-    });
 }
 
 #[test]
@@ -189,7 +161,7 @@ fn an_experts_gate_may_have_an_encoding_of_its_own_but_an_expert_may_not() {
 }
 
 /// All the logits of one sequence of random tokens.
-fn logits_in(
+pub(super) fn logits_in(
     folder: &Path,
     runtime: &dyn Runtime,
     options: LoadOptions,
@@ -256,7 +228,7 @@ fn add(tiny: &mut Tiny, layer: usize, tensors: &[(&str, &[usize])]) {
 }
 
 /// A sliding layer and a full one, with Gemma 4's heads.
-fn wide_gemma() -> Tiny {
+pub(super) fn wide_gemma() -> Tiny {
     let mut tiny = Tiny::with_heads(8, 1, 256);
     tiny.config = json!({
         "model_type": "gemma4_text", "vocab_size": tiny.config["vocab_size"], "hidden_size": 38, "intermediate_size": 70,
@@ -282,7 +254,7 @@ fn wide_gemma() -> Tiny {
 }
 
 /// One gated delta net with Qwen3.5's heads, and experts of which a token takes ten.
-fn wide_qwen(experts: usize) -> Tiny {
+pub(super) fn wide_qwen(experts: usize) -> Tiny {
     let mut tiny = Tiny::default();
     tiny.config = json!({
         "model_type": "qwen3_5_moe_text", "vocab_size": tiny.config["vocab_size"], "hidden_size": 38,

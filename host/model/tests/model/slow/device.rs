@@ -9,8 +9,9 @@ use stand_in_driver::Gpu;
 
 use crate::OPTIONS;
 use crate::families::fixture;
-use crate::gpu::{ADA, TURING, VARIANTS, error_of, held_bytes, on_own_gpu, open, stand_in};
+use crate::gpu::{ADA, GPU, SECOND_ADA, TURING, VARIANTS, error_of, held_bytes, on_own_gpu, open, stand_in};
 use crate::pair::{PAGES, Pair, SLOTS, logits_of};
+use crate::slow::cuda_layers::{F32, logits_in, wide_gemma, wide_qwen};
 use crate::tiny::VOCABULARY;
 
 /// Lets another program take all but this much.
@@ -177,6 +178,30 @@ fn a_pass_launches_as_much_for_many_sequences_as_for_one() {
 }
 
 #[test]
+fn the_number_of_experts_adds_no_launch_or_allocation_and_a_decode_step_is_one_graph() {
+    on_own_gpu(|runtime, gpu| {
+        let counts = [12, 100].map(|experts| {
+            let before = gpu.counts();
+            let model =
+                Checkpoint::open(wide_qwen(experts).write().path()).unwrap().load(runtime, OPTIONS).unwrap();
+            let load_allocations = (gpu.counts() - before).allocations;
+            let step = |position, tokens| {
+                let (before, state_slot) = (gpu.counts(), Some(0));
+                let chunk =
+                    Chunk { tokens, position, block_table: &[0], state_slot, logits: 1, ..Chunk::default() };
+                model.step(&[chunk], &mut |_| Ok(())).unwrap();
+                gpu.counts() - before
+            };
+            let (prefill, _recording, steady) = (step(0, &[1, 2][..]), step(2, &[3]), step(3, &[4]));
+            assert_eq!((steady.graph_launches, steady.kernel_launches), (1, 0));
+            assert_eq!((steady.allocations, steady.bytes_to_host, prefill.bytes_to_host), (0, 0, 0));
+            (load_allocations, prefill.kernel_launches)
+        });
+        assert_eq!(counts[0], counts[1]);
+    });
+}
+
+#[test]
 fn kernels_that_are_wrong_are_done_without() {
     let gpu = stand_in().unused_gpu();
     gpu.break_tensor_cores();
@@ -196,6 +221,16 @@ fn a_gpu_with_little_shared_memory_runs_the_tiles_that_fit() {
     let (gpu, runtime) = (stand_in().gpu(ADA), CudaRuntime::open(ADA, 1).unwrap());
     assert!(runtime.kernel_checks().iter().all(|check| check.fault.is_none()));
     assert!(error_of(&runtime, "mistral", OPTIONS) < 4e-2);
+    assert_eq!(gpu.violations(), [""; 0]);
+}
+
+#[test]
+fn heads_of_512_give_the_same_bits_with_little_shared_memory() {
+    let (gpu, runtime) = (stand_in().gpu(SECOND_ADA), CudaRuntime::open(SECOND_ADA, 1).unwrap());
+    assert!(runtime.kernel_checks().iter().all(|check| check.fault.is_none()));
+    let folder = wide_gemma().write();
+    let [lean, ordinary] = [&runtime, &*GPU].map(|runtime| logits_in(folder.path(), runtime, F32, 37, 36));
+    assert!(lean == ordinary);
     assert_eq!(gpu.violations(), [""; 0]);
 }
 
