@@ -144,10 +144,14 @@ impl Weights {
 
     /// Reads every vector, at the precision that the checkpoint has.
     pub fn read_vectors(&self, reader: &Reader<'_>) -> Result<Vec<Vec<f32>>, Error> {
-        let read = |Vector { fused, conversion }: &Vector| {
-            Ok(conversion.apply(reader.read_f32(fused)?, fused.columns))
-        };
-        self.vectors.iter().map(read).collect()
+        self.vectors.iter().map(|vector| vector.read(reader)).collect()
+    }
+}
+
+impl Vector {
+    /// Reads its numbers, at the precision that the checkpoint has.
+    pub fn read(&self, reader: &Reader<'_>) -> Result<Vec<f32>, Error> {
+        Ok(self.conversion.apply(reader.read_f32(&self.fused)?, self.fused.columns))
     }
 }
 

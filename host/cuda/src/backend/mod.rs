@@ -86,9 +86,11 @@ impl CudaBackend {
         let records_bytes = model.weights.names_bytes() + submatrices.len() * MATRIX_RECORD_BYTES;
         let weights_bytes = DeviceWeights::resident_bytes(model, &plan, submatrices);
         let resident_page_bytes = |kind| Buffer::resident_bytes(page_bytes(model, kind));
+        // Without the sampling kernel, a row of logits is sampled on the host.
+        let sampling_bytes = 5 * model.shape.logits_len * size_of::<f32>();
+        let loading_bytes = DeviceWeights::vector_scratch_bytes(model);
         Footprint {
-            // Without the sampling kernel, a row of logits is sampled on the host.
-            host_bytes: (graphs_bytes + records_bytes + 5 * model.shape.logits_len * size_of::<f32>()) as u64,
+            host_bytes: (graphs_bytes + records_bytes + sampling_bytes + loading_bytes) as u64,
             ..Footprint::paged(model, weights_bytes, workspace_bytes, resident_page_bytes)
         }
     }

@@ -50,9 +50,7 @@ impl DeviceWeights {
             .flatten()
             .filter(|submatrix| submatrix.is_act_order)
             .map(|submatrix| submatrix.fused.columns);
-        let vectors = vector_stacks(model).into_iter();
-        let vectors =
-            vectors.map(|stack| stack.len() * model.weights.vectors[stack[0]].fused.element_count());
+        let vectors = vector_stacks(model).into_iter().map(|stack| stacked_floats(model, &stack));
         let buckets = model.relative_biases().map(|bias| bias.buckets.len());
         let ropes = model.positions.ropes().iter();
         let frequencies = ropes.flat_map(|rope| {
@@ -60,6 +58,12 @@ impl DeviceWeights {
         });
         let words = orders.chain(vectors).chain(buckets).chain(frequencies.map(Vec::len));
         matrices.chain(words.map(|len| len * size_of::<u32>())).map(Buffer::resident_bytes).sum()
+    }
+
+    /// The host memory that loading the vectors takes: the largest stack, and the vector that is being added to it.
+    pub(super) fn vector_scratch_bytes(model: &Architecture) -> usize {
+        let largest = vector_stacks(model).iter().map(|stack| stacked_floats(model, stack)).max();
+        2 * largest.unwrap_or(0) * size_of::<f32>()
     }
 
     pub(super) fn load(
@@ -86,12 +90,15 @@ impl DeviceWeights {
                 }
             }
         }
-        let vectors = model.weights.read_vectors(reader)?;
+        // The host holds one stack at a time, because the biases of all of a model's experts can take 160 MB.
         for stack in vector_stacks(model) {
-            let first =
-                weights.upload(gpu, &Vec::from_iter(stack.iter().flat_map(|&id| &vectors[id]).copied()))?;
+            let mut numbers = Vec::with_capacity(stacked_floats(model, &stack));
+            for &id in &stack {
+                numbers.extend(model.weights.vectors[id].read(reader)?);
+            }
+            let first = weights.upload(gpu, &numbers)?;
             for (place, &id) in stack.iter().enumerate() {
-                weights.vectors[id] = first.at::<f32>(place * vectors[id].len());
+                weights.vectors[id] = first.at::<f32>(place * numbers.len() / stack.len());
             }
         }
         for bias in model.relative_biases() {
@@ -172,6 +179,10 @@ fn matrix_stacks(model: &Architecture) -> Vec<Vec<usize>> {
 
 fn vector_stacks(model: &Architecture) -> Vec<Vec<usize>> {
     stacks(model, model.weights.vectors.len(), |linear| Some(linear.bias?.0))
+}
+
+fn stacked_floats(model: &Architecture, stack: &[usize]) -> usize {
+    stack.len() * model.weights.vectors[stack[0]].fused.element_count()
 }
 
 /// Sorts the ids below `len` into those that share a buffer. The same tensor of all of a layer's experts lies end to
