@@ -202,3 +202,21 @@ fn a_reply_that_outgrows_the_short_rotation_goes_on_as_a_long_prompt_would() {
         assert_eq!(scores(&afresh["choices"][0]), &scores(&reply["choices"][0])[tokens - 70..][..new_tokens]);
     }
 }
+
+#[test]
+fn a_forced_run_that_outgrows_the_short_rotation_is_scored_as_a_sampled_one_would_be() {
+    let copy = ModelCopy::of(tiny("phi3-long").as_ref());
+    copy.edit("config.json", |config| config["original_max_position_embeddings"] = 80.into());
+    let speller = Speller::new(copy.path());
+    let complete =
+        |request: Value| speller.server.post("/v1/completions", &request.with(json!({ "logprobs": 0 }))).ok();
+    let grammar = json!({ "name": "grammar", "params": { "regex": "(qzx){10}" } });
+    let reply = complete(json!({ "prompt": prompt(0, 70), "max_tokens": 40, "filters": [grammar] }));
+    let history = [prompt(0, 70), speller.tokens(&reply)].concat();
+    // The first of these prompts is short, and the second is long.
+    for scored in [70..80, 81..100] {
+        let echo = complete(json!({ "prompt": history[..scored.end], "max_tokens": 1, "echo": true }));
+        let forced = &scores(&reply["choices"][0])[scored.start - 70..scored.end - 70];
+        assert_eq!(forced, &scores(&echo["choices"][0])[scored]);
+    }
+}

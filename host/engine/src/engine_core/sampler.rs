@@ -27,6 +27,8 @@ pub(crate) struct SamplerSpec {
     /// With an encoder, the model's sequence has this token between the prompt and the output. The sampler's
     /// tokens do not, so the model's positions are one higher than the sampler's indices.
     pub start_token: Option<Token>,
+    /// With LongRoPE, the length past which every position of a sequence is rotated differently.
+    pub short_rope_tokens: Option<usize>,
     /// If so, each token waits for a [`FilterOutput`].
     pub has_filters: bool,
     /// How many alternatives each token's log-probabilities list. `None` if none are wanted at all.
@@ -141,11 +143,16 @@ impl Sampler {
         self.is_truncated = true;
     }
 
-    /// The tokens that the scheduler does not have yet, and the first position whose logits are wanted.
+    /// The next tokens for the scheduler, and the first position whose logits are wanted.
     pub fn take_unscheduled(&mut self) -> (&[Token], usize) {
         let logits_from = self.position_predicting(self.first_without_logprobs());
-        let scheduled_tokens = std::mem::replace(&mut self.scheduled_tokens, self.tokens.len());
-        (&self.tokens[scheduled_tokens..], logits_from)
+        // A forced run stops where the sequence would become long, until the tokens before that have been
+        // scored. Their log-probabilities would otherwise depend on whether the run came in time for a step.
+        let stop =
+            self.spec.short_rope_tokens.filter(|&short| self.prompt_tokens <= short && logits_from < short);
+        let end = self.tokens.len().min(stop.unwrap_or(usize::MAX));
+        let start = std::mem::replace(&mut self.scheduled_tokens, end);
+        (&self.tokens[start..end], logits_from)
     }
 
     /// What to do with the logits at this position of the model's sequence.

@@ -34,6 +34,8 @@ pub(super) struct PreparedRequest {
     pub max_new_tokens: usize,
     /// For a model with an encoder, the token between the prompt and the output.
     pub start_token: Option<u32>,
+    /// With LongRoPE, the length past which every position of a sequence is rotated differently.
+    pub short_rope_tokens: Option<usize>,
     /// Whether the output is a text of its own, and does not continue the prompt.
     pub starts_text: bool,
     /// How many ids have both bytes in the tokenizer and a logit in the model.
@@ -114,6 +116,7 @@ impl Engine {
             prompt,
             max_new_tokens: 0,
             start_token: weights.checkpoint.start_token(),
+            short_rope_tokens: weights.checkpoint.short_rope_tokens(),
             starts_text,
             vocabulary_len,
             stop,

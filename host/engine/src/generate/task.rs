@@ -61,6 +61,7 @@ impl GenerationTask {
             end_tokens: prepared.model.manifest.end_tokens.clone(),
             vocabulary_len: prepared.vocabulary_len,
             start_token: prepared.start_token,
+            short_rope_tokens: prepared.short_rope_tokens,
             has_filters: !filters.is_empty(),
             top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
             prompt_logprobs: request.prompt_logprobs,
