@@ -117,7 +117,10 @@ fn a_preempted_reply_is_the_same_and_all_memory_comes_back() {
         let roomy = Speller::new(&tiny(family));
         let prompts = [0, 1, 2].map(|first| prompt(first, prompt_tokens));
         let mut alone = vec![roomy.complete(prompts[0].clone(), new_tokens)];
-        let kv_bytes = roomy.server.wait_until_idle()["memory"]["prefix_cache"].number();
+        let cached_bytes = roomy.server.wait_until_idle()["memory"]["prefix_cache"].number();
+        // The cache lacks the last page, which is not filled, and without room for it only two requests would
+        // be admitted. A sliding model's cache makes up for that with the pages that left the window.
+        let kv_bytes = if SLIDING.contains(&family) { cached_bytes } else { cached_bytes * 5 / 4 };
         alone.extend(prompts[1..].iter().map(|prompt| roomy.complete(prompt.clone(), new_tokens)));
 
         // There is room for every request's logits and output, but for the KV of only one.
