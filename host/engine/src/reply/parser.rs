@@ -3,9 +3,9 @@
 //! | Format | A call |
 //! |---|---|
 //! | Hermes, Qwen | `<tool_call>{"name": "f", "arguments": {}}</tool_call>` |
-//! | Llama 3, and enforced calls | the whole reply is `{"name": "f", "parameters": {}}`, perhaps after
-//! `<\|python_tag\|>` | | Mistral | `[TOOL_CALLS][{"name": "f", "arguments": {}}]` or
-//! `[TOOL_CALLS]f[ARGS]{}` |
+//! | Granite 3 | `[{"name": "f", "arguments": {}}]` after `<tool_call>` or `<\|tool_call\|>` |
+//! | Llama 3, and enforced calls | only `{"name": "f", "parameters": {}}`, perhaps after `<\|python_tag\|>` |
+//! | Mistral | `[TOOL_CALLS][{"name": "f", "arguments": {}}]` or `[TOOL_CALLS]f[ARGS]{}` |
 //!
 //! Text that looks like a call stays content unless it is a well-formed call of one of the request's tools.
 
@@ -18,6 +18,7 @@ const THINK: &str = "<think>";
 const THINK_END: &str = "</think>";
 const HERMES: &str = "<tool_call>";
 const HERMES_END: &str = "</tool_call>";
+const GRANITE: &str = "<|tool_call|>";
 const LLAMA: &str = "<|python_tag|>";
 const MISTRAL: &str = "[TOOL_CALLS]";
 const MISTRAL_ID: &str = "[CALL_ID]";
@@ -58,7 +59,7 @@ impl ReplyParser {
     pub fn reads_control_token(&self, name: &str) -> bool {
         (self.options.reasoning && [THINK, THINK_END].contains(&name))
             || (self.has_tools()
-                && [HERMES, HERMES_END, LLAMA, MISTRAL, MISTRAL_ID, MISTRAL_ARGS].contains(&name))
+                && [HERMES, HERMES_END, GRANITE, LLAMA, MISTRAL, MISTRAL_ID, MISTRAL_ARGS].contains(&name))
     }
 
     /// Returns the events that `text` makes certain. With `is_last`, nothing is held back.
@@ -89,8 +90,8 @@ impl ReplyParser {
                 Some(State::Start { may_think: false })
             }
             State::Content => {
-                let (end, marker) =
-                    self.find_marker(if self.has_tools() { &[HERMES, MISTRAL, LLAMA] } else { &[] }, is_last);
+                let markers: &[_] = if self.has_tools() { &[HERMES, GRANITE, MISTRAL, LLAMA] } else { &[] };
+                let (end, marker) = self.find_marker(markers, is_last);
                 events.push(ReplyEvent::Content(self.take(end)));
                 Some(if marker? == HERMES { State::TaggedCall } else { State::TrailingCalls })
             }
@@ -127,14 +128,14 @@ impl ReplyParser {
     fn tagged_call(&mut self, events: &mut Vec<ReplyEvent>, is_last: bool) -> Option<State> {
         // An argument may itself spell the end tag, so the JSON says where the call ends.
         let mut values =
-            serde_json::Deserializer::from_str(&self.pending[HERMES.len()..]).into_iter::<Call>();
-        let call = match values.next() {
+            serde_json::Deserializer::from_str(&self.pending[HERMES.len()..]).into_iter::<&RawValue>();
+        let calls = match values.next() {
             None if !is_last => return None,
             Some(Err(error)) if error.is_eof() && !is_last => return None,
-            call => call.and_then(Result::ok),
+            value => value.and_then(|json| one_or_more_calls(json.ok()?.get())),
         };
         let rest = self.pending[HERMES.len() + values.byte_offset()..].trim_start();
-        let Some(calls) = self.call_events(call.map(|call| vec![call])) else {
+        let Some(calls) = self.call_events(calls) else {
             events.push(ReplyEvent::Content(self.take(HERMES.len())));
             return Some(State::Content);
         };
@@ -193,10 +194,14 @@ struct Call {
     arguments: Option<Box<RawValue>>,
 }
 
+fn one_or_more_calls(json: &str) -> Option<Vec<Call>> {
+    serde_json::from_str(json).or_else(|_| serde_json::from_str(json).map(|call| vec![call])).ok()
+}
+
 fn trailing_calls(text: &str) -> Option<Vec<Call>> {
     let (mut rest, mut calls) = (text.trim(), Vec::new());
     while !rest.is_empty() {
-        let after_marker = [MISTRAL, LLAMA, ";"].iter().find_map(|marker| rest.strip_prefix(marker));
+        let after_marker = [GRANITE, MISTRAL, LLAMA, ";"].iter().find_map(|marker| rest.strip_prefix(marker));
         rest = after_marker.unwrap_or(rest).trim_start();
         if rest.starts_with('[') {
             calls.extend(read::<Vec<Call>>(&mut rest)?);

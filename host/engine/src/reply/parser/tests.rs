@@ -70,6 +70,18 @@ fn hermes() {
 }
 
 #[test]
+fn granite() {
+    let calls = r#"[{"arguments": {"a": 1}, "name": "f"}, {"name": "g", "arguments": {}}]"#;
+    for marker in [HERMES, GRANITE] {
+        check(&format!("{marker}{calls}"), "", "", &[r#"f{"a": 1}"#, "g{}"]);
+        for not_calls in ["[]", "[1]", r#"[{"name": "unknown"}]"#, &calls[..40]] {
+            let reply = format!("{marker}{not_calls}");
+            check(&reply, "", &reply, &[]);
+        }
+    }
+}
+
+#[test]
 fn llama() {
     check(r#"{"name": "f", "parameters": {"a": 1}}"#, "", "", &[r#"f{"a": 1}"#]);
     check(r#"{"type": "function", "name": "f", "parameters": {}}"#, "", "", &["f{}"]);
@@ -137,6 +149,7 @@ const FRAGMENTS: &[&str] = &[
     THINK_END,
     HERMES,
     HERMES_END,
+    GRANITE,
     LLAMA,
     MISTRAL,
     MISTRAL_ARGS,
