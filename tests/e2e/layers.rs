@@ -129,12 +129,15 @@ fn a_preempted_reply_is_the_same_and_all_memory_comes_back() {
         let start = |memory: &str| Server::start("", &[&flag, memory]);
         let tight = Speller::on(with_spare_bytes_for(start, 3 * request_bytes + kv_bytes));
         let loaded_bytes = tight.server.wait_until_idle()["memory"]["used"].number();
-        let replies = tight.complete(prompts.to_vec(), new_tokens);
-        for (choice, alone) in replies["choices"].list().iter().zip(alone) {
-            assert_eq!(scores(choice), scores(&alone["choices"][0]), "{family}");
-        }
-        let status = tight.server.wait_until_idle();
-        assert!(status["preemptions"].number() > 0, "{family}");
+        // On a busy machine one reply may end before the next has begun, and then nothing is preempted.
+        let mut rounds = (0..10).map(|_| {
+            let replies = tight.complete(prompts.to_vec(), new_tokens);
+            for (choice, alone) in replies["choices"].list().iter().zip(&alone) {
+                assert_eq!(scores(choice), scores(&alone["choices"][0]), "{family}");
+            }
+            tight.server.wait_until_idle()
+        });
+        let status = rounds.find(|status| status["preemptions"].number() > 0).expect(family);
         assert_eq!(
             status["memory"]["used"].number() - status["memory"]["prefix_cache"].number(),
             loaded_bytes

@@ -21,10 +21,12 @@ const WEIGHTS_PER_READ: usize = 64 << 10;
 /// Bounds the list of rows, however narrow a matrix is.
 const MAX_ROWS_PER_READ: usize = 4 << 10;
 
-/// A read of a column-major tensor takes a system call for each column, so it covers many more rows: a quarter of
-/// the matrix, within these two bounds.
-const MIN_COLUMN_MAJOR_ROWS: usize = 128;
-const MAX_COLUMN_MAJOR_WEIGHTS: usize = 2 << 20;
+/// A column-major tensor takes one system call for each column, so each call covers this many rows.
+const COLUMN_MAJOR_ROWS_PER_READ: usize = 128;
+
+/// A column-major stack of experts is most of a very large model, so its reads are worth larger buffers. Each covers
+/// a quarter of an expert, up to this many weights.
+const MAX_STACKED_WEIGHTS_PER_READ: usize = 2 << 20;
 
 /// How much of a target a thread takes at once. A job spans several huge pages, so that two threads seldom
 /// fault on the same page.
@@ -237,7 +239,10 @@ fn round_to_panels(rows: usize) -> usize {
 fn rows_per_read(submatrix: &Submatrix) -> usize {
     let fused = &submatrix.fused;
     let rows = match submatrix.is_column_major {
-        true => (fused.rows() / 4).min(MAX_COLUMN_MAJOR_WEIGHTS / fused.columns).max(MIN_COLUMN_MAJOR_ROWS),
+        true if fused.parts[0].stack.is_some() => (fused.rows() / 4)
+            .min(MAX_STACKED_WEIGHTS_PER_READ / fused.columns)
+            .max(COLUMN_MAJOR_ROWS_PER_READ),
+        true => COLUMN_MAJOR_ROWS_PER_READ,
         false => WEIGHTS_PER_READ / fused.columns,
     };
     round_to_panels(rows.min(MAX_ROWS_PER_READ))
