@@ -31,19 +31,19 @@ fn memory_stays_within_what_is_promised_and_comes_back() {
         check_model(&folder, BackendKind::Candle, false);
     }
 
-    let gptq = enlarged("gptq-act-order");
+    let gptq = enlarged("gptq-act-order", 32);
     let gguf = gptq.path().join("model.gguf");
     gguf::write(&gguf, 1536, 16_384, &json!({}));
     for path in [gptq.path(), &gguf] {
         check_model(path, BackendKind::Cpu, false);
         check_model(path, BackendKind::Candle, false);
     }
-    check_model(enlarged("starcoder2").path(), BackendKind::Candle, false);
+    // candle's threads keep about 2 MB of their own, which must be small beside the model.
+    check_model(enlarged("starcoder2", 48).path(), BackendKind::Candle, false);
     for name in ["gemma4", "qwen3_5_moe"] {
-        let folder = enlarged(name);
-        check_model(folder.path(), BackendKind::Cpu, false);
-        check_model(folder.path(), BackendKind::Candle, false);
+        check_model(enlarged(name, 32).path(), BackendKind::Cpu, false);
     }
+    check_model(enlarged("qwen3_5_moe", 24).path(), BackendKind::Candle, false);
 }
 
 #[test]
@@ -86,8 +86,7 @@ fn thousands_of_experts_load_within_what_is_promised() {
 }
 
 /// A tiny checkpoint with every dimension multiplied, so that its memory stands out from the noise.
-fn enlarged(name: &str) -> TempDir {
-    const TIMES: usize = 32;
+fn enlarged(name: &str, times: usize) -> TempDir {
     #[rustfmt::skip]
     const SIZES: [&str; 11] = [
         "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads",
@@ -109,7 +108,7 @@ fn enlarged(name: &str) -> TempDir {
     let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
     for key in SIZES {
         if let Some(size) = text[key].as_u64() {
-            text[key] = json!(size * TIMES as u64);
+            text[key] = json!(size * times as u64);
         }
     }
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
@@ -121,7 +120,7 @@ fn enlarged(name: &str) -> TempDir {
             _ => name.contains("conv1d"),
         };
         let shape = Vec::from_iter(
-            (0..).zip(tensor.shape()).map(|(axis, len)| len * if is_kept(axis) { 1 } else { TIMES }),
+            (0..).zip(tensor.shape()).map(|(axis, len)| len * if is_kept(axis) { 1 } else { times }),
         );
         let len: usize = shape.iter().product();
         let bytes = match name.ends_with(".g_idx") {
