@@ -35,7 +35,7 @@ FORMATS: Formats = [
     ("8-bit", "Q8_0", [1.3, 2, 2, 2]),
     ("Q4_K_M", "Q4_K_M", [1, 1, 1, 1]),
 ]
-EXPERT_FORMATS: Formats = [(weights, kind, [1, 1.5, 1, 1]) for weights, kind, _ in FORMATS]
+EXPERT_FORMATS: Formats = [("bf16", "BF16", [1, 1.5, 1, 1])]
 Figures = dict[str, float]
 CLIENTS = 8
 USUAL_PARTS = ["engine", "context", "http", "swap", "serving"]

@@ -106,7 +106,7 @@ struct Task {
 impl PageLayout {
     /// The layout for heads of this shape.
     pub fn new(heads: Heads) -> Self {
-        let Heads { queries, kv, dim, f32_keys } = heads;
+        let Heads { queries, kv, dim, f32_keys, .. } = heads;
         Self { queries: queries as u32, kv: kv as u32, dim: dim as u32, key_planes: 1 + u32::from(f32_keys) }
     }
 

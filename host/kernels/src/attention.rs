@@ -243,13 +243,25 @@ impl Task<'_> {
             for (i, index) in pages.clone().enumerate() {
                 let (page, prefetch_offset) = self.page(index);
                 let weights = from_fn(|r| &weights[r][i * PAGE_TOKENS..][..PAGE_TOKENS]);
-                accumulate::<S, F16, R, P>(
-                    s,
-                    &mut sums,
-                    weights,
-                    from_fn(|p| self.kv_view.layout.values(page, panel + p)),
-                    PrefetchPlan::at_read_rate::<F16, P>(prefetch_offset),
-                );
+                if self.heads.f32_values {
+                    let values = from_fn(|p| self.kv_view.layout.f32_values(page, panel + p));
+                    accumulate::<S, F32, R, P>(
+                        s,
+                        &mut sums,
+                        weights,
+                        values,
+                        PrefetchPlan::at_read_rate::<F32, P>(prefetch_offset),
+                    );
+                } else {
+                    let values = from_fn(|p| self.kv_view.layout.values(page, panel + p));
+                    accumulate::<S, F16, R, P>(
+                        s,
+                        &mut sums,
+                        weights,
+                        values,
+                        PrefetchPlan::at_read_rate::<F16, P>(prefetch_offset),
+                    );
+                }
             }
             for (r, sums) in sums.into_iter().enumerate() {
                 for (out, sum) in queries[r].out[panel * LANES..].chunks_mut(LANES).zip(sums) {

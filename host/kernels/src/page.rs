@@ -1,4 +1,4 @@
-//! The layout of a KV cache page. Keys and values are stored as f16 panels, ready for [`crate::tile`].
+//! The layout of a KV cache page. Keys and values are stored as panels, usually in f16, ready for [`crate::tile`].
 //!
 //! For each layer and KV head there are the keys, in panels of sixteen tokens, and then the values,
 //! in panels of sixteen dimensions.
@@ -33,6 +33,8 @@ pub struct Heads {
     pub dim: usize,
     /// Whether keys are kept in f32, for models whose scores are small differences of large products.
     pub f32_keys: bool,
+    /// Whether values are kept in f32 on the CPU, for models that magnify their rounding.
+    pub f32_values: bool,
 }
 
 impl Heads {
@@ -56,7 +58,8 @@ impl Heads {
     }
 
     fn head_steps(self) -> usize {
-        self.key_steps() + self.dim.next_multiple_of(PADDED_DIM) / LANES * PAGE_TOKENS
+        let value_steps = self.dim.next_multiple_of(PADDED_DIM) / LANES * PAGE_TOKENS;
+        self.key_steps() + value_steps * if self.f32_values { 2 } else { 1 }
     }
 }
 
@@ -91,13 +94,14 @@ pub(crate) struct HeadLayout {
     end: usize,
     dim: usize,
     f32_keys: bool,
+    f32_values: bool,
 }
 
 impl HeadLayout {
     pub(crate) fn new(heads: Heads, layer: usize, head: usize) -> Self {
         let keys = (layer * heads.kv + head) * heads.head_steps();
         let (values, end) = (keys + heads.key_steps(), keys + heads.head_steps());
-        Self { keys, values, end, dim: heads.dim, f32_keys: heads.f32_keys }
+        Self { keys, values, end, dim: heads.dim, f32_keys: heads.f32_keys, f32_values: heads.f32_values }
     }
 
     /// The keys of sixteen tokens, a step for each dimension.
@@ -116,6 +120,12 @@ impl HeadLayout {
     #[inline(always)]
     pub(crate) fn values(self, page: &Mapping, panel: usize) -> &[PanelSlice] {
         &page.get()[self.values + panel * PAGE_TOKENS..][..PAGE_TOKENS]
+    }
+
+    /// Like [`HeadLayout::values`], for values in f32.
+    #[inline(always)]
+    pub(crate) fn f32_values(self, page: &Mapping, panel: usize) -> &[[f32; LANES]] {
+        &page.get()[self.values / 2 + panel * PAGE_TOKENS..][..PAGE_TOKENS]
     }
 
     /// The address of this head in `page`, for a prefetch.
@@ -139,13 +149,17 @@ impl HeadLayout {
             steps.iter_mut().zip(key).for_each(|(step, &number)| step[token % LANES] = number);
         } else {
             for (key, steps) in key.chunks(LANES).zip(keys[first..][..self.dim].chunks_mut(LANES)) {
-                for (step, number) in steps.iter_mut().zip(to_finite_f16(s, key)) {
+                for (step, number) in steps.iter_mut().zip(s.to_f16(clamp(s, key))) {
                     step[token % LANES] = number;
                 }
             }
         }
         for (panel, value) in value.chunks(LANES).enumerate() {
-            values[panel * PAGE_TOKENS + token] = to_finite_f16(s, value);
+            if self.f32_values {
+                cast_slice_mut(values)[panel * PAGE_TOKENS + token] = s.to_array(clamp(s, value));
+            } else {
+                values[panel * PAGE_TOKENS + token] = s.to_f16(clamp(s, value));
+            }
         }
     }
 
@@ -160,7 +174,7 @@ impl HeadLayout {
 /// Clamps to the finite f16 range, NaN included. A page then holds only finite values, so a masked token
 /// adds exactly zero.
 #[inline(always)]
-fn to_finite_f16<S: Simd>(s: S, x: &[f32]) -> PanelSlice {
+fn clamp<S: Simd>(s: S, x: &[f32]) -> S::V {
     let largest = half::f16::MAX.to_f32_const();
-    s.to_f16(s.min(s.max(s.load_or(x, 0.0), s.splat(-largest)), s.splat(largest)))
+    s.min(s.max(s.load_or(x, 0.0), s.splat(-largest)), s.splat(largest))
 }

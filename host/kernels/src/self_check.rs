@@ -66,7 +66,7 @@ impl Isa {
 
         let (gated, attended) = rest.split_at_mut(x.len());
         kernels.activate(Activation::Silu, x, WIDTH / 2, &mut gated[..x.len() / 2]);
-        let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4, f32_keys: false };
+        let heads = Heads { queries: 2, kv: 1, dim: WIDTH / 4, f32_keys: false, f32_values: false };
         let mut pages = [Mapping::new(heads.page_bytes(1))?];
         let spans = [Span { rows: ROWS, block_table: vec![0], ..Span::default() }];
         let (layer, window) = (KvLayer::full(0), AttentionWindow::Causal(ROWS));

@@ -54,7 +54,7 @@ fn attention() {
     for (queries, kv, dim, tokens, window) in
         [(6, 2, 64, 300, 300), (7, 1, 24, 70, 9), (1, 1, 80, 1100, 1050)]
     {
-        let heads = Heads { queries, kv, dim, f32_keys: dim == 80 };
+        let heads = Heads { queries, kv, dim, f32_keys: dim == 80, f32_values: tokens > 500 };
         let how = Attention {
             layer: KvLayer::full(1),
             sinks: (dim == 64).then_some(&[-3.0, 0.0, 1.0, 2.0, 5.0, 90.0]),

@@ -102,13 +102,13 @@ fn attention() -> Result<()> {
         (1, 1, 8, 600, 270),
         (50, 1, 16, 33, 33),
     ] {
-        let heads = Heads { queries, kv, dim, f32_keys: dim == 80 };
+        let heads = Heads { queries, kv, dim, f32_keys: dim == 80, f32_values: tokens > 500 };
         let qkv = (random(&[tokens, heads.qkv_width()]) * 2.0)?;
         let part = |start, count| {
             qkv.reshape((tokens, (), dim))?.narrow(1, start, count)?.transpose(0, 1)?.contiguous()
         };
         let cached = |start| {
-            let is_wide = heads.f32_keys && start == queries;
+            let is_wide = if start == queries { heads.f32_keys } else { heads.f32_values };
             let dtype = if is_wide { candle_core::DType::F32 } else { candle_core::DType::F16 };
             let heads = rounded(&part(start, kv)?, dtype).unsqueeze(1)?;
             heads.repeat((1, queries / kv, 1, 1))?.reshape((queries, tokens, dim))

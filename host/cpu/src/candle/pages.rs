@@ -25,9 +25,9 @@ pub(crate) struct Page {
     pub(super) _trim: TrimHeapOnDrop,
 }
 
-/// A page is one tensor, so values are as wide as keys.
+/// A page is one tensor, so keys and values both have the wider of their types.
 pub(super) fn kv_dtype(heads: Heads) -> DType {
-    if heads.f32_keys { COMPUTE_DTYPE } else { DType::F16 }
+    if heads.f32_keys || heads.f32_values { COMPUTE_DTYPE } else { DType::F16 }
 }
 
 /// Each span with its rows of `x`.

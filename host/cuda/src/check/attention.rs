@@ -29,7 +29,13 @@ pub(super) fn check(
         Span { position: 140, rows: 1, block_table: (0..PAGES).rev().collect(), ..Span::default() },
     ];
     for (index, (variant, _)) in attention.flash.iter().enumerate() {
-        let heads = Heads { queries: 3, kv: 1, dim: variant.dim, f32_keys: variant.key_planes == 2 };
+        let heads = Heads {
+            queries: 3,
+            kv: 1,
+            dim: variant.dim,
+            f32_keys: variant.key_planes == 2,
+            f32_values: false,
+        };
         let (layout, width) = (PageLayout::new(heads), heads.queries * heads.dim);
         let mut pages = Vec::new();
         for _ in 0..PAGES {
@@ -77,7 +83,7 @@ pub(super) fn check(
 pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> Result<(), CheckFailure> {
     const DIM: usize = 128;
     const POSITION: usize = 30_005;
-    let heads = Heads { queries: 1, kv: 1, dim: DIM, f32_keys: false };
+    let heads = Heads { queries: 1, kv: 1, dim: DIM, f32_keys: false, f32_values: false };
     let layout = PageLayout::new(heads);
     let frequencies: Vec<_> = (0..DIM / 2).map(|pair| 5e5f32.powf(-2.0 * pair as f32 / DIM as f32)).collect();
     let mut expected = context.numbers(3 * DIM);

@@ -14,7 +14,10 @@ use crate::experts::{ExpertGroup, MAX_EXPERTS, Mixture};
 #[test]
 fn the_groups_hold_each_real_rows_best_experts_and_no_others() {
     let mut random = StdRng::seed_from_u64(0);
-    let no_layers = KvLayout { heads: Heads { queries: 1, kv: 1, dim: 2, f32_keys: false }, layers: 0 };
+    let no_layers = KvLayout {
+        heads: Heads { queries: 1, kv: 1, dim: 2, f32_keys: false, f32_values: false },
+        layers: 0,
+    };
     let cache = CacheLayout { full: no_layers, sliding: no_layers, window_tokens: 1, state_len: 0 };
     for (experts, active, rows, padded_len) in
         [(MAX_EXPERTS, 10, 3, 4), (45, 40, 9, 16), (3, 1, 250, 256), (1, 1, 1, 1)]

@@ -153,7 +153,7 @@ impl<'a> ModelConfig<'a> {
             mlp_width: self.even_size("intermediate_size", None, MAX_WIDTH)?,
             logits_len: self.size("vocab_size", None, MAX_WIDTH)?,
             layers: self.size("num_hidden_layers", None, MAX_COUNT)?,
-            heads: Heads { queries, kv, dim, f32_keys: false },
+            heads: Heads { queries, kv, dim, f32_keys: false, f32_values: false },
             context_tokens: self.size("max_position_embeddings", Some(DEFAULT_CONTEXT_TOKENS), MAX_TOKENS)?,
         })
     }

@@ -73,7 +73,13 @@ pub(super) fn gpt2(config: &ModelConfig<'_>) -> Result<Description, String> {
         mlp_width: config.even_size("n_inner", Some(4 * hidden_width), MAX_WIDTH)?,
         logits_len: config.size("vocab_size", Some(50_257), MAX_WIDTH)?,
         layers: config.size("n_layer", Some(12), MAX_COUNT)?,
-        heads: Heads { queries: count, kv: count, dim: hidden_width / count, f32_keys: false },
+        heads: Heads {
+            queries: count,
+            kv: count,
+            dim: hidden_width / count,
+            f32_keys: false,
+            f32_values: false,
+        },
         context_tokens: config.size("n_positions", Some(1024), MAX_WIDTH)?,
     };
     let mut model = Description {

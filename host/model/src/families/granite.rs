@@ -1,5 +1,6 @@
 //! IBM's Granite, which is Llama with four constant multipliers, and its mixture of experts.
 
+use bulkhead_kernels::Heads;
 use serde_json::json;
 
 use crate::families::config::{MAX_WIDTH, ModelConfig};
@@ -37,6 +38,9 @@ pub(super) fn granite_moe(config: &ModelConfig<'_>) -> Result<Description, Strin
     let config = &config.with_defaults(json!({ "num_experts": 8, "num_experts_per_tok": 2 }));
     let mut model = granite(config)?;
     model.names.experts = &EXPERTS;
+    // Its routers often nearly tie. Keys or values in f16 tip some of those choices, which moves log-probabilities by
+    // up to 0.24.
+    model.sizes.heads = Heads { f32_keys: true, f32_values: true, ..model.sizes.heads };
     model.read_experts(config, ["num_experts_per_tok", "intermediate_size"], DenseBesideExperts::Absent)?;
     Ok(model)
 }

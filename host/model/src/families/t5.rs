@@ -40,6 +40,7 @@ pub(super) fn t5(config: &ModelConfig<'_>) -> Result<Architecture, String> {
             kv: count,
             dim: config.even_size("d_kv", Some(64), MAX_COUNT)?,
             f32_keys: false,
+            f32_values: false,
         },
         context_tokens: config.size("n_positions", Some(CONTEXT_TOKENS), MAX_WIDTH)?.max(CONTEXT_TOKENS),
     };
