@@ -51,11 +51,15 @@ fn filters_and_scores_give_the_same_together_as_alone() {
 }
 
 #[test]
-fn a_plain_reply_takes_one_step_for_each_token() {
-    let server = Server::start("", &[&format!("--model=m={}", tiny("llama3"))]);
-    server.post("/v1/completions", &tiny_completion("m", 0, 4, 300)).ok();
-    let status = server.wait_until_idle();
-    assert_eq!([&status["devices"][0]["steps"]["count"], &status["tokens"]["generated"]], [300, 300]);
+fn a_plain_reply_takes_one_step_for_each_token_that_was_not_drafted() {
+    for flag in ["--speculation=off", "--speculation=auto"] {
+        let server = Server::start("", &[&format!("--model=m={}", tiny("llama3")), flag]);
+        server.post("/v1/completions", &tiny_completion("m", 0, 4, 300)).ok();
+        let status = server.wait_until_idle();
+        let (steps, tokens) = (status["devices"][0]["steps"]["count"].number(), &status["tokens"]);
+        assert_eq!([steps + tokens["accepted_drafts"].number(), tokens["generated"].number()], [300, 300]);
+        assert_eq!(steps == 300, flag.ends_with("off"));
+    }
 }
 
 #[test]

@@ -36,7 +36,9 @@ fn t5_and_unbatched_models_say_the_same_after_preemption() {
         let prompts = Vec::from_iter((0..6).map(|index| prose()[..40 + 5 * index].to_owned()));
         let request = json!({ "prompt": prompts, "max_tokens": 200, "temperature": 0, "logit_bias": { end_token: -100 } });
         let run = |budget_bytes: u64| {
-            let server = Server::start("", &["--model", &tiny(name), "--memory", &budget_bytes.to_string()]);
+            // These replies repeat themselves, and with drafts one would end before the next had grown.
+            let memory = format!("--memory={budget_bytes}");
+            let server = Server::start("", &["--model", &tiny(name), &memory, "--speculation=off"]);
             let loaded_bytes = server.status()["memory"]["used"].number();
             let choices = server.post("/v1/completions", &request).ok()["choices"].take();
             (choices, server.wait_until_idle()["preemptions"].number(), loaded_bytes)

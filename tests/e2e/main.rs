@@ -67,6 +67,7 @@ mod retrieval;
 mod rogues;
 mod routing;
 mod samplers;
+mod speculation;
 mod stored_responses;
 mod template_chains;
 mod templates;

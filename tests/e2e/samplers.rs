@@ -280,7 +280,7 @@ mod slow {
     #[test]
     fn eight_sequences_with_a_sampler_stay_in_one_batch() {
         const TOKENS: u64 = 60;
-        let server = Small.serve(&[]);
+        let server = Small.serve(&["--speculation=off"]);
         let never_end = json!({ "2": -100 });
         let request = json!({ "prompt": "Once", "n": 8, "max_tokens": TOKENS, "logit_bias": never_end, "top_n_sigma": 1 });
         let steps_after_a_run = || {

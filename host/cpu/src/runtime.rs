@@ -76,6 +76,10 @@ impl Runtime for CpuRuntime {
         true
     }
 
+    fn is_batch_invariant(&self) -> bool {
+        matches!(self.0, Threads::Simd(_))
+    }
+
     fn load_threads(&self) -> usize {
         self.threads().min(MAX_LOAD_THREADS)
     }

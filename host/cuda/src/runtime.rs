@@ -78,6 +78,10 @@ impl Runtime for CudaRuntime {
         plan.unbatched.is_none() && CudaBackend::can_run(plan.architecture, &plan.submatrices)
     }
 
+    fn is_batch_invariant(&self) -> bool {
+        true
+    }
+
     fn load_threads(&self) -> usize {
         self.load_threads
     }

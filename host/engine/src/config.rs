@@ -12,7 +12,7 @@ use bulkhead_scheduler::{DeviceConfig, DeviceId};
 use crate::device::Device;
 use crate::error::Error;
 use crate::limits::Limits;
-use crate::model_options::{ModelOptions, Quantize};
+use crate::model_options::{ModelOptions, Quantize, Speculation};
 use crate::process;
 use crate::setting::Setting;
 use crate::units::size;
@@ -45,6 +45,8 @@ pub struct Config {
     pub backend: Backend,
     /// The quantization for models whose options name neither a `dtype` nor a `quantize`.
     pub quantize: Option<Quantize>,
+    /// Whether models speculate, unless their options say otherwise.
+    pub speculation: Speculation,
     /// The number of compute threads. By default there is one for each core that the process may use.
     pub threads: Option<usize>,
     /// The longest prompt. By default a model's context.
@@ -110,6 +112,7 @@ impl Default for Config {
             backend: Backend::Auto,
             threads: None,
             quantize: None,
+            speculation: Speculation::Auto,
             max_input_tokens: None,
             max_total_tokens: None,
             max_batch_size: 64,

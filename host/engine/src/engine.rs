@@ -37,6 +37,8 @@ pub(crate) struct EngineInner {
     pub intake: Intake,
     pub backend: String,
     pub generated_tokens: AtomicU64,
+    pub accepted_draft_tokens: AtomicU64,
+    pub rejected_draft_tokens: AtomicU64,
     /// The last status that [`Engine::recent_status`] got.
     pub recent_status: Mutex<Arc<Status>>,
     pub refreshing_status: Arc<tokio::sync::Mutex<()>>,
@@ -67,6 +69,8 @@ impl Engine {
             intake,
             backend,
             generated_tokens: AtomicU64::new(0),
+            accepted_draft_tokens: AtomicU64::new(0),
+            rejected_draft_tokens: AtomicU64::new(0),
             recent_status: Mutex::default(),
             refreshing_status: Arc::default(),
             warming: Arc::default(),

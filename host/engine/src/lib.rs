@@ -40,6 +40,7 @@ mod device;
 mod devices;
 #[cfg(feature = "unstable")]
 mod doctor;
+mod drafter;
 mod engine;
 mod engine_core;
 mod error;
@@ -76,7 +77,7 @@ pub use generate::{Finish, FinishReason, Generation, PluginUsage, RenderedPrompt
 pub use intake::Reservation;
 pub use limits::Limits;
 pub use message::Message;
-pub use model_options::{DType, ModelOptions, Quantize};
+pub use model_options::{DType, ModelOptions, Quantize, Speculation};
 pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::{allow_block_in_place, init};
 pub use reply::event::{ParseOptions, ReplyEvent};

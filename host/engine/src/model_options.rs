@@ -38,6 +38,9 @@ pub struct ModelOptions {
     /// Holds the weights in fewer bits, unless they are quantized already.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quantize: Option<Quantize>,
+    /// Whether its requests speculate. The default is the server's setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub speculation: Option<Speculation>,
     /// A shorter context than the checkpoint's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_tokens: Option<usize>,
@@ -97,6 +100,19 @@ pub enum DType {
 pub enum Quantize {
     /// A byte for each weight, and a scale for every 32.
     Q8,
+}
+
+/// Whether a step also computes guesses at the next few tokens. That never changes a reply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub enum Speculation {
+    /// Wherever a guess is likely to save time.
+    #[default]
+    Auto,
+    /// Never.
+    Off,
 }
 
 /// The options that decide which weights a name loads, and where.

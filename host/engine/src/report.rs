@@ -76,6 +76,8 @@ impl Engine {
                 prefilled: scheduler.counters.prefilled_tokens,
                 cached: scheduler.counters.cached_tokens,
                 generated: self.0.generated_tokens.load(Ordering::Relaxed),
+                accepted_drafts: self.0.accepted_draft_tokens.load(Ordering::Relaxed),
+                rejected_drafts: self.0.rejected_draft_tokens.load(Ordering::Relaxed),
             },
             preemptions: scheduler.counters.preemptions,
             plugin_instances: self.0.sandbox.instances(),

@@ -117,6 +117,10 @@ pub struct TokenCounts {
     pub cached: u64,
     /// Of replies.
     pub generated: u64,
+    /// Draft tokens that became part of a reply. A reply's drafts are counted when it finishes.
+    pub accepted_drafts: u64,
+    /// Draft tokens that were computed in vain.
+    pub rejected_drafts: u64,
 }
 
 /// One name. Names that share a loaded copy show the same figures.

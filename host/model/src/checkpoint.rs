@@ -96,6 +96,16 @@ impl Checkpoint {
         }))
     }
 
+    /// Whether a row's logits on a runtime are the same to the bit, whatever other rows its pass has.
+    pub fn is_batch_invariant_on(&self, runtime: &dyn Runtime) -> bool {
+        self.spec.unbatched.is_none() && runtime.is_batch_invariant()
+    }
+
+    /// Whether any layer is a mixture of experts.
+    pub fn has_experts(&self) -> bool {
+        self.spec.architecture.layers.iter().any(|layer| layer.feed_forward.experts().is_some())
+    }
+
     /// The longest sequence that the model can run. With an encoder, the longest input and the longest output.
     pub fn context_tokens(&self) -> usize {
         self.spec.architecture.shape.context_tokens

@@ -16,6 +16,9 @@ pub trait Runtime: Send + Sync {
     /// Whether it can run a model of this architecture, with matrices that are held in this way.
     fn supports(&self, plan: &LoadPlan<'_>) -> bool;
 
+    /// Whether its sums have an order that does not depend on the other rows of a pass.
+    fn is_batch_invariant(&self) -> bool;
+
     /// How many threads should read the weights.
     fn load_threads(&self) -> usize;
 

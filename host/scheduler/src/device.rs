@@ -57,7 +57,8 @@ impl DeviceBytes {
         DeviceId::all().find(|&device| self[device] > available[device])
     }
 
-    pub(crate) fn fits(self, available: Self) -> bool {
+    /// Whether this is at most `available` on every device.
+    pub fn fits(self, available: Self) -> bool {
         self.first_device_exceeding(available).is_none()
     }
 }

@@ -16,6 +16,7 @@
 mod action;
 mod config;
 mod device;
+mod draft;
 mod job;
 mod kv_spec;
 mod ledger;
@@ -32,6 +33,7 @@ mod token_budget;
 pub use action::{Action, Refusal, UnloadReason};
 pub use config::{Config, DeviceConfig, Time};
 pub use device::{DeviceBytes, DeviceId, MAX_GPUS};
+pub use draft::{DraftToken, StepCost};
 pub use job::{JobId, JobSpec};
 pub use kv_spec::{KvSpec, PageKind, SlidingSpec};
 pub use ledger::MemoryUsage;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::config::Time;
 use crate::device::{DeviceBytes, DeviceId};
+use crate::draft::StepCost;
 use crate::kv_spec::{KvSpec, PageKind};
 use crate::ledger::Account;
 use crate::pages::PagePools;
@@ -37,6 +38,8 @@ pub enum ResidentKind {
         host_bytes: u64,
         /// What its sequences hold.
         kv: KvSpec,
+        /// Decides how many draft tokens its steps compute.
+        step_cost: StepCost,
     },
     /// A tokenizer.
     Tokenizer,
@@ -96,6 +99,11 @@ impl ResidentSpec {
     /// What a model's sequences hold. Any other resident has no pages.
     pub fn kv(&self) -> KvSpec {
         if let ResidentKind::Model { kv, .. } = self.kind { kv } else { KvSpec::default() }
+    }
+
+    /// What a model's steps cost. Any other resident has none.
+    pub fn step_cost(&self) -> StepCost {
+        if let ResidentKind::Model { step_cost, .. } = self.kind { step_cost } else { StepCost::default() }
     }
 
     pub(crate) fn page_bytes(&self, kind: PageKind) -> DeviceBytes {

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::config::Config;
 use crate::device::{DeviceBytes, DeviceId};
+use crate::draft::DraftToken;
 use crate::kv_spec::{KvSpec, PageKind};
 use crate::pages::PrefixHash;
 use crate::resident::{ResidentId, ResidentSpec};
@@ -13,6 +14,10 @@ use crate::resume::ResumePoints;
 
 /// A token's id.
 pub type Token = u32;
+
+/// With recurrent layers, a rejected draft takes the rest of its chunk with it. So a longer chunk gets no draft,
+/// which also keeps one rejection after another from making the chunk ever longer.
+const MAX_ROLLED_BACK_TOKENS: usize = 4;
 
 /// The tokens of a job that runs a model.
 #[derive(Clone, Debug, Default)]
@@ -44,6 +49,12 @@ pub(crate) struct Sequence {
     pub computed_tokens: usize,
     /// The first position whose logits are wanted. While none are, the sequence does not run.
     pub logits_from: Option<usize>,
+    /// A guess at what follows `tokens`, which no step has taken up yet.
+    pub proposed_draft: Vec<DraftToken>,
+    /// The part of that guess that a step computes, until it is accepted or rejected. Its pages are in the tables.
+    pub draft: Vec<Token>,
+    /// The slot with the recurrent state at `computed_tokens`, while `state_slot` has that after the draft.
+    pub state_before_draft: Option<u32>,
     pub block_table: Vec<u32>,
     /// The sliding pages from the index `freed_sliding_pages` on.
     pub sliding_table: Vec<u32>,
@@ -84,6 +95,9 @@ impl Sequence {
             encoder_tokens: spec.encoder_tokens,
             computed_tokens: 0,
             logits_from: None,
+            proposed_draft: Vec::new(),
+            draft: Vec::new(),
+            state_before_draft: None,
             block_table: Vec::new(),
             sliding_table: Vec::new(),
             freed_sliding_pages: 0,
@@ -109,13 +123,17 @@ impl Sequence {
     }
 
     pub fn append(&mut self, tokens: &[Token], logits_from: usize) {
+        self.extend(tokens);
+        assert!((self.computed_tokens..self.tokens.len()).contains(&logits_from), "there are no such logits");
+        self.logits_from = Some(logits_from);
+    }
+
+    pub fn extend(&mut self, tokens: &[Token]) {
         if self.would_change_rope(tokens.len()) {
             self.page_hashes.clear();
         }
         self.tokens.extend_from_slice(tokens);
         assert!(self.tokens.len() <= self.max_tokens, "a sequence is longer than its limit");
-        assert!((self.computed_tokens..self.tokens.len()).contains(&logits_from), "there are no such logits");
-        self.logits_from = Some(logits_from);
         if self.state_slot_bytes.is_some() && self.kv.recurrent_state_bytes.is_none() {
             return;
         }
@@ -162,6 +180,44 @@ impl Sequence {
         end.min(self.sliding_end()) - self.computed_tokens
     }
 
+    /// How many of `wanted` draft tokens may follow a chunk that reaches its end.
+    pub fn max_draft_tokens(&self, wanted: usize) -> usize {
+        if wanted == 0 || self.is_truncated {
+            return 0;
+        }
+        // The draft's last row gives one more token. See `needs_to_grow` for the token that is left after that.
+        let mut end =
+            self.reserved_tokens.saturating_sub(1 + usize::from(self.reserved_tokens < self.max_tokens));
+        if let Some(short) = self.kv.short_rope_tokens.filter(|_| !self.uses_long_rope()) {
+            end = end.min(short);
+        }
+        if let Some(sliding) = self.kv.sliding {
+            end = end.min(self.computed_tokens + sliding.chunk_tokens);
+        }
+        let length = self.tokens.len();
+        end = end.min(length + wanted);
+        if self.kv.recurrent_state_bytes.is_some() {
+            let holds_state = self.computed_tokens > 0 && self.restore_state_from.is_none();
+            if !holds_state || self.uncomputed_tokens() > MAX_ROLLED_BACK_TOKENS {
+                return 0;
+            }
+            // The prefix cache's copies are made at the end of a chunk, so a draft stops short of where one is due.
+            let is_due = |&point: &usize| self.resume_points.next_copy(point - 1, point).is_some();
+            if let Some(point) = (length.div_ceil(self.page_tokens)..=end / self.page_tokens).find(is_due) {
+                end = point * self.page_tokens - 1;
+            }
+        }
+        end.saturating_sub(length)
+    }
+
+    /// Takes out of its tables the pages that only a rejected draft has reached.
+    pub fn take_pages_past_the_end(&mut self) -> Vec<(PageKind, u32)> {
+        let pages = self.pages(self.tokens.len());
+        let sliding_pages = (pages - self.freed_sliding_pages).min(self.sliding_table.len());
+        let full = self.block_table.drain(pages..).map(|page| (PageKind::Full, page));
+        full.chain(self.sliding_table.drain(sliding_pages..).map(|page| (PageKind::Sliding, page))).collect()
+    }
+
     pub fn page_bytes(&self, kind: PageKind) -> DeviceBytes {
         self.device.bytes(match kind {
             PageKind::State => self.state_slot_bytes.unwrap_or(0),
@@ -177,9 +233,10 @@ impl Sequence {
 
     /// At least what it holds now, and what it needs to compute the rest of the tokens that it has.
     pub fn current_kv_bytes(&self) -> DeviceBytes {
-        let paged_tokens = self.tokens.len() - self.encoder_tokens;
-        let pages_bytes = self.kv.bytes_to_compute(paged_tokens, self.uncomputed_tokens(), self.page_tokens);
-        let states = 1 + self.restore_state_from.iter().chain(&self.save_state_to).count();
+        let (paged_tokens, uncomputed_tokens) =
+            (self.draft_end() - self.encoder_tokens, self.draft_end() - self.computed_tokens);
+        let pages_bytes = self.kv.bytes_to_compute(paged_tokens, uncomputed_tokens, self.page_tokens);
+        let states = 1 + self.state_copies().count();
         self.device.bytes(pages_bytes) + self.page_bytes(PageKind::State) * states
     }
 
@@ -188,7 +245,7 @@ impl Sequence {
     pub fn missing_pages(&self) -> [(PageKind, usize); 3] {
         let sliding_pages = self.kv.sliding.map_or(0, |_| self.pages(self.sliding_end()));
         [
-            (PageKind::Full, self.pages(self.tokens.len()) - self.block_table.len()),
+            (PageKind::Full, self.pages(self.draft_end()) - self.block_table.len()),
             (PageKind::Sliding, sliding_pages - self.freed_sliding_pages - self.sliding_table.len()),
             (PageKind::State, usize::from(self.state_slot_bytes.is_some() && self.state_slot.is_none())),
         ]
@@ -198,7 +255,7 @@ impl Sequence {
     pub fn held_pages(&self) -> impl Iterator<Item = (PageKind, u32)> {
         let full = self.block_table.iter().map(|&page| (PageKind::Full, page));
         let sliding = self.sliding_table.iter().map(|&page| (PageKind::Sliding, page));
-        let slots = [self.state_slot, self.restore_state_from, self.save_state_to].into_iter().flatten();
+        let slots = self.state_slot.into_iter().chain(self.state_copies());
         full.chain(sliding).chain(slots.map(|slot| (PageKind::State, slot)))
     }
 
@@ -298,7 +355,17 @@ impl Sequence {
     /// The position up to which it takes sliding pages for its next chunk.
     fn sliding_end(&self) -> usize {
         let chunk_tokens = self.kv.sliding.map_or(usize::MAX, |sliding| sliding.chunk_tokens);
-        self.computed_tokens + self.uncomputed_tokens().min(chunk_tokens)
+        self.draft_end().min(self.computed_tokens.saturating_add(chunk_tokens))
+    }
+
+    /// Its length with its draft.
+    fn draft_end(&self) -> usize {
+        self.tokens.len() + self.draft.len()
+    }
+
+    /// The slots that it holds beside its own.
+    fn state_copies(&self) -> impl Iterator<Item = u32> {
+        [self.restore_state_from, self.save_state_to, self.state_before_draft].into_iter().flatten()
     }
 
     fn pages(&self, tokens: usize) -> usize {

@@ -11,7 +11,8 @@ pub struct Step {
     /// The model to run.
     pub model: ResidentId,
     /// At most one for each sequence. They hold at most `max_batch_size` tokens of decoding, plus
-    /// the largest of the device's `prefill_tokens` and the model's `whole_input_tokens`.
+    /// the largest of the device's `prefill_tokens` and the model's `whole_input_tokens`. Drafts stay
+    /// within that.
     pub chunks: Vec<Chunk>,
 }
 
@@ -22,7 +23,10 @@ pub struct Chunk {
     pub job: JobId,
     /// The tokens to compute.
     pub tokens: Vec<Token>,
-    /// The position of the first of those tokens in the sequence.
+    /// How many of the last of those tokens are a [draft](crate::Scheduler::propose_draft), and not yet part of
+    /// the sequence.
+    pub draft_tokens: usize,
+    /// The position of the first of the tokens in the sequence.
     pub position: usize,
     /// All that the model's encoder reads, if it has one.
     pub encoder_input: Vec<Token>,
@@ -40,7 +44,7 @@ pub struct Chunk {
     pub save_state_to: Option<u32>,
     /// Whether the sequence is longer than its model's [`short_rope_tokens`](crate::KvSpec::short_rope_tokens).
     pub uses_long_rope: bool,
-    /// Logits are wanted for this many of the last tokens.
+    /// Logits are wanted for this many of the last tokens, which include all of the draft.
     pub logits: usize,
     /// Whether the chunk reaches the end of the sequence, which then waits for more tokens.
     pub is_last: bool,
@@ -56,6 +60,10 @@ impl Step {
             .map(|(&(job, sequence), count)| Chunk::new(job, sequence, count));
         Self { model, chunks: chunks.collect() }
     }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.tokens.len()).sum()
+    }
 }
 
 impl Chunk {
@@ -64,21 +72,28 @@ impl Chunk {
         self.position + self.tokens.len()
     }
 
-    fn new(job: JobId, sequence: &Sequence, count: usize) -> Self {
+    /// The draft that its tokens end with.
+    pub fn draft(&self) -> &[Token] {
+        &self.tokens[self.tokens.len() - self.draft_tokens..]
+    }
+
+    /// The next `count` of a sequence's tokens, and its draft if it has been given one.
+    pub(crate) fn new(job: JobId, sequence: &Sequence, count: usize) -> Self {
         let (position, end) = (sequence.computed_tokens, sequence.computed_tokens + count);
         Self {
             job,
-            tokens: sequence.tokens[position..end].to_vec(),
+            tokens: [&sequence.tokens[position..end], &sequence.draft].concat(),
+            draft_tokens: sequence.draft.len(),
             position,
             encoder_input: sequence.tokens[..sequence.encoder_tokens].to_vec(),
             block_table: sequence.block_table.clone(),
             sliding_table: sequence.sliding_table.clone(),
             freed_sliding_pages: sequence.freed_sliding_pages,
             state_slot: sequence.state_slot,
-            restore_state_from: sequence.restore_state_from,
+            restore_state_from: sequence.restore_state_from.or(sequence.state_before_draft),
             save_state_to: None,
             uses_long_rope: sequence.uses_long_rope(),
-            logits: sequence.logits_from.map_or(0, |from| end.saturating_sub(from)),
+            logits: sequence.logits_from.map_or(0, |from| end.saturating_sub(from)) + sequence.draft.len(),
             is_last: end == sequence.tokens.len(),
             cached_tokens: sequence.cached_tokens,
         }

@@ -18,9 +18,9 @@ on_one_and_two_gpus! {
     only_tokens_and_the_scores_that_were_asked_for_reach_the_host,
 }
 
-/// A server with the model `m`, whose first CUDA graph has been captured.
+/// A server with the model `m`, whose first CUDA graph has been captured. Each step gives one token.
 fn warm(gpus: usize) -> GpuFixture {
-    let fixture = GpuFixture::new(gpus, &[]);
+    let fixture = GpuFixture::new(gpus, &["--speculation=off"]);
     fixture.add("m", &tiny("llama3"));
     fixture.complete(&tiny_completion("m", 10, 4, 4));
     fixture

@@ -38,6 +38,7 @@ mod out_of_memory;
 mod reference;
 mod residency;
 mod retrieval;
+mod speculation;
 mod start;
 mod throttle;
 

@@ -73,7 +73,7 @@ impl EngineCore {
         }
     }
 
-    /// Sleeps until the sampler plugins of `step` have drawn their tokens, or have used up their grace.
+    /// Sleeps until the tasks of `step` have drawn their tokens, or have used up their grace.
     fn give_grace(&self, step: &Step, outbox: &mut Outbox) {
         let mut state = self.state.lock();
         while let Some(left) =
@@ -189,17 +189,20 @@ impl State {
         now: Time,
     ) {
         let is_alone = matches!(&step.chunks[..], [only] if self.scheduler.is_alone_on_its_device(only.job));
-        for (chunk, mut sampler) in step.chunks.iter().zip(samplers) {
+        for (chunk, sampler) in step.chunks.iter().zip(samplers) {
             let Some(job) = self.live_job(chunk.job) else { continue };
-            sampler.cached_tokens = chunk.cached_tokens;
             if !chunk.is_last {
                 job.sampler = Some(sampler);
                 continue;
             }
-            if sampler.awaits_plugin() {
+            if sampler.awaits_task() {
                 job.grace.begin_draw(elapsed, now);
             }
-            let events = job.events.as_ref().expect("a sequence that has not failed has a task");
+            if sampler.has_ended() {
+                self.scheduler.accept_draft(chunk.job, sampler.tokens_since_draft());
+            }
+            let events =
+                self.job(chunk.job).events.as_ref().expect("a sequence that has not failed has a task");
             if let Some(sampler) = sampler.continue_or_pause(is_alone, events, outbox) {
                 self.resume(chunk.job, sampler);
             }

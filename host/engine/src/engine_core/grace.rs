@@ -1,4 +1,5 @@
-//! Decides how long a device puts off its next step for a sequence whose sampler plugin is drawing a token.
+//! Decides how long a device puts off its next step for a sequence whose task is drawing a token, with a sampler
+//! plugin or to verify a draft under filters.
 //!
 //! The next step needs that token. If the step began at once, the sequence would sit it out, and a batch of
 //! such sequences would split into two halves that take turns. Waiting costs the device's other sequences time,
@@ -22,7 +23,7 @@ pub(super) struct Grace {
 }
 
 impl Grace {
-    /// Notes that a step which took `step` has ended, and has left the sequence's token to its plugin.
+    /// Notes that a step which took `step` has ended, and has left the sequence's token to its task.
     pub fn begin_draw(&mut self, step: Duration, now: Time) {
         // Waiting for longer than a step would cost more than sitting one out.
         self.balance = (self.balance + step / SHARE_DIVISOR).min(step);

@@ -35,7 +35,7 @@ use parking_lot::{Condvar, Mutex};
 pub(crate) use guard::JobGuard;
 pub(crate) use load::{Placement, ResourceRequest};
 pub(crate) use plugin_draw::{SamplerPlugin, step_arguments};
-pub(crate) use sampler::{SamplerOutput, SamplerSpec};
+pub(crate) use sampler::{DraftCounts, DraftSpec, SamplerOutput, SamplerSpec};
 pub(crate) use snapshot::CoreSnapshot;
 pub(crate) use stream::TokenStream;
 

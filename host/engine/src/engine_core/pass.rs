@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use bulkhead_model::{LogitsBatch, Model, OnLogits, Sampled, Shortlist};
+use bulkhead_model::{LogitsBatch, LogitsRow, Model, OnLogits, Sampled, Shortlist};
 use bulkhead_scheduler::{Chunk, Step};
 
 use super::handoff::Outbox;
 use super::load::Failure;
 use super::pooling::Pooler;
-use super::sampler::{RowUse, Sampler};
+use super::sampler::{DraftDraws, RowUse, Sampler};
 use crate::error::Error;
 
 /// One for each chunk of a step. They are boxed because they move at every step.
@@ -22,9 +22,20 @@ pub(super) enum Readers {
     Poolers(Vec<Pooler>),
 }
 
+/// A row of logits, and what it is for.
+#[derive(Clone, Copy)]
+struct Row {
+    /// Its index in its `LogitsBatch`.
+    in_batch: usize,
+    chunk: usize,
+    /// The index of the token that it predicts.
+    token_index: usize,
+    row_use: RowUse,
+}
+
 /// What became of a row of logits.
 enum RowOutcome {
-    Sampled(RowUse, Sampled),
+    Sampled(Sampled),
     Saved(Option<Shortlist>),
 }
 
@@ -84,70 +95,82 @@ fn forward_and_sample(
     samplers: &mut [Box<Sampler>],
     outbox: &mut Outbox,
 ) -> Result<(), Failure> {
+    let draft_draws: Vec<_> =
+        step.chunks.iter().zip(&*samplers).map(|(chunk, sampler)| sampler.draft_draws(chunk)).collect();
     let mut outcomes = Vec::with_capacity(samplers.len());
     forward(model, &Vec::from_iter(step.chunks.iter().map(model_chunk)), &mut |batch| {
         outbox.flush();
-        sample(batch, samplers, &mut outcomes)
+        sample(batch, samplers, &draft_draws, &mut outcomes)
     })?;
 
     // A step that fails may be run again, so nothing is recorded until the whole of it has succeeded.
-    for (chunk, outcome) in outcomes {
+    for (chunk, sampler) in step.chunks.iter().zip(&mut *samplers) {
+        sampler.cached_tokens = chunk.cached_tokens;
+        sampler.record_draft(chunk);
+    }
+    outcomes.sort_by_key(|(row, _)| (row.chunk, row.token_index));
+    for (Row { chunk, token_index, row_use, .. }, outcome) in outcomes {
         match outcome {
-            RowOutcome::Sampled(row_use, sampled) => samplers[chunk].record(row_use, sampled),
-            RowOutcome::Saved(shortlist) => samplers[chunk].record_saved_logits(shortlist),
+            RowOutcome::Sampled(sampled) => samplers[chunk].record(token_index, row_use, sampled),
+            RowOutcome::Saved(shortlist) => samplers[chunk].record_saved_row(token_index, shortlist),
         }
     }
     Ok(())
 }
 
-/// Samples a batch of rows at once, and adds each row's outcome with the index of its chunk.
+/// Samples a batch of rows at once, and adds each row's outcome.
 fn sample(
     batch: &mut LogitsBatch<'_>,
     samplers: &mut [Box<Sampler>],
-    outcomes: &mut Vec<(usize, RowOutcome)>,
+    draft_draws: &[Option<DraftDraws>],
+    outcomes: &mut Vec<(Row, RowOutcome)>,
 ) -> Result<(), bulkhead_model::Error> {
     // On a GPU the pass has only been queued, so filters that are late still have until it ends.
     if !batch.rows().iter().all(|row| samplers[row.chunk].poll_filters()) {
         batch.wait()?;
         batch.rows().iter().for_each(|row| _ = samplers[row.chunk].poll_filters());
     }
-    let rows: Vec<_> =
-        batch.rows().iter().map(|row| (row.chunk, samplers[row.chunk].row_use(row.position))).collect();
-    let saved = rows.iter().enumerate().filter(|(_, (_, row_use))| *row_use == RowUse::Save);
-    save(batch, &Vec::from_iter(saved.map(|(row, &(chunk, _))| (row, chunk))), samplers, outcomes)?;
-    let requests = rows.iter().enumerate();
-    let requests: Vec<_> = requests
-        .filter_map(|(row, &(chunk, row_use))| Some((row, samplers[chunk].request(row_use)?)))
-        .collect();
+    let rows = batch.rows().iter().enumerate().map(|(in_batch, &LogitsRow { chunk, position })| {
+        let token_index = samplers[chunk].index_predicted_at(position);
+        Row { in_batch, chunk, token_index, row_use: samplers[chunk].row_use(token_index) }
+    });
+    let (saved, others): (Vec<_>, Vec<_>) = rows.partition(|row| row.row_use == RowUse::Save);
+    save(batch, &saved, samplers, outcomes)?;
+
+    let request = |row: Row| match (row.row_use, &draft_draws[row.chunk]) {
+        (RowUse::Verify, Some(draws)) => Some(samplers[row.chunk].draft_request(draws, row.token_index)),
+        _ => samplers[row.chunk].request(row.row_use),
+    };
+    let (sampled, requests): (Vec<_>, Vec<_>) =
+        others.into_iter().filter_map(|row| Some((row, (row.in_batch, request(row)?)))).unzip();
     if !requests.is_empty() {
-        for ((row, _), sampled) in requests.iter().zip(batch.sample(&requests)?) {
-            let (chunk, row_use) = rows[*row];
-            outcomes.push((chunk, RowOutcome::Sampled(row_use, sampled)));
-        }
+        outcomes
+            .extend(sampled.into_iter().zip(batch.sample(&requests)?.into_iter().map(RowOutcome::Sampled)));
     }
     Ok(())
 }
 
-/// Keeps what the tasks need of some rows, each of which is given with the index of its chunk.
+/// Keeps what the tasks need of some rows.
 fn save(
     batch: &mut LogitsBatch<'_>,
-    rows: &[(usize, usize)],
+    rows: &[Row],
     samplers: &mut [Box<Sampler>],
-    outcomes: &mut Vec<(usize, RowOutcome)>,
+    outcomes: &mut Vec<(Row, RowOutcome)>,
 ) -> Result<(), bulkhead_model::Error> {
-    let requests = rows.iter().filter_map(|&(row, chunk)| {
-        samplers[chunk].shortlist_request().map(|(request, count)| (row, request, count))
+    let requests = rows.iter().filter_map(|row| {
+        let (request, count) = samplers[row.chunk].shortlist_request(row.token_index)?;
+        Some((row.in_batch, request, count))
     });
     let requests: Vec<_> = requests.collect();
     let shortlists = if requests.is_empty() { None } else { batch.shortlist(&requests)? };
     let mut shortlists: HashMap<_, _> =
         requests.iter().map(|(row, ..)| *row).zip(shortlists.unwrap_or_default()).collect();
-    for &(row, chunk) in rows {
-        let shortlist = shortlists.remove(&row);
-        if shortlist.is_none() || samplers[chunk].wants_logprobs() {
-            batch.save(row, &mut samplers[chunk].saved_logits)?;
+    for &row in rows {
+        let (sampler, shortlist) = (&mut samplers[row.chunk], shortlists.remove(&row.in_batch));
+        if shortlist.is_none() || sampler.wants_logprobs() {
+            batch.save(row.in_batch, sampler.logits_to_fill(row.token_index))?;
         }
-        outcomes.push((chunk, RowOutcome::Saved(shortlist)));
+        outcomes.push((row, RowOutcome::Saved(shortlist)));
     }
     Ok(())
 }

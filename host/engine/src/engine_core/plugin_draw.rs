@@ -33,12 +33,12 @@ impl SamplerPlugin {
 
     /// Draws the token that `sampler` waits for, if it waits for one.
     pub(super) async fn draw(&mut self, sampler: &mut Sampler) -> Result<(), Error> {
-        let shortlist = sampler.shortlist.take();
+        let shortlist = sampler.take_shortlist();
         let Some(request) = sampler.plugin_request() else { return Ok(()) };
         let TokenSource::Sample { sampling, tokens, .. } = request.source else { return Ok(()) };
         let Shortlist { candidates, has_overflowed } = match shortlist {
             Some(shortlist) => shortlist,
-            None => request.shortlist(&sampler.saved_logits.read()?, self.candidates()),
+            None => request.shortlist(&sampler.saved_logits().read()?, self.candidates()),
         };
 
         let mut token = None;
@@ -52,11 +52,12 @@ impl SamplerPlugin {
         // The device works out the log-probabilities, so that they are the same with and without a plugin.
         let logprobs = match token.filter(|_| request.top_logprobs.is_some()) {
             Some(token) => {
-                sampler.saved_logits.sample(TokenSource::Known(token), request.top_logprobs)?.logprobs
+                sampler.saved_logits().sample(TokenSource::Known(token), request.top_logprobs)?.logprobs
             }
             None => None,
         };
-        sampler.record(RowUse::Sample, Sampled { token, logprobs, has_overflowed });
+        sampler.record(sampler.tokens().len(), RowUse::Sample, Sampled { token, logprobs, has_overflowed });
+        sampler.finish_saved_row();
         Ok(())
     }
 }

@@ -180,6 +180,7 @@ impl State {
     pub fn resume(&mut self, job: JobId, mut sampler: Box<Sampler>) {
         let (tokens, logits_from) = sampler.take_unscheduled();
         self.scheduler.append_tokens(job, tokens, logits_from);
+        self.scheduler.propose_draft(job, sampler.propose_draft());
         self.job(job).sampler = Some(sampler);
     }
 

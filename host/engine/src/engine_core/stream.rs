@@ -3,6 +3,8 @@
 //! Masks go out on `filter_outputs`, and tokens come back on `events`. A sequence that pauses also sends
 //! its `Sampler` back, and does not run until `resume` returns the sampler to the core.
 
+use std::collections::VecDeque;
+
 use bulkhead_model::Token;
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
@@ -13,13 +15,15 @@ use super::plugin_draw::SamplerPlugin;
 use super::sampler::{FilterOutput, NextToken, Sampler, SamplerOutput, SamplerSpec};
 use crate::error::Error;
 
-/// How many tokens a sequence may get ahead of its task before it pauses.
+/// How many steps a sequence may get ahead of its task before it pauses.
 const MAX_UNREAD_EVENTS: usize = 32;
 
 /// Yields a sequence's tokens. Nothing runs until the first is asked for.
 pub(crate) struct TokenStream {
     /// `None` while the core has the sampler.
     paused: Option<Box<Sampler>>,
+    /// The rest of the last event's outputs.
+    unread: VecDeque<SamplerOutput>,
     has_filters: bool,
     pub plugin: Option<SamplerPlugin>,
     filter_outputs: mpsc::Sender<FilterOutput>,
@@ -37,7 +41,14 @@ impl TokenStream {
         let (sampler, filter_outputs) = Sampler::new(prompt, spec);
         let (sender, events) = mpsc::channel(MAX_UNREAD_EVENTS);
         guard.send_events_to(sender)?;
-        Ok(Self { paused: Some(sampler), has_filters, plugin, filter_outputs, events })
+        Ok(Self {
+            paused: Some(sampler),
+            unread: VecDeque::new(),
+            has_filters,
+            plugin,
+            filter_outputs,
+            events,
+        })
     }
 
     /// The next token, sampled under `constraint` after the `forced` tokens. A sequence without
@@ -64,9 +75,11 @@ impl TokenStream {
         self.next_output(guard).await
     }
 
-    /// Lets a paused sequence run its next pass, even if the filters have not answered yet.
+    /// Lets a paused sequence run its next pass, even if the filters have not answered yet. One whose draft
+    /// is still being verified has no need of a pass, and one with unread tokens may have ended.
     pub fn resume(&mut self, guard: &JobGuard) -> Result<(), Error> {
-        self.paused.take().map_or(Ok(()), |sampler| guard.resume(sampler))
+        let ready = self.paused.take_if(|sampler| !sampler.has_saved_logits() && self.unread.is_empty());
+        ready.map_or(Ok(()), |sampler| guard.resume(sampler))
     }
 
     fn send_filter_output(&self, forced: &[Token], next: NextToken) {
@@ -76,23 +89,21 @@ impl TokenStream {
 
     async fn next_output(&mut self, guard: &JobGuard) -> Result<SamplerOutput, Error> {
         loop {
-            if let Some(sampler) = &mut self.paused {
+            if let Some(sampler) = self.paused.as_mut().filter(|_| self.unread.is_empty()) {
                 sampler.poll_filters();
+                sampler.use_saved_logits()?;
                 if let Some(plugin) = &mut self.plugin {
                     plugin.draw(sampler).await?;
                 }
-                sampler.use_saved_logits()?;
-                if let Some(output) = sampler.take_output() {
-                    return Ok(output);
-                }
+                self.unread = sampler.take_outputs();
+            }
+            if let Some(output) = self.unread.pop_front() {
+                return Ok(output);
             }
             self.resume(guard)?;
             // The core closes the channel of a sequence that fails.
-            let SamplerEvent { output, paused } = self.events.recv().await.ok_or_else(|| guard.failure())?;
-            self.paused = paused;
-            if let Some(output) = output {
-                return Ok(output);
-            }
+            let event = self.events.recv().await.ok_or_else(|| guard.failure())?;
+            (self.unread, self.paused) = (event.outputs, event.paused);
         }
     }
 }

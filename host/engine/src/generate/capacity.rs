@@ -1,5 +1,7 @@
 //! How long a reply can be, given the model's context and the memory budget.
 
+use std::collections::BTreeSet;
+
 use bulkhead_model::PAGE_TOKENS;
 use bulkhead_scheduler::{DeviceBytes, DeviceId, KvSpec};
 
@@ -36,6 +38,18 @@ impl Capacity {
             .0
             .min(self.context_tokens);
         self.prompt_tokens.saturating_add(new_tokens) <= longest
+    }
+
+    /// Whether the memory that is available at present holds a reply of this length.
+    pub fn holds_now(&self, new_tokens: usize) -> bool {
+        self.prompt_tokens + new_tokens <= self.longest_in(self.available_bytes).0
+    }
+
+    /// The capacity once the request takes `bytes` more for something else.
+    pub fn without(&self, bytes: DeviceBytes) -> Self {
+        let left = |device| (device, self.available_bytes[device].saturating_sub(bytes[device]));
+        let devices = BTreeSet::from([DeviceId::HOST, self.device]);
+        Self { available_bytes: devices.into_iter().map(left).collect(), ..*self }
     }
 
     /// Returns `requested` if it fits, and an error if it does not. With `None`, returns the longest reply

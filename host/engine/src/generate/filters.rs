@@ -57,10 +57,6 @@ impl Filters {
         Ok(Self { stack, seed, max_tokens, seen_tokens: prompt.len() })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.stack.is_empty()
-    }
-
     /// What all the filters allow after `tokens`, which is the whole sequence. It is an error if they
     /// allow no token.
     pub async fn next_constraint(&mut self, guard: &JobGuard, tokens: &[u32]) -> Result<Constraint, Error> {

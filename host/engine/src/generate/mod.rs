@@ -14,6 +14,7 @@ mod route;
 mod sampler;
 mod short_job;
 mod shown_tokens;
+mod speculation;
 mod start;
 mod task;
 mod template;

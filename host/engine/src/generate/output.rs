@@ -76,6 +76,11 @@ pub struct Finish {
     /// How many of the generated tokens the parsers reported as reasoning. A marker counts with the text
     /// that follows it.
     pub reasoning_tokens: usize,
+    /// How many of the generated tokens were drafts, from the request's own text or its
+    /// [`prediction`](crate::Request::prediction), and so needed no step of their own.
+    pub accepted_draft_tokens: usize,
+    /// How many more draft tokens were computed, and are not in the reply.
+    pub rejected_draft_tokens: usize,
     /// The sampling seed. Repeating the request with this seed gives the same reply.
     pub seed: u64,
     /// The plugins that ran.

@@ -12,6 +12,7 @@ use super::output::PluginUsage;
 use super::plan::ReplyPlan;
 use super::route::RoutedRequest;
 use super::sampler::PreparedSampler;
+use super::speculation::SpeculationPlan;
 use super::thinking::ThinkingBudget;
 use crate::engine::Engine;
 use crate::engine_core::{JobGuard, ResourceRequest, SamplerPlugin};
@@ -51,6 +52,8 @@ pub(super) struct PreparedRequest {
     pub filters: Vec<PreparedFilter>,
     pub sampler: Option<PreparedSampler>,
     pub plan: ReplyPlan,
+    /// `None` if the request does not speculate.
+    pub speculation: Option<SpeculationPlan>,
     /// Whether a filter or a response format is promised that the text is exactly its tokens' bytes.
     pub is_verbatim: bool,
     /// What the router and the template cost.
@@ -148,9 +151,17 @@ impl Engine {
             filters,
             sampler,
             plan,
+            speculation: None,
             plugin_usage,
         };
-        prepared.max_new_tokens = self.add_sequence(&mut resources, request, &prepared, &weights)?;
+        let capacity;
+        (prepared.max_new_tokens, capacity) =
+            self.add_sequence(&mut resources, request, &prepared, &weights)?;
+        if let Some((speculation, bytes)) = self.plan_speculation(guard, routed, &prepared, &capacity).await?
+        {
+            prepared.speculation = Some(speculation);
+            resources.other_bytes += bytes;
+        }
         Ok((prepared, resources))
     }
 
@@ -192,14 +203,15 @@ impl Engine {
         Ok(filters)
     }
 
-    /// Adds the plugins, the buffers and the sequence to `resources`, and returns the reply's limit.
+    /// Adds the plugins, the buffers and the sequence to `resources`. Returns the reply's limit, and what
+    /// the sequence has room for.
     fn add_sequence(
         &self,
         resources: &mut ResourceRequest,
         request: &Request,
         prepared: &PreparedRequest,
         weights: &WeightsInfo,
-    ) -> Result<usize, Error> {
+    ) -> Result<(usize, Capacity), Error> {
         let device = prepared.device;
         let (parsed_bytes, forced_token_bytes) = match prepared.plan.parsers.len() {
             0 => (0, OUTPUT_TOKEN_BYTES),
@@ -269,11 +281,17 @@ impl Engine {
             encoder_tokens,
             state_slot_bytes,
         });
-        Ok(max_new_tokens)
+        Ok((max_new_tokens, capacity))
     }
 }
 
 impl PreparedRequest {
+    /// Whether each token waits for the task to work out its mask, for filters or to limit the reasoning.
+    pub fn has_filters(&self, request: &Request) -> bool {
+        let limits_reasoning = request.thinking_token_budget.is_some() || request.constrains_answer();
+        !self.filters.is_empty() || (self.plan.reasoning.is_some() && limits_reasoning)
+    }
+
     /// What limits the reply's reasoning, if anything does.
     pub fn thinking_budget(&mut self, request: &Request, tokenizer: &Tokenizer) -> Option<ThinkingBudget> {
         let reasoning = self.plan.reasoning.take()?;

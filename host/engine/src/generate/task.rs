@@ -48,6 +48,7 @@ impl GenerationTask {
         guard: JobGuard,
     ) -> Result<Generation, Error> {
         let mut sampling = request.sampling.seeded(&prepared.model.generation.defaults);
+        let has_filters = prepared.has_filters(request);
         let thinking = prepared.thinking_budget(request, &guard.tokenizer().native);
         let (filters, max_tokens) =
             (std::mem::take(&mut prepared.filters), prepared.prompt.len() + prepared.max_new_tokens);
@@ -71,10 +72,11 @@ impl GenerationTask {
             vocabulary_len: prepared.vocabulary_len,
             start_token: prepared.start_token,
             short_rope_tokens: prepared.short_rope_tokens,
-            has_filters: !filters.is_empty() || thinking.is_some(),
+            has_filters,
             plugin_candidates: sampler.as_ref().map(SamplerPlugin::candidates),
             top_logprobs: request.logprobs.or(request.prompt_logprobs.then_some(0)),
             prompt_logprobs: request.prompt_logprobs,
+            drafts: prepared.speculation.take().map(|plan| plan.start(&prepared.prompt, max_tokens)),
         };
         let stream = TokenStream::new(&guard, prepared.prompt.clone(), spec, sampler)?;
         let prompt_tokens = prepared.prompt.len();
@@ -213,6 +215,11 @@ impl GenerationTask {
         self.outlet.parsers.parse(&mut update, Some(ending)).await?;
         self.usage.extend(self.outlet.parsers.usage());
         let (prompt_tokens, cached_tokens, generated_tokens) = self.transcript.counts();
+        let drafts = self.transcript.drafts();
+        let (accepted_draft_tokens, rejected_draft_tokens) =
+            (drafts.accepted, drafts.computed - drafts.accepted);
+        self.engine.0.accepted_draft_tokens.fetch_add(accepted_draft_tokens as u64, Ordering::Relaxed);
+        self.engine.0.rejected_draft_tokens.fetch_add(rejected_draft_tokens as u64, Ordering::Relaxed);
         let (seed, plugins) = (self.seed, std::mem::take(&mut self.usage));
         update.finish = Some(Finish {
             reason,
@@ -221,6 +228,8 @@ impl GenerationTask {
             cached_tokens,
             generated_tokens,
             reasoning_tokens: self.outlet.parsers.reasoning_tokens,
+            accepted_draft_tokens,
+            rejected_draft_tokens,
             seed,
             plugins,
         });

@@ -11,7 +11,7 @@ use bulkhead_tokenizer::{Tokenizer, Vocabulary};
 use super::detokenizer::Detokenizer;
 use super::output::{FinishReason, Token, Update};
 use super::prepare::PreparedRequest;
-use crate::engine_core::SamplerOutput;
+use crate::engine_core::{DraftCounts, SamplerOutput};
 use crate::request::Request;
 
 pub(super) struct Transcript {
@@ -19,6 +19,7 @@ pub(super) struct Transcript {
     prompt_tokens: usize,
     max_tokens: usize,
     cached_tokens: usize,
+    drafts: DraftCounts,
     vocabulary_len: usize,
     /// Whether to drop a space at the start of the next token. SentencePiece puts one before the first word,
     /// and before each word that follows a [separator](Vocabulary::is_word_separator).
@@ -44,6 +45,7 @@ impl Transcript {
             prompt_tokens: prepared.prompt.len(),
             max_tokens: prepared.prompt.len() + prepared.max_new_tokens,
             cached_tokens: 0,
+            drafts: DraftCounts::default(),
             vocabulary_len: prepared.vocabulary_len,
             strips_space: prepared.starts_text && tokenizer.strips_first_space(),
             is_verbatim: prepared.is_verbatim,
@@ -82,6 +84,10 @@ impl Transcript {
         (self.prompt_tokens, self.cached_tokens, self.tokens.len() - self.prompt_tokens)
     }
 
+    pub fn drafts(&self) -> DraftCounts {
+        self.drafts
+    }
+
     pub fn reached_stop(&self) -> Option<&str> {
         self.detokenizer.reached_stop()
     }
@@ -105,6 +111,7 @@ impl Transcript {
         }
         let reason = output.token.and_then(|id| self.append(id, vocabulary));
         (self.known_to_sampler, self.cached_tokens) = (self.tokens.len(), output.cached_tokens);
+        self.drafts = output.drafts;
         let first_awaiting = self.tokens.len() - self.awaiting_logprobs.len();
         for (position, (token, logprobs)) in
             (first_awaiting..).zip(self.awaiting_logprobs.drain(..).zip(output.logprobs))

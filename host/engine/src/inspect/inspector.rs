@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 
 use super::fingerprint::{canonical, digest, fingerprint, tokenizer_fingerprint};
 use super::model::ModelInfo;
-use super::weights::{Candidate, WeightsInfo, kv_spec};
+use super::weights::{Candidate, WeightsInfo, kv_spec, step_cost};
 use crate::config::{Config, Download, DownloadObserver};
 use crate::device::Device;
 use crate::devices::{Devices, GPU_PREFILL_TOKENS};
@@ -165,6 +165,7 @@ impl Inspector {
                 workspace_bytes: footprint.workspace_bytes,
                 host_bytes: footprint.host_bytes,
                 kv: kv_spec(&checkpoint, &footprint, chunk_tokens),
+                step_cost: step_cost(&checkpoint, &footprint, &*runtime, device),
             };
             let resident = ResidentSpec { id: resident_id, kind, bytes: footprint.weights_bytes };
             Candidate { device, runtime, options, resident, footprint }

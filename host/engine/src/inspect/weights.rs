@@ -3,13 +3,20 @@
 use std::sync::Arc;
 
 use bulkhead_model::{Checkpoint, Footprint, LoadOptions, PAGE_TOKENS, Runtime, StateSlotSize};
-use bulkhead_scheduler::{DeviceId, KvSpec, ResidentId, ResidentSpec, SlidingSpec};
+use bulkhead_scheduler::{DeviceId, KvSpec, ResidentId, ResidentSpec, SlidingSpec, StepCost};
 use tokio::sync::Semaphore;
 
 use crate::device::Device;
 
 /// A model that names no device goes to the CPU rather than to a GPU that cannot hold a sequence this long.
 const LEAST_GPU_TOKENS: usize = 1024;
+
+/// Reading the weights takes a CPU about as long as multiplying them by 8 rows. Its workspace has 32 rows of logits.
+const CPU_STEP: StepCost = StepCost { fixed_rows: 8, draft_setup_rows: 0, max_rows: 32 };
+/// A GPU has far more arithmetic for its bandwidth, but a step with drafts cannot replay a recorded graph.
+const GPU_STEP: StepCost = StepCost { fixed_rows: 64, draft_setup_rows: 24, max_rows: 64 };
+/// In a mixture of experts, each row reads experts of its own, so rows cost this many times as much.
+const EXPERTS_ROW_FACTOR: usize = 4;
 
 pub(crate) struct WeightsInfo {
     pub source: String,
@@ -48,6 +55,28 @@ pub(super) fn kv_spec(checkpoint: &Checkpoint, footprint: &Footprint, chunk_toke
         short_rope_tokens: checkpoint.short_rope_tokens(),
         whole_input_tokens: if checkpoint.only_encodes() { chunk_tokens } else { 0 },
     }
+}
+
+/// Tells the scheduler how many draft rows pay for themselves on a device.
+pub(super) fn step_cost(
+    checkpoint: &Checkpoint,
+    footprint: &Footprint,
+    runtime: &dyn Runtime,
+    device: Device,
+) -> StepCost {
+    if !checkpoint.is_batch_invariant_on(runtime) {
+        return StepCost::default();
+    }
+    let mut cost = if device == Device::Cpu { CPU_STEP } else { GPU_STEP };
+    // Recurrent state is copied for each draft, and a rejection has tokens computed again.
+    if let Some(StateSlotSize::Recurrent { .. }) = footprint.state_slot {
+        cost.draft_setup_rows += cost.fixed_rows / 2;
+    }
+    if checkpoint.has_experts() {
+        cost.fixed_rows /= EXPERTS_ROW_FACTOR;
+        cost.draft_setup_rows /= EXPERTS_ROW_FACTOR;
+    }
+    cost
 }
 
 impl WeightsInfo {

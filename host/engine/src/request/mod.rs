@@ -58,6 +58,9 @@ pub struct Request {
     pub parsers: Vec<PluginCall>,
     /// After this many tokens of reasoning, the marker that ends it is forced and the answer follows.
     pub thinking_token_budget: Option<usize>,
+    /// Text that the reply will probably repeat, such as a file that is being edited. It is a source of drafts for
+    /// [speculation](crate::Speculation), so it changes how fast the reply comes and nothing else.
+    pub prediction: Option<String>,
     /// Filter plugins to apply after the model's own filters.
     pub filters: Vec<PluginCall>,
     /// The template plugin that renders a chat, or a plain prompt as a single user message. A chat uses
@@ -103,6 +106,7 @@ impl Request {
             parse_reply: None,
             parsers: Vec::new(),
             thinking_token_budget: None,
+            prediction: None,
             filters: Vec::new(),
             template: None,
             user: None,

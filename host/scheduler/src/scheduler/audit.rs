@@ -40,7 +40,9 @@ impl Scheduler {
             }
             let held: DeviceBytes = sequence.held_pages().map(|(kind, _)| sequence.page_bytes(kind)).sum();
             assert!(held.fits(sequence.current_kv_bytes()), "{id:?} holds more than admission counts");
-            for slot in sequence.state_slot.iter().chain(&sequence.save_state_to) {
+            for slot in
+                [sequence.state_slot, sequence.save_state_to, sequence.state_before_draft].iter().flatten()
+            {
                 assert!(written_slots.insert((sequence.model, *slot)), "two sequences write one state slot");
             }
         }

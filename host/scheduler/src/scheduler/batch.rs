@@ -12,13 +12,17 @@ use crate::step::{Chunk, Step};
 
 impl Scheduler {
     /// Appends tokens to a granted job's sequence, and asks for the logits of every position from
-    /// `logits_from` to its end. Those positions must not have been asked for before.
+    /// `logits_from` to its end. Those positions must not have been asked for before, other than
+    /// for a draft. The tokens that the last step has computed as a draft are not computed again.
     pub fn append_tokens(&mut self, id: JobId, tokens: &[Token], logits_from: usize) {
+        let without_logits = logits_from.saturating_sub(self.sequence(id).tokens.len()).min(tokens.len());
+        let tokens = &tokens[self.accept_draft(id, &tokens[..without_logits])..];
         if self.sequence(id).would_change_rope(tokens.len()) {
             self.release_kv(id);
         }
         let sequence = self.sequence_mut(id);
         sequence.append(tokens, logits_from);
+        sequence.proposed_draft.clear();
         if sequence.needs_to_grow() {
             self.reschedule();
         }
@@ -35,7 +39,7 @@ impl Scheduler {
         let ids = ready.iter().filter(|(_, other)| *other == model.spec.id).map(|&(id, _)| id);
         let sequences: Vec<_> = ids.filter_map(|id| Some((id, self.jobs[&id].sequence.as_ref()?))).collect();
         let mut step = Step::new(model.spec.id, &sequences, &model.token_budget);
-        let is_recurrent = model.spec.kv().recurrent_state_bytes.is_some();
+        let (is_recurrent, cost) = (model.spec.kv().recurrent_state_bytes.is_some(), model.spec.step_cost());
         let min_compute_time = self.devices[&device].min_compute_time.max(model.compute_time);
         self.device_mut(device).min_compute_time = min_compute_time;
         for chunk in &mut step.chunks {
@@ -44,6 +48,9 @@ impl Scheduler {
                 chunk.save_state_to = self.allocate_state_copy(chunk.job, chunk.end());
             }
         }
+        let max_rows = self.config.max_batch_size + self.config.devices[&device].prefill_tokens.end();
+        let spare_rows = max_rows.saturating_sub(step.rows());
+        self.add_drafts(&mut step, cost, spare_rows);
         Some(step)
     }
 
@@ -54,8 +61,7 @@ impl Scheduler {
         model.compute_time =
             self.devices[&model.spec.device()].min_compute_time + elapsed.unwrap_or_default();
         if let Some(elapsed) = elapsed {
-            let tokens = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
-            model.token_budget.observe(tokens, elapsed, self.config.target_step_time);
+            model.token_budget.observe(step.rows(), elapsed, self.config.target_step_time);
         }
         // A drain that has run out of time can suspend sequences only between steps.
         if model.draining_since.is_some_and(|since| since.saturating_add(self.config.drain_limit) <= now) {
@@ -71,32 +77,42 @@ impl Scheduler {
     }
 
     fn record_chunk(&mut self, chunk: &Chunk) {
-        let (id, end) = (chunk.job, chunk.end());
+        let (id, end) = (chunk.job, chunk.end() - chunk.draft_tokens);
         let sequence = self.sequence_mut(id);
-        let first_page = sequence.computed_pages();
-        sequence.computed_tokens = end;
         sequence.has_prefilled |= chunk.is_last;
         sequence.logits_from = sequence.logits_from.max(Some(end)).filter(|_| !chunk.is_last);
-        let (boundary, hashed_pages) = (sequence.computed_pages(), sequence.page_hashes.len());
-        // It keeps the window of its last page boundary, since that is where the prefix cache can resume it.
-        let window_start = sequence.kv.sliding.map(|_| sequence.window_start(boundary));
+        let (may_roll_back, has_sliding_pages) =
+            (sequence.state_before_draft.is_some(), sequence.kv.sliding.is_some());
         self.counters.prefilled_tokens +=
             end.min(sequence.prompt_tokens).saturating_sub(chunk.position) as u64;
 
-        (first_page..boundary.min(hashed_pages)).for_each(|index| self.publish_page(id, index));
+        if !may_roll_back {
+            self.advance_to(id, end);
+        }
         if let Some(copy) = chunk.save_state_to {
             self.publish_state_copy(id, copy);
         }
-        if let Some(window_start) = window_start {
-            self.release_sliding_pages(id, window_start);
-            // A sequence needs fewer sliding pages to decode than for its prompt.
-            if chunk.is_last && chunk.tokens.len() > 1 {
-                self.reschedule_if_any_wait();
-            }
+        // A sequence needs fewer sliding pages to decode than for its prompt.
+        if has_sliding_pages && chunk.is_last && chunk.tokens.len() > 1 {
+            self.reschedule_if_any_wait();
         }
     }
 
-    fn reschedule_if_any_wait(&mut self) {
+    /// Notes that a sequence's tokens have been computed up to `end`, for good.
+    pub(super) fn advance_to(&mut self, id: JobId, end: usize) {
+        let sequence = self.sequence_mut(id);
+        let first_page = sequence.computed_pages();
+        sequence.computed_tokens = end;
+        let (boundary, hashed_pages) = (sequence.computed_pages(), sequence.page_hashes.len());
+        // It keeps the window of its last page boundary, since that is where the prefix cache can resume it.
+        let window_start = sequence.kv.sliding.map(|_| sequence.window_start(boundary));
+        (first_page..boundary.min(hashed_pages)).for_each(|index| self.publish_page(id, index));
+        if let Some(window_start) = window_start {
+            self.release_sliding_pages(id, window_start);
+        }
+    }
+
+    pub(super) fn reschedule_if_any_wait(&mut self) {
         if !self.waiting.is_empty() {
             self.reschedule();
         }

@@ -12,6 +12,9 @@ impl Scheduler {
         if bytes.fits(self.ledger.free()) {
             return true;
         }
+        if !bytes.fits(self.spare_bytes()) {
+            self.discard_drafts();
+        }
         if !bytes.fits(self.reclaimable_bytes()) {
             return false;
         }

@@ -46,6 +46,7 @@ impl Scheduler {
     pub(super) fn release_kv(&mut self, id: JobId) {
         let Some(sequence) = &mut self.job_mut(id).sequence else { return };
         sequence.computed_tokens = 0;
+        sequence.draft.clear();
         sequence.freed_sliding_pages = 0;
         if !sequence.has_prefilled {
             sequence.cached_tokens = 0;

@@ -3,6 +3,7 @@
 mod admission;
 mod audit;
 mod batch;
+mod drafts;
 mod drain;
 mod eviction;
 mod growth;

@@ -29,6 +29,9 @@ impl Scheduler {
         if self.residents[&step.model].spec.kv().recurrent_state_bytes.is_some() {
             step.chunks.iter().for_each(|chunk| self.preempt(chunk.job));
         }
+        for chunk in &step.chunks {
+            self.accept_draft(chunk.job, &[]);
+        }
         self.end_step(step, now);
     }
 
@@ -72,6 +75,7 @@ impl Scheduler {
     /// model, stays in the budget.
     fn shrink_budget(&mut self, device: DeviceId, budget_bytes: u64, mut jobs: Vec<JobId>, now: Time) {
         self.device_mut(device).next_budget_bytes = None;
+        self.discard_drafts();
         let current_bytes = self.memory(device).budget;
         let cut_bytes = current_bytes - budget_bytes;
         while self.bytes_to_progress()[device] > budget_bytes

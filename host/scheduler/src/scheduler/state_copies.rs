@@ -64,7 +64,8 @@ impl Scheduler {
 
     /// Releases a sequence's state slot, and any copies that it holds.
     pub(super) fn release_state(&mut self, id: JobId) {
-        if let Some(slot) = self.sequence_mut(id).state_slot.take() {
+        let sequence = self.sequence_mut(id);
+        for slot in [sequence.state_slot.take(), sequence.state_before_draft.take()].into_iter().flatten() {
             self.release_page(id, State, slot, Retention::Expendable);
         }
         self.release_state_copies(id);

@@ -55,7 +55,10 @@ impl Kv {
     /// Runs a chunk of a sequence, of which the scheduler has been given `tokens`.
     pub fn compute(&mut self, chunk: &Chunk, tokens: &[Token], sequence: &SequenceSpec) {
         assert_eq!(chunk.encoder_input, tokens[..sequence.encoder_tokens]);
-        assert_eq!(chunk.tokens, tokens[chunk.position..chunk.end()]);
+        let (own, draft) = chunk.tokens.split_at(chunk.tokens.len() - chunk.draft_tokens);
+        assert_eq!(own, &tokens[chunk.position..chunk.end() - draft.len()]);
+        assert!(draft.is_empty() || chunk.end() == tokens.len() + draft.len(), "a draft is not at the end");
+        let tokens = [tokens, draft].concat();
         let is_long = self.spec.short_rope_tokens.is_some_and(|short| tokens.len() > short);
         assert_eq!(chunk.uses_long_rope, is_long, "the wrong rotation was used");
 
@@ -99,13 +102,19 @@ impl Kv {
         assert!(!has_copies || self.spec.recurrent_state_bytes.is_some(), "only recurrent state is copied");
         let (Some(own), Some(bytes)) = (chunk.state_slot, bytes) else { return };
 
+        // An encoder's slot no longer changes once its input has been read, so drafts leave it alone.
+        let state_after = |position: usize| match chunk.encoder_input.len() {
+            0 => hashes[position],
+            input_tokens => hashes[position.min(input_tokens - 1)],
+        };
         let previous = chunk.position.checked_sub(1).map_or(GARBAGE, |last| {
             let source = &self.state_slots[&chunk.restore_state_from.unwrap_or(own)];
-            assert_eq!(source.contents, hashes[last], "read the wrong state");
+            assert_eq!(source.contents, state_after(last), "read the wrong state");
             source.contents
         });
         for id in [own].into_iter().chain(chunk.save_state_to) {
-            self.state_slots.insert(id, StateSlot { contents: hashes[chunk.end() - 1], previous, bytes });
+            self.state_slots
+                .insert(id, StateSlot { contents: state_after(chunk.end() - 1), previous, bytes });
         }
     }
 

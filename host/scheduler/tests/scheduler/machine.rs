@@ -21,6 +21,7 @@ pub const GPU: DeviceId = DeviceId::gpu(0);
 pub const PREFILL_TOKENS: usize = 16;
 pub const MAX_GPU_PREFILL_TOKENS: usize = 256;
 pub const TARGET_STEP_TIME: Duration = Duration::from_millis(50);
+pub const STEP_COST: StepCost = StepCost { fixed_rows: 10, draft_setup_rows: 0, max_rows: 16 };
 
 pub fn config(budget_bytes: u64) -> Config {
     config_with_gpus(budget_bytes, &[])
@@ -59,7 +60,13 @@ pub fn gpu_model(name: u8, bytes: u64) -> ResidentSpec {
 pub fn model_on(device: DeviceId, name: u8, bytes: u64) -> ResidentSpec {
     let host_bytes = if device == DeviceId::HOST { 0 } else { STAGING_BYTES };
     let kv = KvSpec { page_bytes: PAGE_BYTES, ..KvSpec::default() };
-    let kind = ResidentKind::Model { device, workspace_bytes: WORKSPACE_BYTES, host_bytes, kv };
+    let kind = ResidentKind::Model {
+        device,
+        workspace_bytes: WORKSPACE_BYTES,
+        host_bytes,
+        kv,
+        step_cost: STEP_COST,
+    };
     resident(name, kind, bytes - WORKSPACE_BYTES)
 }
 
@@ -114,6 +121,22 @@ pub struct Behaviour {
     pub forced_tokens: usize,
     /// Whether it wants logits for every position.
     pub wants_all_logits: bool,
+    pub drafts: Drafts,
+}
+
+/// What a request proposes before each step.
+#[derive(Clone, Copy, Default)]
+pub struct Drafts {
+    pub tokens: usize,
+    /// What it claims for each token, given those before it.
+    pub chance: f32,
+    /// The guess is wrong at each multiple of this position. With 0 it is always right.
+    pub wrong_every: usize,
+}
+
+/// What every model generates at a position.
+fn token_at(position: usize) -> Token {
+    position as Token % 3
 }
 
 pub struct Request {
@@ -193,6 +216,11 @@ pub struct Machine {
     pub spoiled_steps: usize,
     /// All the tokens that have gone through a model.
     pub computed_tokens: usize,
+    pub step_count: usize,
+    pub accepted_drafts: usize,
+    pub rejected_drafts: usize,
+    /// Chunks of recurrent models whose drafts were not all accepted.
+    pub rolled_back_states: usize,
     residents: BTreeMap<ResidentId, ResidentSpec>,
     config: Config,
     loading: BTreeMap<ResidentId, Time>,
@@ -223,6 +251,10 @@ impl Machine {
             restored_states: 0,
             spoiled_steps: 0,
             computed_tokens: 0,
+            step_count: 0,
+            accepted_drafts: 0,
+            rejected_drafts: 0,
+            rolled_back_states: 0,
             residents: BTreeMap::new(),
             config,
             loading: BTreeMap::new(),
@@ -437,6 +469,9 @@ impl Machine {
             .as_ref()
             .is_none_or(|spec| has_run(spec) && request.tokens.len() >= spec.max_tokens)
         {
+            if request.spec.sequence.is_some() {
+                self.scheduler.accept_draft(id, &request.tokens[request.appended..]);
+            }
             return self.end(id, End::Done);
         }
         if request.is_truncated {
@@ -444,6 +479,13 @@ impl Machine {
         }
         self.scheduler.append_tokens(id, &request.tokens[request.appended..], request.next_logits);
         request.appended = request.tokens.len();
+
+        let Drafts { tokens, chance, wrong_every } = request.behaviour.drafts;
+        let guess = |(position, nth): (usize, i32)| DraftToken {
+            token: token_at(position + usize::from(position.is_multiple_of(wrong_every))),
+            chance: chance.powi(nth),
+        };
+        self.scheduler.propose_draft(id, (request.appended..).zip(1..).take(tokens).map(guess).collect());
     }
 
     fn start_step(&mut self, device: DeviceId) {
@@ -466,19 +508,22 @@ impl Machine {
         self.steps.insert(device, (step, self.now + elapsed, elapsed));
         self.step_tokens = tokens;
         self.computed_tokens += tokens;
+        self.step_count += 1;
         self.most_steps_at_once = self.most_steps_at_once.max(self.steps.len());
     }
 
     fn compute(&mut self, model: ResidentId, chunk: &Chunk) {
         let kv = self.loaded.get_mut(&model).expect("only a loaded model runs");
         let request = self.live.get_mut(&chunk.job).unwrap();
-        kv.compute(chunk, &request.tokens[..request.appended], request.spec.sequence.as_ref().unwrap());
+        let sequence = request.spec.sequence.as_ref().unwrap();
+        assert!(chunk.draft_tokens == 0 || chunk.end() < sequence.max_tokens, "a draft passes the limit");
+        kv.compute(chunk, &request.tokens[..request.appended], sequence);
         if chunk.state_slot.is_some() && chunk.position == 0 {
             self.refilled_state_slots +=
                 usize::from(std::mem::replace(&mut request.has_filled_state_slot, true));
         }
         self.saved_states.extend(chunk.save_state_to.map(|_| chunk.end()));
-        self.restored_states += usize::from(chunk.restore_state_from.is_some());
+        self.restored_states += usize::from(chunk.restore_state_from.is_some() && chunk.draft_tokens == 0);
     }
 
     fn finish_step(&mut self, step: &Step, elapsed: Duration) {
@@ -503,16 +548,22 @@ impl Machine {
 
     fn deliver(&mut self, chunk: &Chunk) {
         let Some(request) = self.live.get_mut(&chunk.job) else { return };
-        let end = chunk.end();
+        let end = chunk.end() - chunk.draft_tokens;
         if chunk.logits > 0 {
-            assert_eq!(end - chunk.logits, request.next_logits, "logits were skipped or repeated");
+            assert_eq!(chunk.end() - chunk.logits, request.next_logits, "logits were skipped or repeated");
             request.next_logits = end;
         }
         if chunk.is_last {
             assert_eq!(request.next_logits, request.tokens.len(), "the last logits are missing");
             request.cached_tokens = chunk.cached_tokens;
-            let count = 1 + request.behaviour.forced_tokens;
-            request.tokens.extend((end..end + count).map(|position| position as Token % 3));
+            let draft = chunk.tokens[end - chunk.position..].iter().zip(end..);
+            let accepted = draft.take_while(|&(&token, position)| token == token_at(position)).count();
+            self.accepted_drafts += accepted;
+            self.rejected_drafts += chunk.draft_tokens - accepted;
+            self.rolled_back_states +=
+                usize::from(accepted < chunk.draft_tokens && chunk.restore_state_from.is_some());
+            request.next_logits += accepted;
+            request.tokens.extend((end..=end + accepted + request.behaviour.forced_tokens).map(token_at));
             if !request.behaviour.wants_all_logits {
                 request.next_logits = request.tokens.len() - 1;
             }

@@ -1,5 +1,6 @@
 //! The scheduler against a simulated machine on a virtual clock.
 
+mod drafts;
 mod gpu;
 mod growth;
 mod kv;

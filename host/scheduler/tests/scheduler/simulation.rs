@@ -34,6 +34,7 @@ fn simulate(seeds: &str) -> usize {
     let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
     let (mut refilled_state_slots, mut truncations) = (0, 0);
     let (mut restored_states, mut spoiled_steps, mut sliding_hits, mut rope_changes) = (0, 0, 0, 0);
+    let (mut accepted_drafts, mut rejected_drafts, mut rolled_back_states) = (0, 0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
         let mut world = World::new(seed);
@@ -52,6 +53,9 @@ fn simulate(seeds: &str) -> usize {
                 usize::from(kv.sliding.is_some_and(|it| request.cached_tokens > it.window_tokens));
             rope_changes += usize::from(kv.short_rope_tokens.is_some_and(|short| lengths.contains(&short)));
         }
+        accepted_drafts += world.machine.accepted_drafts;
+        rejected_drafts += world.machine.rejected_drafts;
+        rolled_back_states += world.machine.rolled_back_states;
         swaps += world.machine.swaps;
         gpu_failures += world.machine.gpu_failures;
         steps_at_once = steps_at_once.max(world.machine.most_steps_at_once);
@@ -61,6 +65,8 @@ fn simulate(seeds: &str) -> usize {
     assert!(restored_states > 0 && sliding_hits > 0, "only plain models used the prefix cache");
     assert!(spoiled_steps > 0, "no recurrent state was spoiled");
     assert!(rope_changes > 0, "no sequence outgrew the short rotation");
+    assert!(accepted_drafts > 0 && rejected_drafts > 0, "drafts were all right or all wrong");
+    assert!(rolled_back_states > 0, "no recurrent state was rolled back");
     assert!(steps_at_once > 1, "devices never ran at the same time");
     truncations
 }
@@ -284,6 +290,9 @@ impl World {
             spec.residents.push(resident(rng.random_range(20..23), ResidentKind::Image, 15));
             spec.plugin_bytes = *[10, 40, 40, 300].choose(rng).unwrap();
         }
+        // An unbatched model's slot cannot be rolled back, so the engine proposes no drafts for it.
+        let is_unbatched = |it: &SequenceSpec| it.state_slot_bytes.is_some() && it.encoder_tokens == 0;
+        let may_draft = !spec.sequence.as_ref().is_some_and(is_unbatched);
         let forced_tokens = *[0, 0, 0, 6].choose(rng).unwrap();
         // A chat first loads its tokenizer, then runs a template, and then tokenizes.
         let tokenizing = JobSpec { residents: vec![tokenizer], ..JobSpec::default() };
@@ -295,6 +304,11 @@ impl World {
         let is_chat = spec.sequence.is_some() && rng.random_bool(0.3);
         let stages = if is_chat { vec![tokenizing.clone(), rendering, tokenizing, spec] } else { vec![spec] };
         let wants_all_logits = rng.random_bool(0.2) && self.models[index].kv().whole_input_tokens == 0;
-        self.machine.submit_stages(stages, Behaviour { delay, forced_tokens, wants_all_logits })
+        let drafts = Drafts {
+            tokens: if may_draft { *[0, 0, 2, 9].choose(rng).unwrap() } else { 0 },
+            chance: rng.random_range(0.6..1.0),
+            wrong_every: rng.random_range(0..12),
+        };
+        self.machine.submit_stages(stages, Behaviour { delay, forced_tokens, wants_all_logits, drafts })
     }
 }

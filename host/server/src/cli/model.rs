@@ -65,6 +65,9 @@ struct AddArgs {
     /// q8, to hold the weights in 8 bits
     #[arg(long)]
     quantize: Option<String>,
+    /// auto or off [default: the server's setting]
+    #[arg(long)]
+    speculation: Option<String>,
     /// A shorter context than the checkpoint's
     #[arg(long, value_name = "N")]
     context_tokens: Option<usize>,
@@ -180,7 +183,7 @@ impl AddArgs {
             Some(path) if path.exists() => json!(std::path::absolute(path)?.to_string_lossy()),
             _ => json!(self.source),
         };
-        Ok(json!({
+        let mut options = json!({
             "source": source,
             "revision": self.revision,
             "device": self.device,
@@ -196,7 +199,12 @@ impl AddArgs {
             "filters": self.filter,
             "sampler": self.sampler,
             "router": self.router,
-        }))
+        });
+        // An older server refuses an option that it does not know, even as null.
+        if let Some(speculation) = &self.speculation {
+            options["speculation"] = json!(speculation);
+        }
+        Ok(options)
     }
 }
 

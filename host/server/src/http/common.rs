@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 use super::access::Role;
 use super::app::App;
 use super::error::ApiError;
+use super::prediction::Prediction;
 
 /// The fields that every generating route takes.
 #[derive(Default, Deserialize, ToSchema)]
@@ -31,6 +32,8 @@ pub struct Common {
     sampler: Option<PluginCall>,
     /// After this many tokens of reasoning, the marker that ends it is forced. A negative number sets no limit.
     thinking_token_budget: Option<i64>,
+    /// Text that the reply will probably repeat. It can make the reply faster, and never changes it.
+    prediction: Option<Prediction>,
     /// Who is asking. It is passed to routers, and is not authenticated.
     user: Option<String>,
     /// Free-form data that is passed to routers. It is not authenticated.
@@ -57,6 +60,7 @@ impl Common {
         request.parsers = self.parser;
         request.sampler = self.sampler;
         request.thinking_token_budget = self.thinking_token_budget.and_then(|tokens| tokens.try_into().ok());
+        request.prediction = self.prediction.map(Prediction::into_text);
         request.user = self.user;
         request.metadata = self.metadata.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         request

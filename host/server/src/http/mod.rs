@@ -21,6 +21,7 @@ mod observe;
 mod openai;
 mod openapi;
 mod plugins;
+mod prediction;
 mod responses;
 mod retrieval;
 mod routes;

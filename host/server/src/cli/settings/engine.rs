@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use bulkhead_engine::{Config, Engine};
 
-use super::{Backend, Quantize, Settings};
+use super::{Backend, Quantize, Settings, Speculation};
 use crate::cli::progress;
 
 impl Settings {
@@ -25,6 +25,10 @@ impl Settings {
             Backend::Candle => bulkhead_engine::Backend::Candle,
         };
         config.quantize = self.quantize.map(|Quantize::Q8| bulkhead_engine::Quantize::Q8);
+        config.speculation = match self.speculation.unwrap_or(Speculation::Auto) {
+            Speculation::Auto => bulkhead_engine::Speculation::Auto,
+            Speculation::Off => bulkhead_engine::Speculation::Off,
+        };
         config.threads = self.threads;
         config.max_input_tokens = self.max_input_tokens;
         config.max_total_tokens = self.max_total_tokens;

@@ -24,7 +24,7 @@ impl Settings {
         }
         fill!(is_none: host port data_dir cache_dir memory plugin_memory device gpu_memory backend quantize);
         fill!(is_none: threads max_input_tokens max_total_tokens max_batch_size max_loaded_models);
-        fill!(is_none: swap_wait shutdown_wait api_key admin_key insecure);
+        fill!(is_none: speculation swap_wait shutdown_wait api_key admin_key insecure);
         fill!(is_empty: model plugin_key allow_origin allow_host);
         Ok(Self { models: file.models, limits: file.limits, key_lines: file.key_lines, ..self })
     }

@@ -67,6 +67,9 @@ pub struct Settings {
     /// Hold the weights of models that name no dtype in 8 bits
     #[arg(long, env = "BULKHEAD_QUANTIZE")]
     pub quantize: Option<Quantize>,
+    /// Whether steps also compute guesses at the next tokens, which never changes a reply [default: auto]
+    #[arg(long, env = "BULKHEAD_SPECULATION")]
+    pub speculation: Option<Speculation>,
     /// Compute threads [default: one for each core]
     #[arg(long, env = "BULKHEAD_THREADS", value_name = "N")]
     pub threads: Option<usize>,
@@ -140,4 +143,11 @@ pub enum Backend {
 #[serde(rename_all = "lowercase")]
 pub enum Quantize {
     Q8,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Speculation {
+    Auto,
+    Off,
 }

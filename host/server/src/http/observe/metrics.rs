@@ -176,6 +176,16 @@ impl DetailedMetrics {
             [("prefilled", tokens.prefilled), ("cached", tokens.cached), ("generated", tokens.generated)];
         let tokens = tokens.map(|(kind, count)| ([("kind", kind)], ConstCounter::new(count)));
         writer.family("bulkhead_tokens", "Tokens of prompts, computed or cached, and of replies.", tokens)?;
+        let drafts = [
+            ("accepted", self.status.tokens.accepted_drafts),
+            ("rejected", self.status.tokens.rejected_drafts),
+        ];
+        let drafts = drafts.map(|(outcome, count)| ([("outcome", outcome)], ConstCounter::new(count)));
+        writer.family(
+            "bulkhead_draft_tokens",
+            "Draft tokens that were computed for finished replies.",
+            drafts,
+        )?;
         writer.single(
             "bulkhead_preemptions",
             "Sequences that gave up their KV pages.",

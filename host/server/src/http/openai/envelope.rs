@@ -55,11 +55,21 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
 struct PromptDetails {
     cached_tokens: usize,
+}
+
+/// These count the drafts from the request's own text too, and not only those from its `prediction`.
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct CompletionDetails {
+    /// Draft tokens that are in the reply.
+    accepted_prediction_tokens: usize,
+    /// Draft tokens that were computed in vain. They do not count as completion tokens.
+    rejected_prediction_tokens: usize,
 }
 
 /// Each update comes with the index of its choice.
@@ -129,6 +139,9 @@ impl<W: ChoiceWriter> Envelope<W> {
                 self.usage.prompt_tokens_details.cached_tokens += finish.cached_tokens;
             }
             self.usage.completion_tokens += finish.generated_tokens;
+            let details = &mut self.usage.completion_tokens_details;
+            details.accepted_prediction_tokens += finish.accepted_draft_tokens;
+            details.rejected_prediction_tokens += finish.rejected_draft_tokens;
             self.usage.total_tokens = self.usage.prompt_tokens + self.usage.completion_tokens;
         }
     }

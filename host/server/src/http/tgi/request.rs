@@ -24,6 +24,7 @@ const FIELDS: &[&str] = &[
     "parser",
     "sampler",
     "thinking_token_budget",
+    "prediction",
     "user",
     "metadata",
     "options",

@@ -1,24 +1,25 @@
 //! All that choosing a sequence's next token needs, so that it can be done inside the step.
 //!
-//! A [`Sampler`] has one owner at a time. While its sequence runs, that is the core, which samples a
-//! token in each step, sends it to the request's task and goes straight on to the next step. When
+//! A [`Sampler`] has one owner at a time. While its sequence runs, that is the core, which samples its
+//! tokens in each step, sends them to the request's task and goes straight on to the next step. When
 //! the sequence cannot go on, because a mask is late, a plugin must draw its token or the task has fallen
 //! behind, the sampler is sent to the task, which hands it back when it is ready.
 
+mod drafts;
+mod saved_rows;
+
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bulkhead_model::{
-    DrawContext, GenerationConfig, Logprobs, SampleRequest, Sampled, Sampling, SavedLogits, Shortlist, Token,
-    TokenSource,
+    DrawContext, GenerationConfig, Logprobs, SampleRequest, Sampled, Sampling, Token, TokenSource,
 };
 use bulkhead_sandbox::Constraint;
 use tokio::sync::mpsc;
 
-use crate::error::Error;
-
-/// A step finds at most this many candidates for a sampler plugin, which costs about as much as sampling does. A plugin
-/// that wants more has them sorted in its own request's time.
-const MAX_CANDIDATES_IN_STEP: usize = 2048;
+pub(super) use self::drafts::DraftDraws;
+pub(crate) use self::drafts::{DraftCounts, DraftSpec};
+use self::saved_rows::SavedRows;
 
 /// What stays the same for the whole of a sequence.
 pub(crate) struct SamplerSpec {
@@ -40,6 +41,8 @@ pub(crate) struct SamplerSpec {
     /// How many alternatives each token's log-probabilities list. `None` if none are wanted at all.
     pub top_logprobs: Option<usize>,
     pub prompt_logprobs: bool,
+    /// `None` if the sequence does not speculate.
+    pub drafts: Option<DraftSpec>,
 }
 
 /// What the filters have decided since the last token was sampled.
@@ -66,6 +69,8 @@ pub(crate) struct SamplerOutput {
     pub logprobs: Vec<Logprobs>,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
+    /// Up to and including `token`.
+    pub drafts: DraftCounts,
     /// Whether `token` is the last that there is memory for.
     pub is_truncated: bool,
     /// Whether the model gave a logit that is NaN or infinite, which makes this output worthless.
@@ -78,9 +83,20 @@ pub(super) enum RowUse {
     /// The log-probability of a token that is known already, from the prompt or from a filter.
     Logprob(Token),
     Sample,
+    /// The row follows a draft token. It is sampled too, in case the draft is right up to there.
+    Verify,
     /// The row is saved, to be sampled when its mask has come, or with a plugin.
     Save,
     Nothing,
+}
+
+/// What the checkpoint's rules make of one draw.
+#[derive(Default)]
+struct DrawRules {
+    /// The mask, if the rules have narrowed that of the filters.
+    narrowed_mask: Option<Vec<u32>>,
+    /// The biases from the filters and from the rules.
+    bias: Vec<(Token, f32)>,
 }
 
 pub(super) struct Sampler {
@@ -92,17 +108,16 @@ pub(super) struct Sampler {
     /// How many of `tokens` have their log-probabilities, or need none.
     tokens_with_logprobs: usize,
     next: NextToken,
-    /// The mask of the next draw, if the checkpoint's rules have narrowed that of the filters.
-    narrowed_mask: Option<Vec<u32>>,
-    /// The biases of the next draw, from the filters and from the checkpoint's rules.
-    bias: Vec<(Token, f32)>,
-    pub saved_logits: SavedLogits,
-    /// The plugin's candidates, if the step has found them. It saves the logits too only for their log-probabilities.
-    pub shortlist: Option<Shortlist>,
-    /// The index of the token that those two predict, while they wait for a late mask or a plugin.
-    saved_for: Option<usize>,
-    /// A result of sampling that has not been passed on yet. It holds `None` if no token was allowed.
-    sampled: Option<Option<Token>>,
+    /// For the next draw.
+    rules: DrawRules,
+    /// The draft that the last step computed after `scheduled_tokens`.
+    draft: Vec<Token>,
+    /// These leave out what has been accepted of `draft`.
+    draft_counts: DraftCounts,
+    saved: SavedRows,
+    /// The results of sampling that have not been passed on yet.
+    outputs: VecDeque<SamplerOutput>,
+    /// For the next output.
     logprobs: Vec<Logprobs>,
     pub cached_tokens: usize,
     is_truncated: bool,
@@ -121,12 +136,11 @@ impl Sampler {
             tokens_with_logprobs: if spec.prompt_logprobs { 1 } else { prompt.len() },
             tokens: prompt,
             next: NextToken::Pending,
-            narrowed_mask: None,
-            bias: Vec::new(),
-            saved_logits: SavedLogits::new(spec.vocabulary_len),
-            shortlist: None,
-            saved_for: None,
-            sampled: None,
+            rules: DrawRules::default(),
+            draft: Vec::new(),
+            draft_counts: DraftCounts::default(),
+            saved: SavedRows::default(),
+            outputs: VecDeque::new(),
             logprobs: Vec::new(),
             cached_tokens: 0,
             is_truncated: false,
@@ -154,6 +168,8 @@ impl Sampler {
 
     /// The next tokens for the scheduler, and the first position whose logits are wanted.
     pub fn take_unscheduled(&mut self) -> (&[Token], usize) {
+        self.close_draft();
+        self.saved.clear();
         let logits_from = self.position_predicting(self.first_without_logprobs());
         // A forced run stops where the sequence would become long, until the tokens before that have been
         // scored. Their log-probabilities would otherwise depend on whether the run came in time for a step.
@@ -164,9 +180,88 @@ impl Sampler {
         (&self.tokens[start..end], logits_from)
     }
 
-    /// What to do with the logits at this position of the model's sequence.
-    pub fn row_use(&self, position: usize) -> RowUse {
-        let index = position + 1 - usize::from(self.spec.start_token.is_some());
+    /// The index of the token that the logits at this position of the model's sequence predict.
+    pub fn index_predicted_at(&self, position: usize) -> usize {
+        position + 1 - usize::from(self.spec.start_token.is_some())
+    }
+
+    /// What a step is to do with the row that predicts the token at `index`.
+    pub fn row_use(&self, index: usize) -> RowUse {
+        match index > self.scheduled_tokens {
+            true if self.has_plugins() => RowUse::Save,
+            true => RowUse::Verify,
+            false => self.real_row_use(index),
+        }
+    }
+
+    /// What to ask the back end to do with a row that is known to be valid. `None` if there is nothing.
+    pub fn request(&self, row_use: RowUse) -> Option<SampleRequest<'_>> {
+        match (row_use, &self.next) {
+            (RowUse::Logprob(token), _) => Some(self.spec.request(TokenSource::Known(token))),
+            (RowUse::Sample, NextToken::Sample(constraint)) => {
+                Some(self.draw_request(&self.tokens, &self.rules, constraint.mask()))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn wants_logprobs(&self) -> bool {
+        self.spec.top_logprobs.is_some()
+    }
+
+    /// Takes in the answer for the token at `index`, unless its row follows a draft token that was rejected.
+    pub fn record(&mut self, index: usize, row_use: RowUse, sampled: Sampled) {
+        if !self.is_row_valid(index) {
+            return;
+        }
+        let Sampled { token, logprobs, has_overflowed } = sampled;
+        self.has_overflowed |= has_overflowed;
+        self.tokens_with_logprobs += usize::from(logprobs.is_some());
+        self.logprobs.extend(logprobs);
+        if matches!(row_use, RowUse::Sample | RowUse::Verify) {
+            self.tokens.extend(token);
+            self.set_next(self.spec.after_sampling());
+            self.add_output(token);
+        }
+    }
+
+    /// What the task is waiting for, as far as it is ready. There are several outputs if a draft was accepted.
+    pub fn take_outputs(&mut self) -> VecDeque<SamplerOutput> {
+        if self.is_finished() && self.first_without_logprobs() == self.tokens.len() {
+            self.add_output(None);
+        }
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// Whether the sequence ends with a token that has not been passed on yet.
+    pub fn has_ended(&self) -> bool {
+        self.outputs.back().and_then(|output| output.token).is_some_and(|token| {
+            self.spec.end_tokens.contains(&token)
+                || self.is_truncated
+                || self.tokens.len() == self.spec.max_tokens
+        })
+    }
+
+    pub fn has_filters(&self) -> bool {
+        self.spec.has_filters
+    }
+
+    /// The prompt and the output.
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    /// Whether each draw needs a filter or a sampler plugin to have seen the token before.
+    fn has_plugins(&self) -> bool {
+        self.spec.has_filters || self.spec.plugin_candidates.is_some()
+    }
+
+    fn is_finished(&self) -> bool {
+        matches!(self.next, NextToken::Finished)
+    }
+
+    /// What to do with a row that follows the sequence's real tokens, and predicts the one at `index`.
+    fn real_row_use(&self, index: usize) -> RowUse {
         match (self.tokens.get(index), &self.next) {
             (Some(&token), _) if index >= self.first_without_logprobs() => RowUse::Logprob(token),
             (Some(_), _) | (None, NextToken::Finished) => RowUse::Nothing,
@@ -175,129 +270,65 @@ impl Sampler {
         }
     }
 
-    /// What to ask the back end to do with a row. `None` if there is nothing.
-    pub fn request(&self, row_use: RowUse) -> Option<SampleRequest<'_>> {
-        let source = match (row_use, &self.next) {
-            (RowUse::Logprob(token), _) => TokenSource::Known(token),
-            (RowUse::Sample, NextToken::Sample(constraint)) => {
-                let encoder_tokens = self.encoder_tokens();
-                TokenSource::Sample {
-                    sampling: &self.spec.sampling,
-                    mask: self.narrowed_mask.as_deref().or(constraint.mask()),
-                    bias: &self.bias,
-                    tokens: &self.tokens[encoder_tokens..],
-                    prompt_len: self.prompt_tokens - encoder_tokens,
-                }
-            }
-            _ => return None,
-        };
-        Some(SampleRequest {
-            vocabulary_len: self.spec.vocabulary_len,
-            source,
-            top_logprobs: self.spec.top_logprobs,
-        })
-    }
-
-    /// What to ask the back end for so that the plugin need not go through a row itself, with the count of candidates.
-    /// `None` if the sequence has no plugin, or if its mask is late.
-    pub fn shortlist_request(&self) -> Option<(SampleRequest<'_>, usize)> {
-        let count = self.spec.plugin_candidates.filter(|&count| count <= MAX_CANDIDATES_IN_STEP)?;
-        Some((self.request(RowUse::Sample)?, count))
-    }
-
-    pub fn wants_logprobs(&self) -> bool {
-        self.spec.top_logprobs.is_some()
-    }
-
-    /// The draw that a plugin is to make from the saved logits. `None` if filters have forced that token.
-    pub fn plugin_request(&self) -> Option<SampleRequest<'_>> {
-        self.request(RowUse::Sample).filter(|_| self.saved_for == Some(self.tokens.len()))
-    }
-
-    /// Takes in the answer to a [`request`](Self::request).
-    pub fn record(&mut self, row_use: RowUse, Sampled { token, logprobs, has_overflowed }: Sampled) {
-        self.has_overflowed |= has_overflowed;
-        self.tokens_with_logprobs += usize::from(logprobs.is_some());
-        self.logprobs.extend(logprobs);
-        if row_use == RowUse::Sample {
-            self.tokens.extend(token);
-            (self.sampled, self.saved_for) = (Some(token), None);
-            self.set_next(self.spec.after_sampling());
-        }
-    }
-
-    /// Notes that the row after the last token has been kept, in `saved_logits` or as a shortlist.
-    pub fn record_saved_logits(&mut self, shortlist: Option<Shortlist>) {
-        (self.saved_for, self.shortlist) = (Some(self.tokens.len()), shortlist);
-    }
-
-    /// Does with the saved logits what the step would have done if the filters had been on time.
-    pub fn use_saved_logits(&mut self) -> Result<(), Error> {
-        let Some(index) = self.saved_for.take() else { return Ok(()) };
-        let row_use = self.row_use(self.position_predicting(index));
-        if let Some(SampleRequest { source, top_logprobs, .. }) = self.request(row_use) {
-            let sampled = self.saved_logits.sample(source, top_logprobs)?;
-            self.record(row_use, sampled);
-        }
-        Ok(())
-    }
-
-    /// What the task is waiting for, if it is ready.
-    pub fn take_output(&mut self) -> Option<SamplerOutput> {
-        let has_ended =
-            matches!(self.next, NextToken::Finished) && self.first_without_logprobs() == self.tokens.len();
-        let token = self.sampled.take().or(has_ended.then_some(None))?;
-        let logprobs = std::mem::take(&mut self.logprobs);
-        Some(SamplerOutput {
+    fn add_output(&mut self, token: Option<Token>) {
+        let output = SamplerOutput {
             token,
-            logprobs,
+            logprobs: std::mem::take(&mut self.logprobs),
             cached_tokens: self.cached_tokens,
+            drafts: self.draft_counts(),
             is_truncated: self.is_truncated,
             has_overflowed: self.has_overflowed,
-        })
-    }
-
-    /// Whether the sequence ends with `token`, which was the last to be sampled.
-    pub fn ends_with(&self, token: Token) -> bool {
-        self.spec.end_tokens.contains(&token)
-            || self.is_truncated
-            || self.tokens.len() == self.spec.max_tokens
-    }
-
-    pub fn has_filters(&self) -> bool {
-        self.spec.has_filters
-    }
-
-    /// Whether the last step has left this sequence's token to its plugin.
-    pub fn awaits_plugin(&self) -> bool {
-        self.spec.plugin_candidates.is_some() && self.has_saved_logits()
-    }
-
-    /// The prompt and the output.
-    pub fn tokens(&self) -> &[Token] {
-        &self.tokens
-    }
-
-    pub fn has_saved_logits(&self) -> bool {
-        self.saved_for.is_some()
+        };
+        self.outputs.push_back(output);
     }
 
     /// Says what follows the last token, and applies the checkpoint's rules if that is a draw.
     fn set_next(&mut self, next: NextToken) {
         if let NextToken::Sample(constraint) = &next {
-            let context = DrawContext {
-                start_token: self.spec.start_token,
-                tokens: &self.tokens[self.encoder_tokens()..],
-                output_len: self.tokens.len() - self.prompt_tokens,
-                is_last: self.tokens.len() + 1 == self.spec.max_tokens,
-                end_tokens: &self.spec.end_tokens,
-                vocabulary_len: self.spec.vocabulary_len,
-            };
-            let rules = &self.spec.generation.rules;
-            self.narrowed_mask = rules.mask(&context, constraint.mask());
-            self.bias = constraint.bias().iter().copied().chain(rules.bias(&context)).collect();
+            self.rules = self.draw_rules(&self.tokens, Some(constraint));
+        }
+        if let Some(DraftSpec { drafter, .. }) = &mut self.spec.drafts {
+            drafter.catch_up(&self.tokens);
         }
         self.next = next;
+    }
+
+    /// Applies the checkpoint's rules to the draw that follows `tokens`.
+    fn draw_rules(&self, tokens: &[Token], filters: Option<&Constraint>) -> DrawRules {
+        let context = DrawContext {
+            start_token: self.spec.start_token,
+            tokens: &tokens[self.encoder_tokens()..],
+            output_len: tokens.len() - self.prompt_tokens,
+            is_last: tokens.len() + 1 == self.spec.max_tokens,
+            end_tokens: &self.spec.end_tokens,
+            vocabulary_len: self.spec.vocabulary_len,
+        };
+        let rules = &self.spec.generation.rules;
+        DrawRules {
+            narrowed_mask: rules.mask(&context, filters.and_then(Constraint::mask)),
+            bias: filters
+                .into_iter()
+                .flat_map(Constraint::bias)
+                .copied()
+                .chain(rules.bias(&context))
+                .collect(),
+        }
+    }
+
+    /// The request for the draw that follows `tokens`. `mask` is that of the filters.
+    fn draw_request<'a>(
+        &'a self,
+        tokens: &'a [Token],
+        rules: &'a DrawRules,
+        mask: Option<&'a [u32]>,
+    ) -> SampleRequest<'a> {
+        self.spec.request(TokenSource::Sample {
+            sampling: &self.spec.sampling,
+            mask: rules.narrowed_mask.as_deref().or(mask),
+            bias: &rules.bias,
+            tokens: &tokens[self.encoder_tokens()..],
+            prompt_len: self.prompt_tokens - self.encoder_tokens(),
+        })
     }
 
     /// As in `transformers`, penalties and the checkpoint's rules do not count the tokens that an encoder read.
@@ -316,6 +347,10 @@ impl Sampler {
 }
 
 impl SamplerSpec {
+    fn request<'a>(&self, source: TokenSource<'a>) -> SampleRequest<'a> {
+        SampleRequest { vocabulary_len: self.vocabulary_len, source, top_logprobs: self.top_logprobs }
+    }
+
     fn after_sampling(&self) -> NextToken {
         if self.has_filters { NextToken::Pending } else { NextToken::Sample(Constraint::default()) }
     }
