@@ -1,4 +1,4 @@
-//! Measures the promises about serving and plugins on the real binary, and fails if one is missed.
+//! Measures the promises about serving, plugins and speculation on the real binary, and fails if one is missed.
 //!
 //! `cargo bench --bench promises [-- GROUP | PART ...]`, on a quiet Linux machine. It prints Markdown.
 
@@ -7,6 +7,7 @@ mod support;
 
 mod plugins;
 mod serving;
+mod speculation;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use support::{LARGE, Server, wait_for};
 /// A group, a name, and what measures it.
 type Part = (&'static str, &'static str, fn() -> Vec<Finding>);
 
-const PARTS: [Part; 12] = [
+const PARTS: [Part; 16] = [
     ("serving", "http", serving::http),
     ("serving", "gap", serving::gap),
     ("serving", "stall", serving::stall),
@@ -29,6 +30,10 @@ const PARTS: [Part; 12] = [
     ("plugins", "parser", plugins::parser),
     ("plugins", "sampler", plugins::sampler),
     ("plugins", "neighbours", plugins::neighbours),
+    ("speculation", "edit", speculation::edit),
+    ("speculation", "prediction", speculation::prediction),
+    ("speculation", "free", speculation::free),
+    ("speculation", "batch", speculation::batch),
 ];
 const ROUNDS: usize = 5;
 const PAIRS: usize = 15;
@@ -37,7 +42,10 @@ fn main() -> ExitCode {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
     let names = |&(group, name, _): &Part, arg: &String| arg == group || arg == name;
     if let Some(arg) = chosen.iter().find(|arg| !PARTS.iter().any(|part| names(part, arg))) {
-        eprintln!("{arg} is neither serving, plugins nor one of {:?}", PARTS.map(|(_, name, _)| name));
+        eprintln!(
+            "{arg} is neither serving, plugins, speculation nor one of {:?}",
+            PARTS.map(|(_, name, _)| name)
+        );
         return ExitCode::from(2);
     }
 
@@ -85,9 +93,16 @@ impl Finding {
     }
 }
 
-/// A server of [`LARGE`] that is no longer compiling its built-in plugins in a child process.
+/// A server whose steps give one token each. Drafts would favour whichever side of a comparison happened to
+/// repeat itself more, and the time between two tokens would no longer be that of a step.
 fn start() -> Server {
-    let (server, mut compiled_at) = (Server::start("", &["--model", LARGE]), Instant::now());
+    start_with(&["--speculation=off"])
+}
+
+/// A server of [`LARGE`] that is no longer compiling its built-in plugins in a child process.
+fn start_with(flags: &[&str]) -> Server {
+    let (server, mut compiled_at) =
+        (Server::start("", &[&["--model", LARGE], flags].concat()), Instant::now());
     wait_for("the compiler", || {
         if !server.process().children().is_empty() {
             compiled_at = Instant::now();
@@ -99,13 +114,17 @@ fn start() -> Server {
 
 /// Two speeds that are measured in turns. The machine's own speed swings by more than the bounds allow, so each
 /// pair gives a ratio, and the second speed is the median of the first times the median of those ratios.
-fn compare(mut measure: impl FnMut(bool) -> f64) -> (f64, f64) {
+fn compare(measure: impl FnMut(bool) -> f64) -> (f64, f64) {
+    compare_in_pairs(PAIRS, measure)
+}
+
+fn compare_in_pairs(pairs: usize, mut measure: impl FnMut(bool) -> f64) -> (f64, f64) {
     measure(true);
     let pair = |_| {
         let without = measure(false);
         (without, measure(true) / without)
     };
-    let (without, ratios) = (0..PAIRS).map(pair).unzip();
+    let (without, ratios) = (0..pairs).map(pair).unzip();
     let without = median(without);
     (without, without * median(ratios))
 }
