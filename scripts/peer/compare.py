@@ -12,69 +12,35 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import engines
 import peers
 import report
-from report import Race, figure
+from races import ENGINE_PARTS, Races
+from report import Race, figure, measured
 
 ROOT = peers.HERE.parents[1]
-WORKS = {
-    "decode_batch_1": "decode ×1",
-    "decode_batch_8": "decode ×8",
-    "decode_batch_32": "decode ×32",
-    "prefill_512": "prefill 512",
-}
-# Our name for the weights, llama.cpp's, and the ratio to reach on each of WORKS.
-Formats = list[tuple[str, str, list[float]]]
-FORMATS: Formats = [
-    ("bf16", "BF16", [1, 1.7, 2, 1.5]),
-    ("8-bit", "Q8_0", [1.3, 2, 2, 2]),
-    ("Q4_K_M", "Q4_K_M", [1, 1, 1, 1]),
-]
-EXPERT_FORMATS: Formats = [("bf16", "BF16", [1, 1.5, 1, 1])]
 # Each way of holding the embedding model, with the option that selects it.
 EMBEDDERS = {"Bulkhead, bf16": "", "Bulkhead, f32": "dtype = 'f32'", "Bulkhead, q8": "quantize = 'q8'"}
 Figures = dict[str, float]
 CLIENTS = 8
-USUAL_PARTS = ["engine", "context", "http", "swap", "serving"]
+USUAL_PARTS = ["engine", "context", "http", "swap", "serving", "speculation"]
 SLOW_PARTS = ["experts", "embeddings", "plugins", "soak"]
+# Variables that would change what Bulkhead or a peer does.
+SETTING_PREFIXES = ("BULKHEAD_", "CT2_", "DNNL_", "GGML_", "MKL_", "ONEDNN_", "OV_")
 
 
 class Comparison:
-    """Each method that is named after a part returns that part's Markdown."""
+    """The parts that races.py does not measure. Each method that is named after one returns its Markdown."""
 
     def __init__(self, binary: Path, docs: Path, is_quick: bool) -> None:
         self.binary, self.docs, self.is_quick = binary, docs, is_quick
         self.size, self.other_size = ("135M", "360M") if is_quick else ("360M", "135M")
         self.model = peers.hub_id(self.size)
-
-    def engine(self) -> str:
-        llama = peers.LlamaCpp()
-        races, ours = self.race(llama, self.size, FORMATS)
-        (self.docs / "engine.svg").write_text(report.chart(races))
-        hardware = (
-            f"This hardware reads {ours['read_gb_per_second']:.0f} GB/s, and multiplies at "
-            f"{ours['float_gflops']:,.0f} GFLOP/s in floating point and {ours['int8_gops']:,.0f} GOP/s in 8 bits."
-        )
-        picture = "![Tokens per second of Bulkhead and llama.cpp](engine.svg)"
-        return "\n\n".join([picture, report.race_table(races), f"{measured(llama.name)} {hardware}"])
-
-    def experts(self) -> str:
-        llama = peers.LlamaCpp()
-        races, _ = self.race(llama, peers.GRANITE, EXPERT_FORMATS)
-        return f"{report.race_table(races)}\n\n{measured(llama.name)}"
-
-    def context(self) -> str:
-        llama, tokens = peers.LlamaCpp(), 512 if self.is_quick else 4096
-        peer = partial(llama.measure, peers.gguf(self.size), "--context", tokens)
-        ours, theirs = self.around(peer, "--model", self.model, "--context", tokens)
-        works = {f"decode_at_{tokens}": f"decode ×1 at {tokens:,}", f"prefill_{tokens}": f"prefill {tokens:,}"}
-        races = [Race("bf16", work, ours[key], theirs[key], ours[f"{key}_limit"], 1) for key, work in works.items()]
-        return f"{report.race_table(races)}\n\n{measured(llama.name)}"
 
     def http(self) -> str:
         def load(url: str) -> Figures:
@@ -83,12 +49,9 @@ class Comparison:
             body = '--extra-body={"frequency_penalty": 0.3}'
             return self.bench("serve", "--url", url, "--model", self.size, "--clients", CLIENTS, body, *size)
 
-        port = peers.free_port()
-        url, data = f"http://127.0.0.1:{port}", peers.WORK / "data"
-        command = [self.binary, "serve", f"--model={self.size}={self.model}", "--port", port, "--data-dir", data]
-        with peers.serving("bulkhead", command, {}, f"{url}/status"):
+        with peers.bulkhead(self.binary, [f"--model={self.size}={self.model}"], {}) as url:
             ours = load(url)
-        with peers.ollama([self.size], CLIENTS) as (url, name):
+        with peers.ollama({self.size: engines.gguf(self.size)}, CLIENTS) as (url, name):
             theirs = load(url)
 
         def row(label: str, *keys: str) -> list[str]:
@@ -104,7 +67,7 @@ class Comparison:
         return f"{report.table(['', 'Bulkhead', 'Ollama', 'Ratio', 'Target'], rows)}\n\n{measured(name)}"
 
     def swap(self) -> str:
-        with peers.ollama([self.size, self.other_size], 1) as (url, name):
+        with peers.ollama({size: engines.gguf(size) for size in (self.size, self.other_size)}, 1) as (url, name):
             models = ["--model", self.model, "--other", peers.hub_id(self.other_size)]
             peer = ["--peer", url, "--peer-model", self.size, "--peer-other", self.other_size]
             times = self.bench("swap", *models, *peer, *(["--rounds=1"] if self.is_quick else []))
@@ -112,15 +75,11 @@ class Comparison:
         return f"{report.table(['Bulkhead', 'Ollama', 'Ratio'], [row])}\n\n{measured(name)}"
 
     def embeddings(self) -> str:
-        python, count = (
-            peers.pytorch_python("sentence-transformers", "onnxruntime", "onnx"),
-            99 if self.is_quick else 1000,
-        )
-        port, config = peers.free_port(), peers.WORK / "embeddings.toml"
-        url, source = f"http://127.0.0.1:{port}", "source = 'sentence-transformers/all-MiniLM-L6-v2'"
+        python = peers.pytorch_python("pytorch", "sentence-transformers", "onnxruntime", "onnx")
+        count, config = 99 if self.is_quick else 1000, peers.WORK / "embeddings.toml"
+        source = "source = 'sentence-transformers/all-MiniLM-L6-v2'"
         config.write_text("".join(f"[models.'{name}']\n{source}\n{option}\n" for name, option in EMBEDDERS.items()))
-        command = [self.binary, "serve", "--config", config, "--port", port, "--data-dir", peers.WORK / "data"]
-        with peers.serving("bulkhead", command, {}, f"{url}/status"):
+        with peers.bulkhead(self.binary, [f"--config={config}"], {}) as url:
             figures = json.loads(peers.run(python, peers.HERE / "embeddings.py", url, peers.THREADS, count, *EMBEDDERS))
 
         speeds = {name: side["texts_per_second"] for name, side in figures["sides"].items()}
@@ -136,6 +95,9 @@ class Comparison:
     def serving(self) -> str:
         return promises("transcript" if self.is_quick else "serving")
 
+    def speculation(self) -> str:
+        return promises("speculation")
+
     def plugins(self) -> str:
         return promises("schema" if self.is_quick else "plugins")
 
@@ -143,24 +105,6 @@ class Comparison:
         duration = ["--duration=10s"] if self.is_quick else []
         verdict = output_of([self.binary, "bench", "soak", "--plot", self.docs / "soak.svg", *duration])
         return f"![Resident memory during the soak](soak.svg)\n\n```text\n{verdict}\n```\n\n{measured()}"
-
-    def race(self, llama: peers.LlamaCpp, size: str, formats: Formats) -> tuple[list[Race], Figures]:
-        """Each of WORKS in each format, and all our figures for the last format."""
-        model, races = peers.hub_id(size), []
-        for weights, kind, targets in formats[-1:] if self.is_quick else formats:
-            file = peers.gguf(size, kind)
-            flags = {"BF16": [model], "Q8_0": [model, "--quantize=q8"]}.get(kind, [str(file)])
-            ours, theirs = self.around(partial(llama.measure, file), "--model", *flags)
-            for (key, work), target in zip(WORKS.items(), targets, strict=True):
-                races.append(Race(weights, work, ours[key], theirs[key], ours[f"{key}_limit"], target))
-        return races, ours
-
-    def around(self, peer: Callable[[], Figures], *flags: object) -> tuple[Figures, Figures]:
-        """Our mean from before and after the peer's turn, since the machine drifts, and the peer's figures."""
-        before, theirs, after = self.bench("engine", *flags), peer(), self.bench("engine", *flags)
-        # The rest are the hardware's peaks, which noise can only lower.
-        peaks = {key: max(before[key], after[key]) for key in before}
-        return peaks | {key: (before[key] + after[key]) / 2 for key in theirs}, theirs
 
     def bench(self, *args: object) -> Figures:
         return json.loads(peers.run(self.binary, "bench", *args, "--json"))
@@ -178,24 +122,77 @@ def output_of(command: list[Any]) -> str:
     return done.stdout.strip()
 
 
-def measured(peer: str | None = None) -> str:
-    cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    beside = f", beside {peer}" if peer else ""
-    return f"Measured with {peers.THREADS} threads on {cpu[1] if cpu else os.uname().machine}{beside}."
+def instruction_sets(binary: Path, choice: str | None) -> dict[str, str]:
+    """Bulkhead's name for the instruction set of each table to measure. If AVX2 is the best, it has the only table."""
+    kernels = dict(re.findall(r"^kernels (\S+) +(passed.*)", peers.run(binary, "doctor"), re.MULTILINE))
+    native = next(name for name, verdict in kernels.items() if "is used" in verdict)
+    if choice == "avx2" and "avx2" not in kernels:
+        sys.exit("this CPU has no AVX2; leave out --isa")
+    if choice == "avx2" or native == "avx2":
+        return {"avx2": "avx2"}
+    return {"native": native} | ({"avx2": "avx2"} if "avx2" in kernels and not choice else {})
 
 
-def main() -> None:
+def engine_table(races: Races, part: str, record: Path, chart: Path) -> str:
+    """Measure one of ENGINE_PARTS. The other parts' rows are those of their latest run, which `record` keeps."""
+    saved = json.loads(record.read_text()) if record.exists() else {}
+    saved[part] = [asdict(race) for race in getattr(races, part)()]
+    record.write_text(json.dumps(saved, indent=1))
+    rows = {name: [Race(**race) for race in saved.get(name, [])] for name in ENGINE_PARTS}
+    markdown = race_section([race for name in ENGINE_PARTS for race in rows[name]], races.isa)
+    if not rows["llama"]:
+        return markdown
+    chart.write_text(report.chart(rows["llama"]))
+    return f"![Tokens per second of Bulkhead and llama.cpp on {rows['llama'][0].model}]({chart.name})\n\n{markdown}"
+
+
+def race_section(races: list[Race], isa: str) -> str:
+    return f"{report.race_table(races)}\n\n{report.race_notes(races, isa)}"
+
+
+def sections(args: argparse.Namespace, binary: Path, docs: Path) -> Iterator[tuple[str, str]]:
+    """Run the parts, and after each yield the name of its markers and the Markdown that goes between them."""
+    isas = instruction_sets(binary, args.isa)
+    races = {
+        table: Races(binary, isa, args.turns or (1 if args.quick else 3), args.quick) for table, isa in isas.items()
+    }
+    for table, isa in isas.items():
+        record = (docs if args.quick else peers.WORK) / f"engine-{isa}.json"
+        chart = docs / ("engine.svg" if table == "native" else f"engine-{table}.svg")
+        for part in ENGINE_PARTS:
+            if part in args.parts or "engine" in args.parts:
+                yield f"engine-{table}", engine_table(races[table], part, record, chart)
+    first = next(iter(races.values()))
+    for part in args.parts:
+        if part in ("context", "experts"):
+            yield part, race_section(getattr(first, part)(), first.isa)
+        elif part not in ("engine", *ENGINE_PARTS):
+            yield part, getattr(Comparison(binary, docs, args.quick), part)()
+
+
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    choices = f"{', '.join(USUAL_PARTS)} (the default is all of those), {', '.join(SLOW_PARTS)}"
+    choices = (
+        f"{', '.join(USUAL_PARTS)} (the default is all of those), {', '.join(SLOW_PARTS)}, "
+        f"or some of engine's rows: {', '.join(ENGINE_PARTS)}"
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", default=USUAL_PARTS, help=choices)
+    isa_help = "for engine, which by default has both, and for context and experts, which by default are native"
+    parser.add_argument("--isa", choices=["native", "avx2"], help=isa_help)
+    parser.add_argument("--turns", type=int, metavar="N", help="for each side in those parts; 3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="try the script on little work and a copy of the page")
     parser.add_argument("--binary", type=Path, help="measure this bulkhead, and build none, but for the promises")
     args = parser.parse_args()
-    if unknown := set(args.parts) - {*USUAL_PARTS, *SLOW_PARTS}:
+    if unknown := set(args.parts) - {*USUAL_PARTS, *SLOW_PARTS, *ENGINE_PARTS}:
         parser.error(f"there is no part called {unknown.pop()}")
+    if args.turns is not None and args.turns < 1:
+        parser.error("--turns must be at least 1")
+    return args
 
-    # They would change what is measured.
-    for name in [name for name in os.environ if name.startswith("BULKHEAD_")]:
+
+def main() -> None:
+    args = parse_args()
+    for name in [name for name in os.environ if name.startswith(SETTING_PREFIXES)]:
         del os.environ[name]
     os.environ |= {"BULKHEAD_THREADS": str(peers.THREADS), "BULKHEAD_DEVICE": "cpu"}
     if not args.binary:
@@ -205,14 +202,12 @@ def main() -> None:
     if args.quick:
         page = Path(shutil.copy(page, tempfile.mkdtemp()))
 
-    comparison, has_missed = Comparison(binary.resolve(), page.parent, args.quick), False
-    for part in args.parts:
-        markdown = getattr(comparison, part)()
-        report.fill(page, part, markdown)
-        print(f"\n{markdown}\n", flush=True)
-        has_missed |= "**missed**" in markdown or "\nfailed\n" in markdown
-    print(f"wrote {page}")
-    if has_missed:
+    written: dict[str, str] = {}
+    for marker, markdown in sections(args, binary.resolve(), page.parent):
+        report.fill(page, marker, markdown)
+        written[marker] = markdown
+    print("", *written.values(), f"wrote {page}", sep="\n\n")
+    if any("**missed**" in markdown or "\nfailed\n" in markdown for markdown in written.values()):
         sys.exit("a target was missed")
 
 

@@ -1,4 +1,4 @@
-"""Installs and runs the programs that Bulkhead is compared with."""
+"""Runs commands and servers, and makes the Python environments that the peers are installed in."""
 
 import json
 import os
@@ -39,41 +39,39 @@ def python(*packages: str) -> Path:
     """An interpreter that has `packages`."""
     if not (WORK / "bin" / "pip").exists():
         run(sys.executable, "-m", "venv", WORK)
-    # llama.cpp is compiled for this CPU, without the parts that its engine does not use.
-    cmake_args = f"-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE={HERE / 'library-only.cmake'}"
-    run(WORK / "bin" / "pip", "install", "--no-binary=llama-cpp-python", *packages, env={"CMAKE_ARGS": cmake_args})
+    pip_install(WORK, packages)
     return WORK / "bin" / "python"
 
 
-def pytorch_python(*packages: str) -> Path:
+def pytorch_python(name: str, *packages: str) -> Path:
     """Likewise, with PyTorch. It comes from conda-forge, since the build on PyPI brings gigabytes of CUDA."""
-    prefix = WORK / "pytorch"
+    prefix = WORK / name
     if not (prefix / "bin" / "pip").exists():
-        run("micromamba", "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", "pytorch-cpu", "pip")
-    run(prefix / "bin" / "pip", "install", *packages)
+        torch = ["pytorch-cpu", "torchvision=*=cpu*"]
+        run("micromamba", "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", *torch, "pip")
+    pip_install(prefix, packages)
     return prefix / "bin" / "python"
 
 
-def gguf(size: str, kind: str = "BF16") -> Path:
-    path = WORK / (f"{size}.gguf" if kind == "BF16" else f"{size}-{kind}.gguf")
-    if not path.exists():
-        partial = WORK / f"{path.name}.partial"
-        if kind == "BF16":
-            run(python("gguf", "huggingface_hub", "numpy"), HERE / "make_gguf.py", hub_id(size), partial)
-        else:
-            run(python("llama-cpp-python"), HERE / "quantize.py", gguf(size), partial, kind)
-        partial.rename(path)
-    return path
+def pip_install(prefix: Path, packages: tuple[str, ...]) -> None:
+    record = prefix / "installed.txt"
+    installed = record.read_text().split() if record.exists() else []
+    if missing := [package for package in packages if package not in installed]:
+        run(prefix / "bin" / "pip", "install", *missing)
+        # OpenVINO depends on this package, which reports its use over the network, and works without it.
+        run(prefix / "bin" / "pip", "uninstall", "--yes", "openvino-telemetry")
+        record.write_text("\n".join(installed + missing))
 
 
-class LlamaCpp:
-    def __init__(self) -> None:
-        self.python = python("llama-cpp-python")
-        version = run(self.python, "-c", "import llama_cpp; print(llama_cpp.__version__)").strip()
-        self.name = f"llama.cpp from llama-cpp-python {version}"
-
-    def measure(self, model: Path, *flags: object) -> dict[str, float]:
-        return json.loads(run(self.python, HERE / "llama_cpp_bench.py", model, *flags))
+@contextmanager
+def bulkhead(binary: Path, flags: list[str], env: dict[str, str]) -> Iterator[str]:
+    """Run `bulkhead serve`, and yield its URL."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with serving(
+        "bulkhead", [binary, "serve", *flags, "--port", port, "--data-dir", WORK / "data"], env, f"{url}/status"
+    ):
+        yield url
 
 
 @contextmanager
@@ -127,16 +125,16 @@ def ollama_program() -> Path:
 
 
 @contextmanager
-def ollama(sizes: list[str], parallel: int) -> Iterator[tuple[str, str]]:
-    """Yield the URL and the name of an Ollama that holds one model at a time. A model is named by its size."""
-    program, models = ollama_program(), {size: gguf(size) for size in sizes}
+def ollama(models: dict[str, Path], parallel: int) -> Iterator[tuple[str, str]]:
+    """Yield the URL and the name of an Ollama that holds one model at a time, of these named GGUF files."""
+    program = ollama_program()
     url = f"http://127.0.0.1:{free_port()}"
     env = {"HOME": str(WORK), "OLLAMA_HOST": url, "OLLAMA_MODELS": str(WORK / "ollama"), "OLLAMA_NO_CLOUD": "1"}
     env |= {"OLLAMA_MAX_LOADED_MODELS": "1", "OLLAMA_NUM_PARALLEL": str(parallel)}
     with serving("ollama", [program, "serve"], env, f"{url}/api/version") as answer:
-        for size, path in models.items():
+        for name, path in models.items():
             # Left alone, it would make a chat of each prompt and count only physical cores.
             lines = [f"FROM {path}", "TEMPLATE {{ .Prompt }}", f"PARAMETER num_thread {THREADS}", "PARAMETER num_gpu 0"]
             (WORK / "Modelfile").write_text("\n".join(lines))
-            run(program, "create", size, "--file", WORK / "Modelfile", env=env)
+            run(program, "create", name, "--file", WORK / "Modelfile", env=env)
         yield url, f"Ollama {answer['version']}"

@@ -1,28 +1,34 @@
 """Turns figures into Markdown and SVG, and puts them in a page."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
+from peers import THREADS
+
 INK, FAINT, OURS, THEIRS = "#24292f", "#57606a", "#0b5cad", "#aab2bb"
 
 
 @dataclass
 class Race:
-    """Tokens per second on one kind of work."""
+    """Tokens per second on one kind of work, as medians over the turns."""
 
+    model: str
     weights: str
     work: str
+    peer: str
+    peer_version: str
     ours: float
     theirs: float
-    limit: float
+    # The median of the turns' ratios, which need not be the ratio of the medians.
+    ratio: float
     target: float
-
-    @property
-    def ratio(self) -> float:
-        return self.ours / self.theirs
+    # The most that the hardware allows, and its GB/s, GFLOP/s and 8-bit GOP/s. Each is 0 if it was not measured.
+    limit: float
+    hardware: list[float]
 
 
 def table(headings: list[str], rows: list[list[str]]) -> str:
@@ -40,14 +46,36 @@ def against(ratio: float, target: float) -> list[str]:
 
 
 def race_table(races: list[Race]) -> str:
-    headings = ["Weights", "Work", "Bulkhead", "llama.cpp", "Ratio", "Target", "Share of the hardware's limit"]
+    headings = ["Model", "Weights", "Work", "Peer", "Bulkhead", "The peer", "Ratio", "Target"]
     rows = [
-        [race.weights, race.work, figure(race.ours), figure(race.theirs), *against(race.ratio, race.target)]
-        + [f"{race.ours / race.limit:.0%} of {figure(race.limit)}"]
+        [race.model, race.weights, race.work, race.peer, figure(race.ours), figure(race.theirs)]
+        + against(race.ratio, race.target)
+        + [f"{race.ours / race.limit:.0%} of {figure(race.limit)}" if race.limit else ""]
         for race in races
     ]
-    lost = "; ".join(f"{race.work} with {race.weights}" for race in races if race.ratio < 1)
-    return f"{table(headings, rows)}\n\nRows in which llama.cpp is faster: {lost or 'none'}."
+    lost = "; ".join(f"{race.model}, {race.weights}, {race.work} ({race.peer})" for race in races if race.ratio < 1)
+    body = table([*headings, "Share of the hardware's limit"], rows)
+    return f"{body}\n\nRows in which the peer is faster: {lost or 'none'}."
+
+
+def race_notes(races: list[Race], isa: str) -> str:
+    """The machine, the instruction set and the peers' versions."""
+    names = list(dict.fromkeys(f"{race.peer} {race.peer_version}" for race in races))
+    peers = " and ".join([", ".join(names[:-1]), names[-1]]) if len(names) > 1 else names[0]
+    notes = f"{measured(peers)} Bulkhead ran its `{isa}` kernels."
+    read, floats, integers = (max(peaks) for peaks in zip(*(race.hardware for race in races), strict=True))
+    if read and floats and integers:
+        notes += (
+            f" With them this hardware reads {read:.0f} GB/s, and multiplies at {floats:,.0f} GFLOP/s in floating"
+            f" point and {integers:,.0f} GOP/s in 8 bits."
+        )
+    return notes
+
+
+def measured(peer: str | None = None) -> str:
+    cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    beside = f", beside {peer}" if peer else ""
+    return f"Measured with {THREADS} threads on {cpu[1] if cpu else os.uname().machine}{beside}."
 
 
 def chart(races: list[Race]) -> str:
