@@ -103,12 +103,12 @@ fn gain(
 }
 
 pub fn edit() -> Vec<Finding> {
-    let task =
-        "Rename the function `average` to `mean` everywhere in this file, and reply with the whole file.";
-    let (server, request) = (start(), chat(&format!("{task}\n\n```python\n{FILE}```"), 160));
+    let task = format!("```python\n{FILE}```\n\nChange the name `scores` to `results` in this code.");
+    // The reply ends with the file, since what the model says after that is free text.
+    let (server, request) = (start(), chat(&task, 200).with(json!({ "stop": ["\n```\n"] })));
     let reply = ask(&server, "off", request.clone());
     let text = reply["choices"][0]["message"]["content"].text();
-    assert!(text.contains("def mean(") && text.contains("def print_report("), "this is no edit: {text}");
+    assert!(text.contains("results = {}") && text.contains("def print_report("), "this is no edit: {text}");
     vec![gain(&server, "An edit of a file in the prompt", [5, 1], |_, _| request.clone()).at_least(2.0)]
 }
 
