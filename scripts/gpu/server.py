@@ -24,6 +24,8 @@ class Server(Client):
         folders = [f"--data-dir={self.folder.name}/data", f"--cache-dir={self.folder.name}/cache"]
         # Without a model of ours, the server would download its default one.
         command = [str(binary), "serve", f"--port={self.port}", f"--model=default={TINY / 'llama3'}", *folders, *flags]
+        # A random model repeats itself, so drafts would inflate the speeds that are compared with the bandwidth.
+        command.append("--speculation=off")
         with open(self.log, "w") as output:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
