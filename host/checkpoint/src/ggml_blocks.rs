@@ -1,11 +1,12 @@
-//! GGML's tensor types, and how a quantized block is converted to the kernels' groups of 32 weights.
+//! GGML's tensor types, and how a quantized block is converted to the kernels' groups and super-blocks.
 //!
-//! The codes are kept exactly, except in Q2_K. The K types have an integer scale for each group and an f16 scale for
-//! the block, as IQ4_XS has, and the product of the two is rounded to f16.
+//! The codes are kept exactly, except in Q2_K. IQ4_XS has an integer scale for each group and an f16 scale for the
+//! block, and the product of the two is rounded to f16. So are those of the K types if they are read as groups.
 
 use std::array::from_fn;
 
-use bulkhead_kernels::{DType, GROUP_COLUMNS, Group, Quant};
+use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Quant, SuperBlock};
+use bytemuck::cast_slice_mut;
 use half::f16;
 
 use crate::minifloat::{e8m0, fp4_group};
@@ -22,9 +23,17 @@ pub(crate) struct BlockType {
     pub quant: Quant,
     pub columns: usize,
     pub size_bytes: usize,
-    /// Converts the group with this index in a block.
-    decode_group: fn(&[u8], usize) -> Group,
+    decoder: Decoder,
 }
+
+#[derive(Clone, Copy, Debug)]
+enum Decoder {
+    /// Converts the group with this index in a block.
+    ByGroup(fn(&[u8], usize) -> Group),
+    /// Converts a whole block.
+    BySuperBlock(fn(&[u8]) -> SuperBlock),
+}
+use Decoder::{ByGroup, BySuperBlock};
 
 /// Each of these tables starts with the number that `ggml_type` gives the type.
 pub(crate) const FLOAT_TYPES: [(u32, &str, DType); 3] =
@@ -33,19 +42,19 @@ pub(crate) const FLOAT_TYPES: [(u32, &str, DType); 3] =
 /// `llama-quantize` falls back to IQ4_NL, Q4_0, Q5_0, Q5_1 and Q8_0 for rows that are not whole K blocks.
 #[rustfmt::skip]
 pub(crate) const BLOCK_TYPES: [(u32, BlockType); 13] = [
-    (8, BlockType { name: "Q8_0", quant: Quant::Q8, columns: 32, size_bytes: 34, decode_group: q8_0 }),
-    (2, BlockType { name: "Q4_0", quant: Quant::Q4, columns: 32, size_bytes: 18, decode_group: q4_or_q5::<2, false> }),
-    (3, BlockType { name: "Q4_1", quant: Quant::Q4Offset, columns: 32, size_bytes: 20, decode_group: q4_or_q5::<4, false> }),
-    (6, BlockType { name: "Q5_0", quant: Quant::Q5, columns: 32, size_bytes: 22, decode_group: q4_or_q5::<2, true> }),
-    (7, BlockType { name: "Q5_1", quant: Quant::Q5Offset, columns: 32, size_bytes: 24, decode_group: q4_or_q5::<4, true> }),
-    (12, BlockType { name: "Q4_K", quant: Quant::Q4Offset, columns: 256, size_bytes: 144, decode_group: q4_k_or_q5_k::<false> }),
-    (13, BlockType { name: "Q5_K", quant: Quant::Q5Offset, columns: 256, size_bytes: 176, decode_group: q4_k_or_q5_k::<true> }),
-    (14, BlockType { name: "Q6_K", quant: Quant::Q6, columns: 256, size_bytes: 210, decode_group: q6_k }),
-    (10, BlockType { name: "Q2_K", quant: Quant::Q4Offset, columns: 256, size_bytes: 84, decode_group: q2_k }),
-    (11, BlockType { name: "Q3_K", quant: Quant::Q6, columns: 256, size_bytes: 110, decode_group: q3_k }),
-    (20, BlockType { name: "IQ4_NL", quant: Quant::Q8, columns: 32, size_bytes: 18, decode_group: iq4_nl }),
-    (23, BlockType { name: "IQ4_XS", quant: Quant::Q8, columns: 256, size_bytes: 136, decode_group: iq4_xs }),
-    (39, BlockType { name: "MXFP4", quant: Quant::Q5, columns: 32, size_bytes: 17, decode_group: mxfp4 }),
+    (8, BlockType { name: "Q8_0", quant: Quant::Q8, columns: 32, size_bytes: 34, decoder: ByGroup(q8_0) }),
+    (2, BlockType { name: "Q4_0", quant: Quant::Q4, columns: 32, size_bytes: 18, decoder: ByGroup(q4_or_q5::<2, false>) }),
+    (3, BlockType { name: "Q4_1", quant: Quant::Q4Offset, columns: 32, size_bytes: 20, decoder: ByGroup(q4_or_q5::<4, false>) }),
+    (6, BlockType { name: "Q5_0", quant: Quant::Q5, columns: 32, size_bytes: 22, decoder: ByGroup(q4_or_q5::<2, true>) }),
+    (7, BlockType { name: "Q5_1", quant: Quant::Q5Offset, columns: 32, size_bytes: 24, decoder: ByGroup(q4_or_q5::<4, true>) }),
+    (12, BlockType { name: "Q4_K", quant: Quant::Q4K, columns: 256, size_bytes: 144, decoder: BySuperBlock(q4_k_or_q5_k::<false>) }),
+    (13, BlockType { name: "Q5_K", quant: Quant::Q5K, columns: 256, size_bytes: 176, decoder: BySuperBlock(q4_k_or_q5_k::<true>) }),
+    (14, BlockType { name: "Q6_K", quant: Quant::Q6K, columns: 256, size_bytes: 210, decoder: BySuperBlock(q6_k) }),
+    (10, BlockType { name: "Q2_K", quant: Quant::Q4Offset, columns: 256, size_bytes: 84, decoder: ByGroup(q2_k) }),
+    (11, BlockType { name: "Q3_K", quant: Quant::Q6K, columns: 256, size_bytes: 110, decoder: BySuperBlock(q3_k) }),
+    (20, BlockType { name: "IQ4_NL", quant: Quant::Q8, columns: 32, size_bytes: 18, decoder: ByGroup(iq4_nl) }),
+    (23, BlockType { name: "IQ4_XS", quant: Quant::Q8, columns: 256, size_bytes: 136, decoder: ByGroup(iq4_xs) }),
+    (39, BlockType { name: "MXFP4", quant: Quant::Q5, columns: 32, size_bytes: 17, decoder: ByGroup(mxfp4) }),
 ];
 
 #[rustfmt::skip]
@@ -59,14 +68,23 @@ impl BlockType {
         columns / self.columns * self.size_bytes
     }
 
-    pub(crate) fn decode(self, blocks: &[u8], out: &mut [Group]) {
-        for (block, groups) in
-            blocks.chunks(self.size_bytes).zip(out.chunks_mut(self.columns / GROUP_COLUMNS))
-        {
-            groups
-                .iter_mut()
-                .enumerate()
-                .for_each(|(index, group)| *group = (self.decode_group)(block, index));
+    /// Converts blocks to this type's `quant`, or to the [flat](Quant::flat) one if that is the `encoding`.
+    pub(crate) fn decode(self, blocks: &[u8], encoding: Encoding, out: &mut [u8]) {
+        let blocks = blocks.chunks(self.size_bytes);
+        match self.decoder {
+            ByGroup(decode) => {
+                for (block, groups) in
+                    blocks.zip(cast_slice_mut(out).chunks_mut(self.columns / GROUP_COLUMNS))
+                {
+                    groups.iter_mut().enumerate().for_each(|(index, group)| *group = decode(block, index));
+                }
+            }
+            BySuperBlock(decode) if encoding == Encoding::Quantized(self.quant) => {
+                blocks.zip(cast_slice_mut(out)).for_each(|(block, out)| *out = decode(block));
+            }
+            BySuperBlock(decode) => {
+                blocks.zip(cast_slice_mut(out)).for_each(|(block, out)| *out = decode(block).flatten());
+            }
         }
     }
 }
@@ -77,8 +95,12 @@ impl PartialEq for BlockType {
     }
 }
 
+fn leading_f16(bytes: &[u8]) -> f16 {
+    f16::from_le_bytes([bytes[0], bytes[1]])
+}
+
 fn read_f16(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
+    leading_f16(bytes).to_f32()
 }
 
 /// The codes in 16 bytes. The low nibbles are the first half of the group, and the high nibbles are the second half.
@@ -106,29 +128,31 @@ fn q4_or_q5<const SCALES_BYTES: usize, const FIFTH_BITS: bool>(block: &[u8], _: 
 
 /// A block has `d` and `dmin` in f16, 12 bytes of 6-bit scales and minimums, 32 bytes of fifth bits in Q5_K,
 /// and 128 bytes of nibbles. Each 32 of those bytes hold two groups.
-fn q4_k_or_q5_k<const FIFTH_BITS: bool>(block: &[u8], group: usize) -> Group {
+fn q4_k_or_q5_k<const FIFTH_BITS: bool>(block: &[u8]) -> SuperBlock {
     let (packed, fifths, nibbles) = (&block[4..16], &block[16..48], &block[block.len() - 128..]);
-    let [scale, minimum] = [0, 4].map(|at| match group.checked_sub(4) {
-        None => packed[at + group] & 0x3f,
-        Some(later) => packed[8 + later] >> at & 0xf | packed[at + later] >> 6 << 4,
-    });
-    let nibbles = &nibbles[group / 2 * GROUP_COLUMNS..][..GROUP_COLUMNS];
-    let codes = from_fn(|i| {
-        nibbles[i] >> (group % 2 * 4) & 0xf | if FIFTH_BITS { (fifths[i] >> group & 1) << 4 } else { 0 }
-    });
-    Group::new(codes, [read_f16(block) * f32::from(scale), -read_f16(&block[2..]) * f32::from(minimum)])
+    SuperBlock::new([leading_f16(block), -leading_f16(&block[2..])], |group| {
+        let scale_and_minimum = [0, 4].map(|at| match group.checked_sub(4) {
+            None => packed[at + group] & 0x3f,
+            Some(later) => packed[8 + later] >> at & 0xf | packed[at + later] >> 6 << 4,
+        });
+        let nibbles = &nibbles[group / 2 * GROUP_COLUMNS..][..GROUP_COLUMNS];
+        let codes = from_fn(|i| {
+            nibbles[i] >> (group % 2 * 4) & 0xf | if FIFTH_BITS { (fifths[i] >> group & 1) << 4 } else { 0 }
+        });
+        (codes, scale_and_minimum.map(u8::cast_signed))
+    })
 }
 
 /// A block has the low four bits of each code, the high two bits, an i8 scale for each half group, and `d` in f16.
-fn q6_k(block: &[u8], group: usize) -> Group {
-    let (half, quarter) = (group / 4, group % 4);
-    let nibbles = &block[(2 * half + quarter % 2) * GROUP_COLUMNS..][..GROUP_COLUMNS];
-    let uppers = &block[128 + half * GROUP_COLUMNS..][..GROUP_COLUMNS];
-    let codes = from_fn(|i| nibbles[i] >> (quarter / 2 * 4) & 0xf | (uppers[i] >> (2 * quarter) & 3) << 4);
-    Group::new(
-        codes,
-        [0, 1].map(|i| read_f16(&block[208..]) * f32::from(block[192 + 2 * group + i].cast_signed())),
-    )
+fn q6_k(block: &[u8]) -> SuperBlock {
+    SuperBlock::new([leading_f16(&block[208..]); 2], |group| {
+        let (half, quarter) = (group / 4, group % 4);
+        let nibbles = &block[(2 * half + quarter % 2) * GROUP_COLUMNS..][..GROUP_COLUMNS];
+        let uppers = &block[128 + half * GROUP_COLUMNS..][..GROUP_COLUMNS];
+        let codes =
+            from_fn(|i| nibbles[i] >> (quarter / 2 * 4) & 0xf | (uppers[i] >> (2 * quarter) & 3) << 4);
+        (codes, from_fn(|i| block[192 + 2 * group + i].cast_signed()))
+    })
 }
 
 /// A block has a byte for each half group, with a scale and a minimum of four bits each, then the codes, and `d` and
@@ -157,15 +181,17 @@ fn nearest_q4_offset(weights: [f32; GROUP_COLUMNS]) -> Group {
 
 /// A block has the third bit of each code, the low two bits, a 6-bit scale for each half group, and `d` in f16. Codes
 /// count from -4 and scales from -32. The scales' low four bits take 8 bytes, and their high two bits the next 4.
-fn q3_k(block: &[u8], group: usize) -> Group {
-    let low_bits = two_bit_codes(&block[32..], group);
-    let codes = from_fn(|i| (low_bits[i] | (block[i] >> group & 1) << 2) + (32 - 4));
-    let factors = [2 * group, 2 * group + 1].map(|half| {
-        let scale =
-            block[96 + half % 8] >> (half / 8 * 4) & 0xf | (block[104 + half % 4] >> (half / 4 * 2) & 3) << 4;
-        read_f16(&block[108..]) * (f32::from(scale) - 32.0)
-    });
-    Group::new(codes, factors)
+fn q3_k(block: &[u8]) -> SuperBlock {
+    SuperBlock::new([leading_f16(&block[108..]); 2], |group| {
+        let low_bits = two_bit_codes(&block[32..], group);
+        let codes = from_fn(|i| (low_bits[i] | (block[i] >> group & 1) << 2) + (32 - 4));
+        let scales = [2 * group, 2 * group + 1].map(|half| {
+            let scale = block[96 + half % 8] >> (half / 8 * 4) & 0xf
+                | (block[104 + half % 4] >> (half / 4 * 2) & 3) << 4;
+            scale.cast_signed() - 32
+        });
+        (codes, scales)
+    })
 }
 
 /// A block has an f16 scale and 16 bytes of nibbles.

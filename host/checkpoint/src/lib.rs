@@ -33,4 +33,4 @@ pub use modules::Module;
 pub use reader::Reader;
 pub use scaled::Quantization;
 pub use settings::Settings;
-pub use tensors::{Submatrix, Tensors};
+pub use tensors::{Precision, Submatrix, Tensors};

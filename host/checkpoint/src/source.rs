@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use bulkhead_kernels::{DType, Encoding, GROUP_COLUMNS, Group, Quant};
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 
 use crate::catalog::Catalog;
 use crate::error::Error;
@@ -125,13 +125,10 @@ impl TensorSource {
                 let groups = stored.chunks(GROUP_COLUMNS * dtype.size_bytes()).zip(cast_slice_mut(out));
                 groups.for_each(|(numbers, group)| *group = Group::q8(dtype, numbers));
             }
-            Self::Blocks(array, blocks) => {
-                blocks.decode(array.read(files, rows, scratch)?, cast_slice_mut(out))
-            }
+            Self::Blocks(array, blocks) => blocks.decode(array.read(files, rows, scratch)?, encoding, out),
             Self::Scaled(ref matrix) => matrix.read(files, rows, scratch, cast_slice_mut(out))?,
         }
-        let is_finite = cast_slice(out).iter().all(Group::is_finite);
-        check_finite(is_finite)
+        check_finite(encoding.are_finite(out))
             .map_err(|cause| format!("{cause}, or it has a scale that is too large for f16"))
     }
 }

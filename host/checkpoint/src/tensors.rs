@@ -35,6 +35,17 @@ pub struct Submatrix {
     pub is_column_major: bool,
 }
 
+/// How weights are to be held in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Precision {
+    /// The type of weights that stay floats.
+    pub dtype: DType,
+    /// Whether floats are held in 8 bits instead, where a row is a whole number of groups.
+    pub q8: bool,
+    /// Whether GGML's K types keep their two levels of scales, and are not [flattened](Quant::flat).
+    pub keeps_super_blocks: bool,
+}
+
 impl Tensors {
     /// Checks that the catalog has every part of the matrices and the vectors, in the right shape.
     pub fn find<'a>(
@@ -69,15 +80,15 @@ impl Tensors {
     }
 
     /// Chooses an encoding for each part, and joins adjacent parts that have the same encoding.
-    ///
-    /// A part that is quantized in the file keeps its quantization. Any other part is held in 8 bits if `q8` is
-    /// set and its width is a multiple of the group size, and otherwise in `dtype`.
-    pub fn submatrices(&self, fused: &FusedTensor, dtype: DType, q8: bool) -> Vec<Submatrix> {
+    /// A part that is quantized in the file keeps its quantization.
+    pub fn submatrices(&self, fused: &FusedTensor, precision: Precision) -> Vec<Submatrix> {
+        let Precision { dtype, q8, keeps_super_blocks } = precision;
         let q8 = q8 && !fused.stays_float && fused.columns.is_multiple_of(GROUP_COLUMNS);
         let mut submatrices: Vec<Submatrix> = Vec::new();
         for fused in fused.split() {
             let source = &self.sources[&fused.parts[0]];
             let quant = source.quant().or(q8.then_some(Quant::Q8));
+            let quant = if keeps_super_blocks { quant } else { quant.map(Quant::flat) };
             let encoding = quant.map_or(Encoding::Float(dtype), Encoding::Quantized);
             let (is_act_order, is_column_major) = (source.is_act_order(), source.array().is_column_major);
             match submatrices.last_mut() {

@@ -291,10 +291,20 @@ impl Operations for KernelOps {
     }
 
     fn linear(&self, x: &Rows, matrix: MatrixId, out: &mut Rows) -> Result<(), Error> {
+        self.linear_part(x, matrix, 0..usize::MAX, out)
+    }
+
+    fn linear_part(
+        &self,
+        x: &Rows,
+        matrix: MatrixId,
+        outputs: Range<usize>,
+        out: &mut Rows,
+    ) -> Result<(), Error> {
         let submatrices = &self.matrices[matrix.0];
         let out = out.resize(x.rows, submatrices.iter().map(|packed| packed.rows.len()).sum());
-        for packed in submatrices {
-            self.kernels.linear(x.get(), self.submatrix(packed), self.scratch.lock().get_mut(), out);
+        for part in submatrices.iter().filter_map(|packed| self.submatrix(packed).covering(outputs.clone())) {
+            self.kernels.linear(x.get(), part, self.scratch.lock().get_mut(), out);
         }
         Ok(())
     }

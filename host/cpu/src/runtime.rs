@@ -84,6 +84,10 @@ impl Runtime for CpuRuntime {
         self.threads().min(MAX_LOAD_THREADS)
     }
 
+    fn keeps_super_blocks(&self) -> bool {
+        true
+    }
+
     fn footprint(&self, plan: &LoadPlan<'_>) -> Footprint {
         let (model, step_tokens) = (plan.architecture, plan.options.step_tokens);
         let footprint = match (plan.unbatched, &self.0) {

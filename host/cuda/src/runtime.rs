@@ -86,6 +86,10 @@ impl Runtime for CudaRuntime {
         self.load_threads
     }
 
+    fn keeps_super_blocks(&self) -> bool {
+        false
+    }
+
     fn footprint(&self, plan: &LoadPlan<'_>) -> Footprint {
         let mut footprint = CudaBackend::footprint(plan.architecture, &plan.submatrices, plan.options);
         footprint.host_bytes += Reader::scratch_bytes(&plan.submatrices, self.load_threads);

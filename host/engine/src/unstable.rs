@@ -28,13 +28,18 @@ pub use crate::request::one_or_more_plugins;
 pub use crate::surrogates::replace_lone_surrogates;
 
 /// Measures the default model's forward pass, and returns tokens per second for each kind of work. With
-/// `long_tokens`, the work is a single prompt of that length and the decoding that follows it.
-pub fn bench_engine(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
+/// `long_tokens`, the work is a single prompt of that length and the decoding that follows it. Otherwise
+/// `only` may name the kinds to measure.
+pub fn bench_engine(
+    config: &Config,
+    long_tokens: Option<usize>,
+    only: &[String],
+) -> Result<Vec<(String, f64)>, Error> {
     let weights = default_weights(config)?;
     let Candidate { runtime, options, .. } = &weights.candidates[0];
     let prefill_tokens = options.step_tokens - options.step_sequences;
     Ok(match long_tokens {
-        None => bench::engine(&weights.checkpoint, &**runtime, *options, prefill_tokens),
+        None => bench::engine(&weights.checkpoint, &**runtime, *options, prefill_tokens, only),
         Some(tokens) => {
             bench::long_context(&weights.checkpoint, &**runtime, *options, prefill_tokens, tokens)
         }

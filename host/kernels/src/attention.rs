@@ -3,19 +3,20 @@
 //! Keys are taken in blocks that start at fixed positions, and a key that a query may not see gets
 //! a weight of exactly zero. So a query's result is the same alone and in the middle of a chunk.
 
-use std::array::from_fn;
 use std::ops::Range;
 
+use crate::bias_table::BiasTable;
 use crate::isa::with_simd;
 use crate::page::HeadLayout;
 use crate::pool::SharedOutput;
 use crate::simd::{LANES, Simd};
 use crate::softmax::{exp_and_sum, max, soft_cap};
 use crate::tile::{
-    F16, F32, PrefetchPlan, accumulate, max_tile_rows, max_two_panel_tile_rows, row_tiles, with_tile_rows,
+    F16, F32, PrefetchPlan, accumulate, array_of, max_tile_rows, max_two_panel_tile_rows, row_tiles,
+    with_tile_rows,
 };
 use crate::window::row_width;
-use crate::{Attention, Bias, Heads, Kernels, Mapping, PAGE_TOKENS, Span};
+use crate::{Attention, Heads, Kernels, Mapping, PAGE_TOKENS, Span};
 
 /// The keys between two updates of the online softmax.
 const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
@@ -50,7 +51,9 @@ impl Kernels {
             first_row += span.rows;
         }
 
-        let out = SharedOutput::new(out);
+        let longest = spans.iter().map(|span| span.encoder_tokens.max(span.position + span.rows)).max();
+        let table = params.bias.map(|bias| BiasTable::new(bias, heads.queries, longest.unwrap_or(0)));
+        let (out, bias) = (SharedOutput::new(out), table.as_ref());
         let kv_view = |task: usize| {
             let (span, _, offsets) = &tasks[task % tasks.len()];
             let [first, last] =
@@ -80,7 +83,7 @@ impl Kernels {
                 }
             }
             let (kv_view, next) = (kv_view(task), kv_view((task + 1).min(heads.kv * tasks.len() - 1)));
-            with_simd!(self.isa, s => Task { pages, heads, params, kv_view, next }.attend(s, &mut queries));
+            with_simd!(self.isa, s => Task { pages, heads, params, bias, kv_view, next }.attend(s, &mut queries));
         });
     }
 }
@@ -112,6 +115,7 @@ struct Task<'a> {
     pages: &'a [Mapping],
     heads: Heads,
     params: Attention<'a>,
+    bias: Option<&'a BiasTable>,
     kv_view: KvView<'a>,
     /// The keys and values of the task that this thread is likely to take next, for prefetching.
     next: KvView<'a>,
@@ -123,14 +127,14 @@ impl Task<'_> {
     fn attend<S: Simd>(&self, s: S, queries: &mut [Query<'_>]) {
         let longest = queries.last().map_or(0, |query| query.visible_keys.end);
         for start in (0..longest).step_by(BLOCK_TOKENS) {
-            for tile in row_tiles(queries.len(), max_tile_rows::<S, F16>()) {
+            for tile in row_tiles(queries.len(), max_tile_rows::<S>()) {
                 let first = queries[tile.start].visible_keys.start / PAGE_TOKENS * PAGE_TOKENS;
                 let tokens =
                     first.max(start)..queries[tile.end - 1].visible_keys.end.min(start + BLOCK_TOKENS);
                 if tokens.is_empty() {
                     continue;
                 }
-                with_tile_rows!(tile.len(), max_tile_rows::<S, F16>(), R => if const { R <= max_two_panel_tile_rows::<S, F16>() } {
+                with_tile_rows!(tile.len(), max_tile_rows::<S>(), R => if const { R <= max_two_panel_tile_rows::<S>() } {
                     self.attend_block::<S, R, 2>(s, &mut queries[tile], tokens)
                 } else {
                     self.attend_block::<S, R, 1>(s, &mut queries[tile], tokens)
@@ -155,7 +159,7 @@ impl Task<'_> {
         s.enter(
             #[inline(always)]
             || {
-                self.score::<S, R, P>(s, from_fn(|r| queries[r].q), pages.clone(), &mut weights);
+                self.score::<S, R, P>(s, array_of(|r| queries[r].q), pages.clone(), &mut weights);
                 for (r, query) in queries.iter_mut().enumerate() {
                     let weights = &mut weights[r][..pages.len() * PAGE_TOKENS];
                     let scale = query.scale;
@@ -177,11 +181,8 @@ impl Task<'_> {
     /// `tokens`, and may go on past the last.
     #[inline(always)]
     fn bias_and_mask(&self, query: &Query<'_>, tokens: Range<usize>, scores: &mut [f32]) {
-        if let Some(Bias { buckets, weights }) = self.params.bias {
-            for (key, score) in tokens.clone().zip(&mut *scores) {
-                let bucket = Bias::bucket(buckets, query.position, key) as usize;
-                *score += weights[bucket * self.heads.queries + query.head];
-            }
+        if let Some(table) = self.bias {
+            table.add(query.head, query.position, tokens.start, scores);
         }
         let index = |position: usize| position.clamp(tokens.start, tokens.end) - tokens.start;
         scores[..index(query.visible_keys.start)].fill(f32::NEG_INFINITY);
@@ -202,7 +203,10 @@ impl Task<'_> {
             for panel in (0..PAGE_TOKENS / LANES).step_by(P) {
                 let mut sums = [[s.splat(0.0); P]; R];
                 if self.heads.f32_keys {
-                    let keys = from_fn(|p| self.kv_view.layout.f32_keys(page, panel + p));
+                    let keys = array_of(
+                        #[inline(always)]
+                        |p| self.kv_view.layout.f32_keys(page, panel + p),
+                    );
                     accumulate::<S, F32, R, P>(
                         s,
                         &mut sums,
@@ -215,7 +219,10 @@ impl Task<'_> {
                         s,
                         &mut sums,
                         q,
-                        from_fn(|p| self.kv_view.layout.keys(page, panel + p)),
+                        array_of(
+                            #[inline(always)]
+                            |p| self.kv_view.layout.keys(page, panel + p),
+                        ),
                         PrefetchPlan::at_read_rate::<F16, P>(prefetch_offset),
                     );
                 }
@@ -242,9 +249,12 @@ impl Task<'_> {
             let mut sums = [[s.splat(0.0); P]; R];
             for (i, index) in pages.clone().enumerate() {
                 let (page, prefetch_offset) = self.page(index);
-                let weights = from_fn(|r| &weights[r][i * PAGE_TOKENS..][..PAGE_TOKENS]);
+                let weights = array_of(|r| &weights[r][i * PAGE_TOKENS..][..PAGE_TOKENS]);
                 if self.heads.f32_values {
-                    let values = from_fn(|p| self.kv_view.layout.f32_values(page, panel + p));
+                    let values = array_of(
+                        #[inline(always)]
+                        |p| self.kv_view.layout.f32_values(page, panel + p),
+                    );
                     accumulate::<S, F32, R, P>(
                         s,
                         &mut sums,
@@ -253,7 +263,10 @@ impl Task<'_> {
                         PrefetchPlan::at_read_rate::<F32, P>(prefetch_offset),
                     );
                 } else {
-                    let values = from_fn(|p| self.kv_view.layout.values(page, panel + p));
+                    let values = array_of(
+                        #[inline(always)]
+                        |p| self.kv_view.layout.values(page, panel + p),
+                    );
                     accumulate::<S, F16, R, P>(
                         s,
                         &mut sums,

@@ -13,9 +13,13 @@ pub struct Isa(pub(crate) IsaKind);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IsaKind {
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
+    Avx512(Avx512<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx512Vnni(Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2<false>),
     #[cfg(target_arch = "aarch64")]
     NeonDot(Neon<true>),
     #[cfg(target_arch = "aarch64")]
@@ -28,6 +32,8 @@ macro_rules! with_simd {
     ($isa:expr, $s:ident => $body:expr) => {
         with_simd!($isa, $s => $body,
             #[cfg(target_arch = "x86_64")] Avx512
+            #[cfg(target_arch = "x86_64")] Avx512Vnni
+            #[cfg(target_arch = "x86_64")] AvxVnni
             #[cfg(target_arch = "x86_64")] Avx2
             #[cfg(target_arch = "aarch64")] NeonDot
             #[cfg(target_arch = "aarch64")] Neon
@@ -52,6 +58,10 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(IsaKind::Avx512),
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(IsaKind::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(IsaKind::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(IsaKind::Avx2),
             #[cfg(target_arch = "aarch64")]
             Neon::detect().map(IsaKind::NeonDot),
@@ -67,6 +77,10 @@ impl Isa {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            IsaKind::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            IsaKind::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             IsaKind::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]

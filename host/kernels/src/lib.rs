@@ -8,6 +8,7 @@
 #![allow(unsafe_code, reason = "intrinsics, and tasks that share one output; the interface is safe")]
 
 mod attention;
+mod bias_table;
 mod candidates;
 mod dtype;
 mod finite;
@@ -19,7 +20,9 @@ mod page;
 mod peak;
 mod pool;
 mod quant;
-mod quant_tile;
+mod quant_block;
+mod quant_input;
+mod quant_product;
 mod recurrent;
 mod rowwise;
 mod sampling;
@@ -36,7 +39,7 @@ pub use matrix::{Encoding, Matrix, PANEL_ROWS};
 pub use memory::{Mapping, map_large_allocations, trim_heap};
 pub use page::{Heads, PAGE_TOKENS};
 pub use pool::{AwakeGuard, ThreadPool};
-pub use quant::{GROUP_COLUMNS, Group, Quant};
+pub use quant::{GROUP_COLUMNS, Group, Quant, SUPER_BLOCK_GROUPS, SuperBlock};
 pub use recurrent::{ConvShape, Decay, DeltaHeads, L2_EPSILON, States};
 pub use rowwise::{Activation, HeadColumns, Normalization};
 pub use sampling::{LOGIT_LIMIT, LogitEdit, SamplingParams, clamp_logit};

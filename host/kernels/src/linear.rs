@@ -7,13 +7,12 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::isa::with_simd;
 use crate::pool::SharedOutput;
-use crate::quant_tile::{Q4, Q4Offset, Q5, Q5Offset, Q6, Q8, QuantizedInput};
 use crate::simd::{LANES, Simd, prefetch};
 use crate::tile::{
     Bf16, Bf16Dot, F16, F32, Format, PrefetchPlan, accumulate, max_tile_rows, max_two_panel_tile_rows,
     row_tiles, with_tile_rows,
 };
-use crate::{DType, Encoding, GROUP_COLUMNS, Kernels, Matrix, Quant};
+use crate::{DType, Encoding, Kernels, Matrix};
 
 /// How far ahead weights are prefetched: about what a thread reads during the slowest access to memory.
 pub(crate) const PREFETCH_BYTES: usize = 4 << 10;
@@ -30,10 +29,11 @@ impl Kernels {
     }
 }
 
-struct Matmul<'a> {
-    kernels: &'a Kernels,
-    input_rows: usize,
-    w: Matrix<'a>,
+/// One product. This file multiplies float weights, and [`crate::quant_product`] multiplies quantized ones.
+pub(crate) struct Matmul<'a> {
+    pub kernels: &'a Kernels,
+    pub input_rows: usize,
+    pub w: Matrix<'a>,
     out: SharedOutput<'a, f32>,
     out_width: usize,
     accumulates: bool,
@@ -57,23 +57,13 @@ impl<'a> Matmul<'a> {
             Encoding::Float(DType::F32) => self.multiply::<S, F32>(s, x),
             Encoding::Float(DType::F16) => self.multiply::<S, F16>(s, x),
             Encoding::Float(DType::Bf16) => {
-                if const { S::HAS_BF16_DOT_AND_32_REGISTERS } {
+                if const { S::HAS_BF16_DOT } {
                     self.multiply::<S, Bf16Dot>(s, self.round_to_bf16(s, x, scratch));
                 } else {
                     self.multiply::<S, Bf16>(s, x.as_chunks().0);
                 }
             }
-            Encoding::Quantized(quant) => {
-                let x = self.quantize_input(s, quant, x, scratch);
-                match quant {
-                    Quant::Q8 => self.multiply::<S, Q8>(s, x),
-                    Quant::Q6 => self.multiply::<S, Q6>(s, x),
-                    Quant::Q5 => self.multiply::<S, Q5>(s, x),
-                    Quant::Q4 => self.multiply::<S, Q4>(s, x),
-                    Quant::Q5Offset => self.multiply::<S, Q5Offset>(s, x),
-                    Quant::Q4Offset => self.multiply::<S, Q4Offset>(s, x),
-                }
-            }
+            Encoding::Quantized(quant) => self.multiply_quantized(s, quant, x, scratch),
         }
     }
 
@@ -97,39 +87,10 @@ impl<'a> Matmul<'a> {
         pairs
     }
 
-    fn quantize_input<'x, S: Simd>(
-        &self,
-        s: S,
-        quant: Quant,
-        x: &[f32],
-        scratch: &'x mut [u32],
-    ) -> &'x [QuantizedInput] {
-        let (width, groups) = (self.w.columns, self.w.columns / GROUP_COLUMNS);
-        let rounded = cast_slice_mut(
-            &mut scratch[..self.input_rows * groups * size_of::<QuantizedInput>() / size_of::<u32>()],
-        );
-        self.kernels.for_each_row(rounded, groups, |row, rounded| {
-            let x = &x[row * width..][..width];
-            s.enter(
-                #[inline(always)]
-                || {
-                    for (group, rounded) in rounded.iter_mut().enumerate() {
-                        let numbers = match self.w.column_order {
-                            Some(order) => &from_fn(|i| x[order[group * GROUP_COLUMNS + i] as usize]),
-                            None => &x.as_chunks().0[group],
-                        };
-                        *rounded = QuantizedInput::new::<S>(quant, numbers);
-                    }
-                },
-            );
-        });
-        rounded
-    }
-
     fn multiply<S: Simd, F: Format>(&self, s: S, x: &[F::Input]) {
         // With a single tile, memory bandwidth is the limit, and one sequential stream reads fastest.
-        let is_one_stream = F::SATURATES_MEMORY && self.input_rows <= max_tile_rows::<S, F>();
-        if is_one_stream || self.input_rows.min(max_tile_rows::<S, F>()) > max_two_panel_tile_rows::<S, F>() {
+        let is_one_stream = F::SATURATES_MEMORY && self.input_rows <= max_tile_rows::<S>();
+        if is_one_stream || self.input_rows.min(max_tile_rows::<S>()) > max_two_panel_tile_rows::<S>() {
             self.run_tasks::<S, F, 1>(s, x);
         } else {
             self.run_tasks::<S, F, 2>(s, x);
@@ -139,11 +100,11 @@ impl<'a> Matmul<'a> {
     /// Each task multiplies its `P` panels by every row, so each weight is read from memory only once.
     fn run_tasks<S: Simd, F: Format, const P: usize>(&self, s: S, x: &[F::Input]) {
         self.kernels.pool.run(self.w.rows.div_ceil(P * LANES), &|task| {
-            let tiles = row_tiles(self.input_rows, max_tile_rows::<S, F>());
+            let tiles = row_tiles(self.input_rows, max_tile_rows::<S>());
             let count = tiles.len();
             for (tile, rows) in tiles.enumerate() {
                 let plan = self.prefetch_plan::<F, P>(tile, count);
-                with_tile_rows!(rows.len(), if P == 1 { max_tile_rows::<S, F>() } else { max_two_panel_tile_rows::<S, F>() }, R => {
+                with_tile_rows!(rows.len(), if P == 1 { max_tile_rows::<S>() } else { max_two_panel_tile_rows::<S>() }, R => {
                     self.tile::<S, F, R, P>(s, x, rows, task * P..(task + 1) * P, plan);
                 });
             }
@@ -176,10 +137,7 @@ impl<'a> Matmul<'a> {
         let packed: &[F::PanelSlice] = cast_slice(self.w.packed);
         let x = from_fn(|r| &x[(rows.start + r) * steps..][..steps]);
         let w = from_fn(|p| &packed[(panels.start + p) * steps..][..steps]);
-        // Another core probably wrote these cache lines of the output last, so fetching them takes a while.
-        for row in rows.clone() {
-            panels.clone().for_each(|panel| prefetch(self.out.address(self.output_index(row, panel))));
-        }
+        self.prefetch_output(rows.clone(), panels.clone());
         let sums = s.enter(
             #[inline(always)]
             || {
@@ -189,7 +147,15 @@ impl<'a> Matmul<'a> {
             },
         );
         // SAFETY: no other task has these panels.
-        unsafe { self.write(s, rows, panels, sums.as_flattened()) };
+        unsafe { self.write(s, rows.start, panels.start, &sums) };
+    }
+
+    /// Another core probably wrote these cache lines of the output last, so fetching them takes a while.
+    #[inline(always)]
+    pub(crate) fn prefetch_output(&self, rows: Range<usize>, panels: Range<usize>) {
+        for row in rows {
+            panels.clone().for_each(|panel| prefetch(self.out.address(self.output_index(row, panel))));
+        }
     }
 
     /// The index in `out` of a panel's first sum for a row.
@@ -198,24 +164,40 @@ impl<'a> Matmul<'a> {
         row * self.out_width + self.w.first_output + panel * LANES
     }
 
-    /// Writes a tile's sums, which are in row-major order.
+    /// Writes the sums of some rows, for the `P` panels from `panel` on.
     ///
     /// # Safety
     ///
     /// No other thread may write these panels meanwhile.
-    unsafe fn write<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>, sums: &[S::V]) {
-        let outputs = panels.start * LANES..(panels.end * LANES).min(self.w.rows);
+    pub(crate) unsafe fn write<S: Simd, const P: usize>(
+        &self,
+        s: S,
+        first_row: usize,
+        panel: usize,
+        sums: &[[S::V; P]],
+    ) {
+        let (outputs, accumulates) = ((P * LANES).min(self.w.rows - panel * LANES), self.accumulates);
         s.enter(
             #[inline(always)]
-            || {
-                for (row, sums) in rows.zip(sums.chunks(panels.len())) {
+            move || {
+                for (row, sums) in (first_row..).zip(sums) {
                     // SAFETY: the caller has these panels, and `new` checked that no panel's outputs reach into the next row.
-                    let out = unsafe { self.out.slice(self.output_index(row, panels.start), outputs.len()) };
-                    for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
-                        s.store(if self.accumulates { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
+                    let out = unsafe { self.out.slice(self.output_index(row, panel), outputs) };
+                    // With the width a constant, the compiler drops the handling of a short vector.
+                    if outputs == P * LANES {
+                        write_row(s, sums, accumulates, &mut out[..P * LANES]);
+                    } else {
+                        write_row(s, sums, accumulates, out);
                     }
                 }
             },
         );
+    }
+}
+
+#[inline(always)]
+fn write_row<S: Simd>(s: S, sums: &[S::V], accumulates: bool, out: &mut [f32]) {
+    for (out, &sum) in out.chunks_mut(LANES).zip(sums) {
+        s.store(if accumulates { s.add(sum, s.load_or(out, 0.0)) } else { sum }, out);
     }
 }

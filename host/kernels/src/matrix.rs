@@ -1,13 +1,16 @@
 //! Packs weights into the order in which [`crate::tile`] reads them.
 //!
 //! Sixteen rows make a panel, stored column by column. In bf16 two neighbouring columns share each
-//! 32-bit word, as `vdpbf16ps` wants them. Quantized columns come in blocks, as [`Quant`] lays them out.
+//! 32-bit word, as `vdpbf16ps` wants them. Quantized columns come in [blocks](crate::quant_block).
 //! The layout is the same on every instruction set.
+
+use std::ops::Range;
 
 use bytemuck::cast_slice;
 
+use crate::quant_block::Block;
 use crate::simd::LANES;
-use crate::{DType, GROUP_COLUMNS, Group, Quant};
+use crate::{DType, GROUP_COLUMNS, Group, Quant, SuperBlock};
 
 /// The rows in a panel.
 pub const PANEL_ROWS: usize = LANES;
@@ -31,14 +34,14 @@ pub struct Matrix<'a> {
 pub enum Encoding {
     /// A row is an even number of floats.
     Float(DType),
-    /// A row is a whole number of [`Group`]s.
+    /// A row is a whole number of [`Group`]s or [`SuperBlock`]s.
     Quantized(Quant),
 }
 
 impl<'a> Matrix<'a> {
     /// Views what [`Matrix::pack`] wrote. `packed` is aligned to 4 bytes at least.
     pub fn new(encoding: Encoding, rows: usize, columns: usize, packed: &'a [u8]) -> Self {
-        let multiple = if matches!(encoding, Encoding::Float(_)) { 2 } else { GROUP_COLUMNS };
+        let multiple = if let Encoding::Quantized(quant) = encoding { quant.block_columns() } else { 2 };
         assert!(rows > 0 && columns > 0 && columns.is_multiple_of(multiple));
         let packed = &packed[..Self::size_bytes(encoding, rows, columns)];
         Self { encoding, rows, columns, packed, first_output: 0, column_order: None }
@@ -48,6 +51,19 @@ impl<'a> Matrix<'a> {
     /// `first_output` of the output onwards.
     pub fn starting_at(self, first_output: usize) -> Self {
         Self { first_output, ..self }
+    }
+
+    /// The rows whose results are written to `outputs`, with the others that share their tiles, if there are any.
+    pub fn covering(self, outputs: Range<usize>) -> Option<Self> {
+        let [start, end] =
+            [outputs.start, outputs.end].map(|at| at.saturating_sub(self.first_output).min(self.rows));
+        let first = start / PADDED_ROWS * PADDED_ROWS;
+        (start < end).then(|| Self {
+            rows: end - first,
+            packed: &self.packed[Self::size_bytes(self.encoding, first, self.columns)..],
+            first_output: self.first_output + first,
+            ..self
+        })
     }
 
     /// Makes column `i` of a quantized matrix multiply the input `order[i]`, for GPTQ's activation order.
@@ -72,11 +88,7 @@ impl<'a> Matrix<'a> {
                 Encoding::Float(DType::Bf16 | DType::F32) => transpose::<4>(rows, row_bytes, panel),
                 Encoding::Quantized(quant) => {
                     for (lane, row) in rows.chunks(row_bytes).enumerate() {
-                        for (group, block) in
-                            cast_slice(row).iter().zip(panel.chunks_mut(quant.block_bytes()))
-                        {
-                            quant.pack(group, lane, block);
-                        }
+                        quant.pack_row(row, lane, panel);
                     }
                 }
             }
@@ -99,9 +111,9 @@ impl<'a> Matrix<'a> {
             }
             Encoding::Quantized(quant) => {
                 for (numbers, block) in
-                    out.as_chunks_mut().0.iter_mut().zip(panel.chunks(quant.block_bytes()))
+                    out.chunks_mut(quant.block_columns()).zip(panel.chunks(quant.block_bytes()))
                 {
-                    *numbers = quant.unpack(block, row % PANEL_ROWS).dequantize(quant);
+                    Block::new(quant, block).dequantize(row % PANEL_ROWS, numbers);
                 }
             }
         }
@@ -113,6 +125,9 @@ impl Encoding {
     pub fn row_bytes(self, columns: usize) -> usize {
         match self {
             Self::Float(dtype) => columns * dtype.size_bytes(),
+            Self::Quantized(quant) if quant.has_super_blocks() => {
+                columns / quant.block_columns() * size_of::<SuperBlock>()
+            }
             Self::Quantized(_) => columns / GROUP_COLUMNS * size_of::<Group>(),
         }
     }
@@ -122,10 +137,28 @@ impl Encoding {
         self.panel_bytes(columns) / PANEL_ROWS
     }
 
+    /// Whether rows that are not packed yet hold only finite weights.
+    pub fn are_finite(self, rows: &[u8]) -> bool {
+        match self {
+            Self::Float(dtype) => dtype.are_finite(rows),
+            Self::Quantized(quant) if quant.has_super_blocks() => {
+                cast_slice(rows).iter().all(SuperBlock::is_finite)
+            }
+            Self::Quantized(_) => cast_slice(rows).iter().all(Group::is_finite),
+        }
+    }
+
     /// Converts rows that are not packed yet to `f32`.
     pub fn dequantize(self, rows: &[u8], out: &mut [f32]) {
         match self {
             Self::Float(dtype) => dtype.convert(rows, DType::F32, bytemuck::cast_slice_mut(out)),
+            Self::Quantized(quant) if quant.has_super_blocks() => {
+                for (numbers, block) in
+                    out.chunks_mut(quant.block_columns()).zip(cast_slice::<_, SuperBlock>(rows))
+                {
+                    numbers.copy_from_slice(block.dequantize(quant).as_flattened());
+                }
+            }
             Self::Quantized(quant) => {
                 for (numbers, group) in out.as_chunks_mut().0.iter_mut().zip(cast_slice::<_, Group>(rows)) {
                     *numbers = group.dequantize(quant);
@@ -137,7 +170,7 @@ impl Encoding {
     pub(crate) fn panel_bytes(self, columns: usize) -> usize {
         match self {
             Self::Float(dtype) => PANEL_ROWS * columns * dtype.size_bytes(),
-            Self::Quantized(quant) => columns / GROUP_COLUMNS * quant.block_bytes(),
+            Self::Quantized(quant) => columns / quant.block_columns() * quant.block_bytes(),
         }
     }
 }

@@ -74,7 +74,7 @@ fn read<S: Simd, const STREAMS: usize>(s: S, bytes: &[u8]) {
 #[inline(always)]
 fn multiply<S: Simd>(s: S, encoding: Encoding) -> usize {
     // Enough independent sums to fill the multipliers, and few enough to stay in registers.
-    if const { S::HAS_BF16_DOT_AND_32_REGISTERS } {
+    if const { S::REGISTERS >= 32 } {
         multiply_sums::<S, 24>(s, encoding)
     } else {
         multiply_sums::<S, 6>(s, encoding)
@@ -102,10 +102,10 @@ fn multiply_sums<S: Simd, const SUMS: usize>(s: S, encoding: Encoding) -> usize 
     let (bytes, floats) = (s.load_words(&w), s.load_high_bf16(&w));
     let terms = match encoding {
         Encoding::Quantized(_) => {
-            repeat!(s.splat_word(0), sum, x => s.dot_u7(*sum, bytes, x));
+            repeat!(s.splat_word(0), sum, x => s.dot_bytes(*sum, bytes, x));
             4
         }
-        Encoding::Float(DType::Bf16) if S::HAS_BF16_DOT_AND_32_REGISTERS => {
+        Encoding::Float(DType::Bf16) if S::HAS_BF16_DOT => {
             repeat!(s.splat(0.0), sum, x => s.dot_bf16(*sum, &w, x));
             2
         }

@@ -57,11 +57,18 @@ impl Isa {
         let groups: Vec<_> = (0..numbers.len() / GROUP_COLUMNS).map(group).collect();
         let integers =
             [Quant::Q8, Quant::Q6].map(|quant| (Encoding::Quantized(quant), bytemuck::cast_slice(&groups)));
+        // One large number sets each group's scale, however an instruction set chooses that.
+        let spiked = Vec::from_iter(x.iter().enumerate().map(|(i, x)| match i % GROUP_COLUMNS {
+            0 => 127.0 / 32.0,
+            1 => 0.0,
+            _ => *x,
+        }));
         let sources = floats.iter().map(|(encoding, source)| (*encoding, &source[..])).chain(integers);
         for ((encoding, source), out) in sources.zip(products.chunks_mut(x.len())) {
             let mut packed = Mapping::new(Matrix::size_bytes(encoding, WIDTH, WIDTH))?;
             Matrix::pack(encoding, WIDTH, source, packed.get_mut());
-            kernels.linear(x, Matrix::new(encoding, WIDTH, WIDTH, packed.get()), &mut [0; ROWS * WIDTH], out);
+            let matrix = Matrix::new(encoding, WIDTH, WIDTH, packed.get());
+            kernels.linear(&spiked, matrix, &mut [0; ROWS * WIDTH], out);
         }
 
         let (gated, attended) = rest.split_at_mut(x.len());

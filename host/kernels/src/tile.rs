@@ -1,4 +1,4 @@
-//! The microkernel of every matrix product: a tile of a few rows times a few panels, summed in registers.
+//! The microkernel of every product of floats: a tile of a few rows times a few panels, summed in registers.
 //!
 //! A panel is sixteen outputs side by side, so each lane owns one sum from start to finish and adds
 //! its terms in order. No sum is split or reduced across lanes, which is why the shape of a tile
@@ -13,21 +13,13 @@ use bytemuck::Pod;
 use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch};
 
 /// The most rows in a tile: their sums leave just enough registers for the operands.
-pub(crate) const fn max_tile_rows<S: Simd, F: Format>() -> usize {
-    match (S::HAS_BF16_DOT_AND_32_REGISTERS, F::IS_INTEGER) {
-        (true, false) => 12,
-        (true, true) | (false, false) => 6,
-        (false, true) => 4,
-    }
+pub(crate) const fn max_tile_rows<S: Simd>() -> usize {
+    if S::REGISTERS >= 32 { 12 } else { 6 }
 }
 
 /// The most rows in a tile of two panels.
-pub(crate) const fn max_two_panel_tile_rows<S: Simd, F: Format>() -> usize {
-    match (S::HAS_BF16_DOT_AND_32_REGISTERS, F::IS_INTEGER) {
-        (true, _) => max_tile_rows::<S, F>(),
-        (false, false) => 2,
-        (false, true) => 0,
-    }
+pub(crate) const fn max_two_panel_tile_rows<S: Simd>() -> usize {
+    if S::REGISTERS >= 32 { 12 } else { 2 }
 }
 
 /// The sums of `R` rows and `P` panels.
@@ -54,6 +46,16 @@ pub(crate) fn accumulate<S: Simd, F: Format, const R: usize, const P: usize>(
         let (x, w) = unsafe { (from_fn(|r| x[r].get_unchecked(i)), from_fn(|p| w[p].get_unchecked(i))) };
         F::multiply_add(s, sums, x, w);
     }
+}
+
+/// Like [`from_fn`], which the compiler does not always inline into a kernel's loop.
+#[inline(always)]
+pub(crate) fn array_of<T: Copy, const N: usize>(element: impl Fn(usize) -> T) -> [T; N] {
+    let mut array = [element(0); N];
+    for (i, place) in array.iter_mut().enumerate().skip(1) {
+        *place = element(i);
+    }
+    array
 }
 
 /// What to prefetch while panels are read: step `i` asks for the first panel's address plus
@@ -106,11 +108,9 @@ pub(crate) trait Format {
     type Input: Pod + Sync;
     /// What a panel gives to one step.
     type PanelSlice: Pod + Sync;
-    /// Whether a step adds up integers first, in registers of their own.
-    const IS_INTEGER: bool = false;
     /// Whether a tile of one panel can use all of memory's bandwidth, although each step depends on the step
     /// before.
-    const SATURATES_MEMORY: bool = Self::IS_INTEGER;
+    const SATURATES_MEMORY: bool = false;
 
     fn multiply_add<S: Simd, const R: usize, const P: usize>(
         s: S,

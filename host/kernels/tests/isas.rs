@@ -5,9 +5,9 @@
 use std::array::from_fn;
 
 use bulkhead_kernels::{
-    Activation, Attention, AttentionWindow, Bias, ConvShape, DType, Decay, DeltaHeads, Encoding,
-    GROUP_COLUMNS, Group, HeadColumns, Heads, Isa, Kernels, KvLayer, Mapping, Matrix, Normalization,
-    PAGE_TOKENS, Quant, ScaleGrowth, Scoring, Span, States, ThreadPool,
+    Activation, Attention, AttentionWindow, Bias, ConvShape, DType, Decay, DeltaHeads, Encoding, HeadColumns,
+    Heads, Isa, Kernels, KvLayer, Mapping, Matrix, Normalization, PAGE_TOKENS, ScaleGrowth, Scoring, Span,
+    States, ThreadPool,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -25,26 +25,6 @@ fn float_products() {
         let mut source = vec![0; w.len() * dtype.size_bytes()];
         DType::F32.convert(bytemuck::cast_slice(&w), dtype, &mut source);
         check_products(Encoding::Float(dtype), 70, &source, &numbers(27 * 70));
-    }
-}
-
-#[test]
-fn quantized_products() {
-    use Quant::*;
-    let mut random = StdRng::seed_from_u64(0);
-    for (quant, bits) in [(Q8, 8), (Q6, 6), (Q5, 5), (Q4, 4), (Q5Offset, 5), (Q4Offset, 4)] {
-        let (columns, most) = (3 * GROUP_COLUMNS, u8::MAX >> (8 - bits));
-        // The largest codes meet the largest inputs, where a sum of 16 bits would saturate.
-        let extremes = [0, most / 2, most / 2 + 1, most].map(|code| Group::new([code; _], [0.001, -0.002]));
-        let others = (0..67 * 3 - extremes.len()).map(|_| {
-            Group::new(
-                from_fn(|_| random.random_range(0..=most)),
-                from_fn(|_| random.random_range(-0.01..0.01)),
-            )
-        });
-        let groups: Vec<_> = extremes.into_iter().chain(others).collect();
-        let x = [vec![1.0; columns], vec![-1.0; columns], vec![0.0; columns], numbers(24 * columns)].concat();
-        check_products(Encoding::Quantized(quant), columns, bytemuck::cast_slice(&groups), &x);
     }
 }
 
@@ -88,6 +68,40 @@ fn attention() {
             }
             whole
         });
+    }
+}
+
+#[test]
+fn a_position_bias_is_that_of_each_key_s_bucket() {
+    let (heads, tokens) = (Heads { queries: 2, kv: 2, dim: 2, f32_keys: false, f32_values: true }, 300);
+    // The queries are zero, so the bias alone weighs the values, which are their positions.
+    let x = Vec::from_iter(
+        (0..tokens).flat_map(|at| from_fn::<_, 12, _>(|i| if i < 8 { 0.0 } else { at as f32 })),
+    );
+    let spans =
+        [Span { rows: tokens, encoder_tokens: tokens, block_table: (0..10).collect(), ..Span::default() }];
+    for reach in [0, 3, 128, 400] {
+        let (buckets, weights) = (Vec::from_iter((0..=2 * reach).map(|i| i * 5 % 9)), numbers(9 * 2));
+        let how = Attention {
+            layer: KvLayer::full(0),
+            window: AttentionWindow::EncoderInput,
+            scoring: Scoring::scaled(1.0),
+            bias: Some(Bias { buckets: &buckets, weights: &weights }),
+            sinks: None,
+        };
+        for isa in Isa::available() {
+            let kernels = Kernels { isa, pool: ThreadPool::new(1).unwrap() };
+            let mut pages = Vec::from_iter((0..10).map(|_| Mapping::new(heads.page_bytes(1)).unwrap()));
+            let mut out = vec![f32::NAN; tokens * 4];
+            kernels.store(heads, how.layer, &spans, &x, &mut pages);
+            kernels.attend(heads, how, &spans, &pages, &x, &mut out);
+            for (i, actual) in out.iter().step_by(2).enumerate() {
+                let weight = |key| weights[Bias::bucket(&buckets, i / 2, key) as usize * 2 + i % 2].exp();
+                let weighted: f32 = (0..tokens).map(|key| weight(key) * key as f32).sum();
+                let expected = weighted / (0..tokens).map(weight).sum::<f32>();
+                assert!((actual - expected).abs() < 3e-3, "{}: {actual}, not {expected}", isa.name());
+            }
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! Every kernel against candle's tensor operations, on every instruction set, at awkward sizes.
 
 use bulkhead_kernels::{
-    Activation, Attention, AttentionWindow, DType, Encoding, Group, HeadColumns, Heads, Isa, Kernels,
-    KvLayer, Mapping, Matrix, Normalization, PAGE_TOKENS, Quant, Scoring, Span, ThreadPool,
+    Activation, Attention, AttentionWindow, DType, Encoding, HeadColumns, Heads, Isa, Kernels, KvLayer,
+    Mapping, Matrix, Normalization, PAGE_TOKENS, Scoring, Span, ThreadPool,
 };
 use candle_core::{D, Device, Result, Tensor};
 use rand::rngs::StdRng;
@@ -29,7 +29,7 @@ fn linear_and_embed() -> Result<()> {
 
                 for rows in [1, 2, 3, 4, 5, 6, 7, 13, 50] {
                     let x = random(&[rows, inputs]);
-                    let rounds_input = dtype == DType::Bf16 && kernels.isa.name().starts_with("avx512");
+                    let rounds_input = dtype == DType::Bf16 && kernels.isa.name() == "avx512";
                     let expected =
                         if rounds_input { rounded(&x, twin_dtype) } else { x.clone() }.matmul(&w.t()?)?;
                     let (x, mut scratch, mut out) =
@@ -45,48 +45,6 @@ fn linear_and_embed() -> Result<()> {
                     assert_close(&kernels, &out, &(expected * 2.0)?, 4e-5);
                 }
             }
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn quantized_linear_and_embed() -> Result<()> {
-    use Quant::*;
-    let mut random = StdRng::seed_from_u64(0);
-    for (quant, most) in [(Q8, 255), (Q6, 63), (Q5, 31), (Q4, 15), (Q5Offset, 31), (Q4Offset, 15)] {
-        let (encoding, outputs, inputs) = (Encoding::Quantized(quant), 37, 96);
-        let mut group = || {
-            let codes = std::array::from_fn(|_| random.random_range(0..=most));
-            Group::new(codes, [0; 2].map(|_| random.random_range(-0.01..0.01)))
-        };
-        let groups: Vec<_> = (0..outputs * inputs / 32).map(|_| group()).collect();
-        let w: Vec<_> = groups.iter().flat_map(|group| group.dequantize(quant)).collect();
-        let w = Tensor::from_vec(w, (outputs, inputs), &Device::Cpu)?;
-        let mut packed = Mapping::new(Matrix::size_bytes(encoding, outputs, inputs))?;
-        Matrix::pack(encoding, inputs, bytemuck::cast_slice(&groups), packed.get_mut());
-        let matrix = Matrix::new(encoding, outputs, inputs, packed.get());
-
-        for (kernels, rows) in [1, 19].into_iter().flat_map(|rows| all_kernels().map(move |all| (all, rows)))
-        {
-            let mut table = vec![0.0; outputs * inputs];
-            kernels.embed(matrix, &Vec::from_iter(0..outputs as u32), &mut table);
-            assert_close(&kernels, &table, &w, 0.0);
-
-            let x = self::random(&[rows, inputs / 32, 32]);
-            let scales = (x.abs()?.max_keepdim(2)? / 127.0)?;
-            let in_bytes =
-                x.broadcast_div(&scales)?.round()?.broadcast_mul(&scales)?.reshape((rows, inputs))?;
-            let (x, mut scratch, mut out) =
-                (flat(&x), vec![0; rows * inputs / 2], vec![f32::NAN; rows * outputs]);
-            kernels.linear(&x, matrix, &mut scratch, &mut out);
-            assert_close(&kernels, &out, &in_bytes.matmul(&w.t()?)?, 2e-5);
-
-            let backwards: Vec<_> = x.iter().rev().take(inputs).copied().collect();
-            let (order, mut alone) = (Vec::from_iter((0..inputs as u32).rev()), vec![7.0; outputs + 3]);
-            let band = matrix.starting_at(2).with_column_order(Some(&order));
-            kernels.linear(&backwards, band, &mut scratch, &mut alone);
-            assert_eq!(alone, [&[7.0; 2], &out[(rows - 1) * outputs..], &[7.0]].concat());
         }
     }
     Ok(())

@@ -95,6 +95,10 @@ pub trait ForwardPass {
     fn norm_in_place(&mut self, norm: Norm) -> Result<(), Error>;
     /// `projected = linear(normed)`.
     fn project(&mut self, linear: Linear) -> Result<(), Error>;
+    /// Like [`ForwardPass::project`], but the columns of `projected` outside `outputs` may be left with anything.
+    fn project_part(&mut self, linear: Linear, _outputs: Range<usize>) -> Result<(), Error> {
+        self.project(linear)
+    }
     /// Normalizes and rotates the heads in `projected`, and writes the keys and values to the pages.
     fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error>;
     /// `mixed` = attention with the queries that the rows of `projected` start with.

@@ -21,13 +21,24 @@ const DECODE_STEPS: usize = 32;
 const BATCH_SIZES: [usize; 3] = [1, 8, 32];
 const ROUNDS: usize = 3;
 
-/// Median tokens a second for `prefill_512` and for `decode_batch_1`, `_8` and `_32`.
+/// Median tokens a second for `prefill_512` and for `decode_batch_1`, `_8` and `_32`, or for those of them
+/// that `only` names if it is not empty.
 pub fn engine(
     checkpoint: &Checkpoint,
     runtime: &dyn Runtime,
     options: LoadOptions,
     prefill_chunk_tokens: usize,
+    only: &[String],
 ) -> Result<Vec<(String, f64)>, Error> {
+    let mut works = steps(None);
+    let names = Vec::from_iter(works.iter().map(|(name, _)| name.as_str()));
+    if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
+        return Err(Error::Input(format!(
+            "there is no work called {unknown:?}; there are {}",
+            names.join(", ")
+        )));
+    }
+    works.retain(|(name, _)| only.is_empty() || only.contains(name));
     if checkpoint.context_tokens() < PREFILL_TOKENS {
         let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
         return Err(Error::Input(format!(
@@ -35,26 +46,29 @@ pub fn engine(
         )));
     }
     let mut bench = Bench::new(checkpoint, runtime, options, prefill_chunk_tokens)?;
-    let prompt = bench.sequence(0, PREFILL_TOKENS);
-    // The first round warms the workspace up.
-    let rounds = (0..=ROUNDS).map(|_| bench.prefill(&prompt, PREFILL_TOKENS));
-    let mut seconds = vec![median(rounds.collect::<Result<Vec<_>, _>>()?.split_off(1))];
-
-    let mut sequences = Vec::new();
-    for size in BATCH_SIZES {
+    let (mut seconds, mut sequences) = (Vec::new(), Vec::new());
+    for (_, step) in &works {
+        if step.tokens == PREFILL_TOKENS {
+            let prompt = bench.sequence(0, PREFILL_TOKENS);
+            // A short prompt warms the workspace up.
+            bench.prefill(&prompt, CONTEXT_TOKENS)?;
+            let rounds = (0..ROUNDS).map(|_| bench.prefill(&prompt, PREFILL_TOKENS));
+            seconds.push(median(rounds.collect::<Result<_, _>>()?));
+            continue;
+        }
         // Decoding does not change the prefilled pages, so each batch reuses the sequences of the smaller batch
         // before it. It does change a recurrent state.
         if bench.has_state_slots {
             sequences.clear();
         }
-        while sequences.len() < size {
+        while sequences.len() < step.sequences {
             let next = bench.sequence(sequences.len(), CONTEXT_TOKENS + DECODE_STEPS);
             bench.prefill(&next, CONTEXT_TOKENS)?;
             sequences.push(next);
         }
         seconds.push(bench.decode(&sequences, CONTEXT_TOKENS)?);
     }
-    Ok(rates(None, seconds))
+    Ok(rates(works, seconds))
 }
 
 /// Tokens a second for one prompt of `tokens`, as `prefill_N`, and for decoding after it, as `decode_at_N`.
@@ -70,7 +84,7 @@ pub fn long_context(
     let sequence = bench.sequence(0, tokens + DECODE_STEPS);
     bench.prefill(&sequence, tokens.min(CONTEXT_TOKENS))?;
     let prefill_seconds = bench.prefill(&sequence, tokens)?;
-    Ok(rates(Some(tokens), vec![prefill_seconds, bench.decode(&[sequence], tokens)?]))
+    Ok(rates(steps(Some(tokens)), vec![prefill_seconds, bench.decode(&[sequence], tokens)?]))
 }
 
 /// Measures `read_gb_per_second`, `float_gflops` and `int8_gops` on the `cpu` back end's threads.
@@ -97,13 +111,13 @@ pub fn limits(
         ("float_gflops".to_owned(), peak(Encoding::Float(DType::Bf16))? / 1e9),
         ("int8_gops".to_owned(), peak(Encoding::Quantized(Quant::Q8))? / 1e9),
     ];
-    let (plan, mut seconds) = (checkpoint.plan(options), Vec::new());
+    let (plan, mut seconds) = (checkpoint.plan(runtime, options), Vec::new());
     for (_, step) in steps(long_tokens) {
         let (read_bytes, operations) = step_cost(&plan, step);
         let multiplying = operations.into_iter().map(|(encoding, count)| Ok(count as f64 / peak(encoding)?));
         seconds.push(multiplying.sum::<Result<f64, Error>>()?.max(read_bytes as f64 / bytes_per_second));
     }
-    figures.extend(rates(long_tokens, seconds));
+    figures.extend(rates(steps(long_tokens), seconds));
     Ok(figures)
 }
 
@@ -135,8 +149,8 @@ fn steps(long_tokens: Option<usize>) -> Vec<(String, StepSize)> {
     }
 }
 
-fn rates(long_tokens: Option<usize>, seconds: Vec<f64>) -> Vec<(String, f64)> {
-    let timed = steps(long_tokens).into_iter().zip(seconds);
+fn rates(works: Vec<(String, StepSize)>, seconds: Vec<f64>) -> Vec<(String, f64)> {
+    let timed = works.into_iter().zip(seconds);
     timed.map(|((name, step), seconds)| (name, (step.sequences * step.tokens) as f64 / seconds)).collect()
 }
 
@@ -167,7 +181,7 @@ impl Bench {
             model: checkpoint.load(runtime, options)?,
             chunk_tokens: chunk_tokens.clamp(1, options.step_tokens),
             logits_len: checkpoint.logits_len() as Token,
-            has_state_slots: checkpoint.plan(options).architecture.has_state_slots(),
+            has_state_slots: checkpoint.plan(runtime, options).architecture.has_state_slots(),
             random: StdRng::seed_from_u64(0),
         })
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bulkhead_checkpoint::files::{CONFIG, FileStamp};
 use bulkhead_checkpoint::gguf::Header;
-use bulkhead_checkpoint::{Catalog, Reader, Tensors};
+use bulkhead_checkpoint::{Catalog, Precision, Reader, Tensors};
 use bulkhead_kernels::DType;
 
 use crate::error::Error;
@@ -88,12 +88,9 @@ impl Checkpoint {
     /// Whether the model can be loaded on a runtime. The CPU runs every model, and a GPU runs all but the unbatched
     /// families and a few rare layouts. No option of a load changes the answer.
     pub fn runs_on(&self, runtime: &dyn Runtime) -> bool {
-        runtime.supports(&self.plan(LoadOptions {
-            dtype: None,
-            q8: false,
-            step_tokens: 1,
-            step_sequences: 1,
-        }))
+        runtime.supports(
+            &self.plan(runtime, LoadOptions { dtype: None, q8: false, step_tokens: 1, step_sequences: 1 }),
+        )
     }
 
     /// Whether a row's logits on a runtime are the same to the bit, whatever other rows its pass has.
@@ -130,7 +127,7 @@ impl Checkpoint {
     /// The memory that [`Checkpoint::load`] and the loaded model will take.
     pub fn footprint(&self, runtime: &dyn Runtime, options: LoadOptions) -> Footprint {
         let options = LoadOptions { step_tokens: options.step_tokens.min(MAX_STEP_TOKENS), ..options };
-        let mut footprint = runtime.footprint(&self.plan(options));
+        let mut footprint = runtime.footprint(&self.plan(runtime, options));
         if let Some(classifier) = &self.spec.classifier {
             // A vector is held twice while it is read.
             footprint.host_bytes += 2 * classifier.weights.vectors_bytes() as u64;
@@ -153,7 +150,7 @@ impl Checkpoint {
             return Err(Error::Input("this model runs only on the CPU; set its device to cpu".to_owned()));
         }
         self.check_unchanged()?;
-        let plan = self.plan(options);
+        let plan = self.plan(runtime, options);
         let reader = Reader::open(&self.tensors, &plan.submatrices, runtime.load_threads())?;
         let mut model = runtime.load(&plan, &reader)?;
         if let Some(classifier) = &self.spec.classifier {
@@ -164,11 +161,11 @@ impl Checkpoint {
         Ok(model)
     }
 
-    pub(crate) fn plan(&self, options: LoadOptions) -> LoadPlan<'_> {
+    pub(crate) fn plan(&self, runtime: &dyn Runtime, options: LoadOptions) -> LoadPlan<'_> {
         let (architecture, dtype) = (&self.spec.architecture, options.dtype.unwrap_or(self.dtype()));
+        let precision = Precision { dtype, q8: options.q8, keeps_super_blocks: runtime.keeps_super_blocks() };
         let matrices = architecture.weights.matrices.iter();
-        let submatrices =
-            matrices.map(|matrix| self.tensors.submatrices(matrix, dtype, options.q8)).collect();
+        let submatrices = matrices.map(|matrix| self.tensors.submatrices(matrix, precision)).collect();
         LoadPlan { architecture, unbatched: self.spec.unbatched.as_ref(), submatrices, options }
     }
 

@@ -22,6 +22,9 @@ pub trait Runtime: Send + Sync {
     /// How many threads should read the weights.
     fn load_threads(&self) -> usize;
 
+    /// Whether it takes matrices of [super-blocks](bulkhead_kernels::SuperBlock), or needs them flattened.
+    fn keeps_super_blocks(&self) -> bool;
+
     /// The memory that [`Runtime::load`] and the loaded model will take, with that of the reader.
     fn footprint(&self, plan: &LoadPlan<'_>) -> Footprint;
 

@@ -4,13 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use bulkhead_checkpoint::files::WEIGHTS;
-use bulkhead_checkpoint::{Quantization, Settings};
+use bulkhead_checkpoint::{Precision, Quantization, Settings};
 use bulkhead_kernels::{DType, Encoding, Quant};
 use bytemuck::cast_slice;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::{assert_refused, folder, fused, part, read_matrix, read_vector};
+use crate::{assert_refused, folder, fused, part, precision, read_matrix, read_matrix_as, read_vector};
 
 /// The largest errors allowed, as shares of a row's largest weight. The second allows for scales and offsets that are
 /// rounded to f16, and the third for codes that are also rounded to 8 bits.
@@ -38,8 +38,8 @@ const CONVERSIONS: [(&str, &str, Quant, f32); 22] = [
     // These are Q2_K twice, Q3_K twice, IQ4_NL, MXFP4 and IQ4_XS. The references of Q2_K are rounded to 4 bits too.
     ("low-bits.gguf", "attn_q", Quant::Q4Offset, EXACT),
     ("low-bits.gguf", "ffn_up", Quant::Q4Offset, EXACT),
-    ("low-bits.gguf", "attn_k", Quant::Q6, SAME_CODES),
-    ("low-bits.gguf", "token_embd", Quant::Q6, SAME_CODES),
+    ("low-bits.gguf", "attn_k", Quant::Q6K, EXACT),
+    ("low-bits.gguf", "token_embd", Quant::Q6K, EXACT),
     ("low-bits.gguf", "attn_output", Quant::Q8, EXACT),
     ("low-bits.gguf", "ffn_down", Quant::Q5, EXACT),
     ("low-bits.gguf", "", Quant::Q8, SAME_CODES),
@@ -74,6 +74,16 @@ fn weights_are_those_that_the_format_s_own_library_gives() {
         let error = largest(errors) / largest(expected.iter().copied());
         assert!(error <= tolerance, "{key}: {error}");
         assert!(read_vector(&fixture(checkpoint), &matrix).unwrap() == numbers, "{key}");
+
+        if encoding == Encoding::Quantized(Quant::Q6K) {
+            let flat = Precision { keeps_super_blocks: false, ..precision(DType::F32) };
+            let (rounded, found) = read_matrix_as(&fixture(checkpoint), &matrix, flat).unwrap();
+            assert_eq!(found, Encoding::Quantized(Quant::Q6), "{key}");
+            assert!(
+                rounded.iter().zip(&numbers).all(|(a, b)| (a - b).abs() <= SAME_CODES * b.abs()),
+                "{key}"
+            );
+        }
     }
 }
 

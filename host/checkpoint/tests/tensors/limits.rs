@@ -56,6 +56,10 @@ mod slow {
         let matrices = Vec::from_iter(names.iter().map(|name| fused([part(name, 1)], 2)));
         let tensors = find(folder.path(), &matrices, &[]).unwrap();
         assert_eq!((tensors.files.len(), tensors.dtype), (3, DType::F16));
-        assert!(matrices.iter().all(|matrix| tensors.submatrices(matrix, DType::F16, false).len() == 1));
+        assert!(
+            matrices
+                .iter()
+                .all(|matrix| tensors.submatrices(matrix, crate::precision(DType::F16)).len() == 1)
+        );
     }
 }

@@ -10,7 +10,9 @@ use std::slice;
 
 use bulkhead_checkpoint::files::{self, CONFIG, WEIGHTS};
 use bulkhead_checkpoint::gguf::Header;
-use bulkhead_checkpoint::{Catalog, Error, FusedTensor, Quantization, Reader, Settings, TensorPart, Tensors};
+use bulkhead_checkpoint::{
+    Catalog, Error, FusedTensor, Precision, Quantization, Reader, Settings, TensorPart, Tensors,
+};
 use bulkhead_kernels::{DType, Encoding};
 use bytemuck::cast_slice_mut;
 use safetensors::Dtype;
@@ -56,8 +58,20 @@ fn find(path: &Path, matrices: &[FusedTensor], vectors: &[FusedTensor]) -> Resul
 
 /// Reads a matrix as a back end would, and gives its numbers and the encoding of its last submatrix.
 fn read_matrix(path: &Path, matrix: &FusedTensor, dtype: DType) -> Result<(Vec<f32>, Encoding), Error> {
+    read_matrix_as(path, matrix, precision(dtype))
+}
+
+fn precision(dtype: DType) -> Precision {
+    Precision { dtype, q8: false, keeps_super_blocks: true }
+}
+
+fn read_matrix_as(
+    path: &Path,
+    matrix: &FusedTensor,
+    precision: Precision,
+) -> Result<(Vec<f32>, Encoding), Error> {
     let tensors = find(path, slice::from_ref(matrix), &[])?;
-    let submatrices = [tensors.submatrices(matrix, dtype, false)];
+    let submatrices = [tensors.submatrices(matrix, precision)];
     let (reader, mut all) = (Reader::open(&tensors, &submatrices, 1)?, Vec::new());
     for submatrix in &submatrices[0] {
         let mut numbers = vec![0.0f32; submatrix.fused.element_count()];

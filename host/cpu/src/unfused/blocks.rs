@@ -72,7 +72,7 @@ impl<O: Operations> Blocks<'_, O> {
         Ok(&rows.activated)
     }
 
-    fn add_bias(&self, bias: Option<VectorId>, sum: &mut O::Rows) -> Result<(), Error> {
+    pub(super) fn add_bias(&self, bias: Option<VectorId>, sum: &mut O::Rows) -> Result<(), Error> {
         bias.map_or(Ok(()), |bias| self.ops.add_bias(bias, sum))
     }
 }

@@ -116,9 +116,14 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     }
 
     fn project(&mut self, linear: Linear) -> Result<(), Error> {
-        let workspace = &mut *self.workspace;
+        self.project_part(linear, 0..usize::MAX)
+    }
+
+    fn project_part(&mut self, linear: Linear, outputs: Range<usize>) -> Result<(), Error> {
+        let Workspace { normed, projected, .. } = &mut *self.workspace;
         self.projected_width = self.blocks.model.weights.matrices[linear.matrix.0].rows();
-        self.blocks.linear(&workspace.normed, linear, &mut workspace.projected)
+        self.blocks.ops.linear_part(normed, linear.matrix, outputs, projected)?;
+        self.blocks.add_bias(linear.bias, projected)
     }
 
     fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error> {

@@ -65,6 +65,16 @@ pub(crate) trait Operations: Send + Sync + 'static {
     ) -> Result<(), Error>;
     /// `out = x matrixᵀ`.
     fn linear(&self, x: &Self::Rows, matrix: MatrixId, out: &mut Self::Rows) -> Result<(), Error>;
+    /// Like [`Operations::linear`], but the columns of `out` outside `outputs` may be left with anything.
+    fn linear_part(
+        &self,
+        x: &Self::Rows,
+        matrix: MatrixId,
+        _outputs: Range<usize>,
+        out: &mut Self::Rows,
+    ) -> Result<(), Error> {
+        self.linear(x, matrix, out)
+    }
     /// `sum += x matrixᵀ`.
     fn add_linear(&self, x: &Self::Rows, matrix: MatrixId, sum: &mut Self::Rows) -> Result<(), Error>;
     /// Applies `function` to the first `width` numbers of each row. If a row is twice that wide, the results gate

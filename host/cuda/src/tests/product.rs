@@ -27,9 +27,9 @@ fn weights(random: &mut StdRng, encoding: Encoding) -> (Encoding, Vec<u8>, Vec<f
     };
     let largest = match quant {
         Quant::Q8 => 255,
-        Quant::Q6 => 63,
-        Quant::Q5 | Quant::Q5Offset => 31,
-        Quant::Q4 | Quant::Q4Offset => 15,
+        Quant::Q6 | Quant::Q6K => 63,
+        Quant::Q5 | Quant::Q5Offset | Quant::Q5K => 31,
+        Quant::Q4 | Quant::Q4Offset | Quant::Q4K => 15,
     };
     let group = |_| {
         let codes = [(); GROUP_COLUMNS].map(|()| random.random_range(0..=largest));

@@ -5,14 +5,16 @@ use std::mem::transmute;
 
 use super::{LANES, Simd, intrinsics};
 
+/// With `VNNI`, bytes are multiplied by AVX-VNNI's `vpdpbusd`: Alder Lake and later, and Zen 5.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub(crate) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 }
@@ -30,10 +32,10 @@ macro_rules! halves {
     }};
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type V = V;
     type W = W;
-    const HAS_BF16_DOT_AND_32_REGISTERS: bool = false;
+    const HAS_NARROW_SUMS: bool = !VNNI;
 
     #[inline(always)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {
@@ -41,8 +43,12 @@ impl Simd for Avx2 {
         fn enabled<T>(f: impl FnOnce() -> T) -> T {
             f()
         }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn enabled_with_vnni<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { enabled(f) }
+        unsafe { if const { VNNI } { enabled_with_vnni(f) } else { enabled(f) } }
     }
 
     intrinsics! {
@@ -71,15 +77,12 @@ impl Simd for Avx2 {
             let [down, mask, up] = [_mm256_set1_epi32(down as i32), _mm256_set1_epi32(mask as i32), _mm256_set1_epi32(up as i32)];
             _mm256_or_si256(into[h], _mm256_sllv_epi32(_mm256_and_si256(_mm256_srlv_epi32(from[h], down), mask), up))
         });
-        // The instruction takes one side unsigned, so the signs of `w` move to `x`.
-        fn dot_i8(sum: W, w: W, x: u32) -> W = halves!(h => {
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w[h]), _mm256_sign_epi8(_mm256_set1_epi32(x as i32), w[h]));
-            _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        fn add_words(a: W, b: W) -> W = halves!(h => _mm256_add_epi32(a[h], b[h]));
+        fn dot_bytes(sum: W, w: W, x: u32) -> W = halves!(h => {
+            let x = _mm256_set1_epi32(x.cast_signed());
+            if VNNI { _mm256_dpbusd_avx_epi32(sum[h], w[h], x) } else { _mm256_add_epi16(sum[h], _mm256_maddubs_epi16(w[h], x)) }
         });
-        fn dot_u7(sum: W, w: W, x: u32) -> W = halves!(h => {
-            let pairs = _mm256_maddubs_epi16(w[h], _mm256_set1_epi32(x as i32));
-            _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-        });
+        fn widen_sums(sums: W) -> W = if VNNI { sums } else { halves!(h => _mm256_madd_epi16(sums[h], _mm256_set1_epi16(1))) };
         fn to_floats(integers: W) -> V = halves!(h => _mm256_cvtepi32_ps(integers[h]));
     }
 }

@@ -1,38 +1,43 @@
-//! AVX-512 with BF16 and VNNI: Zen 4, Cooper Lake, Sapphire Rapids and later.
+//! AVX-512 with VNNI: Cascade Lake, Ice Lake, Zen 4 and later.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{LANES, Simd, intrinsics};
 
+/// With `BF16`, bf16 weights are multiplied by `vdpbf16ps`: Zen 4, Cooper Lake, Sapphire Rapids and later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const BF16: bool>(());
 
-impl Avx512 {
+impl<const BF16: bool> Avx512<BF16> {
     pub(crate) fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni")
-            && is_x86_feature_detected!("avx512bf16");
+            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
         present.then_some(Self(()))
     }
 }
 
-impl Simd for Avx512 {
+impl<const BF16: bool> Simd for Avx512<BF16> {
     type V = __m512;
     type W = __m512i;
-    const HAS_BF16_DOT_AND_32_REGISTERS: bool = true;
-    const I8_EXCESS: i32 = 128;
+    const REGISTERS: usize = 32;
+    const HAS_BF16_DOT: bool = BF16;
 
     #[inline(always)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
         fn enabled<T>(f: impl FnOnce() -> T) -> T {
             f()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
+        fn enabled_with_bf16<T>(f: impl FnOnce() -> T) -> T {
+            f()
+        }
         // SAFETY: `detect` found these features.
-        unsafe { enabled(f) }
+        unsafe { if const { BF16 } { enabled_with_bf16(f) } else { enabled(f) } }
     }
 
     intrinsics! {
@@ -46,7 +51,10 @@ impl Simd for Avx512 {
         fn to_array(v: __m512) -> [f32; LANES] = transmute::<__m512, [f32; LANES]>(v);
         fn to_f16(v: __m512) -> [u16; LANES] =
             transmute::<__m256i, [u16; LANES]>(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v));
-        fn to_bf16(v: __m512) -> [u16; LANES] = transmute::<__m256bh, [u16; LANES]>(_mm512_cvtneps_pbh(v));
+        fn to_bf16(v: __m512) -> [u16; LANES] = {
+            assert!(BF16);
+            transmute::<__m256bh, [u16; LANES]>(_mm512_cvtneps_pbh(v))
+        };
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
         fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
@@ -55,20 +63,19 @@ impl Simd for Avx512 {
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn shift_to_exponent(v: __m512) -> __m512 = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(v)));
-        fn dot_bf16(sum: __m512, w: &[u32; LANES], x: u32) -> __m512 = _mm512_dpbf16_ps(
-            sum,
-            transmute::<__m512i, __m512bh>(_mm512_loadu_si512(w.as_ptr().cast())),
-            transmute::<__m512i, __m512bh>(_mm512_set1_epi32(x.cast_signed())),
-        );
+        fn dot_bf16(sum: __m512, w: &[u32; LANES], x: u32) -> __m512 = {
+            assert!(BF16);
+            let w = transmute::<__m512i, __m512bh>(_mm512_loadu_si512(w.as_ptr().cast()));
+            _mm512_dpbf16_ps(sum, w, transmute::<__m512i, __m512bh>(_mm512_set1_epi32(x.cast_signed())))
+        };
         fn splat_word(x: i32) -> __m512i = _mm512_set1_epi32(x);
         fn load_words(x: &[u32; LANES]) -> __m512i = _mm512_loadu_si512(x.as_ptr().cast());
         fn or_bits(into: __m512i, from: __m512i, down: u32, mask: u32, up: u32) -> __m512i = {
             let [down, mask, up] = [_mm512_set1_epi32(down as i32), _mm512_set1_epi32(mask as i32), _mm512_set1_epi32(up as i32)];
             _mm512_or_si512(into, _mm512_sllv_epi32(_mm512_and_si512(_mm512_srlv_epi32(from, down), mask), up))
         };
-        fn dot_i8(sum: __m512i, w: __m512i, x: u32) -> __m512i =
-            _mm512_dpbusd_epi32(sum, _mm512_xor_si512(w, _mm512_set1_epi8(i8::MIN)), _mm512_set1_epi32(x.cast_signed()));
-        fn dot_u7(sum: __m512i, w: __m512i, x: u32) -> __m512i = _mm512_dpbusd_epi32(sum, w, _mm512_set1_epi32(x.cast_signed()));
+        fn add_words(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn dot_bytes(sum: __m512i, w: __m512i, x: u32) -> __m512i = _mm512_dpbusd_epi32(sum, w, _mm512_set1_epi32(x.cast_signed()));
         fn to_floats(integers: __m512i) -> __m512 = _mm512_cvtepi32_ps(integers);
     }
 }

@@ -16,6 +16,16 @@ use std::f32::consts::LOG2_E;
 pub(crate) const LANES: usize = 16;
 pub(crate) const CACHE_LINE_BYTES: usize = 64;
 
+/// Combines the halves of a vector, then the halves of the result, and so on down to one lane.
+macro_rules! fold_lanes {
+    ($s:ident, $combine:ident, $v:ident) => {{
+        let v = $s.$combine($v, $s.swap_lanes::<8>($v));
+        let v = $s.$combine(v, $s.swap_lanes::<4>(v));
+        let v = $s.$combine(v, $s.swap_lanes::<2>(v));
+        $s.to_array($s.$combine(v, $s.swap_lanes::<1>(v)))[0]
+    }};
+}
+
 /// An instruction set. Holding a value of the type proves that this CPU has it.
 ///
 /// Code that uses the methods must be `#[inline(always)]` all the way up to an [`enter`], or each
@@ -28,10 +38,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Sixteen words, each an integer or four bytes.
     type W: Copy;
 
-    /// Whether there are 32 vector registers and an instruction for [`Simd::dot_bf16`].
-    const HAS_BF16_DOT_AND_32_REGISTERS: bool;
-    /// What [`Simd::dot_i8`] adds to each byte of `w` first, for an instruction that takes them unsigned.
-    const I8_EXCESS: i32 = 0;
+    /// How many values of [`Simd::V`] the registers hold.
+    const REGISTERS: usize = 8;
+    /// Whether there is an instruction for [`Simd::dot_bf16`].
+    const HAS_BF16_DOT: bool = false;
+    /// Whether a lane of [`Simd::dot_bytes`] is two wrapping sums of 16 bits, one for each pair of bytes.
+    const HAS_NARROW_SUMS: bool = false;
+    /// What [`Simd::dot_bytes`] subtracts from each byte of `w` first, for an instruction that takes them signed.
+    const BYTE_EXCESS: i32 = 0;
 
     /// Calls `f`, compiled for this instruction set.
     fn enter<T>(self, f: impl FnOnce() -> T) -> T;
@@ -63,15 +77,34 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn load_words(self, x: &[u32; LANES]) -> Self::W;
     /// `into | (from >> down & mask) << up`.
     fn or_bits(self, into: Self::W, from: Self::W, down: u32, mask: u32, up: u32) -> Self::W;
-    /// Adds to each lane the dot product of its signed bytes in `w` with those in `x`, which are above -128.
-    fn dot_i8(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
+    fn add_words(self, a: Self::W, b: Self::W) -> Self::W;
+    /// Adds to each lane the dot product of its unsigned bytes in `w` with the signed bytes in `x`, which are
+    /// above -128.
+    fn dot_bytes(self, sum: Self::W, w: Self::W, x: u32) -> Self::W;
     fn to_floats(self, integers: Self::W) -> Self::V;
 
-    /// Like [`Simd::dot_i8`] where no byte of `w` is negative, which can be faster, and without
-    /// [`Simd::I8_EXCESS`].
+    /// Makes one integer of each lane that [`Simd::dot_bytes`] gave.
     #[inline(always)]
-    fn dot_u7(self, sum: Self::W, w: Self::W, x: u32) -> Self::W {
-        self.dot_i8(sum, w, x)
+    fn widen_sums(self, sums: Self::W) -> Self::W {
+        sums
+    }
+
+    #[inline(always)]
+    fn abs(self, v: Self::V) -> Self::V {
+        self.max(v, self.sub(self.splat(0.0), v))
+    }
+
+    /// Exchanges the lanes whose indices differ in `BIT`, which is 1, 2, 4 or 8.
+    #[inline(always)]
+    fn swap_lanes<const BIT: usize>(self, v: Self::V) -> Self::V {
+        let lanes = self.to_array(v);
+        self.load(&std::array::from_fn(|i| lanes[i ^ BIT]))
+    }
+
+    /// The lowest byte of each lane's bits.
+    #[inline(always)]
+    fn to_low_bytes(self, v: Self::V) -> [u8; LANES] {
+        self.to_array(v).map(|x| x.to_bits() as u8)
     }
 
     #[inline(always)]
@@ -108,12 +141,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     #[inline(always)]
     fn sum_lanes(self, v: Self::V) -> f32 {
-        fold_lanes(self.to_array(v), |a, b| a + b)
+        fold_lanes!(self, add, v)
     }
 
     #[inline(always)]
     fn max_lane(self, v: Self::V) -> f32 {
-        fold_lanes(self.to_array(v), |a, b| if a > b { a } else { b })
+        fold_lanes!(self, max, v)
     }
 
     /// `e^x` to about 3 parts in 10^7. It is exactly 1 at 0, and exactly 0 from -88 down and for
@@ -136,16 +169,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
         }
         self.mul(series, self.shift_to_exponent(rounded))
     }
-}
-
-#[inline(always)]
-fn fold_lanes(mut lanes: [f32; LANES], f: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for i in 0..half {
-            lanes[i] = f(lanes[i], lanes[i + half]);
-        }
-    }
-    lanes[0]
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

@@ -34,7 +34,7 @@ macro_rules! quarters {
 impl<const DOT: bool> Simd for Neon<DOT> {
     type V = V;
     type W = W;
-    const HAS_BF16_DOT_AND_32_REGISTERS: bool = false;
+    const BYTE_EXCESS: i32 = 128;
 
     #[inline(never)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {
@@ -72,8 +72,10 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let bits = vandq_u32(vshlq_u32(from[q], vdupq_n_s32(-down.cast_signed())), vdupq_n_u32(mask));
             vorrq_u32(into[q], vshlq_u32(bits, vdupq_n_s32(up.cast_signed())))
         });
-        fn dot_i8(sum: W, w: W, x: u32) -> W = quarters!(q => {
-            let (sum, w, x) = (vreinterpretq_s32_u32(sum[q]), vreinterpretq_s8_u32(w[q]), vreinterpretq_s8_u32(vdupq_n_u32(x)));
+        fn add_words(a: W, b: W) -> W = quarters!(q => vaddq_u32(a[q], b[q]));
+        fn dot_bytes(sum: W, w: W, x: u32) -> W = quarters!(q => {
+            let w = veorq_s8(vreinterpretq_s8_u32(w[q]), vdupq_n_s8(i8::MIN));
+            let (sum, x) = (vreinterpretq_s32_u32(sum[q]), vreinterpretq_s8_u32(vdupq_n_u32(x)));
             vreinterpretq_u32_s32(if DOT {
                 sdot(sum, w, x)
             } else {

@@ -23,7 +23,6 @@ macro_rules! lanewise {
 impl Simd for Portable {
     type V = V;
     type W = W;
-    const HAS_BF16_DOT_AND_32_REGISTERS: bool = false;
 
     #[inline(never)]
     fn enter<T>(self, f: impl FnOnce() -> T) -> T {
@@ -42,8 +41,8 @@ impl Simd for Portable {
 
     // Inlined into every tile, this method would take longer to compile than the rest of the crate.
     #[inline(never)]
-    fn dot_i8(self, sum: W, w: W, x: u32) -> W {
-        std::array::from_fn(|i| sum[i].wrapping_add_signed(dot_bytes(w[i], x)))
+    fn dot_bytes(self, sum: W, w: W, x: u32) -> W {
+        std::array::from_fn(|i| sum[i].wrapping_add_signed(dot_word(w[i], x)))
     }
 
     lanewise! { i:
@@ -64,13 +63,14 @@ impl Simd for Portable {
         fn shift_to_exponent(v: V) -> V = f32::from_bits(v[i].to_bits() << 23);
         fn load_words(x: &W) -> W = x[i];
         fn or_bits(into: W, from: W, down: u32, mask: u32, up: u32) -> W = into[i] | (from[i] >> down & mask) << up;
+        fn add_words(a: W, b: W) -> W = a[i].wrapping_add(b[i]);
         fn to_floats(integers: W) -> V = integers[i].cast_signed() as f32;
     }
 }
 
 #[inline(always)]
-fn dot_bytes(a: u32, b: u32) -> i32 {
-    let product = |shift: u32| i32::from((a >> shift) as i8) * i32::from((b >> shift) as i8);
+fn dot_word(unsigned: u32, signed: u32) -> i32 {
+    let product = |shift: u32| i32::from((unsigned >> shift) as u8) * i32::from((signed >> shift) as i8);
     product(0) + product(8) + product(16) + product(24)
 }
 

@@ -67,7 +67,8 @@ impl<P: ForwardPass> EncoderPass<'_, P> {
         self.set_batch(inputs)?;
         self.embed(inputs)?;
         for layer in &self.encoder.layers {
-            self.project(layer)?;
+            begin_block(self.pass, self.model, layer.mixer_norm)?;
+            self.pass.project(layer.mixer.input())?;
             self.pass.rope_and_store(StoreParams::plain(BORROWED_LAYER))?;
             self.attend_and_finish(layer)?;
         }
@@ -118,12 +119,14 @@ impl<P: ForwardPass> EncoderPass<'_, P> {
         }
 
         let Some(layer) = self.encoder.layers.get(sweep / 2) else { return self.store_for_cross_attention() };
-        // A layer's first sweep stores its keys and values, and the second attends. Both project, because keeping
-        // the queries in the slot would cost more.
-        self.project(layer)?;
+        // A layer's first sweep stores its keys and values, and the second attends with its queries.
+        let heads = self.model.cache.kv(BORROWED_LAYER.kind).heads;
+        begin_block(self.pass, self.model, layer.mixer_norm)?;
         if sweep.is_multiple_of(2) {
+            self.pass.project_part(layer.mixer.input(), heads.query_width()..heads.qkv_width())?;
             return self.pass.rope_and_store(StoreParams::plain(BORROWED_LAYER));
         }
+        self.pass.project_part(layer.mixer.input(), 0..heads.query_width())?;
         self.attend_and_finish(layer)?;
         self.pass.save_hidden()
     }
@@ -170,11 +173,6 @@ impl<P: ForwardPass> EncoderPass<'_, P> {
             u32::from(has_second_type && slot.second_text_position.is_some_and(|start| position >= start))
         });
         self.pass.add_embedding(table, &types)
-    }
-
-    fn project(&mut self, layer: &Layer) -> Result<(), Error> {
-        begin_block(self.pass, self.model, layer.mixer_norm)?;
-        self.pass.project(layer.mixer.input())
     }
 
     fn attend_and_finish(&mut self, layer: &Layer) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! The benchmark at long context.
+//! The choice of work for the benchmark.
 
 use bulkhead_cpu::{BackendKind, CpuRuntime};
 use bulkhead_model::{Checkpoint, bench};
@@ -21,6 +21,23 @@ fn a_long_context_must_leave_room_to_decode() {
         let error = run(tokens).unwrap_err();
         assert!(error.is_callers() && error.to_string().contains("from 1 to 300 tokens"), "{error}");
     }
-    let error = bench::engine(&checkpoint, &runtime, OPTIONS, 64).unwrap_err();
+    let error = bench::engine(&checkpoint, &runtime, OPTIONS, 64, &[]).unwrap_err();
     assert!(error.to_string().contains("a context of at most 300"), "{error}");
+}
+
+#[test]
+fn only_the_work_that_is_named_is_measured() {
+    let folder = Tiny::default().write();
+    let (checkpoint, runtime) =
+        (Checkpoint::open(folder.path()).unwrap(), CpuRuntime::new(BackendKind::Cpu, 1).unwrap());
+    let run = |name: &str| bench::engine(&checkpoint, &runtime, OPTIONS, 64, &[name.to_owned()]);
+    assert_eq!(
+        Vec::from_iter(run("decode_batch_8").unwrap().into_iter().map(|(key, _)| key)),
+        ["decode_batch_8"]
+    );
+    let error = run("decode").unwrap_err();
+    assert!(
+        error.is_callers() && error.to_string().contains("there are prefill_512, decode_batch_1"),
+        "{error}"
+    );
 }

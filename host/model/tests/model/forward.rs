@@ -43,7 +43,7 @@ fn the_back_ends_agree() {
             ours.concat().concat().into_iter().zip(twin.concat().concat()).map(|(a, b)| (a - b).abs());
         let worst = errors.max_by(f32::total_cmp).unwrap();
         // A sum that differs in its last bit can round to another f16 in a page.
-        let tolerance = if dtype == DType::Bf16 && isa.name().starts_with("avx512") { 0.1 } else { 5e-3 };
+        let tolerance = if dtype == DType::Bf16 && isa.name() == "avx512" { 0.1 } else { 5e-3 };
         assert!(worst < tolerance, "{} in {dtype} is off by {worst}", isa.name());
     }
 }
@@ -126,7 +126,7 @@ fn the_benchmark_has_the_peers_keys() {
     let folder = Tiny::default().write();
     let (checkpoint, runtime) =
         (Checkpoint::open(folder.path()).unwrap(), CpuRuntime::new(BackendKind::Cpu, 1).unwrap());
-    let rates = bench::engine(&checkpoint, &runtime, OPTIONS, 100).unwrap();
+    let rates = bench::engine(&checkpoint, &runtime, OPTIONS, 100, &[]).unwrap();
     let keys: Vec<_> = rates.iter().map(|(key, _)| key).collect();
     assert_eq!(keys, ["prefill_512", "decode_batch_1", "decode_batch_8", "decode_batch_32"]);
 }

@@ -16,6 +16,9 @@ pub struct Args {
     /// Measure one sequence of this many tokens instead
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
     context: Option<u32>,
+    /// Measure only this work, such as prefill_512 or decode_batch_8; may be repeated
+    #[arg(long, value_name = "WORK", conflicts_with = "context")]
+    only: Vec<String>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -23,11 +26,12 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let (config, context) = (args.local.engine_config()?, args.context.map(|tokens| tokens as usize));
-    let speeds = unstable::bench_engine(&config, context)?;
+    let speeds = unstable::bench_engine(&config, context, &args.only)?;
     // Only the `cpu` back end knows its hardware.
     let limits = unstable::bench_limits(&config, context).unwrap_or_default();
-    let (limits, hardware): (Vec<_>, Vec<_>) =
-        limits.into_iter().partition(|(name, _)| speeds.iter().any(|(work, _)| work == name));
+    let (mut limits, hardware): (Vec<_>, Vec<_>) =
+        limits.into_iter().partition(|(name, _)| name.starts_with("prefill_") || name.starts_with("decode_"));
+    limits.retain(|(name, _)| speeds.iter().any(|(work, _)| work == name));
 
     if args.json {
         let limits = limits.into_iter().map(|(work, limit)| (format!("{work}_limit"), limit));
