@@ -15,7 +15,7 @@ use crate::quant_block::GROUP_STEPS;
 use crate::simd::{LANES, Simd};
 use crate::{GROUP_COLUMNS, Quant};
 
-/// The largest code. Two neighbours that share a `vpmaddubsw` with 8-bit weights must also share this much, since
+/// The largest code. It also bounds the sum of two neighbours that share a `vpmaddubsw` with 8-bit weights, since
 /// that instruction saturates above 255 * 128.
 const MAX_CODE: f32 = 127.0;
 
@@ -100,8 +100,11 @@ impl InputQuantizer {
 /// For half a group, sizes whose largest may be scaled to [`MAX_CODE`] without overflowing a narrow sum.
 #[inline(always)]
 fn narrow_sizes<S: Simd>(s: S, x: S::V) -> S::V {
-    let pairs = s.add(s.abs(x), s.swap_lanes::<1>(s.abs(x)));
-    s.max(pairs, s.mul(step_sums(s, pairs), s.splat(MAX_CODE / MAX_NARROW_SUM)))
+    let sizes = s.abs(x);
+    // Packed codes are unsigned, so the products of two numbers with opposite signs cannot add up.
+    let pairs = s.max(sizes, s.abs(s.add(x, s.swap_lanes::<1>(x))));
+    let narrow_sums = step_sums(s, s.add(sizes, s.swap_lanes::<1>(sizes)));
+    s.max(pairs, s.mul(narrow_sums, s.splat(MAX_CODE / MAX_NARROW_SUM)))
 }
 
 /// For half a group, the sum of the first two numbers of each step, and that of the last two.

@@ -161,7 +161,8 @@ fn inputs(rows: usize) -> Vec<f32> {
         (0, _) => 1.0,
         (1, _) => -1.0,
         (3, 0 | 1) => 1.0,
-        (4, 2 | 6) => -1.0,
+        (4, 2) => -1.0,
+        (4, 3) => 1.0,
         (2..=4, _) => 0.0,
         // All eight of these are rounded up.
         (5, column) => {
@@ -184,7 +185,8 @@ fn rounded(isa: Isa, quant: Quant, x: &[f32]) -> Vec<f64> {
             |first: usize| (pair(first) + pair(first + 8)) + (pair(first + 4) + pair(first + 12));
         let largest = if isa.name() == "avx2" && quant == Q8 {
             let narrow_sums = [0, 2, 16, 18].map(|first| narrow_sum(first) * (127.0 / 251.0));
-            (0..GROUP_COLUMNS).step_by(2).map(pair).chain(narrow_sums).fold(1e-9, f32::max)
+            let pairs = group.chunks(2).flat_map(|pair| [pair[0], pair[1], pair[0] + pair[1]]);
+            pairs.map(f32::abs).chain(narrow_sums).fold(1e-9, f32::max)
         } else {
             group.iter().map(|x| x.abs()).fold(1e-9, f32::max)
         };
