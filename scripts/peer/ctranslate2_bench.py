@@ -9,7 +9,7 @@ worker.py describes the output.
 
 import json
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import ctranslate2
@@ -17,7 +17,7 @@ import t5_work
 import worker
 
 
-def main(folder: Path, threads: int) -> None:
+def load(folder: Path, threads: int) -> t5_work.Generate:
     translator = ctranslate2.Translator(str(folder), "cpu", compute_type="int8", intra_threads=threads)
     vocabulary = json.loads((folder / "shared_vocabulary.json").read_text())
     # Greedy, and with no limit on the input's length.
@@ -34,8 +34,18 @@ def main(folder: Path, threads: int) -> None:
         result = translate(batch, min_decoding_length=new_tokens, max_decoding_length=new_tokens)[0]
         return tokens_read[len(ids)], len(result.hypotheses[0])
 
-    about = {"version": ctranslate2.__version__, "compute_type": translator.compute_type}
-    worker.serve(about, partial(t5_work.measure, generate))
+    return generate
+
+
+def main(folder: Path, threads: int) -> None:
+    # Where waking a thread is slow, as in a virtual machine, one thread decodes faster than several.
+    choices = [load(folder, count) for count in {1, threads}]
+
+    @cache
+    def fastest(work: str) -> t5_work.Generate:
+        return max(choices, key=lambda generate: t5_work.measure(generate, work))
+
+    worker.serve({"version": ctranslate2.__version__}, lambda work: t5_work.measure(fastest(work), work))
 
 
 if __name__ == "__main__":
