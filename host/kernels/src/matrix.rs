@@ -113,7 +113,7 @@ impl<'a> Matrix<'a> {
                 for (numbers, block) in
                     out.chunks_mut(quant.block_columns()).zip(panel.chunks(quant.block_bytes()))
                 {
-                    Block::new(quant, block).dequantize(row % PANEL_ROWS, numbers);
+                    Block::new(quant, cast_slice(block)).dequantize(row % PANEL_ROWS, numbers);
                 }
             }
         }

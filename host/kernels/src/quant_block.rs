@@ -8,28 +8,31 @@ use std::array::from_fn;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, unrolled};
 use crate::{GROUP_COLUMNS, Group, Quant, SUPER_BLOCK_GROUPS, SuperBlock};
 
 /// A group is multiplied in steps of four codes, which fill a 32-bit word.
 pub(crate) const GROUP_STEPS: usize = GROUP_COLUMNS / 4;
+
+/// A super-block's multipliers are packed as codes are, four to a step.
+const MULTIPLIER_STEPS: usize = 2 * SUPER_BLOCK_GROUPS / 4;
 
 /// Flips four bytes between two's complement and an excess of 128.
 const SIGN_BITS: u32 = 0x8080_8080;
 
 type Words = [u32; LANES];
 
-/// Where a block keeps some of the bits of a value, which is a step's four codes or one multiplier.
+/// Where a block keeps some of the bits of a step's four values.
 #[derive(Clone, Copy)]
 struct BitField {
     word: usize,
     word_shift: u32,
     value_shift: u32,
-    /// Selects the bits before either shift.
+    /// Selects the bits in all four bytes, before either shift.
     mask: u32,
 }
 
-/// The low and the high bits of a value. The second field may be empty.
+/// The low and the high bits of a step's values. With 4 or 8 bits the second field is empty.
 #[derive(Clone, Copy)]
 struct BitFields([BitField; 2]);
 
@@ -42,10 +45,11 @@ pub(crate) struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// The block at the start of `bytes`.
+    /// The block at the start of `packed`.
     #[inline(always)]
-    pub(crate) fn new(quant: Quant, bytes: &'a [u8]) -> Self {
-        let (factors, words) = bytes[..quant.block_bytes()].split_at(quant.factors_bytes());
+    pub(crate) fn new(quant: Quant, packed: &'a [u32]) -> Self {
+        let (factors, words) = packed[..quant.block_bytes() / size_of::<u32>()]
+            .split_at(quant.factors_bytes() / size_of::<u32>());
         Self { quant, factors: cast_slice(factors), words: cast_slice(words) }
     }
 
@@ -55,15 +59,22 @@ impl<'a> Block<'a> {
         self.quant.code_fields(step).load(s, &self.words[self.quant.first_code_word(group)..])
     }
 
-    /// A group's first or second factor in each lane. It is the first again in a format that has only one.
+    /// Fills `out` with the two factors of each group. In a format that has only one, the second is the first again.
     #[inline(always)]
-    pub(crate) fn factor<S: Simd>(self, s: S, group: usize, index: usize) -> S::V {
-        let factor = s.load_f16(&self.factors[index % self.factors.len()]);
+    pub(crate) fn factors<S: Simd>(self, s: S, out: &mut [[S::V; 2]; SUPER_BLOCK_GROUPS]) {
+        let shared = [s.load_f16(&self.factors[0]), s.load_f16(&self.factors[self.factors.len() - 1])];
         if !self.quant.has_super_blocks() {
-            return factor;
+            out[0] = shared;
+            return;
         }
-        let multiplier = self.quant.multiplier_fields(group, index).load(s, self.words);
-        s.mul(factor, s.to_floats(s.add_words(multiplier, s.splat_word(-self.quant.multiplier_excess()))))
+        let (zero, minus_excess) = (s.splat_word(0), s.splat_word(-self.quant.multiplier_excess()));
+        unrolled!(step in [0 1 2 3] {
+            let multipliers = self.quant.multiplier_fields(step).load(s, self.words);
+            unrolled!(byte in [0 1 2 3] {
+                let multiplier = s.add_words(s.or_bits(zero, multipliers, 8 * byte as u32, 0xff, 0), minus_excess);
+                out[2 * step + byte / 2][byte % 2] = s.mul(shared[byte % 2], s.to_floats(multiplier));
+            });
+        });
     }
 
     /// Fills `out` with the weights of one row.
@@ -73,17 +84,15 @@ impl<'a> Block<'a> {
         let codes = |group| {
             let words = &self.words[quant.first_code_word(group)..];
             cast::<[u32; GROUP_STEPS], _>(from_fn(|step| {
-                quant.code_fields(step).read(words, lane) ^ quant.flipped_bits()
+                quant.code_fields(step).read(words, lane) ^ quant.flipped_code_bits()
             }))
         };
         if !quant.has_super_blocks() {
             return out.copy_from_slice(&Group { codes: codes(0), factors }.dequantize(quant));
         }
-        let multiplier = |group, index| {
-            let packed = quant.multiplier_fields(group, index).read(self.words, lane);
-            (packed.cast_signed() - quant.multiplier_excess()) as i8
-        };
-        let multipliers = from_fn(|group| from_fn(|index| multiplier(group, index)));
+        let multipliers = cast::<[u32; MULTIPLIER_STEPS], _>(from_fn(|step| {
+            quant.multiplier_fields(step).read(self.words, lane) ^ quant.flipped_multiplier_bits()
+        }));
         let super_block = SuperBlock { codes: from_fn(codes), multipliers, factors };
         out.copy_from_slice(super_block.dequantize(quant).as_flattened());
     }
@@ -131,14 +140,17 @@ impl Quant {
             vector[lane] = factor;
         }
         let words: &mut [Words] = cast_slice_mut(words);
-        for (i, &multiplier) in multipliers.as_flattened().iter().enumerate() {
-            let packed = (i32::from(multiplier) + self.multiplier_excess()).cast_unsigned();
-            self.multiplier_fields(i / 2, i % 2).write(packed, words, lane);
+        for (step, four) in multipliers.as_flattened().as_chunks::<4>().0.iter().enumerate() {
+            self.multiplier_fields(step).write(
+                cast::<_, u32>(*four) ^ self.flipped_multiplier_bits(),
+                words,
+                lane,
+            );
         }
         for (group, &codes) in codes.iter().enumerate() {
             let words = &mut words[self.first_code_word(group)..];
             for (step, codes) in cast::<_, [u32; GROUP_STEPS]>(codes).into_iter().enumerate() {
-                self.code_fields(step).write(codes ^ self.flipped_bits(), words, lane);
+                self.code_fields(step).write(codes ^ self.flipped_code_bits(), words, lane);
             }
         }
     }
@@ -146,51 +158,37 @@ impl Quant {
     /// Counts its words from [`Quant::first_code_word`].
     #[inline(always)]
     const fn code_fields(self, step: usize) -> BitFields {
-        let low =
-            BitField { word: step % 4, word_shift: step as u32 / 4 * 4, value_shift: 0, mask: 0x0f0f_0f0f };
-        BitFields(match self.bits() - 4 {
-            0 => [low, BitField::EMPTY],
-            4 => [BitField { word: step, mask: !0, ..BitField::EMPTY }, BitField::EMPTY],
-            high_bits => {
-                let (at, mask) = (step * high_bits, 0x0101_0101 * ((1 << high_bits) - 1));
-                [low, BitField { word: 4 + at / 8, word_shift: at as u32 % 8, value_shift: 4, mask }]
-            }
-        })
+        BitFields::new(self.bits(), GROUP_STEPS, step)
     }
 
-    /// Multipliers of eight bits lie side by side. Those of six fill two words with their low four bits, and a
-    /// third with the rest.
     #[inline(always)]
-    const fn multiplier_fields(self, group: usize, index: usize) -> BitFields {
-        let (group, index) = (group as u32, index as u32);
-        BitFields(if matches!(self, Self::Q6K) {
-            let word_shift = group % 2 * 16 + index * 8;
-            [BitField { word: group as usize / 2, word_shift, value_shift: 0, mask: 0xff }, BitField::EMPTY]
-        } else {
-            [
-                BitField { word: index as usize, word_shift: 4 * group, value_shift: 0, mask: 0xf },
-                BitField { word: 2, word_shift: 16 * index + 2 * group, value_shift: 4, mask: 3 },
-            ]
-        })
+    const fn multiplier_fields(self, step: usize) -> BitFields {
+        BitFields::new(self.multiplier_bits(), MULTIPLIER_STEPS, step)
     }
 
-    /// What is added to a multiplier to make it unsigned.
+    const fn multiplier_bits(self) -> usize {
+        match self {
+            Self::Q6K => 8,
+            Self::Q5K | Self::Q4K => 6,
+            _ => 0,
+        }
+    }
+
+    /// Values of eight bits are signed until they are packed.
     const fn multiplier_excess(self) -> i32 {
-        if matches!(self, Self::Q6K) { 128 } else { 0 }
+        if self.multiplier_bits() == 8 { 128 } else { 0 }
     }
 
-    /// The bits in which four packed codes differ from those of a [`Group`].
-    const fn flipped_bits(self) -> u32 {
-        if matches!(self, Self::Q8) { SIGN_BITS } else { 0 }
+    const fn flipped_multiplier_bits(self) -> u32 {
+        if self.multiplier_bits() == 8 { SIGN_BITS } else { 0 }
+    }
+
+    const fn flipped_code_bits(self) -> u32 {
+        if self.bits() == 8 { SIGN_BITS } else { 0 }
     }
 
     const fn first_code_word(self, group: usize) -> usize {
-        let multiplier_words = match self {
-            Self::Q6K => 4,
-            Self::Q5K | Self::Q4K => 3,
-            _ => 0,
-        };
-        multiplier_words + group * self.bits()
+        (MULTIPLIER_STEPS * self.multiplier_bits() + group * GROUP_STEPS * self.bits()) / 8
     }
 
     const fn factors_bytes(self) -> usize {
@@ -204,6 +202,22 @@ impl BitField {
 }
 
 impl BitFields {
+    /// Values of fewer than eight bits have the low four bits of all the `steps` first, and then the rest.
+    #[inline(always)]
+    const fn new(bits: usize, steps: usize, step: usize) -> Self {
+        let low_words = steps / 2;
+        let word_shift = (step / low_words * 4) as u32;
+        let low = BitField { word: step % low_words, word_shift, value_shift: 0, mask: 0x0f0f_0f0f };
+        Self(match bits - 4 {
+            0 => [low, BitField::EMPTY],
+            4 => [BitField { word: step, mask: !0, ..BitField::EMPTY }, BitField::EMPTY],
+            high_bits => {
+                let (at, mask) = (step * high_bits, 0x0101_0101 * ((1 << high_bits) - 1));
+                [low, BitField { word: low_words + at / 8, word_shift: at as u32 % 8, value_shift: 4, mask }]
+            }
+        })
+    }
+
     #[inline(always)]
     fn load<S: Simd>(self, s: S, words: &[Words]) -> S::W {
         let mut value = s.splat_word(0);

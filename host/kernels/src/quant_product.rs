@@ -4,23 +4,27 @@
 //! costs next to nothing in a prompt, and the registers are not needed for float sums, which wait in the L1 cache.
 //! A group's sum is exact, and the groups are scaled and added in order, so a row's result depends on that row alone.
 
-use std::array::from_fn;
+use std::array::{from_fn, from_mut, from_ref};
 use std::marker::PhantomData;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::linear::{Matmul, PREFETCH_BYTES};
+use crate::linear::Matmul;
 use crate::pool::SharedOutput;
 use crate::quant_block::{Block, GROUP_STEPS};
 use crate::quant_input::{InputQuantizer, QuantizedInput, sums_by_halves};
-use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch};
-use crate::{GROUP_COLUMNS, Quant};
+use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch, unrolled};
+use crate::tile::array_of;
+use crate::{GROUP_COLUMNS, Quant, SUPER_BLOCK_GROUPS};
 
 /// The most rows that go past a group at once. Their sums take at most 8 KiB.
 const BATCH_ROWS: usize = 64;
 
 /// Up to this many rows, memory bandwidth is the limit, and a single panel is one sequential stream.
 const FEW_ROWS: usize = 8;
+
+/// How far ahead each panel is prefetched. Lines are asked for in bursts, so this is further than for floats.
+const PREFETCH_BYTES: usize = 8 << 10;
 
 /// The rows that one task quantizes. Their inputs for a group fill whole cache lines.
 const QUANTIZE_TASK_ROWS: usize = 4;
@@ -103,7 +107,7 @@ impl Matmul<'_> {
         let task_bytes = P * self.w.encoding.panel_bytes(self.w.columns);
         self.kernels.pool.run(self.w.rows.div_ceil(P * LANES), &|task| {
             let (panels, packed) =
-                (task * P..(task + 1) * P, &self.w.packed[task * task_bytes..][..task_bytes]);
+                (task * P..(task + 1) * P, cast_slice(&self.w.packed[task * task_bytes..][..task_bytes]));
             for start in (0..self.input_rows).step_by(ROWS) {
                 let rows = start..self.input_rows.min(start + ROWS);
                 self.prefetch_output(rows.clone(), panels.clone());
@@ -129,24 +133,42 @@ fn accumulate<S: Simd, F: Format, const P: usize>(
     sums: &mut [[S::V; P]],
     x: &[QuantizedInput],
     stride: usize,
-    packed: &[u8],
+    packed: &[u32],
 ) {
-    let (quant, panel_bytes) = (F::QUANT, packed.len() / P);
-    // One panel needs only memory's latency hidden. Two are two streams, so the next task's are fetched as one.
-    let mut prefetch_address =
-        packed.as_ptr().wrapping_add(if P == 1 { PREFETCH_BYTES } else { packed.len() });
-    let prefetch_bytes = P * quant.block_bytes() / quant.block_groups();
-    for index in 0..panel_bytes / quant.block_bytes() {
-        let blocks = &packed[index * quant.block_bytes()..];
-        for group in 0..quant.block_groups() {
-            for line in 0..prefetch_bytes.div_ceil(CACHE_LINE_BYTES) {
-                prefetch(prefetch_address.wrapping_add(line * CACHE_LINE_BYTES));
+    let (quant, panel_words, block_words) =
+        (F::QUANT, packed.len() / P, F::QUANT.block_bytes() / size_of::<u32>());
+    let (mut x, mut factors) = (x.chunks(stride), [[[s.splat(0.0); 2]; SUPER_BLOCK_GROUPS]; P]);
+    for start in (0..panel_words).step_by(block_words) {
+        let blocks: [_; P] = array_of(
+            #[inline(always)]
+            |p| Block::new(F::QUANT, &packed[p * panel_words + start..]),
+        );
+        unrolled!(p in [0 1] { if p < P {
+            blocks[p].factors(s, &mut factors[p]);
+        }});
+        for (group, x) in (0..quant.block_groups()).zip(&mut x) {
+            let group_words = block_words / quant.block_groups();
+            prefetch_ahead::<P>(packed, start + group * group_words, group_words);
+            let weights = UnpackedGroup::<S, F, P>::new(s, blocks, &factors, group);
+            // This many rows have enough independent sums to keep the multipliers busy, and more would spill codes.
+            if const { P == 1 && S::REGISTERS >= 32 } {
+                weights.multiply_rows::<4>(&x[..sums.len()], sums);
+            } else {
+                weights.multiply_rows::<2>(&x[..sums.len()], sums);
             }
-            prefetch_address = prefetch_address.wrapping_add(prefetch_bytes);
+        }
+    }
+}
 
-            let weights = UnpackedGroup::<S, F, P>::new(s, blocks, panel_bytes, group);
-            let x = &x[(index * quant.block_groups() + group) * stride..][..sums.len()];
-            weights.multiply_rows(x, sums);
+/// Asks for `words` of each panel, some way past `position`. Beyond its end, a panel goes on in the next task's.
+#[inline(always)]
+fn prefetch_ahead<const P: usize>(packed: &[u32], position: usize, words: usize) {
+    let (panel_words, ahead) = (packed.len() / P, position + PREFETCH_BYTES / size_of::<u32>());
+    let first = if ahead < panel_words { ahead } else { ahead + (P - 1) * panel_words };
+    for p in 0..P {
+        let address = packed.as_ptr().wrapping_add(first + p * panel_words).cast::<u8>();
+        for line in 0..(words * size_of::<u32>()).div_ceil(CACHE_LINE_BYTES) {
+            prefetch(address.wrapping_add(line * CACHE_LINE_BYTES));
         }
     }
 }
@@ -156,42 +178,35 @@ struct UnpackedGroup<S: Simd, F, const P: usize> {
     s: S,
     format: PhantomData<F>,
     codes: [[S::W; P]; GROUP_STEPS],
-    factors: [[S::V; P]; 2],
-}
-
-/// Runs a statement for each of some constants. The compiler would not unroll such long loops, and the bit fields and
-/// registers that the constants select would then be chosen at run time.
-macro_rules! unrolled {
-    ($index:ident in [$($value:literal)*] $body:block) => {$({
-        let $index: usize = $value;
-        $body
-    })*};
+    factors: [[S::V; 2]; P],
 }
 
 impl<S: Simd, F: Format, const P: usize> UnpackedGroup<S, F, P> {
-    /// `blocks` starts with the first panel's block.
     #[inline(always)]
-    fn new(s: S, blocks: &[u8], panel_bytes: usize, group: usize) -> Self {
-        let (mut codes, mut factors) = ([[s.splat_word(0); P]; GROUP_STEPS], [[s.splat(0.0); P]; 2]);
+    fn new(
+        s: S,
+        blocks: [Block<'_>; P],
+        block_factors: &[[[S::V; 2]; SUPER_BLOCK_GROUPS]; P],
+        group: usize,
+    ) -> Self {
+        let (mut codes, mut factors) = ([[s.splat_word(0); P]; GROUP_STEPS], [[s.splat(0.0); 2]; P]);
         unrolled!(p in [0 1] { if p < P {
-            let block = Block::new(F::QUANT, &blocks[p * panel_bytes..]);
             unrolled!(step in [0 1 2 3 4 5 6 7] {
-                codes[step][p] = block.codes(s, group, step);
+                codes[step][p] = blocks[p].codes(s, group, step);
             });
-            (factors[0][p], factors[1][p]) = (block.factor(s, group, 0), block.factor(s, group, 1));
+            factors[p] = block_factors[p][group];
         }});
         Self { s, format: PhantomData, codes, factors }
     }
 
-    /// Two rows at a time have enough independent sums to keep the multipliers busy, and more would spill codes.
     #[inline(always)]
-    fn multiply_rows(&self, x: &[QuantizedInput], sums: &mut [[S::V; P]]) {
-        let ((x_tiles, x_rest), (sum_tiles, sum_rest)) = (x.as_chunks::<2>(), sums.as_chunks_mut());
+    fn multiply_rows<const R: usize>(&self, x: &[QuantizedInput], sums: &mut [[S::V; P]]) {
+        let ((x_tiles, x_rest), (sum_tiles, sum_rest)) = (x.as_chunks::<R>(), sums.as_chunks_mut());
         for (x, sums) in x_tiles.iter().zip(sum_tiles) {
             self.multiply_tile(x, sums);
         }
-        if let (Some(x), Some(sums)) = (x_rest.first_chunk::<1>(), sum_rest.first_chunk_mut()) {
-            self.multiply_tile(x, sums);
+        for (x, sums) in x_rest.iter().zip(sum_rest) {
+            self.multiply_tile(from_ref(x), from_mut(sums));
         }
     }
 
@@ -219,7 +234,7 @@ impl<S: Simd, F: Format, const P: usize> UnpackedGroup<S, F, P> {
         for r in 0..R {
             for p in 0..P {
                 let (first, second) = (s.widen_sums(integers[0][r][p]), s.widen_sums(integers[1][r][p]));
-                let [a, b] = [self.factors[0][p], self.factors[1][p]];
+                let [a, b] = self.factors[p];
                 let product = if quant.has_half_scales() {
                     s.mul_add(s.to_floats(second), b, s.mul(s.to_floats(first), a))
                 } else if sums_by_halves::<S>(quant) {

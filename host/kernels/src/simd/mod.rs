@@ -189,6 +189,16 @@ pub(crate) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// Runs a block for each of some constants. The compiler would not unroll such long loops, and the bit fields and
+/// registers that the constants select would then be chosen at run time.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal)*] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+pub(crate) use unrolled;
+
 /// Defines methods of [`Simd`] whose bodies are intrinsics.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
