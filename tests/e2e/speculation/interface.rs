@@ -62,7 +62,9 @@ fn every_generating_route_takes_a_prediction() {
         for content in [json!("01234"), parts.clone()] {
             assert!(computed(&json!({ "type": "content", "content": content })) >= 5, "{path}");
         }
-        computed(&Value::Null);
+        for nothing in [Value::Null, json!({}), json!({ "type": "content", "content": null })] {
+            computed(&nothing);
+        }
         let status = if path == "/generate" { 422 } else { 400 };
         for prediction in
             [json!("01234"), json!({ "type": "file", "content": "" }), json!({ "content": [1] })]
@@ -81,6 +83,19 @@ fn a_prediction_may_be_longer_than_the_context_and_hold_anything() {
         let reply = pair.assert_same(&digits(pair.off, "m", 30), |text| format!("{}{rest}", &text[..20]));
         assert!(drafts(&reply)[0] >= 18, "{reply}");
     });
+}
+
+#[test]
+fn the_prompts_of_a_request_share_one_copy_of_its_prediction() {
+    // With so short a context, each prompt tokenizes little of the prediction.
+    let server = Server::start("", &["--model", &tiny("llama3")]);
+    let request = json!({ "prompt": vec!["a"; 16], "max_tokens": 5 });
+    server.post(PATH, &request).ok();
+    let before = server.process().peak_resident_bytes();
+    server.post(PATH, &request.with(predicting(&"ab ".repeat(2 << 20)))).ok();
+    // A copy for each prompt would take 96 MiB.
+    let grown = server.process().peak_resident_bytes() - before;
+    assert!(grown < 48 * MIB, "{grown}");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod plugin_call;
 mod sampling;
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -59,8 +60,9 @@ pub struct Request {
     /// After this many tokens of reasoning, the marker that ends it is forced and the answer follows.
     pub thinking_token_budget: Option<usize>,
     /// Text that the reply will probably repeat, such as a file that is being edited. It is a source of drafts for
-    /// [speculation](crate::Speculation), so it changes how fast the reply comes and nothing else.
-    pub prediction: Option<String>,
+    /// [speculation](crate::Speculation), so it changes how fast the reply comes and nothing else. It may be
+    /// large, so the clones of a request share it.
+    pub prediction: Option<Arc<str>>,
     /// Filter plugins to apply after the model's own filters.
     pub filters: Vec<PluginCall>,
     /// The template plugin that renders a chat, or a plain prompt as a single user message. A chat uses

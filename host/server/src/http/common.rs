@@ -1,6 +1,7 @@
 //! What the generating routes of every API share.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use bulkhead_engine::unstable::one_or_more_plugins;
 use bulkhead_engine::{Input, PluginCall, PluginUsage, Request};
@@ -60,7 +61,7 @@ impl Common {
         request.parsers = self.parser;
         request.sampler = self.sampler;
         request.thinking_token_budget = self.thinking_token_budget.and_then(|tokens| tokens.try_into().ok());
-        request.prediction = self.prediction.map(Prediction::into_text);
+        request.prediction = self.prediction.and_then(Prediction::into_text).map(Arc::from);
         request.user = self.user;
         request.metadata = self.metadata.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         request

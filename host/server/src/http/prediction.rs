@@ -8,7 +8,8 @@ use utoipa::ToSchema;
 pub struct Prediction {
     #[serde(rename = "type")]
     kind: Option<PredictionType>,
-    content: PredictedContent,
+    /// Without it, nothing is predicted.
+    content: Option<PredictedContent>,
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -32,12 +33,12 @@ enum PredictedPart {
 }
 
 impl Prediction {
-    pub fn into_text(self) -> String {
-        match self.content {
+    pub fn into_text(self) -> Option<String> {
+        self.content.map(|content| match content {
             PredictedContent::Text(text) => text,
             PredictedContent::Parts(parts) => {
                 parts.into_iter().map(|PredictedPart::Text { text }| text).collect()
             }
-        }
+        })
     }
 }
