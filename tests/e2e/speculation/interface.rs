@@ -99,6 +99,22 @@ fn the_prompts_of_a_request_share_one_copy_of_its_prediction() {
 }
 
 #[test]
+fn a_prediction_goes_on_after_a_character_that_the_tokenizer_lacks() {
+    with_pair(&[&format!("--model=m={}", tiny("t5"))], |pair| {
+        // Each of these words is one token.
+        let words = pair.off.post("/tokenize", &tgi("t a n", 1).with(json!({ "model": "m" }))).ok();
+        let bias = words.list()[..3].iter().map(|word| (word["id"].to_string(), json!(100)));
+        let request = json!({
+            "model": "m", "prompt": "the", "max_tokens": 100, "logit_bias": Value::from_iter(bias),
+            "temperature": 5, "seed": 1,
+        });
+        assert!(matches!(drafts(&pair.assert_same(&request, str::to_owned)), [(90..), 0]));
+        let reply = pair.assert_same(&request, |text| format!("{}\n{}", &text[..9], &text[9..]));
+        assert!(drafts(&reply)[0] >= 75, "{reply}");
+    });
+}
+
+#[test]
 fn a_models_option_overrides_the_servers_setting_and_is_stored() {
     for (setting, option) in [("auto", "off"), ("off", "auto")] {
         let mut server = Tiny.serve_with(&format!("speculation = '{setting}'"), &[]);

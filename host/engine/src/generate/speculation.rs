@@ -3,6 +3,7 @@
 //! Speculation never changes a reply, so a request that has no room for it simply goes without.
 
 use bulkhead_scheduler::{DeviceBytes, DeviceId};
+use bulkhead_tokenizer::{Encoded, Overflow, Segment, Tokenizer};
 
 use super::capacity::Capacity;
 use super::prepare::PreparedRequest;
@@ -72,19 +73,29 @@ impl Engine {
         let Ok(reservation) = self.0.intake.reserve(text.len() * (1 + 2 * size_of::<u32>())) else {
             return Ok(Vec::new());
         };
-        let lease = guard.lease_tokenizer();
-        // The model writes a space before the first word, which the reply's text does not show.
-        let space = if prepared.starts_text && lease.tokenizer().strips_first_space() { " " } else { "" };
-        let text = [space, text].concat();
-        let text_bytes = text.len();
+        let (lease, starts_text) = (guard.lease_tokenizer(), prepared.starts_text);
+        let (text, text_bytes) = (text.to_owned(), text.len());
         let encode = move || {
             let _reservation = reservation;
-            let mut tokens = lease.tokenizer().encode_bytes(text.as_bytes());
+            let mut tokens = encode_as_reply(lease.tokenizer(), &text, starts_text);
             tokens.truncate(limit);
             tokens.shrink_to_fit();
             tokens
         };
         self.0.intake.tokenize(text_bytes, encode).await
+    }
+}
+
+/// The tokens with which a model would write `text`.
+fn encode_as_reply(tokenizer: &Tokenizer, text: &str, starts_text: bool) -> Vec<u32> {
+    if !(starts_text && tokenizer.strips_first_space()) {
+        return tokenizer.encode_bytes(text.as_bytes());
+    }
+    // The model writes a space before the first word, as in a prompt. Such a tokenizer may also have no tokens for
+    // some bytes, as T5's has none for a newline, and `encode_bytes` would stop at the first of those.
+    match tokenizer.encode(&[Segment::Text(text)], false, Overflow::Refuse(usize::MAX)) {
+        Ok(Encoded::Tokens(tokens)) => tokens,
+        Ok(Encoded::TooLong { .. }) | Err(_) => Vec::new(),
     }
 }
 
