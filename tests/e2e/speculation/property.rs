@@ -134,8 +134,9 @@ fn replies_are_the_same_with_speculation_and_without() {
 #[test]
 fn preempted_replies_are_the_same_too() {
     const NEW_TOKENS: usize = 230;
-    for family in ["llama3", "gemma3", "qwen3_5"] {
-        let model = format!("--model=m={}", tiny(family));
+    for family in ["llama3", "gemma3", "qwen3_5", "t5"] {
+        let copy = checkpoint(family);
+        let model = copy.flag("m");
         let off = Server::start("", &[&model, "--speculation=off"]);
         let base = digits(&off, "m", NEW_TOKENS).with(json!({ "logprobs": 0 }));
         let mut predictions = String::new();
@@ -143,7 +144,9 @@ fn preempted_replies_are_the_same_too() {
         // The three choices of one request start together. Each finds its own text in their one prediction.
         let request = base.clone().with(json!({ "prompt": ["a", "b", "c"] }));
         off.post(PATH, &base).ok();
-        let kv_bytes = off.wait_until_idle()["memory"]["prefix_cache"].number();
+        // T5 leaves nothing in the prefix cache to measure its KV by.
+        let cached_bytes = off.wait_until_idle()["memory"]["prefix_cache"].number();
+        let kv_bytes = if family == "t5" { 32 << 10 } else { cached_bytes };
         let plain = off.post(PATH, &request).ok();
         for choice in plain["choices"].list() {
             let text = choice["text"].text();
