@@ -39,10 +39,12 @@ pub fn engine(
         )));
     }
     works.retain(|(name, _)| only.is_empty() || only.contains(name));
-    if checkpoint.context_tokens() < PREFILL_TOKENS {
+    let longest_tokens = |step: &StepSize| step.tokens.max(CONTEXT_TOKENS + DECODE_STEPS);
+    let tokens = works.iter().map(|(_, step)| longest_tokens(step)).max().unwrap_or(0);
+    if checkpoint.context_tokens() < tokens {
         let most_tokens = checkpoint.context_tokens().saturating_sub(DECODE_STEPS);
         return Err(Error::Input(format!(
-            "the benchmark's prompt has {PREFILL_TOKENS} tokens; give this model a context of at most {most_tokens}"
+            "the benchmark's sequences reach {tokens} tokens; give this model a context of at most {most_tokens}"
         )));
     }
     let mut bench = Bench::new(checkpoint, runtime, options, prefill_chunk_tokens)?;

@@ -27,7 +27,7 @@ fn a_long_context_must_leave_room_to_decode() {
 
 #[test]
 fn only_the_work_that_is_named_is_measured() {
-    let folder = Tiny::default().write();
+    let folder = Tiny::with(json!({"max_position_embeddings": 160})).write();
     let (checkpoint, runtime) =
         (Checkpoint::open(folder.path()).unwrap(), CpuRuntime::new(BackendKind::Cpu, 1).unwrap());
     let run = |name: &str| bench::engine(&checkpoint, &runtime, OPTIONS, 64, &[name.to_owned()]);
