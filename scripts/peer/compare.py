@@ -49,7 +49,9 @@ class Comparison:
             body = '--extra-body={"frequency_penalty": 0.3}'
             return self.bench("serve", "--url", url, "--model", self.size, "--clients", CLIENTS, body, *size)
 
-        with peers.bulkhead(self.binary, [f"--model={self.size}={self.model}"], {}) as url:
+        # Replies to random words repeat themselves, which would flatter speculation.
+        flags = [f"--model={self.size}={self.model}"]
+        with peers.bulkhead(self.binary, flags, {"BULKHEAD_SPECULATION": "off"}) as url:
             ours = load(url)
         with peers.ollama({self.size: engines.gguf(self.size)}, CLIENTS) as (url, name):
             theirs = load(url)
