@@ -1,0 +1,1 @@
+//! LoRA adapters against `peft`, and within a budget.

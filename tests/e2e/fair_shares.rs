@@ -1,0 +1,1 @@
+//! What one team's flood may do to another team.

@@ -1,0 +1,1 @@
+//! Upgrading a plugin, and going back.

@@ -1,0 +1,1 @@
+//! Teams' keys, limits, privacy and usage.
