@@ -5,6 +5,7 @@ use crate::device::{DeviceBytes, DeviceId};
 use crate::ledger::Account;
 use crate::resident::{ResidentId, ResidentSpec};
 use crate::sequence::{Sequence, SequenceSpec};
+use crate::share::Share;
 
 /// Names a job. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,9 +14,11 @@ pub struct JobId(pub(crate) u64);
 /// What a job asks for.
 #[derive(Clone, Debug, Default)]
 pub struct JobSpec {
-    /// When its request arrived, which is its place in the queue.
+    /// When its request arrived, which is its place among its team's jobs in the queue.
     pub arrival: Time,
-    /// What must be loaded while it runs: at most one model, and no id twice.
+    /// Its team. The weight replaces that of the team's earlier jobs.
+    pub share: Share,
+    /// What must be loaded while it runs: at most one model, at most one adapter of that model, and no id twice.
     pub residents: Vec<ResidentSpec>,
     /// The memory limits of its plugin instances, together.
     pub plugin_bytes: u64,
@@ -28,6 +31,8 @@ pub struct JobSpec {
 pub(crate) struct Job {
     pub status: JobStatus,
     pub queued_at: Time,
+    /// When it last stopped waiting. Coming back from a suspension does not count.
+    pub admitted_at: Option<Time>,
     pub residents: Vec<ResidentSpec>,
     /// The tokenizer that it leased earlier in its request, and keeps while it waits for more.
     pub kept_tokenizer: Option<ResidentId>,
@@ -64,6 +69,7 @@ impl Job {
         Self {
             status: JobStatus::Waiting,
             queued_at: spec.arrival,
+            admitted_at: None,
             residents: spec.residents,
             kept_tokenizer: None,
             plugin_bytes: spec.plugin_bytes,

@@ -1,4 +1,4 @@
-//! What stays in memory between requests: models, tokenizers and plugins' images.
+//! What stays in memory between requests: models, adapters, tokenizers and plugins' images.
 
 use std::time::Duration;
 
@@ -40,6 +40,12 @@ pub enum ResidentKind {
         kv: KvSpec,
         /// Decides how many draft tokens its steps compute.
         step_cost: StepCost,
+    },
+    /// Low-rank weights that some of a model's sequences add to the model's own. Every job that needs an
+    /// adapter names the same model with it.
+    Adapter {
+        /// Where it is, which is where its model is.
+        device: DeviceId,
     },
     /// A tokenizer.
     Tokenizer,
@@ -91,9 +97,16 @@ impl ResidentSpec {
         matches!(self.kind, ResidentKind::Model { .. })
     }
 
-    /// A model's device, or the host for any other resident.
+    pub(crate) fn is_adapter(&self) -> bool {
+        matches!(self.kind, ResidentKind::Adapter { .. })
+    }
+
+    /// A model's or an adapter's device, or the host for any other resident.
     pub fn device(&self) -> DeviceId {
-        if let ResidentKind::Model { device, .. } = self.kind { device } else { DeviceId::HOST }
+        match self.kind {
+            ResidentKind::Model { device, .. } | ResidentKind::Adapter { device } => device,
+            ResidentKind::Tokenizer | ResidentKind::Image => DeviceId::HOST,
+        }
     }
 
     /// What a model's sequences hold. Any other resident has no pages.
@@ -120,6 +133,7 @@ impl ResidentSpec {
             ResidentKind::Model { device, workspace_bytes, host_bytes, .. } => {
                 (Account::Weights, device.bytes(workspace_bytes) + DeviceId::HOST.bytes(host_bytes))
             }
+            ResidentKind::Adapter { .. } => (Account::Weights, DeviceBytes::default()),
             ResidentKind::Tokenizer => (Account::Other, DeviceBytes::default()),
             ResidentKind::Image => (Account::Plugins, DeviceBytes::default()),
         };

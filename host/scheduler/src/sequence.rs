@@ -37,6 +37,8 @@ pub struct SequenceSpec {
     /// [recurrent state](KvSpec::recurrent_state_bytes) can be copied, so a sequence with any other kind of
     /// slot does not use the prefix cache.
     pub state_slot_bytes: Option<u64>,
+    /// Only sequences with the same scope share pages and copies of state, or wait for each other to compute them.
+    pub cache_scope: [u8; 32],
 }
 
 pub(crate) struct Sequence {
@@ -76,6 +78,7 @@ pub(crate) struct Sequence {
     /// Whether it has been told to end with its next token.
     pub is_truncated: bool,
     pub page_tokens: usize,
+    cache_scope: [u8; 32],
     device: DeviceId,
     state_slot_bytes: Option<u64>,
     max_tokens: usize,
@@ -114,6 +117,7 @@ impl Sequence {
             },
             is_truncated: false,
             page_tokens: config.page_tokens,
+            cache_scope: spec.cache_scope,
             device: model.device(),
             state_slot_bytes: model.kv().recurrent_state_bytes.or(spec.state_slot_bytes),
             max_tokens: spec.max_tokens,
@@ -138,9 +142,12 @@ impl Sequence {
             return;
         }
         // Short and long sequences have different keys for the same tokens, so their hashes must differ.
-        let root = [u8::from(self.uses_long_rope()); 32];
+        let rotation = [u8::from(self.uses_long_rope())];
         for page in self.tokens.chunks_exact(self.page_tokens).skip(self.page_hashes.len()) {
-            let mut hash = Sha256::new_with_prefix(self.page_hashes.last().unwrap_or(&root));
+            let mut hash = match self.page_hashes.last() {
+                Some(previous) => Sha256::new_with_prefix(previous),
+                None => Sha256::new_with_prefix(self.cache_scope).chain_update(rotation),
+            };
             page.iter().for_each(|token| hash.update(token.to_le_bytes()));
             self.page_hashes.push(hash.finalize().into());
         }

@@ -1,7 +1,7 @@
 //! A copy of what is loaded, for questions that should not hold the scheduler up.
 //!
 //! A status or a router asks about every registered name, and there may be thousands. The size of a
-//! snapshot depends only on the models that are loaded or asked for.
+//! snapshot depends only on the models and adapters that are loaded or asked for.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -20,6 +20,7 @@ pub struct Snapshot {
     pub suspended_jobs: usize,
     /// In the order of eviction: idle before busy, and then least recently used first.
     pub(crate) models: Vec<LoadedModel>,
+    pub(crate) adapters: BTreeMap<ResidentId, Residency>,
     pub(crate) sequences: BTreeMap<ResidentId, SequenceCounts>,
     /// What could be had without evicting a model or a tokenizer.
     pub spare_bytes: DeviceBytes,
@@ -44,6 +45,10 @@ pub struct Counters {
     pub cached_tokens: u64,
     /// Times that a sequence lost its KV.
     pub preemptions: u64,
+    /// Adapters that were loaded.
+    pub adapter_loads: u64,
+    /// Adapters that were unloaded, for any reason.
+    pub adapter_evictions: u64,
 }
 
 /// The sequences of one model.
@@ -56,9 +61,10 @@ pub struct SequenceCounts {
 }
 
 impl Snapshot {
-    /// Whether a model is in memory.
+    /// Whether a model or an adapter is in memory.
     pub fn residency(&self, id: ResidentId) -> Residency {
-        self.model(id).map_or(Residency::Unloaded, |model| model.residency)
+        let adapter = || self.adapters.get(&id).copied();
+        self.model(id).map(|model| model.residency).or_else(adapter).unwrap_or(Residency::Unloaded)
     }
 
     /// The sequences of one model.

@@ -77,7 +77,7 @@ impl ResourceRequest {
             residents: residents.iter().map(LoadSpec::resident).collect(),
             plugin_bytes: instance_bytes(&self.plugins),
             other_bytes: self.other_bytes + DeviceId::HOST.bytes(instance_bytes(&self.exempt_plugins)),
-            sequence: None,
+            ..JobSpec::default()
         };
         (residents, job)
     }

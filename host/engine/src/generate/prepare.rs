@@ -280,6 +280,7 @@ impl Engine {
             output_token_bytes: (output_token_bytes - up_front_bytes) as u64,
             encoder_tokens,
             state_slot_bytes,
+            ..SequenceSpec::default()
         });
         Ok((max_new_tokens, capacity))
     }

@@ -48,6 +48,11 @@ impl Scheduler {
         self.jobs.remove(&id);
     }
 
+    /// When a job's current stage left the queue. From then until it is granted, it waits for loads.
+    pub fn admitted_at(&self, id: JobId) -> Option<Time> {
+        self.jobs.get(&id).filter(|job| job.status != JobStatus::Waiting)?.admitted_at
+    }
+
     /// Puts a job in the queue, unless it is stalled and so has no use for memory yet.
     pub(super) fn enqueue(&mut self, id: JobId) {
         let job = &self.jobs[&id];
@@ -85,6 +90,7 @@ impl Scheduler {
             "a job was admitted over the budget"
         );
         if from == JobStatus::Waiting {
+            self.job_mut(id).admitted_at = Some(now);
             charges.into_iter().for_each(|(account, bytes)| self.ledger.charge(account, bytes));
         }
         self.charge_growth(id);

@@ -141,6 +141,7 @@ impl Scheduler {
             counters: self.counters,
             suspended_jobs: self.suspended_jobs().count(),
             models: models.into_iter().map(describe).collect(),
+            adapters: self.adapters().map(|adapter| (adapter.spec.id, adapter.residency())).collect(),
             sequences,
             spare_bytes: self.spare_bytes(),
             reclaimable_bytes: self.reclaimable_bytes(),
@@ -173,6 +174,10 @@ impl Scheduler {
 
     fn models(&self) -> impl Iterator<Item = &Resident> {
         self.residents.values().filter(|resident| resident.spec.is_model())
+    }
+
+    fn adapters(&self) -> impl Iterator<Item = &Resident> {
+        self.residents.values().filter(|resident| resident.spec.is_adapter())
     }
 
     fn suspended_jobs(&self) -> impl Iterator<Item = &Job> {

@@ -16,6 +16,7 @@ impl Scheduler {
         let Some(resident) = self.residents.get_mut(&id) else { return };
         resident.loaded_at = Some(now);
         resident.last_used = now;
+        self.counters.adapter_loads += u64::from(resident.spec.is_adapter());
         for job in self.admitted.clone() {
             self.grant_if_loaded(job);
         }
@@ -109,6 +110,7 @@ impl Scheduler {
     }
 
     pub(super) fn evict(&mut self, id: ResidentId, reason: UnloadReason) {
+        self.counters.adapter_evictions += u64::from(self.residents[&id].spec.is_adapter());
         self.remove_resident(id);
         self.actions.push(Action::Unload(id, reason));
     }
