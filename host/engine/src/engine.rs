@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use bulkhead_hub::Files;
 use bulkhead_sandbox::Sandbox;
-use bulkhead_scheduler::{DeviceId, ResidentId};
+use bulkhead_scheduler::{DeviceId, ResidentId, Share};
 use parking_lot::Mutex;
 
 use crate::config::Config;
@@ -17,8 +17,9 @@ use crate::inspect::{Inspector, ModelInfo};
 use crate::intake::{Intake, Reservation};
 use crate::model_options::ModelOptions;
 use crate::plugin_registry::PluginRegistry;
-use crate::registry::{Entry, Registry, SharedCopies, WriteLock};
+use crate::registry::{Entry, Registry, SharedCopies, WriteLock, in_model, validate_configured};
 use crate::status::Status;
+use crate::team::{Team, share_of};
 use crate::tokenizer::LoadedTokenizer;
 
 /// Serves models within one memory budget for each device.
@@ -110,15 +111,34 @@ impl Engine {
         self.change_registry(move |engine, lock| engine.0.registry.remove(lock, &name)).await
     }
 
+    /// Replaces [`Config::models`]. Running requests finish, and a loaded model drains only if no name has its
+    /// weights any more. Nothing is loaded, not even a model that is now pinned.
+    ///
+    /// If a name that is served gets other options, its plugins and whatever files are at hand are checked first,
+    /// so that a slip cannot break a name that works. Nothing changes if that fails.
+    pub async fn set_configured_models(&self, models: Vec<(String, ModelOptions)>) -> Result<(), Error> {
+        validate_configured(&models, &self.0.config.limits)?;
+        for (name, options) in &models {
+            let is_edited = self.0.registry.configured(name).as_ref() != Some(options);
+            if is_edited && self.0.registry.get(Some(name)).is_ok() {
+                let checked = self.check_without_download(&Entry::new(name, options.clone())).await;
+                checked.map_err(|error| in_model(name, &error))?;
+            }
+        }
+        self.change_registry(move |engine, lock| engine.0.registry.set_configured(lock, models)).await
+    }
+
     /// Loads a model ahead of its requests, evicting others as a request would. This is never necessary.
     pub async fn load(&self, name: &str) -> Result<(), Error> {
-        let _queue_slot = self.0.intake.enter()?;
-        let entry = self.entry_with_weights(name)?;
-        let model = self.0.registry.inspect(&entry, Files::All).await?;
-        let mut guard = JobGuard::new(&self.0.core);
-        guard.acquire(self.resources_to_load(model.clone(), |_| true)?).await?;
-        self.warm_builtins(&model, guard.tokenizer());
-        Ok(())
+        let load = async {
+            let entry = self.entry_with_weights(name)?;
+            let model = self.0.registry.inspect(&entry, Files::All).await?;
+            let mut guard = JobGuard::new(&self.0.core);
+            guard.acquire(self.resources_to_load(model.clone(), |_| true)?).await?;
+            self.warm_builtins(&model, guard.tokenizer());
+            Ok(())
+        };
+        self.0.intake.queue.hold(Share::default(), load).await
     }
 
     /// Lets a model's running requests finish, and returns when its memory is free. Requests that
@@ -145,7 +165,17 @@ impl Engine {
     /// This never waits. It fails with [`Overloaded`](crate::ErrorKind::Overloaded) if the budget is full
     /// for now, and with [`TooLarge`](crate::ErrorKind::TooLarge) if `bytes` could never fit.
     pub fn reserve_intake(&self, bytes: usize) -> Result<Reservation, Error> {
-        self.0.intake.reserve(bytes)
+        self.reserve_intake_for(None, bytes)
+    }
+
+    /// The same for one of a team's requests. The last of the budget is kept for the teams that hold little.
+    pub fn reserve_intake_for(&self, team: Option<&Team>, bytes: usize) -> Result<Reservation, Error> {
+        self.0.intake.reserve(share_of(team), bytes)
+    }
+
+    /// Fails unless the plugins that a team names exist, and are of the right kinds.
+    pub fn check_team(&self, team: &Team) -> Result<(), Error> {
+        team.plugins().try_for_each(|(call, kind)| self.resolve(&call.name, kind).map(drop))
     }
 
     /// The part of the [intake budget](crate::Limits::intake_bytes) that the engine leaves unused, for the
@@ -181,6 +211,14 @@ impl Engine {
             .map(drop)
     }
 
+    /// Checks an entry as far as that takes no download of a model's weights, which could last for hours.
+    async fn check_without_download(&self, entry: &Arc<Entry>) -> Result<(), Error> {
+        self.check_plugins(&entry.options)?;
+        let Some(source) = &entry.options.source else { return Ok(()) };
+        let files = if Path::new(source).exists() { Files::All } else { Files::Tokenizer };
+        self.0.registry.inspect(entry, files).await.map(drop)
+    }
+
     /// Only loading a tokenizer shows that all of it is sound. That is not worth evicting a model for, so
     /// without spare memory a fault in it is left for the model's first request to find.
     async fn check_tokenizer(&self, model: &Arc<ModelInfo>) -> Result<(), Error> {
@@ -188,8 +226,7 @@ impl Engine {
         if LoadedTokenizer::bytes(&model.manifest) > spare_bytes {
             return Ok(());
         }
-        let _queue_slot = self.0.intake.enter()?;
-        JobGuard::new(&self.0.core).acquire_tokenizer(model).await
+        self.0.intake.queue.hold(Share::default(), JobGuard::new(&self.0.core).acquire_tokenizer(model)).await
     }
 
     /// The model's device is chosen with regard to the pinned models for which `include_pinned` is true.

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use crate::request::Origin;
 use crate::setting::Setting;
 
 /// A failure, with a message that names its cause and, where there is one, the remedy.
@@ -12,6 +13,7 @@ pub struct Error {
     field: Option<&'static str>,
     setting: Option<Setting>,
     exceeded_context_tokens: Option<usize>,
+    plugin: Option<Box<str>>,
 }
 
 /// Settings are kept apart from the text, which may quote a caller, so that they can be renamed safely.
@@ -33,7 +35,7 @@ pub enum ErrorKind {
     NotFound,
     /// It is over a size limit.
     TooLarge,
-    /// A router turned the request away, or it would replace a template that is locked.
+    /// A router turned the request away, its team may not use the model, or it would replace a locked template.
     Rejected,
     /// Something else depends on what was to be removed.
     Conflict,
@@ -73,6 +75,11 @@ impl Error {
         self.exceeded_context_tokens
     }
 
+    /// The name of the plugin that failed, or that refused its parameters or its config.
+    pub fn plugin(&self) -> Option<&str> {
+        self.plugin.as_deref()
+    }
+
     /// The message, with each setting that it mentions written as `name` returns it.
     ///
     /// ```
@@ -92,8 +99,15 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: Vec::new(), field: None, setting: None, exceeded_context_tokens: None }
-            .and_text(message)
+        Self {
+            kind,
+            message: Vec::new(),
+            field: None,
+            setting: None,
+            exceeded_context_tokens: None,
+            plugin: None,
+        }
+        .and_text(message)
     }
 
     /// A field of a request, or of a model's options, has a wrong value.
@@ -129,14 +143,28 @@ impl Error {
         self
     }
 
-    /// With a `model`, says that the parameters which a plugin refused came from that model's options.
-    pub(crate) fn in_options_of(self, model: Option<&str>) -> Self {
-        match (self.kind, model) {
-            (ErrorKind::Invalid, Some(model)) => {
-                self.and_text(format!(" (it is set in the options of model {})", quoted(model)))
-            }
+    /// Appends the message of another error.
+    pub(crate) fn and_error(mut self, other: &Self) -> Self {
+        self.message.extend_from_slice(&other.message);
+        self
+    }
+
+    /// Records which plugin was running, if the failure can be that plugin's.
+    pub(crate) fn of_plugin(self, name: &str) -> Self {
+        match self.kind {
+            ErrorKind::Invalid | ErrorKind::Plugin => Self { plugin: Some(name.into()), ..self },
             _ => self,
         }
+    }
+
+    /// Says where the parameters that a plugin refused came from, since the caller may not have sent them.
+    pub(crate) fn set_by(self, origin: &Origin) -> Self {
+        let (holder, name) = match (self.kind, origin) {
+            (ErrorKind::Invalid, Origin::Model(name)) => ("model", name),
+            (ErrorKind::Invalid, Origin::Team(name)) => ("team", name),
+            _ => return self,
+        };
+        self.and_text(format!(" (it is set in the options of {holder} {})", quoted(name)))
     }
 
     /// Records that the prompt is too long for a context of this length.
@@ -195,7 +223,7 @@ impl From<bulkhead_sandbox::Error> for Error {
         let kind = match &error {
             Invalid(_) => ErrorKind::Invalid,
             TooLarge(_) => ErrorKind::TooLarge,
-            Failed { .. } => ErrorKind::Plugin,
+            Failed { plugin, .. } => return Self::new(ErrorKind::Plugin, &error).of_plugin(plugin),
             Busy(_) => ErrorKind::Overloaded,
             TrialTooSmall | Internal(_) => ErrorKind::Internal,
         };

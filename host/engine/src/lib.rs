@@ -64,10 +64,12 @@ mod setting;
 mod shared_folder;
 mod status;
 mod surrogates;
+mod team;
 mod tokenizer;
 mod units;
 #[cfg(feature = "unstable")]
 pub mod unstable;
+mod wait_times;
 
 pub use config::{Backend, Config, Download};
 pub use device::Device;
@@ -88,4 +90,6 @@ pub use status::{
     DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
     StepTotals, Task, TokenCounts,
 };
+pub use team::Team;
 pub use units::parse_duration;
+pub use wait_times::WaitTimes;

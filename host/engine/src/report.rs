@@ -70,7 +70,7 @@ impl Engine {
             kv_usage: devices.keys().map(|&id| scheduler.kv_usage(id)).fold(0.0, f64::max),
             requests: RequestCounts {
                 running: scheduler.running_sequences(),
-                waiting: self.0.intake.requests() + scheduler.suspended_jobs,
+                waiting: self.0.intake.queue.len() + scheduler.suspended_jobs,
             },
             tokens: TokenCounts {
                 prefilled: scheduler.counters.prefilled_tokens,

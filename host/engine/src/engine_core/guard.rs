@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bulkhead_sandbox::{Image, Prepared};
-use bulkhead_scheduler::{DeviceId, JobId, JobSpec, ResidentId, Time};
+use bulkhead_scheduler::{DeviceId, JobId, JobSpec, ResidentId, Share, Time};
 use bulkhead_tokenizer::Tokenizer;
 use tokio::sync::{mpsc, oneshot};
 
@@ -17,6 +17,7 @@ use super::watchdog::stopped;
 use crate::error::Error;
 use crate::inspect::ModelInfo;
 use crate::tokenizer::LoadedTokenizer;
+use crate::wait_times::{WaitCause, WaitTimes};
 
 /// A request's place in the queue, its leases and its memory, from routing to its end.
 ///
@@ -25,6 +26,8 @@ use crate::tokenizer::LoadedTokenizer;
 pub(crate) struct JobGuard {
     core: Arc<EngineCore>,
     arrival: Time,
+    share: Share,
+    wait_times: WaitTimes,
     /// Before `job`, so that the guard has let go of these by the time that they can be evicted.
     granted: Granted,
     /// `None` until the guard first acquires something.
@@ -37,6 +40,12 @@ struct FinishJobOnDrop {
     id: JobId,
 }
 
+/// Records a wait for a grant when it is dropped, so a wait that is cancelled counts too.
+struct GrantTimer<'a> {
+    guard: &'a JobGuard,
+    began: Time,
+}
+
 /// A guard's tokenizer for a blocking thread. That thread goes on if the request is cancelled, and
 /// the tokenizer stays charged until it is done.
 pub(crate) struct TokenizerLease {
@@ -47,18 +56,35 @@ pub(crate) struct TokenizerLease {
 impl JobGuard {
     /// A guard that holds nothing yet. It queues behind the guards that were made before it.
     pub fn new(core: &Arc<EngineCore>) -> Self {
-        Self { core: core.clone(), arrival: core.now(), granted: Granted::new(), job: None }
+        Self::for_team(core, Share::default(), None)
+    }
+
+    /// The same, for one of a team's requests.
+    pub fn for_team(core: &Arc<EngineCore>, share: Share, wait_times: Option<WaitTimes>) -> Self {
+        let (arrival, wait_times) = (core.now(), wait_times.unwrap_or_default());
+        Self { core: core.clone(), arrival, share, wait_times, granted: Granted::new(), job: None }
+    }
+
+    pub fn share(&self) -> Share {
+        self.share
+    }
+
+    pub fn wait_times(&self) -> &WaitTimes {
+        &self.wait_times
     }
 
     /// Exchanges what the guard holds for `request`, and waits until all of that is charged and loaded.
     /// A tokenizer that the guard holds and `request` needs too stays leased meanwhile.
     pub async fn acquire(&mut self, mut request: ResourceRequest) -> Result<(), Error> {
         let (residents, spec) = request.specs(self.arrival);
-        let spec = JobSpec { sequence: request.sequence.take(), ..spec };
+        let spec = JobSpec { sequence: request.sequence.take(), share: self.share, ..spec };
         drop(request);
         let (on_grant, granted) = oneshot::channel();
         self.submit(spec, JobState::new(residents, on_grant))?;
-        self.granted = granted.await.map_err(|_| stopped())??;
+        let timer = GrantTimer { guard: self, began: self.core.now() };
+        let granted = granted.await;
+        drop(timer);
+        self.granted = granted.map_err(|_| stopped())??;
 
         // The request is about to allocate, perhaps in memory that was evicted for it a moment ago.
         self.core.wait_until_freed(DeviceId::HOST).await
@@ -163,13 +189,24 @@ impl JobGuard {
     }
 
     fn id(&self) -> JobId {
-        self.job.as_ref().expect("the guard has acquired a sequence").id
+        self.job.as_ref().expect("the guard has a job once it has asked for anything").id
     }
 }
 
 impl TokenizerLease {
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+}
+
+impl Drop for GrantTimer<'_> {
+    fn drop(&mut self) {
+        let JobGuard { core, wait_times, .. } = self.guard;
+        let admitted_at = core.read(|state| state.scheduler.admitted_at(self.guard.id())).ok().flatten();
+        let now = core.now();
+        let admitted_at = admitted_at.unwrap_or(now).max(self.began);
+        wait_times.add(WaitCause::Queue, admitted_at - self.began);
+        wait_times.add(WaitCause::Load, now - admitted_at);
     }
 }
 

@@ -7,13 +7,15 @@ use super::output::PluginUsage;
 use super::route::saturating_u32;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind, quoted};
+use crate::request::Origin;
 
 pub(super) struct PreparedFilter {
     pub prepared: Prepared,
     pub params_json: String,
     pub after: Option<String>,
-    /// The model whose options name this filter. `None` if the request does.
-    pub owner: Option<String>,
+    pub origin: Origin,
+    /// The name of the caller's team.
+    pub team: Option<String>,
 }
 
 pub(super) struct Filters {
@@ -93,13 +95,15 @@ impl Filters {
 
     pub fn allowed_nothing(&self) -> Error {
         let running = self.stack.iter().filter(|stacked| matches!(stacked.state, FilterState::Running(_)));
-        let names: Vec<_> = running.map(|stacked| quoted(stacked.spec.prepared.name())).collect();
-        let message = match names.as_slice() {
-            [] => return Error::internal("the model gave no usable logits"),
-            [name] => format!("plugin {name} allowed no token"),
-            names => format!("plugins {} together allowed no token", names.join(", ")),
-        };
-        Error::new(ErrorKind::Plugin, message)
+        let names: Vec<_> = running.map(|stacked| stacked.spec.prepared.name()).collect();
+        let listed = Vec::from_iter(names.iter().copied().map(quoted)).join(", ");
+        match names[..] {
+            [] => Error::internal("the model gave no usable logits"),
+            [name] => {
+                Error::new(ErrorKind::Plugin, format!("plugin {listed} allowed no token")).of_plugin(name)
+            }
+            _ => Error::new(ErrorKind::Plugin, format!("plugins {listed} together allowed no token")),
+        }
     }
 }
 
@@ -116,9 +120,10 @@ impl PreparedFilter {
             prompt: tokens.to_vec(),
             max_tokens: saturating_u32(max_tokens - tokens.len()),
             seed,
+            team: self.team.clone(),
         };
         let tokenizer = guard.tokenizer().for_plugins.clone();
         let started = self.prepared.start_filter(guard.image(&self.prepared), tokenizer, request).await;
-        started.map_err(|error| Error::from(error).in_options_of(self.owner.as_deref()))
+        started.map_err(|error| Error::from(error).of_plugin(self.prepared.name()).set_by(&self.origin))
     }
 }

@@ -7,12 +7,12 @@ use super::shown_tokens::ShownTokens;
 use crate::engine_core::JobGuard;
 use crate::error::Error;
 use crate::reply::event::ReplyEvent;
+use crate::request::Origin;
 
 pub(super) struct PreparedParser {
     pub prepared: Prepared,
     pub params_json: String,
-    /// The model whose options name this parser. `None` if the request does.
-    pub owner: Option<String>,
+    pub origin: Origin,
     /// Whether it is a built-in, and the first of its stack that reads the model's format.
     pub is_builtin_format: bool,
 }
@@ -43,9 +43,8 @@ impl Parsers {
         for parser in parsers {
             let started =
                 parser.prepared.start_parser(guard.image(&parser.prepared), parser.request(request));
-            stack.push(
-                started.await.map_err(|error| Error::from(error).in_options_of(parser.owner.as_deref()))?,
-            );
+            let blame = |error| Error::from(error).of_plugin(parser.prepared.name()).set_by(&parser.origin);
+            stack.push(started.await.map_err(blame)?);
         }
         Ok(Self {
             stack,

@@ -15,7 +15,7 @@ use crate::error::{Error, quoted};
 use crate::inspect::ModelInfo;
 use crate::intake::Reservation;
 use crate::reply::format::default_parser;
-use crate::request::{PluginCall, Request};
+use crate::request::{Origin, PluginCall, Request};
 
 /// How much of the prompt's end a parser is shown. The contract in `wit/` states this figure.
 const PROMPT_TAIL_TOKENS: usize = 256;
@@ -50,12 +50,7 @@ impl Engine {
         chat_template: Option<String>,
     ) -> Result<ReplyPlan, Error> {
         let request = routed.request;
-        // The parsers of a name come last, so that no parser of the caller's sees what they have removed.
-        let of_names = routed
-            .names()
-            .rev()
-            .flat_map(|entry| entry.options.parser.iter().map(move |call| (call, Some(entry.name.clone()))));
-        let calls: Vec<_> = request.parsers.iter().map(|call| (call, None)).chain(of_names).collect();
+        let calls: Vec<_> = routed.parsers().collect();
         let needs_format = request.parse_reply.is_some() || request.thinking_token_budget.is_some();
         if calls.is_empty() && !needs_format {
             return Ok(ReplyPlan::default());
@@ -70,16 +65,17 @@ impl Engine {
         let request =
             parser_request(request, prompt_tail(prompt, guard.tokenizer().vocabulary()), chat_template);
         let mut plan = ReplyPlan { request, ..ReplyPlan::default() };
-        plan.reservations.push(self.0.intake.reserve(plan.request_bytes())?);
-        for (call, owner) in calls {
-            self.add_parser(&mut plan, guard, model, call, owner).await?;
+        plan.reservations.push(self.0.intake.reserve(guard.share(), plan.request_bytes())?);
+        for (call, origin) in calls {
+            self.add_parser(&mut plan, guard, model, call, origin).await?;
         }
         if needs_format && plan.format_parser.is_none() {
-            self.add_parser(&mut plan, guard, model, &PluginCall::new(default, Value::Null), None).await?;
+            self.add_parser(&mut plan, guard, model, &PluginCall::new(default, Value::Null), Origin::Request)
+                .await?;
             plan.parsers.rotate_right(1);
         }
         if let Some(grammar) = plan.missing_grammar()? {
-            plan.reservations.push(self.0.intake.reserve(grammar.params_json.len())?);
+            plan.reservations.push(self.0.intake.reserve(guard.share(), grammar.params_json.len())?);
             plan.filters.push(grammar);
         }
         Ok(plan)
@@ -91,21 +87,22 @@ impl Engine {
         guard: &mut JobGuard,
         model: &Arc<ModelInfo>,
         call: &PluginCall,
-        owner: Option<String>,
+        origin: Origin,
     ) -> Result<(), Error> {
         let plugin = self.resolve(&call.name, Kind::Parser)?;
         let init = Init::Parser(model.parser_model(guard.tokenizer().vocabulary()));
-        let prepared = self.0.sandbox.prepare(&plugin, init).await?;
+        let prepared = self.prepare_plugin(guard, &plugin, init).await?;
         let mut parser =
-            PreparedParser { prepared, params_json: call.params_json(), owner, is_builtin_format: false };
+            PreparedParser { prepared, params_json: call.params_json(), origin, is_builtin_format: false };
         let ask = |prepared: Prepared, image: Image| {
             let request = parser.request(&plan.request);
             async move { prepared.plan(&image, request).await }
         };
         let asked = short_job::run(guard, &parser.prepared, Some(model), ask).await;
-        let (asked, _) = asked.map_err(|error| error.in_options_of(parser.owner.as_deref()))?;
+        let (asked, _) = asked.map_err(|error| error.set_by(&parser.origin))?;
         let filters_bytes: usize = asked.filters.iter().map(|filter| filter.params_json.len()).sum();
-        plan.reservations.push(self.0.intake.reserve(parser.params_json.len() + filters_bytes)?);
+        plan.reservations
+            .push(self.0.intake.reserve(guard.share(), parser.params_json.len() + filters_bytes)?);
         parser.is_builtin_format = plugin.is_builtin() && asked.reads_format && plan.format_parser.is_none();
         plan.add(parser, asked);
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_sandbox::{FilterUse, Init, Kind, Parser};
+use bulkhead_sandbox::{FilterUse, Init, Kind, Parser, Plugin, Prepared};
 use bulkhead_scheduler::{DeviceId, SequenceSpec};
 use bulkhead_tokenizer::Tokenizer;
 
@@ -19,7 +19,8 @@ use crate::engine_core::{JobGuard, ResourceRequest, SamplerPlugin};
 use crate::error::{Error, ErrorKind};
 use crate::inspect::{ModelInfo, WeightsInfo};
 use crate::intake::Reservation;
-use crate::request::{Input, PluginCall, Request};
+use crate::request::{Input, Origin, PluginCall, Request};
+use crate::wait_times::WaitCause;
 
 /// An agent offers tools in every chat, and each reserves its grammar's whole memory limit. So where a call is
 /// optional, that limit is divided by this. The grammar compiles only the tool that is called.
@@ -134,13 +135,13 @@ impl Engine {
         }
         let named_filters = &filters[..filters.len() - planned_filters];
         let params_bytes = params_bytes(named_filters, sampler.as_ref());
-        let mut named_calls = routed.names().flat_map(|entry| &entry.options.filters).chain(&request.filters);
         let mut prepared = PreparedRequest {
             name: routed.served.name.clone(),
             model: model.clone(),
             device: resources.model.as_ref().map_or(DeviceId::HOST, |model| model.device()),
-            _reservation: self.0.intake.reserve(2 * size_of_val(&*prompt) + params_bytes)?,
-            is_verbatim: named_calls.any(|call| self.may_constrain(call)) || request.constrains_answer(),
+            _reservation: self.0.intake.reserve(guard.share(), 2 * size_of_val(&*prompt) + params_bytes)?,
+            is_verbatim: routed.filters().any(|(call, _)| self.may_constrain(call))
+                || request.constrains_answer(),
             prompt,
             max_new_tokens: 0,
             start_token: weights.checkpoint.start_token(),
@@ -165,6 +166,18 @@ impl Engine {
         Ok((prepared, resources))
     }
 
+    /// Compiles a plugin and runs its `init`, unless that has been done before.
+    pub(super) async fn prepare_plugin(
+        &self,
+        guard: &JobGuard,
+        plugin: &Plugin,
+        init: Init,
+    ) -> Result<Prepared, Error> {
+        let prepared = self.0.sandbox.prepare(plugin, init);
+        let prepared = guard.wait_times().during(WaitCause::PluginPreparation, prepared).await;
+        prepared.map_err(|error| Error::from(error).of_plugin(plugin.name()))
+    }
+
     /// Whether a filter may depend on the exact text of the reply. The built-in `dry` is only a penalty.
     fn may_constrain(&self, filter: &PluginCall) -> bool {
         !self
@@ -172,7 +185,7 @@ impl Engine {
             .is_ok_and(|plugin| plugin.is_builtin() && plugin.name() == "dry")
     }
 
-    /// The filters of the router's name, of the model's name, of the request and of its parsers, in that order.
+    /// The filters that are named, and then those that the parsers have `planned`.
     async fn prepare_filters(
         &self,
         guard: &JobGuard,
@@ -184,21 +197,24 @@ impl Engine {
             params_json: call.params_json(),
             after: call.after.clone(),
         };
-        let of_names = routed.names().flat_map(|entry| {
-            entry.options.filters.iter().map(|call| (filter_use(call), Some(entry.name.clone())))
-        });
-        let of_request = routed.request.filters.iter().map(filter_use).chain(planned);
-        let uses = of_names.chain(of_request.map(|filter| (filter, None)));
+        let named = routed.filters().map(|(call, origin)| (filter_use(call), origin));
+        let uses = named.chain(planned.into_iter().map(|filter| (filter, Origin::Request)));
         // All are looked up first, so that a wrong name is reported before anything is compiled.
         let plugins =
-            uses.map(|(filter, owner)| Ok((self.resolve(&filter.name, Kind::Filter)?, filter, owner)));
+            uses.map(|(filter, origin)| Ok((self.resolve(&filter.name, Kind::Filter)?, filter, origin)));
         let plugins = plugins.collect::<Result<Vec<_>, Error>>()?;
 
         let mut filters = Vec::new();
-        for (plugin, FilterUse { params_json, after, .. }, owner) in plugins {
-            let prepared =
-                self.0.sandbox.prepare(&plugin, Init::Filter(guard.tokenizer().for_plugins.clone())).await?;
-            filters.push(PreparedFilter { prepared, params_json, after, owner });
+        for (plugin, FilterUse { params_json, after, .. }, origin) in plugins {
+            let init = Init::Filter(guard.tokenizer().for_plugins.clone());
+            let prepared = self.prepare_plugin(guard, &plugin, init).await?;
+            filters.push(PreparedFilter {
+                prepared,
+                params_json,
+                after,
+                origin,
+                team: routed.request.team_name(),
+            });
         }
         Ok(filters)
     }
@@ -280,7 +296,7 @@ impl Engine {
             output_token_bytes: (output_token_bytes - up_front_bytes) as u64,
             encoder_tokens,
             state_slot_bytes,
-            ..SequenceSpec::default()
+            cache_scope: weights.cache_scope(request.team.as_deref(), request.cache_salt.as_deref()),
         });
         Ok((max_new_tokens, capacity))
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bulkhead_hub::Files;
+use bulkhead_scheduler::Share;
 use bulkhead_tokenizer::{Encoded, Overflow};
 
 use super::output::PluginUsage;
@@ -13,7 +14,9 @@ use crate::engine::Engine;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind};
 use crate::inspect::ModelInfo;
+use crate::registry::Entry;
 use crate::request::{Input, Request};
+use crate::team::{Team, share_of};
 
 /// The most tokens that `tokenize` and `render` return for a model whose context is shorter than this.
 const MAX_SHOWN_TOKENS: usize = 1 << 16;
@@ -45,17 +48,35 @@ pub struct TokenSpan {
 impl Engine {
     /// Splits text as a plain prompt would be, without loading any weights.
     pub async fn tokenize(&self, model: Option<&str>, text: &str) -> Result<Vec<TokenSpan>, Error> {
-        let _queue_slot = self.0.intake.enter()?;
-        let entry = self.0.registry.get(model)?;
+        self.tokenize_for(None, model, text).await
+    }
+
+    /// The same for a team, which must be allowed the model.
+    pub async fn tokenize_for(
+        &self,
+        team: Option<&Team>,
+        model: Option<&str>,
+        text: &str,
+    ) -> Result<Vec<TokenSpan>, Error> {
+        let (entry, share) = (self.0.registry.get_for(team, model)?, share_of(team));
+        self.0.intake.queue.hold(share, self.token_spans(share, &entry, text)).await
+    }
+
+    async fn token_spans(
+        &self,
+        share: Share,
+        entry: &Arc<Entry>,
+        text: &str,
+    ) -> Result<Vec<TokenSpan>, Error> {
         if entry.options.router.is_some() {
             return Err(Error::invalid(
                 "model",
                 "names a router, which has no tokenizer; name one of its models",
             ));
         }
-        let model = self.0.registry.inspect(&entry, Files::Tokenizer).await?;
-        let reservation = self.0.intake.reserve(text.len())?;
-        let mut guard = JobGuard::new(&self.0.core);
+        let model = self.0.registry.inspect(entry, Files::Tokenizer).await?;
+        let reservation = self.0.intake.reserve(share, text.len())?;
+        let mut guard = JobGuard::for_team(&self.0.core, share, None);
         guard.acquire_tokenizer(&model).await?;
 
         let (lease, owned_text) = (guard.lease_tokenizer(), text.to_owned());

@@ -14,8 +14,11 @@ use crate::engine::Engine;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
+use crate::model_options::ModelOptions;
 use crate::registry::{Entry, SharedCopies};
-use crate::request::{Chat, Input, Request};
+use crate::request::{Chat, Input, Origin, PluginCall, Request};
+use crate::team::Team;
+use crate::wait_times::WaitCause;
 
 /// About right for English, with today's tokenizers.
 const BYTES_PER_TOKEN: usize = 4;
@@ -40,6 +43,29 @@ impl RoutedRequest<'_> {
         let router = Some(self.requested).filter(|requested| requested.options.router.is_some());
         router.into_iter().chain([&**self.served])
     }
+
+    /// The filters of the router's name, of the model's name, of the team and of the request, in that order.
+    pub fn filters(&self) -> impl Iterator<Item = (&PluginCall, Origin)> {
+        let of_names = self.names().flat_map(|entry| calls_of_name(entry, |options| &options.filters));
+        let of_request = self.request.filters.iter().map(|call| (call, Origin::Request));
+        of_names.chain(self.calls_of_team(|team| &team.filters)).chain(of_request)
+    }
+
+    /// The request's parsers come first, so that none of them sees what the operator's have removed.
+    pub fn parsers(&self) -> impl Iterator<Item = (&PluginCall, Origin)> {
+        let of_request = self.request.parsers.iter().map(|call| (call, Origin::Request));
+        let of_names = self.names().rev().flat_map(|entry| calls_of_name(entry, |options| &options.parser));
+        of_request.chain(of_names).chain(self.calls_of_team(|team| &team.parsers))
+    }
+
+    fn calls_of_team(&self, calls: fn(&Team) -> &[PluginCall]) -> Vec<(&PluginCall, Origin)> {
+        let Some(team) = &self.request.team else { return Vec::new() };
+        calls(team).iter().map(|call| (call, Origin::Team(team.name.clone()))).collect()
+    }
+}
+
+fn calls_of_name(entry: &Entry, calls: fn(&ModelOptions) -> &[PluginCall]) -> Vec<(&PluginCall, Origin)> {
+    calls(&entry.options).iter().map(|call| (call, Origin::Model(entry.name.clone()))).collect()
 }
 
 impl Engine {
@@ -58,12 +84,14 @@ impl Engine {
             }
             return Ok((vec![served], None));
         }
-        let router = self.0.sandbox.prepare(&self.resolve(&call.name, Kind::Router)?, Init::Router).await?;
+        let router =
+            self.prepare_plugin(guard, &self.resolve(&call.name, Kind::Router)?, Init::Router).await?;
         let mut entries = self.0.registry.entries();
         entries.retain(|entry| entry.options.router.is_none());
         let uninspected = entries.iter().filter(|entry| entry.info().is_none());
         let inspections = uninspected.map(|entry| self.0.registry.inspect(entry, Files::Tokenizer));
-        _ = tokio::time::timeout(INSPECTION_WAIT, futures::future::join_all(inspections)).await;
+        let inspections = tokio::time::timeout(INSPECTION_WAIT, futures::future::join_all(inspections));
+        _ = guard.wait_times().during(WaitCause::Load, inspections).await;
 
         let (question, models) = (router_request(request, call.params_json()), self.router_models(&entries)?);
         let ask = |router: Prepared, image: Image| {
@@ -71,7 +99,8 @@ impl Engine {
             async move { router.route(&image, question, models).await }
         };
         let answer = short_job::run(guard, &router, None, ask).await;
-        let (decision, usage) = answer.map_err(|error| error.in_options_of(Some(&requested.name)))?;
+        let (decision, usage) =
+            answer.map_err(|error| error.set_by(&Origin::Model(requested.name.clone())))?;
 
         match decision {
             Decision::Reject(reason) => Err(Error::new(ErrorKind::Rejected, reason)),
@@ -154,6 +183,7 @@ fn router_request(request: &Request, params_json: String) -> RouterRequest {
         user: request.user.clone(),
         metadata: request.metadata.clone().into_iter().collect(),
         random: rand::random(),
+        team: request.team_name(),
     }
 }
 

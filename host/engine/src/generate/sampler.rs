@@ -7,12 +7,12 @@ use super::route::{RoutedRequest, saturating_u32};
 use crate::engine::Engine;
 use crate::engine_core::{JobGuard, SamplerPlugin};
 use crate::error::Error;
+use crate::request::Origin;
 
 pub(super) struct PreparedSampler {
     pub prepared: Prepared,
     pub params_json: String,
-    /// The model whose options name this sampler. `None` if the request does.
-    owner: Option<String>,
+    origin: Origin,
 }
 
 impl Engine {
@@ -22,15 +22,17 @@ impl Engine {
         guard: &JobGuard,
         routed: &RoutedRequest<'_>,
     ) -> Result<Option<PreparedSampler>, Error> {
-        let of_request = routed.request.sampler.as_ref().map(|call| (call, None));
+        let of_request = routed.request.sampler.as_ref().map(|call| (call, Origin::Request));
         let of_names = || {
-            routed.names().find_map(|entry| Some((entry.options.sampler.as_ref()?, Some(entry.name.clone()))))
+            routed
+                .names()
+                .find_map(|entry| Some((entry.options.sampler.as_ref()?, Origin::Model(entry.name.clone()))))
         };
-        let Some((call, owner)) = of_request.or_else(of_names) else { return Ok(None) };
+        let Some((call, origin)) = of_request.or_else(of_names) else { return Ok(None) };
         let plugin = self.resolve(&call.name, Kind::Sampler)?;
         let prepared =
-            self.0.sandbox.prepare(&plugin, Init::Sampler(guard.tokenizer().for_plugins.clone())).await?;
-        Ok(Some(PreparedSampler { prepared, params_json: call.params_json(), owner }))
+            self.prepare_plugin(guard, &plugin, Init::Sampler(guard.tokenizer().for_plugins.clone())).await?;
+        Ok(Some(PreparedSampler { prepared, params_json: call.params_json(), origin }))
     }
 }
 
@@ -52,7 +54,8 @@ impl PreparedSampler {
         };
         let tokenizer = guard.tokenizer().for_plugins.clone();
         let started = self.prepared.start_sampler(guard.image(&self.prepared), tokenizer, request).await;
-        let instance = started.map_err(|error| Error::from(error).in_options_of(self.owner.as_deref()))?;
+        let instance = started
+            .map_err(|error| Error::from(error).of_plugin(self.prepared.name()).set_by(&self.origin))?;
         if instance.ignores_truncation() {
             *sampling = std::mem::take(sampling).without_truncation();
         }

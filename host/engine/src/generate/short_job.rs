@@ -38,5 +38,5 @@ where
         }
     };
     guard.acquire(request(Vec::new())).await?;
-    Ok(result?)
+    result.map_err(|error| Error::from(error).of_plugin(plugin.name()))
 }

@@ -52,7 +52,9 @@ impl Engine {
             Some(text) => self.tokenize_prediction(guard, text, prepared).await?,
             None => Vec::new(),
         };
-        let Ok(_reservation) = self.0.intake.reserve(size_of_val(&*prediction)) else { return Ok(None) };
+        let Ok(_reservation) = self.0.intake.reserve(guard.share(), size_of_val(&*prediction)) else {
+            return Ok(None);
+        };
         let saves_rows = prepared.sampler.is_some() || prepared.has_filters(routed.request);
         let longest = longest_draft(prepared, prediction.len(), saves_rows, capacity);
         Ok(longest.map(|(max_draft_tokens, bytes)| {
@@ -70,7 +72,8 @@ impl Engine {
         let limit = prepared.model.context_tokens;
         let text = &text[..text.floor_char_boundary(limit.saturating_mul(PREDICTION_BYTES_PER_TOKEN))];
         // Each byte may become a token, in a vector that doubles as it grows.
-        let Ok(reservation) = self.0.intake.reserve(text.len() * (1 + 2 * size_of::<u32>())) else {
+        let Ok(reservation) = self.0.intake.reserve(guard.share(), text.len() * (1 + 2 * size_of::<u32>()))
+        else {
             return Ok(Vec::new());
         };
         let (lease, starts_text) = (guard.lease_tokenizer(), prepared.starts_text);

@@ -51,7 +51,7 @@ impl Engine {
     ) -> Result<PromptText, Error> {
         let plain = |text: &str| {
             Ok(PromptText {
-                _reservation: self.0.intake.reserve(text.len())?,
+                _reservation: self.0.intake.reserve(guard.share(), text.len())?,
                 segments: vec![Segment::Markup(text.into())],
                 stop: Vec::new(),
                 template_usage: Vec::new(),
@@ -91,7 +91,8 @@ impl Engine {
         let of_model = routed.served.options.template.iter().chain([&jinja]).map(|call| (call, Owner::Model));
         let chain: Vec<_> = of_caller.chain(of_router).chain(of_model).collect();
 
-        let (mut template_usage, mut rewritten_bytes) = (Vec::new(), self.0.intake.reserve(0)?);
+        let (mut template_usage, mut rewritten_bytes) =
+            (Vec::new(), self.0.intake.reserve(guard.share(), 0)?);
         for (call, owner) in chain {
             let (template, jinja_source) = self.prepare_template(guard, call, &chat, model).await?;
             let renders = !template.rewrites();
@@ -113,7 +114,7 @@ impl Engine {
                 Rendering::Prompt(Prompt { mut segments, stop }) => {
                     continuation::cut_at_tag(&chat, &mut segments)?;
                     let bytes = pieces(&segments).map(str::len).sum::<usize>() + size_of_val(&*segments);
-                    let _reservation = self.0.intake.reserve(bytes)?;
+                    let _reservation = self.0.intake.reserve(guard.share(), bytes)?;
                     return Ok(PromptText {
                         segments,
                         stop,
@@ -143,7 +144,7 @@ impl Engine {
         }
         let source = call.params["source"].as_str().or(template_model.chat_template.as_deref());
         let jinja_source = source.filter(|_| plugin.name() == JINJA).map(str::to_owned);
-        Ok((self.0.sandbox.prepare(&plugin, Init::Template(template_model)).await?, jinja_source))
+        Ok((self.prepare_plugin(guard, &plugin, Init::Template(template_model)).await?, jinja_source))
     }
 }
 

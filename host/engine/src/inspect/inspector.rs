@@ -8,7 +8,7 @@ use bulkhead_hub::{Files, Hub, Progress};
 use bulkhead_model::{Checkpoint, DType, GenerationConfig, LoadOptions, PooledOutput, Runtime};
 use bulkhead_scheduler::{DeviceId, ResidentId, ResidentKind, ResidentSpec};
 use bulkhead_tokenizer::Manifest;
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
 
 use super::fingerprint::{canonical, digest, fingerprint, tokenizer_fingerprint};
 use super::model::ModelInfo;
@@ -170,13 +170,12 @@ impl Inspector {
             let resident = ResidentSpec { id: resident_id, kind, bytes: footprint.weights_bytes };
             Candidate { device, runtime, options, resident, footprint }
         });
-        let pooling_places = Semaphore::new(self.max_batch_size.min(Semaphore::MAX_PERMITS));
         Ok(WeightsInfo {
             source,
             id: resident_id,
             candidates: candidates.collect(),
             checkpoint,
-            pooling_places,
+            pooling_places: Mutex::default(),
         })
     }
 }

@@ -1,12 +1,16 @@
 //! A checkpoint's weights: which devices they may go to, and what they would cost there.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use bulkhead_model::{Checkpoint, Footprint, LoadOptions, PAGE_TOKENS, Runtime, StateSlotSize};
-use bulkhead_scheduler::{DeviceId, KvSpec, ResidentId, ResidentSpec, SlidingSpec, StepCost};
+use bulkhead_scheduler::{DeviceId, KvSpec, ResidentId, ResidentSpec, SlidingSpec, StepCost, TeamId};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::fingerprint::digest;
 use crate::device::Device;
+use crate::team::Team;
 
 /// A model that names no device goes to the CPU rather than to a GPU that cannot hold a sequence this long.
 const LEAST_GPU_TOKENS: usize = 1024;
@@ -25,9 +29,7 @@ pub(crate) struct WeightsInfo {
     pub checkpoint: Checkpoint,
     /// The GPUs that it may go to, and last the CPU, unless its options name a GPU.
     pub candidates: Vec<Candidate>,
-    /// Has a permit for each place in the batch, which a text to embed or to rerank holds while it is a sequence. A
-    /// request may have thousands of texts, and they must not all stand in the scheduler's queue.
-    pub pooling_places: Semaphore,
+    pub(super) pooling_places: Mutex<HashMap<TeamId, Arc<Semaphore>>>,
 }
 
 /// A device that could hold the weights.
@@ -101,6 +103,21 @@ impl WeightsInfo {
         let tokens = self.checkpoint.context_tokens().min(LEAST_GPU_TOKENS);
         candidate.resident.total_bytes()[candidate.resident.device()]
             .saturating_add(self.sequence_bytes(candidate, tokens))
+    }
+
+    /// Sequences share cached pages only if this is the same for them.
+    pub fn cache_scope(&self, team: Option<&Team>, salt: Option<&str>) -> [u8; 32] {
+        digest(&[], (team.map(|team| &team.name), salt))
+    }
+
+    /// Has a permit for each place in the batch, which a text to embed or to rerank holds while it is a sequence. A
+    /// request may have thousands of texts, and they must not all stand in the scheduler's queue. Each team has
+    /// permits of its own, so that it is the scheduler that chooses between teams.
+    pub fn pooling_places(&self, team: TeamId) -> Arc<Semaphore> {
+        let mut by_team = self.pooling_places.lock();
+        by_team.retain(|_, places| Arc::strong_count(places) > 1);
+        let places = || Arc::new(Semaphore::new(self.candidates[0].options.step_sequences));
+        by_team.entry(team).or_insert_with(places).clone()
     }
 
     pub fn on(&self, device: DeviceId) -> &Candidate {

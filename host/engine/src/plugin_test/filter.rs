@@ -57,7 +57,8 @@ impl FilterCase {
         let tokenizer = runner.tokenizer()?;
         let prompt = tokenizer.encoder.encode(self.prompt.as_deref().unwrap_or_default().as_bytes());
         let max_tokens = self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
-        let request = FilterRequest { params_json: setup.params_json.clone(), prompt, max_tokens, seed };
+        let request =
+            FilterRequest { params_json: setup.params_json.clone(), prompt, max_tokens, seed, team: None };
         prepared.start_filter(&image, tokenizer, request).await
     }
 }

@@ -103,6 +103,7 @@ impl Request {
             user: self.user.clone(),
             metadata: self.metadata.clone().into_iter().collect(),
             random: self.random,
+            team: None,
         }
     }
 }

@@ -37,7 +37,7 @@ impl Entry {
         })
     }
 
-    /// The same name with the options that another replica gave it.
+    /// The same name with the options that another replica or a reload gave it.
     pub(super) fn with_options(&self, options: ModelOptions) -> Arc<Self> {
         let entry = Self::new(&self.name, options);
         if let Some(info) = self.info().filter(|_| self.options.weights() == entry.options.weights()) {

@@ -3,10 +3,10 @@
 mod copies;
 mod entry;
 mod names;
+mod reload;
 mod sharing;
 mod store;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use bulkhead_hub::Files;
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 
 pub(crate) use copies::SharedCopies;
 pub(crate) use entry::Entry;
+pub(crate) use reload::{in_model, validate_configured};
 pub(crate) use sharing::WriteLock;
 
 use crate::config::Config;
@@ -21,6 +22,7 @@ use crate::engine_core::EngineCore;
 use crate::error::{Error, ErrorKind, quoted};
 use crate::inspect::{Inspector, ModelInfo};
 use crate::model_options::ModelOptions;
+use crate::team::Team;
 use names::Names;
 use store::{Revision, Store};
 
@@ -28,7 +30,7 @@ const MAX_NAMES_IN_MESSAGE: usize = 50;
 
 pub(crate) struct Registry {
     names: Names,
-    configured: Vec<(String, ModelOptions)>,
+    configured: Mutex<Vec<(String, ModelOptions)>>,
     store: Option<Store>,
     /// The store's revision that `names` is known to match. It is held while `names` is replaced, so
     /// that a slow reader of the store cannot put back names that a later change has replaced.
@@ -41,15 +43,7 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub fn open(config: &Config, inspector: Inspector, core: Arc<EngineCore>) -> Result<Self, Error> {
-        let mut seen = HashSet::new();
-        for (name, options) in &config.models {
-            let in_context =
-                |error| Error::new(ErrorKind::Invalid, format!("model {}: {error}", quoted(name)));
-            options.validate(name, &config.limits).map_err(in_context)?;
-            if !seen.insert(name) {
-                return Err(in_context(Error::invalid("name", "is given twice")));
-            }
-        }
+        validate_configured(&config.models, &config.limits)?;
         let names = Names::new(core.clone());
         names.replace(
             config.models.iter().map(|(name, options)| Entry::new(name, options.clone())).collect(),
@@ -57,7 +51,7 @@ impl Registry {
         let configured_names = config.models.iter().map(|(name, _)| name.as_str());
         let registry = Self {
             names,
-            configured: config.models.clone(),
+            configured: Mutex::new(config.models.clone()),
             store: config
                 .data_dir
                 .as_deref()
@@ -75,22 +69,42 @@ impl Registry {
     /// Every entry, with the default first. Like [`get`](Self::get), this checks the data folder for changes.
     pub fn entries(&self) -> Vec<Arc<Entry>> {
         self.refresh();
-        self.names.list(usize::MAX)
+        self.names.list()
     }
 
     /// The entry with this name, or the default entry.
     pub fn get(&self, name: Option<&str>) -> Result<Arc<Entry>, Error> {
+        self.get_for(None, name)
+    }
+
+    /// The same among the names that a team may use. The team learns nothing of the others, not even whether
+    /// they exist.
+    pub fn get_for(&self, team: Option<&Team>, name: Option<&str>) -> Result<Arc<Entry>, Error> {
         self.refresh();
-        self.names.get(name).ok_or_else(|| {
+        let is_allowed = |name: &str| team.is_none_or(|team| team.may_use(name));
+        let allowed = |limit| self.names.list_matching(limit, is_allowed);
+        let entry = match name {
+            Some(name) => self.names.get(name).filter(|_| is_allowed(name)),
+            None => allowed(1).pop(),
+        };
+        entry.ok_or_else(|| {
             let known: Vec<_> =
-                self.names.list(MAX_NAMES_IN_MESSAGE).iter().map(|entry| quoted(&entry.name)).collect();
-            let message = match name {
-                Some(name) if !known.is_empty() => {
-                    format!("there is no model {}; the models are {}", quoted(name), known.join(", "))
+                allowed(MAX_NAMES_IN_MESSAGE).iter().map(|entry| quoted(&entry.name)).collect();
+            let (kind, message) = match (team, name) {
+                (Some(team), _) if known.is_empty() && team.models.is_some() => {
+                    (ErrorKind::Rejected, format!("team {} may use none of the models", quoted(&team.name)))
                 }
-                _ => "there are no models; add one first".into(),
+                (Some(team), Some(name)) if !is_allowed(name) => {
+                    let (team, name, known) = (quoted(&team.name), quoted(name), known.join(", "));
+                    (ErrorKind::Rejected, format!("team {team} may not use {name}; its models are {known}"))
+                }
+                (_, Some(name)) if !known.is_empty() => {
+                    let (name, known) = (quoted(name), known.join(", "));
+                    (ErrorKind::NotFound, format!("there is no model {name}; the models are {known}"))
+                }
+                _ => (ErrorKind::NotFound, "there are no models; add one first".into()),
             };
-            Error::new(ErrorKind::NotFound, message).at("model")
+            Error::new(kind, message).at("model")
         })
     }
 

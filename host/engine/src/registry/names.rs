@@ -35,21 +35,22 @@ impl Names {
         Self { by_name: DashMap::new(), in_order: RwLock::default(), policies: Mutex::default(), core }
     }
 
-    /// The entry with this name, or the default entry.
-    pub fn get(&self, name: Option<&str>) -> Option<Arc<Entry>> {
-        match name {
-            Some(name) => self.by_name.get(name).map(|entry| entry.clone()),
-            None => self.in_order.read().first().cloned(),
-        }
+    pub fn get(&self, name: &str) -> Option<Arc<Entry>> {
+        self.by_name.get(name).map(|entry| entry.clone())
     }
 
     pub fn len(&self) -> usize {
         self.by_name.len()
     }
 
-    /// At most `limit` entries, with the default first.
-    pub fn list(&self, limit: usize) -> Vec<Arc<Entry>> {
-        self.in_order.read().iter().take(limit).cloned().collect()
+    /// Every entry, with the default first.
+    pub fn list(&self) -> Vec<Arc<Entry>> {
+        self.in_order.read().clone()
+    }
+
+    /// The first `limit` of the entries whose names are wanted.
+    pub fn list_matching(&self, limit: usize, is_wanted: impl Fn(&str) -> bool) -> Vec<Arc<Entry>> {
+        self.in_order.read().iter().filter(|entry| is_wanted(&entry.name)).take(limit).cloned().collect()
     }
 
     /// Makes `entries` the whole list. A lookup meanwhile finds a name that stays, in its old or its new form.
@@ -62,7 +63,7 @@ impl Names {
             }
         }
         let names: BTreeSet<_> = entries.iter().map(|entry| &entry.name).collect();
-        for removed in self.list(usize::MAX).iter().filter(|old| !names.contains(&old.name)) {
+        for removed in self.list().iter().filter(|old| !names.contains(&old.name)) {
             self.by_name.remove(&removed.name);
             policies.set(&removed.name, None);
         }
@@ -74,7 +75,7 @@ impl Names {
     /// or was never registered.
     pub fn note_inspection(&self, entry: &Arc<Entry>) -> Result<(), Error> {
         let mut policies = self.policies.lock();
-        if self.get(Some(&entry.name)).is_some_and(|current| Arc::ptr_eq(&current, entry)) {
+        if self.get(&entry.name).is_some_and(|current| Arc::ptr_eq(&current, entry)) {
             policies.set(&entry.name, Some(entry));
         }
         policies.publish(&self.core)

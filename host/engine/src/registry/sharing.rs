@@ -21,7 +21,7 @@ const MAX_MODELS: usize = 4096;
 /// the replicas, because a model's options may name a plugin and each change checks the other kind.
 pub(crate) struct WriteLock {
     /// `None` without a data folder.
-    writer: Option<Writer>,
+    pub(super) writer: Option<Writer>,
     _in_this_process: OwnedMutexGuard<()>,
 }
 
@@ -39,7 +39,7 @@ impl Registry {
 
     /// Stores an entry, and then serves it. This blocks.
     pub fn insert(&self, lock: &WriteLock, entry: Arc<Entry>) -> Result<(), Error> {
-        if self.names.get(Some(&entry.name)).is_none() && self.names.len() >= MAX_MODELS {
+        if self.names.get(&entry.name).is_none() && self.names.len() >= MAX_MODELS {
             let message = format!("there are {MAX_MODELS} models; remove one first");
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
@@ -47,7 +47,7 @@ impl Registry {
             let rank = store.contents()?.rank(&entry.name);
             store::write(
                 writer,
-                &Record::new(&entry.name, &entry.options, self.configured(&entry.name), rank),
+                &Record::new(&entry.name, &entry.options, self.configured(&entry.name).as_ref(), rank),
             )?;
         }
         // A lookup may have made an entry from the new record already. This one has been inspected, so it
@@ -69,7 +69,7 @@ impl Registry {
 
     fn edit(&self, edit: impl FnOnce(&mut Vec<Arc<Entry>>)) -> Result<(), Error> {
         let _revision = self.revision.lock();
-        let mut entries = self.names.list(usize::MAX);
+        let mut entries = self.names.list();
         edit(&mut entries);
         self.names.replace(entries)
     }
@@ -102,7 +102,7 @@ impl Registry {
         for Record { name: model, overrides, .. } in &contents.records {
             match self.configured(model) {
                 None => {}
-                options if options == overrides.as_ref() => {
+                options if options == *overrides => {
                     tracing::info!(model, "a stored registration overrides the configuration");
                 }
                 Some(_) => tracing::warn!(model, "the configuration overrides a stored registration"),
@@ -111,9 +111,9 @@ impl Registry {
         self.apply_records(contents)
     }
 
-    /// The configured names come first. An entry whose options have not changed is kept.
-    fn apply_records(&self, contents: Contents) -> Result<(), Error> {
-        let mut names = self.configured.clone();
+    /// The configured names come first.
+    pub(super) fn apply_records(&self, contents: Contents) -> Result<(), Error> {
+        let mut names = self.configured.lock().clone();
         names.retain(|(name, _)| !contents.is_removed(name));
         let configured = names.len();
         for record in contents.records {
@@ -125,15 +125,19 @@ impl Registry {
                 Some(_) => {}
             }
         }
-        let entry = |(name, options): (String, ModelOptions)| match self.names.get(Some(&name)) {
-            Some(entry) if *entry.options == options => entry,
-            Some(entry) => entry.with_options(options),
-            None => Entry::new(&name, options),
-        };
-        self.names.replace(names.into_iter().map(entry).collect())
+        self.names.replace(names.into_iter().map(|(name, options)| self.entry_with(&name, options)).collect())
     }
 
-    fn configured(&self, name: &str) -> Option<&ModelOptions> {
-        self.configured.iter().find(|(other, _)| other == name).map(|(_, options)| options)
+    /// An entry whose options have not changed is kept.
+    pub(super) fn entry_with(&self, name: &str, options: ModelOptions) -> Arc<Entry> {
+        match self.names.get(name) {
+            Some(entry) if *entry.options == options => entry,
+            Some(entry) => entry.with_options(options),
+            None => Entry::new(name, options),
+        }
+    }
+
+    pub fn configured(&self, name: &str) -> Option<ModelOptions> {
+        self.configured.lock().iter().find(|(other, _)| other == name).map(|(_, options)| options.clone())
     }
 }

@@ -63,10 +63,8 @@ impl Store {
         let store = Self { folder: Folder::open(data_dir.join("models"))? };
         store.folder.writer_if_free().inspect(|writer| writer.remove_temp_files(""));
         let files = store.folder.list("")?;
-        for mark in configured.map(|name| file(name, REMOVED)).filter(|mark| files.contains(mark)) {
-            let writer = store.writer()?;
-            bump_revision(&writer)?;
-            writer.remove(&mark)?;
+        for name in configured.filter(|name| files.contains(&file(name, REMOVED))) {
+            restore(&store.writer()?, name)?;
         }
         Ok(store)
     }
@@ -190,6 +188,12 @@ pub(super) fn remove(writer: &Writer, name: &str, is_configured: bool) -> Result
         }
     }
     Ok(())
+}
+
+/// Brings back a configured name that was removed.
+pub(super) fn restore(writer: &Writer, name: &str) -> Result<(), Error> {
+    bump_revision(writer)?;
+    writer.remove(&file(name, REMOVED)).map(drop)
 }
 
 /// Tells the other replicas to read the folder again. This must come before the change itself:

@@ -13,12 +13,14 @@ use serde_json::Value;
 pub use self::chat::Chat;
 pub(crate) use self::checks::at_most;
 use self::checks::{check_marker, check_range};
-pub(crate) use self::plugin_call::check_calls;
+pub(crate) use self::plugin_call::{Origin, check_calls};
 pub use self::plugin_call::{PluginCall, one_or_more_plugins};
 pub use self::sampling::Sampling;
 use crate::error::{Error, quoted};
 use crate::limits::Limits;
 use crate::reply::event::ParseOptions;
+use crate::team::Team;
+use crate::wait_times::WaitTimes;
 
 const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -28,7 +30,8 @@ const MAX_TOP_LOGPROBS: usize = 20;
 pub struct Request {
     /// The prompt.
     pub input: Input,
-    /// The name of a registered model. The default is the first that was registered.
+    /// The name of a registered model. The default is the first that was registered, of those that the
+    /// team may use.
     pub model: Option<String>,
     /// The longest reply. The default is the model's own limit or else the rest of its context, cut to
     /// what the memory budget can hold.
@@ -76,6 +79,12 @@ pub struct Request {
     /// [`Generation::model`](crate::Generation::model) of an earlier request keeps several samples of
     /// one prompt on one model. The router's own filters and template still apply.
     pub routed_to: Option<String>,
+    /// Requests share cached prefixes only if they have the same team and the same salt.
+    pub cache_salt: Option<String>,
+    /// The team that is asking.
+    pub team: Option<Arc<Team>>,
+    /// Where to record what the request waits for.
+    pub wait_times: Option<WaitTimes>,
 }
 
 /// A prompt.
@@ -114,10 +123,14 @@ impl Request {
             user: None,
             metadata: BTreeMap::new(),
             routed_to: None,
+            cache_salt: None,
+            team: None,
+            wait_times: None,
         }
     }
 
     pub(crate) fn validate(&self, limits: &Limits) -> Result<(), Error> {
+        self.team.iter().try_for_each(|team| team.validate(limits))?;
         self.sampling.validate()?;
         check_range(
             "max_new_tokens",
@@ -152,6 +165,10 @@ impl Request {
             }
             None => Ok(()),
         }
+    }
+
+    pub(crate) fn team_name(&self) -> Option<String> {
+        self.team.as_ref().map(|team| team.name.clone())
     }
 
     /// Those of the chat's tools that the reply may call.

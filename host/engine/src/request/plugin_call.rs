@@ -22,6 +22,15 @@ pub struct PluginCall {
     pub after: Option<String>,
 }
 
+/// Who named a plugin.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    Request,
+    /// The options of the model or router of this name.
+    Model(String),
+    Team(String),
+}
+
 impl PluginCall {
     /// A use of the named plugin with these parameters.
     pub fn new(name: impl Into<String>, params: Value) -> Self {

@@ -1,8 +1,11 @@
 //! What is asked of an embedding model or a reranker, and what it answers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::request::Input;
+use crate::team::Team;
+use crate::wait_times::WaitTimes;
 
 /// Asks for a vector for each of some texts.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +24,10 @@ pub struct EmbedRequest {
     pub user: Option<String>,
     /// Free-form data that is passed to routers.
     pub metadata: BTreeMap<String, String>,
+    /// The team that is asking.
+    pub team: Option<Arc<Team>>,
+    /// Where to record what the request waits for.
+    pub wait_times: Option<WaitTimes>,
 }
 
 /// Asks how well each of some documents answers a query.
@@ -39,6 +46,10 @@ pub struct RerankRequest {
     pub user: Option<String>,
     /// Free-form data that is passed to routers.
     pub metadata: BTreeMap<String, String>,
+    /// The team that is asking.
+    pub team: Option<Arc<Team>>,
+    /// Where to record what the request waits for.
+    pub wait_times: Option<WaitTimes>,
 }
 
 /// The answer to an [`EmbedRequest`].

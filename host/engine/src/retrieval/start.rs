@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bulkhead_hub::Files;
 use bulkhead_model::{PooledOutput, PoolingSpec};
-use bulkhead_scheduler::SequenceSpec;
+use bulkhead_scheduler::{SequenceSpec, Share};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::request::{EmbedRequest, Embeddings, RerankRequest, Scores};
@@ -17,6 +17,7 @@ use crate::inspect::{ModelInfo, WeightsInfo};
 use crate::intake::Reservation;
 use crate::request::{Input, Request};
 use crate::status::Task;
+use crate::team::share_of;
 
 /// The model that serves a request.
 struct Served {
@@ -24,6 +25,7 @@ struct Served {
     model: Arc<ModelInfo>,
     weights: Arc<WeightsInfo>,
     spec: PoolingSpec,
+    cache_scope: [u8; 32],
     guard: JobGuard,
 }
 
@@ -53,12 +55,22 @@ impl Engine {
     /// # }
     /// ```
     pub async fn embed(&self, request: EmbedRequest) -> Result<Embeddings, Error> {
-        let EmbedRequest { model, inputs, dimensions, truncate, user, metadata } = request;
+        let share = share_of(request.team.as_deref());
+        self.0.intake.queue.hold(share, self.embed_inputs(share, request)).await
+    }
+
+    /// Scores each document against the query with a cross-encoder. The model is loaded if need be.
+    pub async fn rerank(&self, request: RerankRequest) -> Result<Scores, Error> {
+        let share = share_of(request.team.as_deref());
+        self.0.intake.queue.hold(share, self.score_documents(share, request)).await
+    }
+
+    async fn embed_inputs(&self, share: Share, request: EmbedRequest) -> Result<Embeddings, Error> {
+        let EmbedRequest { model, inputs, dimensions, truncate, user, metadata, team, wait_times } = request;
         let first =
             inputs.first().ok_or_else(|| Error::invalid("inputs", "is empty; give at least one text"))?;
-        let _queue_slot = self.0.intake.enter()?;
-        let reservation = self.0.intake.reserve(inputs.iter().map(input_bytes).sum())?;
-        let question = Request { model, user, metadata, ..Request::new(first.clone()) };
+        let reservation = self.0.intake.reserve(share, inputs.iter().map(input_bytes).sum())?;
+        let question = Request { model, user, metadata, team, wait_times, ..Request::new(first.clone()) };
         let served = self.choose_model(question, Task::Embed).await?;
         let PooledOutput::Embedding { width, normalizes } = served.spec.output else {
             return Err(Error::internal("a model that embeds gives a score"));
@@ -78,14 +90,13 @@ impl Engine {
         Ok(Embeddings { model, vectors, prompt_tokens })
     }
 
-    /// Scores each document against the query with a cross-encoder. The model is loaded if need be.
-    pub async fn rerank(&self, request: RerankRequest) -> Result<Scores, Error> {
-        let RerankRequest { model, query, documents, truncate, user, metadata } = request;
-        let _queue_slot = self.0.intake.enter()?;
+    async fn score_documents(&self, share: Share, request: RerankRequest) -> Result<Scores, Error> {
+        let RerankRequest { model, query, documents, truncate, user, metadata, team, wait_times } = request;
         let inputs = Vec::from_iter(documents.into_iter().map(Input::Text));
         let reservation =
-            self.0.intake.reserve(query.len() + inputs.iter().map(input_bytes).sum::<usize>())?;
-        let question = Request { model, user, metadata, ..Request::new(Input::Text(query.clone())) };
+            self.0.intake.reserve(share, query.len() + inputs.iter().map(input_bytes).sum::<usize>())?;
+        let question =
+            Request { model, user, metadata, team, wait_times, ..Request::new(Input::Text(query.clone())) };
         let served = self.choose_model(question, Task::Rerank).await?;
 
         let model = served.name.clone();
@@ -97,16 +108,15 @@ impl Engine {
     /// The model that `question` names, or the first of its router's choices that can do the task.
     async fn choose_model(&self, question: Request, task: Task) -> Result<Served, Error> {
         question.validate(&self.0.config.limits)?;
-        let mut guard = JobGuard::new(&self.0.core);
-        let requested = self.0.registry.get(question.model.as_deref())?;
+        let mut guard = self.guard_for(&question);
+        let requested = self.0.registry.get_for(question.team.as_deref(), question.model.as_deref())?;
         let (candidates, _) = self.route(&mut guard, &requested, &question).await?;
         // Finding a model's files may take a long download, so the router's memory is not held meanwhile.
         guard.release().await?;
 
         let mut first_error = None;
         for entry in candidates {
-            let model = self.0.registry.inspect(&entry, Files::All).await;
-            let model = match model.and_then(|model| model.for_task(&entry.name, task)) {
+            let model = match self.inspect_for(&guard, &entry, Files::All, task).await {
                 Ok(model) => model,
                 Err(error) => {
                     first_error.get_or_insert(error);
@@ -115,7 +125,8 @@ impl Engine {
             };
             let weights = model.weights.clone()?;
             let spec = weights.checkpoint.pooling().expect("a model that has this task pools").clone();
-            return Ok(Served { name: entry.name.clone(), model, weights, spec, guard });
+            let cache_scope = weights.cache_scope(question.team.as_deref(), None);
+            return Ok(Served { name: entry.name.clone(), model, weights, spec, cache_scope, guard });
         }
         Err(first_error.unwrap_or_else(|| Error::internal("a request was routed nowhere")))
     }
@@ -128,7 +139,7 @@ impl Engine {
         width: usize,
     ) -> Result<(Vec<Vec<f32>>, usize), Error> {
         let (
-            Served { name, model, weights, spec, mut guard },
+            Served { name, model, weights, spec, cache_scope, mut guard },
             Texts { field, query, inputs, truncate, mut reservation },
         ) = (served, texts);
         if truncate == Some(0) {
@@ -154,18 +165,21 @@ impl Engine {
             query: None,
         };
         let inputs = self.tokenize_inputs(&guard, rules, query, inputs, &mut reservation).await?;
+        let (share, wait_times) = (guard.share(), guard.wait_times().clone());
         drop(guard);
 
         let prompt_tokens = inputs.iter().map(|input| input.tokens.len()).sum();
         let mut outputs = vec![Vec::new(); inputs.len()];
         // A request asks for one place at a time, so the requests for a model take turns however many texts each has.
-        let places = &weights.pooling_places;
+        let places = &weights.pooling_places(share.team);
         let placed =
             stream::iter(inputs).enumerate().then(|input| async move { (input, places.acquire().await) });
-        let placement = &placement;
+        let (placement, wait_times) = (&placement, &wait_times);
         let running = placed.map(|((index, input), place)| async move {
             let _place = place;
-            self.pool(placement, input).await.map(|output| (index, output))
+            // The texts wait side by side, so the request's wait is that of the first.
+            let guard = JobGuard::for_team(&self.0.core, share, (index == 0).then(|| wait_times.clone()));
+            pool(guard, placement, cache_scope, input).await.map(|output| (index, output))
         });
         let mut finished = running.buffer_unordered(self.0.config.max_batch_size).boxed();
         while let Some((index, output)) = finished.try_next().await? {
@@ -179,27 +193,32 @@ impl Engine {
         }
         Ok((outputs, prompt_tokens))
     }
+}
 
-    /// Runs one input as a sequence, which is charged, queued and preempted like any other.
-    async fn pool(&self, placement: &Placement, input: bulkhead_tokenizer::Input) -> Result<Vec<f32>, Error> {
-        let (weights, tokens) = (&placement.weights, input.tokens.len());
-        let encoder_tokens = if weights.checkpoint.only_encodes() { tokens } else { 0 };
-        let sequence = SequenceSpec {
-            prompt: input.tokens,
-            max_tokens: tokens,
-            encoder_tokens,
-            state_slot_bytes: weights.on(placement.device()).footprint.state_slot_bytes(encoder_tokens),
-            ..SequenceSpec::default()
-        };
-        let resources = ResourceRequest {
-            model: Some(placement.clone()),
-            sequence: Some(sequence),
-            ..ResourceRequest::default()
-        };
-        let mut guard = JobGuard::new(&self.0.core);
-        guard.acquire(resources).await?;
-        guard.pool(tokens, input.second_text_position).await
-    }
+/// Runs one input as a sequence, which is charged, queued and preempted like any other.
+async fn pool(
+    mut guard: JobGuard,
+    placement: &Placement,
+    cache_scope: [u8; 32],
+    input: bulkhead_tokenizer::Input,
+) -> Result<Vec<f32>, Error> {
+    let (weights, tokens) = (&placement.weights, input.tokens.len());
+    let encoder_tokens = if weights.checkpoint.only_encodes() { tokens } else { 0 };
+    let sequence = SequenceSpec {
+        prompt: input.tokens,
+        max_tokens: tokens,
+        encoder_tokens,
+        cache_scope,
+        state_slot_bytes: weights.on(placement.device()).footprint.state_slot_bytes(encoder_tokens),
+        ..SequenceSpec::default()
+    };
+    let resources = ResourceRequest {
+        model: Some(placement.clone()),
+        sequence: Some(sequence),
+        ..ResourceRequest::default()
+    };
+    guard.acquire(resources).await?;
+    guard.pool(tokens, input.second_text_position).await
 }
 
 /// Scales a vector to a length of 1. As in PyTorch, a vector of zeros stays as it is.

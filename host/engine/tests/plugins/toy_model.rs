@@ -147,7 +147,8 @@ impl ToyModel {
     pub async fn filter(&self, parser: &str, request: &ParserRequest) -> Result<Filter, Error> {
         let FilterUse { name, params_json, .. } = self.plan(parser, request).await.0.filters.remove(0);
         let (prepared, image) = load(&name, Init::Filter(self.tokenizer.clone())).await;
-        let request = FilterRequest { params_json, prompt: Vec::new(), max_tokens: 1 << 16, seed: 0 };
+        let request =
+            FilterRequest { params_json, prompt: Vec::new(), max_tokens: 1 << 16, seed: 0, team: None };
         prepared.start_filter(&image, self.tokenizer.clone(), request).await
     }
 

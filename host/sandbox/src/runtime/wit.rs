@@ -36,10 +36,13 @@ mod generated {
 /// The export by which a template that rewrites is told from one that renders.
 pub(super) const REWRITER: &str = "bulkhead:plugin/rewriter@0.1.1";
 
-/// `extra-json` lets a later release add fields to a record without breaking old plugins. None has
-/// been added to these records yet.
+/// `extra-json` lets a later release add fields to a record without breaking old plugins.
 fn no_extras() -> String {
     "{}".into()
+}
+
+fn team_extras(team: Option<String>) -> String {
+    team.map_or_else(no_extras, |team| serde_json::json!({ "team": team }).to_string())
 }
 
 pub(super) fn vocabulary(vocabulary: &Vocabulary) -> filter::Vocabulary {
@@ -53,8 +56,8 @@ pub(super) fn vocabulary(vocabulary: &Vocabulary) -> filter::Vocabulary {
 }
 
 pub(super) fn filter_request(request: FilterRequest) -> filter::Request {
-    let FilterRequest { params_json, prompt, max_tokens, seed } = request;
-    filter::Request { params_json, prompt, max_tokens, seed, extra_json: no_extras() }
+    let FilterRequest { params_json, prompt, max_tokens, seed, team } = request;
+    filter::Request { params_json, prompt, max_tokens, seed, extra_json: team_extras(team) }
 }
 
 pub(super) fn ending(ending: Ending) -> filter::Ending {
@@ -201,7 +204,7 @@ pub(super) fn router_request(request: RouterRequest) -> router::Request {
         user: request.user,
         metadata: request.metadata,
         random: request.random,
-        extra_json: no_extras(),
+        extra_json: team_extras(request.team),
     }
 }
 

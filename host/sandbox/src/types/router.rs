@@ -26,6 +26,8 @@ pub struct RouterRequest {
     pub metadata: Vec<(String, String)>,
     /// A random number that is drawn for each request.
     pub random: u64,
+    /// The name of the caller's team, which is authenticated.
+    pub team: Option<String>,
 }
 
 /// A model that a router may choose.

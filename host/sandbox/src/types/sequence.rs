@@ -13,6 +13,8 @@ pub struct FilterRequest {
     pub max_tokens: u32,
     /// The sequence's seed.
     pub seed: u64,
+    /// The name of the caller's team, which is authenticated.
+    pub team: Option<String>,
 }
 
 /// Why a sequence ended.

@@ -58,7 +58,7 @@ pub async fn start_parser(sandbox: &Sandbox, plugin: &Plugin, params: Value) -> 
 
 pub async fn start_sampler(sandbox: &Sandbox, plugin: &Plugin, params: Value) -> Result<Sampler, Error> {
     let (prepared, image) = load(sandbox, plugin).await?;
-    let FilterRequest { params_json, prompt, max_tokens, seed } = filter_request(&params);
+    let FilterRequest { params_json, prompt, max_tokens, seed, .. } = filter_request(&params);
     let request = SamplerRequest { params_json, prompt, max_tokens, seed, temperature: 1.0 };
     prepared.start_sampler(&image, MODEL.tokenizer.clone(), request).await
 }
@@ -107,6 +107,7 @@ pub async fn route(
         user,
         metadata: Vec::new(),
         random,
+        team: None,
     };
     let model = |name: &str| RouterModel {
         name: name.into(),

@@ -50,5 +50,11 @@ impl Tokenize for ModelEncoder {
 }
 
 pub fn filter_request(params: &serde_json::Value) -> FilterRequest {
-    FilterRequest { params_json: params.to_string(), prompt: Vec::new(), max_tokens: 100, seed: 0 }
+    FilterRequest {
+        params_json: params.to_string(),
+        prompt: Vec::new(),
+        max_tokens: 100,
+        seed: 0,
+        team: None,
+    }
 }
