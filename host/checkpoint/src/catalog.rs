@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use crate::error::Error;
-use crate::files::{FileStamp, INDEX_SUFFIX, WEIGHT_FILES, WEIGHTS, WEIGHTS_INDEX};
+use crate::files::{ADAPTER_WEIGHT_FILES, FileStamp, INDEX_SUFFIX, WEIGHT_FILES, WEIGHTS, WEIGHTS_INDEX};
 use crate::gguf::header::Header;
 use crate::tensor_info::{Location, MAX_TENSORS, TensorInfo, TensorType};
 use crate::{foreign, safetensors_header, shard_index, torch};
@@ -27,6 +27,21 @@ impl Catalog {
     pub fn read(folder: &Path) -> Result<Self, Error> {
         let name = WEIGHT_FILES.into_iter().find(|name| folder.join(name).exists());
         let name = name.ok_or_else(|| foreign::lacks(folder, WEIGHTS))?;
+        Self::read_from(folder, name)
+    }
+
+    /// Lists the tensors of an adapter that PEFT saved.
+    pub fn of_adapter(folder: &Path) -> Result<Self, Error> {
+        let [usual, other] = ADAPTER_WEIGHT_FILES;
+        let name = ADAPTER_WEIGHT_FILES.into_iter().find(|name| folder.join(name).exists());
+        let missing = || {
+            Error::in_file(&folder.join(usual), format!("the file is missing: there is no {other} either"))
+        };
+        Self::read_from(folder, name.ok_or_else(missing)?)
+    }
+
+    /// `name` is a file of weights, or a list of shards.
+    fn read_from(folder: &Path, name: &str) -> Result<Self, Error> {
         let index_path = folder.join(name);
         let names = if name.ends_with(INDEX_SUFFIX) {
             shard_names(&index_path)?
@@ -36,8 +51,11 @@ impl Catalog {
         let files =
             names.iter().map(|name| FileStamp::of(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
 
-        let read_tensors =
-            if name.starts_with(WEIGHTS) { safetensors_header::read_tensors } else { torch::read_tensors };
+        let read_tensors = if name.contains(".safetensors") {
+            safetensors_header::read_tensors
+        } else {
+            torch::read_tensors
+        };
         let mut entries = HashMap::new();
         for (file, FileStamp { path, .. }) in files.iter().enumerate() {
             entries.extend(read_tensors(path, file)?);
@@ -57,6 +75,11 @@ impl Catalog {
             return Err(Error::in_file(&index_path, format!("{cause}; {}", foreign::REQUANTIZE_REMEDY)));
         }
         Ok(Self { files, index_path, entries })
+    }
+
+    /// The names of all the tensors, sorted.
+    pub fn names(&self) -> BTreeSet<&str> {
+        self.entries.keys().map(String::as_str).collect()
     }
 
     /// Whether there is a tensor of this name.

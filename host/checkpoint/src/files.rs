@@ -58,6 +58,10 @@ pub const TORCH_WEIGHTS_INDEX: &str = "pytorch_model.bin.index.json";
 pub const INDEX_SUFFIX: &str = ".index.json";
 /// The files that hold or list a folder's weights. The first one that exists is used.
 pub const WEIGHT_FILES: [&str; 4] = [WEIGHTS, WEIGHTS_INDEX, TORCH_WEIGHTS, TORCH_WEIGHTS_INDEX];
+/// The settings of an adapter that PEFT saved.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The files that may hold an adapter's weights. The first one that exists is used.
+pub const ADAPTER_WEIGHT_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// The largest settings file that is read.
 pub const SETTINGS_LIMIT_BYTES: u64 = 4 << 20;

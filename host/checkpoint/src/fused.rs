@@ -106,13 +106,20 @@ impl TensorPart {
 
     /// The index in the file of the row that the caller knows as `row`.
     pub(crate) fn stored_row(&self, row: usize) -> usize {
-        match self.layout {
-            Layout::Plain => row,
-            Layout::Interleaved { parts, run_rows } => {
-                let (projection, within) = (row / (self.rows / parts), row % (self.rows / parts));
+        self.layout.stored_row(self.rows, row)
+    }
+}
+
+impl Layout {
+    /// Where a file that has `rows` in this layout keeps the row that the caller knows as `row`.
+    pub fn stored_row(self, rows: usize, row: usize) -> usize {
+        match self {
+            Self::Plain => row,
+            Self::Interleaved { parts, run_rows } => {
+                let (projection, within) = (row / (rows / parts), row % (rows / parts));
                 (within / run_rows * parts + projection) * run_rows + within % run_rows
             }
-            Layout::InterleavedRope(dim) => row / dim * dim + row % (dim / 2) * 2 + row % dim / (dim / 2),
+            Self::InterleavedRope(dim) => row / dim * dim + row % (dim / 2) * 2 + row % dim / (dim / 2),
         }
     }
 }

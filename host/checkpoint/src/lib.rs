@@ -30,7 +30,7 @@ pub use catalog::{Catalog, shard_names};
 pub use error::{Error, unsupported};
 pub use fused::{FusedTensor, Layout, Stack, TensorPart};
 pub use modules::Module;
-pub use reader::Reader;
+pub use reader::{Reader, restore_column_order};
 pub use scaled::Quantization;
 pub use settings::Settings;
 pub use tensors::{Precision, Submatrix, Tensors};

@@ -215,9 +215,7 @@ impl<'a> Reader<'a> {
         source.read(&self.files, &Vec::from_iter(0..rows), encoding, cast_slice_mut(&mut stored), encoded)?;
         encoding.dequantize(encoded, &mut stored);
         if let Some(order) = source.column_order(&self.files)? {
-            for row in stored.chunks_mut(stored_columns) {
-                order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
-            }
+            restore_column_order(&order, &mut stored);
         }
         for (row, out) in out.chunks_mut(columns).enumerate() {
             out.copy_from_slice(&stored[part.stored_row(row) * columns..][..columns]);
@@ -228,6 +226,13 @@ impl<'a> Reader<'a> {
     fn tensor_error(&self, part: &TensorPart, cause: String) -> Error {
         let file = &self.tensors.files[self.tensors.sources[part].array().location.file];
         Error::in_file(&file.path, format!("cannot read the tensor {}: {cause}", part.name))
+    }
+}
+
+/// Undoes a [column order](Reader::column_order) in each of some rows.
+pub fn restore_column_order(order: &[u32], rows: &mut [f32]) {
+    for row in rows.chunks_mut(order.len()) {
+        order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
     }
 }
 

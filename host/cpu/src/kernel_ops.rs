@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_kernels::{
-    Activation, Attention, Bias, Decay, Encoding, HeadColumns, Heads, Kernels, KvKind, KvLayer, Mapping,
-    Matrix, Normalization, Span, States, ThreadPool,
+    Activation, Attention, Bias, Decay, Encoding, HeadColumns, Heads, Kernels, KvKind, KvLayer, LowRankInput,
+    Mapping, Matrix, Normalization, Span, States, ThreadPool,
 };
 use bulkhead_model::architecture::{Architecture, Conv, DeltaNet};
 use bulkhead_model::backend::{AttentionParams, PageKind};
@@ -15,6 +15,8 @@ use bulkhead_model::weights::{MatrixId, VectorId};
 use bulkhead_model::{DType, Error, Footprint, PAGE_TOKENS, Token};
 use parking_lot::Mutex;
 
+use crate::packed_adapter::PackedAdapter;
+use crate::unfused::adapters::{AdapterInput, RowUpdate};
 use crate::unfused::operations::Operations;
 use crate::unfused::workspace::workspace_bytes;
 
@@ -175,6 +177,7 @@ impl Rows {
 impl Operations for KernelOps {
     type Rows = Rows;
     type Page = Mapping;
+    type Adapter = PackedAdapter;
 
     fn allocate_rows(&self, rows: usize, width: usize) -> Result<Rows, Error> {
         Ok(Rows {
@@ -318,6 +321,22 @@ impl Operations for KernelOps {
                 sum.get_mut(),
             );
         }
+        Ok(())
+    }
+
+    fn add_updates(
+        &self,
+        x: AdapterInput<'_, Rows>,
+        updates: &[RowUpdate<'_, PackedAdapter>],
+        sum: &mut Rows,
+    ) -> Result<(), Error> {
+        let x = match x {
+            AdapterInput::Rows(x) => LowRankInput::Rows(x.get()),
+            AdapterInput::Tokens(tokens) => LowRankInput::Tokens(tokens),
+        };
+        let products =
+            updates.iter().map(|update| (update.rows.clone(), update.adapter.update(update.index)));
+        self.kernels.add_low_rank(x, &Vec::from_iter(products), sum.width, sum.get_mut());
         Ok(())
     }
 

@@ -7,6 +7,7 @@
 
 mod candle;
 mod kernel_ops;
+mod packed_adapter;
 mod runtime;
 mod unbatched;
 mod unfused;

@@ -1,14 +1,18 @@
 //! The threads that all the models on the CPU compute on, and the choice of a back end for each model.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::Reader;
 use bulkhead_kernels::{Isa, Kernels, ThreadPool};
-use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Peak, Runtime};
+use bulkhead_model::adapter::{AdapterReader, Update};
+use bulkhead_model::{AdapterFootprint, Decoder, Error, Footprint, LoadPlan, Model, Peak, Runtime};
 
+use crate::candle::adapter::CandleAdapter;
 use crate::candle::operations::CandleOps;
 use crate::candle::threads::CandleThreads;
 use crate::kernel_ops::KernelOps;
+use crate::packed_adapter::PackedAdapter;
 use crate::unbatched::UnbatchedModel;
 use crate::unfused::Unfused;
 
@@ -118,6 +122,25 @@ impl Runtime for CpuRuntime {
                 let operations = CandleOps::load(candle.clone(), model, reader)?;
                 Model::new(Decoder::new(Unfused::new(operations, model, step_tokens)?, model, step_tokens))
             }
+        })
+    }
+
+    fn is_on_host(&self) -> bool {
+        true
+    }
+
+    fn adapter_footprint(&self, updates: &[Update]) -> Result<AdapterFootprint, Error> {
+        let size_bytes = match self.0 {
+            Threads::Simd(_) => PackedAdapter::size_bytes(updates),
+            Threads::Candle(_) => CandleAdapter::size_bytes(updates),
+        };
+        Ok(AdapterFootprint { device_bytes: size_bytes as u64, host_bytes: 0 })
+    }
+
+    fn load_adapter(&self, reader: &AdapterReader<'_>) -> Result<Arc<dyn Any + Send + Sync>, Error> {
+        Ok(match &self.0 {
+            Threads::Simd(_) => Arc::new(PackedAdapter::load(reader)?),
+            Threads::Candle(candle) => Arc::new(CandleAdapter::load(candle, reader)?),
         })
     }
 

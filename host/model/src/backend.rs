@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use bulkhead_kernels::{AttentionWindow, KvKind, KvLayer, PAGE_TOKENS, Scoring, Span};
 
+use crate::adapter::{self, AdapterRows};
 use crate::architecture::{
     Architecture, DeltaNet, FeedForward, HeadSteps, KvLayout, PerLayerInput, RelativeBias, ShortConv,
 };
@@ -70,6 +71,11 @@ pub trait ForwardPass {
     /// The most rows of logits that the workspace holds. Each further group of rows reads the output matrix again.
     fn max_logits_rows(&self) -> usize;
 
+    /// Says which rows of the next batch have adapters, in order. Every product with a [target](adapter::Target)
+    /// then adds those rows' updates. It is called before each batch is set.
+    fn set_adapters(&mut self, adapters: &[AdapterRows<'_>]) -> Result<(), Error> {
+        if adapters.is_empty() { Ok(()) } else { Err(adapter::unsupported()) }
+    }
     /// Sets the rows that the following operations work on.
     fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error>;
     /// Sets a batch of at most [`ForwardPass::max_logits_rows`] sequences with one row each, and runs `run_layers` on
@@ -125,7 +131,8 @@ pub trait ForwardPass {
 
     /// Gives some rows of `hidden` in host memory. It may overwrite `normed`.
     fn read_hidden(&mut self, rows: Range<usize>) -> Result<Cow<'_, [f32]>, Error>;
-    /// Computes the soft-capped logits of the selected rows of `hidden`, or of all the rows with `None`.
+    /// Computes the soft-capped logits of the selected rows of `hidden`, or of all the rows with `None`. The
+    /// selected rows are in ascending order.
     fn compute_logits(&mut self, output: Linear, selected: Option<&[u32]>) -> Result<(), Error>;
     /// Gives the logits that were last computed. `rows` says which token each row follows.
     fn logits<'a>(&'a mut self, rows: &'a [LogitsRow]) -> Result<LogitsBatch<'a>, Error>;

@@ -7,6 +7,7 @@ use bulkhead_kernels::{DType, Encoding, PAGE_TOKENS, Quant};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+pub use crate::adapter::random::write_adapter;
 use crate::checkpoint::Checkpoint;
 use crate::chunk::Chunk;
 use crate::cost::{StepSize, step_cost};

@@ -1,12 +1,14 @@
 //! A checkpoint on disk: checked first, then sized, and only then loaded.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use bulkhead_checkpoint::files::{CONFIG, FileStamp};
 use bulkhead_checkpoint::gguf::Header;
 use bulkhead_checkpoint::{Catalog, Precision, Reader, Tensors};
 use bulkhead_kernels::DType;
 
+use crate::adapter;
 use crate::error::Error;
 use crate::families;
 use crate::families::spec::ModelSpec;
@@ -21,8 +23,8 @@ const MAX_STEP_TOKENS: usize = 1 << 16;
 /// A folder or a GGUF file whose settings and tensors are known to make a model.
 #[derive(Debug)]
 pub struct Checkpoint {
-    spec: ModelSpec,
-    tensors: Tensors,
+    pub(crate) spec: ModelSpec,
+    pub(crate) tensors: Arc<Tensors>,
     /// The files of settings, as they were when they were checked.
     settings: Vec<FileStamp>,
 }
@@ -37,6 +39,7 @@ impl Checkpoint {
             spec = ModelSpec::from(families::gguf::describe(&header)?);
             catalog = Catalog::of_gguf(header);
         } else {
+            adapter::refuse_as_model(path)?;
             settings = vec![FileStamp::of(&path.join(CONFIG))?];
             catalog = Catalog::read(path)?;
             settings.push(FileStamp::of(&catalog.index_path)?);
@@ -50,7 +53,7 @@ impl Checkpoint {
         let of_classifier = spec.classifier.iter().flat_map(|classifier| &classifier.weights.vectors);
         let vectors = weights.vectors.iter().chain(of_classifier).map(|vector| &vector.fused);
         let tensors = Tensors::find(catalog, &weights.matrices, vectors, spec.quantization.as_ref())?;
-        Ok(Self { spec, tensors, settings })
+        Ok(Self { spec, tensors: Arc::new(tensors), settings })
     }
 
     /// The most common type among the weights that are not quantized.
@@ -169,10 +172,19 @@ impl Checkpoint {
         LoadPlan { architecture, unbatched: self.spec.unbatched.as_ref(), submatrices, options }
     }
 
+    /// Whether it is a GGUF file, which holds its own settings.
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.settings.is_empty()
+    }
+
     fn check_unchanged(&self) -> Result<(), Error> {
-        match self.tensors.files.iter().chain(&self.settings).find(|stamp| !stamp.is_current()) {
-            Some(stamp) => Err(Error::in_file(&stamp.path, "the file has changed since it was checked")),
-            None => Ok(()),
-        }
+        check_unchanged(self.tensors.files.iter().chain(&self.settings))
+    }
+}
+
+pub(crate) fn check_unchanged<'a>(stamps: impl IntoIterator<Item = &'a FileStamp>) -> Result<(), Error> {
+    match stamps.into_iter().find(|stamp| !stamp.is_current()) {
+        Some(stamp) => Err(Error::in_file(&stamp.path, "the file has changed since it was checked")),
+        None => Ok(()),
     }
 }

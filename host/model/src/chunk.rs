@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bulkhead_kernels::PAGE_TOKENS;
 
+use crate::adapter::Adapter;
 use crate::architecture::{Architecture, Positions};
 use crate::error::Error;
 use crate::token::Token;
@@ -43,6 +44,9 @@ pub struct Chunk<'a> {
     pub encoder_input: &'a [Token],
     /// If that input is a pair of texts, the position from which its tokens have the second type.
     pub second_text_position: Option<usize>,
+    /// The sequence's adapter, which must be for this model's checkpoint and on its device. Pages and state slots
+    /// that were written with one adapter are of no use with another, or with none.
+    pub adapter: Option<&'a Adapter>,
 }
 
 impl Chunk<'_> {
@@ -105,6 +109,8 @@ fn check_chunk(chunk: &Chunk<'_>, model: &Architecture) -> Result<(), String> {
     let mut all_tokens = chunk.tokens.iter().chain(chunk.encoder_input);
     if let Some(token) = all_tokens.find(|&&token| token as usize >= shape.logits_len) {
         Err(format!("token {token} is outside the model's {}", shape.logits_len))
+    } else if chunk.adapter.is_some_and(|adapter| !adapter.fits(model)) {
+        Err("its adapter is for another model".to_owned())
     } else if chunk.encoder_input.is_empty() == model.encoder.is_some() {
         Err("`encoder_input` must be given if the model has an encoder, and empty if it has none".to_owned())
     } else if end.saturating_sub(chunk.encoder_input.len()).div_ceil(PAGE_TOKENS) > pages {

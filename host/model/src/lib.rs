@@ -1,10 +1,12 @@
 //! A model as data, the one forward pass that runs it, and sampling.
 //!
 //! A [`Checkpoint`] is checked first, then sized ([`Footprint`]), and only then loaded on a [`Runtime`],
-//! which gives a [`Model`]. What runs when, and whose pages are whose, is the caller's business.
+//! which gives a [`Model`]. What runs when, and whose pages are whose, is the caller's business. An
+//! [`AdapterCheckpoint`] gives an [`Adapter`] in the same three steps.
 //!
 //! The back ends are other crates. They implement [`Runtime`] and the traits in [`backend`].
 
+pub mod adapter;
 pub mod architecture;
 pub mod backend;
 pub mod bench;
@@ -26,6 +28,7 @@ mod token;
 mod token_rules;
 pub mod weights;
 
+pub use adapter::{Adapter, AdapterCheckpoint, AdapterFootprint, adapter_base_name};
 pub use bulkhead_kernels::{Candidates, DType, KvKind, LogitSummary, PAGE_TOKENS};
 pub use checkpoint::Checkpoint;
 pub use chunk::{Chunk, check_chunks};

@@ -1,8 +1,12 @@
 //! What a back end provides so that models can be sized and loaded on its device.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use bulkhead_checkpoint::{Reader, Submatrix};
 use bulkhead_kernels::{DType, Encoding};
 
+use crate::adapter::{self, AdapterFootprint, AdapterReader, Update};
 use crate::architecture::{Architecture, UnbatchedFamily};
 use crate::error::Error;
 use crate::footprint::Footprint;
@@ -30,6 +34,22 @@ pub trait Runtime: Send + Sync {
 
     /// Reads the weights onto the device and allocates the workspace. A failure leaves nothing behind.
     fn load(&self, plan: &LoadPlan<'_>, reader: &Reader<'_>) -> Result<Model, Error>;
+
+    /// Whether its device's memory is the host's.
+    fn is_on_host(&self) -> bool {
+        false
+    }
+
+    /// The memory that an adapter with these updates takes, apart from that of the reader. It fails if the back end
+    /// cannot run such an adapter.
+    fn adapter_footprint(&self, _updates: &[Update]) -> Result<AdapterFootprint, Error> {
+        Err(adapter::unsupported())
+    }
+
+    /// Reads an adapter onto the device. A pass gets the result back from [`Adapter::weights`](crate::Adapter::weights).
+    fn load_adapter(&self, _reader: &AdapterReader<'_>) -> Result<Arc<dyn Any + Send + Sync>, Error> {
+        Err(adapter::unsupported())
+    }
 
     /// Measures how fast the hardware can go at best.
     fn measure_peak(&self, _peak: Peak) -> Result<f64, Error> {

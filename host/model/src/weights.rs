@@ -14,7 +14,7 @@ pub struct Weights {
 }
 
 /// An index into [`Weights::matrices`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MatrixId(pub usize);
 
 /// An index into [`Weights::vectors`].

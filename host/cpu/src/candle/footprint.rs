@@ -17,7 +17,7 @@ const LIVE_COPIES: usize = 6;
 const THREAD_BYTES: usize = 8 << 20;
 
 /// Allows for a tensor's header and its rounding to pages.
-const TENSOR_OVERHEAD_BYTES: usize = 8 << 10;
+pub(super) const TENSOR_OVERHEAD_BYTES: usize = 8 << 10;
 
 impl CandleOps {
     pub(crate) fn footprint(model: &Architecture, step_tokens: usize, threads: usize) -> Footprint {
@@ -41,6 +41,7 @@ fn page_bytes(model: &Architecture, kind: PageKind) -> usize {
 }
 
 /// The size of one result of each operation in the largest step, of one block of attention, and of a recurrent state.
+/// An adapter's `A x` needs no more, since it is never alive together with a block of attention, and is narrower.
 fn results_bytes(model: &Architecture, step_tokens: usize) -> usize {
     let block_len =
         |Heads { queries, kv, dim, .. }| BLOCK_PAGES * PAGE_TOKENS * (queries * step_tokens + 2 * kv * dim);

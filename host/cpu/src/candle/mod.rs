@@ -1,5 +1,6 @@
 //! The back end on candle's tensors, in `f32` on the CPU. It is the plain twin of the other back ends.
 
+pub(crate) mod adapter;
 mod footprint;
 pub(crate) mod operations;
 mod pages;

@@ -14,9 +14,11 @@ use candle_core::{D, Tensor};
 use candle_nn::ops::{rms_norm, sigmoid};
 use candle_nn::rotary_emb::rope_thd;
 
+use crate::candle::adapter::{self, CandleAdapter};
 use crate::candle::pages::{COMPUTE_DTYPE, Page, PagedAttention, kv_dtype, page_runs, soft_cap, store_spans};
 use crate::candle::recurrent;
 use crate::candle::threads::{CandleThreads, TrimHeapOnDrop};
+use crate::unfused::adapters::{AdapterInput, RowUpdate};
 use crate::unfused::operations::Operations;
 
 pub(crate) struct CandleOps {
@@ -93,6 +95,7 @@ fn map_columns(
 impl Operations for CandleOps {
     type Rows = Tensor;
     type Page = Page;
+    type Adapter = CandleAdapter;
 
     /// Each operation allocates its result, so this is a placeholder.
     fn allocate_rows(&self, _: usize, _: usize) -> Result<Tensor, Error> {
@@ -209,6 +212,15 @@ impl Operations for CandleOps {
 
     fn add_linear(&self, x: &Tensor, matrix: MatrixId, sum: &mut Tensor) -> Result<(), Error> {
         self.set(sum, |sum| sum + x.contiguous()?.matmul(&self.matrices[matrix.0].t()?)?)
+    }
+
+    fn add_updates(
+        &self,
+        x: AdapterInput<'_, Tensor>,
+        updates: &[RowUpdate<'_, CandleAdapter>],
+        sum: &mut Tensor,
+    ) -> Result<(), Error> {
+        self.set(sum, |sum| adapter::add_updates(x, updates, sum))
     }
 
     fn activate(

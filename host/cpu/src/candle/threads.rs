@@ -1,6 +1,6 @@
 //! candle's CPU device, and the threads that go with it.
 
-use bulkhead_checkpoint::{Reader, Submatrix};
+use bulkhead_checkpoint::{Reader, Submatrix, restore_column_order};
 use bulkhead_kernels::{map_large_allocations, trim_heap};
 use bulkhead_model::Error;
 use candle_core::Tensor;
@@ -43,9 +43,8 @@ impl CandleThreads {
                 |_| columns * size_of::<f32>(),
                 |_, rows, out| submatrix.encoding.dequantize(rows, bytemuck::cast_slice_mut(out)),
             )?;
-            let Some(order) = reader.column_order(submatrix)? else { continue };
-            for row in numbers[start..].chunks_mut(columns) {
-                order.iter().zip(row.to_vec()).for_each(|(&column, number)| row[column as usize] = number);
+            if let Some(order) = reader.column_order(submatrix)? {
+                restore_column_order(&order, &mut numbers[start..]);
             }
         }
         self.run(|device| Tensor::from_vec(numbers, ((), submatrices[0].fused.columns), device))

@@ -1,16 +1,19 @@
-//! The pieces of a layer that take several operations: norms and matrices with their biases, and MLPs.
+//! The pieces of a layer that take several operations: norms and matrices with their biases and adapters, and MLPs.
 
 use bulkhead_kernels::HeadColumns;
 use bulkhead_model::Error;
+use bulkhead_model::adapter::Target;
 use bulkhead_model::architecture::{Architecture, Mlp};
 use bulkhead_model::weights::{Linear, Norm, VectorId};
 
+use crate::unfused::adapters::{AdapterInput, BatchAdapters};
 use crate::unfused::operations::Operations;
 use crate::unfused::workspace::MlpRows;
 
-pub(super) struct Blocks<'a, O> {
+pub(super) struct Blocks<'a, O: Operations> {
     pub ops: &'a O,
     pub model: &'a Architecture,
+    pub adapters: BatchAdapters<O::Adapter>,
 }
 
 impl<O: Operations> Blocks<'_, O> {
@@ -27,7 +30,7 @@ impl<O: Operations> Blocks<'_, O> {
 
     pub(super) fn linear(&self, x: &O::Rows, linear: Linear, out: &mut O::Rows) -> Result<(), Error> {
         self.ops.linear(x, linear.matrix, out)?;
-        self.add_bias(linear.bias, out)
+        self.finish_linear(x, linear, out)
     }
 
     /// `hidden += post_norm(linear(x))`. It uses `branch` only if there is a norm.
@@ -44,7 +47,23 @@ impl<O: Operations> Blocks<'_, O> {
             return self.add_branch(branch, post_norm, hidden);
         }
         self.ops.add_linear(x, linear.matrix, hidden)?;
-        self.add_bias(linear.bias, hidden)
+        self.finish_linear(x, linear, hidden)
+    }
+
+    /// Adds what a linear layer gives besides the product with its matrix.
+    pub(super) fn finish_linear(&self, x: &O::Rows, linear: Linear, sum: &mut O::Rows) -> Result<(), Error> {
+        self.add_updates(Target::Linear(linear.matrix), AdapterInput::Rows(x), sum)?;
+        self.add_bias(linear.bias, sum)
+    }
+
+    pub(super) fn add_updates(
+        &self,
+        target: Target,
+        x: AdapterInput<'_, O::Rows>,
+        sum: &mut O::Rows,
+    ) -> Result<(), Error> {
+        let updates = self.adapters.updates(target);
+        if updates.is_empty() { Ok(()) } else { self.ops.add_updates(x, &updates, sum) }
     }
 
     /// `sum += post_norm(branch)`.
@@ -72,7 +91,7 @@ impl<O: Operations> Blocks<'_, O> {
         Ok(&rows.activated)
     }
 
-    pub(super) fn add_bias(&self, bias: Option<VectorId>, sum: &mut O::Rows) -> Result<(), Error> {
+    fn add_bias(&self, bias: Option<VectorId>, sum: &mut O::Rows) -> Result<(), Error> {
         bias.map_or(Ok(()), |bias| self.ops.add_bias(bias, sum))
     }
 }

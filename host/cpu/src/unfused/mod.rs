@@ -1,5 +1,6 @@
 //! The steps of a pass as sequences of single operations, which is how the CPU runs them.
 
+pub(crate) mod adapters;
 mod blocks;
 mod experts;
 pub(crate) mod operations;
@@ -9,6 +10,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use bulkhead_kernels::{Activation, HeadColumns, Span};
+use bulkhead_model::adapter::{AdapterRows, Target};
 use bulkhead_model::architecture::{
     Architecture, DeltaNet, FeedForward, HeadSteps, PerLayerInput, Positions, Rope, ShortConv,
 };
@@ -17,6 +19,7 @@ use bulkhead_model::weights::{Linear, MatrixId, Norm, VectorId};
 use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::unfused::adapters::{AdapterInput, BatchAdapters};
 use crate::unfused::blocks::Blocks;
 use crate::unfused::operations::Operations;
 use crate::unfused::workspace::{MAX_LOGITS_ROWS, Workspace};
@@ -55,7 +58,7 @@ impl<O: Operations> Backend for Unfused<O> {
 
     fn begin_pass<'a>(&'a self, model: &'a Architecture, pages: &'a mut [O::Page]) -> impl ForwardPass + 'a {
         UnfusedPass {
-            blocks: Blocks { ops: &self.operations, model },
+            blocks: Blocks { ops: &self.operations, model, adapters: BatchAdapters::NONE },
             workspace: self.workspace.lock(),
             pages,
             spans: Vec::new(),
@@ -71,18 +74,24 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
         MAX_LOGITS_ROWS
     }
 
+    fn set_adapters(&mut self, adapters: &[AdapterRows<'_>]) -> Result<(), Error> {
+        self.blocks.adapters = BatchAdapters::new(adapters)?;
+        Ok(())
+    }
+
     fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
         spans.clone_into(&mut self.spans);
         tokens.clone_into(&mut self.tokens);
-        let Blocks { ops, model } = self.blocks;
+        let Blocks { ops, model, .. } = self.blocks;
         let mut ropes = model.positions.ropes().iter().zip(&mut self.workspace.rotations);
         ropes
             .try_for_each(|(rope, rows)| ops.write(&rotations(rope, spans), 2 * rope.frequencies.len(), rows))
     }
 
     fn embed(&mut self) -> Result<(), Error> {
-        let (blocks @ &Blocks { ops, model }, workspace) = (&self.blocks, &mut *self.workspace);
+        let (blocks @ &Blocks { ops, model, .. }, workspace) = (&self.blocks, &mut *self.workspace);
         ops.embed(model.embedding, &self.tokens, &mut workspace.hidden)?;
+        blocks.add_updates(Target::Embedding, AdapterInput::Tokens(&self.tokens), &mut workspace.hidden)?;
         if let Some(embedding) = model.per_layer_embedding {
             let [sum, looked_up] = &mut workspace.per_layer;
             blocks.linear(&workspace.hidden, embedding.projection, sum)?;
@@ -123,7 +132,7 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
         let Workspace { normed, projected, .. } = &mut *self.workspace;
         self.projected_width = self.blocks.model.weights.matrices[linear.matrix.0].rows();
         self.blocks.ops.linear_part(normed, linear.matrix, outputs, projected)?;
-        self.blocks.add_bias(linear.bias, projected)
+        self.blocks.finish_linear(normed, linear, projected)
     }
 
     fn rope_and_store(&mut self, params: StoreParams) -> Result<(), Error> {
@@ -143,7 +152,7 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     }
 
     fn attend(&mut self, params: AttentionParams<'_>) -> Result<(), Error> {
-        let (Blocks { ops, model }, Workspace { projected, mixed, .. }) =
+        let (Blocks { ops, model, .. }, Workspace { projected, mixed, .. }) =
             (&self.blocks, &mut *self.workspace);
         let heads = model.cache.kv(params.layer.kind).heads;
         ops.attend(heads, params, projected, &self.spans, self.pages, mixed)?;
@@ -154,7 +163,7 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     }
 
     fn delta_net(&mut self, net: &DeltaNet) -> Result<(), Error> {
-        let (Blocks { ops, model }, Workspace { projected, mixed, .. }) =
+        let (Blocks { ops, model, .. }, Workspace { projected, mixed, .. }) =
             (&self.blocks, &mut *self.workspace);
         ops.convolve(&net.conv, &self.spans, self.pages, projected)?;
         ops.delta_rule(net, projected, &self.spans, self.pages, mixed)?;
@@ -244,7 +253,9 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
     }
 
     fn compute_logits(&mut self, output: Linear, selected: Option<&[u32]>) -> Result<(), Error> {
-        let (blocks @ Blocks { ops, model }, workspace) = (&self.blocks, &mut *self.workspace);
+        let (&Blocks { ops, model, ref adapters }, workspace) = (&self.blocks, &mut *self.workspace);
+        let of_selected = selected.map(|rows| Blocks { ops, model, adapters: adapters.select(rows) });
+        let blocks = of_selected.as_ref().unwrap_or(&self.blocks);
         let hidden = match selected {
             Some(rows) => {
                 ops.select(&workspace.hidden, rows, &mut workspace.selected).map(|()| &workspace.selected)?
@@ -268,7 +279,7 @@ impl<O: Operations> ForwardPass for UnfusedPass<'_, O> {
 
 impl<O: Operations> UnfusedPass<'_, O> {
     fn prepare_heads(&mut self, heads: HeadColumns, steps: HeadSteps) -> Result<(), Error> {
-        let (Blocks { ops, model }, Workspace { projected, rotations, .. }) =
+        let (Blocks { ops, model, .. }, Workspace { projected, rotations, .. }) =
             (&self.blocks, &mut *self.workspace);
         if let Some(weight) = steps.norm {
             ops.norm_heads(model.normalization, heads, weight, projected)?;

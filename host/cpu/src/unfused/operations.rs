@@ -9,6 +9,8 @@ use bulkhead_model::backend::{AttentionParams, PageKind};
 use bulkhead_model::weights::{MatrixId, VectorId};
 use bulkhead_model::{Error, Token};
 
+use crate::unfused::adapters::{AdapterInput, RowUpdate};
+
 /// One model's weights in host memory, and the operations on them. Each operation replaces its `out`
 /// with as many rows as its input has.
 pub(crate) trait Operations: Send + Sync + 'static {
@@ -16,6 +18,8 @@ pub(crate) trait Operations: Send + Sync + 'static {
     type Rows: Send;
     /// See [`Backend::Page`](bulkhead_model::backend::Backend::Page).
     type Page: Send;
+    /// An adapter's weights.
+    type Adapter: Send + Sync + 'static;
 
     /// Allocates room for up to `rows` rows of up to `width` numbers.
     fn allocate_rows(&self, rows: usize, width: usize) -> Result<Self::Rows, Error>;
@@ -77,6 +81,13 @@ pub(crate) trait Operations: Send + Sync + 'static {
     }
     /// `sum += x matrixᵀ`.
     fn add_linear(&self, x: &Self::Rows, matrix: MatrixId, sum: &mut Self::Rows) -> Result<(), Error>;
+    /// Adds the products of adapters to some rows and columns of `sum`.
+    fn add_updates(
+        &self,
+        x: AdapterInput<'_, Self::Rows>,
+        updates: &[RowUpdate<'_, Self::Adapter>],
+        sum: &mut Self::Rows,
+    ) -> Result<(), Error>;
     /// Applies `function` to the first `width` numbers of each row. If a row is twice that wide, the results gate
     /// its second half.
     fn activate(

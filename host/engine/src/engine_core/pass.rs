@@ -72,6 +72,7 @@ fn model_chunk(chunk: &Chunk) -> bulkhead_model::Chunk<'_> {
         logits: chunk.logits,
         encoder_input: &chunk.encoder_input,
         second_text_position: None,
+        adapter: None,
     }
 }
 

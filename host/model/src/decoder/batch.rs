@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use bulkhead_kernels::{KvKind, PAGE_TOKENS, Span};
 
+use crate::adapter::{Adapter, AdapterRows};
 use crate::architecture::CacheLayout;
 use crate::backend::PageKind;
 use crate::chunk::Chunk;
@@ -26,6 +27,7 @@ pub(super) struct Batch<'a> {
     /// The decoder's rows.
     pub tokens: Vec<Token>,
     pub spans: Vec<Span>,
+    pub adapters: Vec<AdapterRows<'a>>,
     /// The tokens whose logits are wanted.
     pub outputs: Vec<LogitsRow>,
     /// The decoder's row for each of `outputs`.
@@ -47,6 +49,7 @@ pub(super) struct SlotUse<'a> {
     pub starts_afresh: bool,
     pub encoder_input: &'a [Token],
     pub second_text_position: Option<usize>,
+    pub adapter: Option<&'a Adapter>,
     /// The part of the chunk that lies in the encoder's input. It is empty once the encoder has finished.
     pub encoder_positions: Range<usize>,
     /// Where the slot's pages are among those of the pass.
@@ -66,7 +69,8 @@ impl<'a> Batch<'a> {
         let chunks = chunks.iter().enumerate().filter(|(_, chunk)| !chunk.tokens.is_empty());
         let slot_pages =
             chunks.clone().map(|(_, chunk)| chunk.encoder_input.len().div_ceil(PAGE_TOKENS)).sum();
-        let mut batch = Self { slot_pages, ..Self::default() };
+        let decoded = chunks.clone().map(|(_, chunk)| (chunk.end() - chunk.decoder_start(), chunk.adapter));
+        let mut batch = Self { slot_pages, adapters: AdapterRows::group(decoded), ..Self::default() };
         for (chunk_index, chunk) in chunks {
             let (own_slot_pages, start, end) =
                 (batch.add_encoder_slot(chunk_index, chunk), chunk.decoder_start(), chunk.end());
@@ -125,6 +129,7 @@ impl<'a> Batch<'a> {
             starts_afresh: chunk.position == 0,
             second_text_position: chunk.second_text_position,
             encoder_input: chunk.encoder_input,
+            adapter: chunk.adapter,
             encoder_positions: chunk.position.min(encoder_tokens)..chunk.end().min(encoder_tokens),
             pages: pages.clone(),
         }));

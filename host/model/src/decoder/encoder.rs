@@ -16,6 +16,7 @@ use std::ops::Range;
 
 use bulkhead_kernels::{KvLayer, Span};
 
+use crate::adapter::AdapterRows;
 use crate::architecture::{Architecture, Encoder, Head, Layer};
 use crate::backend::{AttentionParams, ForwardPass, StoreParams};
 use crate::decoder::batch::SlotUse;
@@ -155,6 +156,8 @@ impl<P: ForwardPass> EncoderPass<'_, P> {
             ..Span::default()
         };
         let tokens = row_ids(pieces, |slot, position| slot.encoder_input[position]);
+        let adapters = pieces.iter().map(|(slot, positions)| (positions.len(), slot.adapter));
+        self.pass.set_adapters(&AdapterRows::group(adapters))?;
         self.pass.set_batch(&Vec::from_iter(pieces.iter().map(span)), &tokens)
     }
 

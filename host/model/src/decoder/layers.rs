@@ -16,6 +16,7 @@ pub(super) fn run_decoder(
     batch: &Batch<'_>,
     on_logits: OnLogits<'_>,
 ) -> Result<(), Error> {
+    pass.set_adapters(&batch.adapters)?;
     let Some(output) = model.output_layer() else {
         pass.set_batch(&batch.spans, &batch.tokens)?;
         run_layers(pass, model)?;

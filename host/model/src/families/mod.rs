@@ -145,9 +145,8 @@ fn describe_config(config: &ModelConfig<'_>, pooling: Option<Pooling>) -> Result
     {
         check_class(config, multimodal.class, pooling)?;
         let text = multimodal.text_config(config)?;
-        find_family(&text)
-            .and_then(|(_, family)| family.describe(&text, pooling))
-            .map_err(|cause| format!("text_config: {cause}"))?
+        let spec = find_family(&text).and_then(|(_, family)| family.describe(&text, pooling));
+        ModelSpec { is_multimodal: true, ..spec.map_err(|cause| format!("text_config: {cause}"))? }
     } else {
         let (class, family) = find_family(config)?;
         check_class(config, class, pooling)?;

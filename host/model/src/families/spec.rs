@@ -17,10 +17,19 @@ pub(crate) struct ModelSpec {
     pub pooling: Option<PoolingSpec>,
     /// What follows the pooling in a reranker.
     pub classifier: Option<Classifier>,
+    /// Whether the checkpoint also has encoders for images or sound, which are not loaded.
+    pub is_multimodal: bool,
 }
 
 impl From<Architecture> for ModelSpec {
     fn from(architecture: Architecture) -> Self {
-        Self { architecture, unbatched: None, quantization: None, pooling: None, classifier: None }
+        Self {
+            architecture,
+            unbatched: None,
+            quantization: None,
+            pooling: None,
+            classifier: None,
+            is_multimodal: false,
+        }
     }
 }
