@@ -1,4 +1,4 @@
-//! The diagnostics behind `bulkhead bench engine`, `bulkhead plugin test` and `bulkhead doctor`, and
+//! The diagnostics behind `bulkhead bench`, `bulkhead plugin test` and `bulkhead doctor`, and
 //! what else the server shares with the engine.
 //!
 //! This module needs the cargo feature `unstable`. What it reports follows the engine's internals, so
@@ -12,13 +12,16 @@ use bulkhead_model::bench;
 use bulkhead_sandbox::{Init, Kind};
 
 use crate::config::Config;
+use crate::device::Device;
 use crate::engine::Engine;
 use crate::engine_core::JobGuard;
 use crate::error::{Error, ErrorKind};
 use crate::inspect::{Candidate, Inspector, WeightsInfo};
+use crate::model_options::ModelOptions;
 use crate::plugin_test::{self, Model, Subject};
 
 pub use bulkhead_model::PAGE_TOKENS;
+pub use bulkhead_model::bench::Roofline;
 
 pub use crate::doctor::{Finding, examine};
 pub use crate::intake::TOKENIZING_THREADS;
@@ -48,10 +51,17 @@ pub fn bench_engine(
 
 /// Measures this machine's memory bandwidth and arithmetic speed, and returns them together with the
 /// upper bound that they set on each figure of [`bench_engine`].
-pub fn bench_limits(config: &Config, long_tokens: Option<usize>) -> Result<Vec<(String, f64)>, Error> {
+pub fn bench_limits(config: &Config, long_tokens: Option<usize>) -> Result<Roofline, Error> {
     let weights = default_weights(config)?;
     let Candidate { runtime, options, .. } = &weights.candidates[0];
     Ok(bench::limits(&weights.checkpoint, &**runtime, *options, long_tokens)?)
+}
+
+/// Writes a PEFT folder with random weights for every linear layer of the model at `source`.
+pub fn write_adapter(source: &str, folder: &Path, rank: usize, seed: u64) -> Result<(), Error> {
+    let models = vec![("base".into(), ModelOptions::new(source))];
+    let weights = default_weights(&Config { models, device: Device::Cpu, ..Config::default() })?;
+    Ok(bench::write_adapter(&weights.checkpoint, folder, rank, seed)?)
 }
 
 fn default_weights(config: &Config) -> Result<Arc<WeightsInfo>, Error> {

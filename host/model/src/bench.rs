@@ -90,17 +90,23 @@ pub fn long_context(
     Ok(rates(steps(Some(tokens)), vec![prefill_seconds, bench.decode(&[sequence], tokens)?]))
 }
 
-/// Measures `read_gb_per_second`, `float_gflops` and `int8_gops` on the `cpu` back end's threads.
-///
-/// The result also has the keys of [`engine`], or those of [`long_context`] if `long_tokens` is set. Their values
-/// are the roofline: the tokens per second of a pass that takes only as long as the slower of its reading and its
-/// multiplying.
+/// What the hardware can do, and the upper bound that this sets on each kind of work.
+#[derive(Debug, Default)]
+pub struct Roofline {
+    /// `read_gb_per_second`, `float_gflops` and `int8_gops`.
+    pub hardware: Vec<(String, f64)>,
+    /// The tokens per second of a pass that takes only as long as the slower of its reading and its multiplying.
+    pub limits: Vec<(String, f64)>,
+}
+
+/// Measures the hardware on the `cpu` back end's threads. The limits have the keys of [`engine`], or those of
+/// [`long_context`] if `long_tokens` is set.
 pub fn limits(
     checkpoint: &Checkpoint,
     runtime: &dyn Runtime,
     options: LoadOptions,
     long_tokens: Option<usize>,
-) -> Result<Vec<(String, f64)>, Error> {
+) -> Result<Roofline, Error> {
     check_benchmark(checkpoint, long_tokens)?;
     let bytes_per_second = runtime.measure_peak(Peak::Bandwidth)?;
     let mut peaks = HashMap::new();
@@ -109,7 +115,7 @@ pub fn limits(
             if let Encoding::Quantized(_) = encoding { Encoding::Quantized(Quant::Q8) } else { encoding };
         peaks.entry(encoding).or_insert_with(|| runtime.measure_peak(Peak::Arithmetic(encoding))).clone()
     };
-    let mut figures = vec![
+    let hardware = vec![
         ("read_gb_per_second".to_owned(), bytes_per_second / 1e9),
         ("float_gflops".to_owned(), peak(Encoding::Float(DType::Bf16))? / 1e9),
         ("int8_gops".to_owned(), peak(Encoding::Quantized(Quant::Q8))? / 1e9),
@@ -120,8 +126,7 @@ pub fn limits(
         let multiplying = operations.into_iter().map(|(encoding, count)| Ok(count as f64 / peak(encoding)?));
         seconds.push(multiplying.sum::<Result<f64, Error>>()?.max(read_bytes as f64 / bytes_per_second));
     }
-    figures.extend(rates(steps(long_tokens), seconds));
-    Ok(figures)
+    Ok(Roofline { hardware, limits: rates(steps(long_tokens), seconds) })
 }
 
 fn check_benchmark(checkpoint: &Checkpoint, long_tokens: Option<usize>) -> Result<(), Error> {

@@ -12,7 +12,8 @@ fn a_limit_is_the_slower_of_reading_and_multiplying() {
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
     let limits = |backend| bench::limits(&checkpoint, &CpuRuntime::new(backend, 1).unwrap(), OPTIONS, None);
     assert!(limits(BackendKind::Candle).unwrap_err().is_callers());
-    let figures: HashMap<_, _> = limits(BackendKind::Cpu).unwrap().into_iter().collect();
+    let roofline = limits(BackendKind::Cpu).unwrap();
+    let figures: HashMap<_, _> = roofline.hardware.into_iter().chain(roofline.limits).collect();
 
     // Two layers, with six query heads and two KV heads of 20, whose values are padded to 32.
     let (layers, output) = (2.0 * 38.0 * (200.0 + 120.0 + 3.0 * 70.0), 38.0 * VOCABULARY as f64);

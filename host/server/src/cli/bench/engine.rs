@@ -2,7 +2,7 @@
 
 use std::io::{Write, stdout};
 
-use bulkhead_engine::unstable;
+use bulkhead_engine::unstable::{self, Roofline};
 use serde_json::json;
 
 use super::figures::print_figures;
@@ -28,9 +28,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let (config, context) = (args.local.engine_config()?, args.context.map(|tokens| tokens as usize));
     let speeds = unstable::bench_engine(&config, context, &args.only)?;
     // Only the `cpu` back end knows its hardware.
-    let limits = unstable::bench_limits(&config, context).unwrap_or_default();
-    let (mut limits, hardware): (Vec<_>, Vec<_>) =
-        limits.into_iter().partition(|(name, _)| name.starts_with("prefill_") || name.starts_with("decode_"));
+    let Roofline { hardware, mut limits } = unstable::bench_limits(&config, context).unwrap_or_default();
     limits.retain(|(name, _)| speeds.iter().any(|(work, _)| work == name));
 
     if args.json {
