@@ -79,10 +79,11 @@ def test_each_key_sees_what_it_may(visit, url):
     page = visit(url, key="wrong é ✓")
     expect(page.locator("#key-error")).to_contain_text("not one of this server's")
     expect(page.locator("main")).to_be_hidden()
+    charts = ["Memory", "Requests", "Tokens a second"]
     for key, sections, limits in [
         ("user", ["Playground"], "may only generate"),
-        ("red", ["Plugins", "Playground"], "its team's plugins"),
-        ("admin", ["Memory", "Requests", "Tokens a second", "Models", "Evictions", "Plugins", "Playground"], None),
+        ("red", ["Usage", "Plugins", "Playground"], "its team's plugins"),
+        ("admin", [*charts, "Models", "Evictions", "Usage", "Plugins", "Playground"], None),
     ]:
         enter_key(page, key)
         expect(page.get_by_role("heading", level=2)).to_have_text(sections)
@@ -91,6 +92,16 @@ def test_each_key_sees_what_it_may(visit, url):
         page.reload()
         assert page.url == f"{url}/" and page.evaluate("localStorage.length + document.cookie.length") == 0
         page.get_by_role("button", name="Change key").click()
+
+
+def test_a_team_sees_its_own_usage_and_an_admin_sees_all(visit, url):
+    red, admin = visit(url, key="red"), visit(url, key="admin")
+    for key in ["red", "user"]:
+        assert call(url, "POST", "/generate", prompt(), key=key)[0] == 200
+    figures = [str(figure) for figure in ok(url, "GET", "/usage")["teams"]["red"].values()]
+    for page, teams in [(red, ["red"]), (admin, ["red", "No team"])]:
+        expect(page.locator("#usage tbody th")).to_have_text(teams)
+        expect(row(page, "usage", "red").locator("td")).to_have_text(figures)
 
 
 def test_models_load_and_unload_and_evictions_are_explained(visit, url):

@@ -16,6 +16,8 @@ fn each_key_has_its_role() {
         ("GET", "/health", Vec::new(), [200, 200, 200, 200, 200]),
         ("POST", "/generate", body(tgi("a", 1)), [401, 401, 200, 200, 200]),
         ("GET", "/v1/models", Vec::new(), [401, 401, 200, 200, 200]),
+        ("GET", "/usage", Vec::new(), [401, 401, 200, 200, 200]),
+        ("POST", "/reload", Vec::new(), [401, 401, 403, 403, 200]),
         ("GET", "/status", Vec::new(), [401, 401, 403, 403, 200]),
         ("GET", "/status/history", Vec::new(), [401, 401, 403, 403, 200]),
         ("POST", "/models/load", body(json!({ "model": "s" })), [401, 401, 403, 403, 200]),

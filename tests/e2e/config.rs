@@ -40,7 +40,10 @@ fn the_example_shows_every_key() {
     let models = example["models"].as_table().unwrap().values();
     let options = models.flat_map(|model| model.as_table().unwrap().clone()).collect();
     let limits = example["limits"].as_table().unwrap();
-    for (header, shown) in [("", &example), ("[limits]", limits), ("[models.m]", &options)] {
+    let team = example["teams"]["search"].as_table().unwrap();
+    for (header, shown) in
+        [("", &example), ("[limits]", limits), ("[models.m]", &options), ("[teams.t]", team)]
+    {
         let refusal = startup_error(format!("{header}\nnonsense = 1"), &[]);
         let known = refusal.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2);
         let mut known: Vec<_> = known.filter(|&key| key != "max_input_length").collect();
@@ -94,6 +97,13 @@ fn a_fault_is_reported_with_its_line() {
         ),
         ("\nmodels.load = { source = 'a/b' }", 2, "reserved"),
         ("[models.m]\n\nsource = './nowhere'", 3, "cannot load the default model"),
+        ("[teams.a]\n\nweight = 0", 3, "team \"a\": `weight` must be from 1"),
+        ("[teams.a]\nmax_requests = 0", 2, "`max_requests` must be more than 0"),
+        ("[teams.a]\ntokens_per_minute = '200k'", 2, "(in `teams.a.tokens_per_minute`)"),
+        ("[teams.a]\nkey = 'k'", 2, "unknown field `key`"),
+        ("[teams.a]\nkeys = ['']", 2, "a key is empty"),
+        ("\n[teams.'a.b']", 2, "a dot"),
+        ("[teams.a]\nkeys = 'k'\n[teams.b]\nkeys = 'k'", 4, "two roles or teams"),
         (&too_long, 2, "a context of 400"),
     ] {
         let message = startup_error(toml, &[]);
@@ -108,6 +118,10 @@ fn no_fault_shows_a_key() {
         "admin_key = 31337",
         "admin_key = x31337",
         "api_key = '31337",
+        "api_key = ['a', 31337]",
+        "teams = '31337'",
+        "teams.a = '31337'",
+        "teams.a.keys = [31337]",
         "plugin_key = 31337",
         "plugin_key = '31337'",
         "api_key = '31337'\nadmin_key = '31337'",

@@ -8,7 +8,7 @@ use crate::filters::filtered;
 use crate::support::*;
 
 /// Waits for the log line of the request with this id, and checks that there is only one.
-fn line_of(server: &Server, id: &str) -> String {
+pub fn line_of(server: &Server, id: &str) -> String {
     let mark = format!(" id=\"{id}\" ");
     wait_for("a line in the log", || server.log().contains(&mark));
     let lines: Vec<_> = server.log().lines().filter(|line| line.contains(&mark)).map(String::from).collect();
@@ -17,7 +17,7 @@ fn line_of(server: &Server, id: &str) -> String {
 }
 
 #[track_caller]
-fn assert_has(line: &str, fields: &str) {
+pub fn assert_has(line: &str, fields: &str) {
     assert!(
         fields.split(' ').all(|field| line.contains(&format!(" {field} "))),
         "{line} lacks one of {fields}"
@@ -99,25 +99,50 @@ fn a_client_that_leaves_is_logged_as_cancelled() {
     let waiting = send("waiting", "/generate");
     server.wait_for_status(|status| status["requests"]["waiting"] == 1);
     drop(waiting);
-    assert_has(&line_of(&server, "waiting"), r#"status=499 model="s" finish="cancelled""#);
+    let line = line_of(&server, "waiting");
+    assert_has(&line, r#"status=499 model="s" finish="cancelled""#);
+    assert!(line.contains(" queue_ms=") && line.contains(" load_ms="), "{line}");
     drop(streaming);
     assert_has(&line_of(&server, "streaming"), r#"status=200 model="s" finish="cancelled""#);
 }
 
 #[test]
+fn a_wait_is_split_by_its_cause() {
+    let server = Tiny.serve(&["--max-batch-size=1", &format!("--model=cold={}", tiny("qwen3"))]);
+    let waited = |id: &str| {
+        let line = line_of(&server, id);
+        let field =
+            |name| line.split_once(name).unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap();
+        [" queue_ms=", " load_ms=", " plugin_preparation_ms="].map(field)
+    };
+    let generate =
+        |id, fields| call(&server, id, "POST", "/generate", tgi("a", 1).with(fields).to_string().into());
+
+    generate("cold", json!({ "model": "cold" }));
+    assert!(matches!(waited("cold"), [_, load, 0.0] if load > 0.0), "{:?}", waited("cold"));
+
+    server.upload("rogue", rogue_filter());
+    generate("plugin", json!({ "model": "cold", "filters": [{ "name": "rogue" }] }));
+    assert!(waited("plugin")[2] > 0.0, "{:?}", waited("plugin"));
+
+    let stream = server.hold();
+    std::thread::scope(|scope| {
+        scope.spawn(|| generate("queued", json!({})));
+        server.wait_for_status(|status| status["requests"]["waiting"] == 1);
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        drop(stream);
+    });
+    assert!(waited("queued")[0] >= 25.0, "{:?}", waited("queued"));
+}
+
+#[test]
 fn a_log_that_no_one_reads_costs_lines_and_not_requests() {
     let source = tiny_chat();
-    struct Running(std::process::Child);
-    impl Drop for Running {
-        fn drop(&mut self) {
-            _ = self.0.kill().and_then(|()| self.0.wait());
-        }
-    }
     let folder = scratch();
     let mut command = bulkhead(folder.path());
     command.args(["serve", "--port=0", &format!("--model={source}")]).stderr(Stdio::piped());
     assert_fails(command.env("BULKHEAD_LOG_FORMAT", "xml").output().unwrap(), "`text` or `json`");
-    let mut server = Running(command.env("BULKHEAD_LOG_FORMAT", "json").spawn().unwrap());
+    let mut server = KillOnDrop(command.env("BULKHEAD_LOG_FORMAT", "json").spawn().unwrap());
     let lines = BufReader::new(server.0.stderr.take().unwrap()).lines();
     let mut log = lines.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
     let address = log

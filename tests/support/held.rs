@@ -44,10 +44,18 @@ impl Server {
 
     /// Like [`Self::hold`], with more fields in the request.
     pub fn hold_with(&self, fields: Value) -> HeldStream {
+        // A server without keys takes any key.
+        self.hold_as("none", fields)
+    }
+
+    /// Like [`Self::hold_with`], for the caller with this key.
+    pub fn hold_as(&self, key: &str, fields: Value) -> HeldStream {
         let (mut socket, body) = (self.connect_with_small_buffers(), large_stream().with(fields).to_string());
         // In HTTP/1.0 the reply is not cut into chunks.
-        let head =
-            format!("POST /generate_stream HTTP/1.0\r\nhost: localhost\r\ncontent-length: {}", body.len());
+        let head = format!(
+            "POST /generate_stream HTTP/1.0\r\nhost: localhost\r\nx-api-key: {key}\r\ncontent-length: {}",
+            body.len()
+        );
         socket.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
         let mut reader = BufReader::new(socket);
         let lines = (&mut reader).lines().map(Result::unwrap);

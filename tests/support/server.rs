@@ -35,6 +35,15 @@ pub struct Reply {
     pub body: Value,
 }
 
+/// A process that ends with the test, for a test that cannot use [`Server`].
+pub struct KillOnDrop(pub Child);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
 /// The variables that make the binary load a driver of the test's choosing.
 pub type Environment = Vec<(&'static str, OsString)>;
 
@@ -166,6 +175,11 @@ impl Server {
         self.folder.path().join(file)
     }
 
+    /// Replaces the configuration file, for the next reload or restart.
+    pub fn rewrite_config(&self, toml: &str) {
+        fs::write(self.path("bulkhead.toml"), with_patience(toml)).unwrap();
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.path("log")).unwrap()
     }
@@ -187,6 +201,11 @@ impl Server {
 
     pub fn call(&self, method: &str, path: &str, body: impl Into<Body>) -> Reply {
         Reply::to(self.request(method, path).body(body))
+    }
+
+    pub fn call_as(&self, key: &str, method: &str, path: &str, body: &Value) -> Reply {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        Reply::to(self.request(method, path).bearer_auth(key).body(body))
     }
 
     pub fn get(&self, path: &str) -> Reply {

@@ -7,6 +7,7 @@ import { beginNoteCheck } from "./notes.js";
 import { lacksHistory, setHistory, showOverview } from "./overview.js";
 import { offerModels, offerPlugins } from "./playground.js";
 import { showPlugins } from "./plugins.js";
+import { showUsage } from "./usage.js";
 
 const POLL_MS = 1000;
 const RETRY_MS = 3000;
@@ -28,14 +29,16 @@ async function read(path) {
 async function refresh() {
   const checkNotes = beginNoteCheck();
   const status = await read("status");
-  const [history, models, plugins] = await Promise.all([
+  const [history, models, plugins, usage] = await Promise.all([
     status && lacksHistory() && get("status/history"),
     status ? get("models") : get("v1/models").then(({ data }) => data.map(({ id }) => ({ name: id }))),
     read("plugins"),
+    get("usage"),
   ]);
   showRole(status, plugins);
   checkNotes({ models, plugins });
   offerModels(models);
+  showUsage(usage);
   if (history) setHistory(history);
   if (status) {
     showOverview(status);
@@ -53,7 +56,7 @@ function showRole(status, plugins) {
   $("#forget-key").hidden = !key.get();
   for (const section of document.querySelectorAll("[data-needs]")) section.hidden = refused.has(section.dataset.needs);
   const limits = plugins
-    ? "This key may generate and manage its team's plugins. Memory, models and other teams' plugins need the admin key."
+    ? "This key may generate and manage its team's plugins. Memory, models and other teams need the admin key."
     : "This key may only generate. Memory and models need the admin key, and plugins that or a team's key.";
   $("#role").hidden = Boolean(status);
   setText($("#role"), limits);

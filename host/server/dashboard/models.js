@@ -52,9 +52,10 @@ function describeSharing([first, ...others]) {
   return `shares one copy with ${first}${others.length ? ` and ${plural(others.length, "other name")}` : ""}`;
 }
 
-function describe({ router, source, device: chosenDevice, quantize, dtype, pinned, idle_timeout }, device) {
+function describe({ router, source, adapter, device: chosenDevice, quantize, dtype, pinned, idle_timeout }, device) {
   const parts = [
     router ? `routed by ${router.name}` : source,
+    adapter && `adapter ${adapter}`,
     quantize ?? dtype,
     (device !== "cpu" || chosenDevice) && device && `on ${device}`,
     pinned && "pinned",

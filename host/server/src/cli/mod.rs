@@ -7,6 +7,7 @@ mod log;
 mod model;
 mod plugin;
 mod progress;
+mod reload;
 mod remote;
 mod run;
 mod serve;

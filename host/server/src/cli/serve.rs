@@ -2,14 +2,16 @@
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use bulkhead_engine::{Config, Engine};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
+use super::reload::{Applied, Reloader};
 use super::settings::Settings;
 use crate::flags;
 use crate::http::app::App;
@@ -21,7 +23,7 @@ const BACKLOG: u32 = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A TOML file of settings, models and limits
+    /// A TOML file of settings, models, teams and limits, which SIGHUP reads again
     #[arg(long, env = "BULKHEAD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -29,18 +31,25 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let settings = match &args.config {
-        Some(path) => args.settings.fill_from_file(path)?,
-        None => args.settings,
+    // From here on SIGHUP does not kill the process. One that comes during the start is acted on after it.
+    let hangups = signal(SignalKind::hangup())?;
+    let Args { config: file, settings: flags } = args;
+    let settings = match &file {
+        Some(path) => flags.clone().fill_from_file(path)?,
+        None => flags.clone(),
     };
     // The port is taken first, so that a clash is reported before a long download and not after.
     let socket = bind(&settings).await?;
     let address = socket.local_addr()?;
+    let (is_local, config) = (address.ip().is_loopback(), settings.engine_config()?);
     let (access, limits) =
-        (settings.access(address.ip().is_loopback())?, settings.limits.http(&settings.key_lines)?);
+        (settings.access(is_local, &config.limits)?, settings.limits.http(&settings.key_lines)?);
     _ = rlimit::increase_nofile_limit(u64::from(limits.connections) * 2);
-    let config = settings.engine_config()?;
     let engine = settings.start_engine(config.clone())?;
+    // This does not stop the start, because a plugin can be uploaded only to a running server.
+    for (_, error) in settings.teams_with_missing_plugins(&access, &engine) {
+        tracing::warn!("{}", flags::message_with_causes(&error));
+    }
     let mut signals = Signals::new()?;
     tokio::select! {
         loaded = load_at_start(&engine, &config, &settings) => loaded?,
@@ -58,12 +67,22 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         size(status.memory.budget)
     );
 
+    let (reloads, reload_requests) = mpsc::channel(1);
+    let reloader = Reloader {
+        app: Arc::new(App::new(engine.clone(), config.clone(), limits, access).with_reloads(reloads)),
+        engine,
+        limits: config.limits,
+        is_local,
+        file,
+        flags,
+        at_start: settings.clone(),
+        applied: Applied { settings, models: config.models }.into(),
+    };
     let (stop, stopped) = oneshot::channel();
-    let serving =
-        listen::serve(socket, App::new(engine, config, limits, access), async { _ = stopped.await });
-    let wait = settings.shutdown_wait.unwrap_or(DEFAULT_SHUTDOWN_WAIT);
+    let serving = listen::serve(socket, reloader.app.clone(), async { _ = stopped.await });
     let shutdown = async {
         signals.next().await;
+        let wait = reloader.applied.lock().settings.shutdown_wait.unwrap_or(DEFAULT_SHUTDOWN_WAIT);
         tracing::info!(
             "stopping; running requests have {}, or signal again",
             humantime::format_duration(wait)
@@ -72,7 +91,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         _ = tokio::time::timeout(wait, signals.next()).await;
         tracing::warn!("stopped with requests unfinished");
     };
-    tokio::select! { () = serving => {}, () = shutdown => {} }
+    tokio::select! { () = serving => {}, () = shutdown => {}, () = reloader.run(hangups, reload_requests) => {} }
     Ok(())
 }
 

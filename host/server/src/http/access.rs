@@ -1,18 +1,24 @@
-//! Who may call the server: keys and their roles, and which web pages.
+//! Who may call the server: keys with their roles and teams, and which web pages. A reload replaces all of it.
 
-use std::fmt;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use bulkhead_engine::Team;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+pub use super::caller::Role;
+use super::caller::{Caller, guards, plugin_name};
 use super::error::ApiError;
+use super::usage::account::Quota;
 
 pub struct Access {
     /// Keys are kept as digests, so that a comparison takes the same time whatever a key's length.
     keys: Vec<(KeyId, Role)>,
+    teams: BTreeMap<String, (Arc<Team>, Quota)>,
     /// Pages on these origins may call. `*` allows any origin.
     origins: Vec<String>,
     /// The server also answers to these host names. `*` allows any name.
@@ -28,32 +34,52 @@ pub struct KeyId([u8; 32]);
 /// Where Anthropic's clients send the key.
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Role {
-    User,
-    /// May generate like a user, and also manages the plugins named `TEAM.*`.
-    Team(String),
-    Admin,
-}
-
 impl Access {
     pub fn new(origins: Vec<String>, hosts: Vec<String>, is_local: bool) -> Self {
-        Self { keys: Vec::new(), origins, hosts, is_local }
+        Self { keys: Vec::new(), teams: BTreeMap::new(), origins, hosts, is_local }
     }
 
-    /// Returns false if the key already has another role.
+    pub fn add_team(&mut self, team: Team, quota: Quota) {
+        self.teams.insert(team.name.clone(), (Arc::new(team), quota));
+    }
+
+    /// Returns false if the key already has another role, unless both roles are of one team. Then the later
+    /// role holds.
     pub fn add_key(&mut self, key: &str, role: Role) -> bool {
         let key = KeyId::of(key.as_bytes());
-        let is_new = self.role_of(key).is_none_or(|other| other == role);
+        let is_same_team = |other: &Role| role.team().is_some() && role.team() == other.team();
+        let is_new = self.role_of(key).is_none_or(|other| other == role || is_same_team(&other));
         self.keys.push((key, role));
         is_new
     }
 
-    /// Returns the caller's role and key, or `None` if no key was sent. On a server with no keys, everyone
-    /// is an admin.
-    pub fn identify(&self, headers: &HeaderMap) -> Result<Option<(Role, KeyId)>, ApiError> {
+    pub fn has_keys(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
+    pub fn teams(&self) -> impl Iterator<Item = &Team> {
+        self.teams.values().map(|(team, _)| &**team)
+    }
+
+    pub fn quotas(&self) -> BTreeMap<&str, Quota> {
+        self.teams.iter().map(|(name, (_, quota))| (name.as_str(), *quota)).collect()
+    }
+
+    /// Refuses to remove a plugin, or a version of one, that a team's requests cannot run without.
+    pub fn check_removable(&self, reference: &str) -> Result<(), ApiError> {
+        let is_removed = |guard: &str| guard == reference || plugin_name(guard) == reference;
+        let Some(team) = self.teams().find(|team| guards(team).any(is_removed)) else { return Ok(()) };
+        let team = &team.name;
+        let message = format!(
+            "plugin {reference:?} is in the `filters` or `parser` of team {team:?}; change those first"
+        );
+        Err(ApiError::new(StatusCode::CONFLICT, message))
+    }
+
+    /// Returns `None` if no key was sent. On a server with no keys, everyone is an admin.
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Option<Caller>, ApiError> {
         if self.keys.is_empty() {
-            return Ok(Some((Role::Admin, KeyId::default())));
+            return Ok(Some(Caller { role: Role::Admin, key: KeyId::default(), team: None }));
         }
         let value = |name| headers.get(name).map(HeaderValue::as_bytes);
         let credentials =
@@ -62,12 +88,18 @@ impl Access {
         // A client may fill both headers, one of them with a key from its environment for another server.
         let sent = [bearer.map(|(_, key)| key), value(API_KEY)];
         let mut keys = sent.iter().flatten().map(|key| KeyId::of(key.trim_ascii()));
-        match keys.find_map(|key| Some((self.role_of(key)?, key))) {
+        match keys.find_map(|key| Some(self.caller(self.role_of(key)?, key))) {
             None if sent.iter().any(Option::is_some) => {
                 Err(ApiError::new(StatusCode::UNAUTHORIZED, "the key is not one of this server's"))
             }
             caller => Ok(caller),
         }
+    }
+
+    fn caller(&self, role: Role, key: KeyId) -> Caller {
+        let team = role.team().and_then(|name| self.teams.get(name)).map(|(team, _)| team.clone());
+        let key = KeyId::of(&[&key.0, role.team().unwrap_or_default().as_bytes()].concat());
+        Caller { role, key, team }
     }
 
     fn role_of(&self, key: KeyId) -> Option<Role> {
@@ -128,25 +160,5 @@ pub fn host_name(host: &str) -> Option<String> {
 impl KeyId {
     pub fn of(key: &[u8]) -> Self {
         Self(Sha256::digest(key).into())
-    }
-}
-
-impl Role {
-    pub fn manages_plugin(&self, name: &str) -> bool {
-        match self {
-            Self::User => false,
-            Self::Team(team) => name.strip_prefix(team).is_some_and(|rest| rest.starts_with('.')),
-            Self::Admin => true,
-        }
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::User => f.write_str("user"),
-            Self::Team(team) => write!(f, "team:{team}"),
-            Self::Admin => f.write_str("admin"),
-        }
     }
 }

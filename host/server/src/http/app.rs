@@ -5,19 +5,25 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bulkhead_engine::{Config, Engine};
+use parking_lot::RwLock;
 use tokio::sync::{Semaphore, watch};
 
 use super::access::Access;
 use super::observe::history::History;
 use super::observe::traffic::Traffic;
+use super::reload::ReloadSender;
 use super::store::Store;
 use super::transfers::Transfers;
+use super::usage::Accounts;
 
 pub struct App {
     pub(super) engine: Engine,
     pub(super) config: Config,
     pub(super) limits: Limits,
-    pub(super) access: Access,
+    access: RwLock<Arc<Access>>,
+    pub(super) accounts: Accounts,
+    /// Only `bulkhead serve` has settings to reload.
+    pub(super) reloads: Option<ReloadSender>,
     pub(super) transfers: Transfers,
     pub(super) store: Store,
     /// Has a permit for each plugin upload that may be under way.
@@ -39,11 +45,15 @@ impl App {
         // The store has a share of its own, so it and the requests never take memory from each other.
         let store_bytes = engine.transfer_budget_bytes() / 4;
         let transfers = Transfers::new(engine.transfer_budget_bytes() - store_bytes);
+        let accounts = Accounts::default();
+        accounts.configure(&access.quotas());
         Self {
             engine,
             config,
             limits,
-            access,
+            access: RwLock::new(Arc::new(access)),
+            accounts,
+            reloads: None,
             transfers,
             store: Store::new(store_bytes),
             uploads: Semaphore::new(MAX_CONCURRENT_UPLOADS),
@@ -52,6 +62,21 @@ impl App {
             was_healthy: AtomicBool::new(true),
             stopping: watch::Sender::new(false),
         }
+    }
+
+    pub fn with_reloads(self, reloads: ReloadSender) -> Self {
+        Self { reloads: Some(reloads), ..self }
+    }
+
+    pub fn access(&self) -> Arc<Access> {
+        self.access.read().clone()
+    }
+
+    /// Requests that have begun go on as they were admitted.
+    pub fn set_access(&self, access: Access) {
+        // A new team has its account before its first request.
+        self.accounts.configure(&access.quotas());
+        *self.access.write() = Arc::new(access);
     }
 }
 

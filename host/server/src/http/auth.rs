@@ -14,22 +14,23 @@ use super::error::ApiError;
 use super::observe::middleware::REQUEST_ID;
 use super::observe::trace::Trace;
 
-/// Checks the request's key, and adds the key's [`Role`] and `KeyId` to the request's extensions.
+/// Checks the request's key, and adds its `Caller`, [`Role`] and `KeyId` to the request's extensions.
 pub async fn authenticate(
     app: State,
     Extension(trace): Extension<Trace>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let (role, key) = app.access.identify(request.headers())?.ok_or_else(|| {
+    let caller = app.access().identify(request.headers())?.ok_or_else(|| {
         ApiError::new(
             StatusCode::UNAUTHORIZED,
             "this server needs a key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`",
         )
     })?;
-    trace.set_role(&role);
-    request.extensions_mut().insert(role);
-    request.extensions_mut().insert(key);
+    request.extensions_mut().insert(caller.role.clone());
+    request.extensions_mut().insert(caller.key);
+    request.extensions_mut().insert(caller.clone());
+    trace.set_caller(caller);
     Ok(next.run(request).await)
 }
 
@@ -46,13 +47,14 @@ pub async fn admin_only(
 
 /// Refuses foreign web pages on a server with no keys, and answers CORS for the allowed origins.
 pub async fn check_origin(app: State, request: Request, next: Next) -> Response {
-    if let Some(reason) = app.access.browser_refusal(request.headers()) {
+    let access = app.access();
+    if let Some(reason) = access.browser_refusal(request.headers()) {
         return ApiError::new(StatusCode::FORBIDDEN, reason).into_response();
     }
     // The layer answers every OPTIONS request and adds headers to every response, so other requests bypass
     // it.
     let origin = request.headers().get(header::ORIGIN).and_then(|origin| origin.to_str().ok());
-    if !origin.is_some_and(|origin| app.access.allows_origin(origin)) {
+    if !origin.is_some_and(|origin| access.allows_origin(origin)) {
         return next.run(request).await;
     }
 

@@ -16,6 +16,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::app::App;
+use super::caller::Caller;
 use super::error::ApiError;
 use super::integers::Field;
 use crate::type_errors::{Syntax, reword};
@@ -37,13 +38,15 @@ impl FromRequest<Arc<App>> for JsonBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, ApiError> {
+        let team = request.extensions().get::<Caller>().and_then(|caller| caller.team.clone());
         let mut chunks = Chunks::new(request, app.limits.body_bytes, "body", app)?;
         let transfer = app.transfers.begin(Vec::new());
         while let Some(chunk) = chunks.next().await? {
             transfer.append(&chunk)?;
         }
         let bytes = transfer.into_bytes()?;
-        let mut body = Self { reservation: app.engine.reserve_intake(bytes.len())?, bytes };
+        let mut body =
+            Self { reservation: app.engine.reserve_intake_for(team.as_deref(), bytes.len())?, bytes };
         let (nodes, depth) = body.with_text(measure);
         if depth > app.limits.json_depth {
             let limit = app.limits.json_depth;

@@ -35,6 +35,8 @@ pub struct Common {
     thinking_token_budget: Option<i64>,
     /// Text that the reply will probably repeat. It can make the reply faster, and never changes it.
     prediction: Option<Prediction>,
+    /// Requests share cached prefixes only if their salts are equal. Teams never share any.
+    cache_salt: Option<String>,
     /// Who is asking. It is passed to routers, and is not authenticated.
     user: Option<String>,
     /// Free-form data that is passed to routers. It is not authenticated.
@@ -62,6 +64,7 @@ impl Common {
         request.sampler = self.sampler;
         request.thinking_token_budget = self.thinking_token_budget.and_then(|tokens| tokens.try_into().ok());
         request.prediction = self.prediction.and_then(Prediction::into_text).map(Arc::from);
+        request.cache_salt = self.cache_salt;
         request.user = self.user;
         request.metadata = self.metadata.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         request

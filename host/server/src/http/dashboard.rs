@@ -32,6 +32,7 @@ const FILES: &[(&str, &str)] = files![
     "overview.js",
     "playground.js",
     "plugins.js",
+    "usage.js",
 ];
 
 /// The dashboard.

@@ -25,6 +25,8 @@ pub struct ApiError {
     message: String,
     field: Option<String>,
     exceeded_context_tokens: Option<usize>,
+    /// The `Retry-After` of a 429.
+    retry_seconds: u64,
 }
 
 /// The engine's names for fields, each with the name that a route gives it.
@@ -92,7 +94,7 @@ impl ApiError {
                 "...",
             );
         }
-        Self { status, message, field: None, exceeded_context_tokens: None }
+        Self { status, message, field: None, exceeded_context_tokens: None, retry_seconds: 1 }
     }
 
     pub fn malformed(message: impl Display) -> Self {
@@ -106,6 +108,10 @@ impl ApiError {
 
     pub fn not_found(self) -> Self {
         Self { status: StatusCode::NOT_FOUND, ..self }
+    }
+
+    pub fn retry_after(self, seconds: u64) -> Self {
+        Self { retry_seconds: seconds, ..self }
     }
 
     pub fn with_note(self, note: &str) -> Self {
@@ -230,7 +236,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
         let advice = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, self.retry_seconds.into())),
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
             _ => None,
         };

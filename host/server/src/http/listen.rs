@@ -35,8 +35,8 @@ const IDLE_GRACE: Duration = Duration::from_millis(500);
 const MAX_DRAINED_CONNECTIONS: usize = 2048;
 
 /// Serves until `stop` completes, and then until the requests that have begun are answered.
-pub async fn serve(listener: TcpListener, app: App, stop: impl Future<Output = ()>) {
-    let app = Arc::new(app);
+pub async fn serve(listener: TcpListener, app: impl Into<Arc<App>>, stop: impl Future<Output = ()>) {
+    let app: Arc<App> = app.into();
     let (router, slots) = (router(app.clone()), Arc::new(Semaphore::new(app.limits.connections as usize)));
     let start =
         |stream| serve_connection(stream, router.clone(), app.config.limits.stall, app.stopping.subscribe());

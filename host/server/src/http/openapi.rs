@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use utoipa::OpenApi;
 
 use super::error::{AnthropicErrorBody, ErrorBody, ErrorShape, OpenAiErrorBody};
-use super::{dashboard, messages, models, observe, openai, plugins, responses, retrieval, tgi};
+use super::{
+    dashboard, messages, models, observe, openai, plugins, reload, responses, retrieval, tgi, usage,
+};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -22,7 +24,7 @@ use super::{dashboard, messages, models, observe, openai, plugins, responses, re
         retrieval::rerank::rerank_unversioned,
         plugins::list, plugins::show, plugins::upload, plugins::configure, plugins::remove,
         observe::status::health, observe::status::status, observe::status::status_history, observe::status::info, observe::metrics::scrape,
-        dashboard::page, dashboard::file, document,
+        usage::report, reload::reload, dashboard::page, dashboard::file, document,
     ),
     components(schemas(ErrorBody, OpenAiErrorBody, AnthropicErrorBody)),
     security((), ("key" = []), ("x-api-key" = [])),

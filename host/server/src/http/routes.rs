@@ -11,30 +11,35 @@ use super::app::App;
 use super::error::{self, ApiError};
 use super::tokenize::tokenize;
 use super::{
-    auth, dashboard, messages, models, observe, openai, openapi, plugins, responses, retrieval, tgi,
-    transfers,
+    auth, dashboard, messages, models, observe, openai, openapi, plugins, reload, responses, retrieval, tgi,
+    transfers, usage,
 };
 
 pub fn router(app: Arc<App>) -> Router {
-    let any_key = Router::new()
+    let runs_model = Router::new()
         .route("/", post(tgi::generate_or_stream))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
-        .route("/tokenize", post(tokenize))
-        .route("/apply-template", post(openai::chat::apply_template))
         .route("/v1/chat/completions", post(openai::chat::complete))
         .route("/v1/completions", post(openai::completions::complete))
         .route("/v1/responses", post(responses::create))
-        .route("/v1/responses/{id}", get(responses::show).delete(responses::remove))
         .route("/v1/messages", post(messages::create))
-        .route("/v1/messages/count_tokens", post(messages::count_tokens))
-        .route("/v1/models", get(openai::models::list))
-        .route("/v1/models/{*name}", get(openai::models::show))
         .route("/v1/embeddings", post(retrieval::embeddings::create))
         .route("/v1/rerank", post(retrieval::rerank::rerank))
         .route("/v2/rerank", post(retrieval::rerank::rerank_v2))
         .route("/rerank", post(retrieval::rerank::rerank_unversioned))
+        .route_layer(from_fn(usage::limit_tokens));
+    let queues = runs_model
+        .route("/tokenize", post(tokenize))
+        .route("/apply-template", post(openai::chat::apply_template))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
+        .route_layer(from_fn(usage::limit_requests));
+    let any_key = queues
+        .route("/v1/responses/{id}", get(responses::show).delete(responses::remove))
+        .route("/v1/models", get(openai::models::list))
+        .route("/v1/models/{*name}", get(openai::models::show))
         .route("/info", get(observe::status::info))
+        .route("/usage", get(usage::report))
         .route("/openapi.json", get(openapi::document));
     // Each of these handlers checks that the caller's team owns the plugin.
     let team_key = Router::new()
@@ -44,6 +49,7 @@ pub fn router(app: Arc<App>) -> Router {
     let admin_key = Router::new()
         .route("/status", get(observe::status::status))
         .route("/status/history", get(observe::status::status_history))
+        .route("/reload", post(reload::reload))
         .route("/models", get(models::list))
         .route("/models/load", post(models::load).put(models::reserved))
         .route("/models/unload", post(models::unload).put(models::reserved))

@@ -88,6 +88,8 @@ impl Store {
             let Some((_, &oldest)) = fullest.by_last_use.first_key_value() else { break };
             fullest.remove(oldest);
         }
+        // Keys come and go with reloads.
+        shelves.retain(|_, shelf| shelf.bytes > 0);
         true
     }
 

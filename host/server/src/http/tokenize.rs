@@ -12,6 +12,7 @@ use super::app::State;
 use super::body::JsonBody;
 use super::common::{Common, refuse_unsupported};
 use super::error::ApiError;
+use super::observe::trace::Trace;
 use super::openai::chat::{self, ChatRequest};
 use super::tgi::{self, GenerateRequest, Piece};
 
@@ -54,6 +55,7 @@ pub enum Tokenized {
 pub async fn tokenize(
     app: State,
     role: Extension<Role>,
+    trace: Extension<Trace>,
     body: JsonBody,
 ) -> Result<Json<Tokenized>, ApiError> {
     let is_chat = match body.parse()? {
@@ -62,7 +64,7 @@ pub async fn tokenize(
         Inputs { inputs: None, messages: Some(_), prompt: Some(_) } => {
             return Err(ApiError::invalid("prompt", "conflicts with `messages`; give only one"));
         }
-        _ => return tgi::tokenize(app, body).await.map(|pieces| Json(Tokenized::Tgi(pieces))),
+        _ => return tgi::tokenize(&app, &trace, body).await.map(|pieces| Json(Tokenized::Tgi(pieces))),
     };
     let VllmFields { prompt, add_special_tokens, return_token_strs } = body.parse()?;
     refuse_unsupported(&[
@@ -77,11 +79,11 @@ pub async fn tokenize(
     let (tokens, model) = if let Some(prompt) = prompt {
         let request = body.parse::<Common>()?.request(prompt.into(), &app);
         let _reservation = body.into_reservation();
-        let rendered = app.engine.render(&request).await;
+        let rendered = trace.render(request).await;
         let rendered = rendered.map_err(|error| ApiError::from(error).renamed(&[("input", "prompt")]))?;
         (rendered.tokens, rendered.model)
     } else {
-        let Json(rendered) = chat::apply_template(app.clone(), role, body).await?;
+        let Json(rendered) = chat::apply_template(app.clone(), role, trace, body).await?;
         (rendered.tokens, rendered.model)
     };
     let max_model_len = app.engine.context_tokens(&model).await;

@@ -1,12 +1,16 @@
-//! Keys, origins and host names. No message here may show a key.
+//! Keys, teams, origins and host names. No message here may show a key.
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
+use bulkhead_engine::{Limits, Team};
 
 use super::Settings;
-use crate::http::access::{Access, Role, host_name};
+use super::teams::is_team_name;
+use crate::http::access::{Access, host_name};
+use crate::http::caller::{Role, guards, plugin_name};
+use crate::http::usage::account::Quota;
 
 impl Settings {
-    pub fn access(&self, is_local: bool) -> anyhow::Result<Access> {
+    pub fn access(&self, is_local: bool, limits: &Limits) -> anyhow::Result<Access> {
         if !(is_local || self.admin_key.is_some() || self.insecure == Some(true)) {
             let advice = "set --admin-key, or pass --insecure to do without";
             return Err(self
@@ -21,24 +25,38 @@ impl Settings {
         let origins = read_all("allow_origin", &self.allow_origin, origin)?;
         let mut access = Access::new(origins, read_all("allow_host", &self.allow_host, host)?, is_local);
 
-        let mut keys = Vec::new();
-        keys.extend(self.api_key.as_deref().map(|key| ("api_key", key, Role::User)));
-        keys.extend(self.admin_key.as_deref().map(|key| ("admin_key", key, Role::Admin)));
-        for pair in &self.plugin_key {
-            // If a team's name could have a dot, team `a` would manage the plugins of team `a.b`.
-            let pair =
-                pair.trim().split_once('=').filter(|(team, _)| !team.is_empty() && !team.contains('.'));
-            let (team, key) = pair.ok_or_else(|| {
-                self.key_lines
-                    .locate("plugin_key", anyhow!("--plugin-key takes TEAM=KEY, with no dot in TEAM"))
-            })?;
-            keys.push(("plugin_key", key, Role::Team(team.trim().into())));
+        for key in &self.api_key {
+            add_key(&mut access, key, Role::User).map_err(|error| self.key_lines.locate("api_key", error))?;
         }
-        for (setting, key, role) in keys {
-            add_key(&mut access, key.trim(), role).map_err(|error| self.key_lines.locate(setting, error))?;
+        if let Some(key) = &self.admin_key {
+            add_key(&mut access, key, Role::Admin)
+                .map_err(|error| self.key_lines.locate("admin_key", error))?;
+        }
+        for (name, table) in &self.teams {
+            let (team, quota) = self.team(name, table, limits)?;
+            let guards = guards(&team).map(|guard| plugin_name(guard).into()).collect();
+            let role = Role::Member { team: name.clone(), guards };
+            access.add_team(team, quota);
+            for key in &table.keys {
+                add_key(&mut access, key, role.clone())
+                    .map_err(|error| self.locate_team_error(name, Some("keys"), error))?;
+            }
+        }
+        for pair in &self.plugin_key {
+            add_plugin_key(&mut access, pair).map_err(|error| self.key_lines.locate("plugin_key", error))?;
         }
         Ok(access)
     }
+}
+
+fn add_plugin_key(access: &mut Access, pair: &str) -> anyhow::Result<()> {
+    let pair =
+        pair.split_once('=').map(|(team, key)| (team.trim(), key)).filter(|(team, _)| is_team_name(team));
+    let (team, key) = pair.context("--plugin-key takes TEAM=KEY, with no dot in TEAM")?;
+    if access.teams().all(|known| known.name != team) {
+        access.add_team(Team::new(team), Quota::default());
+    }
+    add_key(access, key, Role::Team(team.into()))
 }
 
 fn host(host: &str) -> anyhow::Result<String> {
@@ -58,7 +76,8 @@ fn origin(origin: &str) -> anyhow::Result<String> {
 }
 
 fn add_key(access: &mut Access, key: &str, role: Role) -> anyhow::Result<()> {
+    let key = key.trim();
     ensure!(!key.is_empty(), "a key is empty; is its variable set?");
-    ensure!(access.add_key(key, role), "the same key is given for two roles; give each its own");
+    ensure!(access.add_key(key, role), "the same key is given for two roles or teams; give each its own");
     Ok(())
 }

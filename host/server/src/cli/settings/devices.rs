@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use super::values::one_or_many;
 
 /// Written with commas, as in `cuda:0,cuda:1`. The file may also give a list.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct DeviceList(Vec<Device>);
 
 impl DeviceList {

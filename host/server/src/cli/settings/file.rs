@@ -24,9 +24,10 @@ impl Settings {
         }
         fill!(is_none: host port data_dir cache_dir memory plugin_memory device gpu_memory backend quantize);
         fill!(is_none: threads max_input_tokens max_total_tokens max_batch_size max_loaded_models);
-        fill!(is_none: speculation swap_wait shutdown_wait api_key admin_key insecure);
-        fill!(is_empty: model plugin_key allow_origin allow_host);
-        Ok(Self { models: file.models, limits: file.limits, key_lines: file.key_lines, ..self })
+        fill!(is_none: speculation swap_wait shutdown_wait admin_key insecure);
+        fill!(is_empty: model api_key plugin_key allow_origin allow_host);
+        let Self { models, teams, limits, key_lines, .. } = file;
+        Ok(Self { models, teams, limits, key_lines, ..self })
     }
 }
 
@@ -55,8 +56,10 @@ fn read(path: &Path) -> anyhow::Result<Settings> {
                 )
             }
             message if message.starts_with("unknown field") => anyhow!("{message}"),
-            _ if ["api_key", "admin_key"].contains(&key.as_str()) => {
-                anyhow!("`{key}` must be text in quotes")
+            // serde's own message would quote the value, which in these places is probably a key.
+            _ if key == "admin_key" => anyhow!("`{key}` must be text in quotes"),
+            _ if key.split('.').next() == Some("teams") && error.path().iter().count() <= 2 => {
+                anyhow!("a team is a table, written as [teams.NAME] with `keys = [...]` under it")
             }
             message => anyhow!("{} (in `{key}`)", reword(message, Syntax::Toml)),
         };

@@ -6,22 +6,30 @@ use std::path::{Path, PathBuf};
 use toml::de::DeTable;
 
 /// The position of each key that the file sets and that no flag or variable overrides.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct KeyLines {
     path: PathBuf,
     bytes: Vec<u8>,
     /// Byte offsets, by the key's path, such as `["limits", "stall"]`.
     offsets: BTreeMap<Vec<String>, usize>,
+    overridden: Vec<String>,
 }
 
 impl KeyLines {
     pub fn new(path: &Path, bytes: Vec<u8>) -> Self {
-        Self { path: path.into(), bytes, offsets: BTreeMap::new() }
+        Self { path: path.into(), bytes, ..Self::default() }
     }
 
     /// Forgets a top-level key, because its value came from somewhere other than the file.
     pub fn remove(&mut self, key: &str) {
-        self.offsets.remove([key.to_owned()].as_slice());
+        if self.offsets.remove([key.to_owned()].as_slice()).is_some() {
+            self.overridden.push(key.into());
+        }
+    }
+
+    /// The keys that the file sets in vain.
+    pub fn overridden(&self) -> &[String] {
+        &self.overridden
     }
 
     /// Prefixes an error about a setting or a limit with its line, if its value came from the file.

@@ -1,9 +1,11 @@
 //! The file's `[limits]`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::key_lines::KeyLines;
 use crate::http::app;
@@ -12,7 +14,7 @@ use crate::units::{read_duration, read_size};
 /// serde_json refuses deeper nesting, both in the server and in plugins.
 const MAX_JSON_DEPTH: usize = 128;
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct FileLimits {
     #[serde(deserialize_with = "read_size")]
@@ -52,6 +54,11 @@ pub struct FileLimits {
 }
 
 impl FileLimits {
+    /// The values as they were parsed, so that two spellings of a size are equal.
+    pub fn by_key(&self) -> BTreeMap<String, Value> {
+        serde_json::from_value(json!(self)).unwrap_or_default()
+    }
+
     pub fn engine(&self, key_lines: &KeyLines) -> anyhow::Result<bulkhead_engine::Limits> {
         let mut limits = bulkhead_engine::Limits::default();
         limits.intake_bytes = self.intake;

@@ -1,6 +1,7 @@
 //! The server's settings. Flags override `BULKHEAD_*` variables, which override the file.
 
 mod access;
+mod changes;
 mod devices;
 mod engine;
 mod file;
@@ -8,6 +9,7 @@ mod key_lines;
 mod limits;
 pub mod local;
 mod models;
+mod teams;
 mod values;
 
 use std::collections::BTreeMap;
@@ -21,11 +23,12 @@ use crate::units::{parse_size, read_duration, read_size};
 use devices::DeviceList;
 use key_lines::KeyLines;
 use limits::FileLimits;
+use teams::TeamTable;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
 /// Each flag is also a key of the file, with underscores.
-#[derive(Default, clap::Args, Deserialize)]
+#[derive(Clone, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// A Hub id, ID:Q4_K_M, ID:FILE.gguf, checkpoint folder or GGUF file to serve; the first is the default
@@ -94,13 +97,14 @@ pub struct Settings {
     #[arg(long, env = "BULKHEAD_SHUTDOWN_WAIT", value_name = "TIME", value_parser = parse_duration)]
     #[serde(deserialize_with = "read_duration")]
     pub shutdown_wait: Option<Duration>,
-    /// The key for generating
+    /// A key for generating; repeat the flag for several
     #[arg(long, env = "BULKHEAD_API_KEY", value_name = "KEY", hide_env_values = true)]
-    pub api_key: Option<String>,
+    #[serde(deserialize_with = "values::one_or_many")]
+    pub api_key: Vec<String>,
     /// The key for everything
     #[arg(long, env = "BULKHEAD_ADMIN_KEY", value_name = "KEY", hide_env_values = true)]
     pub admin_key: Option<String>,
-    /// A key for generating and for managing the plugins named TEAM.*
+    /// A team's key, for generating and for managing the plugins named TEAM.*
     #[arg(
         long,
         env = "BULKHEAD_PLUGIN_KEY",
@@ -125,13 +129,15 @@ pub struct Settings {
     #[arg(skip)]
     models: BTreeMap<String, ModelOptions>,
     #[arg(skip)]
+    teams: BTreeMap<String, TeamTable>,
+    #[arg(skip)]
     pub limits: FileLimits,
     #[arg(skip)]
     #[serde(skip)]
     pub key_lines: KeyLines,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
     Auto,
@@ -139,13 +145,13 @@ pub enum Backend {
     Candle,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Quantize {
     Q8,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum, Deserialize)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Speculation {
     Auto,

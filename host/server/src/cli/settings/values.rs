@@ -19,6 +19,11 @@ pub fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D:
     })
 }
 
+/// Like [`one_or_many`], for a key where an empty list differs from no list.
+pub fn some_one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>, D::Error> {
+    one_or_many(from).map(Some)
+}
+
 pub fn folder<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
     match String::deserialize(from)?.as_str() {
         "" => Err(D::Error::custom("a folder's name cannot be empty")),

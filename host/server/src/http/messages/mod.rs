@@ -41,9 +41,13 @@ pub struct TokenCount {
 /// The length of the prompt that a request would run, without loading weights.
 #[utoipa::path(post, path = "/v1/messages/count_tokens", tag = "Anthropic", request_body = MessagesRequest,
     responses((status = OK, body = TokenCount)))]
-pub async fn count_tokens(app: State, body: JsonBody) -> Result<Json<TokenCount>, ApiError> {
+pub async fn count_tokens(
+    app: State,
+    Extension(trace): Extension<Trace>,
+    body: JsonBody,
+) -> Result<Json<TokenCount>, ApiError> {
     let Translated { request, .. } = request::translate(&body, &app)?;
     let _reservation = body.into_reservation();
-    let prompt = app.engine.render(&request).await.map_err(|error| renamed::<MessageWriter>(error, None))?;
+    let prompt = trace.render(request).await.map_err(|error| renamed::<MessageWriter>(error, None))?;
     Ok(Json(TokenCount { input_tokens: prompt.tokens.len() }))
 }

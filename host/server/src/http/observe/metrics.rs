@@ -16,9 +16,12 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::status::check_health;
+use super::team_metrics;
 use super::traffic::{Counts, Latencies, Timer};
 use crate::http::app::State;
+use crate::http::caller::Caller;
 use crate::http::error::ApiError;
+use crate::http::usage::account::Account;
 use crate::process_memory::ProcessMemory;
 
 const NO_LABELS: [(&str, &str); 0] = [];
@@ -30,11 +33,18 @@ pub async fn scrape(app: State, headers: HeaderMap) -> Result<Response, ApiError
     let status = app.engine.recent_status().await;
     let mut registry = Registry::default();
     registry.register_collector(Box::new(LoadMetrics(status.clone())));
-    if let Some((role, _)) = app.access.identify(&headers)? {
+    if let Some(Caller { role, .. }) = app.access().identify(&headers)? {
+        // A team gets no figure that another team's requests add to, such as a built-in plugin's totals.
+        let is_team = role.team().is_some();
         let mut plugins = app.engine.plugin_totals();
-        plugins.retain(|name, totals| role.manages_plugin(name) || totals.builtin);
-        let (counts, is_healthy) = (app.traffic.counts(&status), check_health(&app).is_ok());
-        registry.register_collector(Box::new(DetailedMetrics { status, counts, plugins, is_healthy }));
+        plugins.retain(|name, totals| role.manages_plugin(name) || (totals.builtin && !is_team));
+        registry.register_collector(Box::new(DetailedMetrics {
+            counts: (!is_team).then(|| app.traffic.counts(&status)),
+            status,
+            plugins,
+            teams: app.accounts.visible_to(&role),
+            is_healthy: check_health(&app).is_ok(),
+        }));
     }
     let mut text = String::new();
     prometheus_text::encode(&mut text, &registry)
@@ -78,7 +88,9 @@ impl Collector for LoadMetrics {
 #[derive(Debug)]
 struct DetailedMetrics {
     status: Arc<Status>,
-    counts: Counts,
+    /// `None` for a caller who does not get the series about the whole server.
+    counts: Option<Counts>,
+    teams: BTreeMap<String, Arc<Account>>,
     plugins: BTreeMap<String, PluginTotals>,
     is_healthy: bool,
 }
@@ -93,11 +105,19 @@ impl Collector for DetailedMetrics {
             "1 while /health answers 200.",
             ConstGauge::new(u32::from(self.is_healthy)),
         )?;
-        self.memory(writer)?;
-        self.devices(writer)?;
-        self.requests(writer)?;
-        self.latencies(writer)?;
-        self.models(writer)?;
+        if let Some(counts) = &self.counts {
+            self.memory(writer)?;
+            self.devices(writer)?;
+            self.requests(counts, writer)?;
+            Self::latencies(counts, writer)?;
+            self.models(writer)?;
+            writer.single(
+                "bulkhead_live_plugin_instances",
+                "Plugin instances that exist now.",
+                ConstGauge::new(self.status.plugin_instances),
+            )?;
+        }
+        team_metrics::encode(&self.teams, writer)?;
         self.plugins(writer)
     }
 }
@@ -154,17 +174,17 @@ impl DetailedMetrics {
         )
     }
 
-    fn requests(&self, writer: &mut MetricWriter) -> fmt::Result {
-        let requests = self.counts.requests.iter().map(|(&(method, route, status), &count)| {
+    fn requests(&self, counts: &Counts, writer: &mut MetricWriter) -> fmt::Result {
+        let requests = counts.requests.iter().map(|(&(method, route, status), &count)| {
             (([("method", method), ("route", route)], [("status", status)]), ConstCounter::new(count))
         });
         writer.family("bulkhead_http_requests", "Requests that have ended.", requests)?;
         writer.single(
             "bulkhead_cancellations",
             "Requests whose client left first.",
-            ConstCounter::new(self.counts.cancellations),
+            ConstCounter::new(counts.cancellations),
         )?;
-        let generations = self.counts.models.iter().flat_map(|(model, counts)| {
+        let generations = counts.models.iter().flat_map(|(model, counts)| {
             let row = |(&finish, &count)| {
                 ([("model", model.as_str()), ("finish", finish)], ConstCounter::<u64>::new(count))
             };
@@ -193,9 +213,9 @@ impl DetailedMetrics {
         )
     }
 
-    fn latencies(&self, writer: &mut MetricWriter) -> fmt::Result {
+    fn latencies(counts: &Counts, writer: &mut MetricWriter) -> fmt::Result {
         let mut histogram = |name, help, timer: fn(&Latencies) -> &Timer| {
-            let models = self.counts.models.iter();
+            let models = counts.models.iter();
             writer.family(
                 name,
                 help,
@@ -242,11 +262,6 @@ impl DetailedMetrics {
     }
 
     fn plugins(&self, writer: &mut MetricWriter) -> fmt::Result {
-        writer.single(
-            "bulkhead_live_plugin_instances",
-            "Plugin instances that exist now.",
-            ConstGauge::new(self.status.plugin_instances),
-        )?;
         let plugins = || self.plugins.iter().map(|(name, totals)| ([("plugin", name.as_str())], totals));
         let instances = plugins().map(|(name, totals)| (name, ConstCounter::new(totals.instances)));
         writer.family(
@@ -269,14 +284,14 @@ impl DetailedMetrics {
 }
 
 /// Writes metric families. The encoder escapes labels, and adds `_total` to a counter's name.
-struct MetricWriter<'a>(DescriptorEncoder<'a>);
+pub(super) struct MetricWriter<'a>(DescriptorEncoder<'a>);
 
 impl MetricWriter<'_> {
     fn single(&mut self, name: &str, help: &str, metric: impl EncodeMetric) -> fmt::Result {
         self.family(name, help, [(NO_LABELS, metric)])
     }
 
-    fn family<L: EncodeLabelSet, M: EncodeMetric>(
+    pub(super) fn family<L: EncodeLabelSet, M: EncodeMetric>(
         &mut self,
         name: &str,
         help: &str,

@@ -4,5 +4,6 @@ pub mod history;
 pub mod metrics;
 pub mod middleware;
 pub mod status;
+mod team_metrics;
 pub mod trace;
 pub mod traffic;

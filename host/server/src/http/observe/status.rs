@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
-use axum::Json;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use bulkhead_engine::Status;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -11,10 +11,11 @@ use utoipa::ToSchema;
 use super::history::Sample;
 use crate::flags;
 use crate::http::app::{App, State};
+use crate::http::caller::Caller;
 use crate::http::error::ApiError;
 use crate::http::openai::completions::MAX_PROMPTS;
 
-/// TGI's description of a server. The model's figures are those of the default model.
+/// TGI's description of a server. The model's figures are those of the caller's default model.
 #[derive(Serialize, ToSchema)]
 pub struct Info {
     model_id: Option<String>,
@@ -75,8 +76,8 @@ pub async fn status_history(app: State) -> Json<Vec<Sample>> {
 
 /// The default model and the limits, in TGI's shape.
 #[utoipa::path(get, path = "/info", tag = "TGI", responses((status = OK, body = Info)))]
-pub async fn info(app: State) -> Result<Json<Info>, ApiError> {
-    let model = app.engine.status()?.models.into_iter().next();
+pub async fn info(app: State, Extension(caller): Extension<Caller>) -> Result<Json<Info>, ApiError> {
+    let model = caller.models(&app.engine)?.into_iter().next();
     let context_tokens = model.as_ref().and_then(|model| model.context_tokens);
     let config = &app.config;
     let longest_prompt = |context: usize| config.max_input_tokens.unwrap_or(context).min(context - 1);

@@ -94,17 +94,26 @@ impl Counts {
 
 impl Default for Latencies {
     fn default() -> Self {
-        let timer = |buckets: &[f64]| Timer(Histogram::new(buckets.iter().copied()));
         Self {
-            queue: timer(WAIT_BUCKETS_SECONDS),
-            first_token: timer(WAIT_BUCKETS_SECONDS),
-            between_tokens: timer(TOKEN_BUCKETS_SECONDS),
-            total: timer(WAIT_BUCKETS_SECONDS),
+            queue: Timer::default(),
+            first_token: Timer::default(),
+            between_tokens: Timer::new(TOKEN_BUCKETS_SECONDS),
+            total: Timer::default(),
         }
     }
 }
 
+impl Default for Timer {
+    fn default() -> Self {
+        Self::new(WAIT_BUCKETS_SECONDS)
+    }
+}
+
 impl Timer {
+    fn new(buckets_seconds: &[f64]) -> Self {
+        Self(Histogram::new(buckets_seconds.iter().copied()))
+    }
+
     /// Adds a duration to the histogram, and returns the duration.
     pub fn observe(&self, time: Duration) -> Duration {
         self.0.observe(time.as_secs_f64());

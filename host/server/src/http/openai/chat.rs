@@ -131,14 +131,14 @@ pub struct Rendered {
 pub async fn apply_template(
     app: State,
     Extension(role): Extension<Role>,
+    Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Json<Rendered>, ApiError> {
     let mut request = body.parse::<Common>()?.request(body.parse::<ChatFields>()?.into_input(), &app);
     request.truncate = body.parse::<Options>()?.truncate;
     let _reservation = body.into_reservation();
-    let rendered = app
-        .engine
-        .render(&request)
+    let rendered = trace
+        .render(request)
         .await
         .map_err(|error| ApiError::from(error).renamed(ChatWriter::FIELD_NAMES))?;
     let plugins = reports(rendered.plugins, &role);

@@ -34,8 +34,8 @@ impl<W: ChoiceWriter> Choices<W> {
             return sse::respond(app, self.events(role, trace), |error| sse::event(&error.openai_body()))
                 .await;
         }
-        let (envelope, updates) = self.start(role, trace).await?;
-        envelope.collect(updates, app).await
+        let (envelope, updates) = self.start(role, trace.clone()).await?;
+        envelope.collect(updates, &trace).await
     }
 
     fn events(self, role: Role, trace: Trace) -> BoxStream<'static, Result<String, ApiError>> {
@@ -81,20 +81,20 @@ async fn run(
     let mut choices = inputs.zip(requests).map(|((input, nth), (mut request, reservation))| {
         request.input = input;
         request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(nth));
-        (request, reservation)
+        (request, reservation, nth == 0)
     });
-    let (request, _reservation) = choices.next().expect("there is a prompt, and `n` is at least 1");
+    let (request, _reservation, _) = choices.next().expect("there is a prompt, and `n` is at least 1");
     // This calls `Engine::generate`, and records the latencies of the request.
     let first = trace.generate(request).await?;
 
     let model = first.model().to_owned();
     let routed_to = model.clone();
-    let rest = choices.map(move |(mut request, reservation)| {
+    let rest = choices.map(move |(mut request, reservation, is_first_choice)| {
         request.routed_to = Some(routed_to.clone());
         let trace = trace.clone();
         let started = async move {
             let _reservation = reservation;
-            trace.generate(request).await.map(Traced::into_stream)
+            trace.generate_choice(request, is_first_choice).await.map(Traced::into_stream)
         };
         started.try_flatten_stream().boxed()
     });

@@ -11,10 +11,10 @@ use utoipa::ToSchema;
 
 use super::options::ReplyOptions;
 use crate::http::access::Role;
-use crate::http::app::App;
 use crate::http::common::{PluginReport, reports};
 use crate::http::error::{ApiError, FieldNames};
 use crate::http::logprobs::heap_bytes;
+use crate::http::observe::trace::Trace;
 use crate::http::sse::event;
 
 /// Turns one choice's updates into what a route puts in `choices`.
@@ -93,11 +93,11 @@ impl<W: ChoiceWriter> Envelope<W> {
         Self { id, created, model, usage: Usage::default(), role, reply_options, writers }
     }
 
-    pub async fn collect(mut self, mut updates: Updates, app: &App) -> Result<Response, ApiError> {
+    pub async fn collect(mut self, mut updates: Updates, trace: &Trace) -> Result<Response, ApiError> {
         let mut choices = vec![Update::default(); self.writers.len()];
         // The engine stops charging for a choice when it ends, so charge for its output until the reply is
         // sent.
-        let mut kept = app.engine.reserve_intake(0)?;
+        let mut kept = trace.reserve_intake(0)?;
         let mut running = choices.len();
         while let Some((index, update)) = updates.next().await {
             let update = update?;

@@ -1,13 +1,16 @@
 //! The list of models, in OpenAI's shape.
 
-use axum::Json;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use bulkhead_engine::ModelStatus;
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::app::{App, State};
+use crate::http::caller::Caller;
 use crate::http::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
@@ -29,11 +32,12 @@ pub struct ModelCard {
     context_length: Option<usize>,
 }
 
-/// List every model that a request may ask for, loaded or not.
+/// List every model that the caller may ask for, loaded or not.
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", operation_id = "list_model_cards",
     responses((status = OK, body = ModelList)))]
-pub async fn list(app: State) -> Result<Json<ModelList>, ApiError> {
-    let cards = stream::iter(app.engine.status()?.models).then(|model| card(&app, model.name));
+pub async fn list(app: State, Extension(caller): Extension<Caller>) -> Result<Json<ModelList>, ApiError> {
+    let models = caller.models(&app.engine)?;
+    let cards = stream::iter(&models).then(|model| card(&app, model));
     Ok(Json(ModelList { object: "list", data: cards.collect().await }))
 }
 
@@ -42,15 +46,29 @@ pub async fn list(app: State) -> Result<Json<ModelList>, ApiError> {
     params(("name" = String, Path)), responses((status = OK, body = ModelCard)))]
 pub async fn show(
     app: State,
+    Extension(caller): Extension<Caller>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
-    Ok(Json(card(&app, app.engine.model(&name?)?.name).await))
+    let Path(name) = name?;
+    // This comes first, so that a team cannot tell which of the names outside its list exist.
+    if !caller.may_use(&name) {
+        return Err(ApiError::new(StatusCode::FORBIDDEN, format!("the team may not use the model {name:?}")));
+    }
+    let models = caller.models(&app.engine)?;
+    let Some(model) = models.iter().find(|model| model.name == name) else {
+        return Err(ApiError::invalid(
+            "model",
+            format!("{name:?} does not exist; /v1/models lists the models"),
+        )
+        .not_found());
+    };
+    Ok(Json(card(&app, model).await))
 }
 
-async fn card(app: &App, id: String) -> ModelCard {
-    let context_length = app.engine.context_tokens(&id).await;
+async fn card(app: &App, model: &ModelStatus) -> ModelCard {
+    let context_length = app.engine.context_tokens(&model.name).await;
     ModelCard {
-        id,
+        id: model.name.clone(),
         object: "model",
         created: 0,
         owned_by: "bulkhead",

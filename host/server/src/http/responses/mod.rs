@@ -36,7 +36,7 @@ pub async fn create(
     Extension(trace): Extension<Trace>,
     body: JsonBody,
 ) -> Result<Response, ApiError> {
-    request::translate(body, &app, role, key)?.respond(&app, trace).await
+    request::translate(body, &app, &trace, role, key)?.respond(&app, trace).await
 }
 
 #[derive(Deserialize)]

@@ -19,6 +19,7 @@ use crate::http::conversation::thinking::set_thinking;
 use crate::http::conversation::tools::Function;
 use crate::http::error::ApiError;
 use crate::http::node::Node;
+use crate::http::observe::trace::Trace;
 use crate::http::openai::constraints::ConstraintFields;
 use crate::http::openai::options::Options;
 use crate::http::sampler_fields::SamplerFields;
@@ -106,6 +107,7 @@ struct UnsupportedFields {
 pub fn translate(
     body: JsonBody,
     app: &App,
+    trace: &Trace,
     role: Role,
     key: KeyId,
 ) -> Result<SingleReply<ResponseWriter>, ApiError> {
@@ -176,7 +178,7 @@ pub fn translate(
         wants_truncation: fields.truncation.as_deref() == Some("auto"),
         storage,
         role,
-        reservation: app.engine.reserve_intake(kept_bytes)?,
+        reservation: trace.reserve_intake(kept_bytes)?,
     });
     Ok(SingleReply { request, reservation, options, writer })
 }

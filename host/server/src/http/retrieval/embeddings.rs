@@ -97,10 +97,8 @@ pub async fn create(
     (request.dimensions, request.truncate) = (fields.dimensions, shared.truncate()?);
     (request.model, request.user, request.metadata) = (shared.model, shared.user, shared.metadata);
 
-    trace.set_requested_model(request.model.as_deref());
-    let embeddings = app.engine.embed(request).await;
+    let embeddings = trace.embed(request).await;
     let embeddings = embeddings.map_err(|error| ApiError::from(error).renamed(&[("inputs", "input")]))?;
-    trace.set_pooled(&embeddings.model, embeddings.prompt_tokens);
     let body = write(&app, embeddings, fields.encoding_format);
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::fields::{InputUsage, RetrievalFields};
-use crate::http::app::State;
 use crate::http::body::JsonBody;
 use crate::http::error::ApiError;
 use crate::http::observe::trace::Trace;
@@ -65,11 +64,7 @@ struct RankedDocument {
 /// Sort documents by how well they answer a query.
 #[utoipa::path(post, path = "/v1/rerank", tag = "Retrieval", request_body = RerankBody,
     responses((status = OK, body = Ranking)))]
-pub async fn rerank(
-    app: State,
-    Extension(trace): Extension<Trace>,
-    body: JsonBody,
-) -> Result<Json<Ranking>, ApiError> {
+pub async fn rerank(Extension(trace): Extension<Trace>, body: JsonBody) -> Result<Json<Ranking>, ApiError> {
     let (fields, shared): (RerankFields, RetrievalFields) = (body.parse()?, body.parse()?);
     // The engine charges for the texts from here on.
     drop(body);
@@ -81,11 +76,9 @@ pub async fn rerank(
     request.truncate = shared.truncate()?;
     (request.model, request.user, request.metadata) = (shared.model, shared.user, shared.metadata);
     let returned = if fields.return_documents == Some(true) { request.documents.clone() } else { Vec::new() };
-    let _reservation = app.engine.reserve_intake(returned.iter().map(String::len).sum())?;
+    let _reservation = trace.reserve_intake(returned.iter().map(String::len).sum())?;
 
-    trace.set_requested_model(request.model.as_deref());
-    let scores = app.engine.rerank(request).await?;
-    trace.set_pooled(&scores.model, scores.prompt_tokens);
+    let scores = trace.rerank(request).await?;
 
     let mut returned = returned.into_iter().map(|text| Document { text });
     let results = scores.logits.iter().enumerate().map(|(index, &logit)| RankedDocument {
@@ -103,21 +96,13 @@ pub async fn rerank(
 /// The same as `/v1/rerank`, where Cohere's current clients look for it.
 #[utoipa::path(post, path = "/v2/rerank", tag = "Retrieval", request_body = RerankBody,
     responses((status = OK, body = Ranking)))]
-pub async fn rerank_v2(
-    app: State,
-    trace: Extension<Trace>,
-    body: JsonBody,
-) -> Result<Json<Ranking>, ApiError> {
-    rerank(app, trace, body).await
+pub async fn rerank_v2(trace: Extension<Trace>, body: JsonBody) -> Result<Json<Ranking>, ApiError> {
+    rerank(trace, body).await
 }
 
 /// The same as `/v1/rerank`.
 #[utoipa::path(post, path = "/rerank", tag = "Retrieval", request_body = RerankBody,
     responses((status = OK, body = Ranking)))]
-pub async fn rerank_unversioned(
-    app: State,
-    trace: Extension<Trace>,
-    body: JsonBody,
-) -> Result<Json<Ranking>, ApiError> {
-    rerank(app, trace, body).await
+pub async fn rerank_unversioned(trace: Extension<Trace>, body: JsonBody) -> Result<Json<Ranking>, ApiError> {
+    rerank(trace, body).await
 }

@@ -111,11 +111,10 @@ pub struct Piece {
 }
 
 /// Split `inputs` into tokens, without loading weights.
-pub async fn tokenize(app: State, body: JsonBody) -> Result<Vec<Piece>, ApiError> {
-    let text = body.parse::<GenerateFields>()?.inputs;
-    let request = body.parse::<Common>()?.request("".into(), &app);
+pub async fn tokenize(app: &App, trace: &Trace, body: JsonBody) -> Result<Vec<Piece>, ApiError> {
+    let (text, model) = request::parse_inputs(&body, app)?;
     let _reservation = body.into_reservation();
-    let tokens = app.engine.tokenize(request.model.as_deref(), &text).await;
+    let tokens = trace.tokenize(model.as_deref(), &text).await;
 
     let (mut byte, mut char) = (0, 0);
     let piece = |token: TokenSpan| {

@@ -25,6 +25,7 @@ const FIELDS: &[&str] = &[
     "sampler",
     "thinking_token_budget",
     "prediction",
+    "cache_salt",
     "user",
     "metadata",
     "options",
@@ -34,7 +35,7 @@ const FIELDS: &[&str] = &[
 pub struct GenerateFields {
     /// The prompt.
     #[schema(example = "The capital of France is")]
-    pub inputs: String,
+    inputs: String,
     #[serde(default)]
     parameters: Parameters,
     /// Only for `POST /`.
@@ -71,7 +72,7 @@ struct Parameters {
     best_of: Option<u64>,
     /// Must be false.
     watermark: Option<bool>,
-    /// Must be null.
+    /// The name of a registered model, like `model`.
     adapter_id: Option<String>,
     top_n_sigma: Option<f64>,
     xtc_probability: Option<f64>,
@@ -124,7 +125,6 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     refuse_unsupported(&[
         ("best_of", given.best_of.is_some_and(|count| count != 1), "send several requests"),
         ("watermark", on(given.watermark), "a filter can add one"),
-        ("adapter_id", given.adapter_id.is_some(), "register the merged model and name it in `model`"),
         ("decoder_input_details", stream && on(given.decoder_input_details), "leave it out when streaming"),
     ])?;
     if let Some(top_p) = given.top_p.filter(|top_p| !(*top_p > 0.0 && *top_p <= 1.0)) {
@@ -143,6 +143,7 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     };
 
     let mut request = body.parse::<Common>()?.request(inputs.into(), app);
+    request.model = given.model(request.model)?;
     request.max_new_tokens = given.max_new_tokens;
     request.truncate = given.truncate;
     request.stop = Strings::list(given.stop);
@@ -160,6 +161,24 @@ pub fn parse(body: &JsonBody, stream: Option<bool>, app: &App) -> Result<(Reques
     sampling.frequency_penalty = given.frequency_penalty.unwrap_or(0.0);
     sampling.seed = given.seed;
     Ok((request, options))
+}
+
+/// The text and the model of a request to tokenize.
+pub fn parse_inputs(body: &JsonBody, app: &App) -> Result<(String, Option<String>), ApiError> {
+    let GenerateFields { inputs, parameters, .. } = body.parse()?;
+    Ok((inputs, parameters.model(body.parse::<Common>()?.request("".into(), app).model)?))
+}
+
+impl Parameters {
+    /// The model that `adapter_id` or the top-level `model` names.
+    fn model(&self, model: Option<String>) -> Result<Option<String>, ApiError> {
+        match (self.adapter_id.clone().filter(|adapter| !adapter.is_empty()), model) {
+            (Some(adapter), Some(model)) if adapter != model => {
+                Err(ApiError::invalid("adapter_id", "and `model` name different models; give only one"))
+            }
+            (adapter, model) => Ok(adapter.or(model)),
+        }
+    }
 }
 
 impl Grammar {

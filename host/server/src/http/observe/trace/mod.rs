@@ -1,22 +1,21 @@
 //! Records what happens to a request, and at its end updates the metrics and writes a line in the log.
 
-use std::ops::Deref;
-use std::sync::Arc;
+mod engine_calls;
+
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use bulkhead_engine::{Engine, Error, FinishReason, Generation, Request, Update};
-use futures::stream::{self, Stream};
+use bulkhead_engine::{Engine, FinishReason, WaitTimes};
 use parking_lot::Mutex;
 use tracing::Level;
 
-use super::traffic::Latencies;
-use crate::http::access::Role;
+pub use self::engine_calls::Traced;
 use crate::http::app::App;
+use crate::http::caller::Caller;
 use crate::http::error::ApiError;
+use crate::http::usage::account::{Account, OpenRequest};
 
-/// A requested model name is cut to this length, which is longer than any registered name.
-const MAX_MODEL_NAME_BYTES: usize = 256;
 /// nginx's status for a client that hung up before the response began.
 const CLIENT_LEFT: u16 = 499;
 
@@ -32,33 +31,38 @@ struct RequestRecord {
     /// What stands for `{name}` in the route.
     name: Option<String>,
     began: Instant,
+    caller: OnceLock<(Caller, Arc<Account>)>,
     fields: Mutex<Fields>,
 }
 
 #[derive(Default)]
 struct Fields {
-    role: Option<Role>,
+    open: Option<OpenRequest>,
     /// Always a registered name, since it becomes a metric label.
     model: Option<String>,
     /// Whether the request asked the engine to run a model.
     runs_model: bool,
     /// The model that such a request named, which may be any text.
     requested_model: Option<String>,
-    queued: Option<Duration>,
+    /// Those of the request's first sequence, since the waits of its choices overlap.
+    wait_times: Option<WaitTimes>,
+    /// Whether a model has begun to serve the request.
+    has_started: bool,
     first_token: Option<Duration>,
     prompt_tokens: Option<usize>,
     cached_tokens: Option<usize>,
     generated_tokens: Option<usize>,
     reason: Option<FinishReason>,
     error: Option<ApiError>,
+    failed_plugin: Option<String>,
     status: Option<u16>,
     is_delivered: bool,
 }
 
-fn registered_name(engine: &Engine, requested: Option<&str>) -> Option<String> {
+fn registered_name(engine: &Engine, caller: &Caller, requested: Option<&str>) -> Option<String> {
     let model = match requested {
         Some(name) => engine.model(name).ok(),
-        None => engine.status().ok()?.models.into_iter().next(),
+        None => caller.models(engine).ok()?.into_iter().next(),
     };
     model.map(|model| model.name)
 }
@@ -72,37 +76,25 @@ impl Trace {
         name: Option<&str>,
     ) -> Self {
         let (name, began) = (name.map(Into::into), Instant::now());
-        Self(Arc::new(RequestRecord { app, id, method, route, name, began, fields: Mutex::default() }))
+        let (caller, fields) = Default::default();
+        Self(Arc::new(RequestRecord { app, id, method, route, name, began, caller, fields }))
     }
 
-    /// Starts one of the request's sequences.
-    pub async fn generate(&self, request: Request) -> Result<Traced, Error> {
-        let RequestRecord { app, began, .. } = &*self.0;
-        self.set_requested_model(request.model.as_deref());
-        let generation = app.engine.generate(request).await.inspect_err(|error| self.fail(error))?;
-        let latencies = app.traffic.latencies(generation.model(), &app.engine);
-        self.record(|fields| {
-            fields.model = Some(generation.model().into());
-            fields.queued.get_or_insert_with(|| latencies.queue.observe(began.elapsed()));
-        });
-        Ok(Traced { generation, trace: self.clone(), latencies, last_token: None, counted_tokens: 0 })
+    pub fn set_caller(&self, caller: Caller) {
+        let account = self.0.app.accounts.of(&caller.role);
+        _ = self.0.caller.set((caller, account));
     }
 
-    /// Records that the request asks the engine to run the model with this name, which may be any text.
-    pub fn set_requested_model(&self, name: Option<&str>) {
-        let requested = name.map(|name| name[..name.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into());
-        self.record(|fields| (fields.runs_model, fields.requested_model) = (true, requested));
+    /// The account that the request is charged to.
+    pub fn account(&self) -> &Arc<Account> {
+        &self.authenticated().1
     }
 
-    /// Records that a registered `model` has embedded or reranked texts of this many tokens.
-    pub fn set_pooled(&self, model: &str, prompt_tokens: usize) {
-        self.record(|fields| {
-            (fields.model, fields.prompt_tokens) = (Some(model.into()), Some(prompt_tokens))
-        });
-    }
-
-    pub fn set_role(&self, role: &Role) {
-        self.record(|fields| fields.role = Some(role.clone()));
+    /// Counts the request against its team's `max_requests`, until its response has ended.
+    pub fn open_request(&self) -> Result<(), ApiError> {
+        let open = self.account().open_request()?;
+        self.record(|fields| fields.open = Some(open));
+        Ok(())
     }
 
     /// `model` must be a registered name.
@@ -122,72 +114,12 @@ impl Trace {
         self.record(|fields| fields.is_delivered = is_delivered);
     }
 
-    fn fail(&self, error: &Error) {
-        self.record(|fields| _ = fields.error.get_or_insert_with(|| error.clone().into()));
+    fn authenticated(&self) -> &(Caller, Arc<Account>) {
+        self.0.caller.get().expect("only a route behind `authenticate` asks for the caller")
     }
 
     fn record(&self, change: impl FnOnce(&mut Fields)) {
         change(&mut self.0.fields.lock());
-    }
-}
-
-/// A generation that reports its tokens and timings to the request's [`Trace`] as it is read.
-pub struct Traced {
-    generation: Generation,
-    trace: Trace,
-    latencies: Latencies,
-    last_token: Option<Instant>,
-    counted_tokens: usize,
-}
-
-impl Deref for Traced {
-    type Target = Generation;
-
-    fn deref(&self) -> &Generation {
-        &self.generation
-    }
-}
-
-impl Traced {
-    pub async fn next(&mut self) -> Option<Result<Update, Error>> {
-        let update = self.generation.next().await?;
-        Some(update.inspect(|update| self.count(update)).inspect_err(|error| self.trace.fail(error)))
-    }
-
-    pub fn into_stream(self) -> impl Stream<Item = Result<Update, Error>> {
-        stream::unfold(self, async |mut generation| Some((generation.next().await?, generation)))
-    }
-
-    pub async fn collect(mut self) -> Result<Update, Error> {
-        let mut all = Update::default();
-        while let Some(update) = self.next().await {
-            all.append(update?);
-        }
-        Ok(all)
-    }
-
-    fn count(&mut self, update: &Update) {
-        let (now, tokens) = (Instant::now(), update.tokens.len());
-        // Tokens that filters forced arrive together, so the time since the last update is divided among
-        // them.
-        if let Some(last) = self.last_token.replace(now) {
-            (0..tokens).for_each(|_| _ = self.latencies.between_tokens.observe((now - last) / tokens as u32));
-        }
-        // A parser may withhold tokens, and then only the last update says how many there were.
-        let total =
-            update.finish.as_ref().map_or(self.counted_tokens + tokens, |finish| finish.generated_tokens);
-        let counted = std::mem::replace(&mut self.counted_tokens, total);
-        self.trace.record(|fields| {
-            fields
-                .first_token
-                .get_or_insert_with(|| self.latencies.first_token.observe(now - self.trace.0.began));
-            fields.generated_tokens = Some(fields.generated_tokens.unwrap_or(0) + total - counted);
-            if let Some(finish) = &update.finish {
-                *fields.prompt_tokens.get_or_insert(0) += finish.prompt_tokens;
-                *fields.cached_tokens.get_or_insert(0) += finish.cached_tokens;
-                fields.reason = Some(finish.reason);
-            }
-        });
     }
 }
 
@@ -209,9 +141,11 @@ impl Drop for RequestRecord {
     fn drop(&mut self) {
         let (fields, total) = (std::mem::take(&mut *self.fields.lock()), self.began.elapsed());
         let (status, finish) = (fields.status.unwrap_or(CLIENT_LEFT), fields.finish());
+        drop(fields.open);
+        let caller = self.caller.get().map(|(caller, _)| caller);
         let App { traffic, engine, .. } = &*self.app;
         traffic.count_request(self.method, self.route, status, finish == Some("cancelled"));
-        let requested = || registered_name(engine, fields.requested_model.as_deref());
+        let requested = || registered_name(engine, caller?, fields.requested_model.as_deref());
         let model = fields.model.or_else(|| fields.runs_model.then(requested)?);
         if let (true, Some(model), Some(finish)) = (fields.runs_model, &model, finish) {
             let completed = (fields.is_delivered && fields.error.is_none()).then_some(total);
@@ -221,6 +155,7 @@ impl Drop for RequestRecord {
         // Only the server's own failures are logged in full, since any other message may quote the prompt.
         let cause = fields.error.as_ref().and_then(ApiError::internal_message);
         let ms = |time: Duration| (time.as_micros() / 100) as f64 / 10.0;
+        let waited_ms = |cause: fn(&WaitTimes) -> Duration| fields.wait_times.as_ref().map(cause).map(ms);
         macro_rules! line {
             ($level:expr) => {
                 tracing::event!(
@@ -232,16 +167,20 @@ impl Drop for RequestRecord {
                     // The name in a refused request could be any text.
                     name = self.name.as_ref().filter(|_| status == 200),
                     status,
-                    role = fields.role.as_ref().map(Role::to_string),
+                    role = caller.map(|caller| caller.role.to_string()),
+                    team = caller.and_then(|caller| caller.role.team()),
                     model,
                     prompt_tokens = fields.prompt_tokens,
                     cached_tokens = fields.cached_tokens,
                     generated_tokens = fields.generated_tokens,
-                    queue_ms = fields.queued.map(ms),
+                    queue_ms = waited_ms(WaitTimes::queue),
+                    load_ms = waited_ms(WaitTimes::load),
+                    plugin_preparation_ms = waited_ms(WaitTimes::plugin_preparation),
                     first_token_ms = fields.first_token.map(ms),
                     total_ms = ms(total),
                     finish,
                     error = fields.error.as_ref().map(ApiError::error_type),
+                    plugin = fields.failed_plugin,
                     cause,
                     "request"
                 )
