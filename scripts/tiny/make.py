@@ -105,23 +105,30 @@ def write_folder(folder: Path, model: Any, settings: dict[str, Any], tokenizer: 
     (folder / "config.json").write_text(json.dumps(config) + "\n")
 
 
+def write_checkpoint(path: Path, tokenizers: dict[str, Tokenizer]) -> Any:
+    """Writes the checkpoint that has the name of `path`, and gives a model in float32 with the same weights."""
+    name = path.name
+    model_type, kind, settings = CHECKPOINTS[name]
+    torch.manual_seed(sum(name.encode()))
+    # Sharp attention over so few dimensions would magnify the rounding of inputs to 8 bits.
+    gain = 0.6 if name.startswith("gptq") or name.endswith(".gguf") else 1.3
+    model = random_model(model_type, settings, tokenizers[kind], gain)
+    if name.endswith(".gguf"):
+        quantized.write_gguf(path, model, tokenizers[kind])
+    else:
+        write_folder(path, model, settings, tokenizers[kind])
+        model = type(model).from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    if name.startswith("gptq"):
+        quantized.rewrite_as_gptq(path, model, act_order=name != "gptq")
+    return model
+
+
 def main(target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     tokenizers = vocabularies.train()
     with (target / "greedy.jsonl").open("w") as lines, torch.no_grad():
-        for name, (model_type, kind, settings) in CHECKPOINTS.items():
-            torch.manual_seed(sum(name.encode()))
-            tokenizer, path = tokenizers[kind], target / name
-            # Sharp attention over so few dimensions would magnify the rounding of inputs to 8 bits.
-            gain = 0.6 if name.startswith("gptq") or name.endswith(".gguf") else 1.3
-            model = random_model(model_type, settings, tokenizer, gain)
-            if name.endswith(".gguf"):
-                quantized.write_gguf(path, model, tokenizer)
-            else:
-                write_folder(path, model, settings, tokenizer)
-                model = type(model).from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
-            if name.startswith("gptq"):
-                quantized.rewrite_as_gptq(path, model, act_order=name != "gptq")
+        for name, (_, kind, _) in CHECKPOINTS.items():
+            model, tokenizer = write_checkpoint(target / name, tokenizers), tokenizers[kind]
             for prompt in PROMPTS:
                 print(json.dumps({"model": name} | generate(model, tokenizer, prompt)), file=lines)
 

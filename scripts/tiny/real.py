@@ -16,10 +16,10 @@ import transformers
 NEW_TOKENS = 20
 
 
-def generate(model: Any, tokenizer: Any, prompt: str) -> dict[str, Any]:
+def generate(model: Any, tokenizer: Any, prompt: str, new_tokens: int = NEW_TOKENS) -> dict[str, Any]:
     inputs = tokenizer(prompt, return_tensors="pt")
     output = model.generate(
-        **inputs, max_new_tokens=NEW_TOKENS, do_sample=False, return_dict_in_generate=True, output_logits=True
+        **inputs, max_new_tokens=new_tokens, do_sample=False, return_dict_in_generate=True, output_logits=True
     )
     prompt_ids = inputs.input_ids[0].tolist()
     ids = output.sequences[0, len(prompt_ids) :].tolist()

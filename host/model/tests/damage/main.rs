@@ -1,6 +1,7 @@
 //! Property tests of the parsers: a damaged file either loads or gets an error that names it, without a panic
 //! and in bounded memory. This is a binary of its own because it replaces the allocator with one that counts.
 
+mod adapters;
 mod gguf;
 mod json;
 mod legacy_tokenizers;

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use bulkhead_cpu::{BackendKind, CpuRuntime, Isa};
-use bulkhead_model::{Checkpoint, Chunk, KvKind, LoadOptions, Model, Token};
+use bulkhead_model::{Adapter, Checkpoint, Chunk, KvKind, LoadOptions, Model, Token};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
@@ -192,6 +192,18 @@ pub fn run(
     encoder_tokens: usize,
     chunk_tokens: usize,
 ) -> Vec<Vec<Vec<f32>>> {
+    run_adapted(checkpoint, model, sequences, &vec![None; sequences.len()], encoder_tokens, chunk_tokens)
+}
+
+/// Like [`run`], with an adapter or none for each sequence. A model that only encodes gives one vector for each.
+pub fn run_adapted(
+    checkpoint: &Checkpoint,
+    model: &Model,
+    sequences: &[Vec<Token>],
+    adapters: &[Option<&Adapter>],
+    encoder_tokens: usize,
+    chunk_tokens: usize,
+) -> Vec<Vec<Vec<f32>>> {
     let pages: Vec<Vec<u32>> =
         (0..sequences.len() as u32).map(|i| (16 * i..16 * (i + 1)).collect()).collect();
     let has_state_slots = has_state_slots(checkpoint);
@@ -199,7 +211,8 @@ pub fn run(
     for start in (0..sequences[0].len()).step_by(chunk_tokens) {
         let chunks = sequences.iter().zip(&pages).zip(0..).map(|((tokens, pages), slot)| {
             let [position, end] = [start, start + chunk_tokens].map(|at| at.min(tokens.len()));
-            let logits = end - encoder_tokens.clamp(position, end);
+            let is_pooled = checkpoint.only_encodes() && end == tokens.len();
+            let logits = end - encoder_tokens.clamp(position, end) + usize::from(is_pooled);
             Chunk {
                 tokens: &tokens[position..end],
                 position,
@@ -209,6 +222,7 @@ pub fn run(
                 state_slot: has_state_slots.then_some(slot),
                 uses_long_rope: checkpoint.short_rope_tokens().is_some_and(|short| tokens.len() > short),
                 encoder_input: &tokens[..encoder_tokens],
+                adapter: adapters[slot as usize],
                 ..Chunk::default()
             }
         });

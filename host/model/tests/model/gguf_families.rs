@@ -19,12 +19,17 @@ use crate::tiny::random_tokens;
 const TOLERANCE: f32 = 1e-3;
 
 #[derive(Deserialize)]
-struct Twin {
-    checkpoint: String,
-    settings: Value,
+pub struct Twin {
+    pub checkpoint: String,
+    pub settings: Value,
 }
 
-fn converted(name: &str) -> PathBuf {
+/// By the name of the converted file.
+pub fn twins() -> BTreeMap<String, Twin> {
+    serde_json::from_slice(&fs::read(fixture("gguf/twins.json")).unwrap()).unwrap()
+}
+
+pub fn converted(name: &str) -> PathBuf {
     fixture("gguf").join(format!("{name}.gguf"))
 }
 
@@ -51,8 +56,7 @@ fn edited(folder: &TempDir, name: &str, old: &[u8], new: &[u8]) -> PathBuf {
 
 #[test]
 fn every_architecture_gives_the_logits_of_its_twin() {
-    let twins: BTreeMap<String, Twin> =
-        serde_json::from_slice(&fs::read(fixture("gguf/twins.json")).unwrap()).unwrap();
+    let twins = twins();
     assert_eq!(twins.len() + 1, fs::read_dir(fixture("gguf")).unwrap().count());
     let mut wrong = Vec::new();
     for (name, twin) in twins {

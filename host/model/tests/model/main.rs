@@ -1,5 +1,6 @@
 //! The crate's tests, in one binary because linking takes longer than most of them.
 
+mod adapters;
 mod bench;
 mod checkpoints;
 mod cuda;
