@@ -86,7 +86,8 @@ impl Engine {
     pub async fn add_model(&self, name: &str, mut options: ModelOptions) -> Result<(), Error> {
         options.validate(name, &self.0.config.limits)?;
         // The registration may be read from another working directory.
-        if let Some(source) = options.source.as_mut().filter(|source| Path::new(source).exists()) {
+        let sources = options.source.iter_mut().chain(&mut options.adapter);
+        for source in sources.filter(|source| Path::new(source).exists()) {
             *source = std::path::absolute(&source).map_err(Error::internal)?.to_string_lossy().into_owned();
         }
         let entry = Entry::new(name, options);
@@ -143,13 +144,24 @@ impl Engine {
 
     /// Lets a model's running requests finish, and returns when its memory is free. Requests that
     /// come meanwhile wait and load it again.
+    ///
+    /// For a name with an adapter, the base stays if a name serves it as it is, or if another of its adapters is loaded.
     pub async fn unload(&self, name: &str) -> Result<(), Error> {
         let entry = self.entry_with_weights(name)?;
-        let id = SharedCopies::new(&self.0.registry.entries()).weights_id(&entry);
-        match id {
-            Some(id) => self.0.core.unload(id).await,
-            None => Ok(()),
+        if let Some(adapter) = entry.adapter_id() {
+            self.0.core.unload(adapter).await?;
         }
+        let entries = self.0.registry.entries();
+        let copies = SharedCopies::new(&entries);
+        let Some(base) = copies.weights_id(&entry) else { return Ok(()) };
+        let keeps_base = |other: &Arc<Entry>| {
+            let has_adapter_loaded = other.adapter_id().is_some_and(|id| self.0.core.is_in_memory(id));
+            (other.options.adapter.is_none() || has_adapter_loaded) && copies.weights_id(other) == Some(base)
+        };
+        if entry.options.adapter.is_some() && entries.iter().any(keeps_base) {
+            return Ok(());
+        }
+        self.0.core.unload(base).await
     }
 
     /// The longest prompt and reply together that a model takes. This reads the model's settings if need be,

@@ -31,6 +31,7 @@
 //! - `openapi` derives `utoipa::ToSchema` for the types that the server sends and receives.
 //! - `unstable` adds the module of that name, with benchmarks, a plugin tester and hardware checks.
 
+mod adapters;
 mod config;
 mod continuation;
 #[cfg(test)]
@@ -87,8 +88,8 @@ pub use request::{Chat, Input, PluginCall, Request, Sampling};
 pub use retrieval::{EmbedRequest, Embeddings, RerankRequest, Scores};
 pub use setting::Setting;
 pub use status::{
-    DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
-    StepTotals, Task, TokenCounts,
+    AdapterStatus, AdapterTotals, DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState,
+    ModelStatus, RequestCounts, Status, StepTotals, Task, TokenCounts,
 };
 pub use team::Team;
 pub use units::parse_duration;

@@ -27,6 +27,10 @@ pub struct ModelOptions {
     /// A branch, tag or commit on the Hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
+    /// A LoRA adapter for that model, as a PEFT folder or a Hub id. It is loaded and evicted apart from the base,
+    /// which names with the same `source` share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<String>,
     /// `cpu` or `cuda:N`. The default is the GPU where loading the model evicts least, or the CPU if
     /// no GPU can hold or run the model.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,7 +48,7 @@ pub struct ModelOptions {
     /// A shorter context than the checkpoint's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_tokens: Option<usize>,
-    /// Whether the model is loaded at once and never evicted.
+    /// Whether the model is loaded at once and never evicted. An adapter may still be evicted from it.
     #[serde(deserialize_with = "nullable")]
     pub pinned: bool,
     /// The model is unloaded after it has been unused for this long.
@@ -163,6 +167,7 @@ impl ModelOptions {
         let weight_options = [
             ("source", self.source.is_some()),
             ("revision", self.revision.is_some()),
+            ("adapter", self.adapter.is_some()),
             ("device", self.device.is_some()),
             ("dtype", self.dtype.is_some()),
             ("quantize", self.quantize.is_some()),
@@ -176,6 +181,8 @@ impl ModelOptions {
                 (*field, "does not apply to a name that has a `router`".into())
             } else if self.router.is_none() && self.source.as_ref().is_none_or(String::is_empty) {
                 ("source", "is missing: give a Hub id or a checkpoint folder, or a `router`".into())
+            } else if self.adapter.as_deref() == Some("") {
+                ("adapter", "is empty: give a PEFT folder or a Hub id, or leave it out".into())
             } else if let Some(tokens @ ..2) = self.context_tokens {
                 ("context_tokens", format!("must be at least 2, not {tokens}"))
             } else if self.pinned && self.idle_timeout.is_some() {

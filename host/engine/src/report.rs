@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bulkhead_scheduler::{DeviceId, MemoryUsage, Residency, ResidentSpec, UnloadReason};
+use bulkhead_scheduler::{DeviceId, MemoryUsage, Residency, ResidentId, ResidentSpec, UnloadReason};
 
 use crate::device::Device;
 use crate::engine::Engine;
@@ -12,8 +12,8 @@ use crate::engine_core::CoreSnapshot;
 use crate::error::Error;
 use crate::registry::{Entry, SharedCopies};
 use crate::status::{
-    DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState, ModelStatus, RequestCounts, Status,
-    TokenCounts,
+    AdapterStatus, AdapterTotals, DeviceStatus, Eviction, EvictionReason, MemoryStatus, ModelState,
+    ModelStatus, RequestCounts, Status, TokenCounts,
 };
 
 /// How long [`Engine::recent_status`] waits for a fresh status.
@@ -80,6 +80,10 @@ impl Engine {
                 rejected_drafts: self.0.rejected_draft_tokens.load(Ordering::Relaxed),
             },
             preemptions: scheduler.counters.preemptions,
+            adapters: AdapterTotals {
+                loads: scheduler.counters.adapter_loads,
+                evictions: scheduler.counters.adapter_evictions,
+            },
             plugin_instances: self.0.sandbox.instances(),
             models: entries.iter().map(|entry| self.model_status(entry, &copies, &snapshot)).collect(),
             evictions: self.evictions(&copies, &snapshot),
@@ -109,12 +113,7 @@ impl Engine {
         let weights = info.as_ref().and_then(|info| info.weights.as_ref().ok());
         let id = weights.map(|weights| weights.id);
         let placed = id.and_then(|id| snapshot.placements.get(&id));
-        let state = match id.map_or(Residency::Unloaded, |id| snapshot.scheduler.residency(id)) {
-            Residency::Unloaded => ModelState::Unloaded,
-            Residency::Loading => ModelState::Loading,
-            Residency::Loaded => ModelState::Loaded,
-            Residency::Draining => ModelState::Draining,
-        };
+        let state = model_state(id, snapshot);
         let counts = id.map(|id| self.0.core.load_counts(id)).unwrap_or_default();
         let sequences = id.map(|id| snapshot.scheduler.sequences(id)).unwrap_or_default();
         let device = match (placed, weights.map(|weights| weights.candidates.as_slice())) {
@@ -137,6 +136,7 @@ impl Engine {
             device,
             bytes: placed.filter(|_| state != ModelState::Unloaded).map_or(0, |placed| placed.bytes),
             shares_weights_with: first_name.filter(|&name| name != entry.name).map(str::to_owned),
+            adapter: entry.options.adapter.is_some().then(|| self.adapter_status(entry, placed, snapshot)),
             has_chat_template,
             task: info.as_ref().and_then(|info| info.task()),
             loads: counts.loads,
@@ -146,6 +146,30 @@ impl Engine {
             max_kv_pages: placed.copied().or(first_choice).and_then(|model| max_kv_pages(model, snapshot)),
             options: entry.options.clone(),
         }
+    }
+
+    fn adapter_status(
+        &self,
+        entry: &Entry,
+        base: Option<&ResidentSpec>,
+        snapshot: &CoreSnapshot,
+    ) -> AdapterStatus {
+        let info = entry.info();
+        let adapter = info.as_ref().and_then(|info| info.adapter());
+        let state = model_state(adapter.map(|adapter| adapter.id), snapshot);
+        let counts = adapter.map(|adapter| self.0.core.load_counts(adapter.id)).unwrap_or_default();
+        let loaded = adapter.zip(base).filter(|_| state != ModelState::Unloaded);
+        let bytes = loaded.map_or(0, |(adapter, base)| adapter.on(base.device()).bytes);
+        AdapterStatus { state, bytes, loads: counts.loads, evictions: counts.evictions }
+    }
+}
+
+fn model_state(id: Option<ResidentId>, snapshot: &CoreSnapshot) -> ModelState {
+    match id.map_or(Residency::Unloaded, |id| snapshot.scheduler.residency(id)) {
+        Residency::Unloaded => ModelState::Unloaded,
+        Residency::Loading => ModelState::Loading,
+        Residency::Loaded => ModelState::Loaded,
+        Residency::Draining => ModelState::Draining,
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Status {
     pub tokens: TokenCounts,
     /// Times since the start that a sequence gave up its KV pages, to be recomputed.
     pub preemptions: u64,
+    /// Totals since the start.
+    pub adapters: AdapterTotals,
     /// Plugin instances now.
     pub plugin_instances: usize,
     /// Every name; the first is the default.
@@ -83,7 +85,7 @@ pub struct MemoryStatus {
     pub budget: u64,
     /// The sum of the rest.
     pub used: u64,
-    /// Models that are loading or loaded.
+    /// Models and adapters that are loading or loaded.
     pub weights: u64,
     /// KV pages and state slots of running sequences.
     pub kv: u64,
@@ -123,7 +125,33 @@ pub struct TokenCounts {
     pub rejected_drafts: u64,
 }
 
-/// One name. Names that share a loaded copy show the same figures.
+/// What has happened to adapters since the start.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct AdapterTotals {
+    /// Times that one was loaded.
+    pub loads: u64,
+    /// Times that one was unloaded without being asked to.
+    pub evictions: u64,
+}
+
+/// One name's adapter.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct AdapterStatus {
+    /// Where its weights are.
+    pub state: ModelState,
+    /// What they hold now.
+    pub bytes: u64,
+    /// Times that it was loaded.
+    pub loads: u64,
+    /// Times that it was unloaded without being asked to.
+    pub evictions: u64,
+}
+
+/// One name. Names that share a loaded copy show the same figures, apart from their adapters'.
 #[derive(Clone, Debug, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -140,6 +168,9 @@ pub struct ModelStatus {
     /// The first name that has the same copy of the weights, or `None` for that first name. Leave out the
     /// names that have this field set when adding up figures.
     pub shares_weights_with: Option<String>,
+    /// Its adapter, if it has one. The other fields are about the base.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<AdapterStatus>,
     /// Whether the checkpoint or the name's options give a template for chats. `None` for a router, and
     /// until the files have been inspected.
     pub has_chat_template: Option<bool>,

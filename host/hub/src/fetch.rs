@@ -45,17 +45,9 @@ impl Hub {
             )));
         }
 
-        let (cache, repository) = (Cache::new(&self.cache, id), Repository::new(self, id));
-        let commit = match cache.commit(revision) {
-            Some(commit) => commit,
-            None => {
-                let commit = find_commit(&cache, &repository, revision, selector)?;
-                let saved = cache.set_commit(revision, &commit);
-                saved.map(|()| commit).map_err(|cause| repository.download_error(revision, cause))?
-            }
-        };
-        let folder = cache.snapshot(&commit);
-        let snapshot = Snapshot { hub: self, cache, repository, commit, folder, progress };
+        let snapshot = self.snapshot(id, revision, progress, |cache, repository| {
+            find_commit(cache, repository, revision, selector)
+        })?;
         match selector {
             Selector::File(file) => snapshot.fetch_gguf(file),
             Selector::Tag(tag) => snapshot.fetch_tagged(tag),
@@ -65,9 +57,33 @@ impl Hub {
                 Err(error) if error.is_callers() && snapshot.has_only_gguf(Attempts::Several) => {
                     snapshot.fetch_tagged(None)
                 }
+                Err(error) if error.is_callers() => {
+                    Err(snapshot.repository.refuse_adapter_as_model(&snapshot.commit).unwrap_or(error))
+                }
                 result => result,
             },
         }
+    }
+
+    /// The commit that the cache has for a revision, or else the one that `find_commit` gets from the Hub.
+    pub(crate) fn snapshot<'a>(
+        &'a self,
+        id: &'a str,
+        revision: &str,
+        progress: &'a dyn Fn(Progress<'_>),
+        find_commit: impl FnOnce(&Cache, &Repository<'_>) -> Result<String, Error>,
+    ) -> Result<Snapshot<'a>, Error> {
+        let (cache, repository) = (Cache::new(&self.cache, id), Repository::new(self, id));
+        let commit = match cache.commit(revision) {
+            Some(commit) => commit,
+            None => {
+                let commit = find_commit(&cache, &repository)?;
+                let saved = cache.set_commit(revision, &commit);
+                saved.map(|()| commit).map_err(|cause| repository.download_error(revision, cause))?
+            }
+        };
+        let folder = cache.snapshot(&commit);
+        Ok(Snapshot { hub: self, cache, repository, commit, folder, progress })
     }
 }
 
@@ -105,6 +121,6 @@ fn find_commit(
             Err(Error::Input(format!("{missing}; it has {}", names::list(&models))))
         }
         (Err(error), Selector::Whole) if !error.is_callers() => Err(error),
-        _ => Err(Error::Input(missing)),
+        _ => Err(repository.refuse_adapter_as_model(revision).unwrap_or(Error::Input(missing))),
     }
 }

@@ -109,7 +109,7 @@ impl Snapshot<'_> {
     }
 
     /// Returns the first of `files` that is in the cache, or else fetches the first that the repository has.
-    fn require_one_of(&self, files: &[&'static str]) -> Result<&'static str, Error> {
+    pub fn require_one_of(&self, files: &[&'static str]) -> Result<&'static str, Error> {
         if let Some(file) = files.iter().find(|file| self.is_cached(file)) {
             return Ok(file);
         }

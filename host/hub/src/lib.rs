@@ -2,6 +2,7 @@
 //!
 //! The `hf-hub` crate is not used, because its downloads cannot resume or time out.
 
+mod adapter;
 mod cache;
 mod client;
 mod error;

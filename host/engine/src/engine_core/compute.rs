@@ -6,14 +6,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_model::Model;
 use bulkhead_sandbox::Sandbox;
 use bulkhead_scheduler::{DeviceId, Step, Time};
 
 use super::EngineCore;
 use super::handoff::Outbox;
 use super::load::Failure;
-use super::pass::{Readers, Samplers};
+use super::pass::{Readers, Samplers, StepWeights};
 use super::pooling::Pooler;
 use super::state::State;
 use crate::error::Error;
@@ -21,7 +20,7 @@ use crate::error::Error;
 /// A step, with all that running it outside the lock needs.
 struct ScheduledStep {
     step: Step,
-    model: Arc<Model>,
+    weights: StepWeights,
     readers: Readers,
     /// Whether the thread had to sleep until there was work.
     was_idle: bool,
@@ -32,7 +31,7 @@ impl EngineCore {
     pub(super) fn run_steps(self: &Arc<Self>, device: DeviceId, sandbox: &Sandbox) {
         let stopwatch = &self.watchdog.devices[&device].step;
         let (mut ended, mut outbox) = (self.now(), Outbox::default());
-        while let Some(ScheduledStep { step, model, mut readers, was_idle }) =
+        while let Some(ScheduledStep { step, weights, mut readers, was_idle }) =
             self.next_step(device, sandbox, &mut outbox)
         {
             // Waking a whole batch's tasks takes a while, so on a GPU it is put off until this pass has
@@ -45,7 +44,7 @@ impl EngineCore {
             self.reclaimers[&device].reclaim();
             let started = self.now();
             let gap = if was_idle { Duration::ZERO } else { started - ended };
-            let result = readers.run_pass(model, &step, &mut outbox);
+            let result = readers.run_pass(weights, &step, &mut outbox);
             outbox.flush();
             stopwatch.stop();
             ended = self.now();
@@ -122,6 +121,8 @@ impl State {
     fn schedule_step(&mut self, device: DeviceId) -> Option<ScheduledStep> {
         let step = self.scheduler.schedule(device)?;
         let jobs = step.chunks.iter().map(|chunk| chunk.job);
+        let adapters = jobs.clone().map(|job| self.adapter(job)).collect();
+        let weights = StepWeights { model: self.model(step.model).clone(), adapters };
         let readers = if jobs.clone().any(|job| self.jobs[&job].pooler.is_some()) {
             let take = |job| {
                 self.job(job).pooler.take().expect("all the sequences of a model that pools have a pooler")
@@ -132,7 +133,7 @@ impl State {
                 |job| self.job(job).sampler.take().expect("a sequence is resumed together with its sampler");
             Readers::Samplers(jobs.map(take).collect())
         };
-        Some(ScheduledStep { model: self.model(step.model).clone(), step, readers, was_idle: false })
+        Some(ScheduledStep { step, weights, readers, was_idle: false })
     }
 
     fn grace_deadline(&self, step: &Step) -> Option<Time> {

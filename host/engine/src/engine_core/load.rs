@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use bulkhead_model::Model;
+use bulkhead_model::{Adapter, Model};
 use bulkhead_sandbox::{Image, Prepared};
 use bulkhead_scheduler::{
     DeviceBytes, DeviceId, JobSpec, ResidentId, ResidentKind, ResidentSpec, SequenceSpec, Time,
@@ -12,13 +12,14 @@ use bulkhead_scheduler::{
 
 use crate::device::Device;
 use crate::error::Error;
-use crate::inspect::{ModelInfo, WeightsInfo};
+use crate::inspect::{AdapterInfo, ModelInfo, WeightsInfo};
 use crate::tokenizer::LoadedTokenizer;
 use crate::units::size;
 
 /// All that one stage of a request needs to have in memory.
 #[derive(Default)]
 pub(crate) struct ResourceRequest {
+    /// With its adapter, if it has one.
     pub model: Option<Placement>,
     /// The model whose tokenizer is needed.
     pub tokenizer: Option<Arc<ModelInfo>>,
@@ -32,7 +33,7 @@ pub(crate) struct ResourceRequest {
 
 /// A model together with the device that was chosen for it.
 ///
-/// The model's requests and its loaded copy each hold a clone. While any clone exists, new requests get
+/// The model's requests, its loaded copy and its adapters each hold a clone. While any clone exists, new requests get
 /// the same device, so a model is never loaded twice. After that the device is chosen afresh.
 #[derive(Clone)]
 pub(crate) struct Placement {
@@ -44,6 +45,8 @@ pub(crate) struct Placement {
 #[derive(Clone)]
 pub(super) enum LoadSpec {
     Model(Placement),
+    /// On the device of this base.
+    Adapter(Arc<AdapterInfo>, Placement),
     Tokenizer(Arc<ModelInfo>),
     Image(Prepared),
 }
@@ -51,6 +54,7 @@ pub(super) enum LoadSpec {
 #[derive(Clone)]
 pub(super) enum Loaded {
     Model(Arc<Model>),
+    Adapter(Arc<Adapter>),
     Tokenizer(LoadedTokenizer),
     Image(Image),
 }
@@ -69,6 +73,8 @@ impl ResourceRequest {
         let mut residents: Vec<_> =
             self.plugins.iter().chain(&self.exempt_plugins).cloned().map(LoadSpec::Image).collect();
         residents.extend(self.model.clone().map(LoadSpec::Model));
+        let adapter = |base: &Placement| Some(LoadSpec::Adapter(base.weights.adapter.clone()?, base.clone()));
+        residents.extend(self.model.as_ref().and_then(adapter));
         residents.extend(self.tokenizer.clone().map(LoadSpec::Tokenizer));
         residents.sort_by_key(|spec| spec.resident().id);
         residents.dedup_by_key(|spec| spec.resident().id);
@@ -87,6 +93,7 @@ impl LoadSpec {
     pub fn resident(&self) -> ResidentSpec {
         match self {
             Self::Model(placement) => *placement.resident,
+            Self::Adapter(adapter, base) => adapter.on(base.device()),
             Self::Tokenizer(model) => {
                 let bytes = LoadedTokenizer::bytes(&model.manifest);
                 ResidentSpec { id: model.tokenizer_id, kind: ResidentKind::Tokenizer, bytes }
@@ -107,6 +114,7 @@ impl LoadSpec {
     pub fn load(&self) -> Result<Loaded, Failure> {
         let load = || match self {
             Self::Model(placement) => Ok(Loaded::Model(Arc::new(placement.load()?))),
+            Self::Adapter(adapter, base) => Ok(Loaded::Adapter(Arc::new(base.load_adapter(adapter)?))),
             Self::Tokenizer(model) => Ok(Loaded::Tokenizer(LoadedTokenizer::load(&model.manifest)?)),
             Self::Image(plugin) => Ok(Loaded::Image(plugin.map().map_err(Error::from)?)),
         };
@@ -135,6 +143,15 @@ impl Placement {
         let ms = started.elapsed().as_millis() as u64;
         tracing::info!(model = weights.source, device = %candidate.device, ms, "loaded");
         Ok(model)
+    }
+
+    fn load_adapter(&self, adapter: &AdapterInfo) -> Result<Adapter, Failure> {
+        let (started, candidate) = (Instant::now(), self.weights.on(self.device()));
+        let loaded = adapter.checkpoint.load(&*candidate.runtime)?;
+        // A busy server may load adapters many times a second.
+        let ms = started.elapsed().as_millis() as u64;
+        tracing::debug!(adapter = adapter.source, device = %candidate.device, ms, "loaded");
+        Ok(loaded)
     }
 }
 

@@ -114,7 +114,7 @@ impl EngineCore {
         self.directory.named.get(&model).map_or_else(LoadCounts::default, |counts| *counts)
     }
 
-    /// Unloads a model once its running requests have finished, and returns when its memory is free.
+    /// Unloads a model or an adapter once its running requests have finished, and returns when its memory is free.
     pub async fn unload(self: &Arc<Self>, model: ResidentId) -> Result<(), Error> {
         let freed = self.update(|state, now| {
             state.scheduler.unload(model, now);
@@ -126,7 +126,7 @@ impl EngineCore {
         Ok(())
     }
 
-    /// Sets the policy of a model or tokenizer that some name uses. `None` says that no name uses it
+    /// Sets the policy of a model, adapter or tokenizer that some name uses. `None` says that no name uses it
     /// any more, and it is unloaded once its running requests have finished.
     pub fn set_policy(self: &Arc<Self>, id: ResidentId, policy: Option<EvictionPolicy>) -> Result<(), Error> {
         self.update(|state, now| state.set_policy(id, policy, now))

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use bulkhead_model::{LogitsBatch, LogitsRow, Model, OnLogits, Sampled, Shortlist};
-use bulkhead_scheduler::{Chunk, Step};
+use bulkhead_model::{Adapter, LogitsBatch, LogitsRow, Model, OnLogits, Sampled, Shortlist};
+use bulkhead_scheduler::Step;
 
 use super::handoff::Outbox;
 use super::load::Failure;
@@ -15,6 +15,13 @@ use crate::error::Error;
 
 /// One for each chunk of a step. They are boxed because they move at every step.
 pub(super) type Samplers = Vec<Box<Sampler>>;
+
+/// All the weights that a step reads.
+pub(super) struct StepWeights {
+    pub model: Arc<Model>,
+    /// One for each chunk.
+    pub adapters: Vec<Option<Arc<Adapter>>>,
+}
 
 /// What takes the model's output for each chunk of a step.
 pub(super) enum Readers {
@@ -40,11 +47,16 @@ enum RowOutcome {
 }
 
 impl Readers {
-    /// Takes the model by value, so that the step has let go of it by the time that it can be unloaded.
-    pub fn run_pass(&mut self, model: Arc<Model>, step: &Step, outbox: &mut Outbox) -> Result<(), Failure> {
+    /// Takes the weights by value, so that the step has let go of them by the time that they can be unloaded.
+    pub fn run_pass(
+        &mut self,
+        weights: StepWeights,
+        step: &Step,
+        outbox: &mut Outbox,
+    ) -> Result<(), Failure> {
         match self {
-            Self::Samplers(samplers) => forward_and_sample(&model, step, samplers, outbox),
-            Self::Poolers(poolers) => forward_and_pool(&model, step, poolers, outbox),
+            Self::Samplers(samplers) => forward_and_sample(&weights, step, samplers, outbox),
+            Self::Poolers(poolers) => forward_and_pool(&weights, step, poolers, outbox),
         }
     }
 }
@@ -58,8 +70,11 @@ fn forward(
     Ok(catch_unwind(pass).map_err(|_| Error::internal("the forward pass panicked"))??)
 }
 
-fn model_chunk(chunk: &Chunk) -> bulkhead_model::Chunk<'_> {
-    bulkhead_model::Chunk {
+fn model_chunks<'a>(
+    weights: &'a StepWeights,
+    step: &'a Step,
+) -> impl Iterator<Item = bulkhead_model::Chunk<'a>> {
+    step.chunks.iter().zip(&weights.adapters).map(|(chunk, adapter)| bulkhead_model::Chunk {
         tokens: &chunk.tokens,
         position: chunk.position,
         block_table: &chunk.block_table,
@@ -72,26 +87,26 @@ fn model_chunk(chunk: &Chunk) -> bulkhead_model::Chunk<'_> {
         logits: chunk.logits,
         encoder_input: &chunk.encoder_input,
         second_text_position: None,
-        adapter: None,
-    }
+        adapter: adapter.as_deref(),
+    })
 }
 
 fn forward_and_pool(
-    model: &Model,
+    weights: &StepWeights,
     step: &Step,
     poolers: &mut [Pooler],
     outbox: &mut Outbox,
 ) -> Result<(), Failure> {
     outbox.flush();
-    let chunks = step.chunks.iter().zip(&*poolers).map(|(chunk, pooler)| bulkhead_model::Chunk {
+    let chunks = model_chunks(weights, step).zip(&*poolers).map(|(chunk, pooler)| bulkhead_model::Chunk {
         second_text_position: pooler.second_text_position,
-        ..model_chunk(chunk)
+        ..chunk
     });
-    forward(model, &Vec::from_iter(chunks), &mut |batch| Pooler::keep_rows(poolers, batch))
+    forward(&weights.model, &Vec::from_iter(chunks), &mut |batch| Pooler::keep_rows(poolers, batch))
 }
 
 fn forward_and_sample(
-    model: &Model,
+    weights: &StepWeights,
     step: &Step,
     samplers: &mut [Box<Sampler>],
     outbox: &mut Outbox,
@@ -99,7 +114,7 @@ fn forward_and_sample(
     let draft_draws: Vec<_> =
         step.chunks.iter().zip(&*samplers).map(|(chunk, sampler)| sampler.draft_draws(chunk)).collect();
     let mut outcomes = Vec::with_capacity(samplers.len());
-    forward(model, &Vec::from_iter(step.chunks.iter().map(model_chunk)), &mut |batch| {
+    forward(&weights.model, &Vec::from_iter(model_chunks(weights, step)), &mut |batch| {
         outbox.flush();
         sample(batch, samplers, &draft_draws, &mut outcomes)
     })?;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
-use bulkhead_model::Model;
+use bulkhead_model::{Adapter, Model};
 use bulkhead_scheduler::{
     DeviceId, EvictionPolicy, JobId, ResidentId, ResidentSpec, Scheduler, Time, UnloadReason,
 };
@@ -21,8 +21,8 @@ use crate::status::StepTotals;
 
 const MAX_RECENT_EVICTIONS: usize = 64;
 
-/// A job's tokenizer and images. Its model is left out, since a job that is suspended must not keep
-/// the weights alive.
+/// A job's tokenizer and images. Its model and adapter are left out, since a job that is suspended must not
+/// keep their weights alive.
 pub(super) type Granted = HashMap<ResidentId, Loaded>;
 
 pub(super) struct State {
@@ -42,7 +42,7 @@ pub(super) struct State {
 #[derive(Default)]
 pub(super) struct Directory {
     pub in_memory: DashSet<ResidentId>,
-    /// The models and tokenizers that some name uses.
+    /// The models, adapters and tokenizers that some name uses.
     pub named: DashMap<ResidentId, LoadCounts>,
 }
 
@@ -150,10 +150,11 @@ impl State {
     /// Returns the resident's device, and its memory, which is to be dropped outside the lock.
     pub fn unload(&mut self, id: ResidentId, reason: UnloadReason, now: Time) -> (DeviceId, Box<dyn Send>) {
         let Resident { spec, loaded, freed } = self.remove_resident(id);
+        let is_evicted = reason != UnloadReason::Requested;
+        self.directory.named.entry(id).and_modify(|counts| counts.evictions += u64::from(is_evicted));
         if let LoadSpec::Model(placement) = &spec {
             tracing::info!(model = placement.weights.source, %reason, "unloaded");
-            if reason != UnloadReason::Requested {
-                self.directory.named.entry(id).and_modify(|counts| counts.evictions += 1);
+            if is_evicted {
                 self.recent_evictions.truncate(MAX_RECENT_EVICTIONS - 1);
                 self.recent_evictions.push_front((id, reason, now));
             }
@@ -168,7 +169,10 @@ impl State {
     }
 
     pub fn grant(&mut self, job: JobId) {
-        let shared = self.jobs[&job].residents.iter().filter(|spec| !matches!(spec, LoadSpec::Model(_)));
+        let shared = self.jobs[&job]
+            .residents
+            .iter()
+            .filter(|spec| matches!(spec, LoadSpec::Tokenizer(_) | LoadSpec::Image(_)));
         let ids = shared.map(|spec| spec.resident().id);
         let granted = ids.filter_map(|id| Some((id, self.residents[&id].loaded.clone()?))).collect();
         if let Some(on_grant) = self.job(job).on_grant.take() {
@@ -189,6 +193,17 @@ impl State {
             Some(Loaded::Model(model)) => model,
             _ => unreachable!("only a loaded model has pages and steps"),
         }
+    }
+
+    /// The adapter of a job that is in a step.
+    pub fn adapter(&self, job: JobId) -> Option<Arc<Adapter>> {
+        self.jobs[&job].residents.iter().find_map(|spec| {
+            let LoadSpec::Adapter(adapter, _) = spec else { return None };
+            match &self.residents[&adapter.id].loaded {
+                Some(Loaded::Adapter(adapter)) => Some(adapter.clone()),
+                _ => unreachable!("a sequence runs only while its adapter is loaded"),
+            }
+        })
     }
 
     pub fn device(&mut self, device: DeviceId) -> &mut DeviceState {

@@ -54,7 +54,7 @@ fn tokenizer_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
     VOCABULARY_FILES.into_iter().chain([MERGES, ADDED_TOKENS]).map(|file| folder.join(file))
 }
 
-fn of_files(paths: Vec<PathBuf>) -> [u8; 32] {
+pub(super) fn of_files(paths: Vec<PathBuf>) -> [u8; 32] {
     let stat = |path: &PathBuf| {
         path.metadata().ok().map(|file| (file.len(), file.modified().ok(), file.created().ok()))
     };

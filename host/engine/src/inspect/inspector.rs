@@ -5,11 +5,14 @@ use std::sync::{Arc, OnceLock};
 
 use bulkhead_checkpoint::files::MODULES;
 use bulkhead_hub::{Files, Hub, Progress};
-use bulkhead_model::{Checkpoint, DType, GenerationConfig, LoadOptions, PooledOutput, Runtime};
+use bulkhead_model::{
+    Checkpoint, DType, GenerationConfig, LoadOptions, PooledOutput, Runtime, adapter_base_name,
+};
 use bulkhead_scheduler::{DeviceId, ResidentId, ResidentKind, ResidentSpec};
 use bulkhead_tokenizer::Manifest;
 use parking_lot::Mutex;
 
+use super::adapter::AdapterInfo;
 use super::fingerprint::{canonical, digest, fingerprint, tokenizer_fingerprint};
 use super::model::ModelInfo;
 use super::weights::{Candidate, WeightsInfo, kv_spec, step_cost};
@@ -47,8 +50,18 @@ impl Inspector {
 
     /// Blocks, and downloads whichever of `files` are missing.
     pub fn inspect(&self, options: &ModelOptions, files: Files) -> Result<ModelInfo, Error> {
-        let source = options.source.clone().unwrap_or_default();
-        self.inspect_path(options, self.fetch(&source, options.revision.as_deref(), files)?)
+        let (source, revision) = (options.source.as_deref().unwrap_or_default(), options.revision.as_deref());
+        let hub = Hub { check_config: bulkhead_model::check_config, ..Hub::from_env() };
+        let path = hub.fetch(source, revision, files, &self.progress_of(source))?;
+        // An adapter is nothing but weights, so it is downloaded only when the base's are.
+        self.inspect_path(options, path, &Hub { offline: hub.offline || files != Files::All, ..hub })
+    }
+
+    /// The base that an adapter names. This blocks, and downloads the adapter.
+    pub fn adapter_base(&self, source: &str) -> Result<Option<String>, Error> {
+        let folder = Hub::from_env().fetch_adapter(source, &self.progress_of(source));
+        let base = folder.map_err(Error::from).and_then(|folder| Ok(adapter_base_name(&folder)?));
+        base.map_err(|error| error.at("adapter"))
     }
 
     /// Blocks, and fails if the model's files have not been downloaded.
@@ -56,17 +69,23 @@ impl Inspector {
         let (hub, source) = (Hub { offline: true, ..Hub::from_env() }, options.source.as_deref());
         let path =
             hub.fetch(source.unwrap_or_default(), options.revision.as_deref(), Files::Tokenizer, &|_| ())?;
-        self.inspect_path(options, path)
+        self.inspect_path(options, path, &hub)
     }
 
-    fn inspect_path(&self, options: &ModelOptions, path: PathBuf) -> Result<ModelInfo, Error> {
+    /// The base is at `path`, and its adapter comes from `hub`.
+    fn inspect_path(&self, options: &ModelOptions, path: PathBuf, hub: &Hub) -> Result<ModelInfo, Error> {
         let source = options.source.clone().unwrap_or_default();
         let path = canonical(path);
         let (fingerprint, tokenizer_fingerprint) = (fingerprint(&path), tokenizer_fingerprint(&path));
-        let weights = self.inspect_weights(source.clone(), &path, &fingerprint, options).map(Arc::new);
+        let weights = self.inspect_weights(source.clone(), &path, &fingerprint, options).and_then(|base| {
+            let adapter = options.adapter.as_ref().map(|source| self.inspect_adapter(source, &base, hub));
+            let adapter = adapter.transpose().map_err(|error| error.at("adapter"))?.map(Arc::new);
+            Ok(Arc::new(WeightsInfo { adapter, ..base }))
+        });
         let model_context_tokens = match &weights {
             Ok(weights) => weights.checkpoint.context_tokens(),
-            Err(_) => bulkhead_model::context_tokens(&path)?,
+            // If this is no model at all, such as an adapter's folder, the checkpoint's error says more.
+            Err(error) => bulkhead_model::context_tokens(&path).map_err(|_| error.clone())?,
         };
         let manifest = Manifest::read(&path)?;
         let logits_len = weights.as_ref().map_or(usize::MAX, |weights| weights.checkpoint.logits_len());
@@ -91,14 +110,16 @@ impl Inspector {
         })
     }
 
-    fn fetch(&self, source: &str, revision: Option<&str>, files: Files) -> Result<PathBuf, Error> {
-        let progress = |Progress { file, done_bytes, total_bytes }: Progress<'_>| {
+    fn progress_of(&self, source: &str) -> impl Fn(Progress<'_>) {
+        move |Progress { file, done_bytes, total_bytes }| {
             if let Some(observer) = &self.on_download {
                 observer(Download { source, file, done_bytes, total_bytes });
             }
-        };
-        let hub = Hub { check_config: bulkhead_model::check_config, ..Hub::from_env() };
-        Ok(hub.fetch(source, revision, files, &progress)?)
+        }
+    }
+
+    fn inspect_adapter(&self, source: &str, base: &WeightsInfo, hub: &Hub) -> Result<AdapterInfo, Error> {
+        AdapterInfo::inspect(source, &canonical(hub.fetch_adapter(source, &self.progress_of(source))?), base)
     }
 
     /// Checks a checkpoint, and works out what it would take on each device that it may go to.
@@ -175,6 +196,7 @@ impl Inspector {
             id: resident_id,
             candidates: candidates.collect(),
             checkpoint,
+            adapter: None,
             pooling_places: Mutex::default(),
         })
     }

@@ -9,6 +9,7 @@ use bulkhead_sandbox::{ParserModel, TemplateModel};
 use bulkhead_scheduler::ResidentId;
 use bulkhead_tokenizer::{Manifest, Vocabulary};
 
+use super::adapter::AdapterInfo;
 use super::fingerprint::{fingerprint, tokenizer_fingerprint};
 use super::weights::WeightsInfo;
 use crate::error::{Error, quoted};
@@ -35,6 +36,10 @@ pub(crate) struct ModelInfo {
 impl ModelInfo {
     pub fn weights_id(&self) -> Option<ResidentId> {
         self.weights.as_ref().ok().map(|weights| weights.id)
+    }
+
+    pub fn adapter(&self) -> Option<&AdapterInfo> {
+        self.weights.as_ref().ok()?.adapter.as_deref()
     }
 
     /// `None` if the weights are missing or damaged.

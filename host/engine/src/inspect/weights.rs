@@ -8,6 +8,7 @@ use bulkhead_scheduler::{DeviceId, KvSpec, ResidentId, ResidentSpec, SlidingSpec
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::adapter::AdapterInfo;
 use super::fingerprint::digest;
 use crate::device::Device;
 use crate::team::Team;
@@ -27,6 +28,8 @@ pub(crate) struct WeightsInfo {
     /// The same for names with the same files, dtype, quantization and candidates, so they share one copy.
     pub id: ResidentId,
     pub checkpoint: Checkpoint,
+    /// What this name adds to the shared copy.
+    pub adapter: Option<Arc<AdapterInfo>>,
     /// The GPUs that it may go to, and last the CPU, unless its options name a GPU.
     pub candidates: Vec<Candidate>,
     pub(super) pooling_places: Mutex<HashMap<TeamId, Arc<Semaphore>>>,
@@ -101,13 +104,15 @@ impl WeightsInfo {
     /// The least memory with which a candidate's device is worth choosing.
     pub fn least_bytes(&self, candidate: &Candidate) -> u64 {
         let tokens = self.checkpoint.context_tokens().min(LEAST_GPU_TOKENS);
-        candidate.resident.total_bytes()[candidate.resident.device()]
+        let device = candidate.resident.device();
+        candidate.resident.total_bytes()[device]
+            .saturating_add(self.adapter.as_ref().map_or(0, |adapter| adapter.on(device).bytes))
             .saturating_add(self.sequence_bytes(candidate, tokens))
     }
 
     /// Sequences share cached pages only if this is the same for them.
     pub fn cache_scope(&self, team: Option<&Team>, salt: Option<&str>) -> [u8; 32] {
-        digest(&[], (team.map(|team| &team.name), salt))
+        digest(&[], (team.map(|team| &team.name), salt, self.adapter.as_ref().map(|adapter| adapter.id)))
     }
 
     /// Has a permit for each place in the batch, which a text to embed or to rerank holds while it is a sequence. A

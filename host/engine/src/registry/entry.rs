@@ -72,4 +72,8 @@ impl Entry {
     pub fn weights_id(&self) -> Option<ResidentId> {
         self.info()?.weights_id()
     }
+
+    pub fn adapter_id(&self) -> Option<ResidentId> {
+        Some(self.info()?.adapter()?.id)
+    }
 }

@@ -37,7 +37,7 @@ pub(crate) struct Registry {
     revision: Mutex<Option<Revision>>,
     /// This process's part of the [`WriteLock`].
     writers: Arc<tokio::sync::Mutex<()>>,
-    inspector: Inspector,
+    pub inspector: Inspector,
     core: Arc<EngineCore>,
 }
 
@@ -112,7 +112,8 @@ impl Registry {
     /// `weights` is never an error.
     ///
     /// While a model is loaded its files are not looked at, so what happens to them does no harm.
-    /// The exception is a tokenizer that was evicted and has changed since: the model is then read afresh.
+    /// The exception is a tokenizer or an adapter that was evicted and has changed since: the model is then
+    /// read afresh.
     pub async fn inspect(
         self: &Arc<Self>,
         entry: &Arc<Entry>,
@@ -166,6 +167,9 @@ impl Registry {
         let info = entry.own_info().filter(|info| info.weights.is_ok() || !needs_weights)?;
         let can_serve = info.weights_id().is_some_and(|id| self.core.is_in_memory(id))
             && (self.core.is_in_memory(info.tokenizer_id) || info.is_tokenizer_unchanged());
-        (can_serve || info.is_unchanged()).then_some(info)
+        let has_adapter = info
+            .adapter()
+            .is_none_or(|adapter| self.core.is_in_memory(adapter.id) || adapter.checkpoint.is_unchanged());
+        (has_adapter && (can_serve || info.is_unchanged())).then_some(info)
     }
 }

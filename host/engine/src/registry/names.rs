@@ -20,7 +20,7 @@ pub(super) struct Names {
     core: Arc<EngineCore>,
 }
 
-/// What each name wants for its weights and its tokenizer. Several names may share either.
+/// What each name wants for its weights, its adapter and its tokenizer. Several names may share each.
 #[derive(Default)]
 struct Policies {
     by_name: HashMap<String, Vec<(ResidentId, EvictionPolicy)>>,
@@ -96,6 +96,8 @@ impl Policies {
         let for_weights = EvictionPolicy { pinned: options.pinned, idle_timeout: options.idle_timeout };
         let mut wanted = vec![(info.tokenizer_id, EvictionPolicy::default())];
         wanted.extend(info.weights_id().map(|id| (id, for_weights)));
+        let for_adapter = EvictionPolicy { pinned: false, ..for_weights };
+        wanted.extend(info.adapter().map(|adapter| (adapter.id, for_adapter)));
         for &(id, policy) in &wanted {
             *self.by_resident.entry(id).or_default().entry(policy).or_default() += 1;
             self.changed.insert(id);

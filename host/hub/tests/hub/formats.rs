@@ -106,3 +106,28 @@ fn a_model_that_something_else_cached_loads_without_the_hub_and_is_not_downloade
         assert_eq!(mock.take_downloads(), [""; 0]);
     }
 }
+
+#[test]
+fn an_adapter_is_its_settings_and_one_file_of_weights() {
+    for (weights, needless) in
+        [("adapter_model.safetensors", "adapter_model.bin"), ("adapter_model.bin", "training_args.bin")]
+    {
+        let mock = Mock::of_names(&["adapter_config.json", weights, needless, "tokenizer.json"]);
+        let assert_is_no_model = || {
+            let error = mock.fetch(Files::All).unwrap_err();
+            assert!(error.is_callers() && error.to_string().contains("this as `adapter`"), "{error}");
+        };
+        assert_is_no_model();
+        let folder = mock.hub.fetch_adapter("team/tiny", &|_| {}).unwrap();
+        assert_eq!(mock.take_downloads(), ["adapter_config.json", weights]);
+        assert_is_no_model();
+
+        let offline = Hub { offline: true, ..mock.hub.clone() };
+        assert_eq!(offline.fetch_adapter("team/tiny", &|_| {}).unwrap(), folder);
+    }
+    let model = Mock::of_names(&["config.json", "model.safetensors", "tokenizer.json"]);
+    for (source, cause) in [("team/tiny", "no adapter_config.json"), ("/no/such", "neither a folder nor")] {
+        let error = model.hub.fetch_adapter(source, &|_| {}).unwrap_err();
+        assert!(error.is_callers() && error.to_string().contains(cause), "{error}");
+    }
+}

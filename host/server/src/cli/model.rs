@@ -56,6 +56,9 @@ struct AddArgs {
     /// A branch, tag or commit on the Hub
     #[arg(long)]
     revision: Option<String>,
+    /// A LoRA adapter for that model: a PEFT folder on the server's machine, or a Hub id
+    #[arg(long, conflicts_with = "router")]
+    adapter: Option<String>,
     /// cpu or cuda:N [default: the GPU where loading it evicts least]
     #[arg(long)]
     device: Option<String>,
@@ -121,6 +124,12 @@ pub fn ps(args: &PsArgs) -> anyhow::Result<()> {
         ("LOADS", |model| text(&model["loads"])),
         ("EVICTIONS", |model| text(&model["evictions"])),
     ];
+    if status["models"].as_array().into_iter().flatten().any(|model| model["adapter"].is_object()) {
+        columns.push(("ADAPTER", |model| match &model["adapter"] {
+            adapter if adapter["state"] == "loaded" => size(&adapter["bytes"]),
+            adapter => text(&adapter["state"]),
+        }));
+    }
     if !gpus.is_empty() {
         columns.push(("DEVICE", |model| text(&model["device"])));
     }
@@ -165,7 +174,10 @@ pub fn run(Args { command, remote }: Args) -> anyhow::Result<()> {
 fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
     let models = remote.get(&["models"])?;
     let source: Column = ("SOURCE", |model| match &model["options"]["router"]["name"] {
-        Value::Null => text(&model["options"]["source"]),
+        Value::Null => match &model["options"]["adapter"] {
+            Value::Null => text(&model["options"]["source"]),
+            adapter => format!("{} with {}", text(&model["options"]["source"]), text(adapter)),
+        },
         router => format!("routed by {}", text(router)),
     });
     let stays: Column = ("STAYS", |model| match &model["options"]["idle_timeout"] {
@@ -178,17 +190,14 @@ fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
 
 impl AddArgs {
     fn options(&self) -> anyhow::Result<Value> {
-        // The server has a working directory of its own, so send an absolute path.
-        let source = match self.source.as_deref().map(Path::new) {
-            Some(path) if path.exists() => json!(std::path::absolute(path)?.to_string_lossy()),
-            _ => json!(self.source),
-        };
         let mut options = json!({
-            "source": source,
+            "source": self.source.as_deref().map(absolute).transpose()?,
             "revision": self.revision,
+            "adapter": self.adapter.as_deref().map(absolute).transpose()?,
             "device": self.device,
             "dtype": self.dtype,
             "quantize": self.quantize,
+            "speculation": self.speculation,
             "context_tokens": self.context_tokens,
             "pinned": self.pinned,
             "idle_timeout": self.idle_timeout,
@@ -201,10 +210,16 @@ impl AddArgs {
             "router": self.router,
         });
         // An older server refuses an option that it does not know, even as null.
-        if let Some(speculation) = &self.speculation {
-            options["speculation"] = json!(speculation);
-        }
+        options.as_object_mut().into_iter().for_each(|options| options.retain(|_, value| !value.is_null()));
         Ok(options)
+    }
+}
+
+/// The server has a working directory of its own, so a path is made absolute. A Hub id stays as it is.
+fn absolute(source: &str) -> std::io::Result<String> {
+    match Path::new(source).exists() {
+        true => Ok(std::path::absolute(source)?.to_string_lossy().into_owned()),
+        false => Ok(source.into()),
     }
 }
 

@@ -3,6 +3,7 @@
 //! `listen` accepts connections and `routes` lists the routes and their middleware, so start there.
 
 pub mod access;
+mod adapters;
 pub mod app;
 mod auth;
 mod body;

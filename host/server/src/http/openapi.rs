@@ -8,7 +8,7 @@ use utoipa::OpenApi;
 
 use super::error::{AnthropicErrorBody, ErrorBody, ErrorShape, OpenAiErrorBody};
 use super::{
-    dashboard, messages, models, observe, openai, plugins, reload, responses, retrieval, tgi, usage,
+    adapters, dashboard, messages, models, observe, openai, plugins, reload, responses, retrieval, tgi, usage,
 };
 
 #[derive(OpenApi)]
@@ -20,6 +20,7 @@ use super::{
         openai::models::list, openai::models::show,
         responses::create, responses::show, responses::remove, messages::create, messages::count_tokens,
         models::list, models::show, models::add, models::remove, models::load, models::unload,
+        adapters::load, adapters::unload,
         retrieval::embeddings::create, retrieval::rerank::rerank, retrieval::rerank::rerank_v2,
         retrieval::rerank::rerank_unversioned,
         plugins::list, plugins::show, plugins::upload, plugins::configure, plugins::remove,

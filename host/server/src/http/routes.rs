@@ -11,8 +11,8 @@ use super::app::App;
 use super::error::{self, ApiError};
 use super::tokenize::tokenize;
 use super::{
-    auth, dashboard, messages, models, observe, openai, openapi, plugins, reload, responses, retrieval, tgi,
-    transfers, usage,
+    adapters, auth, dashboard, messages, models, observe, openai, openapi, plugins, reload, responses,
+    retrieval, tgi, transfers, usage,
 };
 
 pub fn router(app: Arc<App>) -> Router {
@@ -54,6 +54,8 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/models/load", post(models::load).put(models::reserved))
         .route("/models/unload", post(models::unload).put(models::reserved))
         .route("/models/{*name}", put(models::add).get(models::show).delete(models::remove))
+        .route("/v1/load_lora_adapter", post(adapters::load))
+        .route("/v1/unload_lora_adapter", post(adapters::unload))
         .route_layer(from_fn(auth::admin_only));
 
     any_key
