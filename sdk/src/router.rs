@@ -56,6 +56,8 @@ pub struct Request<P> {
     pub prompt_tokens_estimate: u32,
     /// The caller's limit on the reply.
     pub max_tokens: Option<u32>,
+    /// The team whose key the request came with, which the server has checked.
+    pub team: Option<String>,
     /// Who the caller says they are. It is not authenticated.
     pub user: Option<String>,
     /// Free-form data from the caller. It is not authenticated.
@@ -73,6 +75,7 @@ impl<P> Request<P> {
             tools: Vec::new(),
             prompt_tokens_estimate: 0,
             max_tokens: None,
+            team: None,
             user: None,
             metadata: Vec::new(),
             random: 0,

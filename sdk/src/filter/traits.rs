@@ -50,12 +50,14 @@ pub struct Request<P> {
     pub max_tokens: u32,
     /// The request's seed. An instance has no other source of randomness.
     pub seed: u64,
+    /// The team whose key the request came with, which the server has checked.
+    pub team: Option<String>,
 }
 
 impl<P> Request<P> {
-    /// For tests: a request with no prompt, a limit of 65,536 tokens and a seed of 0.
+    /// For tests: a request with no prompt or team, a limit of 65,536 tokens and a seed of 0.
     pub fn new(params: P) -> Self {
-        Request { params, prompt: Vec::new(), max_tokens: 1 << 16, seed: 0 }
+        Request { params, prompt: Vec::new(), max_tokens: 1 << 16, seed: 0, team: None }
     }
 }
 

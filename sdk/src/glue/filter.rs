@@ -1,7 +1,7 @@
 use std::cell::RefCell;
 
 pub use self::exports::bulkhead::plugin::filter as wit;
-use super::{Exports, Started, install, installed, parse, with_started};
+use super::{Exports, Started, install, installed, parse, team, with_started};
 use crate::filter::constraint::Allowed;
 use crate::filter::{Constraint, Ending, Filter, Request, Sequence, Token, Vocabulary};
 
@@ -35,8 +35,9 @@ impl<F: Filter> wit::Guest for Exports<F> {
     }
 
     fn start(request: wit::Request) -> Result<(), wit::Error> {
-        let wit::Request { params_json, prompt, max_tokens, seed, .. } = request;
-        let request = Request { params: parse("params", &params_json)?, prompt, max_tokens, seed };
+        let wit::Request { params_json, prompt, max_tokens, seed, extra_json } = request;
+        let params = parse("params", &params_json)?;
+        let request = Request { params, prompt, max_tokens, seed, team: team(&extra_json)? };
         SEQUENCE.set(Some(Box::new(installed::<F>()?.start(request)?)));
         Ok(())
     }

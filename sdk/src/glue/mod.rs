@@ -76,6 +76,16 @@ fn parse<T: DeserializeOwned>(what: &str, json: &str) -> Result<T> {
     })
 }
 
+/// The team in a request's `extra-json`.
+fn team(extra_json: &str) -> Result<Option<String>> {
+    #[derive(serde::Deserialize)]
+    struct Extra {
+        team: Option<String>,
+    }
+    let extra = serde_json::from_str::<Extra>(extra_json);
+    Ok(extra.map_err(|error| Error::failed(format!("extra-json: {error}")))?.team)
+}
+
 fn tools(json: Option<String>) -> Result<Vec<Value>> {
     json.map_or(Ok(Vec::new()), |json| parse("tools", &json))
 }

@@ -1,5 +1,5 @@
 pub use self::exports::bulkhead::plugin::router as wit;
-use super::{Exports, install, installed, message, parse, tools};
+use super::{Exports, install, installed, message, parse, team, tools};
 use crate::router::{Decision, Model, Request, Residency, Router};
 
 wit_bindgen::generate!({
@@ -32,6 +32,7 @@ impl<R: Router> wit::Guest for Exports<R> {
             tools: tools(request.tools_json)?,
             prompt_tokens_estimate: request.prompt_tokens_estimate,
             max_tokens: request.max_tokens,
+            team: team(&request.extra_json)?,
             user: request.user,
             metadata: request.metadata,
             random: request.random,
