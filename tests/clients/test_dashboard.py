@@ -345,6 +345,31 @@ def test_a_plugin_is_named_after_its_file_and_replaced_or_removed_only_when_conf
     expect(note).to_be_empty()
 
 
+def test_a_plugin_is_upgraded_with_its_config_and_rolled_back(visit, start_server, tmp_path):
+    url = start_server(*KEYS)
+    old = ok(url, "PUT", "/plugins/mine", (BUILT_INS / "ban.wasm").read_bytes())["digest"]
+    page = visit(url, key="admin")
+    note, roll_back = page.locator("#plugins .note"), page.get_by_role("button", name="Roll back mine")
+    expect(page.get_by_role("button", name="Remove mine")).to_be_visible()
+    expect(roll_back).to_have_count(0)
+
+    page.get_by_label("Wasm file").set_input_files(ROOT / "host/server/src/cli/bench/soak/rogue-filter.wasm")
+    page.get_by_label("Name", exact=True).fill("mine")
+    for act, outcome in [("fail", "on purpose"), ("encode", "Uploaded the filter mine")]:
+        (tmp_path / f"{act}.json").write_text(json.dumps({"do": act}))
+        page.get_by_label("Config file").set_input_files(tmp_path / f"{act}.json")
+        page.get_by_role("button", name="Upload").click()
+        answer(page, "Replace")
+        expect(note).to_contain_text(outcome)
+    assert ok(url, "GET", "/plugins/mine")["config"] == {"do": "encode"}
+
+    roll_back.click()
+    answer(page, "Roll back")
+    expect(note).to_have_text(f"Rolled back mine to {old}.")
+    expect(roll_back).to_have_count(0)
+    assert ok(url, "GET", "/plugins/mine")["config"] == {}
+
+
 def test_a_model_without_a_chat_template_is_sent_plain_text(visit, start_server):
     url = start_server(*KEYS, f"--model=base={WITHOUT_TEMPLATE}")
     for key in ["user", "admin"]:

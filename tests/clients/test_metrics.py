@@ -107,10 +107,10 @@ def test_a_plugins_failures_are_counted_by_cause(url):
     assert call(url, "POST", "/generate", prompt(filters=rogue(do="no such act")))[0] == 422
     assert call(url, "POST", "/generate", prompt(filters=rogue(do="fail", **{"in": "finish"})))[0] == 424
     assert call(url, "POST", "/generate", prompt(filters=rogue(do="leak"), tokens=40))[0] == 424
-    ok(url, "PUT", "/plugins/rogue/config", {"do": "panic"})
-    assert call(url, "POST", "/generate", prompt(filters=rogue()))[0] == 424
+    # No request meets a config that is refused, so its failure is not counted.
+    assert call(url, "PUT", "/plugins/rogue/config", {"do": "panic"})[0] == 422
     totals = ok(url, "GET", "/plugins/rogue")["totals"]
-    assert totals["failures"] == {"time": 1, "trap": 2, "error": 2, "output": 1, "memory": 1, "init": 1}
+    assert totals["failures"] == {"time": 1, "trap": 2, "error": 2, "output": 1, "memory": 1, "init": 0}
     assert totals["instances"] == 8 and totals["cpu_ms"] > 100 and totals["peak_bytes"] > 32 << 20
     assert Scrape(url)("plugin_cpu_seconds_total", plugin="rogue") == pytest.approx(totals["cpu_ms"] / 1000)
 

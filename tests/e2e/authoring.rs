@@ -91,18 +91,20 @@ fn plugins_are_managed() {
     assert_fails(command(&["push", "old.wasm", "--memory=1TiB"]), "this server allows");
     assert!(!stdout_of(command(&["ls"])).contains("old"));
 
-    fs::write(server.path("config.json"), r#"{"a": 1}"#).unwrap();
+    fs::write(server.path("config.json"), r#"{"do": "encode"}"#).unwrap();
+    assert_fails(command(&["push", "old.wasm", "--config=config.json"]), "unknown field `do`");
+    fs::write(server.path("old.wasm"), rogue_filter()).unwrap();
     stdout_of(command(&[
         "push",
         "old.wasm",
         "--config=config.json",
         "--memory=2MiB",
-        "--start-ms=70",
+        "--start-ms=7000",
         "--step-ms=9",
     ]));
     let stored = server.get("/plugins/old").ok();
-    assert_eq!(stored["config"], json!({ "a": 1 }));
-    assert_eq!(stored["limits"], json!({ "memory": 2 * MIB, "start_ms": 70, "step_ms": 9 }));
+    assert_eq!(stored["config"], json!({ "do": "encode" }));
+    assert_eq!(stored["limits"], json!({ "memory": 2 * MIB, "start_ms": 7000, "step_ms": 9 }));
     let table = stdout_of(command(&["ls"])).split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(table.ends_with(&format!("old filter 1 2.0 MiB {}", stored["digest"].text())), "{table}");
     assert!(table.contains("jinja template built in"), "{table}");

@@ -119,6 +119,46 @@ mod slow {
     }
 
     #[test]
+    fn a_filter_and_a_router_learn_the_team_of_the_key_alone() {
+        let toml =
+            "admin_key = 'admin'\napi_key = 'user'\n[teams.red]\nkeys = ['r']\n[teams.blue]\nkeys = ['b']";
+        let server =
+            Tiny.serve_with(&format!("{toml}\n[limits]\nplugin_start = '1m'\nplugin_step = '1m'"), &[]);
+        for (name, example) in [("red.digits", "digits"), ("by-price", "by-price")] {
+            let upload = server.request("PUT", &format!("/plugins/{name}")).bearer_auth("admin");
+            Reply::to(upload.body(build_plugin(example))).ok();
+        }
+        let priced = |labels| json!({ "source": tiny_chat(), "labels": labels });
+        for (name, options) in [
+            ("shared", priced(json!({ "price": "2" }))),
+            ("reds", priced(json!({ "price": "1", "team": "red" }))),
+            ("routed", json!({ "router": { "name": "by-price" } })),
+        ] {
+            server.call_as("admin", "PUT", &format!("/models/{name}"), &options).ok();
+        }
+        let claim = json!({ "user": "red", "team": "red", "metadata": { "team": "red" } });
+        let request = json!({ "model": "routed", "prompt": "The", "max_tokens": 2 }).with(claim);
+        let ask = |key, request: &Value| server.call_as(key, "POST", "/v1/completions", request).ok();
+        assert_eq!(
+            ["r", "b", "user"].map(|key| ask(key, &request)["model"].take()),
+            ["reds", "shared", "shared"]
+        );
+
+        let request = request.with(json!({ "filters": digits("red.digits", 1)["filters"] }));
+        let log = |key| ask(key, &request)["plugins"][1]["log"].take();
+        assert_eq!(log("r"), json!(["for team red"]));
+        assert!(!log("admin").to_string().contains("team"));
+
+        let runs = |key| {
+            let plugins = server.call_as(key, "GET", "/plugins", &Value::Null).ok();
+            let length = plugins.list().iter().find(|plugin| plugin["name"] == "length").unwrap();
+            length["totals"]["instances"].number()
+        };
+        ask("b", &request.clone().with(json!({ "filters": [{ "name": "length" }] })));
+        assert_eq!([runs("admin"), runs("r")], [1, 0]);
+    }
+
+    #[test]
     fn a_filter_can_wait_for_a_marker() {
         let server = Small.serve(&[]);
         let after = |marker: &str, regex: &str| {
@@ -163,7 +203,6 @@ mod slow {
         let report =
             server.post("/generate", &filtered(json!([{ "name": "mine" }]))).ok()["plugins"][0].take();
         assert_eq!([&report["digest"], &report["log"][0]], [&new, &json!("holding a handle")]);
-        server.put("/plugins/mine/config", &json!({})).ok();
         assert_digits(&server.generate(&digits(&format!("mine@{}", old.text()), 3)), 3);
     }
 

@@ -99,8 +99,8 @@ fn a_change_to_a_plugin_is_seen_by_the_next_request() {
     other.post("/generate", &request).fails(404, &["mine"]);
     one.upload("mine", rogue_filter());
     other.generate(&request);
-    one.put("/plugins/mine/config", &json!({ "do": "fail" })).ok();
-    other.post("/generate", &request).fails(424, &["on purpose"]);
+    one.put("/plugins/mine/config", &json!({ "do": "keep-handle" })).ok();
+    assert_eq!(other.post("/generate", &request).ok()["plugins"][0]["log"][0], "holding a handle");
     let mode = one.path("data/plugins/mine.json").metadata().unwrap().permissions().mode();
     assert_eq!(mode & 0o007, 0, "anyone can read a config");
 

@@ -214,22 +214,11 @@ mod slow {
     #[test]
     fn init_is_limited() {
         let server = Small.serve_with("", &[]);
-        for kind in ["filter", "template", "router", "parser", "sampler"] {
-            server.upload(kind, build_plugin(&format!("rogue-{kind}")));
-            server.put(&format!("/plugins/{kind}/config"), &json!({ "do": "loop" })).ok();
-        }
-        server.put("/models/routed", &json!({ "router": { "name": "router" } })).ok();
-        let uses = [
-            json!({ "filters": [{ "name": "filter" }] }),
-            json!({ "template": { "name": "template" } }),
-            json!({ "model": "routed" }),
-            json!({ "parser": { "name": "parser" } }),
-            json!({ "sampler": { "name": "sampler" } }),
-        ];
         std::thread::scope(|scope| {
-            for uses in uses {
-                scope
-                    .spawn(|| server.post("/generate", &tgi("Hi", 1).with(uses)).fails(424, &["time limit"]));
+            for kind in ["filter", "template", "router", "parser", "sampler"] {
+                server.upload(kind, build_plugin(&format!("rogue-{kind}")));
+                let (server, path) = (&server, format!("/plugins/{kind}/config"));
+                scope.spawn(move || server.put(&path, &json!({ "do": "loop" })).fails(422, &["time limit"]));
             }
             assert_eq!(server.generate(&tgi("The capital of France is", 1)), " Paris");
         });

@@ -98,7 +98,7 @@ pub fn build_plugin(name: &str) -> Vec<u8> {
             .current_dir(repository().join("plugins"))
             .args(["build", "--quiet", "--release", "--target-dir"])
             .arg(&target);
-        cargo.args(["-pdigits", "-ppreamble", "-predact"]);
+        cargo.args(["-pby-price", "-pdigits", "-ppreamble", "-predact"]);
         cargo.args(
             ["filter", "template", "rewriter", "router", "parser", "sampler"]
                 .map(|kind| format!("-progue-{kind}")),

@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, quoted};
 use crate::inspect::ModelInfo;
 use crate::model_options::ModelOptions;
-use crate::plugin_registry::Registered;
+use crate::plugin_registry::{Change, OnInitFailure, Registered};
 use crate::process::may_stall;
 use crate::reply::format::default_parser;
 use crate::request::PluginCall;
@@ -36,6 +36,11 @@ pub struct PluginInfo {
     pub builtin: bool,
     /// Every digest that may follow `NAME@`.
     pub versions: Vec<String>,
+    /// The digest that rolling back returns to. It is the current one if only the config or limits differ.
+    pub previous: Option<String>,
+    /// The digest of code that waits for a config before it becomes current.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pending: Option<String>,
     /// The config that is passed to the plugin's `init`.
     pub config: Value,
     /// The limits in force.
@@ -96,21 +101,55 @@ pub struct PluginLimits {
 }
 
 impl Engine {
-    /// Checks the Wasm in `file` and stores it under `name`. Running requests finish on the old version.
+    /// Checks the Wasm in `file` and makes it the current version of `name`, which keeps its config.
+    /// Running requests finish on the old version.
+    ///
+    /// If the name works, the new version's `init` is first tried with the default model. If that fails,
+    /// so does this, with [`Invalid`](ErrorKind::Invalid), and nothing changes.
     pub async fn add_plugin(
         &self,
         name: &str,
         file: &Path,
         limits: PluginLimits,
     ) -> Result<PluginInfo, Error> {
-        let PluginLimits { memory_bytes, start_ms, step_ms } = limits;
-        let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
-        Ok(self.describe(self.0.plugins.upload(name, file, limits).await?))
+        self.upload_plugin(name, file, limits, None, OnInitFailure::Refuse).await
     }
 
-    /// Sets the config that is passed to a plugin's `init`.
+    /// Like [`add_plugin`](Self::add_plugin), but the code and `config` become current together. They are
+    /// tried even if the name is new.
+    pub async fn add_plugin_with_config(
+        &self,
+        name: &str,
+        file: &Path,
+        limits: PluginLimits,
+        config: &Value,
+    ) -> Result<PluginInfo, Error> {
+        self.upload_plugin(name, file, limits, Some(config), OnInitFailure::Refuse).await
+    }
+
+    /// Like [`add_plugin`](Self::add_plugin), for a caller that can only send the config afterwards. Code
+    /// that fails with the name's config becomes [`pending`](PluginInfo::pending), and the old version
+    /// serves until [`configure_plugin`](Self::configure_plugin) switches both.
+    pub async fn add_plugin_before_config(
+        &self,
+        name: &str,
+        file: &Path,
+        limits: PluginLimits,
+    ) -> Result<PluginInfo, Error> {
+        self.upload_plugin(name, file, limits, None, OnInitFailure::AwaitConfig).await
+    }
+
+    /// Makes a new version with another config for the plugin's `init`, unless `init` fails with it.
+    /// Other digests of the name keep their configs.
     pub async fn configure_plugin(&self, name: &str, config: &Value) -> Result<PluginInfo, Error> {
-        Ok(self.describe(self.0.plugins.configure(name, &config.to_string()).await?))
+        let change = Change::Configure { config_json: config.to_string() };
+        Ok(self.describe(self.change_plugin(name, change, OnInitFailure::Refuse).await?))
+    }
+
+    /// Returns to the code, config and limits that `name` had before its last change. They are tried first,
+    /// like any change. Fails with [`Conflict`](ErrorKind::Conflict) if there is no earlier version.
+    pub async fn roll_back_plugin(&self, name: &str) -> Result<PluginInfo, Error> {
+        Ok(self.describe(self.change_plugin(name, Change::RollBack, OnInitFailure::Refuse).await?))
     }
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
@@ -160,6 +199,19 @@ impl Engine {
             (name, totals)
         };
         self.0.sandbox.totals().into_iter().map(entry).collect()
+    }
+
+    async fn upload_plugin(
+        &self,
+        name: &str,
+        file: &Path,
+        PluginLimits { memory_bytes, start_ms, step_ms }: PluginLimits,
+        config: Option<&Value>,
+        on_failure: OnInitFailure,
+    ) -> Result<PluginInfo, Error> {
+        let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
+        let change = self.0.plugins.check_upload(name, file, limits, config.map(Value::to_string)).await?;
+        Ok(self.describe(self.change_plugin(name, change, on_failure).await?))
     }
 
     fn describe(&self, plugin: Registered) -> PluginInfo {
@@ -218,7 +270,8 @@ async fn prepare_builtins(sandbox: &Sandbox, init: Init) {
     }
 }
 
-fn describe(Registered { plugin, versions }: Registered, totals: &BTreeMap<String, Totals>) -> PluginInfo {
+fn describe(registered: Registered, totals: &BTreeMap<String, Totals>) -> PluginInfo {
+    let Registered { plugin, versions, previous, pending } = registered;
     let bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms } = plugin.limits();
     PluginInfo {
         name: plugin.name().into(),
@@ -232,6 +285,8 @@ fn describe(Registered { plugin, versions }: Registered, totals: &BTreeMap<Strin
         digest: plugin.digest().into(),
         builtin: plugin.is_builtin(),
         versions,
+        previous,
+        pending,
         config: serde_json::from_str(plugin.config_json()).unwrap_or_default(),
         limits: PluginLimits { memory_bytes, start_ms, step_ms },
         totals: summarise(

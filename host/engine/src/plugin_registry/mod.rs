@@ -1,7 +1,10 @@
 //! The plugins that requests may name: the built-ins, and the uploads in the data folder.
 
+mod record;
 mod reference;
 mod store;
+mod trial;
+mod upgrade;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -14,8 +17,9 @@ use bulkhead_sandbox::{
 use tokio::task::spawn_blocking;
 
 use self::reference::{check_name, split, unknown_version};
-pub(crate) use self::store::Registered;
-use self::store::Store;
+pub(crate) use self::store::{Change, Registered};
+use self::store::{Decision, Proposal, Store};
+pub(crate) use self::upgrade::OnInitFailure;
 use crate::error::{Error, ErrorKind, quoted};
 
 const MAX_NAMES_IN_MESSAGE: usize = 20;
@@ -85,23 +89,34 @@ impl PluginRegistry {
         Ok(all)
     }
 
-    /// Checks a file and makes it the current version of `name`. The name keeps its config.
-    pub async fn upload(&self, name: &str, file: &Path, limits: PluginLimits) -> Result<Registered, Error> {
+    /// Checks that a file is a plugin, and returns the change that would store it. Nothing is stored yet.
+    pub async fn check_upload(
+        &self,
+        name: &str,
+        file: &Path,
+        limits: PluginLimits,
+        config_json: Option<String>,
+    ) -> Result<Change, Error> {
         self.check_writable(name)?;
         self.sandbox.limits().check(limits)?;
-        let (upload, store) = (self.sandbox.open(name, file).await?, self.store.clone());
-        spawn_blocking(move || store.put(&upload, limits)).await?
+        config_json.iter().try_for_each(|json| check_config(name, json).map(drop))?;
+        Ok(Change::Upload { code: Box::new(self.sandbox.open(name, file).await?), limits, config_json })
     }
 
-    /// Sets the config of every version of `name`. The plugin first sees it when it is next prepared.
-    pub async fn configure(&self, name: &str, config_json: &str) -> Result<Registered, Error> {
+    async fn propose(&self, name: &str, change: Change) -> Result<Proposal, Error> {
         self.check_writable(name)?;
-        let config_json = check_config(name, config_json)?.to_owned();
         let (this, name) = (self.clone(), name.to_owned());
         spawn_blocking(move || {
-            this.store.configure(&name, config_json)?.ok_or_else(|| this.unknown_upload(&name))
+            // Another writer may delete a file after the record has been read, so a failure is retried.
+            let attempt = || this.store.propose(&name, &change);
+            attempt().or_else(|_| attempt())?.ok_or_else(|| this.unknown_upload(&name))
         })
         .await?
+    }
+
+    async fn commit(&self, proposal: Proposal, decision: Decision) -> Result<Option<Registered>, Error> {
+        let store = self.store.clone();
+        spawn_blocking(move || store.commit(proposal, decision)).await?
     }
 
     /// Deletes a name with all its versions, or one old version.
@@ -150,5 +165,7 @@ fn builtin(plugin: &Plugin) -> Registered {
     Registered {
         plugin: plugin.clone(),
         versions: earlier.map(str::to_owned).chain([plugin.digest().to_owned()]).collect(),
+        previous: None,
+        pending: None,
     }
 }

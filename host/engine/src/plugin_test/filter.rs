@@ -18,11 +18,12 @@ pub(super) struct FilterCase {
     accept: Option<Vec<String>>,
     reject: Option<Vec<String>>,
     prompt: Option<String>,
+    team: Option<String>,
     max_tokens: Option<u32>,
 }
 
 impl FilterCase {
-    pub(super) const KEYS: &[&str] = &["prompt", "max_tokens", "accept", "reject"];
+    pub(super) const KEYS: &[&str] = &["prompt", "team", "max_tokens", "accept", "reject"];
 
     pub(super) fn has_expectation(&self) -> bool {
         self.accept.is_some() || self.reject.is_some()
@@ -57,8 +58,13 @@ impl FilterCase {
         let tokenizer = runner.tokenizer()?;
         let prompt = tokenizer.encoder.encode(self.prompt.as_deref().unwrap_or_default().as_bytes());
         let max_tokens = self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
-        let request =
-            FilterRequest { params_json: setup.params_json.clone(), prompt, max_tokens, seed, team: None };
+        let request = FilterRequest {
+            params_json: setup.params_json.clone(),
+            prompt,
+            max_tokens,
+            seed,
+            team: self.team.clone(),
+        };
         prepared.start_filter(&image, tokenizer, request).await
     }
 }

@@ -29,6 +29,7 @@ struct Request {
     tools: Option<Value>,
     prompt_tokens_estimate: Option<u32>,
     max_tokens: Option<u32>,
+    team: Option<String>,
     user: Option<String>,
     metadata: BTreeMap<String, String>,
     random: u64,
@@ -103,7 +104,7 @@ impl Request {
             user: self.user.clone(),
             metadata: self.metadata.clone().into_iter().collect(),
             random: self.random,
-            team: None,
+            team: self.team.clone(),
         }
     }
 }

@@ -13,6 +13,7 @@ trials! {
         built_ins_pass,
         examples_pass,
         plugins_of_earlier_releases_pass,
+        a_filters_case_gives_its_team,
         each_outcome_is_reported,
         a_rewriters_case_can_fail,
         a_rejection_shows_where_and_what_was_allowed,
@@ -61,6 +62,12 @@ async fn plugins_of_earlier_releases_pass() {
         assert_eq!(json!(plugin.kind), if kind == "rewriter" { "template" } else { kind });
         passes(&plugin.name, &format!("{stem}.jsonl")).await;
     }
+}
+
+async fn a_filters_case_gives_its_team() {
+    let case = json!({"params": {"count": 1}, "team": "red", "accept": ["7"]});
+    let (results, _) = run(test_of(&path_of("digits"), &case.to_string())).await.unwrap();
+    assert_eq!(results[0].log, ["for team red"]);
 }
 
 async fn a_rewriters_case_can_fail() {

@@ -6,8 +6,8 @@ use bulkhead_engine::{Engine, Error, PluginInfo, PluginLimits};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::common::{builtin_file, file_of};
-use crate::fixtures::config;
+use crate::common::{built, builtin_file, file_of};
+use crate::fixtures::{ENGINE, config, run, test_of};
 use crate::{assert_error, trials};
 
 trials! {
@@ -15,6 +15,10 @@ trials! {
         versions_last_until_deleted_and_other_servers_see_them,
         what_cannot_be_stored_is_refused,
         the_first_format_is_read_and_debris_is_ignored,
+        a_damaged_config_is_named_and_spares_the_current_version,
+    ],
+    slow: [
+        code_that_needs_a_config_is_stored_before_it_and_is_no_step_back,
     ],
 }
 
@@ -110,4 +114,27 @@ async fn the_first_format_is_read_and_debris_is_ignored() {
     assert_error!(engine.plugin("newer"), Internal, "format 2", "upgrade");
     engine.remove_plugin("newer").await.unwrap();
     assert_eq!(code_files(&data), 1);
+}
+
+async fn a_damaged_config_is_named_and_spares_the_current_version() {
+    let data = TempDir::new().unwrap();
+    let engine = server(&data);
+    let old = upload(&engine, "mine", "length").await.unwrap();
+    let (file, config) = (builtin_file("prefix"), json!({"a": 1}));
+    engine.add_plugin_with_config("mine", &file, PluginLimits::default(), &config).await.unwrap();
+    let kept = fs::read_dir(data.path().join("plugins/configs")).unwrap().next().unwrap().unwrap().path();
+    fs::write(&kept, "[]").unwrap();
+
+    assert_error!(engine.plugin(&format!("mine@{}", old.digest)), Internal, kept.to_str().unwrap());
+    assert_error!(engine.roll_back_plugin("mine").await, Internal, "damaged");
+    assert_eq!(engine.plugin("mine").unwrap().config, config);
+}
+
+async fn code_that_needs_a_config_is_stored_before_it_and_is_no_step_back() {
+    // A trial downloads nothing, so this fetches the default model's tokenizer.
+    run(test_of("length", "")).await.unwrap();
+    ENGINE.add_plugin("marks", &built("watermark"), PluginLimits::default()).await.unwrap();
+    assert_error!(ENGINE.configure_plugin("marks", &json!({"key": 1})).await, Invalid, "`strength`");
+    ENGINE.configure_plugin("marks", &json!({"key": 1, "strength": 2})).await.unwrap();
+    assert_error!(ENGINE.roll_back_plugin("marks").await, Conflict, "no earlier version");
 }

@@ -1,9 +1,15 @@
 //! Calls a running server.
 
+use std::io::Read;
+
 use anyhow::{Context, anyhow, bail};
 use reqwest::blocking::Client;
+use reqwest::blocking::multipart::Form;
+use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, Url};
 use serde_json::Value;
+
+const USER_AGENT: &str = concat!("bulkhead/", env!("CARGO_PKG_VERSION"));
 
 #[derive(clap::Args)]
 pub struct Remote {
@@ -35,11 +41,32 @@ impl Remote {
         self.send(method, self.url(path), body.to_string().into())
     }
 
+    pub fn send(&self, method: Method, url: Url, body: Vec<u8>) -> anyhow::Result<Value> {
+        self.send_as(method, url, None, body)
+    }
+
+    pub fn send_form(&self, method: Method, url: Url, form: Form) -> anyhow::Result<Value> {
+        let content_type = format!("multipart/form-data; boundary={}", form.boundary());
+        let mut body = Vec::new();
+        form.into_reader().read_to_end(&mut body)?;
+        self.send_as(method, url, Some(&content_type), body)
+    }
+
     /// Sends a request with no timeout, since the server may have to download a model first.
     ///
     /// The body is in memory because, when a streamed body cannot be sent, reqwest reports only that and not why.
-    pub fn send(&self, method: Method, url: Url, body: Vec<u8>) -> anyhow::Result<Value> {
-        let mut request = Client::builder().timeout(None).build()?.request(method, url).body(body);
+    fn send_as(
+        &self,
+        method: Method,
+        url: Url,
+        content_type: Option<&str>,
+        body: Vec<u8>,
+    ) -> anyhow::Result<Value> {
+        let client = Client::builder().timeout(None).user_agent(USER_AGENT).build()?;
+        let mut request = client.request(method, url).body(body);
+        if let Some(content_type) = content_type {
+            request = request.header(CONTENT_TYPE, content_type);
+        }
         if let Some(key) = &self.key {
             request = request.bearer_auth(key);
         }

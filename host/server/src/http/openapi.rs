@@ -23,7 +23,7 @@ use super::{
         adapters::load, adapters::unload,
         retrieval::embeddings::create, retrieval::rerank::rerank, retrieval::rerank::rerank_v2,
         retrieval::rerank::rerank_unversioned,
-        plugins::list, plugins::show, plugins::upload, plugins::configure, plugins::remove,
+        plugins::list, plugins::show, plugins::upload, plugins::configure, plugins::roll_back, plugins::remove,
         observe::status::health, observe::status::status, observe::status::status_history, observe::status::info, observe::metrics::scrape,
         usage::report, reload::reload, dashboard::page, dashboard::file, document,
     ),

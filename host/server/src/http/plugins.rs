@@ -1,20 +1,22 @@
 //! Managing plugins.
 
+mod upload;
+
 use std::sync::Arc;
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{FromRequestParts, Path, Query, Request};
-use axum::http::StatusCode;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::{Extension, Json};
 use bulkhead_engine::{PluginInfo, PluginLimits};
 use serde::Deserialize;
-use tokio::io::AsyncWriteExt;
 use utoipa::IntoParams;
 
+use self::upload::{Upload, UploadForm};
 use super::access::Role;
 use super::app::{App, State};
-use super::body::{Chunks, JsonBody};
+use super::body::JsonBody;
 use super::error::ApiError;
 use super::models::Deleted;
 use crate::units::read_size;
@@ -27,17 +29,10 @@ impl FromRequestParts<Arc<App>> for ManagedPlugin {
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, ApiError> {
         let Path(name) = Path::<String>::from_request_parts(parts, app).await?;
-        match parts.extensions.get::<Role>() {
-            Some(role) if role.manages_plugin(&name) => Ok(Self(name)),
-            Some(Role::Team(team)) => {
-                Err(forbidden(&format!("this key manages only the plugins named `{team}.*`")))
-            }
-            _ => Err(forbidden(NEEDS_KEY)),
-        }
+        parts.extensions.get::<Role>().unwrap_or(&Role::User).check_manages_plugin(&name)?;
+        Ok(Self(name))
     }
 }
-
-const NEEDS_KEY: &str = "managing plugins needs the key given as --admin-key, or a team's --plugin-key";
 
 /// A plugin's own limits, which may not exceed the server's.
 #[derive(Deserialize, IntoParams)]
@@ -54,16 +49,20 @@ pub struct UploadOptions {
     step_ms: Option<u64>,
 }
 
-/// Upload a component, or a core module that carries its WIT world.
+/// Upload a component, or a core module that carries its WIT world, alone or together with its config.
 #[utoipa::path(put, path = "/plugins/{name}", tag = "Plugins", params(("name" = String, Path), UploadOptions),
-    request_body(content = String, content_type = "application/octet-stream"),
-    responses((status = OK, body = PluginInfo)))]
+    request_body(content((String = "application/octet-stream"), (UploadForm = "multipart/form-data"))),
+    responses(
+        (status = OK, body = PluginInfo),
+        (status = ACCEPTED, body = PluginInfo, description = "The code waits for its config. Only the \
+            `plugin push` of release 0.1.0 gets this."),
+    ))]
 pub async fn upload(
     app: State,
     ManagedPlugin(name): ManagedPlugin,
     options: Result<Query<UploadOptions>, QueryRejection>,
     request: Request,
-) -> Result<Json<PluginInfo>, ApiError> {
+) -> Result<(StatusCode, Json<PluginInfo>), ApiError> {
     let Query(UploadOptions { memory, start_ms, step_ms }) = options?;
     let mut limits = PluginLimits::default();
     (limits.memory_bytes, limits.start_ms, limits.step_ms) = (memory, start_ms, step_ms);
@@ -71,17 +70,24 @@ pub async fn upload(
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many uploads are under way; try again shortly")
     })?;
 
-    // The upload goes straight to disk, so that it takes nothing from the memory budget.
-    let cannot_spool =
-        |error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, format!("cannot keep the upload: {error}"));
-    let (file, path) = tempfile::NamedTempFile::new().map_err(cannot_spool)?.into_parts();
-    let mut file = tokio::fs::File::from_std(file);
-    let mut chunks = Chunks::new(request, app.config.limits.plugin_upload_bytes, "plugin_upload", &app)?;
-    while let Some(chunk) = chunks.next().await? {
-        file.write_all(&chunk).await.map_err(cannot_spool)?;
-    }
-    file.flush().await.map_err(cannot_spool)?;
-    Ok(Json(app.engine.add_plugin(&name, &path, limits).await?))
+    let may_send_config_next = is_released_cli(request.headers());
+    let Upload { code, config } = Upload::receive(request, &app).await?;
+    let plugin = match config {
+        Some((config, _reservation)) => {
+            app.engine.add_plugin_with_config(&name, &code, limits, &config).await
+        }
+        None if may_send_config_next => app.engine.add_plugin_before_config(&name, &code, limits).await,
+        None => app.engine.add_plugin(&name, &code, limits).await,
+    }?;
+    Ok((if plugin.pending.is_some() { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(plugin)))
+}
+
+/// The `plugin push` of release 0.1.0 sends the config second, and only if the code was accepted. Refusing
+/// its code for the old config would leave it no way to upgrade. It can be told only by its bare headers.
+fn is_released_cli(headers: &HeaderMap) -> bool {
+    headers.get(header::ACCEPT).is_some_and(|accept| accept == "*/*")
+        && !headers.contains_key(header::USER_AGENT)
+        && !headers.contains_key(header::CONTENT_TYPE)
 }
 
 /// Set the JSON that a plugin's `init` is given.
@@ -95,15 +101,30 @@ pub async fn configure(
     Ok(Json(app.engine.configure_plugin(&name, &body.value()?).await?))
 }
 
+/// Go back to the code, config and limits that a plugin had before its last change.
+#[utoipa::path(post, path = "/plugins/{name}/rollback", tag = "Plugins", operation_id = "roll_back_plugin",
+    params(("name" = String, Path)), responses((status = OK, body = PluginInfo)))]
+pub async fn roll_back(app: State, ManagedPlugin(name): ManagedPlugin) -> Result<Json<PluginInfo>, ApiError> {
+    Ok(Json(app.engine.roll_back_plugin(&name).await?))
+}
+
 /// The built-in plugins, and those that the caller may manage.
 #[utoipa::path(get, path = "/plugins", tag = "Plugins", operation_id = "list_plugins",
     responses((status = OK, body = [PluginInfo])))]
 pub async fn list(app: State, Extension(role): Extension<Role>) -> Result<Json<Vec<PluginInfo>>, ApiError> {
     if role == Role::User {
-        return Err(forbidden(NEEDS_KEY));
+        let message = "managing plugins needs the key given as --admin-key, or a team's key";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
     let mut plugins = app.engine.plugins()?;
     plugins.retain(|plugin| plugin.builtin || role.manages_plugin(&plugin.name));
+    if role.team().is_some() {
+        // A built-in's totals would tell one team about the requests of the others.
+        for PluginInfo { totals, .. } in plugins.iter_mut().filter(|plugin| plugin.builtin) {
+            (totals.instances, totals.cpu_ms, totals.peak_bytes) = (0, 0.0, 0);
+            totals.failures.values_mut().for_each(|count| *count = 0);
+        }
+    }
     Ok(Json(plugins))
 }
 
@@ -118,10 +139,7 @@ pub async fn show(app: State, ManagedPlugin(name): ManagedPlugin) -> Result<Json
 #[utoipa::path(delete, path = "/plugins/{name}", tag = "Plugins", operation_id = "remove_plugin",
     params(("name" = String, Path)), responses((status = OK, body = Deleted)))]
 pub async fn remove(app: State, ManagedPlugin(name): ManagedPlugin) -> Result<Json<Deleted>, ApiError> {
+    app.access().check_removable(&name)?;
     app.engine.remove_plugin(&name).await?;
     Ok(Json(Deleted { deleted: name }))
-}
-
-fn forbidden(message: &str) -> ApiError {
-    ApiError::new(StatusCode::FORBIDDEN, message)
 }

@@ -45,7 +45,8 @@ pub fn router(app: Arc<App>) -> Router {
     let team_key = Router::new()
         .route("/plugins", get(plugins::list))
         .route("/plugins/{name}", put(plugins::upload).get(plugins::show).delete(plugins::remove))
-        .route("/plugins/{name}/config", put(plugins::configure));
+        .route("/plugins/{name}/config", put(plugins::configure))
+        .route("/plugins/{name}/rollback", post(plugins::roll_back));
     let admin_key = Router::new()
         .route("/status", get(observe::status::status))
         .route("/status/history", get(observe::status::status_history))

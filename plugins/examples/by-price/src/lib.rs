@@ -1,6 +1,7 @@
 //! Serves with the cheapest model that can hold the request, going by each model's `price` label.
 //!
-//! A caller may set `max_price` in its `metadata`. A model with no price is never chosen.
+//! A caller may set `max_price` in its `metadata`. A model with no price is never chosen. A model with a
+//! `team` label is chosen only for that team.
 
 use bulkhead_sdk::router::{Decision, Model, Request, Router};
 use bulkhead_sdk::{Empty, Error, Result, export_router};
@@ -19,6 +20,9 @@ impl Router for ByPrice {
         let max_price = number(&request.metadata, "max_price").map_err(Error::invalid)?;
         let mut offers = Vec::new();
         for model in models {
+            if model.labels.iter().any(|(key, team)| key == "team" && request.team.as_ref() != Some(team)) {
+                continue;
+            }
             let price = number(&model.labels, "price")
                 .map_err(|cause| Error::failed(format!("model {:?}: {cause}", model.name)))?;
             if let Some(price) = price.filter(|&price| max_price.is_none_or(|most| price <= most)) {

@@ -1,7 +1,7 @@
 //! Allows exactly `count` ASCII digits, then the end.
 
 use bulkhead_sdk::filter::{Constraint, Filter, Request, Sequence, Token, Vocabulary};
-use bulkhead_sdk::{Empty, Result, export_filter};
+use bulkhead_sdk::{Empty, Result, export_filter, log};
 
 struct Digits {
     vocabulary: Vocabulary,
@@ -25,6 +25,9 @@ impl Filter for Digits {
     }
 
     fn start(&self, request: Request<Params>) -> Result<impl Sequence> {
+        if let Some(team) = &request.team {
+            log(format!("for team {team}"));
+        }
         let length = |token: &Token| self.vocabulary.text(*token).len();
         let mut left = request.params.count;
         Ok(move |appended: &[Token]| {

@@ -1,5 +1,6 @@
 use std::fs::{self, File};
 
+use bulkhead_sandbox::digest_of_stream;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! `bulkhead plugin push`, `ls` and `rm`, which call a server.
+//! `bulkhead plugin push`, `rollback`, `ls` and `rm`, which call a server.
 
 use std::fs;
 use std::io::{Write, stdout};
@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use reqwest::Method;
+use reqwest::blocking::multipart::{Form, Part};
+use serde_json::Value;
 
 use super::build::{self, Built};
 use super::files::read_config;
@@ -39,7 +41,7 @@ pub struct PushArgs {
 
 pub fn push(args: &PushArgs) -> anyhow::Result<()> {
     let PushArgs { plugin, remote, .. } = args;
-    // Read the config first, so that a mistake in it leaves the server as it was.
+    // The config is read first, so that a mistake in it is reported before a long build.
     let config = args.config.as_deref().map(read_config).transpose()?;
     let Built { name, wasm } = match plugin.is_dir() {
         true => build::run(plugin)?,
@@ -57,16 +59,23 @@ pub fn push(args: &PushArgs) -> anyhow::Result<()> {
             url.query_pairs_mut().append_pair(key, &limit.to_string());
         }
     }
-    let stored = remote.send(Method::PUT, url, code)?;
-    if let Some(config) = config {
-        remote
-            .send_json(Method::PUT, &["plugins", name, "config"], &config)
-            .with_context(|| format!("`{name}` was uploaded, but keeps the config that it had"))?;
-        eprintln!(
-            "note: the first request will try this config; `bulkhead plugin test --config` does so now"
-        );
-    }
-    Ok(writeln!(stdout(), "pushed {} {name}@{}", text(&stored["kind"]), text(&stored["digest"]))?)
+    let stored = match config {
+        Some(config) => {
+            let form = Form::new().part("code", Part::bytes(code)).text("config", config.to_string());
+            remote.send_form(Method::PUT, url, form)?
+        }
+        None => remote.send(Method::PUT, url, code)?,
+    };
+    Ok(writeln!(stdout(), "pushed {}", describe(&stored))?)
+}
+
+pub fn roll_back(remote: &Remote, name: &str) -> anyhow::Result<()> {
+    let stored = remote.send(Method::POST, remote.url(&["plugins", name, "rollback"]), Vec::new())?;
+    Ok(writeln!(stdout(), "rolled back to {}", describe(&stored))?)
+}
+
+fn describe(plugin: &Value) -> String {
+    format!("{} {}@{}", text(&plugin["kind"]), text(&plugin["name"]), text(&plugin["digest"]))
 }
 
 pub fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
@@ -79,7 +88,10 @@ pub fn list(remote: &Remote, json: bool) -> anyhow::Result<()> {
             false => plugin["versions"].as_array().map_or(0, Vec::len).to_string(),
         }),
         ("MEMORY", |plugin| size(&plugin["limits"]["memory"])),
-        ("DIGEST", |plugin| text(&plugin["digest"])),
+        ("DIGEST", |plugin| match &plugin["pending"] {
+            Value::Null => text(&plugin["digest"]),
+            _ => format!("{} (newer code waits for its config)", text(&plugin["digest"])),
+        }),
     ];
     Ok(if json { table::print_json(&plugins) } else { table::print(&plugins, &columns) }?)
 }

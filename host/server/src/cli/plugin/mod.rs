@@ -31,6 +31,13 @@ enum Command {
     Test(test::Args),
     /// Upload a plugin to a server
     Push(manage::PushArgs),
+    /// Go back to the code, config and limits that a plugin had before its last change
+    Rollback {
+        /// The plugin's name on the server
+        name: String,
+        #[command(flatten)]
+        remote: Remote,
+    },
     /// List a server's plugins
     Ls {
         /// Print the server's /plugins as it is
@@ -54,6 +61,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Command::Build { dir } => Ok(writeln!(stdout(), "{}", build::run(&dir)?.wasm.display())?),
         Command::Test(args) => test::run(args),
         Command::Push(args) => manage::push(&args),
+        Command::Rollback { name, remote } => manage::roll_back(&remote, &name),
         Command::Ls { json, remote } => manage::list(&remote, json),
         Command::Rm { name, remote } => manage::remove(&remote, &name),
     }
