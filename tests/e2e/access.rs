@@ -20,6 +20,7 @@ fn each_key_has_its_role() {
         ("POST", "/reload", Vec::new(), [401, 401, 403, 403, 200]),
         ("GET", "/status", Vec::new(), [401, 401, 403, 403, 200]),
         ("GET", "/status/history", Vec::new(), [401, 401, 403, 403, 200]),
+        ("POST", "/v1/unload_lora_adapter", body(json!({ "lora_name": "x" })), [401, 401, 403, 403, 404]),
         ("POST", "/models/load", body(json!({ "model": "s" })), [401, 401, 403, 403, 200]),
         ("PUT", "/models/t", body(json!({ "source": tiny_chat() })), [401, 401, 403, 403, 200]),
         ("PUT", "/plugins/red.a", rogue_filter(), [401, 401, 403, 200, 200]),

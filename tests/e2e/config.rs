@@ -144,6 +144,9 @@ fn a_tilde_is_the_home_folder() {
     let output = serve(toml, &[("HOME", home.path().to_str().unwrap())], &[]);
     assert_fails(output, home.path().join("nowhere").to_str().unwrap());
     assert!(home.path().join("kept/models").is_dir());
+    let toml = format!("[models.m]\nsource = '{}'\nadapter = '~/absent'", tiny("llama3"));
+    let output = serve(toml, &[("HOME", home.path().to_str().unwrap())], &[]);
+    assert_fails(output, home.path().join("absent").to_str().unwrap());
 }
 
 mod slow {
@@ -163,7 +166,7 @@ mod slow {
         let status = call("GET", "/status", json!({}));
         assert_eq!(status["memory"]["budget"], 8 * 1024 * MIB);
         assert_eq!(status["gpu_memory"]["budget"], 20 * 1024 * MIB);
-        assert_eq!(status["models"].each("name"), json!(["llama3", "small", "brief", "auto"]));
+        assert_eq!(status["models"].each("name"), json!(["llama3", "small", "brief", "legal-eu", "auto"]));
         assert_eq!(
             call("POST", "/generate", tgi("Hi", 1).with(json!({ "model": "auto" })))["model"],
             "small"

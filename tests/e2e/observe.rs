@@ -129,7 +129,7 @@ fn a_wait_is_split_by_its_cause() {
     std::thread::scope(|scope| {
         scope.spawn(|| generate("queued", json!({})));
         server.wait_for_status(|status| status["requests"]["waiting"] == 1);
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        std::thread::sleep(std::time::Duration::from_millis(250));
         drop(stream);
     });
     assert!(waited("queued")[0] >= 25.0, "{:?}", waited("queued"));

@@ -98,6 +98,18 @@ fn a_bad_file_changes_nothing() {
 }
 
 #[test]
+fn the_default_model_can_be_replaced_but_not_by_a_wrong_path() {
+    let file = |name, source: &str| format!("[models.{name}]\nsource = '{source}'");
+    let server = Server::start(&file("old", tiny_chat()), &[]);
+    reload(&server, &file("new", "./nowhere")).fails(422, &["line 2: ", "./nowhere"]);
+    let stream = server.hold();
+    reload(&server, &file("new", &tiny("llama3"))).ok();
+    assert_eq!(server.model("new")["state"], "loaded");
+    assert_eq!(generate(&server, "any").ok()["model"], "new");
+    stream.assert_finishes();
+}
+
+#[test]
 fn spent_tokens_stay_with_a_team_and_stored_responses_do_not_follow_a_key() {
     let file = |a, b, limit| {
         format!(

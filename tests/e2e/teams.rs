@@ -97,6 +97,25 @@ fn a_team_can_neither_use_nor_see_a_model_outside_its_list() {
 }
 
 #[test]
+fn an_adapters_card_names_only_a_base_that_the_caller_may_use() {
+    let adapter = repository().join("tests/data/adapters/llama3");
+    let model = format!("[models.tuned]\nsource = '{}'\nadapter = {adapter:?}", tiny_chat());
+    let teams =
+        "[teams.a]\nkeys = 'a'\nmodels = ['tuned', 'legal-*']\n[teams.b]\nkeys = 'b'\nmodels = 'tuned'";
+    let server = serve(&format!("{model}\n{teams}"));
+    let lineage = |key| {
+        let card = get(&server, key, "/v1/models/tuned").ok();
+        json!([card["parent"], card["root"]])
+    };
+    assert_eq!(
+        ["admin", "a", "b"].map(lineage),
+        [json!(["s", adapter]), json!(["legal-1", null]), json!([null, null])]
+    );
+    server.call_as("b", "POST", "/generate", &tgi("Hi", 1)).ok();
+    assert_eq!(metric(&server, "adapter_loads_total"), 1);
+}
+
+#[test]
 fn cached_tokens_tell_nothing_across_teams_or_salts() {
     let server = serve("[teams.a]\nkeys = ['a', 'a2']\n[teams.b]\nkeys = ['b']");
     let cached = |key, salt: Option<&str>| {

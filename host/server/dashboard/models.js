@@ -27,7 +27,7 @@ const showRows = keyedList($("tbody", section), (name) => {
   function show({ options, sharers, ...model }) {
     const routes = Boolean(options.router);
     action = ["loading", "loaded"].includes(model.state) ? "unload" : "load";
-    setText(about, describe(options, model.device));
+    setText(about, describe(options, model));
     setText(sharing, describeSharing(model.shares_weights_with ? [model.shares_weights_with] : sharers));
     setText(state, routes ? "router" : model.state);
     state.className = `state ${state.textContent}`;
@@ -52,10 +52,11 @@ function describeSharing([first, ...others]) {
   return `shares one copy with ${first}${others.length ? ` and ${plural(others.length, "other name")}` : ""}`;
 }
 
-function describe({ router, source, adapter, device: chosenDevice, quantize, dtype, pinned, idle_timeout }, device) {
+function describe({ router, source, adapter, device: chosenDevice, quantize, dtype, pinned, idle_timeout }, model) {
+  const { device } = model;
   const parts = [
     router ? `routed by ${router.name}` : source,
-    adapter && `adapter ${adapter}`,
+    adapter && `adapter ${adapter}${model.adapter ? `, ${model.adapter.state}` : ""}`,
     quantize ?? dtype,
     (device !== "cpu" || chosenDevice) && device && `on ${device}`,
     pinned && "pinned",

@@ -10,9 +10,9 @@ const NO_TEAM = "";
 const section = $("#usage");
 
 const showRows = keyedList($("tbody", section), (name) => {
-  const title = name === NO_TEAM ? html("span", { class: "muted" }, "No team") : html("bdi", {}, name);
+  const title = html("th", { scope: "row", class: name === NO_TEAM ? "muted" : "" }, html("bdi", {}, name || "No team"));
   const cells = Object.entries(FIGURES).map(([key, label]) => [key, figureCell(label)]);
-  const node = html("tr", {}, html("th", { scope: "row" }, title), ...cells.map(([, cell]) => cell));
+  const node = html("tr", {}, title, ...cells.map(([, cell]) => cell));
   return { node, show: (usage) => cells.forEach(([key, cell]) => setText(cell, count(usage[key]))) };
 });
 

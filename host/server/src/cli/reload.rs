@@ -2,10 +2,10 @@
 //!
 //! One loop makes every reload. So reloads cannot race, and a client that hangs up cannot leave one half done.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use bulkhead_engine::{Engine, Limits, ModelOptions};
 use parking_lot::Mutex;
 use tokio::signal::unix::Signal;
@@ -46,15 +46,15 @@ impl Reloader {
                 Some(reply) = requests.recv() => Some(reply),
                 _ = hangups.recv() => None,
             };
-            let (outcome, pinned) = match self.reload().await {
-                Ok((reloaded, pinned)) => (Ok(reloaded), pinned),
+            let (outcome, to_load) = match self.reload().await {
+                Ok((reloaded, to_load)) => (Ok(reloaded), to_load),
                 Err(refusal) => (Err(refusal), Vec::new()),
             };
             log(&outcome);
             // A download can take an hour, and a key may have to be revoked meanwhile.
             let engine = self.engine.clone();
             tokio::spawn(async move {
-                let failures = load_all(&engine, pinned).await;
+                let failures = load_all(&engine, to_load).await;
                 let outcome = outcome.map(|mut reloaded| {
                     reloaded.warnings.extend(failures);
                     reloaded
@@ -64,7 +64,7 @@ impl Reloader {
         }
     }
 
-    /// Also returns the pinned models that the reload added or changed.
+    /// Also returns the models to load: as at the start, the default and the pinned ones, if they are new.
     async fn reload(&self) -> Result<(Reloaded, Vec<String>), Refusal> {
         let file = self.file.clone().ok_or(Refusal::NoFile)?;
         self.apply(file).await.map_err(|error| Refusal::BadFile(flags::message_with_causes(&error)))
@@ -93,6 +93,15 @@ impl Reloader {
             warnings.push(flags::message_with_causes(&error));
         }
 
+        // Such a file would not start. The engine checks only the names that it already serves.
+        if let Some((name, ModelOptions { source: Some(source), .. })) = models.first() {
+            let is_missing = source.starts_with(['/', '.']) && !Path::new(source).exists();
+            if is_missing && models.first() != old.models.first() {
+                let problem = anyhow!("the default model {name:?} is not at {source:?}");
+                return Err(settings.locate_model_error(name, None, problem));
+            }
+        }
+
         // This is the last step that can fail, and it changes all or nothing.
         if models != old.models {
             self.engine.set_configured_models(models.clone()).await?;
@@ -105,10 +114,13 @@ impl Reloader {
             overridden: settings.key_lines.overridden().to_vec(),
             warnings,
         };
-        let pinned = models.iter().filter(|model| model.1.pinned && !old.models.contains(model));
-        let pinned = pinned.map(|(name, _)| name.clone()).collect();
+        let is_new_default = |model| Some(model) == models.first() && Some(model) != old.models.first();
+        let is_newly_pinned = |model: &(String, ModelOptions)| model.1.pinned && !old.models.contains(model);
+        let to_load = models.iter().filter(|&model| is_new_default(model) || is_newly_pinned(model));
+        let to_load =
+            to_load.filter(|(_, options)| options.router.is_none()).map(|(name, _)| name.clone()).collect();
         *self.applied.lock() = Applied { settings, models };
-        Ok((reloaded, pinned))
+        Ok((reloaded, to_load))
     }
 }
 
@@ -127,7 +139,7 @@ async fn load_all(engine: &Engine, models: Vec<String>) -> Vec<String> {
     let mut failures = Vec::new();
     for name in models {
         if let Err(error) = engine.load(&name).await {
-            let failure = format!("cannot load the pinned model {name:?}: {}", flags::message(&error));
+            let failure = format!("cannot load the model {name:?}: {}", flags::message(&error));
             tracing::error!("{failure}");
             failures.push(failure);
         }

@@ -14,8 +14,10 @@ impl Settings {
     pub(super) fn models(&self, limits: &Limits) -> anyhow::Result<Vec<(String, ModelOptions)>> {
         let mut tables: Vec<_> = self.models.clone().into_iter().collect();
         tables.sort_by_key(|(name, _)| self.key_lines.offset(&["models", name]));
-        for source in tables.iter_mut().filter_map(|(_, options)| options.source.as_mut()) {
-            *source = expand_home(source);
+        for path in
+            tables.iter_mut().flat_map(|(_, options)| options.source.iter_mut().chain(&mut options.adapter))
+        {
+            *path = expand_home(path);
         }
         let mut models: Vec<(String, ModelOptions)> = Vec::new();
         for (name, source) in self.model.iter().map(|flag| name_and_source(flag)) {

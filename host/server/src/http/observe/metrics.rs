@@ -258,6 +258,17 @@ impl DetailedMetrics {
             "bulkhead_model_evictions",
             "Times that the model was unloaded without being asked to.",
             evictions,
+        )?;
+        let adapters = self.status.adapters;
+        writer.single(
+            "bulkhead_adapter_loads",
+            "Times that an adapter was loaded.",
+            ConstCounter::new(adapters.loads),
+        )?;
+        writer.single(
+            "bulkhead_adapter_evictions",
+            "Times that an adapter was unloaded without being asked to.",
+            ConstCounter::new(adapters.evictions),
         )
     }
 

@@ -10,7 +10,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::app::{App, State};
-use crate::http::caller::Caller;
+use crate::http::caller::{Caller, Role};
 use crate::http::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
@@ -30,6 +30,12 @@ pub struct ModelCard {
     max_model_len: Option<usize>,
     /// The same as `max_model_len`. That is vLLM's name for the length, and this is OpenRouter's.
     context_length: Option<usize>,
+    /// For a model with an adapter: a name of its base, if the caller may use one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
+    /// For a model with an adapter: the adapter's folder or Hub id. Only an admin gets this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    root: Option<String>,
 }
 
 /// List every model that the caller may ask for, loaded or not.
@@ -37,7 +43,7 @@ pub struct ModelCard {
     responses((status = OK, body = ModelList)))]
 pub async fn list(app: State, Extension(caller): Extension<Caller>) -> Result<Json<ModelList>, ApiError> {
     let models = caller.models(&app.engine)?;
-    let cards = stream::iter(&models).then(|model| card(&app, model));
+    let cards = stream::iter(&models).then(|model| card(&app, &caller, model, &models));
     Ok(Json(ModelList { object: "list", data: cards.collect().await }))
 }
 
@@ -62,11 +68,16 @@ pub async fn show(
         )
         .not_found());
     };
-    Ok(Json(card(&app, model).await))
+    Ok(Json(card(&app, &caller, model, &models).await))
 }
 
-async fn card(app: &App, model: &ModelStatus) -> ModelCard {
-    let context_length = app.engine.context_tokens(&model.name).await;
+/// `models` are all those that the caller may use.
+async fn card(app: &App, caller: &Caller, model: &ModelStatus, models: &[ModelStatus]) -> ModelCard {
+    let (options, context_length) = (&model.options, app.engine.context_tokens(&model.name).await);
+    let is_base = |other: &&ModelStatus| {
+        let other = &other.options;
+        other.adapter.is_none() && other.source == options.source && other.revision == options.revision
+    };
     ModelCard {
         id: model.name.clone(),
         object: "model",
@@ -74,5 +85,11 @@ async fn card(app: &App, model: &ModelStatus) -> ModelCard {
         owned_by: "bulkhead",
         max_model_len: context_length,
         context_length,
+        parent: options
+            .adapter
+            .as_ref()
+            .and_then(|_| models.iter().find(is_base))
+            .map(|base| base.name.clone()),
+        root: options.adapter.clone().filter(|_| caller.role == Role::Admin),
     }
 }
