@@ -12,7 +12,7 @@ SOURCES = Path(__file__).parents[2] / "host/cuda/kernels"
 BITS = {"bf16": 16, "f16": 16, "f32": 32, "q8": 8, "q6": 6, "q5": 5, "q4": 4, "q5_offset": 5, "q4_offset": 4}
 # The name of each module, its source file, and its own options.
 MODULES: list[tuple[str, str, list[str]]] = [
-    *((name, f"{name}.cu", []) for name in ["attention", "experts", "recurrent", "rows", "sampling"]),
+    *((name, f"{name}.cu", []) for name in ["adapters", "attention", "experts", "recurrent", "rows", "sampling"]),
     *((f"matrix_{name}", "matrix.cu", [f"-DFORMAT={name}", f"-DWEIGHT_BITS={bits}"]) for name, bits in BITS.items()),
 ]
 

@@ -25,6 +25,8 @@ KERNEL(THREADS) pack(Pack p) {
 struct Embed {
     Matrix<Format> table;
     const Row *rows;
+    // A row for each row of the output, which is added to the table's before that is scaled. It may be null.
+    const float *updates;
     float *output;
     // Whether the table has a row for each position, and not for each token.
     u32 by_position;
@@ -38,15 +40,16 @@ KERNEL(THREADS) embed(Embed e) {
     const u32 column = blockIdx.y * THREADS + threadIdx.x;
     if (column >= e.table.columns) return;
     const Row row = e.rows[blockIdx.x];
-    float &output = e.output[u64(blockIdx.x) * e.table.columns + column];
-    output = fmaf(e.table.weight(e.by_position ? row.position : row.token, column), e.scale, e.adds ? output : 0.0f);
+    const u64 at = u64(blockIdx.x) * e.table.columns + column;
+    const float weight = e.table.weight(e.by_position ? row.position : row.token, column);
+    e.output[at] = fmaf(__fadd_rn(weight, e.updates ? e.updates[at] : 0.0f), e.scale, e.adds ? e.output[at] : 0.0f);
 }
 
 // A warp computes the output `blockIdx.x` of one row.
 INLINE void multiply_plainly(const Product<Format> &p, u32 input_row, u32 output_row) {
     const u32 output = blockIdx.x, partner = p.matrix.is_gated * p.outputs() + output;
     const auto dot = [&](u32 row) {
-        float sum = 0.0f;
+        float sum = p.initial_sums && threadIdx.x == 0 ? p.initial_sums_of(input_row)[row] : 0.0f;
         _Pragma("unroll 1") for (u32 column = threadIdx.x; column < p.matrix.columns; column += WARP) {
             sum = fmaf(p.matrix.weight(row, column), p.input.read(input_row, column), sum);
         }

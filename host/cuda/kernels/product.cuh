@@ -14,6 +14,9 @@ template <typename Format> struct Product {
     Operand input;
     // It may be null.
     const float *bias;
+    // What each sum starts from, with a number for each token and each row of the matrix. If it is null they start
+    // from zero, as they always do in a grouped product.
+    const float *initial_sums;
     // For WRITE and ADD.
     float *output;
     // For ACTIVATE.
@@ -24,10 +27,11 @@ template <typename Format> struct Product {
     Activation activation;
     // Multiplies an activated result, and the sum of any other. It keeps activations within the range of f16.
     float scale;
-    u32 unused;
+    u32 initial_sums_stride;
 
     INLINE u32 outputs() const { return matrix.is_gated ? matrix.rows / 2 : matrix.rows; }
     INLINE float bias_of(u32 row) const { return bias ? bias[row] : 0.0f; }
+    INLINE const float *initial_sums_of(u32 token) const { return initial_sums + u64(token) * initial_sums_stride; }
 
     // The partner and its bias count only if the matrix is gated.
     INLINE void finish(u32 token, u32 column, float sum, float bias, float partner, float partner_bias) const {
@@ -158,11 +162,29 @@ struct Tile {
     template <typename Tokens> static INLINE void run(const Product<Format> &p, u32 first_row, Tokens tokens) {
         extern __shared__ __align__(16) u8 shared[];
         Sums sums = {};
+        start_sums(p, first_row, tokens, sums);
         accumulate(p, first_row, input_copier(p, tokens), shared, sums);
         wait_for_copies<0>();
         __syncthreads();
         finish(p, first_row, tokens, reinterpret_cast<float *>(shared), sums);
     }
+
+    // Rows and tokens beyond the edge start from the last that exists, and their sums are never stored.
+    static INLINE void start_sums(const Product<Format> &p, u32 first_row, ConsecutiveTokens tokens, Sums &sums) {
+        if (!p.initial_sums) return;
+        const u32 lane = threadIdx.x % WARP, gated = p.matrix.is_gated;
+        UNROLL for (u32 i = 0; i < TOKEN_PANELS * 2; i++) {
+            const u32 token = (token_warp() * TOKEN_PANELS + i / 2) * PANEL_TOKENS + lane % 4 * 2 + i % 2;
+            const float *of_token = p.initial_sums_of(tokens.first + min(token, tokens.len - 1));
+            UNROLL for (u32 j = 0; j < ROW_PANELS * 2; j++) {
+                const u32 panel_row = first_row + (row_warp() * ROW_PANELS + j / 2) * PANEL_ROWS, half = j % 2;
+                const u32 output = (gated ? panel_row / 2 : panel_row + half * 8) + lane / 4;
+                sums[j / 2][i / 2][half * 2 + i % 2] = of_token[min(output, p.outputs() - 1) + gated * half * p.outputs()];
+            }
+        }
+    }
+
+    static INLINE void start_sums(const Product<Format> &, u32, GatheredTokens, Sums &) {}
 
     static INLINE InputCopier input_copier(const Product<Format> &p, ConsecutiveTokens tokens) {
         InputCopier copier(p.input.bytes, tokens.first / PANEL_TOKENS, div_ceil(p.tokens, PANEL_TOKENS),

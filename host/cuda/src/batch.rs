@@ -9,6 +9,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::driver::{Address, Buffer};
 use crate::error::Error;
+use crate::low_rank::{AdapterTable, Segment, Segments};
 use crate::staged::{StagedArray, StagedStream};
 
 const NONE: u32 = u32::MAX;
@@ -51,6 +52,8 @@ pub struct DeviceBatch {
     /// How many sequences there are, with those that pad the batch.
     pub(crate) sequence_count: usize,
     pub(crate) partials: Address,
+    /// Which rows have which adapter.
+    pub(crate) adapters: Segments,
     len: usize,
 }
 
@@ -147,16 +150,19 @@ impl Partials {
 }
 
 impl DeviceBatch {
-    /// Sends a row for each of `tokens`, in one copy. The spans' tables index `pages`.
+    /// Sends a row for each of `tokens`, in one copy. The spans' tables index `pages`. `adapters` has each
+    /// row's adapter, and may be empty if no row has one.
     ///
     /// With `padded_len`, rows that belong to no sequence fill the batch up to that length. All batches
-    /// of one such length have the same addresses and launches, so one graph serves them all.
+    /// of one such length have the same addresses and launches, so one graph serves all those with adapters, and
+    /// another all those without.
     pub fn send(
         stream: &mut StagedStream,
         cache: &CacheLayout,
         partials: Partials,
         (spans, tokens): (&[Span], &[u32]),
         pages: &[Address],
+        adapters: &[AdapterTable],
         padded_len: Option<usize>,
     ) -> Result<Self, Error> {
         let (len, sequence_count) = (padded_len.unwrap_or(tokens.len()), padded_len.unwrap_or(spans.len()));
@@ -167,6 +173,8 @@ impl DeviceBatch {
         let sequences = stream.push(&sequences(cache, spans, pages, sequence_count))?;
         let mut reserve = || Ok::<_, Error>((stream.reserve(len)?, stream.reserve(1)?));
         let (full, sliding) = (reserve()?, (cache.sliding.layers > 0).then(reserve).transpose()?);
+        let segments = Segment::padded_list(adapters, padded_len);
+        let adapters = Segments { address: stream.push(&segments)?, len: segments.len() };
 
         let mut fill = |kind, (staged_rows, staged_list): (StagedArray<Row>, StagedArray<TaskList>)| {
             let tables = spans.iter().map(|span| push_table(stream, span, kind, cache, pages));
@@ -187,7 +195,7 @@ impl DeviceBatch {
         let full = fill(KvKind::Full, full)?;
         let sliding = sliding.map(|staged| fill(KvKind::Sliding, staged)).transpose()?.unwrap_or_default();
         stream.send()?;
-        Ok(Self { full, sliding, sequences, sequence_count, partials: partials.address, len })
+        Ok(Self { full, sliding, sequences, sequence_count, partials: partials.address, adapters, len })
     }
 
     /// Sends rows that have nothing but a token, to look them up in a table. The pass's own batch stays valid.

@@ -13,6 +13,7 @@ use crate::check::{self, Kernel, KernelCheck};
 use crate::driver::{Buffer, Context, MemoryPool, Priority};
 use crate::error::Error;
 use crate::experts::ExpertKernels;
+use crate::low_rank::LowRankKernels;
 use crate::product::{self, MatrixFunctions, MatrixKernels};
 use crate::recurrent::RecurrentKernels;
 use crate::rows::RowKernels;
@@ -53,6 +54,8 @@ pub struct Gpu {
     pub experts: ExpertKernels,
     /// The kernels of recurrent layers.
     pub recurrent: RecurrentKernels,
+    /// The kernels of adapters.
+    pub low_rank: LowRankKernels,
     /// The sampling kernel. If it has failed its check this is `None`, and the host samples.
     pub sampler: Option<SamplingKernel>,
     checks: Vec<KernelCheck>,
@@ -75,7 +78,7 @@ impl Gpu {
         let stream = |priority, len_bytes| StagedStream::new(&pool, priority, len_bytes).map(Mutex::new);
 
         // Until the driver has cached them, compiling takes seconds for each module.
-        let (mut matrices, mut attention, (rows, experts, recurrent), sampler) = thread::scope(|scope| {
+        let (mut matrices, mut attention, small, sampler) = thread::scope(|scope| {
             let context = &context;
             let matrices = product::MODULES.map(|(encoding, ptx)| {
                 (encoding, scope.spawn(move || MatrixFunctions::load(context, encoding, ptx)))
@@ -84,18 +87,23 @@ impl Gpu {
                 scope.spawn(|| AttentionKernels::load(context)),
                 scope.spawn(|| SamplingKernel::load(context)),
             );
-            let small =
-                (RowKernels::load(context)?, ExpertKernels::load(context)?, RecurrentKernels::load(context)?);
+            let small = (
+                RowKernels::load(context)?,
+                ExpertKernels::load(context)?,
+                RecurrentKernels::load(context)?,
+                LowRankKernels::load(context)?,
+            );
             let matrices = matrices.into_iter().map(|(encoding, loading)| Ok((encoding, join(loading)?)));
             let matrices = MatrixKernels::new(context, matrices.collect::<Result<HashMap<_, _>, Error>>()?);
             Ok::<_, Error>((matrices, join(attention)?, small, join(sampler)?))
         })?;
+        let (rows, experts, recurrent, mut low_rank) = small;
 
         let pass_stream = stream(Priority::Normal, STEP_STAGING_BYTES)?;
         let checks = check::run(
             &pool,
             &mut StreamGuard(pass_stream.lock()),
-            (&mut matrices, &mut attention, &rows, &sampler),
+            (&mut matrices, &mut attention, &mut low_rank, &rows, &sampler),
         )?;
         let can_sample = checks.iter().any(|check| check.kernel == Kernel::Sampling && check.fault.is_none());
         let load_streams = (0..load_threads.max(1)).map(|_| stream(Priority::Background, LOAD_STAGING_BYTES));
@@ -105,6 +113,7 @@ impl Gpu {
             rows,
             experts,
             recurrent,
+            low_rank,
             sampler: can_sample.then_some(sampler),
             checks,
             pass_stream,

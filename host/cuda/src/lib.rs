@@ -10,6 +10,7 @@
 //! every call on that GPU fails until the process ends.
 
 mod activation;
+mod adapter;
 mod attention;
 mod backend;
 mod batch;
@@ -18,6 +19,7 @@ mod driver;
 mod error;
 mod experts;
 mod gpu;
+mod low_rank;
 mod matrix;
 mod operand;
 mod product;

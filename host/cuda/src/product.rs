@@ -54,6 +54,8 @@ pub(crate) struct MatrixFunctions {
 pub struct Lookup {
     /// Rows of `f32` that are as wide as the table.
     pub output: Address,
+    /// Such rows, which are added to the table's before those are scaled, or null.
+    pub updates: Address,
     /// Whether the table has a row for each position, and not for each token.
     pub by_position: bool,
     /// Whether the table's row is added to the output. Otherwise it replaces the output.
@@ -83,6 +85,9 @@ pub struct ProductArgs<'a> {
     pub input: Operand,
     /// How many rows the input has.
     pub tokens: usize,
+    /// Rows of `f32` that the sums start from instead of zero, and how many numbers apart they are. Each has a number
+    /// for every row of the matrix. A grouped product takes none.
+    pub initial_sums: Option<(Address, usize)>,
     /// An `f32` for each row of the matrix, or null.
     pub bias: Address,
     /// Multiplies an activated result, or else the sum before its bias.
@@ -116,6 +121,7 @@ struct PackParameter {
 struct EmbedParameter {
     table: MatrixParameter,
     rows: Address,
+    updates: Address,
     output: Address,
     by_position: u32,
     adds: u32,
@@ -129,6 +135,7 @@ pub(crate) struct ProductParameter {
     matrix: MatrixParameter,
     input: Operand,
     bias: Address,
+    initial_sums: Address,
     output: Address,
     activated: Operand,
     output_stride: u32,
@@ -136,7 +143,7 @@ pub(crate) struct ProductParameter {
     epilogue: u32,
     activation: ActivationParameter,
     scale: f32,
-    unused: u32,
+    initial_sums_stride: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -223,6 +230,7 @@ impl MatrixKernels {
         let parameter = EmbedParameter {
             table: table.parameter(),
             rows: batch.rows(),
+            updates: lookup.updates,
             output: lookup.output,
             by_position: lookup.by_position.into(),
             adds: lookup.adds.into(),
@@ -294,11 +302,14 @@ impl ProductArgs<'_> {
     }
 
     fn parameter(self) -> ProductParameter {
-        let Self { matrix, input, tokens, bias, scale, output } = self;
+        let Self { matrix, input, tokens, initial_sums, bias, scale, output } = self;
+        let (initial_sums, initial_sums_stride) = initial_sums.unwrap_or_default();
         let common = ProductParameter {
             matrix: matrix.parameter(),
             input,
             bias,
+            initial_sums,
+            initial_sums_stride: initial_sums_stride as u32,
             tokens: tokens as u32,
             scale,
             ..Zeroable::zeroed()

@@ -1,11 +1,13 @@
 //! A GPU as the engine sees it: something to load models on, and to ask about its memory and health.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::Reader;
-use bulkhead_model::{Decoder, Error, Footprint, LoadPlan, Model, Runtime};
+use bulkhead_model::adapter::{AdapterReader, Update};
+use bulkhead_model::{AdapterFootprint, Decoder, Error, Footprint, LoadPlan, Model, Runtime};
 
-use crate::backend::CudaBackend;
+use crate::backend::{CudaBackend, DeviceAdapter};
 use crate::check::KernelCheck;
 use crate::gpu::{DeviceMemory, Gpu, TrimOnDrop};
 
@@ -99,5 +101,13 @@ impl Runtime for CudaRuntime {
     fn load(&self, plan: &LoadPlan<'_>, reader: &Reader<'_>) -> Result<Model, Error> {
         let backend = CudaBackend::load(self.gpu.clone(), plan.architecture, plan.options, reader)?;
         Ok(Model::new(Decoder::new(backend, plan.architecture, plan.options.step_tokens)))
+    }
+
+    fn adapter_footprint(&self, updates: &[Update]) -> Result<AdapterFootprint, Error> {
+        DeviceAdapter::footprint(updates)
+    }
+
+    fn load_adapter(&self, reader: &AdapterReader<'_>) -> Result<Arc<dyn Any + Send + Sync>, Error> {
+        Ok(Arc::new(DeviceAdapter::load(self.gpu.clone(), reader)?))
     }
 }

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use bulkhead_model::Error;
+use bulkhead_model::adapter::Target;
 use bulkhead_model::architecture::Architecture;
 use bulkhead_model::weights::{Linear, Norm};
 
+use crate::backend::adapters::{BatchAdapters, max_target_rank, target_index};
 use crate::backend::plan::MemoryPlan;
 use crate::backend::weights::{DeviceWeights, PackedSubmatrix};
 use crate::backend::workspace::Workspace;
@@ -13,6 +15,7 @@ use crate::batch::DeviceBatch;
 use crate::driver::{Address, Buffer};
 use crate::experts::Groups;
 use crate::gpu::Gpu;
+use crate::low_rank::{LowRankArgs, LowRankInput};
 use crate::operand::Operand;
 use crate::product::{Epilogue, Grouping, ProductArgs};
 use crate::rows::{NormArgs, NormOutput};
@@ -27,6 +30,10 @@ pub(super) struct Launcher<'a> {
     pub workspace: &'a Workspace<Buffer>,
     /// The rows that the steps work on.
     pub batch: DeviceBatch,
+    /// This comes after the stream, so that the stream's work is over before an adapter can be freed.
+    pub adapters: BatchAdapters,
+    /// Whether the launches are being recorded, and so must suit batches with other adapters too.
+    pub is_recording: bool,
 }
 
 /// The rows that a product computes.
@@ -112,7 +119,35 @@ impl Launcher<'_> {
         self.norm(branch, post_norm, NormOutput::Add(hidden))
     }
 
-    /// Launches a product for each submatrix, into that submatrix's columns of the output.
+    /// Works out what the rows' adapters add to a target, and gives rows of `f32` that hold it until the next call. If
+    /// they add nothing, it launches nothing.
+    pub(super) fn low_rank(
+        &mut self,
+        target: Target,
+        input: LowRankInput,
+        [outputs, columns]: [usize; 2],
+    ) -> Result<Option<Address>, Error> {
+        let segments = self.batch.adapters;
+        if segments.len == 0 || !(self.is_recording || self.adapters.adapts(target)) {
+            return Ok(None);
+        }
+        let (shrunk, shrunk_width) =
+            (self.workspace.scratch.address(), max_target_rank(self.model.shape.hidden_width));
+        let output = shrunk.at::<f32>(self.plan.step_tokens * shrunk_width);
+        let args = LowRankArgs {
+            segments,
+            target: target_index(target),
+            input,
+            columns,
+            shrunk: (shrunk, shrunk_width),
+            output: (output, outputs),
+        };
+        self.gpu.low_rank.multiply(&mut self.stream, args)?;
+        Ok(Some(output))
+    }
+
+    /// Launches a product for each submatrix, into that submatrix's columns of the output. The sums start from what the
+    /// rows' adapters add, so that comes before any epilogue.
     pub(super) fn multiply(
         &mut self,
         linear: Linear,
@@ -122,6 +157,14 @@ impl Launcher<'_> {
         output: Epilogue,
     ) -> Result<(), Error> {
         let (mut first, tokens) = (0, rows.len());
+        let fused = &self.model.weights.matrices[linear.matrix.0];
+        let size @ [outputs, _] = [fused.rows(), fused.columns];
+        let updates = match rows {
+            ProductRows::First(_) => {
+                self.low_rank(Target::Linear(linear.matrix), LowRankInput::Numbers(input), size)?
+            }
+            ProductRows::Choices { .. } => None,
+        };
         for &PackedSubmatrix { matrix, column_order } in &self.weights.matrices[linear.matrix.0] {
             let (shape, mut submatrix_input) = (matrix.shape, input);
             if let Some(order) = column_order {
@@ -142,13 +185,20 @@ impl Launcher<'_> {
                 Epilogue::Add(rows, stride) => Epilogue::Add(rows.at::<f32>(first), stride),
                 Epilogue::Activate(..) => output,
             };
-            let product =
-                ProductArgs { matrix: &matrix, input: submatrix_input, tokens, bias, scale, output };
+            let initial_sums = updates.map(|updates| (updates.at::<f32>(first), outputs));
+            let product = ProductArgs {
+                matrix: &matrix,
+                input: submatrix_input,
+                tokens,
+                initial_sums,
+                bias,
+                scale,
+                output,
+            };
             match rows {
                 ProductRows::First(_) => self.gpu.matrices.multiply(&mut self.stream, product)?,
                 ProductRows::Choices { groups, choices_per_input, .. } => {
-                    let bias_stride = self.model.weights.matrices[linear.matrix.0].rows();
-                    let grouping = Grouping { groups, choices_per_input, bias_stride };
+                    let grouping = Grouping { groups, choices_per_input, bias_stride: outputs };
                     self.gpu.matrices.multiply_grouped(&mut self.stream, product, grouping)?;
                 }
             }

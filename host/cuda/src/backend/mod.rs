@@ -1,6 +1,7 @@
 //! The decoder's back end on a GPU. All its memory except the pages is allocated at load, so the steps of a pass
 //! allocate nothing.
 
+mod adapters;
 mod feed_forward;
 mod launcher;
 mod logits;
@@ -19,8 +20,10 @@ use bulkhead_model::weights::Linear;
 use bulkhead_model::{Error, Footprint, LoadOptions};
 use parking_lot::Mutex;
 
+use crate::backend::adapters::BatchAdapters;
+pub(crate) use crate::backend::adapters::DeviceAdapter;
 use crate::backend::launcher::Launcher;
-use crate::backend::pass::CudaPass;
+use crate::backend::pass::{CudaPass, GraphKey};
 use crate::backend::plan::{MemoryPlan, page_bytes};
 use crate::backend::weights::DeviceWeights;
 use crate::backend::workspace::Workspace;
@@ -37,14 +40,17 @@ const GRAPH_LAUNCH_BYTES: usize = 8 << 10;
 /// many again, and so do post norms together with a per-layer input.
 const LAYER_LAUNCHES: usize = 16;
 
+/// What adapters add to those: two launches before each of four products.
+const ADAPTER_LAUNCHES: usize = 8;
+
 /// Allows for the host's records of a matrix, of which a mixture of experts has thousands.
 const MATRIX_RECORD_BYTES: usize = 512;
 
 pub(crate) struct CudaBackend {
     gpu: Arc<Gpu>,
     plan: MemoryPlan,
-    /// The CUDA graph of a decode step, for each padded batch size that has occurred.
-    graphs: Mutex<HashMap<usize, Graph>>,
+    /// The CUDA graph of a decode step, for each kind of batch that has occurred.
+    graphs: Mutex<HashMap<GraphKey, Graph>>,
     weights: DeviceWeights,
     workspace: Workspace<Buffer>,
     /// This is last so that it is dropped after all the buffers.
@@ -79,7 +85,9 @@ impl CudaBackend {
         });
         let launches = |layer: &Layer| {
             let extras = [layer.feed_forward.experts().is_some(), layer.feed_forward_post_norm.is_some()];
-            LAYER_LAUNCHES * (1 + extras.into_iter().filter(|&has| has).count())
+            let launches = LAYER_LAUNCHES * (1 + extras.into_iter().filter(|&has| has).count());
+            // Each size of batch has a graph without adapters, and one with them.
+            2 * launches + ADAPTER_LAUNCHES
         };
         let graphs_bytes =
             plan.graph_count() * model.layers.iter().map(launches).sum::<usize>() * GRAPH_LAUNCH_BYTES;
@@ -132,6 +140,8 @@ impl Backend for CudaBackend {
             weights: &self.weights,
             workspace: &self.workspace,
             batch: DeviceBatch::default(),
+            adapters: BatchAdapters::default(),
+            is_recording: false,
         };
         CudaPass {
             launcher,

@@ -6,6 +6,7 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 
 use bulkhead_kernels::{KvKind, Span};
+use bulkhead_model::adapter::{AdapterRows, Target};
 use bulkhead_model::architecture::{Conv, DeltaNet, FeedForward, PerLayerInput, Positions, ShortConv};
 use bulkhead_model::backend::{AttentionParams, ForwardPass, PageKind, StoreParams};
 use bulkhead_model::weights::{Linear, MatrixId, Norm, VectorId};
@@ -13,18 +14,27 @@ use bulkhead_model::{Error, LogitsBatch, LogitsRow, Token};
 use parking_lot::Mutex;
 
 use crate::attention::AttentionArgs;
+use crate::backend::adapters::BatchAdapters;
 use crate::backend::launcher::{Launcher, ProductRows};
 use crate::backend::logits::GpuLogits;
 use crate::backend::plan::page_bytes;
 use crate::batch::{DeviceBatch, PageLayout, Partials};
 use crate::driver::{Address, Graph};
+use crate::low_rank::{LowRankInput, Segment, Segments};
 use crate::product::{Epilogue, Lookup};
 use crate::recurrent::{ConvArgs, ConvOutput, DeltaArgs};
 use crate::rows::{DeviceHeadSteps, NormArgs, NormOutput, StoreArgs};
 
+/// What decides the launches of a decode step.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct GraphKey {
+    padded_rows: usize,
+    has_adapters: bool,
+}
+
 pub(super) struct CudaPass<'a> {
     pub launcher: Launcher<'a>,
-    pub graphs: &'a Mutex<HashMap<usize, Graph>>,
+    pub graphs: &'a Mutex<HashMap<GraphKey, Graph>>,
     pub pages: Vec<Address>,
     /// The width of the rows that were last projected.
     pub projected_width: usize,
@@ -33,6 +43,11 @@ pub(super) struct CudaPass<'a> {
 impl ForwardPass for CudaPass<'_> {
     fn max_logits_rows(&self) -> usize {
         self.launcher.plan.logits_rows
+    }
+
+    fn set_adapters(&mut self, adapters: &[AdapterRows<'_>]) -> Result<(), Error> {
+        self.launcher.adapters = BatchAdapters::new(self.launcher.gpu, adapters)?;
+        Ok(())
     }
 
     fn set_batch(&mut self, spans: &[Span], tokens: &[Token]) -> Result<(), Error> {
@@ -48,11 +63,14 @@ impl ForwardPass for CudaPass<'_> {
         let rows = self.launcher.plan.graph_rows(tokens.len());
         self.send_batch(spans, tokens, Some(rows))?;
         let mut graphs = self.graphs.lock();
-        let graph = match graphs.entry(rows) {
+        let key = GraphKey { padded_rows: rows, has_adapters: !self.launcher.adapters.is_empty() };
+        let graph = match graphs.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 self.launcher.stream.begin_capture()?;
+                self.launcher.is_recording = true;
                 steps(self)?;
+                self.launcher.is_recording = false;
                 entry.insert(self.launcher.stream.end_capture()?)
             }
         };
@@ -63,11 +81,15 @@ impl ForwardPass for CudaPass<'_> {
         let Launcher { model, workspace, .. } = self.launcher;
         let hidden = Lookup {
             output: workspace.hidden.address(),
+            updates: Address::default(),
             by_position: false,
             adds: false,
             scale: model.embedding_scale,
         };
-        self.look_up(model.embedding, hidden)?;
+        let tokens = LowRankInput::Tokens(self.launcher.batch.rows());
+        let size = [model.shape.hidden_width, model.shape.logits_len];
+        let updates = self.launcher.low_rank(Target::Embedding, tokens, size)?.unwrap_or_default();
+        self.look_up(model.embedding, Lookup { updates, ..hidden })?;
         if let Some(embedding) = model.per_layer_embedding {
             let (launcher, parts, sum) =
                 (&mut self.launcher, embedding.parts, workspace.per_layer_embedding.address());
@@ -91,8 +113,13 @@ impl ForwardPass for CudaPass<'_> {
 
     fn add_embedding(&mut self, table: MatrixId, ids: &[u32]) -> Result<(), Error> {
         let Launcher { ref mut stream, gpu, weights, workspace, .. } = self.launcher;
-        let lookup =
-            Lookup { output: workspace.hidden.address(), by_position: false, adds: true, scale: 1.0 };
+        let lookup = Lookup {
+            output: workspace.hidden.address(),
+            updates: Address::default(),
+            by_position: false,
+            adds: true,
+            scale: 1.0,
+        };
         let ids = DeviceBatch::of_tokens(stream, ids)?;
         Ok(gpu.matrices.look_up(stream, &weights.matrices[table.0][0].matrix, &ids, lookup)?)
     }
@@ -211,10 +238,18 @@ impl ForwardPass for CudaPass<'_> {
     fn compute_logits(&mut self, output: Linear, selected: Option<&[u32]>) -> Result<(), Error> {
         let launcher @ &mut Launcher { gpu, model, workspace, .. } = &mut self.launcher;
         let (rows, normed) = (selected.map_or(launcher.batch.len(), <[u32]>::len), launcher.normed());
-        let selected = selected.map(|rows| launcher.stream.stage(rows)).transpose()?.unwrap_or_default();
+        let staged = selected.map(|rows| launcher.stream.stage(rows)).transpose()?.unwrap_or_default();
         let norm =
             launcher.norm_args(workspace.hidden.address(), Some(model.final_norm), NormOutput::Round(normed));
-        gpu.rows.norm(&mut launcher.stream, rows, NormArgs { selected, ..norm })?;
+        gpu.rows.norm(&mut launcher.stream, rows, NormArgs { selected: staged, ..norm })?;
+        if let Some(rows) = selected {
+            launcher.batch.adapters = Segments::default();
+            if launcher.adapters.adapts(Target::Linear(output.matrix)) {
+                let list = Segment::list(&launcher.adapters.tables(rows.iter().map(|&row| row as usize)));
+                launcher.batch.adapters =
+                    Segments { address: launcher.stream.stage(&list)?, len: list.len() };
+            }
+        }
         let (logits, width) = (workspace.logits.address(), model.shape.logits_len);
         launcher.multiply(output, normed, ProductRows::First(rows), 1.0, Epilogue::Write(logits, width))?;
         let Some(cap) = model.logits_soft_cap else { return Ok(()) };
@@ -228,7 +263,7 @@ impl ForwardPass for CudaPass<'_> {
             stream,
             first_row: workspace.logits.address(),
             width: model.shape.logits_len,
-            scratch: &workspace.sampling,
+            scratch: &workspace.scratch,
         };
         Ok(LogitsBatch::new(rows, logits))
     }
@@ -245,9 +280,17 @@ impl CudaPass<'_> {
         tokens: &[Token],
         padded_len: Option<usize>,
     ) -> Result<(), Error> {
-        let Launcher { ref mut stream, model, workspace, ref mut batch, .. } = self.launcher;
-        let partials = Partials::new(&workspace.partials);
-        *batch = DeviceBatch::send(stream, &model.cache, partials, (spans, tokens), &self.pages, padded_len)?;
+        let Launcher { ref mut stream, model, workspace, ref mut batch, ref adapters, .. } = self.launcher;
+        let (partials, adapters) = (Partials::new(&workspace.partials), adapters.tables(0..tokens.len()));
+        *batch = DeviceBatch::send(
+            stream,
+            &model.cache,
+            partials,
+            (spans, tokens),
+            &self.pages,
+            &adapters,
+            padded_len,
+        )?;
         Ok(())
     }
 

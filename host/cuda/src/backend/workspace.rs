@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bulkhead_model::architecture::{Architecture, FeedForward, Layer, Mixer, Mlp};
 
+use crate::backend::adapters::max_target_rank;
 use crate::backend::plan::MemoryPlan;
 use crate::batch::Partials;
 use crate::experts::Mixture;
@@ -33,7 +34,9 @@ pub(super) struct Workspace<Memory> {
     pub recalled: Memory,
     pub partials: Memory,
     pub logits: Memory,
-    pub sampling: Memory,
+    /// The low-rank products of adapters use it until the logits are ready, and then sampling does. With a large
+    /// vocabulary sampling needs as much, so that adapters take no room of their own.
+    pub scratch: Memory,
 }
 
 impl<Memory> Workspace<Memory> {
@@ -78,6 +81,14 @@ impl<Memory> Workspace<Memory> {
         });
         let inner = inner.collect::<Result<_, E>>()?;
         let partials_bytes = Partials::len_bytes(&model.cache, plan.logits_rows, shape.context_tokens);
+        let sampling_bytes = plan.logits_rows * SamplingKernel::scratch_bytes(widths.logits);
+        let logits_bytes = plan.logits_rows * widths.logits * size_of::<f32>();
+        let up_width =
+            most(&|layer| Some(model.weights.matrices[layer.feed_forward.dense()?.up.matrix.0].rows()));
+        let product_widths = [shape.hidden_width, widths.projected, widths.router, widths.per_layer];
+        let updates_bytes = floats_bytes(product_widths.into_iter().fold(up_width, usize::max));
+        let low_rank_bytes =
+            floats_bytes(max_target_rank(shape.hidden_width)) + updates_bytes.max(logits_bytes);
         Ok(Self {
             hidden: allocate(floats_bytes(shape.hidden_width))?,
             normed: allocate(Operand::len_bytes(plan.dtype, tokens, shape.hidden_width))?,
@@ -95,8 +106,8 @@ impl<Memory> Workspace<Memory> {
             convolved: allocate(floats_bytes(most(&|layer| Some(delta_heads(layer)?.qkv_width()))))?,
             recalled: allocate(floats_bytes(most(&|layer| Some(delta_heads(layer)?.value_width()))))?,
             partials: allocate(partials_bytes)?,
-            logits: allocate(plan.logits_rows * widths.logits * size_of::<f32>())?,
-            sampling: allocate(plan.logits_rows * SamplingKernel::scratch_bytes(widths.logits))?,
+            logits: allocate(logits_bytes)?,
+            scratch: allocate(sampling_bytes.max(low_rank_bytes))?,
         })
     }
 }

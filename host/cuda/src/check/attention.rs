@@ -55,8 +55,15 @@ pub(super) fn check(
 
         let mut run = |kernel: fn(&AttentionKernels, &mut _, &DeviceBatch, AttentionArgs) -> _| {
             let results = context.zeros(Operand::len_bytes(DType::F32, TOKENS, width))?;
-            let batch =
-                DeviceBatch::send(context.stream, &cache, partials, (&spans, &[0; TOKENS]), &pages, None)?;
+            let batch = DeviceBatch::send(
+                context.stream,
+                &cache,
+                partials,
+                (&spans, &[0; TOKENS]),
+                &pages,
+                &[],
+                None,
+            )?;
             let output = Operand::new(results.address(), DType::F32, width);
             let window = AttentionWindow::Causal(100);
             let attend = AttentionArgs {
@@ -107,6 +114,7 @@ pub(super) fn check_store(context: &mut CheckContext<'_>, rows: &RowKernels) -> 
         Partials::default(),
         (&[span], &[0]),
         &[page.address()],
+        &[],
         None,
     )?;
     let store = StoreArgs {

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use bulkhead_kernels::{DType, Normalization};
 use bytemuck::Pod;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::driver::{Buffer, MemoryPool};
+use crate::driver::{Address, Buffer, MemoryPool};
 use crate::error::Error;
+use crate::operand::Operand;
+use crate::rows::{NormArgs, NormOutput, RowKernels};
 use crate::staged::StagedStream;
 
 /// Why a kernel cannot be used.
@@ -45,6 +48,32 @@ impl<'a> CheckContext<'a> {
     pub fn array<T: Pod>(&mut self, array: &[T]) -> Result<Arc<Buffer>, Error> {
         let buffer = self.zeros(size_of_val(array))?;
         self.stream.upload(array, buffer.address()).map(|()| buffer)
+    }
+
+    /// Random rows for a product to multiply.
+    pub fn operand(
+        &mut self,
+        rows: &RowKernels,
+        dtype: DType,
+        [tokens, columns]: [usize; 2],
+    ) -> Result<Operand, Error> {
+        let numbers = self.numbers(tokens * columns);
+        let hidden = self.array(&numbers)?.address();
+        let output =
+            Operand::new(self.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
+        let (normalization, null) =
+            (Normalization { subtracts_mean: false, epsilon: 1e-5 }, Address::default());
+        let norm = NormArgs {
+            normalization,
+            input: hidden,
+            width: columns,
+            selected: null,
+            weight: hidden,
+            bias: null,
+            scale: 1.0,
+            output: NormOutput::Round(output),
+        };
+        rows.norm(self.stream, tokens, norm).map(|()| output)
     }
 
     pub fn read<T: Pod>(&mut self, buffer: &Buffer) -> Result<Vec<T>, Error> {

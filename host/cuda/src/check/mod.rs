@@ -4,6 +4,7 @@
 
 mod attention;
 mod context;
+mod low_rank;
 mod product;
 mod sampling;
 
@@ -15,6 +16,7 @@ use context::{CheckContext, CheckFailure};
 use crate::attention::AttentionKernels;
 use crate::driver::MemoryPool;
 use crate::error::Error;
+use crate::low_rank::LowRankKernels;
 use crate::product::MatrixKernels;
 use crate::rows::RowKernels;
 use crate::sampling::SamplingKernel;
@@ -36,6 +38,8 @@ pub enum Kernel {
     Quantized,
     /// Biases, penalties, the mask, the cuts and the draw. Its twin runs on the host.
     Sampling,
+    /// The low-rank products of adapters.
+    Adapter,
 }
 
 /// How a family of kernels did.
@@ -49,7 +53,8 @@ pub struct KernelCheck {
 
 impl Kernel {
     /// In the order in which they are checked.
-    pub const ALL: [Self; 5] = [Self::Store, Self::Attention, Self::Product, Self::Quantized, Self::Sampling];
+    pub const ALL: [Self; 6] =
+        [Self::Store, Self::Attention, Self::Product, Self::Quantized, Self::Sampling, Self::Adapter];
 }
 
 impl fmt::Display for Kernel {
@@ -62,9 +67,10 @@ impl fmt::Display for Kernel {
 pub(crate) fn run(
     pool: &Arc<MemoryPool>,
     stream: &mut StagedStream,
-    (matrices, attention, rows, sampler): (
+    (matrices, attention, low_rank, rows, sampler): (
         &mut MatrixKernels,
         &mut AttentionKernels,
+        &mut LowRankKernels,
         &RowKernels,
         &SamplingKernel,
     ),
@@ -79,6 +85,7 @@ pub(crate) fn run(
             Kernel::Attention => attention::check(&mut context, attention),
             Kernel::Product | Kernel::Quantized => product::check(&mut context, matrices, rows, is_quantized),
             Kernel::Sampling => sampling::check(&mut context, sampler),
+            Kernel::Adapter => low_rank::check(&mut context, low_rank, rows),
         };
         // After a bad address, CUDA fails everything until the process ends.
         context.end().map_err(|cause| {
@@ -98,6 +105,7 @@ pub(crate) fn run(
                 )));
             }
             (Kernel::Attention, _) => attention.flash.clear(),
+            (Kernel::Adapter, _) => low_rank.fast = None,
             (Kernel::Product | Kernel::Quantized, _) => {
                 let family = matrices.by_encoding.iter_mut();
                 family

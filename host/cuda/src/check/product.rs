@@ -1,6 +1,6 @@
 //! Every tile of every encoding against the plain product, and the tiles of grouped products against those.
 
-use bulkhead_kernels::{Activation, DType, Encoding, GROUP_COLUMNS, Group, Normalization};
+use bulkhead_kernels::{Activation, DType, Encoding, GROUP_COLUMNS, Group};
 use bytemuck::cast_slice;
 use rand::Rng;
 
@@ -11,7 +11,7 @@ use crate::experts::{ExpertGroup, Groups};
 use crate::matrix::{Matrix, MatrixShape, input_dtype};
 use crate::operand::Operand;
 use crate::product::{Epilogue, Grouping, MODULES, MatrixKernels, ProductArgs};
-use crate::rows::{NormArgs, NormOutput, RowKernels};
+use crate::rows::RowKernels;
 
 /// The sizes of a product. No count fills a whole number of panels.
 #[derive(Clone, Copy)]
@@ -62,9 +62,11 @@ fn check_case(
     let shape = MatrixShape { encoding, rows: case.rows, columns: case.columns, is_gated: case.is_gated };
     let matrix = Matrix { shape, address: context.zeros(shape.len_bytes())?.address() };
     fill_randomly(context, matrices, &matrix)?;
-    let input = random_input(context, rows, input_dtype(shape.encoding), case)?;
+    let input = context.operand(rows, input_dtype(shape.encoding), [case.tokens, case.columns])?;
     let bias = context.numbers(shape.rows);
     let bias = context.array(&bias)?.address();
+    let initial_sums = context.numbers(case.tokens * shape.rows);
+    let initial_sums = Some((context.array(&initial_sums)?.address(), shape.rows));
 
     let functions = &matrices.by_encoding[&encoding];
     let mut run = |tiled: Option<&_>| {
@@ -74,7 +76,15 @@ fn check_case(
         } else {
             Epilogue::Add(results.address(), shape.outputs())
         };
-        let product = ProductArgs { matrix: &matrix, input, tokens: case.tokens, bias, scale: 1.0, output };
+        let product = ProductArgs {
+            matrix: &matrix,
+            input,
+            tokens: case.tokens,
+            initial_sums,
+            bias,
+            scale: 1.0,
+            output,
+        };
         match tiled {
             Some(&(tile, ref function)) => product.launch_tiled(context.stream, tile, function)?,
             None => product.launch_plain(context.stream, &functions.plain)?,
@@ -109,13 +119,14 @@ fn check_grouped(
     let first = Matrix { shape, address: context.zeros(2 * shape.len_bytes())?.address() };
     let second = Matrix { shape, address: first.address.at::<u8>(shape.len_bytes()) };
     fill_randomly(context, matrices, &second)?;
-    let input = random_input(context, rows, input_dtype(encoding), case)?;
+    let input = context.operand(rows, input_dtype(encoding), [tokens, case.columns])?;
     let sorted_choices = context.array(&Vec::from_iter((0..tokens as u32).rev()))?.address();
 
     let mut run = |group_len: Option<usize>| {
         let results = context.zeros(tokens * shape.rows * size_of::<f32>())?;
         let output = Epilogue::Write(results.address(), shape.rows);
-        let product = ProductArgs { matrix: &first, input, tokens, bias: null, scale: 1.0, output };
+        let product =
+            ProductArgs { matrix: &first, input, tokens, initial_sums: None, bias: null, scale: 1.0, output };
         if let Some(max_len) = group_len {
             let group = |first| ExpertGroup {
                 expert: 1,
@@ -169,29 +180,4 @@ fn fill_randomly(
         Ok::<_, Error>(())
     })?;
     context.stream.wait()
-}
-
-fn random_input(
-    context: &mut CheckContext<'_>,
-    rows: &RowKernels,
-    dtype: DType,
-    case: Case,
-) -> Result<Operand, Error> {
-    let Case { tokens, columns, .. } = case;
-    let numbers = context.numbers(tokens * columns);
-    let hidden = context.array(&numbers)?.address();
-    let output =
-        Operand::new(context.zeros(Operand::len_bytes(dtype, tokens, columns))?.address(), dtype, columns);
-    let (normalization, null) = (Normalization { subtracts_mean: false, epsilon: 1e-5 }, Address::default());
-    let norm = NormArgs {
-        normalization,
-        input: hidden,
-        width: columns,
-        selected: null,
-        weight: hidden,
-        bias: null,
-        scale: 1.0,
-        output: NormOutput::Round(output),
-    };
-    rows.norm(context.stream, tokens, norm).map(|()| output)
 }

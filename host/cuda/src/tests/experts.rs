@@ -37,6 +37,7 @@ fn the_groups_hold_each_real_rows_best_experts_and_no_others() {
             Partials::default(),
             (&spans, &tokens),
             &[],
+            &[],
             Some(padded_len),
         );
         let mixture = Mixture {

@@ -74,6 +74,8 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
             DType::F32.convert(&number.to_le_bytes(), dtype, &mut operand[at..][..dtype.size_bytes()]);
         }
         let (operand, bias) = (GPU.array(&operand).unwrap(), GPU.array(&biases).unwrap());
+        let starts = numbers(&mut random, TOKENS * ROWS);
+        let initial_sums = (index % 3 != 2).then(|| GPU.array(&starts).unwrap());
 
         let tiled = &GPU.matrices.by_encoding[&encoding].tiled;
         let results = tiled.iter().map(|(tile, function)| {
@@ -85,6 +87,7 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
                 matrix: &matrix,
                 input,
                 tokens: TOKENS,
+                initial_sums: initial_sums.as_ref().map(|sums| (sums.address(), ROWS)),
                 bias: bias.address(),
                 scale: 0.5,
                 output,
@@ -98,7 +101,10 @@ fn every_tile_gives_the_same_bits_and_they_are_right() {
 
         for (token, input) in inputs.chunks(COLUMNS).enumerate() {
             let sum = |row: usize| {
-                biases[row] + weights[row * COLUMNS..].iter().zip(input).map(|(a, b)| a * b).sum::<f32>()
+                let start = if initial_sums.is_some() { starts[token * ROWS + row] } else { 0.0 };
+                start
+                    + biases[row]
+                    + weights[row * COLUMNS..].iter().zip(input).map(|(a, b)| a * b).sum::<f32>()
             };
             for output in 0..outputs {
                 let (gate, partner) = (sum(output), if shape.is_gated { sum(outputs + output) } else { 1.0 });
