@@ -1,4 +1,4 @@
-"""Greedy replies on the device, against what transformers and the CPU compute in f32."""
+"""Greedy replies on the device, against what transformers, peft and the CPU compute in f32."""
 
 import json
 from typing import Any
@@ -10,6 +10,7 @@ from results import require
 from server import TINY, Server
 
 FORMS = ["bf16", "q4", "q8"]
+ADAPTERS = TINY.with_name("adapters")
 CPU_FAMILIES = {"starcoder2"}
 # The files of recorded replies, with the settings to load their checkpoints with. The newer families are held in f32,
 # because in so narrow a model the rounding of bf16 can send a token to another expert.
@@ -20,6 +21,8 @@ async def run(fixture: Fixture) -> None:
     await tiny_checkpoints(fixture)
     async with fixture.attempt("reference: tiny that pool"):
         await pooling.check(fixture)
+    async with fixture.attempt(check := "reference: tiny adapters"):
+        (await tiny_adapters(fixture)).record(fixture.report, check)
     # The `cpu` back end rounds the inputs of quantized products to 8 bits, while candle computes in f32.
     cpu = await fixture.start_server("cpu", "--device=cpu", "--backend=candle", "--max-loaded-models=1")
     for form in FORMS:
@@ -63,24 +66,42 @@ async def tiny_checkpoints(fixture: Fixture) -> None:
 
 
 async def tiny_checkpoint(fixture: Fixture, server: Server, name: str, cases: list[Any]) -> Agreement:
-    """The cases run together and then alone, which shows a race between the blocks of a kernel."""
     await server.call("PUT", f"/models/{name}", {"source": str(TINY / name), **cases[0]["settings"]})
+    agreement = await follow_cases(fixture, server, cases)
+    await fixture.require_device(server, name, "cpu" if name in CPU_FAMILIES else fixture.device)
+    await server.unload(name)
+    return agreement
+
+
+async def tiny_adapters(fixture: Fixture) -> Agreement:
+    """These adapters share the tiny Llama, and differ in their ranks and targets."""
+    server, cases = await fixture.shared_server(), []
+    for case in map(json.loads, (ADAPTERS / "greedy.jsonl").read_text().splitlines()):
+        name, folder = f"adapter-{case['model']}", ADAPTERS / case["model"]
+        await server.call("PUT", f"/models/{name}", {"source": str(TINY / "llama3"), "adapter": str(folder)})
+        cases.append({**case, "model": name})
+    agreement = await follow_cases(fixture, server, cases)
+    await fixture.require_device(server, cases[0]["model"], fixture.device)
+    await server.unload_all()
+    return agreement
+
+
+async def follow_cases(fixture: Fixture, server: Server, cases: list[Any]) -> Agreement:
+    """The cases run together and then alone, which shows a race between the blocks of a kernel."""
     agreement = Agreement()
 
     async def generate(case: Any) -> Any:
         count = len(case["ids"][: fixture.sizes.checked_tokens])
-        return (await server.generate(name, case["prompt"], count))["tokens"]
+        return (await server.generate(case["model"], case["prompt"], count))["tokens"]
 
     async def follow(case: Any) -> Any:
-        pieces = await server.call("POST", "/tokenize", {"model": name, "inputs": case["prompt"]})
+        pieces = await server.call("POST", "/tokenize", {"model": case["model"], "inputs": case["prompt"]})
         require([piece["id"] for piece in pieces] == case["prompt_ids"], "the prompt was tokenized differently")
         tokens = await generate(case)
         agreement.add_reply(tokens, case["ids"][: fixture.sizes.checked_tokens], case["logprobs"], case["margins"])
         return tokens
 
     batched = await together(map(follow, cases))
-    if name not in CPU_FAMILIES:
+    if cases[0]["model"] not in CPU_FAMILIES:
         require(batched == [await generate(case) for case in cases], "a reply depends on its batch")
-    await fixture.require_device(server, name, "cpu" if name in CPU_FAMILIES else fixture.device)
-    await server.unload(name)
     return agreement

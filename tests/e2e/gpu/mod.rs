@@ -31,6 +31,7 @@ macro_rules! on_one_and_two_gpus {
     };
 }
 
+mod adapters;
 mod cancel;
 mod counts;
 mod loss;

@@ -52,7 +52,8 @@ fn steps_that_find_the_gpu_full_are_run_again_with_the_same_result(gpus: usize) 
     let (used_bytes, cached_bytes) = (roomy.ledger("used"), roomy.ledger("prefix_cache"));
 
     let fixture = start();
-    fixture.leave_free(used_bytes - cached_bytes / 2);
+    // The server keeps back a twentieth of this, and the rest must still hold the model and some pages.
+    fixture.leave_free(used_bytes - cached_bytes / 4);
     assert_eq!(ask_all(&fixture), expected);
     assert!(fixture.ledger("budget") < used_bytes);
     assert!(fixture.server.status()["preemptions"].number() > 0);

@@ -134,7 +134,7 @@ mod slow {
         fixture.add_with("m", json!({ "source": endless.path() }));
         // The request ends at once, but its `max_tokens` needs more pages than fit beside the pinned model.
         let ends = json!({ "logit_bias": { "290": 100 } });
-        fixture.complete(&tiny_completion("m", 10, 4, 10_000).with(ends));
+        fixture.complete(&tiny_completion("m", 10, 4, 35_000).with(ends));
         assert_eq!(fixture.server.model("m")["device"], "cuda:1");
         fixture.unload("m");
         fixture.load("a");

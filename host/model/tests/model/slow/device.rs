@@ -11,11 +11,12 @@ use crate::OPTIONS;
 use crate::families::fixture;
 use crate::gpu::{ADA, GPU, SECOND_ADA, TURING, VARIANTS, error_of, held_bytes, on_own_gpu, open, stand_in};
 use crate::pair::{PAGES, Pair, SLOTS, logits_of};
+use crate::slow::cuda_adapters::distances_from_peft;
 use crate::slow::cuda_layers::{F32, logits_in, wide_gemma, wide_qwen};
 use crate::tiny::VOCABULARY;
 
 /// Lets another program take all but this much.
-fn leave_free(runtime: &CudaRuntime, gpu: &Gpu, free_bytes: u64) {
+pub fn leave_free(runtime: &CudaRuntime, gpu: &Gpu, free_bytes: u64) {
     gpu.take_memory(0);
     runtime.trim();
     gpu.take_memory(gpu.free_bytes() - free_bytes);
@@ -208,11 +209,16 @@ fn kernels_that_are_wrong_are_done_without() {
     let runtime = CudaRuntime::open(gpu.ordinal(), 1).unwrap();
     let refused =
         runtime.kernel_checks().iter().filter(|check| check.fault.is_some()).map(|check| check.kernel);
-    assert_eq!(Vec::from_iter(refused), [Kernel::Attention, Kernel::Product, Kernel::Quantized]);
+    assert_eq!(
+        Vec::from_iter(refused),
+        [Kernel::Attention, Kernel::Product, Kernel::Quantized, Kernel::Adapter]
+    );
     for name in ["llama.gguf", "t5", "gpt_oss-mxfp4"] {
         let error = error_of(&runtime, name, OPTIONS);
         assert!(error < 4e-2, "{name} is off by {error}");
     }
+    let [error, _] = distances_from_peft(&runtime, "llama3-patterns", OPTIONS);
+    assert!(error < 4e-2, "the adapter is off by {error}");
     assert_eq!(gpu.violations(), [""; 0]);
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cuda;
+mod cuda_adapters;
 mod cuda_layers;
 mod device;
 mod footprint;
