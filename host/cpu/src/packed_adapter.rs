@@ -16,7 +16,6 @@ pub(crate) struct PackedAdapter {
 struct PackedUpdate {
     shape: LowRankShape,
     offset_bytes: usize,
-    scale: f32,
     first_output: usize,
 }
 
@@ -30,8 +29,8 @@ impl PackedAdapter {
         let (mut updates, mut offset_bytes) = (Vec::with_capacity(reader.updates.len()), 0);
         for (index, update) in reader.updates.iter().enumerate() {
             let (Factors { a, b }, shape) = (reader.read(index)?, shape(update));
-            let scale = update.scale * shape.pack(&a, &b, &mut weights.get_mut()[offset_bytes..]);
-            updates.push(PackedUpdate { shape, offset_bytes, scale, first_output: update.outputs.start });
+            shape.pack(&a, &b, update.scale, &mut weights.get_mut()[offset_bytes..]);
+            updates.push(PackedUpdate { shape, offset_bytes, first_output: update.outputs.start });
             offset_bytes += shape.size_bytes();
         }
         Ok(Self { weights, updates })
@@ -39,8 +38,8 @@ impl PackedAdapter {
 
     /// The update with this index.
     pub(crate) fn update(&self, index: usize) -> LowRank<'_> {
-        let PackedUpdate { shape, offset_bytes, scale, first_output } = self.updates[index];
-        LowRank { shape, packed: &self.weights.get()[offset_bytes..], scale, first_output }
+        let PackedUpdate { shape, offset_bytes, first_output } = self.updates[index];
+        LowRank { shape, packed: &self.weights.get()[offset_bytes..], first_output }
     }
 }
 

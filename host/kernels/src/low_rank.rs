@@ -1,8 +1,11 @@
 //! Adds the low-rank products of LoRA adapters: `out += scale * B (A x)`.
 //!
 //! In a decode step each row may have an adapter of its own, so the time goes into reading the adapters from memory.
-//! They are therefore held in f16, with `B` right after `A`. One task streams through both and keeps `A x` on its
-//! stack, so all the adapters of a product take one job of the pool and no scratch memory.
+//! Their weights are therefore held as integers of 12 bits, with one scale for each row of `A` and its column of `B`.
+//! On normally distributed weights that has a third of the error of bf16, in three quarters of the bytes.
+//!
+//! One task streams through `A` and then `B`, and keeps `A x` on its stack. So all the adapters of a product take one
+//! job of the pool, and no scratch memory.
 
 use std::ops::Range;
 
@@ -12,22 +15,28 @@ use crate::Kernels;
 use crate::isa::with_simd;
 use crate::linear::PREFETCH_BYTES;
 use crate::pool::SharedOutput;
-use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, LANES, Simd, prefetch, unrolled};
 use crate::tile::{array_of, row_tiles};
 
 /// The highest rank of a [`LowRank`].
 pub const MAX_RANK: usize = 512;
 
-/// The most rows in a task.
-const TILE_ROWS: usize = 4;
+/// The integer that the largest weight of a row of `A` or a column of `B` becomes.
+const MAX_CODE: f32 = 2047.0;
 
-/// Each matrix is scaled by a power of two that gives its largest number this exponent. f16 then holds every number
-/// of an f16 or bf16 matrix exactly, down to 2^-28 of the largest.
-const LARGEST_EXPONENT: i32 = 14;
+/// A code is unpacked into the top of a word, where its sign bit is the word's. That multiplies it by this.
+const UNPACKED_UNIT: f32 = (1 << 20) as f32;
 
-/// Two steps of a panel, which fill a cache line. They go to separate sums, so that a single row does not wait for
-/// each addition before it starts the next.
-type Line = [[u16; LANES]; 2];
+const BLOCK_COLUMNS: usize = 8;
+
+/// Eight columns of a panel of sixteen rows. Each of a row's three words has a code at either end, and their middle
+/// bytes together hold the last two codes.
+type Block = [[u32; LANES]; 3];
+
+/// The most rows in a task. Each takes two registers for its sums.
+const fn max_task_rows<S: Simd>(_: S) -> usize {
+    if S::REGISTERS >= 32 { 4 } else { 2 }
+}
 
 /// The sizes of `A` and `B`.
 #[derive(Clone, Copy, Debug)]
@@ -47,8 +56,6 @@ pub struct LowRank<'a> {
     pub shape: LowRankShape,
     /// What [`LowRankShape::pack`] wrote.
     pub packed: &'a [u8],
-    /// Multiplies the product. It includes the factor that [`LowRankShape::pack`] gave.
-    pub scale: f32,
     /// The column of the output that the first row of `B` adds to.
     pub first_output: usize,
 }
@@ -63,38 +70,79 @@ pub enum LowRankInput<'a> {
 }
 
 impl LowRankShape {
-    /// The size of the packed matrices, which is a multiple of a cache line.
+    /// The size of the scales, `A` and `B`, which lie in that order. It is a multiple of a cache line.
     pub fn size_bytes(self) -> usize {
-        (self.a_lines() + self.outputs.div_ceil(LANES) * self.rank.div_ceil(2)) * size_of::<Line>()
+        let b_blocks = self.outputs.div_ceil(LANES) * self.rank.div_ceil(BLOCK_COLUMNS);
+        self.scales_bytes() + (self.a_blocks() + b_blocks) * size_of::<Block>()
     }
 
-    /// Packs the finite, row-major `a` and `b` into zeroed memory. It gives the factor that restores their product.
-    pub fn pack(self, a: &[f32], b: &[f32], packed: &mut [u8]) -> f32 {
-        assert!(a.len() == self.rank * self.inputs && b.len() == self.outputs * self.rank);
-        let (a_lines, b_lines) =
-            cast_slice_mut(&mut packed[..self.size_bytes()]).split_at_mut(self.a_lines());
-        pack_panels(a, self.inputs, a_lines) * pack_panels(b, self.rank, b_lines)
+    /// Packs the finite, row-major `a` and `b` into zeroed memory. `scale` multiplies their product.
+    pub fn pack(self, a: &[f32], b: &[f32], scale: f32, packed: &mut [u8]) {
+        assert!(
+            self.rank <= MAX_RANK
+                && a.len() == self.rank * self.inputs
+                && b.len() == self.outputs * self.rank
+        );
+        let a_steps = Vec::from_iter(a.chunks(self.inputs).map(|row| code_step(row.iter())));
+        let b_steps =
+            Vec::from_iter((0..self.rank).map(|column| code_step(b[column..].iter().step_by(self.rank))));
+
+        let (scales, blocks) = packed[..self.size_bytes()].split_at_mut(self.scales_bytes());
+        for (both, (a_step, b_step)) in
+            cast_slice_mut::<_, f32>(scales).iter_mut().zip(a_steps.iter().zip(&b_steps))
+        {
+            *both = a_step * b_step * scale / (UNPACKED_UNIT * UNPACKED_UNIT);
+        }
+        let (a_blocks, b_blocks) = cast_slice_mut(blocks).split_at_mut(self.a_blocks());
+        pack_panels(a, self.inputs, |row, _| a_steps[row], a_blocks);
+        pack_panels(b, self.rank, |_, column| b_steps[column], b_blocks);
     }
 
-    fn a_lines(self) -> usize {
-        self.rank.div_ceil(LANES) * self.inputs.div_ceil(2)
+    fn scales_bytes(self) -> usize {
+        self.rank.next_multiple_of(LANES) * size_of::<f32>()
+    }
+
+    fn a_blocks(self) -> usize {
+        self.rank.div_ceil(LANES) * self.inputs.div_ceil(BLOCK_COLUMNS)
     }
 }
 
-/// Gives the factor that undoes the matrix's scaling.
-fn pack_panels(matrix: &[f32], columns: usize, lines: &mut [Line]) -> f32 {
-    let largest = matrix.iter().fold(0.0f32, |largest, x| largest.max(x.abs()));
-    // The bound keeps the product of two factors within the range of f32.
-    let exponent = (largest.log2().floor().max(-40.0) as i32) - LARGEST_EXPONENT;
-    let factor = 2.0f32.powi(-exponent);
-    for (rows, panel) in matrix.chunks(LANES * columns).zip(lines.chunks_mut(columns.div_ceil(2))) {
-        for (lane, row) in rows.chunks(columns).enumerate() {
-            for (step, number) in panel.as_flattened_mut().iter_mut().zip(row) {
-                step[lane] = half::f16::from_f32(number * factor).to_bits();
+/// The weight that the code 1 stands for among these. It is never 0.
+fn code_step<'a>(weights: impl Iterator<Item = &'a f32>) -> f32 {
+    (weights.fold(0.0f32, |largest, weight| largest.max(weight.abs())) / MAX_CODE).max(f32::MIN_POSITIVE)
+}
+
+/// `step` gives the [`code_step`] for a row and a column.
+fn pack_panels(matrix: &[f32], columns: usize, step: impl Fn(usize, usize) -> f32, blocks: &mut [Block]) {
+    let panel_blocks = columns.div_ceil(BLOCK_COLUMNS);
+    for (row, weights) in matrix.chunks(columns).enumerate() {
+        let panel = &mut blocks[row / LANES * panel_blocks..][..panel_blocks];
+        for (index, (block, weights)) in panel.iter_mut().zip(weights.chunks(BLOCK_COLUMNS)).enumerate() {
+            let mut codes = [0; BLOCK_COLUMNS];
+            for (i, (code, weight)) in codes.iter_mut().zip(weights).enumerate() {
+                let steps = weight / step(row, index * BLOCK_COLUMNS + i);
+                *code = ((steps + 0.5f32.copysign(steps)) as i32).cast_unsigned() & 0xfff;
+            }
+            let middles = [codes[6] >> 4, codes[7] >> 4, codes[6] & 0xf | (codes[7] & 0xf) << 4];
+            for (word, words) in block.iter_mut().enumerate() {
+                words[row % LANES] = codes[2 * word] << 20 | middles[word] << 12 | codes[2 * word + 1];
             }
         }
     }
-    factor.recip()
+}
+
+/// One column of a block, times [`UNPACKED_UNIT`].
+#[inline(always)]
+fn unpack<S: Simd>(s: S, block: &Block, column: usize) -> S::V {
+    let zero = s.splat_word(0);
+    s.to_floats(match column {
+        0 | 2 | 4 => s.or_bits(zero, s.load_words(&block[column / 2]), 20, 0xfff, 20),
+        1 | 3 | 5 => s.or_bits(zero, s.load_words(&block[column / 2]), 0, 0xfff, 20),
+        _ => {
+            let high = s.or_bits(zero, s.load_words(&block[column - 6]), 12, 0xff, 24);
+            s.or_bits(high, s.load_words(&block[2]), if column == 6 { 12 } else { 16 }, 0xf, 20)
+        }
+    })
 }
 
 impl Kernels {
@@ -112,10 +160,10 @@ impl Kernels {
         assert!(products.is_sorted_by(|(rows, w), (next_rows, next)| {
             rows.end <= next_rows.start || (rows == next_rows && end(w) <= next.first_output)
         }));
-        let mut tasks = Vec::new();
+        let (mut tasks, max_rows) = (Vec::new(), with_simd!(self.isa, s => max_task_rows(s)));
         for group in products.chunk_by(|(rows, _), (next_rows, _)| rows == next_rows) {
             let rows = &group[0].0;
-            for tile in row_tiles(rows.len(), TILE_ROWS) {
+            for tile in row_tiles(rows.len(), max_rows) {
                 tasks.extend(group.iter().map(|(_, w)| (rows.start + tile.start, tile.len(), w)));
             }
         }
@@ -129,7 +177,7 @@ impl Kernels {
                 1 => w.add_to_rows::<_, 1>(s, x, first_row, out),
                 2 => w.add_to_rows::<_, 2>(s, x, first_row, out),
                 3 => w.add_to_rows::<_, 3>(s, x, first_row, out),
-                _ => w.add_to_rows::<_, TILE_ROWS>(s, x, first_row, out),
+                _ => w.add_to_rows::<_, 4>(s, x, first_row, out),
             });
         });
     }
@@ -145,38 +193,40 @@ impl LowRank<'_> {
         out: impl Fn(usize) -> &'o mut [f32],
     ) {
         let LowRankShape { rank, inputs, .. } = self.shape;
-        let (a, b) =
-            cast_slice::<_, Line>(&self.packed[..self.shape.size_bytes()]).split_at(self.shape.a_lines());
-        // `multiply` prefetches only what lies further on than this.
+        let (scales, blocks) = self.packed[..self.shape.size_bytes()].split_at(self.shape.scales_bytes());
+        let (a, b) = cast_slice::<_, Block>(blocks).split_at(self.shape.a_blocks());
+        // `add_block` prefetches only what lies further on than this.
         for offset in (0..PREFETCH_BYTES).step_by(CACHE_LINE_BYTES) {
             prefetch(self.packed.as_ptr().wrapping_add(offset));
         }
 
         let mut reduced = [[0.0; MAX_RANK]; R];
-        for (index, panel) in a.chunks_exact(inputs.div_ceil(2)).enumerate() {
+        let panels =
+            a.chunks_exact(inputs.div_ceil(BLOCK_COLUMNS)).zip(cast_slice::<_, [f32; LANES]>(scales));
+        for (index, (panel, scales)) in panels.enumerate() {
             let mut sums = [s.splat(0.0); R];
             match x {
                 LowRankInput::Rows(x) => {
                     sums = multiply(s, array_of(|r| &x[(first_row + r) * inputs..][..inputs]), panel);
                 }
                 LowRankInput::Tokens(tokens) => {
-                    for r in 0..R {
-                        sums[r] = s.load_f16(&panel.as_flattened()[tokens[first_row + r] as usize]);
+                    for (sum, &token) in sums.iter_mut().zip(&tokens[first_row..]) {
+                        *sum =
+                            unpack(s, &panel[token as usize / BLOCK_COLUMNS], token as usize % BLOCK_COLUMNS);
                     }
                 }
             }
-            for r in 0..R {
-                s.store(sums[r], &mut reduced[r][index * LANES..]);
+            for (reduced, sum) in reduced.iter_mut().zip(sums) {
+                s.store(s.mul(sum, s.load(scales)), &mut reduced[index * LANES..]);
             }
         }
 
-        let reduced: [&[f32]; R] = array_of(|r| &reduced[r][..rank]);
-        let out: [_; R] = std::array::from_fn(|r| out(first_row + r));
-        for (index, panel) in b.chunks_exact(rank.div_ceil(2)).enumerate() {
-            let sums = multiply(s, reduced, panel);
-            for r in 0..R {
-                let out = &mut out[r][index * LANES..];
-                s.store(s.mul_add(sums[r], s.splat(self.scale), s.load_or(out, 0.0)), out);
+        let reduced: [&[f32]; R] = array_of(|r| &reduced[r][..rank.next_multiple_of(BLOCK_COLUMNS)]);
+        let mut out: [_; R] = std::array::from_fn(|r| out(first_row + r));
+        for (index, panel) in b.chunks_exact(rank.div_ceil(BLOCK_COLUMNS)).enumerate() {
+            for (out, sum) in out.iter_mut().zip(multiply(s, reduced, panel)) {
+                let out = &mut out[index * LANES..];
+                s.store(s.add(sum, s.load_or(out, 0.0)), out);
             }
         }
     }
@@ -184,23 +234,42 @@ impl LowRank<'_> {
 
 /// The products of some rows with one panel. A row's sums have the same order for any `R`.
 #[inline(always)]
-fn multiply<S: Simd, const R: usize>(s: S, x: [&[f32]; R], panel: &[Line]) -> [S::V; R] {
-    let whole_lines = x[0].len() / 2;
-    let pairs: [&[[f32; 2]]; R] = array_of(|r| &x[r].as_chunks().0[..whole_lines]);
-    let (mut even, mut odd) = ([s.splat(0.0); R], [s.splat(0.0); R]);
-    for (i, line) in panel[..whole_lines].iter().enumerate() {
-        prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
-        let (first, second) = (s.load_f16(&line[0]), s.load_f16(&line[1]));
-        for r in 0..R {
-            even[r] = s.mul_add(s.splat(pairs[r][i][0]), first, even[r]);
-            odd[r] = s.mul_add(s.splat(pairs[r][i][1]), second, odd[r]);
-        }
+fn multiply<S: Simd, const R: usize>(s: S, x: [&[f32]; R], panel: &[Block]) -> [S::V; R] {
+    // Even and odd columns have separate sums, so that a single row does not wait for each addition in turn.
+    let mut sums = [[s.splat(0.0); 2]; R];
+    let (whole, rest) = panel.split_at(x[0].len() / BLOCK_COLUMNS);
+    let runs: [&[[f32; BLOCK_COLUMNS]]; R] = array_of(|r| &x[r].as_chunks().0[..whole.len()]);
+    for (i, block) in whole.iter().enumerate() {
+        add_block(s, &mut sums, array_of(|r| &runs[r][i]), block);
     }
-    for r in 0..R {
-        if let Some(&last) = x[r].get(2 * whole_lines) {
-            even[r] = s.mul_add(s.splat(last), s.load_f16(&panel[whole_lines][0]), even[r]);
+    if let [block] = rest {
+        let mut padded = [[0.0; BLOCK_COLUMNS]; R];
+        for (padded, x) in padded.iter_mut().zip(x) {
+            padded[..x.len() % BLOCK_COLUMNS].copy_from_slice(&x[whole.len() * BLOCK_COLUMNS..]);
         }
-        even[r] = s.add(even[r], odd[r]);
+        add_block(s, &mut sums, padded.each_ref(), block);
     }
-    even
+    let mut totals = [s.splat(0.0); R];
+    for (total, [even, odd]) in totals.iter_mut().zip(sums) {
+        *total = s.add(even, odd);
+    }
+    totals
+}
+
+#[inline(always)]
+fn add_block<S: Simd, const R: usize>(
+    s: S,
+    sums: &mut [[S::V; 2]; R],
+    x: [&[f32; BLOCK_COLUMNS]; R],
+    block: &Block,
+) {
+    for words in block {
+        prefetch(words.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+    }
+    unrolled!(column in [0 1 2 3 4 5 6 7] {
+        let weights = unpack(s, block, column);
+        for (sums, x) in sums.iter_mut().zip(x) {
+            sums[column % 2] = s.mul_add(s.splat(x[column]), weights, sums[column % 2]);
+        }
+    });
 }

@@ -7,10 +7,9 @@ use rand::{Rng, SeedableRng};
 const ROWS: usize = 9;
 const FIRST_OUTPUT: usize = 3;
 
-/// Numbers that f16 holds exactly once they are scaled into its range.
 fn numbers(len: usize, magnitude: f32) -> Vec<f32> {
     let mut random = StdRng::seed_from_u64(len as u64);
-    (0..len).map(|_| f32::from(random.random_range(-255..=255i16)) / 256.0 * magnitude).collect()
+    (0..len).map(|_| random.random_range(-magnitude..magnitude)).collect()
 }
 
 #[test]
@@ -21,8 +20,8 @@ fn a_product_adds_to_its_own_rows_and_columns_at_any_size_and_magnitude() {
         let (a, b) =
             (numbers(rank * inputs, 2f32.powi(exponent)), numbers(outputs * rank, 2f32.powi(-exponent)));
         let mut packed = Mapping::new(shape.size_bytes()).unwrap();
-        let scale = 0.5 * shape.pack(&a, &b, packed.get_mut());
-        let w = LowRank { shape, packed: packed.get(), scale, first_output: FIRST_OUTPUT };
+        shape.pack(&a, &b, 0.5, packed.get_mut());
+        let w = LowRank { shape, packed: packed.get(), first_output: FIRST_OUTPUT };
 
         let (x, before) = (numbers(ROWS * inputs, 1.0), numbers(ROWS * width, 1.0));
         let mut expected = Vec::from_iter(before.iter().map(|&number| f64::from(number)));
@@ -34,11 +33,18 @@ fn a_product_adds_to_its_own_rows_and_columns_at_any_size_and_magnitude() {
                 }
             }
         }
+        let added: f64 = expected.iter().zip(&before).map(|(sum, &old)| (sum - f64::from(old)).powi(2)).sum();
         for isa in Isa::available() {
             let (kernels, mut out) = (Kernels { isa, pool: ThreadPool::new(3).unwrap() }, before.clone());
             kernels.add_low_rank(LowRankInput::Rows(&x), &[(0..1, w), (2..ROWS, w)], width, &mut out);
-            let is_close = |(&ours, expected): (&f32, &f64)| (f64::from(ours) - expected).abs() < 1e-4;
-            assert!(out.iter().zip(&expected).all(is_close), "{shape:?} on {}", isa.name());
+            let mut error = 0.0;
+            for ((&ours, &before), &expected) in out.iter().zip(&before).zip(&expected) {
+                assert!(ours == before || expected != f64::from(before), "{shape:?} wrote elsewhere");
+                error += (f64::from(ours) - expected).powi(2);
+            }
+            // Rounding both matrices to bf16 would give about 0.002.
+            let error = (error / added).sqrt();
+            assert!(error < 5e-4, "{shape:?} is off by {error} on {}", isa.name());
         }
     }
 }
@@ -48,7 +54,7 @@ fn a_product_adds_to_its_own_rows_and_columns_at_any_size_and_magnitude() {
 fn products_that_would_race_are_refused() {
     let shape = LowRankShape { rank: 1, inputs: 2, outputs: 2 };
     let packed = Mapping::new(shape.size_bytes()).unwrap();
-    let w = LowRank { shape, packed: packed.get(), scale: 1.0, first_output: 0 };
+    let w = LowRank { shape, packed: packed.get(), first_output: 0 };
     let kernels = Kernels { isa: Isa::PORTABLE, pool: ThreadPool::new(1).unwrap() };
     kernels.add_low_rank(LowRankInput::Tokens(&[0; 3]), &[(0..2, w), (1..3, w)], 2, &mut [0.0; 6]);
 }

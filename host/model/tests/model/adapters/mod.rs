@@ -21,7 +21,7 @@ use crate::pair::{distance, logits_of};
 
 const IN_F32: LoadOptions = LoadOptions { dtype: Some(DType::F32), ..OPTIONS };
 
-/// As shares of the largest number. With floats, only keys, values and the adapter are rounded, to f16. The `cpu` back
+/// As shares of the largest number. With floats, only keys, values and the adapter are rounded. The `cpu` back
 /// end rounds the inputs of a quantized matrix to 8 bits.
 const FLOAT_TOLERANCE: f32 = 0.003;
 const QUANTIZED_TOLERANCE: f32 = 0.04;
