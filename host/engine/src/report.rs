@@ -100,7 +100,7 @@ impl Engine {
                 UnloadReason::ModelLimit(to_load) => (EvictionReason::ModelLimit, Some(to_load)),
                 UnloadReason::BudgetShrank => (EvictionReason::GpuMemoryTaken, None),
                 UnloadReason::TimedOut => (EvictionReason::Idle, None),
-                UnloadReason::Requested => return None,
+                UnloadReason::Requested | UnloadReason::ModelUnloaded => return None,
             };
             let seconds_ago = self.0.core.now().saturating_sub(at).as_secs_f64();
             Some(Eviction { model: name(id)?, reason, to_load: to_load.and_then(name), seconds_ago })

@@ -18,7 +18,7 @@ pub enum Action {
         /// The job that needs it.
         job: JobId,
     },
-    /// Free a resident. A model's cached pages go with it.
+    /// Free a resident. A model's cached pages go with it, and its loaded adapters have gone just before.
     Unload(ResidentId, UnloadReason),
     /// Free one KV page or state slot of a model.
     FreePage(ResidentId, PageKind, u32),
@@ -39,6 +39,8 @@ pub enum UnloadReason {
     ModelLimit(ResidentId),
     /// Its GPU's budget shrank.
     BudgetShrank,
+    /// It is an adapter, and its model is gone.
+    ModelUnloaded,
     /// It was unused for its idle timeout.
     TimedOut,
     /// [`Scheduler::unload`](crate::Scheduler::unload) asked for it.
@@ -67,6 +69,7 @@ impl Display for UnloadReason {
             Self::Memory(_) => "memory",
             Self::ModelLimit(_) => "model_limit",
             Self::BudgetShrank => "gpu_memory_taken",
+            Self::ModelUnloaded => "model_unloaded",
             Self::TimedOut => "idle",
             Self::Requested => "requested",
         })

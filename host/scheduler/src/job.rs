@@ -5,7 +5,7 @@ use crate::device::{DeviceBytes, DeviceId};
 use crate::ledger::Account;
 use crate::resident::{ResidentId, ResidentSpec};
 use crate::sequence::{Sequence, SequenceSpec};
-use crate::share::Share;
+use crate::share::{Share, TeamId};
 
 /// Names a job. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,7 +16,7 @@ pub struct JobId(pub(crate) u64);
 pub struct JobSpec {
     /// When its request arrived, which is its place among its team's jobs in the queue.
     pub arrival: Time,
-    /// Its team. The weight replaces that of the team's earlier jobs.
+    /// Its team. The weight of a team's latest job holds for all of its jobs.
     pub share: Share,
     /// What must be loaded while it runs: at most one model, at most one adapter of that model, and no id twice.
     pub residents: Vec<ResidentSpec>,
@@ -30,6 +30,7 @@ pub struct JobSpec {
 
 pub(crate) struct Job {
     pub status: JobStatus,
+    pub team: TeamId,
     pub queued_at: Time,
     /// When it last stopped waiting. Coming back from a suspension does not count.
     pub admitted_at: Option<Time>,
@@ -42,6 +43,8 @@ pub(crate) struct Job {
     pub is_granted: bool,
     /// How many drains have run out of time on it.
     pub outlasted_drains: u32,
+    /// The most tokens that its sequence had computed when it gave way to another team.
+    pub displaced_at_tokens: usize,
     /// Whether its reply cannot be delivered. If it is suspended, it stays out of the queue meanwhile.
     pub is_stalled: bool,
     /// Whether a running step reads and writes its KV.
@@ -56,8 +59,8 @@ pub(crate) enum JobStatus {
     Waiting,
     /// Holds all that it asked for.
     Admitted,
-    /// Has given up its model and its KV, and waits to get them back. It holds the rest, because
-    /// its plugins' state and its output cannot be recomputed.
+    /// Has given up its model, its adapter and its KV, and waits to get them back. It holds the rest,
+    /// because its plugins' state and its output cannot be recomputed.
     Suspended,
 }
 
@@ -68,6 +71,7 @@ impl Job {
             spec.sequence.map(|spec| Sequence::new(spec, model.expect("a sequence has a model"), config));
         Self {
             status: JobStatus::Waiting,
+            team: spec.share.team,
             queued_at: spec.arrival,
             admitted_at: None,
             residents: spec.residents,
@@ -77,6 +81,7 @@ impl Job {
             sequence,
             is_granted: false,
             outlasted_drains: 0,
+            displaced_at_tokens: 0,
             is_stalled: false,
             is_in_step: false,
             is_finished: false,
@@ -90,6 +95,20 @@ impl Job {
     /// Where its model is.
     pub fn device(&self) -> Option<DeviceId> {
         self.residents.iter().find(|resident| resident.is_model()).map(ResidentSpec::device)
+    }
+
+    /// The device whose share it counts towards.
+    pub fn device_or_host(&self) -> DeviceId {
+        self.device().unwrap_or(DeviceId::HOST)
+    }
+
+    pub fn adapter(&self) -> Option<ResidentId> {
+        self.residents.iter().find(|resident| resident.is_adapter()).map(|adapter| adapter.id)
+    }
+
+    /// A job that has not been granted has nothing to keep.
+    pub fn status_when_suspended(&self) -> JobStatus {
+        if self.is_granted { JobStatus::Suspended } else { JobStatus::Waiting }
     }
 
     pub fn needs(&self, id: ResidentId) -> bool {
@@ -132,7 +151,7 @@ impl Job {
         self.residents.iter().filter(move |resident| match status {
             JobStatus::Waiting => self.kept_tokenizer == Some(resident.id),
             JobStatus::Admitted => true,
-            JobStatus::Suspended => !resident.is_model(),
+            JobStatus::Suspended => !resident.is_model() && !resident.is_adapter(),
         })
     }
 

@@ -4,12 +4,13 @@
 //! [`Action`]s and [`Step`]s come out, and the caller carries them out in order. Memory is charged
 //! to the ledger before the action that allocates it is returned.
 //!
-//! A *resident* is shared and outlives requests: a model, a tokenizer or a plugin's image. A *job*
-//! is what one request holds: leases on some residents, and memory of its own. A job that generates
-//! also has a *sequence*, which takes KV pages as it grows and, on some models, one state slot.
+//! A *resident* is shared and outlives requests: a model, an adapter, a tokenizer or a plugin's image.
+//! A *job* is what one request holds: leases on some residents, and memory of its own. A job that generates
+//! also has a *sequence*, which takes KV pages as it grows and, on some models, one state slot. Each job
+//! belongs to a *team*, and teams that compete are served in proportion to their weights.
 //!
 //! Each device, which is the host or a GPU, has its own ledger and runs its own steps. A model's
-//! weights, pages and state slots are all on one device, and everything else is on the host.
+//! weights, adapters, pages and state slots are all on one device, and everything else is on the host.
 //!
 //! This crate is internal to Bulkhead, and its API may change in any release.
 
@@ -18,10 +19,12 @@ mod config;
 mod device;
 mod draft;
 mod fair_queue;
+mod holdings;
 mod job;
 mod kv_spec;
 mod ledger;
 mod pages;
+mod prefill_turns;
 mod projection;
 mod resident;
 mod resume;

@@ -58,6 +58,13 @@ impl ProjectedUsage {
         after
     }
 
+    /// The usage with an admitted job that has been added as if it were suspended.
+    pub fn with_resumed(&self, job: &Job) -> Self {
+        let mut after = self.clone();
+        after.advance(job, job.status_when_suspended(), JobStatus::Admitted);
+        after
+    }
+
     fn advance(&mut self, job: &Job, from: JobStatus, to: JobStatus) {
         job.leases(to).for_each(|resident| self.add_resident(resident));
         if from == JobStatus::Waiting && to != JobStatus::Waiting {

@@ -8,6 +8,7 @@ use crate::draft::StepCost;
 use crate::kv_spec::{KvSpec, PageKind};
 use crate::ledger::Account;
 use crate::pages::PagePools;
+use crate::prefill_turns::PrefillTurns;
 use crate::token_budget::TokenBudget;
 
 /// Names a resident by its content, so that jobs that need the same thing share one copy.
@@ -46,6 +47,8 @@ pub enum ResidentKind {
     Adapter {
         /// Where it is, which is where its model is.
         device: DeviceId,
+        /// Held on the host for as long as the adapter.
+        host_bytes: u64,
     },
     /// A tokenizer.
     Tokenizer,
@@ -56,7 +59,7 @@ pub enum ResidentKind {
 /// When a model may be evicted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EvictionPolicy {
-    /// A pinned model is unloaded only on request.
+    /// A pinned model is unloaded only on request. An adapter cannot be pinned.
     pub pinned: bool,
     /// The model is also evicted after this long unused.
     pub idle_timeout: Option<Duration>,
@@ -77,6 +80,8 @@ pub enum Residency {
 
 pub(crate) struct Resident {
     pub spec: ResidentSpec,
+    /// The model that an adapter belongs to.
+    pub base: Option<ResidentId>,
     /// `None` while it is loading.
     pub loaded_at: Option<Time>,
     pub last_used: Time,
@@ -90,6 +95,7 @@ pub(crate) struct Resident {
     /// Time spent in its steps, by which the models on a device take turns.
     pub compute_time: Duration,
     pub token_budget: TokenBudget,
+    pub prefill_turns: PrefillTurns,
 }
 
 impl ResidentSpec {
@@ -104,7 +110,7 @@ impl ResidentSpec {
     /// A model's or an adapter's device, or the host for any other resident.
     pub fn device(&self) -> DeviceId {
         match self.kind {
-            ResidentKind::Model { device, .. } | ResidentKind::Adapter { device } => device,
+            ResidentKind::Model { device, .. } | ResidentKind::Adapter { device, .. } => device,
             ResidentKind::Tokenizer | ResidentKind::Image => DeviceId::HOST,
         }
     }
@@ -133,7 +139,7 @@ impl ResidentSpec {
             ResidentKind::Model { device, workspace_bytes, host_bytes, .. } => {
                 (Account::Weights, device.bytes(workspace_bytes) + DeviceId::HOST.bytes(host_bytes))
             }
-            ResidentKind::Adapter { .. } => (Account::Weights, DeviceBytes::default()),
+            ResidentKind::Adapter { host_bytes, .. } => (Account::Weights, DeviceId::HOST.bytes(host_bytes)),
             ResidentKind::Tokenizer => (Account::Other, DeviceBytes::default()),
             ResidentKind::Image => (Account::Plugins, DeviceBytes::default()),
         };
@@ -143,9 +149,10 @@ impl ResidentSpec {
 
 impl Resident {
     /// A resident that has just begun to load.
-    pub fn new(spec: ResidentSpec, token_budget: TokenBudget, now: Time) -> Self {
+    pub fn new(spec: ResidentSpec, base: Option<ResidentId>, token_budget: TokenBudget, now: Time) -> Self {
         Self {
             spec,
+            base,
             loaded_at: None,
             last_used: now,
             leases: 0,
@@ -155,6 +162,7 @@ impl Resident {
             pools: PagePools::default(),
             compute_time: Duration::ZERO,
             token_budget,
+            prefill_turns: PrefillTurns::default(),
         }
     }
 

@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub(crate) sequences: BTreeMap<ResidentId, SequenceCounts>,
     /// What could be had without evicting a model or a tokenizer.
     pub spare_bytes: DeviceBytes,
+    /// The part of that which idle adapters hold.
+    pub(crate) idle_adapter_bytes: DeviceBytes,
     /// What could be had without waiting for any job.
     pub(crate) reclaimable_bytes: DeviceBytes,
     pub(crate) max_loaded_models: usize,
@@ -124,7 +126,8 @@ impl Snapshot {
 
             let arriving = placed.iter().filter(|model| self.model(model.id).is_none());
             let needed_bytes = own_bytes + arriving.map(bytes).sum::<u64>();
-            let mut available_bytes = memory.budget - memory.used() + memory.prefix_cache;
+            let mut available_bytes =
+                memory.budget - memory.used() + memory.prefix_cache + self.idle_adapter_bytes[device];
             let (mut evicted_bytes, mut needs_drain) = (0, false);
             for victim in self.unpinned().filter(|model| model.spec.device() == device) {
                 if available_bytes < needed_bytes {

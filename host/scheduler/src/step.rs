@@ -1,9 +1,10 @@
 //! One forward pass, and how its tokens are shared among the sequences.
 
 use crate::job::JobId;
-use crate::resident::ResidentId;
+use crate::prefill_turns::Turn;
+use crate::resident::{Resident, ResidentId};
 use crate::sequence::{Sequence, Token};
-use crate::token_budget::TokenBudget;
+use crate::share::Share;
 
 /// One forward pass of one model.
 #[derive(Debug)]
@@ -52,13 +53,21 @@ pub struct Chunk {
     pub cached_tokens: usize,
 }
 
+/// A sequence that has all the memory for its next chunk.
+pub(crate) struct Ready<'a> {
+    pub job: JobId,
+    pub share: Share,
+    pub sequence: &'a Sequence,
+}
+
 impl Step {
-    /// `sequences` are those of `model` that are ready to run, oldest first.
-    pub(crate) fn new(model: ResidentId, sequences: &[(JobId, &Sequence)], budget: &TokenBudget) -> Self {
-        let chunks = std::iter::zip(sequences, share_tokens(sequences, budget))
+    /// Each team's `ready` sequences come oldest first. Also returns what each team's prompts got.
+    pub(crate) fn new(model: &Resident, ready: &[Ready]) -> (Self, Vec<Turn>) {
+        let (counts, turns) = share_tokens(ready, model);
+        let chunks = std::iter::zip(ready, counts)
             .filter(|&(_, count)| count > 0)
-            .map(|(&(job, sequence), count)| Chunk::new(job, sequence, count));
-        Self { model, chunks: chunks.collect() }
+            .map(|(ready, count)| Chunk::new(ready.job, ready.sequence, count));
+        (Self { model: model.spec.id, chunks: chunks.collect() }, turns)
     }
 
     pub(crate) fn rows(&self) -> usize {
@@ -100,37 +109,61 @@ impl Chunk {
     }
 }
 
-/// How many tokens each sequence computes in this step.
+/// How many tokens each sequence computes in this step, and what each team's prompts get.
 ///
-/// Each decoding sequence gets its one token. The prompts share the token budget: the oldest gets a
-/// quarter, so that it is sure to end, and the rest goes to the shortest first, so that a short
-/// prompt is not stuck behind a long one. An indivisible sequence gets all its tokens or none, and if it is
-/// the oldest it gets them whatever the budget.
-fn share_tokens(sequences: &[(JobId, &Sequence)], budget: &TokenBudget) -> Vec<usize> {
-    let remaining = |index: usize| sequences[index].1.uncomputed_tokens();
-    let limit = |index: usize| sequences[index].1.max_chunk_tokens();
-    let is_indivisible = |index: usize| sequences[index].1.is_indivisible();
-    let mut shares: Vec<_> = (0..sequences.len()).map(|index| usize::from(remaining(index) == 1)).collect();
-    let mut budget = if shares.contains(&1) { budget.beside_decoding() } else { budget.for_prompts_alone() };
+/// Each decoding sequence gets its one token. The teams take turns at the token budget for their prompts.
+fn share_tokens(ready: &[Ready], model: &Resident) -> (Vec<usize>, Vec<Turn>) {
+    let mut counts: Vec<_> =
+        ready.iter().map(|it| usize::from(it.sequence.uncomputed_tokens() == 1)).collect();
+    let budget = &model.token_budget;
+    let mut budget = if counts.contains(&1) { budget.beside_decoding() } else { budget.for_prompts_alone() };
 
     // A sequence whose next pages an older one is about to compute waits, and then shares those pages.
     let waits_for_older = |index: usize| {
-        let sequence = sequences[index].1;
+        let sequence = ready[index].sequence;
         !sequence.shareable_pages().is_empty()
-            && sequences[..index].iter().any(|(_, older)| sequence.should_wait_for(older))
+            && ready[..index].iter().any(|older| sequence.should_wait_for(older.sequence))
     };
     let mut prefills: Vec<_> =
-        (0..sequences.len()).filter(|&index| remaining(index) > 1 && !waits_for_older(index)).collect();
-    if let Some(&oldest) = prefills.first() {
-        shares[oldest] = if is_indivisible(oldest) { limit(oldest) } else { limit(oldest).min(budget / 4) };
-        budget = budget.saturating_sub(shares[oldest]);
+        (0..ready.len()).filter(|&index| counts[index] == 0 && !waits_for_older(index)).collect();
+    let team = |index: usize| ready[index].share.team;
+    prefills.sort_by_key(|&index| model.prefill_turns.rank(team(index)));
+
+    let mut turns = Vec::new();
+    for indices in prefills.chunk_by(|&a, &b| team(a) == team(b)) {
+        let prompts: Vec<_> = indices.iter().map(|&index| ready[index].sequence).collect();
+        let team_counts = share_among_prompts(&prompts, budget, turns.is_empty());
+        let tokens = team_counts.iter().sum();
+        let wanted_more = tokens < prompts.iter().map(|prompt| prompt.max_chunk_tokens()).sum();
+        turns.push(Turn { share: ready[indices[0]].share, tokens, wanted_more });
+        budget = budget.saturating_sub(tokens);
+        std::iter::zip(indices, team_counts).for_each(|(&index, count)| counts[index] = count);
     }
-    prefills.sort_by_key(|&index| remaining(index));
-    for index in prefills {
-        let wanted = limit(index) - shares[index];
-        let more = if wanted > budget && is_indivisible(index) { 0 } else { wanted.min(budget) };
-        shares[index] += more;
+    (counts, turns)
+}
+
+/// Shares a budget among one team's prompts.
+///
+/// The oldest gets a quarter, so that it is sure to end, and the rest goes to the shortest first, so that a short
+/// prompt is not stuck behind a long one. An indivisible sequence gets all its tokens or none. If it is the oldest
+/// of the step's first team, it gets them whatever the budget.
+fn share_among_prompts(prompts: &[&Sequence], mut budget: usize, is_first_team: bool) -> Vec<usize> {
+    let mut counts = vec![0; prompts.len()];
+    let oldest_tokens = prompts[0].max_chunk_tokens();
+    if !prompts[0].is_indivisible() {
+        counts[0] = oldest_tokens.min(budget / 4);
+    } else if is_first_team || oldest_tokens <= budget {
+        counts[0] = oldest_tokens;
+    }
+    budget = budget.saturating_sub(counts[0]);
+
+    let mut shortest_first: Vec<_> = (0..prompts.len()).collect();
+    shortest_first.sort_by_key(|&index| prompts[index].uncomputed_tokens());
+    for index in shortest_first {
+        let wanted = prompts[index].max_chunk_tokens() - counts[index];
+        let more = if wanted > budget && prompts[index].is_indivisible() { 0 } else { wanted.min(budget) };
+        counts[index] += more;
         budget -= more;
     }
-    shares
+    counts
 }

@@ -23,8 +23,8 @@ impl AdapterInfo {
         let checkpoint = AdapterCheckpoint::open(folder, &base.checkpoint)?;
         let id = ResidentId(digest(&of_files(checkpoint.files().map(Path::to_owned).collect()), base.id));
         let residents = base.candidates.iter().map(|candidate| {
-            let AdapterFootprint { device_bytes, .. } = checkpoint.footprint(&*candidate.runtime)?;
-            let kind = ResidentKind::Adapter { device: candidate.resident.device() };
+            let AdapterFootprint { device_bytes, host_bytes } = checkpoint.footprint(&*candidate.runtime)?;
+            let kind = ResidentKind::Adapter { device: candidate.resident.device(), host_bytes };
             Ok(ResidentSpec { id, kind, bytes: device_bytes })
         });
         let residents = residents.collect::<Result<_, Error>>()?;

@@ -1,6 +1,7 @@
 //! Decides which jobs leave the queue.
 //!
-//! Jobs are admitted oldest first. The first that does not fit is the *head* of the queue, and memory
+//! Jobs are admitted in the order of `queue_order`, which within a team is oldest first. A job that does not
+//! fit may displace other teams' sequences. The first that cannot is the *head* of the queue, and memory
 //! is kept for it: a later job overtakes the head only if both would fit. There are three exceptions.
 //!
 //! - A busy model that must be unloaded for the head is a *victim*. It goes on admitting its own
@@ -11,9 +12,11 @@
 //!   someone else's long reply had ended.
 
 use std::collections::BTreeSet;
-use std::ops::Bound;
+use std::ops::ControlFlow;
 
 use super::Scheduler;
+use super::displacement::Displacement;
+use super::queue_order::QueueOrder;
 use crate::action::{Action, Refusal};
 use crate::config::Time;
 use crate::device::DeviceBytes;
@@ -21,12 +24,13 @@ use crate::job::{Job, JobId, JobSpec, JobStatus};
 use crate::projection::ProjectedUsage;
 use crate::resident::{Resident, ResidentId};
 
-/// The oldest job that does not fit yet.
+/// The first job that does not fit yet.
+#[derive(Clone)]
 pub(super) struct Head {
     pub id: JobId,
     pub victims: Vec<ResidentId>,
     /// The usage once the victims have been unloaded and the head has been admitted.
-    usage_after: ProjectedUsage,
+    pub usage_after: ProjectedUsage,
 }
 
 impl Scheduler {
@@ -68,28 +72,31 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn admit_waiting_jobs(&mut self, now: Time) -> Option<Head> {
+    /// Returns the head, or breaks off if a job has displaced others, since that changes the queue.
+    pub(super) fn admit_waiting_jobs(&mut self, now: Time) -> ControlFlow<(), Option<Head>> {
         let wanted = self.wanted_residents();
         let mut usage = self.usage_without(&[], &wanted);
         let mut head: Option<Head> = None;
-        // Set when no eviction would be enough for the oldest job, because of what suspended jobs hold.
+        // Set when no eviction would be enough for the first job, because of what suspended jobs hold.
         let mut suspended_go_first = false;
         let mut short_jobs_must_end = self.devices.values().any(|device| device.waits_for_short_jobs)
             || self.admitted.iter().any(|id| self.jobs[id].needs_to_grow());
-        let mut last = Bound::Unbounded;
-        while let Some(&entry @ (_, id)) = self.waiting.range((last, Bound::Unbounded)).next() {
-            last = Bound::Excluded(entry);
+        // Of a team's jobs that need the same kinds of things, only the oldest may displace others.
+        let mut passed_over = BTreeSet::new();
+        let mut order = QueueOrder::new(self);
+        while let Some(id) = order.next(self) {
             let job = &self.jobs[&id];
-            if job.is_short() && short_jobs_must_end {
+            let was_refused = !self.waiting.contains(&(job.queued_at, id));
+            if was_refused || (job.is_short() && short_jobs_must_end) {
                 continue;
             }
-            let is_in_line =
-                !self.waits_for_its_model(job) && (!suspended_go_first || job.status == JobStatus::Suspended);
-            let has_turn = is_in_line
-                && usage.can_admit(job, &self.config)
-                && !self.pin_must_wait(job)
-                && head.as_ref().is_none_or(|head| self.may_overtake(job, head, now));
-            if has_turn || usage.can_lend_to(job, &self.config) {
+            let is_in_line = !self.waits_for_its_weights(job)
+                && (!suspended_go_first || job.status == JobStatus::Suspended);
+            let may_enter = match is_in_line {
+                true => self.may_enter(job, &usage, head.as_ref(), now),
+                false => usage.can_lend_to(job, &self.config),
+            };
+            if may_enter {
                 if self.should_wait_for_short_jobs(job, self.bytes_to_admit(job)) {
                     short_jobs_must_end = true;
                     continue;
@@ -104,7 +111,20 @@ impl Scheduler {
                     // The jobs after it may no longer fit at all, and those must not become the head.
                     self.refuse_what_never_fits(now);
                 }
-            } else if is_in_line && head.is_none() {
+                continue;
+            }
+            if is_in_line
+                && self.teams.len() > 1
+                && passed_over.insert((job.team, job.model(), job.plugin_bytes > 0))
+            {
+                match self.displace_for(id, head.as_ref(), &wanted, now) {
+                    Displacement::Done => return ControlFlow::Break(()),
+                    Displacement::Imminent => short_jobs_must_end = true,
+                    Displacement::Impossible => {}
+                }
+            }
+            if is_in_line && head.is_none() {
+                let job = &self.jobs[&id];
                 head = self.victims_for(job, &wanted).map(|victims| {
                     let usage_after = self.usage_without(&victims, &wanted).with_admitted(job);
                     Head { id, victims, usage_after }
@@ -113,7 +133,21 @@ impl Scheduler {
                 suspended_go_first |= head.is_none() && self.can_resume_a_suspended_job();
             }
         }
-        head.inspect(|head| self.release_kept_tokenizers(head, &wanted, now))
+        ControlFlow::Continue(head.inspect(|head| self.release_kept_tokenizers(head, &wanted, now)))
+    }
+
+    /// Whether a job fits beside `usage`, and leaves what is kept for the `head`.
+    pub(super) fn may_enter(
+        &self,
+        job: &Job,
+        usage: &ProjectedUsage,
+        head: Option<&Head>,
+        now: Time,
+    ) -> bool {
+        let has_turn = usage.can_admit(job, &self.config)
+            && !self.pin_must_wait(job)
+            && head.is_none_or(|head| self.may_overtake(job, head, now));
+        has_turn || usage.can_lend_to(job, &self.config)
     }
 
     /// Whether some suspended job in the queue will fit once the running jobs have ended.
@@ -122,14 +156,14 @@ impl Scheduler {
         self.suspended_jobs().any(|job| !job.is_stalled && usage.can_admit(job, &self.config))
     }
 
-    /// Whether the job's model is loading, or is being unloaded and must be loaded again. Such a job
-    /// holds up no other.
-    fn waits_for_its_model(&self, job: &Job) -> bool {
-        job.model().and_then(|id| self.residents.get(&id)).is_some_and(|model| {
+    /// Whether the job's model is loading, or its model or adapter is being unloaded and must be loaded
+    /// again. Such a job holds up no other.
+    fn waits_for_its_weights(&self, job: &Job) -> bool {
+        job.model().into_iter().chain(job.adapter()).filter_map(|id| self.residents.get(&id)).any(|weights| {
             let came_too_late = |loaded_at: Time| {
-                model.unload_requested_at.is_some_and(|at| job.queued_at > at.max(loaded_at))
+                weights.unload_requested_at.is_some_and(|at| job.queued_at > at.max(loaded_at))
             };
-            model.loaded_at.is_none_or(came_too_late)
+            weights.loaded_at.map_or(weights.spec.is_model(), came_too_late)
         })
     }
 
@@ -141,7 +175,7 @@ impl Scheduler {
             && self.suspended_jobs().next().is_some()
     }
 
-    fn would_pin_its_model(&self, job: &Job) -> bool {
+    pub(super) fn would_pin_its_model(&self, job: &Job) -> bool {
         let is_pinned = |id| self.residents.get(&id).is_some_and(|model| model.is_pinned);
         job.model().is_some_and(|id| self.policy(id).pinned && !is_pinned(id))
     }
@@ -151,8 +185,10 @@ impl Scheduler {
         let mut victims = head.victims.iter().filter_map(|id| self.residents.get(id));
         match job.model().map(|id| self.residents.get(&id)) {
             // The victim was loaded for the jobs that waited for it, so those get in even while it drains.
+            // Another team does not wait for all of them, but only for those that got in before the drain.
             Some(Some(victim)) if head.evicts_model_of(job) => {
-                still_admits(victim) || Some(job.queued_at) <= victim.loaded_at
+                let may_delay_head = job.team == self.jobs[&head.id].team || victim.draining_since.is_none();
+                still_admits(victim) || (may_delay_head && Some(job.queued_at) <= victim.loaded_at)
             }
             // A job with no model may be a victim's next request, being rendered or tokenized.
             None if victims.any(still_admits) => true,
@@ -217,20 +253,31 @@ impl Scheduler {
         victims: &[ResidentId],
         wanted: &BTreeSet<ResidentId>,
     ) -> ProjectedUsage {
+        self.usage_if_suspended(&BTreeSet::new(), victims, wanted)
+    }
+
+    /// The same, if some admitted jobs were `suspended`.
+    pub(super) fn usage_if_suspended(
+        &self,
+        suspended: &BTreeSet<JobId>,
+        victims: &[ResidentId],
+        wanted: &BTreeSet<ResidentId>,
+    ) -> ProjectedUsage {
         let mut usage = ProjectedUsage::new(&self.config);
         let stays = |id: ResidentId| !victims.contains(&id);
         for resident in self.needed_residents(wanted).filter(|resident| stays(resident.spec.id)) {
-            // A leased tokenizer or image is added with its jobs, so that it leaves with the victims' jobs.
+            // Any other leased resident is added with its jobs, so that it leaves with the victims' jobs.
             if resident.spec.is_model() || resident.leases == 0 {
                 usage.add_resident(&resident.spec);
             }
         }
-        for job in self
-            .jobs
-            .values()
-            .filter(|job| job.status != JobStatus::Admitted || job.model().is_none_or(stays))
-        {
-            usage.add_job(job, job.status);
+        for (id, job) in &self.jobs {
+            if job.status != JobStatus::Admitted || job.model().is_none_or(stays) {
+                usage.add_job(
+                    job,
+                    if suspended.contains(id) { job.status_when_suspended() } else { job.status },
+                );
+            }
         }
         usage
     }
@@ -253,7 +300,7 @@ impl Scheduler {
 }
 
 impl Head {
-    fn evicts_model_of(&self, job: &Job) -> bool {
+    pub fn evicts_model_of(&self, job: &Job) -> bool {
         self.victims.iter().any(|&victim| job.needs(victim))
     }
 }

@@ -13,6 +13,20 @@ impl Scheduler {
     pub fn audit(&self) {
         self.audit_accounts();
         self.audit_limits();
+        self.audit_leftovers();
+    }
+
+    fn audit_leftovers(&self) {
+        let mut jobs_by_team = BTreeMap::new();
+        self.jobs.values().for_each(|job| *jobs_by_team.entry(job.team).or_insert(0) += 1);
+        assert!(
+            self.teams.iter().map(|(&id, team)| (id, team.jobs)).eq(jobs_by_team),
+            "teams are miscounted"
+        );
+        for adapter in self.adapters().filter(|adapter| adapter.loaded_at.is_some()) {
+            let has_base = adapter.base.is_some_and(|base| self.residents.contains_key(&base));
+            assert!(has_base, "an adapter has outlived its model");
+        }
     }
 
     fn audit_accounts(&self) {

@@ -8,7 +8,7 @@ use crate::device::DeviceId;
 use crate::job::{Job, JobId};
 use crate::resident::ResidentId;
 use crate::sequence::Token;
-use crate::step::{Chunk, Step};
+use crate::step::{Chunk, Ready, Step};
 
 impl Scheduler {
     /// Appends tokens to a granted job's sequence, and asks for the logits of every position from
@@ -37,11 +37,14 @@ impl Scheduler {
         let model = models.min_by_key(|model| model.compute_time)?;
 
         let ids = ready.iter().filter(|(_, other)| *other == model.spec.id).map(|&(id, _)| id);
-        let sequences: Vec<_> = ids.filter_map(|id| Some((id, self.jobs[&id].sequence.as_ref()?))).collect();
-        let mut step = Step::new(model.spec.id, &sequences, &model.token_budget);
+        let sequences: Vec<_> =
+            ids.map(|job| Ready { job, share: self.share(job), sequence: self.sequence(job) }).collect();
+        let (mut step, turns) = Step::new(model, &sequences);
         let (is_recurrent, cost) = (model.spec.kv().recurrent_state_bytes.is_some(), model.spec.step_cost());
         let min_compute_time = self.devices[&device].min_compute_time.max(model.compute_time);
         self.device_mut(device).min_compute_time = min_compute_time;
+        self.device_mut(device).step_time_factor = self.step_time_factor(step.model, &ready);
+        self.resident_mut(step.model).prefill_turns.record(&turns);
         for chunk in &mut step.chunks {
             self.job_mut(chunk.job).is_in_step = true;
             if is_recurrent {
@@ -58,8 +61,9 @@ impl Scheduler {
     /// be trusted, and its jobs do not run again.
     pub fn complete(&mut self, step: &Step, elapsed: Option<Duration>, now: Time) {
         let model = self.residents.get_mut(&step.model).expect("a model stays while it runs");
+        let device = &self.devices[&model.spec.device()];
         model.compute_time =
-            self.devices[&model.spec.device()].min_compute_time + elapsed.unwrap_or_default();
+            device.min_compute_time + elapsed.unwrap_or_default().mul_f64(device.step_time_factor);
         if let Some(elapsed) = elapsed {
             model.token_budget.observe(step.rows(), elapsed, self.config.target_step_time);
         }
@@ -133,23 +137,24 @@ impl Scheduler {
                 self.reschedule();
             }
         }
-        if self.devices.values().any(|device| device.next_budget_bytes.is_some()) {
+        let is_shrinking = self.devices.values().any(|device| device.next_budget_bytes.is_some());
+        if std::mem::take(&mut self.reschedules_after_step) || is_shrinking {
             self.reschedule();
         }
     }
 
-    /// Allocates KV for the sequences on a device that want logits, oldest first. Returns those that
-    /// have all they need, each with its model.
+    /// Allocates KV for the sequences on a device that want logits, in the order of their right to it. Returns
+    /// those that have all they need, each with its model.
     fn ready_sequences(&mut self, device: DeviceId) -> Vec<(JobId, ResidentId)> {
         let waited_for_short_jobs = std::mem::take(&mut self.device_mut(device).waits_for_short_jobs);
         let mut ready = Vec::new();
         let mut older_lacks_memory = false;
-        for rank in 0..self.admitted.len() {
-            let id = self.admitted[rank];
-            let job = &self.jobs[&id];
-            let (Some(model), Some(sequence)) = (job.model(), &job.sequence) else { continue };
+        let order = self.kv_order(device);
+        for (rank, &id) in order.iter().enumerate() {
+            let (sequence, adapter) = (self.sequence(id), self.jobs[&id].adapter());
+            let model = sequence.model;
             let wants_to_run = sequence.logits_from.is_some() && !sequence.needs_to_grow();
-            if job.device() != Some(device) || !wants_to_run || !self.is_loaded(model) {
+            if !wants_to_run || !self.is_loaded(model) || adapter.is_some_and(|id| !self.is_loaded(id)) {
                 continue;
             }
             // Memory that comes free goes to the older sequence that lacks it, and not to a new one.
@@ -158,7 +163,7 @@ impl Scheduler {
                 continue;
             }
             self.share_cached_prefix(id, &ready);
-            if self.allocate_kv_or_preempt(rank, device) {
+            if self.allocate_kv_or_preempt(id, &order[rank + 1..], device) {
                 ready.push((id, model));
             } else {
                 older_lacks_memory = true;
@@ -173,10 +178,9 @@ impl Scheduler {
         ready
     }
 
-    /// `rank` is the sequence's index in `admitted`. It may preempt the sequences after it, and any that is
-    /// paused because nobody reads its reply.
-    fn allocate_kv_or_preempt(&mut self, rank: usize, device: DeviceId) -> bool {
-        let id = self.admitted[rank];
+    /// A sequence may preempt the `later` ones, which have less right to KV, and any that is paused because
+    /// nobody reads its reply.
+    fn allocate_kv_or_preempt(&mut self, id: JobId, later: &[JobId], device: DeviceId) -> bool {
         let Some(bytes) = self.missing_kv_bytes(id) else { return true };
         if self.should_wait_for_short_jobs(&self.jobs[&id], bytes) && bytes.fits(self.reclaimable_bytes()) {
             self.device_mut(device).waits_for_short_jobs = true;
@@ -188,8 +192,8 @@ impl Scheduler {
                 |job: &Job| job.sequence.as_ref().is_some_and(|sequence| sequence.logits_from.is_none());
             let is_unread = |job: &Job| job.is_stalled && is_paused(job) && is_preemptible(job);
             let unread = self.admitted.iter().find(|id| is_unread(&self.jobs[id]));
-            let newest = || self.admitted[rank + 1..].iter().rfind(|id| is_preemptible(&self.jobs[id]));
-            let Some(&victim) = unread.or_else(newest) else { return false };
+            let last = || later.iter().rfind(|id| is_preemptible(&self.jobs[id]));
+            let Some(&victim) = unread.or_else(last) else { return false };
             self.preempt(victim);
         }
         true

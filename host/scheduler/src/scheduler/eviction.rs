@@ -23,10 +23,12 @@ impl Scheduler {
         while let Some(device) = bytes.first_device_exceeding(self.spare_bytes()) {
             let helps =
                 |spec: &ResidentSpec| spec.kind != ResidentKind::Image && spec.total_bytes()[device] > 0;
-            // A model on a GPU holds only a little of the host's memory, so the host's own go first.
-            if !self.evict_least_recent(reason, |spec| helps(spec) && spec.device() == device) {
-                assert!(self.evict_least_recent(reason, helps), "reclaimable memory was miscounted");
-            }
+            // Adapters are quick to load again. A model on a GPU holds only a little of the host's memory, so
+            // the host's own go first.
+            let has_evicted = self.evict_least_recent(reason, |spec| helps(spec) && spec.is_adapter())
+                || self.evict_least_recent(reason, |spec| helps(spec) && spec.device() == device)
+                || self.evict_least_recent(reason, helps);
+            assert!(has_evicted, "reclaimable memory was miscounted");
         }
         while let Some(device) = bytes.first_device_exceeding(self.ledger.free()) {
             let has_freed = self.evict_cached_page(device)
@@ -67,7 +69,7 @@ impl Scheduler {
         self.free_or_cached_bytes() + self.evictable().map(|resident| resident.spec.total_bytes()).sum()
     }
 
-    /// What could be had without evicting a model or a tokenizer.
+    /// What could be had without evicting a model, an adapter or a tokenizer.
     pub(super) fn spare_bytes(&self) -> DeviceBytes {
         self.free_or_cached_bytes() + self.idle_images().map(ResidentSpec::total_bytes).sum()
     }

@@ -12,6 +12,7 @@ impl Scheduler {
     pub fn submit(&mut self, spec: JobSpec) -> JobId {
         let id = JobId(self.next_job_id);
         self.next_job_id += 1;
+        self.join_team(spec.share);
         self.jobs.insert(id, Job::new(spec, &self.config));
         self.enqueue(id);
         id
@@ -24,6 +25,9 @@ impl Scheduler {
     /// the job at the head of the queue could never be admitted beside it. If the new stage needs
     /// nothing else, it is granted at once.
     pub fn resubmit(&mut self, id: JobId, spec: JobSpec, now: Time) {
+        // An older request must not bring back a weight that has since been changed.
+        self.join_team(self.teams.get(&spec.share.team).map_or(spec.share, |team| team.share));
+        self.leave_team(self.jobs[&id].team);
         let mut next = Job::new(spec, &self.config);
         let previous = &self.jobs[&id];
         let is_kept = |spec: &&ResidentSpec| spec.kind == ResidentKind::Tokenizer && next.needs(spec.id);
@@ -45,6 +49,7 @@ impl Scheduler {
             return;
         }
         self.release(id, JobStatus::Waiting, now);
+        self.leave_team(self.jobs[&id].team);
         self.jobs.remove(&id);
     }
 
@@ -77,7 +82,10 @@ impl Scheduler {
         let (from, charges, bytes) = (job.status, job.charges(), self.bytes_to_admit(job));
         let (present, absent): (Vec<ResidentSpec>, Vec<ResidentSpec>) =
             job.unleased(from).partition(|spec| self.residents.contains_key(&spec.id));
-        self.waiting.remove(&(job.queued_at, id));
+        let entry = (job.queued_at, id);
+        if self.waiting.remove(&entry) {
+            self.end_turn(entry);
+        }
         self.admitted.push(id);
         self.job_mut(id).status = JobStatus::Admitted;
 
@@ -111,11 +119,7 @@ impl Scheduler {
 
     /// Takes from a job all that it can do without. The job is left out of the queue.
     pub(super) fn suspend(&mut self, id: JobId, now: Time) {
-        self.release(
-            id,
-            if self.jobs[&id].is_granted { JobStatus::Suspended } else { JobStatus::Waiting },
-            now,
-        );
+        self.release(id, self.jobs[&id].status_when_suspended(), now);
     }
 
     /// Suspends a job, and sends it back to its old place in the queue.

@@ -3,6 +3,7 @@
 mod admission;
 mod audit;
 mod batch;
+mod displacement;
 mod drafts;
 mod drain;
 mod eviction;
@@ -10,14 +11,18 @@ mod growth;
 mod jobs;
 mod kv;
 mod prefix;
+mod queue_order;
 mod residency;
 mod shrink;
 mod stall;
 mod state_copies;
+mod teams;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
 use std::time::Duration;
 
+use self::teams::Team;
 use crate::action::Action;
 use crate::config::{Config, Time};
 use crate::device::{DeviceBytes, DeviceId};
@@ -25,6 +30,7 @@ use crate::job::{Job, JobId, JobStatus};
 use crate::ledger::{Ledger, MemoryUsage};
 use crate::resident::{EvictionPolicy, Resident, ResidentId};
 use crate::sequence::Sequence;
+use crate::share::TeamId;
 use crate::snapshot::{Counters, LoadedModel, SequenceCounts, Snapshot};
 
 /// The ledger, the residents, the queue and the running sequences.
@@ -35,17 +41,22 @@ pub struct Scheduler {
     residents: BTreeMap<ResidentId, Resident>,
     policies: BTreeMap<ResidentId, EvictionPolicy>,
     jobs: BTreeMap<JobId, Job>,
+    teams: BTreeMap<TeamId, Team>,
+    /// How many turns teams have drawn.
+    turns: u64,
     /// The queue, oldest first. It holds the jobs that are waiting or suspended, unless they are stalled.
     waiting: BTreeSet<(Time, JobId)>,
     /// The entries of the queue that have not been checked against `checked_limits`.
     unchecked: BTreeSet<(Time, JobId)>,
     /// The budget and the pinned models with which the rest of the queue was found to fit.
     checked_limits: (DeviceBytes, Vec<ResidentId>),
-    /// In the order of admission, which is also the order of their right to KV pages.
+    /// In the order of admission, which within a team is also the order of their right to KV pages.
     admitted: Vec<JobId>,
     actions: Vec<Action>,
     /// When the queue must be scheduled again. An event that may let a job in makes this zero.
     reschedule_at: Option<Time>,
+    /// Whether a job is to displace sequences that must first end a step.
+    reschedules_after_step: bool,
     next_job_id: u64,
     /// Counts the pages that were released, which orders the prefix cache across models.
     released_pages: u64,
@@ -58,6 +69,8 @@ struct DeviceState {
     /// Like `min_vruntime` in Linux's CFS. After a step, a model's `compute_time` becomes this plus the
     /// step's time, so a model that was idle for long cannot then monopolize the device.
     min_compute_time: Duration,
+    /// How many times its length the running step counts for, given the weights of its model's teams.
+    step_time_factor: f64,
     /// A smaller budget, which takes effect when the running step has ended.
     next_budget_bytes: Option<u64>,
     /// Whether a sequence waits for the memory that short jobs hold. No more of them start meanwhile.
@@ -74,12 +87,15 @@ impl Scheduler {
             residents: BTreeMap::new(),
             policies: BTreeMap::new(),
             jobs: BTreeMap::new(),
+            teams: BTreeMap::new(),
+            turns: 0,
             waiting: BTreeSet::new(),
             unchecked: BTreeSet::new(),
             checked_limits: Default::default(),
             admitted: Vec::new(),
             actions: Vec::new(),
             reschedule_at: None,
+            reschedules_after_step: false,
             next_job_id: 0,
             released_pages: 0,
             counters: Counters::default(),
@@ -96,7 +112,7 @@ impl Scheduler {
                 break;
             }
             self.refuse_what_never_fits(now);
-            let head = self.admit_waiting_jobs(now);
+            let ControlFlow::Continue(head) = self.admit_waiting_jobs(now) else { continue };
             if !self.waiting.is_empty() && self.suspend_stalled_jobs(now) {
                 continue;
             }
@@ -136,6 +152,8 @@ impl Scheduler {
                 _ => counts.waiting += 1,
             }
         }
+        let idle_adapters = self.adapters().filter(|adapter| adapter.is_evictable());
+        let idle_adapter_bytes = idle_adapters.map(|adapter| adapter.spec.total_bytes()).sum();
         Snapshot {
             memory: self.devices.keys().map(|&id| (id, self.memory(id))).collect(),
             counters: self.counters,
@@ -143,7 +161,8 @@ impl Scheduler {
             models: models.into_iter().map(describe).collect(),
             adapters: self.adapters().map(|adapter| (adapter.spec.id, adapter.residency())).collect(),
             sequences,
-            spare_bytes: self.spare_bytes(),
+            spare_bytes: self.spare_bytes() + idle_adapter_bytes,
+            idle_adapter_bytes,
             reclaimable_bytes: self.reclaimable_bytes(),
             max_loaded_models: self.config.max_loaded_models,
         }

@@ -17,6 +17,7 @@ impl Scheduler {
         resident.loaded_at = Some(now);
         resident.last_used = now;
         self.counters.adapter_loads += u64::from(resident.spec.is_adapter());
+        self.evict_orphaned_adapters();
         for job in self.admitted.clone() {
             self.grant_if_loaded(job);
         }
@@ -80,7 +81,8 @@ impl Scheduler {
         spec.charges().into_iter().for_each(|(account, bytes)| self.ledger.charge(account, bytes));
         let (least, most) = self.config.devices[&spec.device()].prefill_tokens.clone().into_inner();
         let token_budget = TokenBudget::new(least..=most.max(spec.kv().whole_input_tokens));
-        self.residents.insert(spec.id, Resident::new(spec, token_budget, now));
+        let base = self.jobs[&job].model().filter(|_| spec.is_adapter());
+        self.residents.insert(spec.id, Resident::new(spec, base, token_budget, now));
         self.actions.push(Action::Load { resident: spec.id, job });
     }
 
@@ -89,7 +91,7 @@ impl Scheduler {
         let resident = self.resident_mut(id);
         resident.leases += 1;
         resident.last_used = now;
-        resident.is_pinned = is_pinned;
+        resident.is_pinned = is_pinned && !resident.spec.is_adapter();
     }
 
     /// Unloads the idle residents that were asked to unload, and those that have been idle too long.
@@ -98,7 +100,8 @@ impl Scheduler {
         let idle: Vec<_> =
             self.residents.values().filter(|resident| resident.is_idle()).map(|idle| idle.spec.id).collect();
         for id in idle {
-            let resident = &self.residents[&id];
+            // An adapter may have gone with its model.
+            let Some(resident) = self.residents.get(&id) else { continue };
             let timeout = self.policy(id).idle_timeout.filter(|_| !wanted.contains(&id));
             match timeout.map(|timeout| resident.last_used.saturating_add(timeout)) {
                 _ if resident.unload_requested_at.is_some() => self.evict(id, UnloadReason::Requested),
@@ -119,6 +122,20 @@ impl Scheduler {
         let Some(resident) = self.residents.remove(&id) else { return };
         resident.spec.charges().into_iter().for_each(|(account, bytes)| self.ledger.credit(account, bytes));
         self.ledger.credit(Account::PrefixCache, resident.cached_bytes());
+        if resident.spec.is_model() {
+            self.evict_orphaned_adapters();
+        }
         self.reschedule();
+    }
+
+    /// An adapter is of no use without its model. No job leases such an adapter, since the job would lease the
+    /// model too. One that is still loading goes when it has loaded.
+    fn evict_orphaned_adapters(&mut self) {
+        let lacks_base =
+            |adapter: &Resident| adapter.base.is_some_and(|base| !self.residents.contains_key(&base));
+        let orphans = self.adapters().filter(|adapter| adapter.is_idle() && lacks_base(adapter));
+        for id in orphans.map(|adapter| adapter.spec.id).collect::<Vec<_>>() {
+            self.evict(id, UnloadReason::ModelUnloaded);
+        }
     }
 }

@@ -36,18 +36,19 @@ impl Scheduler {
     }
 
     /// In place of [`handle_load_failed`](Self::handle_load_failed), for a load that found its GPU
-    /// full. The budget shrinks as in [`retry_step`](Self::retry_step), and the model's jobs queue again.
-    pub fn retry_load(&mut self, model: ResidentId, available_bytes: u64, now: Time) {
-        self.request_shrink(model, available_bytes);
-        let jobs = self.admitted.iter().copied().filter(|id| self.jobs[id].needs(model));
+    /// full. The budget shrinks as in [`retry_step`](Self::retry_step), and the jobs that need the model or
+    /// adapter queue again.
+    pub fn retry_load(&mut self, resident: ResidentId, available_bytes: u64, now: Time) {
+        self.request_shrink(resident, available_bytes);
+        let jobs = self.admitted.iter().copied().filter(|id| self.jobs[id].needs(resident));
         jobs.collect::<Vec<_>>().into_iter().for_each(|id| self.requeue(id, now));
-        self.remove_resident(model);
+        self.remove_resident(resident);
     }
 
     /// The new budget is always below the usage that failed, whatever the driver claims to have, so
     /// that the retries come to an end.
-    fn request_shrink(&mut self, model: ResidentId, available_bytes: u64) {
-        let device = self.residents[&model].spec.device();
+    fn request_shrink(&mut self, resident: ResidentId, available_bytes: u64) {
+        let device = self.residents[&resident].spec.device();
         let memory = self.memory(device);
         let below_failed_bytes = memory.used().saturating_sub(1 + (memory.kv + memory.prefix_cache) / 8);
         let next_bytes = &mut self.device_mut(device).next_budget_bytes;

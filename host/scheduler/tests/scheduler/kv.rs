@@ -1,7 +1,8 @@
 //! A simulated model's pages and state slots, which checks all that a chunk reads.
 //!
 //! Real KV and state depend on the tokens up to their own and on how those are rotated. So here each is a
-//! hash of just that, and a sequence that reads what another computed from other tokens is found out.
+//! hash of that and of the cache scope. A sequence that reads what another computed from other tokens, or in
+//! another scope, is found out.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -64,7 +65,7 @@ impl Kv {
 
         let mut hash = DefaultHasher::new();
         let is_private = sequence.state_slot_bytes.is_some() && self.spec.recurrent_state_bytes.is_none();
-        (is_long, is_private.then_some(chunk.job)).hash(&mut hash);
+        (is_long, sequence.cache_scope, is_private.then_some(chunk.job)).hash(&mut hash);
         let hashes = tokens[..chunk.end()].iter().map(|token| {
             token.hash(&mut hash);
             hash.finish()

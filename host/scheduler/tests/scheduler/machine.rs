@@ -70,6 +70,33 @@ pub fn model_on(device: DeviceId, name: u8, bytes: u64) -> ResidentSpec {
     resident(name, kind, bytes - WORKSPACE_BYTES)
 }
 
+/// A model's adapter, which has a name apart from those of other models' adapters.
+pub fn adapter(model: ResidentSpec, name: u8, bytes: u64) -> ResidentSpec {
+    let (mut id, device) = (model.id, model.device());
+    id.0[..2].copy_from_slice(&[!model.id.0[0], name]);
+    let host_bytes = u64::from(device != DeviceId::HOST);
+    ResidentSpec { id, kind: ResidentKind::Adapter { device, host_bytes }, bytes }
+}
+
+/// Gives a job an adapter and, as the engine does, a cache scope that depends on it.
+pub fn with_adapter(mut spec: JobSpec, adapter: ResidentSpec) -> JobSpec {
+    spec.residents.push(adapter);
+    spec.sequence
+        .iter_mut()
+        .for_each(|sequence| sequence.cache_scope[1..3].copy_from_slice(&adapter.id.0[..2]));
+    spec
+}
+
+pub fn team(name: u8, weight: u32) -> Share {
+    Share { team: TeamId(name.into()), weight }
+}
+
+/// Gives a job a team and, as the engine does, a cache scope that depends on it.
+pub fn for_team(mut spec: JobSpec, share: Share) -> JobSpec {
+    spec.sequence.iter_mut().for_each(|sequence| sequence.cache_scope[0] = share.team.0 as u8);
+    JobSpec { share, ..spec }
+}
+
 pub fn with_kv(mut model: ResidentSpec, change: impl FnOnce(&mut KvSpec)) -> ResidentSpec {
     let ResidentKind::Model { kv, .. } = &mut model.kind else { panic!("only a model has KV") };
     change(kv);
@@ -216,7 +243,11 @@ pub struct Machine {
     pub spoiled_steps: usize,
     /// All the tokens that have gone through a model.
     pub computed_tokens: usize,
+    /// The same for each team.
+    pub team_tokens: BTreeMap<TeamId, usize>,
     pub step_count: usize,
+    /// What `step_count` was when each request got its first token.
+    pub first_token_steps: BTreeMap<JobId, usize>,
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
     /// Chunks of recurrent models whose drafts were not all accepted.
@@ -251,7 +282,9 @@ impl Machine {
             restored_states: 0,
             spoiled_steps: 0,
             computed_tokens: 0,
+            team_tokens: BTreeMap::new(),
             step_count: 0,
+            first_token_steps: BTreeMap::new(),
             accepted_drafts: 0,
             rejected_drafts: 0,
             rolled_back_states: 0,
@@ -373,6 +406,10 @@ impl Machine {
         self.config.devices.keys().copied().collect()
     }
 
+    pub fn request(&self, id: JobId) -> &Request {
+        self.live.get(&id).unwrap_or_else(|| &self.ended[&id].1)
+    }
+
     fn kv_bytes(&self, device: DeviceId) -> u64 {
         let here = self.loaded.iter().filter(|(key, _)| self.residents[key].device() == device);
         here.map(|(_, kv)| kv.bytes()).sum()
@@ -385,8 +422,8 @@ impl Machine {
 
     /// What is really allocated there.
     fn allocated_bytes(&self, device: DeviceId) -> u64 {
-        let models = self.loaded.keys().map(|key| self.residents[key]).filter(|spec| spec.device() == device);
-        models.map(|model| model.bytes + WORKSPACE_BYTES).sum::<u64>() + self.kv_bytes(device)
+        self.loaded.keys().map(|key| self.residents[key].total_bytes()[device]).sum::<u64>()
+            + self.kv_bytes(device)
     }
 
     /// If a resident has just allocated more than its GPU had, what it does have.
@@ -407,7 +444,9 @@ impl Machine {
                 self.loads.push(key);
             }
             Action::Unload(key, reason) => {
-                assert!(running.all(|step| step.model != key), "unloaded during its step");
+                let needs_it =
+                    |chunk: &Chunk| self.request(chunk.job).spec.residents.iter().any(|it| it.id == key);
+                assert!(!running.any(|step| step.chunks.iter().any(needs_it)), "unloaded during its step");
                 self.loaded.remove(&key).expect("only what is loaded is unloaded");
                 let wants = |request: &Request| request.spec.residents.iter().any(|spec| spec.id == key);
                 let made_way = matches!(reason, UnloadReason::Memory(Some(_)) | UnloadReason::ModelLimit(_));
@@ -513,8 +552,11 @@ impl Machine {
     }
 
     fn compute(&mut self, model: ResidentId, chunk: &Chunk) {
-        let kv = self.loaded.get_mut(&model).expect("only a loaded model runs");
         let request = self.live.get_mut(&chunk.job).unwrap();
+        let is_loaded = |spec: &ResidentSpec| self.loaded.contains_key(&spec.id);
+        assert!(request.spec.residents.iter().all(is_loaded), "a chunk ran without its model or its adapter");
+        *self.team_tokens.entry(request.spec.share.team).or_default() += chunk.tokens.len();
+        let kv = self.loaded.get_mut(&model).unwrap();
         let sequence = request.spec.sequence.as_ref().unwrap();
         assert!(chunk.draft_tokens == 0 || chunk.end() < sequence.max_tokens, "a draft passes the limit");
         kv.compute(chunk, &request.tokens[..request.appended], sequence);
@@ -556,6 +598,7 @@ impl Machine {
         if chunk.is_last {
             assert_eq!(request.next_logits, request.tokens.len(), "the last logits are missing");
             request.cached_tokens = chunk.cached_tokens;
+            self.first_token_steps.entry(chunk.job).or_insert(self.step_count);
             let draft = chunk.tokens[end - chunk.position..].iter().zip(end..);
             let accepted = draft.take_while(|&(&token, position)| token == token_at(position)).count();
             self.accepted_drafts += accepted;

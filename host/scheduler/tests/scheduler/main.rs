@@ -1,6 +1,8 @@
 //! The scheduler against a simulated machine on a virtual clock.
 
+mod adapters;
 mod drafts;
+mod fair_queue;
 mod gpu;
 mod growth;
 mod kv;
@@ -13,3 +15,4 @@ mod sliding;
 mod stages;
 mod stall;
 mod state_slots;
+mod teams;

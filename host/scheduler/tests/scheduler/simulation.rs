@@ -17,27 +17,38 @@ const CALM: Duration = Duration::from_secs(60);
 
 #[test]
 fn the_ledger_balances_and_nobody_starves() {
-    simulate(&std::env::var("SEEDS").unwrap_or("0..20".into()));
+    simulate(&std::env::var("SEEDS").unwrap_or("0..20".into()), 1);
+}
+
+#[test]
+fn the_same_holds_with_teams_and_adapters() {
+    simulate(&std::env::var("SEEDS").unwrap_or("0..20".into()), 3);
 }
 
 mod slow {
     #[test]
     fn the_same_holds_for_many_more_seeds() {
         // Truncation is rare enough that only this many seeds are sure to reach it.
-        assert!(super::simulate("20..160") > 0, "no open-ended sequence outgrew its budget");
+        assert!(super::simulate("20..160", 1) > 0, "no open-ended sequence outgrew its budget");
+    }
+
+    #[test]
+    fn the_same_holds_for_more_seeds_with_teams() {
+        super::simulate("20..60", 3);
     }
 }
 
-/// Returns how many replies were truncated.
-fn simulate(seeds: &str) -> usize {
+/// With several teams, requests also use adapters. Returns how many replies were truncated.
+fn simulate(seeds: &str, teams: u8) -> usize {
     let (from, to) = seeds.split_once("..").unwrap();
     let (mut preemptions, mut swaps, mut gpu_failures, mut steps_at_once) = (0, 0, 0, 0);
     let (mut refilled_state_slots, mut truncations) = (0, 0);
     let (mut restored_states, mut spoiled_steps, mut sliding_hits, mut rope_changes) = (0, 0, 0, 0);
     let (mut accepted_drafts, mut rejected_drafts, mut rolled_back_states) = (0, 0, 0);
+    let (mut adapters_evicted, mut adapters_orphaned) = (0, 0);
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         println!("seed {seed}");
-        let mut world = World::new(seed);
+        let mut world = World::new(seed, teams);
         world.storm();
         world.calm();
         preemptions += world.machine.scheduler.snapshot().counters.preemptions;
@@ -56,6 +67,10 @@ fn simulate(seeds: &str) -> usize {
         accepted_drafts += world.machine.accepted_drafts;
         rejected_drafts += world.machine.rejected_drafts;
         rolled_back_states += world.machine.rolled_back_states;
+        let orphaned =
+            world.machine.unloads.iter().filter(|(_, why)| *why == UnloadReason::ModelUnloaded).count();
+        adapters_evicted += world.machine.scheduler.snapshot().counters.adapter_evictions as usize - orphaned;
+        adapters_orphaned += orphaned;
         swaps += world.machine.swaps;
         gpu_failures += world.machine.gpu_failures;
         steps_at_once = steps_at_once.max(world.machine.most_steps_at_once);
@@ -68,6 +83,7 @@ fn simulate(seeds: &str) -> usize {
     assert!(accepted_drafts > 0 && rejected_drafts > 0, "drafts were all right or all wrong");
     assert!(rolled_back_states > 0, "no recurrent state was rolled back");
     assert!(steps_at_once > 1, "devices never ran at the same time");
+    assert!(teams == 1 || (adapters_evicted > 0 && adapters_orphaned > 0), "adapters were never unloaded");
     truncations
 }
 
@@ -90,11 +106,12 @@ struct World {
     rng: StdRng,
     config: Config,
     models: Vec<ResidentSpec>,
+    teams: Vec<Share>,
     machine: Machine,
 }
 
 impl World {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, teams: u8) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let budget_bytes = rng.random_range(500..1400);
         let gpus = seed as usize % 4;
@@ -113,7 +130,8 @@ impl World {
             with_kv(model_on(device, name, rng.random_range(100..400)), |kv| vary_layers(kv, &mut rng))
         });
         let models = models.collect();
-        Self { rng, machine: Machine::new(config.clone()), config, models }
+        let teams = (0..teams).map(|name| team(name, 1)).collect();
+        Self { rng, machine: Machine::new(config.clone()), config, models, teams }
     }
 
     fn storm(&mut self) {
@@ -154,6 +172,14 @@ impl World {
                     }
                 }
                 77..79 => self.machine.fail_next_step = true,
+                // The configuration is reloaded.
+                79..84 if self.teams.len() > 1 => {
+                    self.teams.choose_mut(&mut self.rng).unwrap().weight = self.rng.random_range(1..=4);
+                }
+                84..86 if self.teams.len() > 1 => {
+                    let model = *self.models.choose(&mut self.rng).unwrap();
+                    self.machine.scheduler.unload(adapter(model, 0, 0).id, self.machine.now);
+                }
                 _ => {}
             }
             self.machine.settle();
@@ -234,6 +260,7 @@ impl World {
 
     /// For the oldest waiter: a victim's load and turn, all the requests that exist run one after
     /// another, and its own load. Suspended requests may pay for a load after each `drain_limit` of that.
+    /// Each team may have such a turn before it.
     fn bound(&self) -> Duration {
         let prefill = STEP_TIME * MAX_PROMPT_TOKENS.div_ceil(PREFILL_TOKENS) as u32;
         let request = prefill
@@ -241,7 +268,7 @@ impl World {
             + TOKEN_TIME * (MAX_PROMPT_TOKENS + MAX_NEW_TOKENS) as u32;
         let work = request * self.machine.live.len().max(CLIENTS) as u32;
         let reloads = work.div_duration_f64(self.config.drain_limit) as u32;
-        (2 + reloads) * LOAD_TIME + self.config.swap_wait + work
+        ((2 + reloads) * LOAD_TIME + self.config.swap_wait + work) * self.teams.len() as u32
     }
 
     fn submit(&mut self, delay: Duration) -> JobId {
@@ -302,13 +329,22 @@ impl World {
             ..JobSpec::default()
         };
         let is_chat = spec.sequence.is_some() && rng.random_bool(0.3);
-        let stages = if is_chat { vec![tokenizing.clone(), rendering, tokenizing, spec] } else { vec![spec] };
+        let mut stages =
+            if is_chat { vec![tokenizing.clone(), rendering, tokenizing, spec] } else { vec![spec] };
         let wants_all_logits = rng.random_bool(0.2) && self.models[index].kv().whole_input_tokens == 0;
         let drafts = Drafts {
             tokens: if may_draft { *[0, 0, 2, 9].choose(rng).unwrap() } else { 0 },
             chance: rng.random_range(0.6..1.0),
             wrong_every: rng.random_range(0..12),
         };
+        if self.teams.len() > 1 {
+            // The first team floods.
+            let share = if rng.random_bool(0.5) { self.teams[0] } else { *self.teams.choose(rng).unwrap() };
+            if let Some(spec) = stages.pop_if(|spec| spec.sequence.is_some() && rng.random_bool(0.3)) {
+                stages.push(with_adapter(spec, adapter(self.models[index], rng.random_range(0..4), 40)));
+            }
+            stages = stages.into_iter().map(|stage| for_team(stage, share)).collect();
+        }
         self.machine.submit_stages(stages, Behaviour { delay, forced_tokens, wants_all_logits, drafts })
     }
 }
