@@ -4,11 +4,11 @@
 //! and adapters, but not their plugin instances or their output. There are two grounds for it.
 //!
 //! - The other team still holds at least as much afterwards, for its weight. So it cannot take the place back.
-//! - The job's team has no sequence on the device, and the job is at most half as large as what it displaces.
-//!   So a short request gets in whatever the weights are.
+//! - The job's team has no sequence on the device, and the other team holds twice what the job needs or its
+//!   sequence is twice as long. So a short request gets in whatever the weights are.
 //!
-//! A team's oldest sequence gives way only on the second ground, and only after it has got further than when it
-//! last gave way. So it ends, however many short requests come.
+//! A team's oldest sequence gives way only for being twice as long, and only after it has got further than when
+//! it last gave way. So it ends, however many short requests come.
 
 use std::collections::{BTreeMap, BTreeSet};
 
