@@ -1,5 +1,6 @@
 //! Adapters on the `cuda` back end: their results, their launches and their memory.
 
+use std::path::Path;
 use std::thread;
 
 use bulkhead_model::{Adapter, AdapterCheckpoint, Checkpoint, Chunk, DType, Error, LoadOptions, Runtime};
@@ -11,7 +12,7 @@ use crate::gpu::{GPU, held_bytes, on_own_gpu, twin};
 use crate::pair::{distance, logits_of};
 use crate::slow::cuda_layers::F32;
 use crate::slow::device::leave_free;
-use crate::tiny::random_tokens;
+use crate::tiny::{Tiny, random_tokens};
 
 /// They differ in their ranks and in their targets.
 const OF_LLAMA: [&str; 4] = ["llama3", "llama3-patterns", "llama3-layer", "llama3-embedding"];
@@ -39,6 +40,14 @@ pub fn distances_from_peft(runtime: &dyn Runtime, name: &str, options: LoadOptio
 /// A new sequence on a page of its own.
 fn chunk<'a>(tokens: &'a [u32], page: &'a [u32], adapter: Option<&'a Adapter>) -> Chunk<'a> {
     Chunk { tokens, block_table: page, logits: tokens.len(), adapter, ..Chunk::default() }
+}
+
+fn distance_from_twin(base: &Checkpoint, adapter: &Path, options: LoadOptions) -> f32 {
+    let [ours, expected] = [&*GPU as &dyn Runtime, &twin()].map(|runtime| {
+        let (model, adapter) = (base.load(runtime, options).unwrap(), load_adapter(adapter, base, runtime));
+        logits_of(&model, &[chunk(&[1, 2, 3], &[0], Some(&adapter))]).unwrap()
+    });
+    distance(&ours, &expected)
 }
 
 #[test]
@@ -70,16 +79,23 @@ fn the_largest_ranks_match_the_twin_and_larger_ones_are_refused() {
     // The tiny Llama has room for ranks that add up to 256, which its queries, keys and values share.
     let base = llama();
     let [fitting, larger] = [80, 81].map(|rank| random_adapter(&base, rank));
-    let [ours, expected] = [&*GPU as &dyn Runtime, &twin()].map(|runtime| {
-        let (model, adapter) =
-            (base.load(runtime, F32).unwrap(), load_adapter(fitting.path(), &base, runtime));
-        logits_of(&model, &[chunk(&[1, 2, 3], &[0], Some(&adapter))]).unwrap()
-    });
-    let error = distance(&ours, &expected);
+    let error = distance_from_twin(&base, fitting.path(), F32);
     assert!(error < 3e-3, "it is off by {error}");
 
     let error = AdapterCheckpoint::open(larger.path(), &base).unwrap().footprint(&*GPU).unwrap_err();
     assert!(error.is_callers() && error.to_string().contains("add up to 264"), "{error}");
+}
+
+#[test]
+fn matrices_that_are_wider_than_a_block_match_the_twin() {
+    // Each warp of `shrink` takes five steps or more, the last of which is ragged, and `expand` needs several blocks.
+    let folder = Tiny::with_heads(21, 7, 62).write();
+    let base = Checkpoint::open(folder.path()).unwrap();
+    let adapter = random_adapter(&base, 16);
+    for (dtype, tolerance) in [(DType::F32, 3e-3), (DType::F16, 1e-2), (DType::Bf16, 4e-2)] {
+        let error = distance_from_twin(&base, adapter.path(), LoadOptions { dtype: Some(dtype), ..OPTIONS });
+        assert!(error < tolerance, "{dtype} is off by {error}");
+    }
 }
 
 #[test]
