@@ -22,7 +22,13 @@ pub fn cases(file: &str) -> Vec<Value> {
 }
 
 pub fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
-    let request = tgi(case["prompt"].text(), case["ids"].list().len().max(20))
+    let errors = logprob_errors(server, case, case["ids"].list().len().max(20), tolerance);
+    assert_within(&errors, tolerance, case["model"].text());
+}
+
+/// Checks the tokens of a reply, and gives the error in each one's log-probability.
+pub fn logprob_errors(server: &Server, case: &Value, max_new_tokens: usize, tolerance: f64) -> Vec<f64> {
+    let request = tgi(case["prompt"].text(), max_new_tokens)
         .with(json!({ "model": case["model"], "parameters": { "details": true } }));
     assert_eq!(server.post("/tokenize", &request).ok().each("id"), case["prompt_ids"], "{}", case["model"]);
     let reply = server.post("/generate", &request).ok();
@@ -40,12 +46,12 @@ pub fn assert_matches(server: &Server, case: &Value, tolerance: f64) {
         assert_eq!(tokens.each("id"), case["ids"]);
         assert!(case["text"].is_null() || reply["generated_text"] == case["text"], "{reply} is not {case}");
     }
-    assert!(errors.iter().all(|&error| error <= tolerance), "{}: {errors:?}", case["model"]);
-    assert!(
-        errors.iter().sum::<f64>() <= tolerance / 5.0 * errors.len() as f64,
-        "{}: {errors:?}",
-        case["model"]
-    );
+    errors
+}
+
+pub fn assert_within(errors: &[f64], tolerance: f64, model: &str) {
+    assert!(errors.iter().all(|&error| error <= tolerance), "{model}: {errors:?}");
+    assert!(errors.iter().sum::<f64>() <= tolerance / 5.0 * errors.len() as f64, "{model}: {errors:?}");
 }
 
 #[test]
