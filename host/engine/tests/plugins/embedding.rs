@@ -1,20 +1,21 @@
 //! What a program that embeds the engine sees, where that differs from what the server shows.
 
 use bulkhead_engine::{
-    Chat, Config, Device, Engine, ErrorKind, Message, ModelOptions, ParseOptions, PluginCall, ReplyEvent,
-    Request, Setting,
+    Chat, Config, Device, Engine, ErrorKind, Message, ModelOptions, ModelState, ParseOptions, PluginCall,
+    ReplyEvent, Request, Setting,
 };
 use serde_json::json;
 
 use crate::common::repository;
 use crate::fixtures::config;
-use crate::trials;
+use crate::{assert_error, trials};
 
 trials! {
     quick: [
         a_reply_is_parsed_only_on_request_and_its_text_is_not,
         a_remedy_names_a_field_of_the_config,
         a_refused_setting_keeps_its_released_field_name,
+        new_configured_models_leave_other_changes_standing,
     ],
 }
 
@@ -94,4 +95,46 @@ async fn a_refused_setting_keeps_its_released_field_name() {
     check("max_total_tokens", Setting::MaxTotalTokens, |config| config.max_total_tokens = Some(0));
     check("max_loaded_models", Setting::MaxLoadedModels, |config| config.max_loaded_models = Some(0));
     check("waiting_requests", Setting::WaitingRequests, |config| config.limits.waiting_requests = 0);
+}
+
+/// The server always has a data folder, and the names are kept in another way without one.
+async fn new_configured_models_leave_other_changes_standing() {
+    let named = |models: &[(&str, &str)]| {
+        Vec::from_iter(models.iter().map(|&(name, source)| (name.into(), tiny(source))))
+    };
+    let folder = tempfile::tempdir().unwrap();
+    for data_dir in [None, Some(folder.path().to_owned())] {
+        let mut config = config();
+        let first =
+            ["kept", "dropped", "removed", "restored", "replaced", "edited"].map(|name| (name, "llama3"));
+        (config.models, config.data_dir) = (named(&first), data_dir);
+        let engine = Engine::new(config).unwrap();
+        let models = || {
+            let models = engine.status().unwrap().models.into_iter();
+            Vec::from_iter(models.map(|model| (model.name, (*model.options).clone())))
+        };
+        engine.load("kept").await.unwrap();
+        for name in ["removed", "restored"] {
+            engine.remove_model(name).await.unwrap();
+        }
+        for name in ["replaced", "edited", "added"] {
+            engine.add_model(name, tiny("qwen2")).await.unwrap();
+        }
+
+        let before = models();
+        let slip = engine.set_configured_models(named(&[("new", "llama3"), ("kept", "lama3")])).await;
+        assert_error!(slip, Invalid, "model \"kept\"", "lama3");
+        assert_eq!(models(), before);
+
+        let [new, kept, restored, edited] =
+            [("new", "qwen3"), ("kept", "llama3"), ("restored", "qwen3"), ("edited", "qwen3")];
+        let second = [new, kept, ("removed", "llama3"), restored, ("replaced", "llama3"), edited];
+        engine.set_configured_models(named(&second)).await.unwrap();
+        assert_eq!(
+            models(),
+            named(&[new, kept, restored, ("replaced", "qwen2"), edited, ("added", "qwen2")])
+        );
+        let kept = engine.model("kept").unwrap();
+        assert_eq!((kept.state, kept.loads), (ModelState::Loaded, 1));
+    }
 }
