@@ -173,4 +173,18 @@ mod slow {
             );
         }
     }
+
+    #[test]
+    fn withheld_tokens_count_as_usage_even_if_the_reply_fails() {
+        let Auditor { server, .. } = Auditor::new();
+        server.upload("rogue", rogue_filter());
+        let usage = || server.get("/usage").ok()["without_team"]["completion_tokens"].number();
+        let before = usage();
+        // The parser holds these digits back, since they may yet become a card's number.
+        let digits = json!({ "name": "grammar", "params": { "regex": "[0-9]{30}" } });
+        let failure = json!({ "name": "rogue", "params": { "do": "panic", "after": 3 } });
+        let request = tgi("Hi", 64).with(json!({ "model": "guarded", "filters": [digits, failure] }));
+        server.post("/generate", &request).fails(424, &["rogue"]);
+        assert_eq!(usage() - before, 3);
+    }
 }

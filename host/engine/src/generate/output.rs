@@ -1,5 +1,7 @@
 //! What a request gives back.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -12,6 +14,7 @@ use crate::{Engine, Error};
 pub struct Generation {
     pub(super) model: String,
     pub(super) prompt_tokens: usize,
+    pub(super) generated_tokens: Arc<AtomicUsize>,
     pub(super) updates: mpsc::Receiver<Update>,
     /// The sequence's task, whose result is the last update. This is `None` once that has been read.
     pub(super) task: Option<JoinHandle<Result<Update, Error>>>,
@@ -134,6 +137,11 @@ impl Generation {
     /// The length of the prompt.
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_tokens
+    }
+
+    /// The length of the reply so far, with the tokens that have not been read and those that a parser withholds.
+    pub fn generated_tokens(&self) -> usize {
+        self.generated_tokens.load(Ordering::Relaxed)
     }
 
     /// The next update, or `None` after the last one or an error. Cancel-safe.

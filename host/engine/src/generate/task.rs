@@ -1,6 +1,7 @@
 //! One request's task: ask the filters, take the next token from the model, pass it on.
 
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bulkhead_sandbox::{Constraint, Ending};
@@ -28,6 +29,8 @@ pub(super) struct GenerationTask {
     /// The name that serves the request.
     model: String,
     transcript: Transcript,
+    /// Shared with the [`Generation`].
+    generated_tokens: Arc<AtomicUsize>,
     seed: u64,
     /// What the router and the template cost. `finish` adds the other plugins.
     usage: Vec<PluginUsage>,
@@ -85,6 +88,7 @@ impl GenerationTask {
             engine: engine.clone(),
             model: model.clone(),
             transcript,
+            generated_tokens: Arc::default(),
             seed,
             usage,
             thinking,
@@ -96,6 +100,7 @@ impl GenerationTask {
         Ok(Generation {
             model,
             prompt_tokens,
+            generated_tokens: task.generated_tokens.clone(),
             updates,
             task: Some(tokio::spawn(task.run(device))),
             _engine: engine,
@@ -134,6 +139,7 @@ impl GenerationTask {
                 (None, Ok(constraint)) => self.send_and_sample(constraint).await?,
                 (None, Err(error)) => return self.send().await.and(Err(error)),
             };
+            self.generated_tokens.fetch_add(1, Ordering::Relaxed);
             self.engine.0.generated_tokens.fetch_add(1, Ordering::Relaxed);
             if let Some(reason) = reason {
                 return self.finish(reason, None).await;

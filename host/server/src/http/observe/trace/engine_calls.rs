@@ -155,6 +155,14 @@ impl Traced {
         Ok(all)
     }
 
+    /// Asks the engine instead of counting what was read, since a parser may withhold tokens.
+    fn charge_new_tokens(&mut self) {
+        let total = self.generation.generated_tokens();
+        let tokens = total - std::mem::replace(&mut self.counted_tokens, total);
+        self.trace.account().charge(Usage { completion_tokens: tokens as u64, ..Usage::default() }, 0);
+        self.trace.record(|fields| *fields.generated_tokens.get_or_insert(0) += tokens);
+    }
+
     fn count(&mut self, update: &Update) {
         let (now, tokens) = (Instant::now(), update.tokens.len());
         // Tokens that filters forced arrive together, so the time since the last update is divided among
@@ -162,27 +170,26 @@ impl Traced {
         if let Some(last) = self.last_token.replace(now) {
             (0..tokens).for_each(|_| _ = self.latencies.between_tokens.observe((now - last) / tokens as u32));
         }
-        // A parser may withhold tokens, and then only the last update says how many there were.
-        let total =
-            update.finish.as_ref().map_or(self.counted_tokens + tokens, |finish| finish.generated_tokens);
-        let counted = std::mem::replace(&mut self.counted_tokens, total);
+        self.charge_new_tokens();
         let cached_tokens =
             update.finish.as_ref().filter(|_| self.is_first_choice).map_or(0, |finish| finish.cached_tokens);
         let account = self.trace.account();
-        account.charge(
-            Usage { completion_tokens: (total - counted) as u64, ..Usage::default() },
-            cached_tokens as u64,
-        );
+        account.charge(Usage::default(), cached_tokens as u64);
         self.trace.record(|fields| {
             fields.first_token.get_or_insert_with(|| {
                 account.first_token.observe(self.latencies.first_token.observe(now - self.trace.0.began))
             });
-            fields.generated_tokens = Some(fields.generated_tokens.unwrap_or(0) + total - counted);
             if let Some(finish) = &update.finish {
                 *fields.prompt_tokens.get_or_insert(0) += finish.prompt_tokens;
                 *fields.cached_tokens.get_or_insert(0) += finish.cached_tokens;
                 fields.reason = Some(finish.reason);
             }
         });
+    }
+}
+
+impl Drop for Traced {
+    fn drop(&mut self) {
+        self.charge_new_tokens();
     }
 }
