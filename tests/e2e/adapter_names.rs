@@ -149,3 +149,18 @@ fn a_misplaced_or_missing_adapter_is_explained() {
     server.post("/generate", &Tiny.question("lost")).fails(422, &["/no/such", "neither a folder"]);
     server.post("/tokenize", &json!({ "model": "lost", "inputs": "Hi" })).ok();
 }
+
+#[test]
+fn a_chat_template_beside_an_adapter_is_not_passed_over_in_silence() {
+    let server = Tiny.serve(&[]);
+    let folder = server.path("legal");
+    let options = json!({ "source": tiny_chat(), "adapter": write(&folder, 1, "") });
+    for file in ["tokenizer.json", "tokenizer_config.json"] {
+        fs::copy(Path::new(tiny_chat()).join(file), folder.join(file)).unwrap();
+    }
+    server.put("/models/same", &options).ok();
+    fs::write(folder.join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();
+    server.put("/models/different", &options).ok();
+    wait_for("both requests' lines", || server.log().contains("name=\"different\""));
+    assert_eq!(server.log().matches("a chat template of its own").count(), 1);
+}

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bulkhead_checkpoint::Error;
 use bulkhead_checkpoint::files::{
-    self, CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, SETTINGS_LIMIT_BYTES, TOOL_USE_TEMPLATE,
+    self, CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, SETTINGS_LIMIT_BYTES, TOKENIZER_CONFIG, TOOL_USE_TEMPLATE,
 };
 use bulkhead_checkpoint::gguf::Header;
 use serde_json::Value;
@@ -19,10 +19,16 @@ pub struct ChatTemplates {
 }
 
 impl ChatTemplates {
-    /// `setting` is the `chat_template` of `tokenizer_config.json`. `chat_template.jinja` overrides all
-    /// of it, since the file is the newer of the two. `chat_template.json` is where a multimodal checkpoint's
+    /// Reads the templates of a folder that need not hold a model, such as an adapter's.
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        Self::of_folder(folder, &files::read_optional_json(&folder.join(TOKENIZER_CONFIG))?)
+    }
+
+    /// `settings` is `tokenizer_config.json`. `chat_template.jinja` overrides all of its `chat_template`,
+    /// since the file is the newer of the two. `chat_template.json` is where a multimodal checkpoint's
     /// processor kept the template, and is the last resort.
-    pub(crate) fn of_folder(folder: &Path, setting: Option<&Value>) -> Result<Self, Error> {
+    pub(crate) fn of_folder(folder: &Path, settings: &Value) -> Result<Self, Error> {
+        let setting = settings.get("chat_template").filter(|template| !template.is_null());
         let default = read_optional(&folder.join(CHAT_TEMPLATE))?;
         let processor: Value = match (&default, setting) {
             (None, None) => files::read_optional_json(&folder.join(CHAT_TEMPLATE_JSON))?,

@@ -99,10 +99,9 @@ impl Manifest {
         } else {
             return Err(foreign::lacks(folder, TOKENIZER));
         };
-        let template = settings.get("chat_template").filter(|template| !template.is_null());
         Ok(Self {
             end_tokens: end_tokens::read(folder, eos_ids)?,
-            chat_templates: ChatTemplates::of_folder(folder, template)?,
+            chat_templates: ChatTemplates::of_folder(folder, &settings)?,
             response_template: settings
                 .get("response_template")
                 .filter(|value| value.is_object())

@@ -88,6 +88,10 @@ impl Inspector {
             Err(error) => bulkhead_model::context_tokens(&path).map_err(|_| error.clone())?,
         };
         let manifest = Manifest::read(&path)?;
+        let adapter = weights.as_ref().ok().and_then(|weights| weights.adapter.as_ref());
+        if let Some(adapter) = adapter.filter(|_| options.template.is_none()) {
+            adapter.warn_of_own_template(&manifest.chat_templates);
+        }
         let logits_len = weights.as_ref().map_or(usize::MAX, |weights| weights.checkpoint.logits_len());
         if let Some(tokens) = options.context_tokens.filter(|&tokens| tokens > model_context_tokens) {
             let problem = format!("is {tokens}, but {source} has a context of {model_context_tokens}");
