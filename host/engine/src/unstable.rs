@@ -107,13 +107,7 @@ pub async fn test_plugin(
         let model = engine.0.registry.inspect(&engine.0.registry.get(None)?, Files::Tokenizer).await?;
         guard.acquire_tokenizer(&model).await?;
         let tokenizer = guard.tokenizer().for_plugins.clone();
-        let init = match plugin.kind() {
-            Kind::Filter => Init::Filter(tokenizer.clone()),
-            Kind::Sampler => Init::Sampler(tokenizer.clone()),
-            Kind::Parser => Init::Parser(model.parser_model(guard.tokenizer().vocabulary())),
-            _ => Init::Template(model.template_model(guard.tokenizer().vocabulary())),
-        };
-        (init, Some(Model { info: model, tokenizer }))
+        (model.plugin_init(plugin.kind(), guard.tokenizer()), Some(Model { info: model, tokenizer }))
     };
     Ok(plugin_test::run(sandbox, &Subject { plugin, init, model, walks: test.walks }, &test.cases, on_case)
         .await?)
