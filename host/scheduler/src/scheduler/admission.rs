@@ -86,8 +86,8 @@ impl Scheduler {
         let mut order = QueueOrder::new(self);
         while let Some(id) = order.next(self) {
             let job = &self.jobs[&id];
-            let was_refused = !self.waiting.contains(&(job.queued_at, id));
-            if was_refused || (job.is_short() && short_jobs_must_end) {
+            let is_queued = self.waiting.contains(&(job.queued_at, id));
+            if !is_queued || (job.is_short() && short_jobs_must_end) {
                 continue;
             }
             let is_in_line = !self.waits_for_its_weights(job)

@@ -29,7 +29,10 @@ struct Line {
 impl QueueOrder {
     pub fn new(scheduler: &Scheduler) -> Self {
         let mut order = Self { lines: BTreeMap::new(), current: None };
-        if scheduler.waiting.is_empty() {
+        // This runs under the lock after most events, so a team that has no rival is not ranked.
+        if scheduler.teams.len() == 1 || scheduler.waiting.is_empty() {
+            let jobs = scheduler.waiting.iter().map(|&(_, id)| id).collect();
+            order.lines.insert((0, 0), Line { jobs, ..Line::default() });
             return order;
         }
         let admitted = scheduler.admitted.iter().map(|&id| (scheduler.jobs[&id].queued_at, id));
@@ -43,7 +46,12 @@ impl QueueOrder {
         order
     }
 
+    /// The job may no longer be in the queue.
     pub fn next(&mut self, scheduler: &Scheduler) -> Option<JobId> {
+        if let Some(last_line) = self.current.as_mut().filter(|_| self.lines.is_empty()) {
+            last_line.jobs.pop_front();
+            return last_line.jobs.front().copied();
+        }
         if let Some(mut line) = self.current.take() {
             line.pass_first(scheduler);
             self.insert(line, scheduler);
