@@ -43,7 +43,7 @@ pub enum UnloadReason {
     ModelUnloaded,
     /// It was unused for its idle timeout.
     TimedOut,
-    /// [`Scheduler::unload`](crate::Scheduler::unload) asked for it.
+    /// [`Scheduler::unload`](crate::Scheduler::unload) asked for it, or for the model of this adapter.
     Requested,
 }
 

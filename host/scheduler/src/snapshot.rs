@@ -49,7 +49,7 @@ pub struct Counters {
     pub preemptions: u64,
     /// Adapters that were loaded.
     pub adapter_loads: u64,
-    /// Adapters that were unloaded, for any reason.
+    /// Adapters that were unloaded, other than on request.
     pub adapter_evictions: u64,
 }
 

@@ -113,7 +113,11 @@ impl Scheduler {
     }
 
     pub(super) fn evict(&mut self, id: ResidentId, reason: UnloadReason) {
-        self.counters.adapter_evictions += u64::from(self.residents[&id].spec.is_adapter());
+        if reason == UnloadReason::Requested {
+            self.evict_adapters(reason, |base| base == id);
+        } else {
+            self.counters.adapter_evictions += u64::from(self.residents[&id].spec.is_adapter());
+        }
         self.remove_resident(id);
         self.actions.push(Action::Unload(id, reason));
     }
@@ -131,11 +135,14 @@ impl Scheduler {
     /// An adapter is of no use without its model. No job leases such an adapter, since the job would lease the
     /// model too. One that is still loading goes when it has loaded.
     fn evict_orphaned_adapters(&mut self) {
-        let lacks_base =
-            |adapter: &Resident| adapter.base.is_some_and(|base| !self.residents.contains_key(&base));
-        let orphans = self.adapters().filter(|adapter| adapter.is_idle() && lacks_base(adapter));
-        for id in orphans.map(|adapter| adapter.spec.id).collect::<Vec<_>>() {
-            self.evict(id, UnloadReason::ModelUnloaded);
+        let models: Vec<_> = self.models().map(|model| model.spec.id).collect();
+        self.evict_adapters(UnloadReason::ModelUnloaded, |base| !models.contains(&base));
+    }
+
+    fn evict_adapters(&mut self, reason: UnloadReason, is_base: impl Fn(ResidentId) -> bool) {
+        let idle = self.adapters().filter(|adapter| adapter.is_idle() && adapter.base.is_some_and(&is_base));
+        for id in idle.map(|adapter| adapter.spec.id).collect::<Vec<_>>() {
+            self.evict(id, reason);
         }
     }
 }

@@ -54,8 +54,10 @@ fn adapters_go_with_their_model_even_if_they_are_still_loading() {
     machine.end(cancelled, End::Cancelled);
     machine.scheduler.unload(base.id, machine.now);
     machine.run_for(SECOND);
-    let [loaded, loading] = [0, 1].map(|name| (adapter(base, name, 50).id, UnloadReason::ModelUnloaded));
-    assert_eq!(machine.unloads, [loaded, (base.id, UnloadReason::Requested), loading]);
+    let [loaded, loading] = [0, 1].map(|name| adapter(base, name, 50).id);
+    let reasons = [UnloadReason::Requested, UnloadReason::Requested, UnloadReason::ModelUnloaded];
+    assert_eq!(machine.unloads, Vec::from_iter([loaded, base.id, loading].into_iter().zip(reasons)));
+    assert_eq!(machine.scheduler.snapshot().counters.adapter_evictions, 1);
     assert_eq!([GPU, DeviceId::HOST].map(|device| machine.scheduler.memory(device).used()), [0, 0]);
 }
 
