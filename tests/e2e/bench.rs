@@ -142,34 +142,67 @@ mod slow {
     /// A soak that runs in `folder` and shares the compiled plugins of the other tests.
     fn soak(folder: &Path, flags: &[&str], server_flags: &[&str]) -> Command {
         let mut command = bulkhead(folder);
-        command.args(["bench", "soak", "--json", "--model", SMALL]).args(flags).arg("--").args(server_flags);
+        command.args(["bench", "soak", "--json"]).args(flags).arg("--").args(server_flags);
         command.arg("--cache-dir").arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
         command
+    }
+
+    #[track_caller]
+    fn assert_covers_everything(report: &Value) {
+        let all = |key: &str| report[key].as_object().unwrap().values();
+        assert!(all("clients").all(|counts| counts["passed"].number() > 0), "{report}");
+        assert!(all("clients").all(|counts| counts["first_fault"].is_null()), "{report}");
+        let evictions = [&report["evictions"], &report["adapter_evictions"]];
+        let mut counts = all("plugin_instances").chain(all("team_requests")).chain(evictions);
+        assert!(counts.all(|count| count.number() > 0), "{report}");
+        assert_eq!(["clients", "plugin_instances", "team_requests"].map(|key| all(key).count()), [15, 5, 3]);
     }
 
     #[test]
     fn a_healthy_server_passes_the_soak() {
         let (folder, copy) = (scratch(), Small.copy());
-        let flags = ["--duration=1s", "--timeout=10m", "--memory=500MiB", "--model", copy.path()];
+        let flags =
+            ["--duration=1s", "--timeout=10m", "--memory=500MiB", "--model", SMALL, "--model", copy.path()];
         let report: Value =
             serde_json::from_str(&stdout_of(soak(folder.path(), &flags, &[]).output().unwrap())).unwrap();
         assert_eq!(report["passed"], true);
-        let clients = report["clients"].as_object().unwrap();
-        assert!(
-            clients.len() == 10 && clients.values().all(|counts| counts["passed"].number() > 0),
-            "{report}"
-        );
-        assert!(
-            report["evictions"].number() > 0 && report["peak_resident_bytes"].number() > 256 * MIB,
-            "{report}"
-        );
+        assert_covers_everything(&report);
+        assert!(report["peak_resident_bytes"].number() > 256 * MIB, "{report}");
         assert!(fs::read_to_string(folder.path().join("soak.svg")).unwrap().contains("Budget: 500 MiB"));
+    }
+
+    #[test]
+    fn a_soak_ends_after_its_requests_and_compares_resident_memory() {
+        let (folder, llama, qwen) = (scratch(), tiny("llama3"), tiny("qwen3"));
+        // The models are evicted only if the server gets this file as well as the soak's own tables.
+        fs::write(folder.path().join("mine.toml"), "max_loaded_models = 1").unwrap();
+        let flags = ["--requests=300", "--baseline=100", "--clients=2", "--model", &llama, "--model", &qwen];
+        let output = soak(folder.path(), &flags, &["--config", "mine.toml"]).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        let report: Value = serde_json::from_slice(&output.stdout).expect(&log);
+        assert_covers_everything(&report);
+        let growth = |key: &str| report["growth"][key].number();
+        assert_eq!([growth("baseline_requests"), report["requests"].number()], [100, 300]);
+        // After so few requests the server is still warming up, so either verdict may be the right one.
+        let is_flat = growth("final_resident_bytes") <= growth("baseline_resident_bytes") + 16 * MIB;
+        assert_eq!(output.status.success(), is_flat, "{log}");
+    }
+
+    #[test]
+    fn a_soak_fails_if_nothing_was_evicted_or_time_ran_out() {
+        let (folder, llama) = (scratch(), tiny("llama3"));
+        let flags = ["--requests=1000000", "--duration=1ms", "--model", &llama];
+        let output = soak(folder.path(), &flags, &[]).output().unwrap();
+        assert_fails(output.clone(), "no model was evicted");
+        assert_fails(output, " of 1000000 requests");
     }
 
     #[test]
     fn refusals_and_hangs_fail_the_soak() {
         let folder = scratch();
-        let run = |flags, server_flags| soak(folder.path(), flags, server_flags).output().unwrap();
+        let run = |flags: &[&str], server_flags| {
+            soak(folder.path(), &[flags, &["--model", SMALL]].concat(), server_flags).output().unwrap()
+        };
         let refused = run(&["--duration=1s", "--timeout=10m"], &["--max-input-tokens=190"]);
         assert_eq!(serde_json::from_slice::<Value>(&refused.stdout).unwrap()["passed"], false);
         assert_fails(refused, "long_prompt: the server answered 400");
@@ -183,19 +216,15 @@ mod slow {
     fn a_server_that_dies_fails_the_soak() {
         let folder = scratch();
         let log = folder.path().join("log");
-        let mut soak = soak(folder.path(), &[], &[])
+        let mut soak = soak(folder.path(), &["--model", &tiny("llama3")], &[])
             .stdout(Stdio::null())
             .stderr(fs::File::create(&log).unwrap())
             .spawn()
             .unwrap();
         let log = || fs::read_to_string(&log).unwrap();
-        let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
-        wait_for("the clients to upload a plugin", || {
+        wait_for("the clients to start", || {
             assert!(soak.try_wait().unwrap().is_none(), "{}", log());
-            let url = log()
-                .split_once("listening on ")
-                .and_then(|(_, rest)| Some(rest.split_once(' ')?.0.to_owned()));
-            url.is_some_and(|url| Reply::to(client.get(format!("{url}/plugins/guest"))).status == 200)
+            log().contains(" resident, ")
         });
         let [server] = Process(soak.id()).children()[..] else { panic!("the soak has one child") };
         server.signal("KILL");

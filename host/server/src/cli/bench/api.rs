@@ -46,6 +46,11 @@ impl Api {
         Ok(Self { client: Client::builder().no_proxy().build()?, root: url, key })
     }
 
+    /// The same server and connections, with another key.
+    pub fn with_key(&self, key: &str) -> Self {
+        Self { key: Some(key.into()), ..self.clone() }
+    }
+
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.client.request(method, format!("{}{path}", self.root));
         match &self.key {

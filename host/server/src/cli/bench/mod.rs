@@ -27,6 +27,6 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Engine(args) => engine::run(args),
         Command::Serve(args) => block_on(serve::run(*args)),
         Command::Swap(args) => block_on(swap::run(*args)),
-        Command::Soak(args) => block_on(soak::run(args)),
+        Command::Soak(args) => soak::run(&args),
     }
 }

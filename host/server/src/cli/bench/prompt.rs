@@ -15,7 +15,9 @@ const SUFFIX_TOKENS: usize = 16;
 
 /// A random prompt of about `tokens` tokens. It has at least one word before the suffix.
 pub fn fresh(random: &mut impl Rng, tokens: usize) -> String {
-    let words =
-        (0..tokens.saturating_sub(SUFFIX_TOKENS).max(1)).filter_map(|_| WORDS.choose(random).copied());
-    words.collect::<Vec<_>>().join(" ") + SUFFIX
+    words(random, tokens.saturating_sub(SUFFIX_TOKENS).max(1)) + SUFFIX
+}
+
+pub fn words(random: &mut impl Rng, count: usize) -> String {
+    (0..count).filter_map(|_| WORDS.choose(random).copied()).collect::<Vec<_>>().join(" ")
 }

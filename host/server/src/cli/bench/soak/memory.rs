@@ -6,8 +6,8 @@ use plotters::prelude::*;
 
 use super::report::PROGRAM_BYTES;
 
-/// The plot has this many points however long the soak is. Each point is the highest sample of its interval.
-const POINTS: u32 = 400;
+/// The plot has at most this many points however long the soak is. Each is the highest sample of its interval.
+const MAX_POINTS: usize = 600;
 
 const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
 const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xed);
@@ -24,6 +24,16 @@ pub struct MemorySample {
     pub peak_bytes: u64,
 }
 
+impl MemorySample {
+    fn max(self, other: Self) -> Self {
+        Self {
+            charged_bytes: self.charged_bytes.max(other.charged_bytes),
+            resident_bytes: self.resident_bytes.max(other.resident_bytes),
+            peak_bytes: self.peak_bytes.max(other.peak_bytes),
+        }
+    }
+}
+
 pub struct MemoryHistory {
     pub peak_bytes: u64,
     budget_bytes: u64,
@@ -33,8 +43,8 @@ pub struct MemoryHistory {
 }
 
 impl MemoryHistory {
-    pub fn new(budget_bytes: u64, duration: Duration) -> Self {
-        let interval = duration / POINTS;
+    pub fn new(budget_bytes: u64) -> Self {
+        let interval = Duration::ZERO;
         Self { peak_bytes: 0, budget_bytes, started: Instant::now(), interval, points: Vec::new() }
     }
 
@@ -44,13 +54,18 @@ impl MemoryHistory {
 
     pub fn add(&mut self, sample: MemorySample) {
         self.peak_bytes = self.peak_bytes.max(sample.peak_bytes);
-        let now = self.elapsed();
+        self.add_point(self.elapsed(), sample);
+    }
+
+    fn add_point(&mut self, time: Duration, sample: MemorySample) {
         match self.points.last_mut() {
-            Some((since, highest)) if now - *since < self.interval => {
-                highest.charged_bytes = highest.charged_bytes.max(sample.charged_bytes);
-                highest.resident_bytes = highest.resident_bytes.max(sample.resident_bytes);
-            }
-            _ => self.points.push((now, sample)),
+            Some((since, highest)) if time - *since < self.interval => *highest = highest.max(sample),
+            _ => self.points.push((time, sample)),
+        }
+        // The soak's length may not be known beforehand, so the intervals widen as it goes on.
+        if self.points.len() == MAX_POINTS {
+            self.interval = time * 2 / MAX_POINTS as u32;
+            self.points = self.points.chunks(2).map(|pair| (pair[0].0, pair[0].1.max(pair[1].1))).collect();
         }
     }
 
@@ -112,5 +127,23 @@ impl MemoryHistory {
         drop(chart);
         drop(page);
         Ok(svg)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_history_is_bounded_and_keeps_a_spike_in_its_place() {
+        let mut history = MemoryHistory::new(0);
+        for second in 0..100_000 {
+            let resident_bytes = u64::from(second == 50_001);
+            let sample = MemorySample { charged_bytes: 0, resident_bytes, peak_bytes: 0 };
+            history.add_point(Duration::from_secs(second), sample);
+            assert!(history.points.len() < MAX_POINTS);
+        }
+        let (time, _) = history.points.iter().find(|(_, sample)| sample.resident_bytes == 1).unwrap();
+        assert!((49_500..=50_001).contains(&time.as_secs()), "{time:?}");
     }
 }

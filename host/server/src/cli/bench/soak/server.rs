@@ -2,41 +2,43 @@
 //! own.
 
 use std::io::ErrorKind;
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use serde_json::Value;
-use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
+use super::config_file::random_key;
 use crate::cli::bench::api::Api;
 use crate::process_memory::ProcessMemory;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Server {
+    /// It has the admin key.
     pub api: Api,
     process: Child,
     panic: Arc<OnceLock<String>>,
-    _folder: TempDir,
 }
 
 impl Server {
     /// Starts a server with none of the user's settings, models or plugins. Its log is shown until it
     /// listens, and after that only the lines about downloads are.
-    pub async fn start(flags: impl Iterator<Item = String>) -> anyhow::Result<Self> {
-        let folder = tempfile::tempdir()?;
+    pub async fn start(folder: &Path, flags: impl Iterator<Item = String>) -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         for (name, _) in std::env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"BULKHEAD_") {
                 command.env_remove(name);
             }
         }
-        command.env("BULKHEAD_DATA_DIR", folder.path().join("data"));
-        command.env("BULKHEAD_CACHE_DIR", folder.path().join("cache"));
+        command.env("BULKHEAD_DATA_DIR", folder.join("data"));
+        command.env("BULKHEAD_CACHE_DIR", folder.join("cache"));
+        let admin_key = random_key();
+        command.env("BULKHEAD_ADMIN_KEY", &admin_key);
         command.args(["serve", "--port=0"]).args(flags);
         let mut process = command.stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
 
@@ -60,7 +62,7 @@ impl Server {
                 }
             }
         });
-        let server = Self { api: Api::new(url, None)?, process, panic, _folder: folder };
+        let server = Self { api: Api::new(url, Some(admin_key))?, process, panic };
         server.memory()?;
         Ok(server)
     }

@@ -6,41 +6,57 @@ use serde::Serialize;
 
 use crate::cli::bench::api::StatusError;
 
-/// The soak runs one client for each workload, which repeats it until the time is up.
+/// What a client does over and over, until the soak ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Workload {
     Plain,
+    Adapter,
+    Team,
     Chat,
     Stream,
+    Router,
+    Sampler,
     Schema,
     LongPrompt,
     HugeBody,
     RoguePlugin,
     Upload,
     Unload,
+    Reload,
     Disconnect,
 }
 
 impl Workload {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 15] = [
         Self::Plain,
+        Self::Adapter,
+        Self::Team,
         Self::Chat,
         Self::Stream,
+        Self::Router,
+        Self::Sampler,
         Self::Schema,
         Self::LongPrompt,
         Self::HugeBody,
         Self::RoguePlugin,
         Self::Upload,
         Self::Unload,
+        Self::Reload,
         Self::Disconnect,
     ];
+
+    /// Whether its requests are short and run no plugin, as most of a real server's are.
+    pub fn is_light(self) -> bool {
+        matches!(self, Self::Plain | Self::Adapter | Self::Team | Self::Stream)
+    }
 
     /// The pause between rounds. Without it, the heavy workloads would leave the others no CPU or no model.
     pub fn pause(self) -> Duration {
         Duration::from_secs(match self {
-            Self::LongPrompt | Self::HugeBody => 3,
-            Self::Upload | Self::Unload => 15,
+            Self::LongPrompt | Self::Reload => 3,
+            Self::HugeBody | Self::Unload => 15,
+            Self::Upload => 30,
             _ => 0,
         })
     }
