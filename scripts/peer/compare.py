@@ -28,7 +28,7 @@ ROOT = peers.HERE.parents[1]
 EMBEDDERS = {"Bulkhead, bf16": "", "Bulkhead, f32": "dtype = 'f32'", "Bulkhead, q8": "quantize = 'q8'"}
 Figures = dict[str, float]
 CLIENTS = 8
-USUAL_PARTS = ["engine", "context", "http", "swap", "serving", "speculation"]
+USUAL_PARTS = ["engine", "context", "http", "swap", "serving", "speculation", "sharing"]
 SLOW_PARTS = ["experts", "embeddings", "plugins", "soak"]
 # Variables that would change what Bulkhead or a peer does.
 SETTING_PREFIXES = ("BULKHEAD_", "CT2_", "DNNL_", "GGML_", "MKL_", "ONEDNN_", "OV_")
@@ -99,6 +99,9 @@ class Comparison:
 
     def speculation(self) -> str:
         return promises("speculation")
+
+    def sharing(self) -> str:
+        return promises("adapters" if self.is_quick else "sharing")
 
     def plugins(self) -> str:
         return promises("schema" if self.is_quick else "plugins")

@@ -1,4 +1,5 @@
-//! Measures the promises about serving, plugins and speculation on the real binary, and fails if one is missed.
+//! Measures the promises about serving, plugins, speculation and sharing on the real binary, and fails if
+//! one is missed.
 //!
 //! `cargo bench --bench promises [-- GROUP | PART ...]`, on a quiet Linux machine. It prints Markdown.
 
@@ -7,6 +8,7 @@ mod support;
 
 mod plugins;
 mod serving;
+mod sharing;
 mod speculation;
 
 use std::process::ExitCode;
@@ -17,7 +19,7 @@ use support::{LARGE, Server, wait_for};
 /// A group, a name, and what measures it.
 type Part = (&'static str, &'static str, fn() -> Vec<Finding>);
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 18] = [
     ("serving", "http", serving::http),
     ("serving", "gap", serving::gap),
     ("serving", "stall", serving::stall),
@@ -34,6 +36,8 @@ const PARTS: [Part; 16] = [
     ("speculation", "prediction", speculation::prediction),
     ("speculation", "free", speculation::free),
     ("speculation", "batch", speculation::batch),
+    ("sharing", "adapters", sharing::adapters),
+    ("sharing", "flood", sharing::flood),
 ];
 const ROUNDS: usize = 5;
 const PAIRS: usize = 15;
@@ -43,7 +47,7 @@ fn main() -> ExitCode {
     let names = |&(group, name, _): &Part, arg: &String| arg == group || arg == name;
     if let Some(arg) = chosen.iter().find(|arg| !PARTS.iter().any(|part| names(part, arg))) {
         eprintln!(
-            "{arg} is neither serving, plugins, speculation nor one of {:?}",
+            "{arg} is neither serving, plugins, speculation, sharing nor one of {:?}",
             PARTS.map(|(_, name, _)| name)
         );
         return ExitCode::from(2);
@@ -99,10 +103,13 @@ fn start() -> Server {
     start_with(&["--speculation=off"])
 }
 
-/// A server of [`LARGE`] that is no longer compiling its built-in plugins in a child process.
 fn start_with(flags: &[&str]) -> Server {
-    let (server, mut compiled_at) =
-        (Server::start("", &[&["--model", LARGE], flags].concat()), Instant::now());
+    once_quiet(Server::start("", &[&["--model", LARGE], flags].concat()))
+}
+
+/// Waits until the server is no longer compiling its built-in plugins in a child process.
+fn once_quiet(server: Server) -> Server {
+    let mut compiled_at = Instant::now();
     wait_for("the compiler", || {
         if !server.process().children().is_empty() {
             compiled_at = Instant::now();

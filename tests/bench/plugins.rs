@@ -41,7 +41,7 @@ fn essay(client: usize, constrained: bool) -> Value {
 }
 
 /// Tokens per second, and the texts, of clients that each post what `request` gives for their number.
-fn speed_of(
+pub fn speed_of(
     server: &Server,
     path: &str,
     clients: usize,

@@ -12,7 +12,7 @@ use crate::support::*;
 use crate::{Finding, ROUNDS, compare, median, start};
 
 /// A sampled completion that never draws the end token. No two clients share a KV page.
-fn completion(client: usize, prompt_tokens: usize, max_tokens: usize) -> Value {
+pub fn completion(client: usize, prompt_tokens: usize, max_tokens: usize) -> Value {
     json!({
         "prompt": format!("{client}{}", hellos(prompt_tokens - 1)), "max_tokens": max_tokens,
         "temperature": 0.7, "top_p": 0.95, "seed": client, "logit_bias": { "2": -100 },
