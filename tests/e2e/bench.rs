@@ -194,6 +194,7 @@ mod slow {
         let flags = ["--requests=1000000", "--duration=1ms", "--model", &llama];
         let output = soak(folder.path(), &flags, &[]).output().unwrap();
         assert_fails(output.clone(), "no model was evicted");
+        assert_fails(output.clone(), "no adapter was evicted");
         assert_fails(output, " of 1000000 requests");
     }
 
