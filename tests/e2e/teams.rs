@@ -272,6 +272,23 @@ fn a_teams_keys_manage_its_plugins_but_not_its_guards() {
 }
 
 #[test]
+fn a_teams_plugin_is_tried_with_its_own_model_and_named_to_no_other_team() {
+    let server = serve("[teams.a]\nkeys = 'a'\nmodels = 'legal-*'\n[teams.b]\nkeys = 'b'");
+    for (key, name) in [("a", "a.mine"), ("b", "b.private"), ("admin", "common")] {
+        let upload = server.request("PUT", &format!("/plugins/{name}")).bearer_auth(key);
+        Reply::to(upload.body(rogue_filter())).ok();
+    }
+    let configure = |key| server.call_as(key, "PUT", "/plugins/a.mine/config", &json!({ "do": "fail" }));
+    configure("a").fails(422, &["tried with model \"legal-1\""]);
+    configure("admin").fails(422, &["tried with model \"s\""]);
+
+    let misspelt = tgi("Hi", 1).with(json!({ "filters": [{ "name": "a.mien" }] }));
+    server.call_as("a", "POST", "/generate", &misspelt).fails(404, &["dry, a.mine, common"]);
+    server.call_as("b", "POST", "/generate", &misspelt).fails(404, &["dry, b.private, common"]);
+    server.call_as("admin", "POST", "/generate", &misspelt).fails(404, &["a.mine, b.private, common"]);
+}
+
+#[test]
 fn api_key_takes_a_list_and_a_comma_is_part_of_a_key() {
     let statuses = |server: Server| ["one", "two", "one,two"].map(|key| get(&server, key, "/info").status);
     assert_eq!(statuses(Tiny.serve_with("api_key = ['one', 'two']", &[])), [200, 200, 401]);

@@ -81,7 +81,7 @@ pub use intake::Reservation;
 pub use limits::Limits;
 pub use message::Message;
 pub use model_options::{DType, ModelOptions, Quantize, Speculation};
-pub use plugins::{PluginInfo, PluginKind, PluginLimits, PluginTotals};
+pub use plugins::{PluginChange, PluginInfo, PluginKind, PluginLimits, PluginTotals};
 pub use process::{allow_block_in_place, init};
 pub use reply::event::{ParseOptions, ReplyEvent};
 pub use request::{Chat, Input, PluginCall, Request, Sampling};

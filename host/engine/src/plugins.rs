@@ -8,6 +8,7 @@ use bulkhead_sandbox::{
     BUILTIN_PREFIX, FailureCause, Init, Kind, Plugin, Sandbox, Tokenizer, Totals, is_reserved_name,
     unique_name,
 };
+use bulkhead_scheduler::Share;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -19,6 +20,7 @@ use crate::plugin_registry::{Change, OnInitFailure, Registered};
 use crate::process::may_stall;
 use crate::reply::format::default_parser;
 use crate::request::PluginCall;
+use crate::team::{Team, may_learn_of_plugin};
 use crate::tokenizer::LoadedTokenizer;
 
 /// A stored or built-in plugin.
@@ -100,56 +102,76 @@ pub struct PluginLimits {
     pub step_ms: Option<u64>,
 }
 
+/// A change that makes another version of a plugin current. See [`Engine::change_plugin`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum PluginChange<'a> {
+    /// New code, and perhaps a config that becomes current together with it.
+    Upload {
+        /// The Wasm.
+        file: &'a Path,
+        /// The new version's limits.
+        limits: PluginLimits,
+        /// With `None` the name keeps its config, and code for a name that is new is stored untried.
+        config: Option<&'a Value>,
+    },
+    /// New code from a caller that can only send the config afterwards. Code that fails with the name's config
+    /// becomes [`pending`](PluginInfo::pending), and the old version serves until the next config.
+    UploadBeforeConfig {
+        /// The Wasm.
+        file: &'a Path,
+        /// The new version's limits.
+        limits: PluginLimits,
+    },
+    /// Another config for the plugin's `init`. Other digests of the name keep their configs.
+    Configure(&'a Value),
+    /// Returns to the code, config and limits that the name had before its last change. Fails with
+    /// [`Conflict`](ErrorKind::Conflict) if there is no earlier version.
+    RollBack,
+}
+
 impl Engine {
     /// Checks the Wasm in `file` and makes it the current version of `name`, which keeps its config.
-    /// Running requests finish on the old version.
-    ///
-    /// If the name works, the new version's `init` is first tried with the default model. If that fails,
-    /// so does this, with [`Invalid`](ErrorKind::Invalid), and nothing changes.
+    /// This is short for a [`change_plugin`](Self::change_plugin).
     pub async fn add_plugin(
         &self,
         name: &str,
         file: &Path,
         limits: PluginLimits,
     ) -> Result<PluginInfo, Error> {
-        self.upload_plugin(name, file, limits, None, OnInitFailure::Refuse).await
+        self.change_plugin(name, PluginChange::Upload { file, limits, config: None }, None).await
     }
 
-    /// Like [`add_plugin`](Self::add_plugin), but the code and `config` become current together. They are
-    /// tried even if the name is new.
-    pub async fn add_plugin_with_config(
-        &self,
-        name: &str,
-        file: &Path,
-        limits: PluginLimits,
-        config: &Value,
-    ) -> Result<PluginInfo, Error> {
-        self.upload_plugin(name, file, limits, Some(config), OnInitFailure::Refuse).await
-    }
-
-    /// Like [`add_plugin`](Self::add_plugin), for a caller that can only send the config afterwards. Code
-    /// that fails with the name's config becomes [`pending`](PluginInfo::pending), and the old version
-    /// serves until [`configure_plugin`](Self::configure_plugin) switches both.
-    pub async fn add_plugin_before_config(
-        &self,
-        name: &str,
-        file: &Path,
-        limits: PluginLimits,
-    ) -> Result<PluginInfo, Error> {
-        self.upload_plugin(name, file, limits, None, OnInitFailure::AwaitConfig).await
-    }
-
-    /// Makes a new version with another config for the plugin's `init`, unless `init` fails with it.
-    /// Other digests of the name keep their configs.
+    /// Sets the config for a plugin's `init`. This is short for a [`change_plugin`](Self::change_plugin).
     pub async fn configure_plugin(&self, name: &str, config: &Value) -> Result<PluginInfo, Error> {
-        let change = Change::Configure { config_json: config.to_string() };
-        Ok(self.describe(self.change_plugin(name, change, OnInitFailure::Refuse).await?))
+        self.change_plugin(name, PluginChange::Configure(config), None).await
     }
 
-    /// Returns to the code, config and limits that `name` had before its last change. They are tried first,
-    /// like any change. Fails with [`Conflict`](ErrorKind::Conflict) if there is no earlier version.
-    pub async fn roll_back_plugin(&self, name: &str) -> Result<PluginInfo, Error> {
-        Ok(self.describe(self.change_plugin(name, Change::RollBack, OnInitFailure::Refuse).await?))
+    /// Makes another version of `name` current. Running requests finish on the old version.
+    ///
+    /// The new version's `init` is first tried with the default model, or with that of the `team` that makes
+    /// the change. If that fails, so does this, with [`Invalid`](ErrorKind::Invalid), and nothing changes.
+    pub async fn change_plugin(
+        &self,
+        name: &str,
+        change: PluginChange<'_>,
+        team: Option<&Team>,
+    ) -> Result<PluginInfo, Error> {
+        let on_failure = match change {
+            PluginChange::UploadBeforeConfig { .. } => OnInitFailure::AwaitConfig,
+            _ => OnInitFailure::Refuse,
+        };
+        let change = match change {
+            PluginChange::Upload { file, limits, config } => {
+                self.check_upload(name, file, limits, config).await?
+            }
+            PluginChange::UploadBeforeConfig { file, limits } => {
+                self.check_upload(name, file, limits, None).await?
+            }
+            PluginChange::Configure(config) => Change::Configure { config_json: config.to_string() },
+            PluginChange::RollBack => Change::RollBack,
+        };
+        Ok(self.describe(self.try_and_commit(name, change, on_failure, team).await?))
     }
 
     /// Removes `NAME` with all its versions, or one `NAME@sha256:DIGEST`, unless a model's options name it.
@@ -201,17 +223,15 @@ impl Engine {
         self.0.sandbox.totals().into_iter().map(entry).collect()
     }
 
-    async fn upload_plugin(
+    async fn check_upload(
         &self,
         name: &str,
         file: &Path,
         PluginLimits { memory_bytes, start_ms, step_ms }: PluginLimits,
         config: Option<&Value>,
-        on_failure: OnInitFailure,
-    ) -> Result<PluginInfo, Error> {
+    ) -> Result<Change, Error> {
         let limits = bulkhead_sandbox::PluginLimits { memory_bytes, start_ms, step_ms };
-        let change = self.0.plugins.check_upload(name, file, limits, config.map(Value::to_string)).await?;
-        Ok(self.describe(self.change_plugin(name, change, on_failure).await?))
+        self.0.plugins.check_upload(name, file, limits, config.map(Value::to_string)).await
     }
 
     fn describe(&self, plugin: Registered) -> PluginInfo {
@@ -219,7 +239,12 @@ impl Engine {
     }
 
     pub(crate) fn resolve(&self, reference: &str, kind: Kind) -> Result<Plugin, Error> {
-        may_stall(|| self.0.plugins.get_of_kind(reference, kind))
+        self.resolve_for(Share::default(), reference, kind)
+    }
+
+    /// The same for a team's request, whose error must not list the plugins of other teams.
+    pub(crate) fn resolve_for(&self, share: Share, reference: &str, kind: Kind) -> Result<Plugin, Error> {
+        may_stall(|| self.0.plugins.get_of_kind(reference, kind, |name| may_learn_of_plugin(share, name)))
     }
 
     pub(crate) fn check_plugins(&self, options: &ModelOptions) -> Result<(), Error> {

@@ -61,10 +61,17 @@ impl Team {
 
 /// How the scheduler knows a team, or the callers who have none.
 pub(crate) fn share_of(team: Option<&Team>) -> Share {
-    team.map_or_else(Share::default, |team| {
-        let id = Sha256::digest(&team.name)[..16].iter().fold(0, |id, &byte| id << 8 | u128::from(byte));
-        Share { team: TeamId(id), weight: team.weight }
-    })
+    team.map_or_else(Share::default, |team| Share { team: id_of(&team.name), weight: team.weight })
+}
+
+fn id_of(name: &str) -> TeamId {
+    TeamId(Sha256::digest(name)[..16].iter().fold(0, |id, &byte| id << 8 | u128::from(byte)))
+}
+
+/// A plugin named `TEAM.*` belongs to that team, and other teams are not told of it.
+pub(crate) fn may_learn_of_plugin(share: Share, plugin: &str) -> bool {
+    let is_owner = |(owner, _)| id_of(owner) == share.team;
+    share.team == Share::default().team || plugin.split_once('.').is_none_or(is_owner)
 }
 
 fn matches(pattern: &str, name: &str) -> bool {

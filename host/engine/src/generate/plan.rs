@@ -89,7 +89,7 @@ impl Engine {
         call: &PluginCall,
         origin: Origin,
     ) -> Result<(), Error> {
-        let plugin = self.resolve(&call.name, Kind::Parser)?;
+        let plugin = self.resolve_for(guard.share(), &call.name, Kind::Parser)?;
         let init = Init::Parser(model.parser_model(guard.tokenizer().vocabulary()));
         let prepared = self.prepare_plugin(guard, &plugin, init).await?;
         let mut parser =

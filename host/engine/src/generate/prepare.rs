@@ -200,8 +200,9 @@ impl Engine {
         let named = routed.filters().map(|(call, origin)| (filter_use(call), origin));
         let uses = named.chain(planned.into_iter().map(|filter| (filter, Origin::Request)));
         // All are looked up first, so that a wrong name is reported before anything is compiled.
-        let plugins =
-            uses.map(|(filter, origin)| Ok((self.resolve(&filter.name, Kind::Filter)?, filter, origin)));
+        let plugins = uses.map(|(filter, origin)| {
+            Ok((self.resolve_for(guard.share(), &filter.name, Kind::Filter)?, filter, origin))
+        });
         let plugins = plugins.collect::<Result<Vec<_>, Error>>()?;
 
         let mut filters = Vec::new();

@@ -85,7 +85,7 @@ impl Engine {
             let _reservation = reservation;
             lease.tokenizer().encode_with_offsets(&owned_text, true, limit)
         };
-        let tokens = self.0.intake.tokenize(text.len(), encode).await??;
+        let tokens = self.0.intake.tokenizing.run(guard.share(), text.len(), encode).await??;
         let tokens = tokens
             .ok_or_else(|| Error::invalid("input", format!("has over {limit} tokens; send it in parts")))?;
         Ok(tokens.into_iter().map(|(id, span)| TokenSpan { id, span }).collect())
@@ -123,7 +123,11 @@ impl Engine {
         } else {
             let overflow = truncate.map_or(Overflow::Refuse(limit), Overflow::KeepLast);
             let (lease, bytes) = (guard.lease_tokenizer(), prompt.pieces().map(str::len).sum());
-            self.0.intake.tokenize(bytes, move || prompt.encode(lease.tokenizer(), overflow)).await??
+            self.0
+                .intake
+                .tokenizing
+                .run(guard.share(), bytes, move || prompt.encode(lease.tokenizer(), overflow))
+                .await??
         };
         match encoded {
             Encoded::Tokens(tokens) => Ok(tokens),

@@ -84,8 +84,9 @@ impl Engine {
             }
             return Ok((vec![served], None));
         }
-        let router =
-            self.prepare_plugin(guard, &self.resolve(&call.name, Kind::Router)?, Init::Router).await?;
+        let router = self
+            .prepare_plugin(guard, &self.resolve_for(guard.share(), &call.name, Kind::Router)?, Init::Router)
+            .await?;
         let mut entries = self.0.registry.entries();
         entries.retain(|entry| entry.options.router.is_none());
         let uninspected = entries.iter().filter(|entry| entry.info().is_none());

@@ -29,7 +29,7 @@ impl Engine {
                 .find_map(|entry| Some((entry.options.sampler.as_ref()?, Origin::Model(entry.name.clone()))))
         };
         let Some((call, origin)) = of_request.or_else(of_names) else { return Ok(None) };
-        let plugin = self.resolve(&call.name, Kind::Sampler)?;
+        let plugin = self.resolve_for(guard.share(), &call.name, Kind::Sampler)?;
         let prepared =
             self.prepare_plugin(guard, &plugin, Init::Sampler(guard.tokenizer().for_plugins.clone())).await?;
         Ok(Some(PreparedSampler { prepared, params_json: call.params_json(), origin }))

@@ -85,7 +85,7 @@ impl Engine {
             tokens.shrink_to_fit();
             tokens
         };
-        self.0.intake.tokenize(text_bytes, encode).await
+        self.0.intake.tokenizing.run(guard.share(), text_bytes, encode).await
     }
 }
 

@@ -137,7 +137,7 @@ impl Engine {
         chat: &Chat,
         model: &Arc<ModelInfo>,
     ) -> Result<(Prepared, Option<String>), Error> {
-        let plugin = self.resolve(&call.name, Kind::Template)?;
+        let plugin = self.resolve_for(guard.share(), &call.name, Kind::Template)?;
         let mut template_model = model.template_model(guard.tokenizer().vocabulary());
         if let (Some(source), false) = (&model.manifest.chat_templates.tool_use, chat.tools.is_empty()) {
             Arc::make_mut(&mut template_model).chat_template = Some(source.clone());

@@ -3,37 +3,30 @@
 
 mod memory;
 mod queue;
+mod tokenizing;
 
 use std::sync::Arc;
 
 use bulkhead_scheduler::Share;
 use bulkhead_tokenizer::ENCODE_SCRATCH_BYTES;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use self::memory::Pool;
 pub use self::memory::Reservation;
 use self::queue::Queue;
+pub use self::tokenizing::TOKENIZING_THREADS;
+use self::tokenizing::TokenizingThreads;
 use crate::error::Error;
 use crate::setting::Setting;
 use crate::units::size;
-
-/// How many prompts may be tokenized at once on blocking threads.
-pub const TOKENIZING_THREADS: usize = 2;
-/// Shorter texts take less time to tokenize than to hand to another thread.
-const SHORT_TEXT_BYTES: usize = 1 << 10;
-/// Longer texts take turns on one tokenizing thread, so that the other stays free for ordinary prompts.
-const HUGE_TEXT_BYTES: usize = 128 << 10;
 
 pub(crate) struct Intake {
     /// Set aside for the program that sends and receives over a network. The engine never charges to this
     /// part.
     pub transfer_bytes: usize,
     pub queue: Queue,
+    pub tokenizing: TokenizingThreads,
     pool: Arc<Mutex<Pool>>,
-    tokenizing_threads: Arc<Semaphore>,
-    /// Has a single permit. See [`HUGE_TEXT_BYTES`].
-    huge_texts: Arc<Semaphore>,
 }
 
 impl Intake {
@@ -51,8 +44,7 @@ impl Intake {
             transfer_bytes: transfer_bytes as usize,
             queue: Queue::new(capacity_requests),
             pool: Arc::new(Mutex::new(Pool::new(capacity_bytes as usize))),
-            tokenizing_threads: Arc::new(Semaphore::new(TOKENIZING_THREADS)),
-            huge_texts: Arc::new(Semaphore::new(1)),
+            tokenizing: TokenizingThreads::default(),
         })
     }
 
@@ -60,25 +52,5 @@ impl Intake {
         let mut reservation = Reservation::empty(&self.pool, share.team);
         reservation.grow(bytes)?;
         Ok(reservation)
-    }
-
-    /// Runs `encode`, which works on `text_bytes` of text. All but short texts go to a blocking thread.
-    pub async fn tokenize<T: Send + 'static>(
-        &self,
-        text_bytes: usize,
-        encode: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, Error> {
-        if text_bytes <= SHORT_TEXT_BYTES {
-            return Ok(encode());
-        }
-        let huge_text =
-            self.huge_texts.clone().acquire_many_owned(u32::from(text_bytes > HUGE_TEXT_BYTES)).await;
-        let thread = self.tokenizing_threads.clone().acquire_owned().await;
-        // The closure owns the permits, because the thread keeps running even if the caller is cancelled.
-        let work = move || {
-            let _permits = (huge_text, thread);
-            encode()
-        };
-        Ok(tokio::task::spawn_blocking(work).await?)
     }
 }

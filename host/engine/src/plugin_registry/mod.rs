@@ -44,8 +44,14 @@ impl PluginRegistry {
         self.find(name, digest)?.ok_or_else(|| self.unknown_name(name))
     }
 
-    /// Like [`get`](Self::get), for a plugin that must be of one kind. An error lists those that are.
-    pub fn get_of_kind(&self, reference: &str, kind: Kind) -> Result<Plugin, Error> {
+    /// Like [`get`](Self::get), for a plugin that must be of one kind. An error lists those that are,
+    /// apart from the uploads for which `is_listed` is false.
+    pub fn get_of_kind(
+        &self,
+        reference: &str,
+        kind: Kind,
+        is_listed: impl Fn(&str) -> bool,
+    ) -> Result<Plugin, Error> {
         let (name, digest) = split(reference)?;
         let (error_kind, problem) = match self.find(name, digest)? {
             Some(Registered { plugin, .. }) if plugin.kind() == kind => return Ok(plugin),
@@ -55,7 +61,8 @@ impl PluginRegistry {
             None => (ErrorKind::NotFound, format!("there is no plugin `{name:.80}`")),
         };
         let builtins = self.sandbox.builtins().iter().filter(|plugin| plugin.kind() == kind);
-        let mut names = builtins.map(|plugin| plugin.name().to_owned()).chain(self.store.names_of_kind(kind));
+        let uploads = self.store.names_of_kind(kind).filter(|name| is_listed(name));
+        let mut names = builtins.map(|plugin| plugin.name().to_owned()).chain(uploads);
         let listed = names.by_ref().take(MAX_NAMES_IN_MESSAGE).collect::<Vec<_>>().join(", ");
         let rest = if names.next().is_some() { " and others" } else { "" };
         Err(Error::new(error_kind, format!("{problem}; the {kind}s are {listed}{rest}")))

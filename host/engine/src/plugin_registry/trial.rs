@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bulkhead_sandbox::{Init, Kind, Plugin};
-use bulkhead_scheduler::Share;
 
 use crate::engine::Engine;
 use crate::engine_core::JobGuard;
@@ -11,6 +10,7 @@ use crate::error::{Error, ErrorKind, quoted};
 use crate::inspect::ModelInfo;
 use crate::registry::Entry;
 use crate::status::Task;
+use crate::team::{Team, share_of};
 use crate::tokenizer::LoadedTokenizer;
 
 /// Each model may cost the loading of a tokenizer and two compilations.
@@ -29,25 +29,27 @@ impl Engine {
         &self,
         candidate: &Plugin,
         current: Option<&Plugin>,
+        team: Option<&Team>,
     ) -> Result<Option<Trial>, Error> {
-        self.0.intake.queue.hold(Share::default(), self.try_with_models(candidate, current)).await
+        self.0.intake.queue.hold(share_of(team), self.try_with_models(candidate, current, team)).await
     }
 
     async fn try_with_models(
         &self,
         candidate: &Plugin,
         current: Option<&Plugin>,
+        team: Option<&Team>,
     ) -> Result<Option<Trial>, Error> {
         if candidate.kind() == Kind::Router {
             return self.try_both(candidate, current, Init::Router).await.map(Some);
         }
         let (mut first_trial, mut tried_models) = (None, 0);
-        for entry in self.trial_order(candidate.name()) {
+        for entry in self.trial_order(candidate.name(), team) {
             let Some(model) = self.0.registry.inspect_offline(entry.clone()).await else { continue };
             if model.task().is_some_and(|task| task != Task::Generate) {
                 continue;
             }
-            let mut guard = JobGuard::new(&self.0.core);
+            let mut guard = JobGuard::for_team(&self.0.core, share_of(team), None);
             match guard.acquire_tokenizer(&model).await {
                 // No request can use a tokenizer that is damaged or too large.
                 Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::DoesNotFit) => continue,
@@ -69,11 +71,17 @@ impl Engine {
         Ok(first_trial)
     }
 
-    /// The default model, then those whose options name the plugin, and then the others.
-    fn trial_order(&self, name: &str) -> Vec<Arc<Entry>> {
-        let mut entries = self.0.registry.entries();
-        if let Some((_default, others)) = entries.split_first_mut() {
-            others.sort_by_cached_key(|entry| !entry.options.plugins().any(|(call, _)| call.name == name));
+    /// The default model, then those whose options name the plugin, and then the others. A team gets only the
+    /// models that its requests can reach, since `init` reads a model's tokens and its chat template.
+    fn trial_order(&self, name: &str, team: Option<&Team>) -> Vec<Arc<Entry>> {
+        let is_allowed = |entry: &Arc<Entry>| team.is_none_or(|team| team.may_use(&entry.name));
+        let (mut entries, others): (Vec<_>, Vec<_>) =
+            self.0.registry.entries().into_iter().partition(is_allowed);
+        if entries.iter().any(|entry| entry.options.router.is_some()) {
+            entries.extend(others);
+        }
+        if let Some((_default, rest)) = entries.split_first_mut() {
+            rest.sort_by_cached_key(|entry| !entry.options.plugins().any(|(call, _)| call.name == name));
         }
         entries.retain(|entry| entry.options.router.is_none());
         entries

@@ -5,6 +5,7 @@ use super::store::{Change, Decision, Proposal, Registered};
 use super::trial::Trial;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind};
+use crate::team::Team;
 
 /// An attempt is repeated only when another change has succeeded, and its trial is then mostly cached.
 const MAX_ATTEMPTS: usize = 32;
@@ -17,17 +18,18 @@ pub(crate) enum OnInitFailure {
 }
 
 impl Engine {
-    pub(crate) async fn change_plugin(
+    pub(crate) async fn try_and_commit(
         &self,
         name: &str,
         change: Change,
         on_failure: OnInitFailure,
+        team: Option<&Team>,
     ) -> Result<Registered, Error> {
         // A second attempt to roll back would undo the other change, which the caller has not seen.
         let attempts = if matches!(change, Change::RollBack) { 1 } else { MAX_ATTEMPTS };
         for _ in 0..attempts {
             let proposal = self.0.plugins.propose(name, change.clone()).await?;
-            let decision = match self.decide(&change, &proposal, on_failure).await? {
+            let decision = match self.decide(&change, &proposal, on_failure, team).await? {
                 Ok(decision) => decision,
                 Err(failure) => return Err(self.refuse(&change, proposal, failure).await),
             };
@@ -46,6 +48,7 @@ impl Engine {
         change: &Change,
         proposal: &Proposal,
         on_failure: OnInitFailure,
+        team: Option<&Team>,
     ) -> Result<Result<Decision, Error>, Error> {
         let Proposal { candidate, current, .. } = proposal;
         let (name, is_code_alone) =
@@ -60,7 +63,8 @@ impl Engine {
         if is_code_alone && current.is_none() {
             return Ok(switch(false));
         }
-        let Some(Trial { failure, current_works }) = self.try_plugin(candidate, current.as_ref()).await?
+        let Some(Trial { failure, current_works }) =
+            self.try_plugin(candidate, current.as_ref(), team).await?
         else {
             tracing::warn!("plugin `{name}` changes untried, as no model that generates text can be read");
             return Ok(switch(true));

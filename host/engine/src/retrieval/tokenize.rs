@@ -43,15 +43,18 @@ impl Engine {
         if let Some(query) = query {
             let (lease, spec, limit) = (guard.lease_tokenizer(), rules.spec.clone(), rules.limit);
             let query = spec.prompt.clone() + &query;
-            let tokens =
-                self.0.intake.tokenize(query.len(), move || encode(lease.tokenizer(), &spec, &query, limit));
+            let tokens = self
+                .0
+                .intake
+                .tokenizing
+                .run(guard.share(), query.len(), move || encode(lease.tokenizer(), &spec, &query, limit));
             rules.query = Some(tokens.await??);
         }
         let rules = Arc::new(rules);
         let groups = groups(inputs, rules.query.as_deref().map_or(0, size_of_val));
         let tokenized = groups.map(|(group, bytes)| {
             let (lease, rules) = (guard.lease_tokenizer(), rules.clone());
-            self.0.intake.tokenize(bytes, move || {
+            self.0.intake.tokenizing.run(guard.share(), bytes, move || {
                 let inputs =
                     group.into_iter().map(|(index, input)| rules.tokenize(lease.tokenizer(), index, input));
                 inputs.collect::<Result<Vec<_>, _>>()

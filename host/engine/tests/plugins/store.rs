@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bulkhead_engine::{Engine, Error, PluginInfo, PluginLimits};
+use bulkhead_engine::{Engine, Error, PluginChange, PluginInfo, PluginLimits};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -121,12 +121,13 @@ async fn a_damaged_config_is_named_and_spares_the_current_version() {
     let engine = server(&data);
     let old = upload(&engine, "mine", "length").await.unwrap();
     let (file, config) = (builtin_file("prefix"), json!({"a": 1}));
-    engine.add_plugin_with_config("mine", &file, PluginLimits::default(), &config).await.unwrap();
+    let change = PluginChange::Upload { file: &file, limits: PluginLimits::default(), config: Some(&config) };
+    engine.change_plugin("mine", change, None).await.unwrap();
     let kept = fs::read_dir(data.path().join("plugins/configs")).unwrap().next().unwrap().unwrap().path();
     fs::write(&kept, "[]").unwrap();
 
     assert_error!(engine.plugin(&format!("mine@{}", old.digest)), Internal, kept.to_str().unwrap());
-    assert_error!(engine.roll_back_plugin("mine").await, Internal, "damaged");
+    assert_error!(engine.change_plugin("mine", PluginChange::RollBack, None).await, Internal, "damaged");
     assert_eq!(engine.plugin("mine").unwrap().config, config);
 }
 
@@ -136,5 +137,9 @@ async fn code_that_needs_a_config_is_stored_before_it_and_is_no_step_back() {
     ENGINE.add_plugin("marks", &built("watermark"), PluginLimits::default()).await.unwrap();
     assert_error!(ENGINE.configure_plugin("marks", &json!({"key": 1})).await, Invalid, "`strength`");
     ENGINE.configure_plugin("marks", &json!({"key": 1, "strength": 2})).await.unwrap();
-    assert_error!(ENGINE.roll_back_plugin("marks").await, Conflict, "no earlier version");
+    assert_error!(
+        ENGINE.change_plugin("marks", PluginChange::RollBack, None).await,
+        Conflict,
+        "no earlier version"
+    );
 }

@@ -10,8 +10,7 @@ use bulkhead_engine::Team;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-pub use super::caller::Role;
-use super::caller::{Caller, guards, plugin_name};
+use super::caller::{Caller, Role, guards, plugin_name};
 use super::error::ApiError;
 use super::usage::account::Quota;
 

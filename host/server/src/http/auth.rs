@@ -8,8 +8,8 @@ use axum::response::{IntoResponse, Response};
 use tower::{Layer, ServiceExt};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::access::Role;
 use super::app::State;
+use super::caller::Role;
 use super::error::ApiError;
 use super::observe::middleware::REQUEST_ID;
 use super::observe::trace::Trace;
@@ -63,7 +63,7 @@ pub async fn check_origin(app: State, request: Request, next: Next) -> Response 
         .allow_origin(AllowOrigin::mirror_request())
         .allow_methods([Method::GET, Method::POST, Method::PUT, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([REQUEST_ID])
+        .expose_headers([REQUEST_ID, header::RETRY_AFTER])
         .vary([header::ORIGIN]);
     let Ok(mut response) = cors.layer(next).oneshot(request).await;
     if is_preflight {

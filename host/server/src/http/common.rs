@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::access::Role;
 use super::app::App;
+use super::caller::Role;
 use super::error::ApiError;
 use super::prediction::Prediction;
 

@@ -9,14 +9,14 @@ use axum::extract::{FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::{Extension, Json};
-use bulkhead_engine::{PluginInfo, PluginLimits};
+use bulkhead_engine::{PluginChange, PluginInfo, PluginLimits};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use self::upload::{Upload, UploadForm};
-use super::access::Role;
 use super::app::{App, State};
 use super::body::JsonBody;
+use super::caller::{Caller, Role};
 use super::error::ApiError;
 use super::models::Deleted;
 use crate::units::read_size;
@@ -59,6 +59,7 @@ pub struct UploadOptions {
     ))]
 pub async fn upload(
     app: State,
+    Extension(caller): Extension<Caller>,
     ManagedPlugin(name): ManagedPlugin,
     options: Result<Query<UploadOptions>, QueryRejection>,
     request: Request,
@@ -72,13 +73,11 @@ pub async fn upload(
 
     let may_send_config_next = is_released_cli(request.headers());
     let Upload { code, config } = Upload::receive(request, &app).await?;
-    let plugin = match config {
-        Some((config, _reservation)) => {
-            app.engine.add_plugin_with_config(&name, &code, limits, &config).await
-        }
-        None if may_send_config_next => app.engine.add_plugin_before_config(&name, &code, limits).await,
-        None => app.engine.add_plugin(&name, &code, limits).await,
-    }?;
+    let change = match config.as_ref().map(|(config, _reservation)| config) {
+        None if may_send_config_next => PluginChange::UploadBeforeConfig { file: &code, limits },
+        config => PluginChange::Upload { file: &code, limits, config },
+    };
+    let plugin = app.engine.change_plugin(&name, change, caller.team.as_deref()).await?;
     Ok((if plugin.pending.is_some() { StatusCode::ACCEPTED } else { StatusCode::OK }, Json(plugin)))
 }
 
@@ -95,17 +94,23 @@ fn is_released_cli(headers: &HeaderMap) -> bool {
     request_body = Value, responses((status = OK, body = PluginInfo)))]
 pub async fn configure(
     app: State,
+    Extension(caller): Extension<Caller>,
     ManagedPlugin(name): ManagedPlugin,
     body: JsonBody,
 ) -> Result<Json<PluginInfo>, ApiError> {
-    Ok(Json(app.engine.configure_plugin(&name, &body.value()?).await?))
+    let config = body.value()?;
+    Ok(Json(app.engine.change_plugin(&name, PluginChange::Configure(&config), caller.team.as_deref()).await?))
 }
 
 /// Go back to the code, config and limits that a plugin had before its last change.
 #[utoipa::path(post, path = "/plugins/{name}/rollback", tag = "Plugins", operation_id = "roll_back_plugin",
     params(("name" = String, Path)), responses((status = OK, body = PluginInfo)))]
-pub async fn roll_back(app: State, ManagedPlugin(name): ManagedPlugin) -> Result<Json<PluginInfo>, ApiError> {
-    Ok(Json(app.engine.roll_back_plugin(&name).await?))
+pub async fn roll_back(
+    app: State,
+    Extension(caller): Extension<Caller>,
+    ManagedPlugin(name): ManagedPlugin,
+) -> Result<Json<PluginInfo>, ApiError> {
+    Ok(Json(app.engine.change_plugin(&name, PluginChange::RollBack, caller.team.as_deref()).await?))
 }
 
 /// The built-in plugins, and those that the caller may manage.

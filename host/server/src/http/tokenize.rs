@@ -7,9 +7,9 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::access::Role;
 use super::app::State;
 use super::body::JsonBody;
+use super::caller::Role;
 use super::common::{Common, refuse_unsupported};
 use super::error::ApiError;
 use super::observe::trace::Trace;

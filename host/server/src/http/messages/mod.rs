@@ -11,9 +11,9 @@ use utoipa::ToSchema;
 
 use self::reply::{MessageReply, MessageWriter};
 use self::request::{MessagesRequest, Translated};
-use super::access::Role;
 use super::app::State;
 use super::body::JsonBody;
+use super::caller::Role;
 use super::error::ApiError;
 use super::observe::trace::Trace;
 use super::single_reply::{SingleReply, renamed};

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::http::access::Role;
+use crate::http::caller::Role;
 use crate::http::common::{PluginReport, reports};
 use crate::http::conversation::parts::{Call, PartEvent, PartKind, Parts};
 use crate::http::conversation::thinking::carrier;

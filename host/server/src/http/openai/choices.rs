@@ -9,8 +9,8 @@ use futures::stream::{self, BoxStream, Stream, StreamExt};
 
 use super::envelope::{ChoiceWriter, Envelope, Updates};
 use super::options::ReplyOptions;
-use crate::http::access::Role;
 use crate::http::app::App;
+use crate::http::caller::Role;
 use crate::http::error::ApiError;
 use crate::http::observe::trace::{Trace, Traced};
 use crate::http::sse;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::options::ReplyOptions;
-use crate::http::access::Role;
+use crate::http::caller::Role;
 use crate::http::common::{PluginReport, reports};
 use crate::http::error::{ApiError, FieldNames};
 use crate::http::logprobs::heap_bytes;

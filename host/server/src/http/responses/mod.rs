@@ -18,9 +18,10 @@ use utoipa::ToSchema;
 
 use self::request::ResponsesRequest;
 use self::shapes::ResponseObject;
-use super::access::{KeyId, Role};
+use super::access::KeyId;
 use super::app::State;
 use super::body::JsonBody;
+use super::caller::Role;
 use super::common::refuse_unsupported;
 use super::error::ApiError;
 use super::observe::trace::Trace;

@@ -11,7 +11,8 @@ use super::output::ItemFormat;
 use super::shapes::{
     self, IncompleteDetails, InputDetails, Outcome, OutputDetails, ResponseUsage, Status, to_text,
 };
-use crate::http::access::{KeyId, Role};
+use crate::http::access::KeyId;
+use crate::http::caller::Role;
 use crate::http::common::reports;
 use crate::http::conversation::parts::{Part, PartEvent, PartKind, Parts};
 use crate::http::error::{ApiError, FieldNames};

@@ -10,9 +10,9 @@ use futures::{TryFutureExt, TryStreamExt};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::access::Role;
 use super::app::{App, State};
 use super::body::JsonBody;
+use super::caller::Role;
 use super::common::Common;
 use super::error::{ApiError, FieldNames};
 use super::observe::trace::Trace;

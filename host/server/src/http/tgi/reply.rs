@@ -5,7 +5,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::request::ReplyOptions;
-use crate::http::access::Role;
+use crate::http::caller::Role;
 use crate::http::common::{PluginReport, reports};
 use crate::http::sse::event;
 
