@@ -87,7 +87,10 @@ fn only_an_allowed_origin_gets_cors_headers() {
         call("OPTIONS", "https://APP.example"),
         (204, "https://APP.example GET,POST,PUT,DELETE authorization -".into())
     );
-    assert_eq!(call("GET", "https://app.example"), (200, "https://app.example - - x-request-id,retry-after".into()));
+    assert_eq!(
+        call("GET", "https://app.example"),
+        (200, "https://app.example - - x-request-id,retry-after".into())
+    );
     assert_eq!(call("OPTIONS", "https://other.example"), (405, "- - - -".into()));
     assert_eq!(call("GET", "https://other.example"), (200, "- - - -".into()));
 }

@@ -110,6 +110,23 @@ fn the_default_model_can_be_replaced_but_not_by_a_wrong_path() {
 }
 
 #[test]
+fn a_reload_reports_reordered_models_and_a_misspelt_model_of_a_team() {
+    let file = |names: [&str; 2], allowed| {
+        let tables = names.map(|name| format!("[models.{name}]\nsource = '{}'\n", tiny_chat())).concat();
+        format!("admin_key = 'admin'\n{tables}[teams.a]\nmodels = ['t*', '{allowed}']")
+    };
+    let server = Server::start(&file(["one", "two"], "oen"), &[]);
+    let warning = "line 7: team \"a\": \"oen\" in `models` matches no model";
+    assert!(server.log().contains(warning), "{}", server.log());
+
+    let reply = reload(&server, &file(["two", "one"], "oen")).ok();
+    assert_eq!(reply["applied"], json!(["models"]));
+    assert!(matches!(reply["warnings"].list(), [only] if only.text().ends_with(warning)), "{reply}");
+    assert_eq!(generate(&server, "admin").ok()["model"], "two");
+    assert_eq!(reload(&server, &file(["two", "one"], "one")).ok()["warnings"], json!([]));
+}
+
+#[test]
 fn spent_tokens_stay_with_a_team_and_stored_responses_do_not_follow_a_key() {
     let file = |a, b, limit| {
         format!(

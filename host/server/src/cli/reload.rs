@@ -108,8 +108,14 @@ impl Reloader {
         }
         self.app.set_access(access);
 
+        warnings.extend(settings.unmatched_team_models(&self.engine));
+        let mut applied = settings.reloadable_changes(&old.settings);
+        // The order of the tables decides the default model, and changing it changes no key.
+        if models != old.models && !applied.iter().any(|key| key.starts_with("model")) {
+            applied.push("models".into());
+        }
         let reloaded = Reloaded {
-            applied: settings.reloadable_changes(&old.settings),
+            applied,
             needs_restart: settings.changes_that_need_restart(&self.at_start),
             overridden: settings.key_lines.overridden().to_vec(),
             warnings,

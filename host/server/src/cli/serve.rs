@@ -50,6 +50,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     for (_, error) in settings.teams_with_missing_plugins(&access, &engine) {
         tracing::warn!("{}", flags::message_with_causes(&error));
     }
+    settings.unmatched_team_models(&engine).iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut signals = Signals::new()?;
     tokio::select! {
         loaded = load_at_start(&engine, &config, &settings) => loaded?,

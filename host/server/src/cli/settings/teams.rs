@@ -8,6 +8,7 @@ use bulkhead_engine::{Engine, Limits, PluginCall, Team};
 use serde::Deserialize;
 
 use super::{Settings, values};
+use crate::flags;
 use crate::http::access::Access;
 use crate::http::usage::account::Quota;
 
@@ -77,6 +78,28 @@ impl Settings {
             Some((team.name.clone(), self.locate_team_error(&team.name, error.field(), error.clone().into())))
         };
         access.teams().filter_map(fault).collect()
+    }
+
+    /// A warning for each entry of a team's `models` that matches no name, which is probably misspelt. It is not
+    /// an error, since the model may be added later.
+    pub fn unmatched_team_models(&self, engine: &Engine) -> Vec<String> {
+        let served = engine.status().map(|status| status.models).unwrap_or_default();
+        let mut warnings = Vec::new();
+        for (name, table) in &self.teams {
+            for pattern in table.models.iter().flatten() {
+                let mut team = Team::new(name);
+                team.models = Some(vec![pattern.clone()]);
+                if !served.iter().any(|model| team.may_use(&model.name)) {
+                    let problem = anyhow!("{pattern:?} in `models` matches no model");
+                    warnings.push(flags::message_with_causes(&self.locate_team_error(
+                        name,
+                        Some("models"),
+                        problem,
+                    )));
+                }
+            }
+        }
+        warnings
     }
 
     /// Whether a team has the same `filters` and `parser` in both settings.
