@@ -6,9 +6,28 @@ use crate::device::DeviceBytes;
 use crate::job::Job;
 use crate::resident::{Resident, ResidentId, ResidentKind, ResidentSpec};
 
+/// Which idle residents are evicted first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum EvictionOrder {
+    /// The usual order, because adapters are quick to load again.
+    AdaptersFirst,
+    /// To load an adapter. Otherwise adapters in constant use would evict each other for ever, beside a model
+    /// that nobody uses.
+    ByAge,
+}
+
 impl Scheduler {
     /// Evicts until `bytes` are free, or evicts nothing and returns false.
     pub(super) fn free_up(&mut self, bytes: DeviceBytes, reason: UnloadReason) -> bool {
+        self.free_up_in(EvictionOrder::AdaptersFirst, bytes, reason)
+    }
+
+    pub(super) fn free_up_in(
+        &mut self,
+        order: EvictionOrder,
+        bytes: DeviceBytes,
+        reason: UnloadReason,
+    ) -> bool {
         if bytes.fits(self.ledger.free()) {
             return true;
         }
@@ -23,9 +42,9 @@ impl Scheduler {
         while let Some(device) = bytes.first_device_exceeding(self.spare_bytes()) {
             let helps =
                 |spec: &ResidentSpec| spec.kind != ResidentKind::Image && spec.total_bytes()[device] > 0;
-            // Adapters are quick to load again. A model on a GPU holds only a little of the host's memory, so
-            // the host's own go first.
-            let has_evicted = self.evict_least_recent(reason, |spec| helps(spec) && spec.is_adapter())
+            let goes_first = |spec: &ResidentSpec| order == EvictionOrder::AdaptersFirst && spec.is_adapter();
+            // A model on a GPU holds only a little of the host's memory, so the host's own go before it.
+            let has_evicted = self.evict_least_recent(reason, |spec| helps(spec) && goes_first(spec))
                 || self.evict_least_recent(reason, |spec| helps(spec) && spec.device() == device)
                 || self.evict_least_recent(reason, helps);
             assert!(has_evicted, "reclaimable memory was miscounted");
@@ -86,9 +105,9 @@ impl Scheduler {
         candidates: impl Fn(&ResidentSpec) -> bool,
     ) -> bool {
         let wanted = self.wanted_residents();
-        // A model goes before the tokenizer that was last used with it.
+        // Of those that were last used together, the adapter goes first, then the model, and last the tokenizer.
         let rank = |Resident { spec, last_used, .. }: &Resident| {
-            (wanted.contains(&spec.id), *last_used, !spec.is_model(), spec.id)
+            (wanted.contains(&spec.id), *last_used, !spec.is_adapter(), !spec.is_model(), spec.id)
         };
         let victim = self.evictable().filter(|resident| candidates(&resident.spec)).map(rank).min();
         victim.map(|(.., id)| self.evict(id, reason)).is_some()

@@ -1,6 +1,7 @@
 //! A job's life: submitted, admitted, granted, perhaps suspended, and finished.
 
 use super::Scheduler;
+use super::eviction::EvictionOrder;
 use crate::action::{Action, UnloadReason};
 use crate::config::Time;
 use crate::device::DeviceBytes;
@@ -93,8 +94,10 @@ impl Scheduler {
         present.iter().for_each(|spec| self.lease(spec.id, now));
         let model_to_load = absent.iter().find(|spec| spec.is_model()).map(|model| model.id);
         model_to_load.into_iter().for_each(|model| self.evict_for_model_limit(model));
+        let adds_adapter = model_to_load.is_none() && absent.iter().any(ResidentSpec::is_adapter);
+        let order = if adds_adapter { EvictionOrder::ByAge } else { EvictionOrder::AdaptersFirst };
         assert!(
-            self.free_up(bytes, UnloadReason::Memory(model_to_load)),
+            self.free_up_in(order, bytes, UnloadReason::Memory(model_to_load)),
             "a job was admitted over the budget"
         );
         if from == JobStatus::Waiting {

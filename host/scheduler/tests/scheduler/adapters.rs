@@ -30,7 +30,7 @@ fn a_hundred_adapters_are_served_in_a_budget_for_ten() {
 }
 
 #[test]
-fn the_least_recently_used_adapter_goes_before_any_idle_model() {
+fn a_new_model_evicts_the_least_recently_used_adapter_before_any_idle_model() {
     let (older, base, newcomer) = (model(1, 300), model(2, 300), model(3, 280));
     let mut machine = Machine::new(config(1000));
     machine.serve(generation(older, &[1], 1));
@@ -43,6 +43,29 @@ fn the_least_recently_used_adapter_goes_before_any_idle_model() {
     let snapshot = machine.scheduler.snapshot();
     let residencies = [0, 1].map(|name| snapshot.residency(adapter(base, name, 50).id));
     assert_eq!(residencies, [Residency::Loaded, Residency::Unloaded]);
+}
+
+#[test]
+fn adapters_in_use_do_not_evict_each_other_beside_a_forgotten_model() {
+    let (forgotten, base) = (model(1, 460), model(2, 400));
+    let mut machine = Machine::new(config(1000));
+    machine.serve(generation(forgotten, &[1], 1));
+    for index in 0..30 {
+        machine.serve(tuned(base, index % 3, 1));
+    }
+    assert_eq!(Vec::from_iter(machine.unloads.iter().map(|(id, _)| *id)), [forgotten.id]);
+    assert_eq!(machine.scheduler.snapshot().counters.adapter_loads, 3);
+}
+
+#[test]
+fn an_idle_base_outlasts_the_adapter_that_was_last_used_with_it() {
+    let base = gpu_model(1, 400);
+    let mut machine = Machine::new(config_with_gpus(100, &[1000]));
+    let other = gpu_model(2, 500);
+    machine.serve(tuned(base, 0, 1));
+    machine.serve(generation(other, &[1], 1));
+    machine.serve(with_adapter(generation(other, &[1], 1), adapter(other, 0, 60)));
+    assert_eq!(Vec::from_iter(machine.unloads.iter().map(|(id, _)| *id)), [adapter(base, 0, 50).id]);
 }
 
 #[test]
