@@ -87,6 +87,11 @@ impl Catalog {
         self.entries.contains_key(name)
     }
 
+    /// The length of a tensor's first dimension.
+    pub fn rows(&self, name: &str) -> Option<usize> {
+        self.entries.get(name)?.shape.first().copied()
+    }
+
     /// Whether a tensor is the very same weights as another, as tied weights are in a PyTorch file.
     pub fn is_alias(&self, name: &str) -> bool {
         let is_listed_twice = |tensor| self.entries.values().filter(|&other| other == tensor).count() > 1;

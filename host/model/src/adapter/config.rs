@@ -36,7 +36,7 @@ const READ: [&str; 13] = [
 
 /// The settings that change nothing once an adapter is trained. `fan_in_fan_out` is one of them, because it describes
 /// the base's matrix, and PEFT saves `A` and `B` in the same way whatever it says.
-const WITHOUT_EFFECT: [&str; 21] = [
+const WITHOUT_EFFECT: [&str; 22] = [
     "astra_config",
     "auto_mapping",
     "base_model_name_or_path",
@@ -53,12 +53,16 @@ const WITHOUT_EFFECT: [&str; 21] = [
     "megatron_config",
     "megatron_core",
     "merge_weights",
+    "model_type",
     "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
     "task_type",
 ];
+
+/// Unsloth adds notes on how it trained, such as `unsloth_training_method`. PEFT does not read them.
+const UNSLOTH_PREFIX: &str = "unsloth_";
 
 /// The settings that ask for more than plain LoRA, with what each asks for.
 const VARIANTS: [(&str, &str); 10] = [
@@ -121,7 +125,8 @@ impl<'a> AdapterConfig<'a> {
             if let Some((_, what)) = VARIANTS.iter().find(|variant| variant.0 == name) {
                 return Err(format!("{name} ({what}) is not supported; {MERGE_REMEDY}"));
             }
-            if !READ.contains(&name.as_str()) && !WITHOUT_EFFECT.contains(&name.as_str()) {
+            let is_known = READ.iter().chain(&WITHOUT_EFFECT).any(|known| known == name);
+            if !is_known && !name.starts_with(UNSLOTH_PREFIX) {
                 return Err(format!(
                     "the setting {name:.80?} is not supported; remove it if it only affects training, or else \
                      {MERGE_REMEDY}"

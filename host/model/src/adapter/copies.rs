@@ -2,8 +2,11 @@
 //!
 //! PEFT loads such a copy in place of the base's tensor. It is nearly always the same tensor, since it was frozen. It
 //! differs if tokens were added for the fine-tune, and the adapter must then be refused.
+//!
+//! PEFT also saves both if they were resized. Many training scripts resize them to the tokenizer's length, which only
+//! cuts off the padding of a base such as Qwen. So a copy may lack the base's last rows.
 
-use bulkhead_checkpoint::{FusedTensor, Precision, Reader, Submatrix, TensorPart, Tensors};
+use bulkhead_checkpoint::{Catalog, FusedTensor, Precision, Reader, Submatrix, TensorPart, Tensors};
 use bulkhead_kernels::{DType, Encoding, Mapping};
 
 use crate::adapter::Target;
@@ -39,6 +42,7 @@ struct RowReader<'a> {
 impl SavedCopy {
     /// `name` is the tensor's name without PEFT's prefix.
     pub(super) fn find(
+        catalog: &Catalog,
         tensor: &str,
         name: &str,
         modules: &Modules<'_>,
@@ -53,8 +57,20 @@ impl SavedCopy {
             "bias" => &model.weights.vectors[output?.bias?.0].fused,
             _ => return None,
         };
-        let parts = vec![TensorPart::new(tensor.to_owned(), original.rows())];
+        let parts = vec![TensorPart::new(tensor.to_owned(), catalog.rows(tensor).filter(|&rows| rows > 0)?)];
         Some(Self { saved: FusedTensor { parts, ..*original }, original: original.clone() })
+    }
+
+    /// Refuses a copy that has rows for added tokens.
+    pub(super) fn check_rows(self) -> Result<Self, String> {
+        let (name, rows, base_rows) = (&self.saved.parts[0].name, self.saved.rows(), self.original.rows());
+        if rows > base_rows {
+            return Err(format!(
+                "the tensor {name} has rows for {rows} tokens and the base has {base_rows}, and an adapter cannot add \
+                 tokens; check that the adapter was trained on this base, or {MERGE_REMEDY}"
+            ));
+        }
+        Ok(self)
     }
 
     /// The most memory that [`SavedCopy::check`] takes.

@@ -55,8 +55,8 @@ impl AdapterTensors {
                 if let Some(other) = pair[factor].replace(tensor) {
                     return Err(format!("the tensors {other} and {tensor} are the same matrix"));
                 }
-            } else if let Some(copy) = SavedCopy::find(tensor, name, &known, model) {
-                copies.push(copy);
+            } else if let Some(copy) = SavedCopy::find(catalog, tensor, name, &known, model) {
+                copies.push(copy.check_rows()?);
             } else if trains_biases && name.ends_with(".bias") {
                 return Err(format!(
                     "the tensor {tensor} is a trained bias, and `bias` is supported only where it is \"none\"; \

@@ -16,6 +16,8 @@ use crate::families::fixture;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
+/// Of the embedding in `llama3-embedding`.
+const ROW_BYTES: usize = 32 * size_of::<u16>();
 const QUERY: &str = "base_model.model.model.layers.0.self_attn.q_proj";
 
 type Tensor = (Dtype, Vec<usize>, Vec<u8>);
@@ -87,6 +89,7 @@ fn folders_as_other_versions_and_trainers_save_them_give_the_same_logits() {
     for settings in [
         json!({ "use_something_new": false, "new_config": null, "modules_to_save": [], "loftq_config": {} }),
         json!({ "init_lora_weights": "gaussian", "lora_dropout": 0.1, "task_type": "CAUSAL_LM" }),
+        json!({ "unsloth_training_method": "qlora", "unsloth_load_in_4bit": true, "model_type": "llama" }),
         // PEFT saves no bias for a base that has none.
         json!({ "bias": "all" }),
         json!({ "target_modules": "all-linear", "layers_to_transform": [], "ensure_weight_tying": true }),
@@ -207,7 +210,6 @@ fn weights_that_do_not_fit_the_base_or_are_damaged_are_refused() {
 
 #[test]
 fn a_saved_embedding_must_be_the_bases() {
-    const ROW_BYTES: usize = 32 * size_of::<u16>();
     for module in ["model.embed_tokens", "lm_head"] {
         let name = format!("base_model.model.{module}.base_layer.weight");
         let mut retrained = Files::of("llama3-embedding");
@@ -218,6 +220,25 @@ fn a_saved_embedding_must_be_the_bases() {
             &format!("{name} differs from the base's in row 300"),
         );
     }
+}
+
+#[test]
+fn a_resized_embedding_may_lack_rows_but_not_add_or_change_any() {
+    let saved = Files::of("llama3-embedding");
+    let (dtype, shape, table) = &saved.tensors["base_model.model.model.embed_tokens.base_layer.weight"];
+    let load = |bytes: &[u8]| {
+        let mut files = Files::of("llama3");
+        for module in ["model.embed_tokens", "lm_head"] {
+            let copy = (*dtype, vec![bytes.len() / ROW_BYTES, shape[1]], bytes.to_vec());
+            files.tensors.insert(format!("base_model.model.{module}.weight"), copy);
+        }
+        files.load_on("llama3")
+    };
+    load(&table[..300 * ROW_BYTES]).unwrap();
+    let changed = [&table[..299 * ROW_BYTES], &table[..ROW_BYTES]].concat();
+    assert_blames(load(&changed), WEIGHTS, "differs from the base's in row 299");
+    let grown = [table, &table[..ROW_BYTES]].concat();
+    assert_blames(load(&grown), WEIGHTS, "has rows for 385 tokens and the base has 384");
 }
 
 #[test]
