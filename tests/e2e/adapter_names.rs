@@ -98,6 +98,10 @@ fn the_vllm_route_finds_the_base_and_keeps_its_guards() {
     let expected = server.model("s")["options"].clone().with(json!({ "adapter": legal, "pinned": false }));
     assert_eq!(server.model("legal")["options"], expected);
 
+    let qlora = write(&server.path("qlora"), 3, "unsloth/Tiny-Chat-unsloth-bnb-4bit");
+    load(&server, json!({ "lora_name": "qlora", "lora_path": qlora }));
+    assert_eq!(server.model("qlora")["options"]["source"], tiny_chat());
+
     let stranger = write(&server.path("stranger"), 2, "acme/unknown");
     for (name, path, parts) in [
         ("new", &*stranger, ["`lora_path`", "\"acme/unknown\", which no name serves"]),
@@ -111,7 +115,7 @@ fn the_vllm_route_finds_the_base_and_keeps_its_guards() {
             .fails(400, &parts);
     }
     server.post("/v1/unload_lora_adapter", &json!({ "lora_name": "s" })).fails(404, &["no adapter"]);
-    assert_eq!(server.status()["models"].each("name"), json!(["other", "s", "legal"]));
+    assert_eq!(server.status()["models"].each("name"), json!(["other", "s", "legal", "qlora"]));
 }
 
 #[test]
@@ -148,6 +152,17 @@ fn a_misplaced_or_missing_adapter_is_explained() {
     }
     server.post("/generate", &Tiny.question("lost")).fails(422, &["/no/such", "neither a folder"]);
     server.post("/tokenize", &json!({ "model": "lost", "inputs": "Hi" })).ok();
+}
+
+#[test]
+fn a_budget_that_holds_only_the_base_blames_the_adapter() {
+    let used_bytes = Tiny.serve(&["--memory=300MiB"]).wait_until_idle()["memory"]["used"].number();
+    let server = Tiny.serve(&[&format!("--memory={}", used_bytes + (512 << 10))]);
+    let folder = server.path("large");
+    write_adapter(&Checkpoint::open(tiny_chat().as_ref()).unwrap(), &folder, 512, 1).unwrap();
+    let reply = server.put("/models/large", &json!({ "source": tiny_chat(), "adapter": folder }));
+    reply.fails(422, &["MiB for its adapter)", "raise --memory"]);
+    ask(&server, "s");
 }
 
 #[test]

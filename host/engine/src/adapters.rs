@@ -37,9 +37,8 @@ impl Engine {
 
 fn choose_base<'a>(bases: &'a [Arc<Entry>], trained_on: Option<&str>) -> Option<&'a Arc<Entry>> {
     let source = |entry: &'a Entry| entry.options.source.as_deref().unwrap_or_default();
-    // A trainer and a server often keep one model in different places, under the same last name.
     let named = trained_on.and_then(|trained_on| {
-        let is_namesake = |entry| Path::new(source(entry)).file_name() == Path::new(trained_on).file_name();
+        let is_namesake = |entry| model_name(source(entry)) == model_name(trained_on);
         let exact = bases.iter().find(|entry| source(entry) == trained_on);
         exact.or_else(|| bases.iter().find(|entry| is_namesake(entry)))
     });
@@ -50,4 +49,11 @@ fn choose_base<'a>(bases: &'a [Arc<Entry>], trained_on: Option<&str>) -> Option<
         let sources: HashSet<_> = generators.clone().map(|entry| source(entry)).collect();
         generators.next().filter(|_| sources.len() == 1)
     })
+}
+
+/// The part of a source that a trainer and a server are likely to agree on. They often keep one model in different
+/// places, and Unsloth trains on its own 4-bit copy, whose name it writes in lower case.
+fn model_name(source: &str) -> String {
+    let name = Path::new(source).file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.trim_end_matches("-bnb-4bit").trim_end_matches("-unsloth").to_owned()
 }

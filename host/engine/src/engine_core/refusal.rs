@@ -39,7 +39,11 @@ impl EngineCore {
         };
         let weights = residents.iter().find_map(|spec| match spec {
             LoadSpec::Model(model) if model.device() == device => {
-                Some(format!(" ({} of it for {})", size(model.resident.bytes), model.weights.source))
+                let adapter = model.weights.adapter.as_ref();
+                let adapter =
+                    adapter.map(|adapter| format!(", {} for its adapter", size(adapter.on(device).bytes)));
+                let (bytes, source) = (size(model.resident.bytes), &model.weights.source);
+                Some(format!(" ({bytes} of it for {source}{})", adapter.unwrap_or_default()))
             }
             _ => None,
         });
